@@ -1,0 +1,1 @@
+"""Small task data that ships in the wheel."""

@@ -1,0 +1,1 @@
+"""Prefect flows, deployments, built-in recipes and the command line. Private."""

@@ -1,0 +1,1 @@
+"""The library, one subpackage a stage. Private, and free of Prefect."""

@@ -1,0 +1,1 @@
+"""One SQL file a question. Its first line is the description that `rollmill query` lists."""

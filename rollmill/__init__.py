@@ -1,0 +1,1 @@
+"""rollmill: sample once, keep everything, train many times."""

@@ -1,0 +1,3 @@
+"""The shape of everything that a run folder stores."""
+
+FORMAT_VERSION = 1
