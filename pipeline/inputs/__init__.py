@@ -1,0 +1,1 @@
+"""Reads the user's files and Hub datasets as rows. Start at `source` and `rows`."""

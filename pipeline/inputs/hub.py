@@ -1,0 +1,75 @@
+"""Datasets on the Hugging Face Hub, and folders laid out like them, streamed by `datasets`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.locations import DatasetFolder, HubDataset
+from rollmill.pipeline.inputs.records import Record
+from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.inputs.values import json_fields
+
+_TIMEOUT_S = 30
+
+
+def resolve_commit(dataset: HubDataset, source: Source) -> str:
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
+
+    with _naming_failures(source):
+        try:
+            info = HfApi().dataset_info(dataset.name, revision=source.revision, timeout=_TIMEOUT_S)
+        except RevisionNotFoundError as error:
+            raise InputError(f"{source.path} has no revision {source.revision!r}.") from error
+        except RepositoryNotFoundError as error:
+            raise InputError(
+                f"{source.path} is neither a local path nor a Hub dataset that you can read. "
+                "For a private or gated dataset, set HF_TOKEN."
+            ) from error
+    return str(info.sha)
+
+
+def read_dataset(location: HubDataset | DatasetFolder, source: Source) -> Iterator[Record]:
+    if isinstance(location, HubDataset):
+        path, commit = location.name, resolve_commit(location, source)
+    else:
+        # Absolute, or a folder called `json` would be taken for the loader of that name.
+        path, commit = str(location.path.absolute()), None
+    with _naming_failures(source):
+        split, rows = _open_split(path, commit, source)
+        for number, row in enumerate(rows, 1):
+            yield Record(json_fields(row), f"{source.path}, split {split}, row {number}")
+
+
+def _open_split(path: str, commit: str | None, source: Source) -> tuple[str, Any]:
+    import datasets
+
+    builder = datasets.load_dataset_builder(path, source.config, revision=commit)
+    splits = builder.as_streaming_dataset()
+    names = [str(name) for name in splits]
+    split = names[0] if source.split is None and len(names) == 1 else source.split
+    if split is None or split not in names:
+        problem = "has several splits" if split is None else f"has no split {split!r}"
+        raise InputError(f"{source.path} {problem}. Set `split` to one of: {', '.join(names)}.")
+    if builder.name != "csv" or builder.info.features is not None:
+        return split, splits[split]
+
+    # Left to guess types, `datasets` turns 007 into 7 and the word "None" into null.
+    columns: dict[str, Any] = next(iter(splits[split]), {})
+    as_text = datasets.Features({name: datasets.Value("string") for name in columns})
+    builder = datasets.load_dataset_builder(
+        path, source.config, revision=commit, features=as_text, keep_default_na=False
+    )
+    return split, builder.as_streaming_dataset(split)
+
+
+@contextmanager
+def _naming_failures(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # The network, the Hub and each loader raise their own kinds.
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise InputError(f"{source.path} cannot be read as a dataset: {cause}") from error

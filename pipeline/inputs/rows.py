@@ -1,0 +1,140 @@
+"""Reads any source as rows. Every file that a user supplies comes through here."""
+
+import hashlib
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.column_names import KnownColumns, column_key, list_names
+from rollmill.pipeline.inputs.decoding import open_bytes
+from rollmill.pipeline.inputs.formats import (
+    naming_read_failures,
+)
+from rollmill.pipeline.inputs.hub import resolve_commit
+from rollmill.pipeline.inputs.locations import DatasetFolder, HubDataset, locate
+from rollmill.pipeline.inputs.reading import read_records
+from rollmill.pipeline.inputs.records import DataFile, Unreadable
+from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.inputs.values import is_blank
+
+T = TypeVar("T")
+
+
+class BadRowError(InputError):
+    """Raised by a `parse` function with only the reason; `read_rows` adds the place."""
+
+
+@dataclass(frozen=True)
+class Row:
+    fields: dict[str, Any]
+    """JSON-compatible values under the file's own column names."""
+    where: str
+    """Such as "tasks.csv, line 12"."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """The source's mapping from our names to the file's."""
+
+    def get(self, *names: str) -> Any | None:
+        """The value of the first name that has one, whatever its case, spaces, `_` and `-`."""
+        column = self.column(*names)
+        return None if column is None else self.fields[column]
+
+    def column(self, *names: str) -> str | None:
+        """The key of `fields` that `get` reads. If any name is mapped, only mapped names count."""
+        mapped = [
+            theirs
+            for name in names
+            for ours, theirs in self.columns.items()
+            if column_key(ours) == column_key(name)
+        ]
+        for name in mapped or names:
+            filled = self._filled_columns.get(column_key(name), [])
+            if name in filled:
+                return name
+            if any(self.fields[other] != self.fields[filled[0]] for other in filled[1:]):
+                raise BadRowError(
+                    f"{name!r} could be {' or '.join(map(repr, filled))}; choose with `columns`"
+                )
+            if filled:
+                return filled[0]
+        return None
+
+    @cached_property
+    def _filled_columns(self) -> dict[str, list[str]]:
+        by_key: dict[str, list[str]] = {}
+        for name, value in self.fields.items():
+            if not is_blank(value):
+                by_key.setdefault(column_key(name), []).append(name)
+        return by_key
+
+
+def read_rows(
+    source: Source,
+    parse: Callable[[Row], T],
+    *,
+    expected: Collection[str] = (),
+    on_skip: Callable[[str], None] | None = None,
+) -> Iterator[T]:
+    """Streams `parse` of every row: at least one, or else an InputError that says why.
+
+    `expected` lists the column names that the caller recognises; they locate the header, the
+    delimiter and the sheet. With `source.skip_bad_rows`, `on_skip` is told of each row left out.
+    """
+    known = KnownColumns([*expected, *source.columns.values()])
+    any_usable, first_problem = False, None
+    for record in read_records(source, known):
+        if isinstance(record, Unreadable):
+            cause = record.cause
+        else:
+            try:
+                parsed = parse(Row(record.fields, record.where, source.columns))
+            except BadRowError as refusal:
+                cause = str(refusal).removesuffix(".")
+                if expected and not known.count_in(record.fields):
+                    cause += (
+                        f" (its columns are {list_names(record.fields)}; map them with `columns`)"
+                    )
+            else:
+                any_usable = True
+                yield parsed
+                continue
+        problem = f"{record.where}: {cause}."
+        if not source.skip_bad_rows:
+            raise InputError(
+                f"{problem} Fix the row, or set `skip_bad_rows` to leave such rows out."
+            )
+        first_problem = first_problem or problem
+        if on_skip:
+            on_skip(problem)
+    if first_problem and not any_usable:
+        raise InputError(f"Every row of {source.path} was skipped. The first: {first_problem}")
+    if not any_usable:
+        raise InputError(f"{source.path} has no rows.")
+
+
+def fingerprint(source: Source) -> str:
+    """A hash of the content and of the part chosen from it, wherever the files lie."""
+    location = locate(source)
+    content: object
+    if isinstance(location, HubDataset):
+        content = resolve_commit(location, source)
+    elif isinstance(location, DatasetFolder):
+        # Here the files' names and the card decide which rows a split has.
+        card = DataFile(location.path / "README.md", "README.md")
+        files = [*location.files, card] if card.path.is_file() else location.files
+        content = {file.name: _digest(file) for file in files}
+    else:
+        content = [_digest(file) for file in location]
+    identity = json.dumps([content, source.config, source.split, source.sheet])
+    return hashlib.sha256(identity.encode()).hexdigest()
+
+
+def _digest(file: DataFile) -> str:
+    digest = hashlib.sha256()
+    # Unpacked, since gzip stores the time of packing.
+    with naming_read_failures(file), open_bytes(file) as stream:
+        while block := stream.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

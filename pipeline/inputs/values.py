@@ -1,0 +1,50 @@
+"""Brings the values of every format to what JSON can hold."""
+
+import base64
+import datetime
+import math
+from typing import Any
+
+
+def is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def json_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """A row with trimmed names. A name stays as it is if trimming would overwrite another."""
+    row = {}
+    for name, value in fields.items():
+        trimmed = name.strip()
+        taken = trimmed in fields or trimmed in row
+        row[json_value(name if taken else trimmed)] = json_value(value)
+    return row
+
+
+def json_value(value: Any) -> Any:
+    match value:
+        case str():
+            return value if value.isascii() else _without_lone_surrogates(value)
+        case None | int():
+            return value
+        case float() if math.isnan(value):
+            return None  # How pandas writes a missing value.
+        case float():
+            return value if math.isfinite(value) else str(value)
+        case dict():
+            return {json_value(str(key)): json_value(item) for key, item in value.items()}
+        case list() | tuple():
+            return [json_value(item) for item in value]
+        case datetime.date() | datetime.time():
+            return value.isoformat()
+        case bytes():
+            try:
+                return value.decode()
+            except UnicodeDecodeError:
+                return base64.b64encode(value).decode()
+        case _:
+            return str(value)
+
+
+def _without_lone_surrogates(text: str) -> str:
+    """Half an emoji is valid JSON, but neither a tokenizer nor Parquet accepts it."""
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")

@@ -1,0 +1,71 @@
+"""Excel and OpenDocument workbooks."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.column_names import KnownColumns, column_key
+from rollmill.pipeline.inputs.header import ROWS_SEARCHED, Cells
+from rollmill.pipeline.inputs.records import DataFile, Record, Unreadable
+from rollmill.pipeline.inputs.table import read_table
+from rollmill.pipeline.inputs.values import json_value
+
+
+def read_workbook(
+    file: DataFile, known: KnownColumns, sheet: str | None
+) -> Iterator[Record | Unreadable]:
+    try:
+        # From a stream the library goes by the content, not by a suffix that may be wrong.
+        with file.path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
+            title = _find_sheet(book, sheet, file) if sheet else _choose_sheet(book, known, file)
+            grid = book.get_sheet_by_name(title).to_python(skip_empty_area=False)
+            place = file.name if len(book.sheet_names) == 1 else f"{file.name}, sheet {title!r}"
+    except CalamineError as error:
+        raise InputError(f"{file.name} cannot be read as a workbook: {error}") from error
+    rows = (
+        Cells([_as_typed(value) for value in values], f"{place}, row {number}")
+        for number, values in enumerate(grid, 1)
+    )
+    yield from read_table(rows, known)
+
+
+def _find_sheet(book: CalamineWorkbook, sheet: str, file: DataFile) -> str:
+    if sheet in book.sheet_names:
+        return sheet
+    for title in book.sheet_names:
+        if column_key(title) == column_key(sheet):
+            return title
+    raise InputError(f"{file.name} has no sheet {sheet!r}. It has: {', '.join(book.sheet_names)}.")
+
+
+def _choose_sheet(book: CalamineWorkbook, known: KnownColumns, file: DataFile) -> str:
+    known_names = {}
+    for sheet in book.sheets_metadata:
+        if sheet.typ == SheetTypeEnum.WorkSheet and sheet.visible == SheetVisibleEnum.Visible:
+            top = book.get_sheet_by_name(sheet.name).to_python(nrows=ROWS_SEARCHED)
+            if top:
+                known_names[sheet.name] = max(map(known.count_in, top))
+    if not known_names:
+        raise InputError(f"{file.name} has no rows.")
+    # A sheet of notes may mention one column in a row; two in a row make a table.
+    enough = min(2, max(known_names.values()))
+    tables = [title for title, count in known_names.items() if count >= enough]
+    if len(tables) > 1:
+        raise InputError(
+            f"{file.name} has several sheets that could hold the rows: {', '.join(tables)}. "
+            "Choose one with `sheet`."
+        )
+    return tables[0]
+
+
+def _as_typed(value: Any) -> Any:
+    """A spreadsheet keeps every number as a float, and shows 15 digits of it."""
+    if isinstance(value, float):
+        if value.is_integer() and abs(value) <= 2**53:
+            return int(value)
+        value = float(f"{value:.15g}")
+    elif isinstance(value, str):
+        value = value.replace("\r\n", "\n")
+    return json_value(value)
