@@ -17,3 +17,7 @@ class StoppedShortError(RollmillError):
     """The work ended in good order, but short of what was asked for."""
 
     exit_code = 3
+
+    def __init__(self, message: str, summary: str = "") -> None:
+        super().__init__(message)
+        self.summary = summary

@@ -1,0 +1,152 @@
+"""The commands, their flags and their help."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+_Parser = argparse.ArgumentParser
+
+_EXIT_CODES = """\
+start with:
+  rollmill run quickstart
+
+exit codes: 0 done, 2 a fault in the input, 3 short of --keep, 1 anything else"""
+
+
+def build_parser() -> _Parser:
+    parser = _Parser(
+        prog="rollmill",
+        description="Turn a language model and a set of tasks into training data, and that data "
+        "into a better model.",
+        epilog=_EXIT_CODES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
+
+    def command(name: str, summary: str, *examples: str) -> _Parser:
+        return commands.add_parser(
+            name,
+            help=summary,
+            description=summary[0].upper() + summary[1:] + ".",
+            epilog="examples:\n" + "\n".join(f"  rollmill {name} {e}".rstrip() for e in examples),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # an abbreviation would break when a later flag shares it
+        )
+
+    run = command(
+        "run",
+        "generate, train and evaluate, round after round",
+        "quickstart",
+        "letter-counting --rounds 100 --out runs/letters",
+    )
+    _add(run, _recipe, _amounts, _engine, _common)
+    run.add_argument("--rounds", type=int, metavar="N", help="rounds, besides a warm start")
+
+    generate = command(
+        "generate",
+        "sample, score, filter and store groups of answers",
+        "letter-counting --small --groups 50",
+        "letter-counting --base-url http://localhost:8000/v1 --keep 1000",
+        "letter-counting --engine openai --model gpt-4.1-mini --level 5 --groups 20",
+    )
+    _add(generate, _recipe, _amounts, _engine, _common)
+
+    train = command(
+        "train",
+        "train a LoRA policy on the rollouts of stored runs",
+        "runs/letters --algo grpo",
+        "runs/teacher --algo sft --model HuggingFaceTB/SmolLM2-135M-Instruct",
+    )
+    train.add_argument("runs", nargs="+", metavar="RUN", help="a run folder")
+    train.add_argument("--algo", choices=["grpo", "sft"], help="default: the first run's")
+    _add(train, _common)
+
+    evaluate = command(
+        "evaluate",
+        "measure a model or a policy on held-out tasks",
+        "quickstart --policy runs/first/policies/0002",
+        "letter-counting --set evaluation.file=tasks.csv --json",
+    )
+    _add(evaluate, _recipe, _engine, _common)
+    evaluate.add_argument("--json", action="store_true", help="print the figures as JSON")
+
+    query = command(
+        "query",
+        "ask a run a named question, or any SQL",
+        "runs/first",
+        "runs/first pass_rate",
+        "runs/first 'SELECT level, avg(reward) FROM rollouts GROUP BY ALL' --format csv",
+    )
+    query.add_argument("run", metavar="RUN", help="a run folder")
+    query.add_argument(
+        "query",
+        nargs="?",
+        metavar="NAME|SQL",
+        help="SQL over rollouts, tasks, evals, judgements and metrics; left out: list the names",
+    )
+    query.add_argument("--format", choices=["table", "csv", "json"], default="table")
+
+    serve = command("serve", "serve the Prefect deployments, beside `prefect server start`", "")
+    serve.add_argument(
+        "--limit", type=int, default=1, metavar="N", help="flow runs at a time (default: 1)"
+    )
+    return parser
+
+
+def _add(parser: _Parser, *groups: Callable[[_Parser], None]) -> None:
+    for add_group in groups:
+        add_group(parser)
+
+
+def _recipe(parser: _Parser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a built-in name")
+    parser.add_argument(
+        "--small", action="store_true", help="the recipe's laptop size, on the embedded engine"
+    )
+    parser.add_argument("--level", type=int, metavar="L", help="pin the curriculum to this level")
+
+
+def _amounts(parser: _Parser) -> None:
+    parser.add_argument("--groups", type=int, metavar="N", help="groups to sample (each round)")
+    parser.add_argument(
+        "--keep", type=int, metavar="N", help="go on until N groups are kept, within --groups"
+    )
+    parser.add_argument("--group-size", type=int, metavar="G", help="answers to each task")
+
+
+def _engine(parser: _Parser) -> None:
+    parser.add_argument("--engine", choices=["embedded", "vllm", "openai"])
+    parser.add_argument(
+        "--base-url", action="append", metavar="URL", help="a running server; repeat for several"
+    )
+
+
+def _common(parser: _Parser) -> None:
+    parser.add_argument("--model", help="a Hub name or a folder; for openai, the endpoint's name")
+    parser.add_argument(
+        "--policy", metavar="DIR", help="a LoRA policy to start from, or a run for its newest"
+    )
+    parser.add_argument(
+        "--out", metavar="DIR", help="the run folder; the same one resumes (default: under runs/)"
+    )
+    parser.add_argument("--seed", type=int, metavar="N")
+    parser.add_argument(
+        "--set",
+        action=_SetField,
+        metavar="a.b=VALUE",
+        help="set any recipe field, such as filter.max_pass_rate=0.9; repeatable",
+    )
+
+
+class _SetField(argparse.Action):
+    def __call__(
+        self, parser: _Parser, namespace: argparse.Namespace, text: Any, option: str | None = None
+    ) -> None:
+        from rollmill.pipeline.recipe.files import parse_value
+
+        name, equals, value = text.partition("=")
+        if not equals or not all(name.split(".")):
+            parser.error(f"--set takes FIELD=VALUE, such as sampling.temperature=0.7, not {text!r}")
+        namespace.set = {**(namespace.set or {}), name.strip(): parse_value(value)}

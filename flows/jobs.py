@@ -1,0 +1,56 @@
+"""The one-stage commands, without Prefect: the command line and the flows both call these."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from rollmill.flows import summaries
+from rollmill.flows.display import Block, as_text
+from rollmill.pipeline.errors import StoppedShortError
+from rollmill.pipeline.stages import evaluate, generate, train
+from rollmill.pipeline.stages.evaluation_set import EvaluationSet
+from rollmill.pipeline.stages.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Outcome:
+    blocks: list[Block]
+    figures: dict[str, Any] = field(default_factory=dict)
+    shortfall: str | None = None
+
+    def unless_short(self) -> "Outcome":
+        """Raises, so that a short run neither exits with 0 nor shows as Completed."""
+        if self.shortfall:
+            raise StoppedShortError(self.shortfall, summary=as_text(self.blocks))
+        return self
+
+
+def generate_job(workspace: Workspace) -> Outcome:
+    result = generate.generate(workspace, 0, "Sampling")
+    shortfall = (
+        f"Only {result.kept} of the {workspace.recipe.keep} groups asked for were kept within "
+        f"{result.groups} sampled. The same --out with a higher --groups goes on."
+    )
+    blocks = [*summaries.generated_blocks(result), *summaries.next_steps(workspace)]
+    return Outcome(blocks, shortfall=shortfall if result.short_by else None)
+
+
+def train_job(workspace: Workspace) -> Outcome:
+    result = train.train_on_parents(workspace)
+    return Outcome([*summaries.trained_blocks(result), *summaries.next_steps(workspace)])
+
+
+def evaluate_job(workspace: Workspace) -> Outcome:
+    result = evaluate.evaluate(workspace, EvaluationSet(workspace.recipe, workspace.env), 0)
+    figures = {
+        **asdict(result.overall),
+        "errors": result.errors,
+        "by_level": {level: asdict(accuracy) for level, accuracy in result.by_level.items()},
+        "statistics": result.statistics,
+        "model": workspace.recipe.policy.model,
+        "policy_id": result.policy_id,
+        "out": str(workspace.folder.path),
+    }
+    return Outcome([*summaries.evaluated_blocks(result), *summaries.next_steps(workspace)], figures)
+
+
+JOBS = {"generate": generate_job, "train": train_job, "evaluate": evaluate_job}

@@ -1,0 +1,46 @@
+"""The options that commands and flows share, and the recipe field that each one sets."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.recipe.resolving import Invocation
+from rollmill.pipeline.store.folder import RunFolder
+
+_FIELD_OF = {
+    "engine": "policy.engine",
+    "base_url": "policy.base_url",
+    "model": "policy.model",
+    "policy": "policy.adapter",
+    "seed": "seed",
+    "groups": "groups",
+    "keep": "keep",
+    "rounds": "rounds",
+    "group_size": "sampling.group_size",
+    "level": "curriculum.level",
+    "algo": "train.algo",
+}
+
+
+def invocation_of(command: str, options: Mapping[str, Any]) -> Invocation:
+    """`options` are a flow's parameters or parsed flags; None means that one was not given."""
+    fields = dict(options.get("set") or {})
+    for name, field in _FIELD_OF.items():
+        if options.get(name) is not None:
+            fields[field] = options[name]
+    return Invocation(
+        command,
+        recipe=options.get("recipe", ""),
+        small=bool(options.get("small")),
+        fields=fields,
+        parents=_parents(options["runs"]) if command == "train" else (),
+    )
+
+
+def _parents(runs: Sequence[str]) -> tuple[RunFolder, ...]:
+    folders = [RunFolder.existing(run) for run in runs]
+    if not folders:
+        raise InputError("Name at least one run to train on.")
+    if len({folder.description()["run_id"] for folder in folders}) < len(folders):
+        raise InputError("The same run is named twice, or beside a copy of itself.")
+    return tuple(folders)

@@ -1,0 +1,164 @@
+"""The Prefect flows. A task is a stage of a round; the run folder, not Prefect, holds the state.
+
+Parameters are the commands' flags, and `set` maps dotted recipe fields to values.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal, TypeVar
+
+from prefect import flow, task
+from prefect.artifacts import create_markdown_artifact
+from prefect.cache_policies import NO_CACHE
+from prefect.logging.handlers import APILogHandler
+
+from rollmill.flows import summaries
+from rollmill.flows.display import Block, as_markdown
+from rollmill.flows.jobs import JOBS, Outcome
+from rollmill.flows.options import invocation_of
+from rollmill.pipeline.stages.rounds import Rounds
+from rollmill.pipeline.stages.workspace import Workspace, folder_for, open_workspace
+
+_T = TypeVar("_T")
+
+EngineName = Literal["embedded", "vllm", "openai"]
+
+
+@flow(name="run", persist_result=False)
+def run(
+    recipe: str = "quickstart",
+    out: str | None = None,
+    small: bool = False,
+    engine: EngineName | None = None,
+    base_url: str | list[str] | None = None,
+    model: str | None = None,
+    policy: str | None = None,
+    rounds: int | None = None,
+    groups: int | None = None,
+    keep: int | None = None,
+    group_size: int | None = None,
+    level: int | None = None,
+    seed: int | None = None,
+    set: dict[str, Any] | None = None,
+) -> Outcome:
+    """Generate, train and evaluate, round after round."""
+    with _opened("run", locals()) as workspace:
+        plan, short = Rounds(workspace), []
+        if not plan.has_trained():
+            _stage("evaluate-start", lambda: plan.evaluate(0))
+        for number in plan.unfinished():
+            short += [number] * _round(workspace, plan, number)
+        blocks = [*summaries.milestone_blocks(plan.milestones()), *summaries.next_steps(workspace)]
+        _publish(workspace, "summary", blocks)
+    shortfall = f"Fewer groups were kept than asked for, in round {', '.join(map(str, short))}."
+    return Outcome(blocks, shortfall=shortfall if short else None).unless_short()
+
+
+@flow(name="generate", persist_result=False)
+def generate(
+    recipe: str = "letter-counting",
+    out: str | None = None,
+    small: bool = False,
+    engine: EngineName | None = None,
+    base_url: str | list[str] | None = None,
+    model: str | None = None,
+    policy: str | None = None,
+    groups: int | None = None,
+    keep: int | None = None,
+    group_size: int | None = None,
+    level: int | None = None,
+    seed: int | None = None,
+    set: dict[str, Any] | None = None,
+) -> Outcome:
+    """Sample, score, filter and store groups of answers."""
+    return _one_stage("generate", locals())
+
+
+@flow(name="train", persist_result=False)
+def train(
+    runs: list[str],
+    algo: Literal["grpo", "sft"] | None = None,
+    out: str | None = None,
+    model: str | None = None,
+    policy: str | None = None,
+    seed: int | None = None,
+    set: dict[str, Any] | None = None,
+) -> Outcome:
+    """Train a LoRA policy on the rollouts of stored runs."""
+    return _one_stage("train", locals())
+
+
+@flow(name="evaluate", persist_result=False)
+def evaluate(
+    recipe: str = "quickstart",
+    out: str | None = None,
+    small: bool = False,
+    engine: EngineName | None = None,
+    base_url: str | list[str] | None = None,
+    model: str | None = None,
+    policy: str | None = None,
+    level: int | None = None,
+    seed: int | None = None,
+    set: dict[str, Any] | None = None,
+) -> Outcome:
+    """Measure a model or a policy on held-out tasks."""
+    return _one_stage("evaluate", locals())
+
+
+def _round(workspace: Workspace, plan: Rounds, number: int) -> bool:
+    """Returns whether it was short of `keep`."""
+    blocks: list[Block] = []
+    short = False
+    if plan.is_warm_start(number):
+        count = _stage(f"round-{number}-demonstrate", lambda: plan.demonstrate(number))
+        blocks.append(f"Stored {count:,} worked answers that the environment wrote.")
+    else:
+        generated = _stage(f"round-{number}-generate", lambda: plan.generate(number))
+        blocks += summaries.generated_blocks(generated)
+        short = generated.short_by > 0
+    trained = _stage(f"round-{number}-train", lambda: plan.train(number))
+    blocks += summaries.trained_blocks(trained) if trained else ["Nothing to learn from."]
+    if plan.evaluates_after(number):
+        evaluated = _stage(f"round-{number}-evaluate", lambda: plan.evaluate(number))
+        blocks += summaries.evaluated_blocks(evaluated)
+    _publish(workspace, f"round-{number}", blocks)
+    plan.finish(number)
+    return short
+
+
+def _one_stage(command: str, parameters: Mapping[str, Any]) -> Outcome:
+    with _opened(command, parameters) as workspace:
+        outcome = _stage(command, lambda: JOBS[command](workspace))
+        _publish(workspace, command, outcome.blocks)
+    return outcome.unless_short()
+
+
+def _stage(name: str, work: Callable[[], _T]) -> _T:
+    @task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
+    def stage() -> _T:
+        return work()
+
+    return stage()
+
+
+def _publish(workspace: Workspace, name: str, blocks: list[Block]) -> None:
+    title = name.replace("-", " ").capitalize()
+    create_markdown_artifact(
+        f"# {title}\n\n{as_markdown(blocks)}",
+        key=f"rollmill-{workspace.run_id}-{name}",
+        description=as_markdown([f"{title}: {workspace.folder.path}"]),
+    )
+
+
+@contextmanager
+def _opened(command: str, parameters: Mapping[str, Any]) -> Iterator[Workspace]:
+    invocation = invocation_of(command, parameters)
+    logger, to_prefect = logging.getLogger("rollmill"), APILogHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(to_prefect)
+    try:
+        with open_workspace(invocation, folder_for(parameters["out"], invocation)) as workspace:
+            yield workspace
+    finally:
+        logger.removeHandler(to_prefect)

@@ -1,0 +1,101 @@
+"""Finds a Prefect server, or starts one for the length of a command."""
+
+import logging
+import os
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.processes.local_server import HOST, LocalServer
+
+log = logging.getLogger(__name__)
+
+_QUIET = {
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "DO_NOT_TRACK": "1",
+    "PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW": "ignore",
+}
+# Prefect's own temporary server would outlive a `kill -9`. This one uses the same database, so
+# its runs are in the UI of the next `prefect server start`.
+_SERVE = """
+import sys, uvicorn
+from prefect.server.api.server import create_app
+uvicorn.run(create_app(ephemeral=True), host=sys.argv[1], port=int(sys.argv[2]), access_log=False)
+"""
+_START_TIMEOUT_S = 180
+_WAIT_S = 45
+
+
+def switch_off_telemetry() -> None:
+    """Must come before Prefect is imported."""
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+
+
+def _server_answers() -> bool:
+    from prefect import get_client
+
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            with get_client(sync_client=True) as client:
+                return client.api_healthcheck() is None
+        except Exception:  # whatever the cause, this server cannot be used
+            return False
+
+
+def wait_for_server(url: str) -> None:
+    """`prefect server start` takes a while, and is often typed just before."""
+    if _server_answers():
+        return
+    log.info("Waiting for Prefect's server at %s", url)
+    deadline = time.monotonic() + _WAIT_S
+    while not _server_answers():
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"No Prefect server answers at {url}. Run `prefect server start`, or set "
+                "PREFECT_API_URL to the address of yours."
+            )
+        time.sleep(1)
+
+
+@contextmanager
+def any_server() -> Iterator[None]:
+    switch_off_telemetry()
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    if configured := PREFECT_API_URL.value():
+        if _server_answers():
+            yield
+            return
+        log.warning("Prefect's server at %s does not answer; using a temporary one.", configured)
+
+    log.info("Starting a temporary Prefect server")
+    with tempfile.TemporaryDirectory(prefix="rollmill-") as scratch:
+        server = LocalServer(
+            "Prefect's temporary server",
+            lambda port: [sys.executable, "-P", "-c", _SERVE, HOST, str(port)],
+            log=Path(scratch, "prefect.log"),
+            env={},
+        )
+        try:
+            server.wait_until_ready("/api/health", _START_TIMEOUT_S)
+            with temporary_settings({PREFECT_API_URL: f"{server.url}/api"}):
+                try:
+                    yield
+                finally:
+                    _deliver_logs_and_events()
+        finally:
+            server.stop()
+
+
+def _deliver_logs_and_events() -> None:
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    APILogWorker.drain_all(timeout=3)
+    EventsWorker.drain_all(timeout=3)

@@ -1,0 +1,158 @@
+"""What each stage did, in words and tables, and what to try next."""
+
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from rollmill.flows.display import Block, Commands, Table
+from rollmill.pipeline.stages.evaluate import Accuracy, Evaluated
+from rollmill.pipeline.stages.generate import Generated
+from rollmill.pipeline.stages.rounds import Milestone
+from rollmill.pipeline.stages.train import Trained
+from rollmill.pipeline.stages.workspace import Workspace
+from rollmill.pipeline.text import shortened
+
+_STEP_MEASURES = ("loss", "entropy", "grad_norm", "clipped_share", "capped_share", "logprob_gap")
+
+
+def generated_blocks(result: Generated) -> list[Block]:
+    text = (
+        f"Sampled {result.groups:,} groups ({result.rollouts:,} rollouts) and kept "
+        f"{result.kept:,} ({result.kept / max(1, result.groups):.0%})."
+    )
+    if result.dropped:
+        text += f" Dropped: {', '.join(f'{n:,} {why}' for why, n in result.dropped.items())}."
+    if result.pass_rate is not None:
+        text += f"\nThe pass rate is {result.pass_rate:.1%}."
+    if result.level is not None:
+        text += f" The ladder is at level {result.level}."
+    if result.failed_rollouts:
+        text += f"\n{result.failed_rollouts:,} rollouts failed; the query `errors` says why."
+    return [text, _statistics(result.statistics)]
+
+
+def trained_blocks(result: Trained) -> list[Block]:
+    first, last = result.steps[0], result.steps[-1]
+    measures = [name for name in _STEP_MEASURES if name in first]
+    return [
+        f"Trained policy {result.version} by {result.algo.upper()} on {result.rollouts:,} "
+        f"rollouts, in {len(result.steps):,} updates and {result.seconds:.0f} s.",
+        Table(
+            ["measure", "first update", "last update"],
+            [[name, f"{first[name]:.4f}", f"{last[name]:.4f}"] for name in measures],
+        ),
+    ]
+
+
+def evaluated_blocks(result: Evaluated) -> list[Block]:
+    overall = result.overall
+    text = (
+        f"Accuracy: {overall.accuracy:.1%} on {overall.tasks:,} held-out tasks "
+        f"(95% interval {_interval(overall)}).\n{_against_constant(overall)}"
+    )
+    if result.errors:
+        text += f"\n{result.errors:,} more tasks got no verdict, and are left out."
+    rows = [
+        [str(level), str(a.tasks), f"{a.accuracy:.1%}", _interval(a), _percent(a.constant_baseline)]
+        for level, a in result.by_level.items()
+    ]
+    by_level = Table(["level", "tasks", "accuracy", "95% interval", "best constant"], rows)
+    return [text, *([by_level] if rows else []), _statistics(result.statistics)]
+
+
+def milestone_blocks(milestones: list[Milestone]) -> list[Block]:
+    if not milestones:
+        return []
+    rows = [
+        [
+            milestone.stage,
+            str(milestone.result.version),
+            f"{milestone.result.overall.accuracy:.1%}",
+            _interval(milestone.result.overall),
+            _gain(milestone.gain),
+        ]
+        for milestone in milestones
+    ]
+    last = milestones[-1].result.overall
+    return [
+        Table(["stage", "policy", "accuracy", "95% interval", "stage's gain (points)"], rows),
+        f"On {last.tasks:,} held-out tasks. {_against_constant(last)}",
+    ]
+
+
+def next_steps(workspace: Workspace) -> list[Block]:
+    invocation, policy = workspace.invocation, workspace.policy()
+    run = shown(workspace.folder.path)
+    recipe = shlex.quote(
+        invocation.recipe or workspace.invocation.parents[0].description()["recipe_name"]
+    )
+    recipe += " --small" * invocation.small
+    if invocation.command == "evaluate":
+        steps = [f"query {run} 'SELECT completion, answer FROM evals WHERE NOT correct LIMIT 5'"]
+    elif invocation.command == "train":
+        steps = [f"query {run} training"]
+    else:
+        steps = [
+            f"query {run} {'learning_curve' if invocation.command == 'run' else 'drop_reasons'}",
+            f"query {run} hardest_tasks",
+            f"query {run} 'SELECT completion, answer, reward FROM rollouts WHERE kept LIMIT 5'",
+        ]
+    if invocation.command == "generate":
+        from_api = workspace.recipe.policy.engine == "openai"
+        steps.append(f"train {run} --algo {'sft --model MODEL' if from_api else 'grpo'}")
+    where = f"The data is in {run}"
+    if policy.version and policy.adapter:
+        where += f"\nThe policy is in {shown(policy.adapter)}"
+        steps.append(f"evaluate {recipe} --policy {shown(policy.adapter)} --seed 1")
+    return [f"{where}\nTry next:", Commands([f"{_program()} {step}" for step in steps])]
+
+
+def shown(path: Path) -> str:
+    """As the user would type it here."""
+    nearby = path.is_relative_to(Path.cwd())
+    return shlex.quote(os.path.relpath(path) if nearby else str(path))
+
+
+def _program() -> str:
+    """`make run` leaves the environment unactivated, where a bare `rollmill` would not be found."""
+    beside_python = Path(sys.executable).with_name("rollmill")
+    return (
+        shown(beside_python)
+        if beside_python.exists() and not shutil.which("rollmill")
+        else "rollmill"
+    )
+
+
+def _against_constant(result: Accuracy) -> str:
+    if result.constant_baseline is None:
+        return "These tasks have no fixed answers, so there is no constant baseline."
+    lead = 100 * (result.accuracy - result.constant_baseline)
+    return (
+        f"The best constant answer, {shortened(result.constant_answer or '', 40)}, gets "
+        f"{result.constant_baseline:.1%}: this policy is {abs(lead):.1f} points "
+        f"{'above' if lead >= 0 else 'below'} it."
+    )
+
+
+def _statistics(figures: dict[str, float]) -> Table:
+    rows = [
+        [name.replace("_", " "), f"{value:.1%}" if name.endswith("_rate") else f"{value:.4g}"]
+        for name, value in figures.items()
+    ]
+    return Table(["statistic", "value"], rows)
+
+
+def _interval(result: Accuracy) -> str:
+    return f"{result.interval[0]:.1%} to {result.interval[1]:.1%}"
+
+
+def _percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.1%}"
+
+
+def _gain(gain: tuple[float, float | None] | None) -> str:
+    if gain is None:
+        return ""
+    return f"{100 * gain[0]:+.1f}" + ("" if gain[1] is None else f" ± {100 * gain[1]:.1f}")

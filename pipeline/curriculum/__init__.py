@@ -1,0 +1,1 @@
+"""Which groups teach something, and which level comes next."""

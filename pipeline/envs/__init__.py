@@ -1,0 +1,1 @@
+"""Environments: each makes tasks and scores replies, and does nothing else."""

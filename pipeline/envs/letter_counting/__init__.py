@@ -1,0 +1,1 @@
+"""Count how often given letters occur in a text."""

@@ -1,0 +1,104 @@
+"""The letter-counting environment."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field
+
+from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.envs.letter_counting.levels import LEVELS, Level, draw_letters, draw_text
+from rollmill.pipeline.envs.letter_counting.replies import FormatError, answer_text, parse_counts
+from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
+from rollmill.pipeline.recipe.section import EnvSettings, Share
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from rollmill.pipeline.inputs.source import Source
+
+_THINK_FIRST = "Reason inside <think></think>, then reply"
+_ONE_LETTER = "Count the letter in the text. {how} with only the number, inside <answer></answer>."
+_SEVERAL_LETTERS = (
+    "Count each letter in the text. {how} with only a JSON object that maps each letter to its "
+    "count, inside <answer></answer>."
+)
+
+
+class LetterCountingSettings(EnvSettings):
+    thinking: Literal["required", "optional"] = "required"
+    """Whether a reply must have a think block. The prompt asks for one only if so."""
+    levels: list[Level] = Field(default=LEVELS, min_length=1)
+    """Each level's `length`, `several_chance`, `several` and `text`."""
+    present_chance: tuple[Share, Share] = (0.3, 0.9)
+    """Each task draws from this range the chance that a letter is one that the text has."""
+    eval_share: float = Field(default=0.05, gt=0, lt=1)
+    """The share of all texts that is held out."""
+
+
+class LetterCounting(Environment):
+    Settings = LetterCountingSettings
+    settings: LetterCountingSettings
+
+    def __init__(self, settings: LetterCountingSettings) -> None:
+        super().__init__(settings)
+        self.levels = len(settings.levels)
+        self._must_think = settings.thinking == "required"
+
+    def task(self, key: TaskKey) -> Task:
+        assert key.level is not None
+        level, rng = self.settings.levels[key.level - 1], key.rng()
+        text = draw_text(level, key, rng, self.settings.eval_share)
+        letters = draw_letters(level, text, rng, self.settings.present_chance)
+        counts = {letter: text.count(letter) for letter in letters}
+        # What varies comes last, so that a batch of prompts shares the longest prefix.
+        question = f"Letter{'s' * (len(letters) > 1)}: {', '.join(letters)}\nText: {text}"
+        rules = _SEVERAL_LETTERS if len(letters) > 1 else _ONE_LETTER
+        rules = rules.format(how=_THINK_FIRST if self._must_think else "Reply")
+        return Task(
+            prompt=[{"role": "user", "content": f"{rules}\n{question}"}],
+            answer=json.dumps(counts if len(letters) > 1 else counts[letters[0]]),
+            level=key.level,
+            metadata={"text": text, "letters": letters},
+        )
+
+    def score(self, task: Task, reply: Reply) -> Verdict:
+        if reply.cut_off:
+            return Verdict(0.0, correct=False, format_error="cut_off")
+        assert task.answer is not None
+        gold = parse_counts(task.answer)
+        try:
+            given = parse_counts(answer_text(reply.text, thinking_required=self._must_think))
+        except FormatError as error:
+            return Verdict(0.0, correct=False, format_error=error.part)
+        if _letters_of(given) != _letters_of(gold):
+            return Verdict(0.0, correct=False, format_error="answer")
+        return Verdict(float(given == gold), correct=given == gold, given_answer=json.dumps(given))
+
+    def demonstration(self, task: Task, prefill: str) -> str:
+        answer = f"<answer>{task.answer}</answer>"
+        if not self._must_think and answer.startswith(prefill):
+            return answer
+        text = task.metadata["text"]
+        lines = [f"Spelled out: {' '.join(text)}"]
+        for letter in task.metadata["letters"]:
+            places = [str(place) for place, found in enumerate(text, 1) if found == letter]
+            where = f"at {', '.join(places)}" if places else "nowhere"
+            lines.append(f"{letter} is {where}, so {len(places)}")
+        opening = prefill if prefill.lower().startswith("<think>") else "<think>\n"
+        return opening + "\n".join(lines) + f"\n</think>\n{answer}"
+
+    def read_tasks(self, source: Source) -> list[Task]:
+        from rollmill.pipeline.envs.letter_counting.evaluation_file import read_tasks
+
+        return read_tasks(source, thinking_required=self._must_think)
+
+    def statistics(self, groups: pl.LazyFrame) -> dict[str, float]:
+        from rollmill.pipeline.envs.letter_counting.statistics import task_statistics
+
+        return task_statistics(groups)
+
+
+def _letters_of(counts: int | dict[str, int]) -> set[str] | None:
+    return set(counts) if isinstance(counts, dict) else None

@@ -1,0 +1,62 @@
+"""Evaluation tasks from a file or Hub dataset with `Prompt`, `Answer` and `DifficultyLevel`."""
+
+import json
+import logging
+import re
+
+from rollmill.pipeline.envs.letter_counting.replies import FormatError, parse_counts
+from rollmill.pipeline.envs.task import Task
+from rollmill.pipeline.inputs.rows import BadRowError, Row, read_rows
+from rollmill.pipeline.inputs.source import Source
+
+log = logging.getLogger(__name__)
+
+_COLUMNS = ("Prompt", "Answer", "DifficultyLevel")
+_ANSWER_TAG = re.compile(r"</?answer>", re.IGNORECASE)
+_WHOLE_NUMBER = re.compile(r"0*([0-9]{1,9})(?:[.,]0{1,2})?")  # a spreadsheet may write 3 as 3.0
+
+
+def read_tasks(source: Source, *, thinking_required: bool) -> list[Task]:
+    def parse(row: Row) -> Task:
+        prompt, answer, level = (row.get(name) for name in _COLUMNS)
+        if prompt is None or answer is None:
+            raise BadRowError(f"it has no {'Prompt' if prompt is None else 'Answer'}")
+        if not isinstance(prompt, str):
+            raise BadRowError("its Prompt is not text")
+        gold = _gold(answer)
+        content = _with_format_rules(prompt.strip(), gold, thinking_required)
+        return Task([{"role": "user", "content": content}], gold, _level(level))
+
+    return list(read_rows(source, parse, expected=_COLUMNS, on_skip=log.warning))
+
+
+def _gold(answer: object) -> str:
+    if isinstance(answer, dict):  # Parquet gives every row the letters of all rows, as nulls
+        answer = json.dumps({key: count for key, count in answer.items() if count is not None})
+    text = _ANSWER_TAG.sub("", str(answer)).strip()
+    if number := _WHOLE_NUMBER.fullmatch(text):
+        text = number[1]
+    try:
+        return json.dumps(parse_counts(text))
+    except FormatError:
+        raise BadRowError(
+            f"its Answer, {text!r:.40}, is neither a count nor a JSON object of counts"
+        ) from None
+
+
+def _level(level: object) -> int | None:
+    if level is None:
+        return None
+    if number := _WHOLE_NUMBER.fullmatch(str(level).strip()):
+        return int(number[1])
+    raise BadRowError(f"its DifficultyLevel, {level!r:.40}, is not a whole number")
+
+
+def _with_format_rules(prompt: str, gold: str, thinking_required: bool) -> str:
+    """The scorer must not want a format that the prompt never asks for."""
+    if "<answer>" not in prompt.lower():
+        shape = "a JSON object of each letter's count" if gold[0] == "{" else "the number"
+        prompt += f"\nReply with only {shape}, inside <answer></answer>."
+    if thinking_required and "<think>" not in prompt.lower():
+        prompt += "\nBefore you answer, reason inside <think></think>."
+    return prompt

@@ -1,0 +1,73 @@
+"""What an environment makes (a task), is shown (a reply) and decides (a verdict)."""
+
+import random
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from rollmill.pipeline.hashing import stable_hash, stable_seed
+from rollmill.schemas.records import Message
+
+Split = Literal["train", "eval"]
+
+
+@dataclass(frozen=True)
+class TaskKey:
+    """All that a task may depend on."""
+
+    seed: int
+    split: Split
+    index: int
+    level: int | None = None
+
+    def rng(self) -> random.Random:
+        return random.Random(stable_seed(self.seed, self.split, self.index, self.level))
+
+
+@dataclass(frozen=True)
+class Task:
+    prompt: list[Message]
+    answer: str | None = None
+    level: int | None = None
+    id: str | None = None
+    """The task's id in its own file, if it has one."""
+    metadata: dict[str, Any] = field(default_factory=dict)
+    """Small fields, repeated in every rollout."""
+    payload: dict[str, Any] | None = None
+    """Bulky data, such as tests, stored once."""
+
+    @cached_property
+    def prompt_hash(self) -> str:
+        return stable_hash(self.prompt)
+
+    @cached_property
+    def content_hash(self) -> str:
+        return stable_hash(self.prompt_hash, self.answer, self.id, self.level, self.payload)
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    """With any prefill, and any reasoning as `<think>…</think>`."""
+    cut_off: bool = False
+    share_of_limit: float = 0.0
+    """The reply's length over the token limit."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    score: float | None
+    """The verdict before shaping. None only with a failed `status`."""
+    correct: bool | None = None
+    reward: float | None = None
+    """What the trainer maximises. Default: the score."""
+    reward_parts: dict[str, float] | None = None
+    given_answer: str | None = None
+    format_error: str | None = None
+    status: str = "ok"
+    error: str | None = None
+
+    @classmethod
+    def failed(cls, status: str, error: str) -> "Verdict":
+        """No verdict was reached, which is not the same as a wrong answer."""
+        return cls(score=None, status=status, error=error)

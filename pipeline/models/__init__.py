@@ -1,0 +1,1 @@
+"""What the sampler and the trainer share: a model, its chat format, and prefix trees."""

@@ -1,0 +1,62 @@
+"""Loads weights onto a device."""
+
+import gc
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging as transformers_logging
+
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.models.identity import BaseModel
+
+Network = Any  # a transformers causal language model, of any architecture
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        if torch.cuda.is_available():
+            return torch.device("cuda")
+        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"The device '{name}' cannot be used here: {cause}") from error
+
+
+def load_network(model: BaseModel, device_name: str, dtype_name: str) -> Network:
+    device = choose_device(device_name)
+    if dtype_name == "auto":
+        has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported()
+        dtype_name = "bfloat16" if has_bfloat16 else "float32"
+    transformers_logging.disable_progress_bar()
+    try:
+        network: Network = AutoModelForCausalLM.from_pretrained(
+            model.name, revision=model.hub_revision, dtype=getattr(torch, dtype_name)
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load the model {model.name}: {error}") from error
+    return network.to(device).eval()
+
+
+def attach_adapter(network: Network, adapter: Path, *, trainable: bool) -> PeftModel:
+    try:
+        return PeftModel.from_pretrained(network, adapter, is_trainable=trainable)
+    except Exception as error:  # PEFT, safetensors and torch each have their own kinds
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"The policy {adapter} does not fit this model: {cause}") from error
+
+
+def context_length(network: Network) -> int | None:
+    length: int | None = getattr(network.config.get_text_config(), "max_position_embeddings", None)
+    return length
+
+
+def release_memory() -> None:
+    """Hands freed GPU memory back, for a vLLM that shares the card."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

@@ -1,0 +1,12 @@
+"""torch is optional, so its absence gets a message before anything imports it."""
+
+from importlib.util import find_spec
+
+from rollmill.pipeline.errors import InputError
+
+
+def require_torch(purpose: str) -> None:
+    if find_spec("torch") is None or find_spec("peft") is None:
+        raise InputError(
+            f"{purpose} needs torch and peft. In rollmill's checkout, run: pip install '.[train]'"
+        )

@@ -1,0 +1,47 @@
+"""A script: runs a command, and ends its whole process group when standard input closes.
+
+The kernel closes that pipe however the parent dies, so this works after `kill -9` too.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+_GRACE_S = 4
+
+
+def _signal_group(child: subprocess.Popen[bytes], number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(child.pid, number)
+
+
+def main(command: list[str]) -> int:
+    try:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+    except OSError as error:
+        print(f"Cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        return 127
+
+    def stop() -> None:
+        _signal_group(child, signal.SIGTERM)
+        timer = threading.Timer(_GRACE_S, _signal_group, (child, signal.SIGKILL))
+        timer.daemon = True
+        timer.start()
+
+    def stop_when_parent_ends() -> None:
+        while os.read(0, 1):
+            pass
+        stop()
+
+    signal.signal(signal.SIGTERM, lambda *_: stop())
+    threading.Thread(target=stop_when_parent_ends, daemon=True).start()
+    code = child.wait()
+    _signal_group(child, signal.SIGKILL)  # its own children may linger
+    return code if code >= 0 else 128 - code
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

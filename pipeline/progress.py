@@ -1,0 +1,71 @@
+"""Progress on standard error: a bar in a terminal, and a plain line now and then elsewhere."""
+
+import logging
+import sys
+import time
+from typing import Self
+
+from tqdm import tqdm
+
+log = logging.getLogger(__name__)
+
+_LINE_EVERY_S = 10
+_BAR = "{desc} {bar} {n_fmt}/{total_fmt} {unit}{postfix}"
+
+
+class Progress:
+    def __init__(self, title: str, total: int, unit: str, *, done: int = 0) -> None:
+        self._title, self._total, self._unit = title, total, unit
+        self._done = self._done_before = done
+        self._details = ""
+        self._started = self._last_line = time.monotonic()
+        self._bar = None
+        if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+            self._bar = tqdm(
+                desc=title,
+                total=total,
+                initial=done,
+                unit=unit,
+                bar_format=_BAR,
+                leave=False,
+                dynamic_ncols=True,
+                miniters=0,
+            )
+        else:
+            log.info("%s: %d/%d %s", title, done, total, unit)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        if failure[0] is None:
+            self._line(f"took {tqdm.format_interval(self.elapsed_s)}")
+
+    @property
+    def elapsed_s(self) -> float:
+        return max(time.monotonic() - self._started, 1e-9)
+
+    def update(self, done: int, details: str = "") -> None:
+        step, self._done, self._details = done - self._done, done, details
+        if self._bar is not None:
+            self._bar.set_postfix_str(_joined(details, self._time_left()), refresh=False)
+            self._bar.update(step)
+        elif time.monotonic() - self._last_line >= _LINE_EVERY_S:
+            self._line(self._time_left())
+
+    def _time_left(self) -> str:
+        if self._done == self._done_before:
+            return ""
+        pace = self.elapsed_s / (self._done - self._done_before)
+        return f"{tqdm.format_interval(pace * max(0, self._total - self._done))} left"
+
+    def _line(self, timing: str) -> None:
+        self._last_line = time.monotonic()
+        count = f"{self._done}/{self._total} {self._unit}"
+        log.info("%s: %s", self._title, _joined(count, self._details, timing))
+
+
+def _joined(*parts: str) -> str:
+    return ", ".join(filter(None, parts))

@@ -1,0 +1,1 @@
+"""Recipes: their fields, and how files, flags and a stored run combine into one."""

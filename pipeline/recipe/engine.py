@@ -1,0 +1,140 @@
+"""The recipe fields that say which model answers, and how it is reached."""
+
+import re
+from typing import Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from rollmill.pipeline.recipe.section import Section, Share
+
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+
+# Set through `extra_body`, these would make the stored rows describe other sampling than was done.
+_OWN_FIELDS = {"model", "messages", "prompt", "n", "stream", "temperature", "top_p", "top_k"}
+_SECRET_NAME = re.compile(r"(api[-_]?key|(^|[-_])token|secret|password)(=|$)", re.IGNORECASE)
+
+
+class ServerSettings(Section):
+    """The vLLM servers that rollmill starts when there is no `base_url`."""
+
+    python: str | None = None
+    """The Python that has vLLM. Default: `$ROLLMILL_VLLM_PYTHON`, else rollmill's own."""
+    gpus: list[str] = []
+    """One server an entry: `[0, 1]` is two servers, `["0,1"]` is one on two GPUs."""
+    args: list[str] = []
+    """More arguments for vLLM. They win over rollmill's own."""
+    env: dict[str, str] = {}
+    """More environment variables for vLLM."""
+    start_timeout_s: PositiveFloat = 1800
+    """How long a server may take to download and load the model."""
+
+    @model_validator(mode="after")
+    def _holds_no_secret(self) -> Self:
+        for name in [*self.args, *self.env]:
+            if _SECRET_NAME.search(name):
+                raise ValueError(
+                    f"{name.partition('=')[0]} would be stored with the run; "
+                    "set it as an environment variable before you start rollmill"
+                )
+        return self
+
+
+class EngineSettings(Section):
+    engine: Literal["embedded", "vllm", "openai"] = "embedded"
+    """`embedded`, `vllm` or `openai`."""
+    model: str = Field(min_length=1)
+    """A Hub name or a folder; for `openai`, the endpoint's name for the model."""
+    revision: str | None = None
+    """A Hub branch, tag or commit. A run keeps the commit that it started with."""
+    base_url: list[str] = []
+    """One server or several. Without any, `vllm` starts its own and `openai` uses OpenAI's."""
+    api_key_env: str | None = None
+    """The environment variable with the key. Default: `OPENAI_API_KEY` or `VLLM_API_KEY`."""
+    concurrency: PositiveInt = 64
+    """Requests in flight, for each server."""
+    timeout_s: PositiveFloat = 1800
+    """The longest that one request may take."""
+    retries: NonNegativeInt = 6
+    """Further tries of a request that failed for a passing cause."""
+    chat_template: str | None = None
+    """A Jinja chat template in place of the model's own."""
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    """Passed to the chat template, such as `enable_thinking`."""
+    extra_body: dict[str, JsonValue] = {}
+    """Added to every request to a server."""
+    continues_prefill: bool = False
+    """`openai`: the server has `continue_final_message`. Otherwise no prefill is sent."""
+    device: str = "auto"
+    """`embedded`: `cpu`, `mps`, `cuda`, `cuda:1`, or the best there is."""
+    dtype: Dtype = "auto"
+    """The weights' type. `auto` is bfloat16 on CUDA and float32 elsewhere; vLLM has its own."""
+    batch_tokens: PositiveInt = 32768
+    """`embedded`: the most tokens, prompts and longest replies, that are in the batch at once."""
+    server: ServerSettings = ServerSettings()
+
+    @field_validator("base_url", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value or []
+
+    @field_validator("base_url")
+    @classmethod
+    def _are_addresses(cls, urls: list[str]) -> list[str]:
+        for parts in map(urlsplit, urls):
+            if parts.username or parts.password or parts.query:
+                raise ValueError(
+                    "an address is stored with the run, so it cannot hold a password or a query; "
+                    "put the key in an environment variable"
+                )
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError(f"'{parts.geturl()}' is no address like http://localhost:8000/v1")
+        return urls
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _is_variable_name(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+            raise ValueError("give the upper-case name of an environment variable, not the key")
+        return name
+
+    @model_validator(mode="after")
+    def _fits_engine(self) -> Self:
+        if self.engine == "embedded" and self.base_url:
+            raise ValueError("base_url needs a server's engine: add --engine vllm or openai")
+        if clash := sorted(_OWN_FIELDS & self.extra_body.keys()):
+            raise ValueError(f"extra_body cannot set {clash[0]}: rollmill sets and stores it")
+        return self
+
+    @property
+    def requests_in_flight(self) -> int:
+        started = len(self.server.gpus) if self.engine == "vllm" else 0
+        return self.concurrency * (len(self.base_url) or started or 1)
+
+
+class PolicySettings(EngineSettings):
+    adapter: str | None = None
+    """A LoRA policy to start from (`--policy`), or a run folder for its newest one."""
+
+
+class SamplingSettings(Section):
+    group_size: PositiveInt = 16
+    """Answers to each task."""
+    temperature: float = Field(default=1.0, ge=0)
+    """0 is greedy."""
+    top_p: Share = Field(default=1.0, gt=0)
+    """Below 1, the rows do not suit GRPO."""
+    top_k: PositiveInt | None = None
+    """If set, the rows do not suit GRPO."""
+    max_tokens: PositiveInt = 1024
+    """The longest reply."""
+    prefill: str = ""
+    """Text that every reply starts with, and that the model continues."""

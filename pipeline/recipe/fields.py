@@ -1,0 +1,97 @@
+"""A whole recipe. docs/recipes.md lists these fields for users."""
+
+from typing import Self
+
+from pydantic import Field, PositiveInt, SerializeAsAny, model_validator
+
+from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.recipe.engine import PolicySettings, SamplingSettings
+from rollmill.pipeline.recipe.section import EnvSettings, Section, Share
+from rollmill.pipeline.recipe.training import TrainSettings, WarmStartSettings
+
+_GROUPS_PER_KEPT = 100
+
+
+class FilterSettings(Section):
+    min_pass_rate: Share = 0.0
+    """A group below this is dropped as `too_hard`."""
+    max_pass_rate: Share = 1.0
+    """A group above this is dropped as `too_easy`."""
+
+    @model_validator(mode="after")
+    def _is_a_band(self) -> Self:
+        if self.min_pass_rate > self.max_pass_rate:
+            raise ValueError("min_pass_rate is above max_pass_rate, so no group could be kept")
+        return self
+
+
+class CurriculumSettings(Section):
+    level: PositiveInt | None = None
+    """Pins the level (`--level`)."""
+    start: PositiveInt = 1
+    """The ladder's first level, moved inside `lowest` and `highest` if need be."""
+    lowest: PositiveInt = 1
+    """The ladder goes no lower."""
+    highest: PositiveInt | None = None
+    """The ladder goes no higher. Default: the environment's last level."""
+    window: PositiveInt = 150
+    """How many of the current level's latest groups are averaged."""
+    min_groups: PositiveInt | None = None
+    """Groups needed before a move. Default: half the window, and at least 10."""
+    up_above: Share = 0.8
+    """The ladder goes up when the average pass rate is above this."""
+    down_below: Share = 0.2
+    """The ladder goes down when it is below this. 0: never."""
+
+    @model_validator(mode="after")
+    def _can_move(self) -> Self:
+        if self.highest is not None and self.lowest > self.highest:
+            raise ValueError("lowest is above highest")
+        if self.down_below > self.up_above:
+            raise ValueError("down_below is above up_above")
+        if self.groups_to_move > self.window:
+            raise ValueError(
+                f"a window of {self.window} never holds the {self.groups_to_move} groups that a "
+                "move needs; widen it or lower min_groups"
+            )
+        return self
+
+    @property
+    def groups_to_move(self) -> int:
+        return self.min_groups or max(10, -(-self.window // 2))
+
+
+class EvaluationSettings(Section):
+    tasks: PositiveInt | None = None
+    """Held-out tasks, spread over the levels. Default: 500, or all of `file`."""
+    levels: list[PositiveInt] | None = Field(default=None, min_length=1)
+    """Default: the pinned level, else all that the ladder can reach."""
+    file: Source | None = None
+    """A file or Hub dataset of tasks, in place of generated ones."""
+    temperature: float = Field(default=0.6, ge=0)
+    """0 is greedy."""
+    every: PositiveInt = 25
+    """`run` evaluates at the start, after a warm start, every so many rounds, and at the end."""
+
+
+class Recipe(Section):
+    env: SerializeAsAny[EnvSettings]
+    seed: int = 0
+    """Decides the tasks, the sampling and the training order."""
+    groups: PositiveInt | None = None
+    """Groups to sample; in `run`, each round. Default: 64, or 100 times `keep`."""
+    keep: PositiveInt | None = None
+    """Stop sampling once this many groups are kept."""
+    rounds: PositiveInt = 1
+    """Rounds of sampling and training in `run`, besides a warm start."""
+    policy: PolicySettings
+    sampling: SamplingSettings = SamplingSettings()
+    filter: FilterSettings = FilterSettings()
+    curriculum: CurriculumSettings = CurriculumSettings()
+    warm_start: WarmStartSettings = WarmStartSettings()
+    train: TrainSettings = TrainSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+
+    @property
+    def group_limit(self) -> int:
+        return self.groups or (self.keep * _GROUPS_PER_KEPT if self.keep else 64)

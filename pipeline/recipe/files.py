@@ -1,0 +1,158 @@
+"""Reads a recipe file, and the recipes that it extends, into one tree of plain values."""
+
+import difflib
+from collections.abc import Hashable, Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rollmill.pipeline.errors import InputError
+
+Tree = dict[str, Any]
+
+# Fields that may name a file: in a recipe, one that lies beside the recipe is found there.
+PATH_FIELDS = (
+    "policy.model",
+    "policy.adapter",
+    "evaluation.file",
+    "evaluation.file.path",
+)
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """Refuses a repeated key, where PyYAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key '{key.value}' appears twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def built_in_recipes() -> dict[str, Path]:
+    folder = Path(str(resources.files("rollmill"))) / "flows" / "recipes"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def read_recipe(name: str, *, small: bool) -> Tree:
+    tree = _read_with_parents(name, Path(), ())
+    overlay = tree.pop("small", None)
+    if not small:
+        return tree
+    if not isinstance(overlay, dict):
+        raise InputError(f"--small needs a `small:` section in the recipe, and {name} has none.")
+    return merged(tree, overlay)
+
+
+def parse_value(text: str) -> Any:
+    """The value of `--set`: a number, truth value, null, list or map as in YAML; else the text."""
+    try:
+        value = yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return text
+    if text.startswith(("[", "{", "'", '"')) or text in ("null", "~", "true", "false"):
+        return value
+    return value if type(value) in (int, float) and str(value) == text else text
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Tree:
+    result = dict(base)
+    for key, value in changes.items():
+        both_sections = isinstance(value, dict) and isinstance(result.get(key), dict)
+        result[key] = merged(result[key], value) if both_sections else value
+    return result
+
+
+def with_fields(tree: Tree, fields: Mapping[str, Any]) -> Tree:
+    """The tree with dotted fields, such as `filter.min_pass_rate`, set."""
+    for dotted, value in fields.items():
+        *sections, _ = keys = dotted.split(".")
+        for depth in range(1, len(sections) + 1):
+            # `file: a.csv` is short for `file: {path: a.csv}`, and must survive `file.sheet=...`.
+            parent = ".".join(sections[:depth])
+            if f"{parent}.path" in PATH_FIELDS and isinstance(path := lookup(tree, parent), str):
+                tree = with_fields(tree, {parent: {"path": path}})
+        for key in reversed(keys):
+            value = {key: value}
+        tree = merged(tree, value)
+    return tree
+
+
+def lookup(tree: Any, dotted: str) -> Any:
+    for key in dotted.split("."):
+        tree = tree.get(key) if isinstance(tree, dict) else None
+    return tree
+
+
+def anchored(value: Any, folder: Path) -> Any:
+    """The absolute path, if the value names a file, folder or glob in `folder`."""
+    if not isinstance(value, str) or not value or "://" in value:
+        return value
+    path = folder / Path(value).expanduser()
+    is_glob = any(mark in value for mark in "*?[")
+    try:
+        found = path.exists() or (is_glob and any(Path("/").glob(str(path.absolute())[1:])))
+    except (OSError, ValueError):
+        found = False
+    return str(path.resolve()) if found else value
+
+
+def _read_with_parents(name: str, folder: Path, children: tuple[Path, ...]) -> Tree:
+    path = _locate(name, folder)
+    if path in children:
+        raise InputError(f"The recipe {path} extends itself.")
+    tree = _parse(path)
+    for field in (*PATH_FIELDS, *(f"small.{field}" for field in PATH_FIELDS)):
+        if isinstance(value := lookup(tree, field), str):
+            tree = with_fields(tree, {field: anchored(value, path.parent)})
+    if isinstance(tree.get("env"), str):
+        tree["env"] = {"name": tree["env"]}
+    if (parent := tree.pop("extends", None)) is None:
+        return tree
+    return merged(_read_with_parents(str(parent), path.parent, (*children, path)), tree)
+
+
+def _locate(name: str, folder: Path) -> Path:
+    built_in = built_in_recipes()
+    if name in built_in:
+        return built_in[name]
+    if (path := folder / Path(name).expanduser()).is_file():
+        return path.resolve()
+    nearest = difflib.get_close_matches(name, built_in, n=1)
+    hint = f" Did you mean {nearest[0]}?" if nearest else ""
+    raise InputError(
+        f"There is no recipe file or built-in recipe '{name}'.{hint} "
+        f"Built in: {', '.join(built_in)}."
+    )
+
+
+def _parse(path: Path) -> Tree:
+    try:
+        content = path.read_bytes()
+        if not content.startswith((b"\xff\xfe", b"\xfe\xff")):  # PyYAML reads UTF-16 itself
+            content = _as_utf8(content)
+        tree = yaml.load(content, _StrictLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        cause = ", ".join(filter(None, [error.context, error.problem]))
+        raise InputError(f"{path}{line}: this is not valid YAML: {cause}.") from error
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise InputError(f"Cannot read the recipe {path}: {error}") from error
+    if not isinstance(tree, dict) or not tree:
+        raise InputError(f"{path} is not a recipe: it should hold `key: value` lines.")
+    return tree
+
+
+def _as_utf8(content: bytes) -> bytes:
+    try:
+        content.decode()
+    except UnicodeDecodeError:
+        return content.decode("cp1252").encode()
+    return content

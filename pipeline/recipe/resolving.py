@@ -1,0 +1,145 @@
+"""Combines a recipe, the flags, and what an earlier start of the same run stored."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.recipe.files import (
+    PATH_FIELDS,
+    Tree,
+    anchored,
+    built_in_recipes,
+    lookup,
+    read_recipe,
+    with_fields,
+)
+from rollmill.pipeline.recipe.validation import validate_recipe
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.policies import adapter_config, find_adapter
+
+# What decides the data. The model's weights, the policy and files are compared by content.
+_FROZEN = (
+    *("env", "seed", "sampling", "filter", "warm_start.demonstrations"),
+    *("policy.revision", "policy.chat_template_kwargs", "policy.extra_body"),
+)
+_ALSO_FROZEN = {"train": ("train",), "evaluate": ("evaluation", "curriculum")}
+_NEVER_FROZEN = (
+    *("train.micro_batch_tokens", "train.gradient_checkpointing", "train.device"),
+    "evaluation.file.path",
+)
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """A command as the user gave it."""
+
+    command: str
+    recipe: str = ""
+    """Empty for `train`, whose recipe is that of its first parent."""
+    small: bool = False
+    fields: dict[str, Any] = field(default_factory=dict)
+    """What flags and --set changed, by dotted name."""
+    parents: tuple[RunFolder, ...] = ()
+
+
+def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]:
+    """The invocation with the stored flags that it omitted, and the recipe that it means."""
+    if stored is not None and stored["command"] != given.command:
+        raise another_run(f"it was made by `rollmill {stored['command']}`")
+    new_fields = {
+        name: anchored(value, Path()) if name in PATH_FIELDS else value
+        for name, value in given.fields.items()
+    }
+    old = stored["flags"] if stored else {"small": False, "fields": {}}
+    old_fields = {name: value for name, value in old["fields"].items() if name not in new_fields}
+    if new_fields.get("policy.engine") == "embedded":
+        old_fields.pop("policy.base_url", None)
+    full = replace(given, small=given.small or old["small"], fields=old_fields | new_fields)
+
+    tree = _base_tree(full, stored)
+    # The recipe's own `keep` would make `--groups 10` stop short, and its `groups` cap `--keep`.
+    for name, other in (("groups", "keep"), ("keep", "groups")):
+        if name in full.fields and other not in full.fields:
+            tree[other] = None
+    if full.fields.get("policy.engine") == "embedded":
+        tree = with_fields(tree, {"policy.base_url": []})
+    if full.fields.get("policy.model", model := lookup(tree, "policy.model")) != model:
+        tree = with_fields(tree, {"policy.revision": None})
+    tree = with_fields(tree, full.fields)
+    is_new_adapter = stored is None or "policy.adapter" in new_fields
+    if is_new_adapter and "policy.model" not in full.fields:
+        tree = _with_model_of_adapter(tree)
+    elif "policy.model" not in full.fields and stored and stored["adapter_hash"]:
+        tree = with_fields(tree, {"policy.model": stored["recipe"]["policy"]["model"]})
+
+    name = full.recipe or f"of {full.parents[0].path}"
+    recipe = validate_recipe(tree, name, with_environment=full.command != "train")
+    if stored is not None:
+        _refuse_frozen_changes(full.command, stored["recipe"], recipe)
+    return full, recipe
+
+
+def differences(old: Any, new: Any, name: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """A field that only one side has came or went with a release, and is no difference."""
+    if isinstance(old, dict) and isinstance(new, dict) and not name.endswith(("_kwargs", "_body")):
+        for key in new:
+            if key in old:
+                yield from differences(old[key], new[key], f"{name}.{key}".lstrip("."))
+    elif old != new:
+        yield name, old, new
+
+
+def another_run(reason: str) -> InputError:
+    return InputError(
+        f"--out holds another run: {reason}. Nothing was changed. Choose a new folder, "
+        "or give the same settings to resume."
+    )
+
+
+def _base_tree(full: Invocation, stored: Tree | None) -> Tree:
+    if full.command == "train":
+        return _recipe_for_training(stored or full.parents[0].description(), is_own=bool(stored))
+    if (
+        stored is not None
+        and full.recipe in built_in_recipes()
+        and (full.recipe, full.small) == (stored["recipe_name"], stored["flags"]["small"])
+    ):
+        return dict(stored["recipe"])  # a later release may have changed the built-in one
+    return read_recipe(full.recipe, small=full.small)
+
+
+def _recipe_for_training(description: Tree, *, is_own: bool) -> Tree:
+    recipe = description["recipe"]
+    if is_own:
+        return dict(recipe)
+    policy = recipe["policy"]
+    kept = {name: policy[name] for name in ("model", "chat_template", "chat_template_kwargs")}
+    if policy["engine"] != "openai":
+        kept["revision"] = description["model_revision"]
+    return {"env": recipe["env"], "seed": recipe["seed"], "policy": kept, "train": recipe["train"]}
+
+
+def _with_model_of_adapter(tree: Tree) -> Tree:
+    """An adapter knows its base model, so `--policy` needs no `--model`."""
+    if not isinstance(adapter := lookup(tree, "policy.adapter"), str):
+        return tree
+    model = adapter_config(find_adapter(adapter)).get("base_model_name_or_path")
+    if not model or model == lookup(tree, "policy.model"):
+        return tree
+    return with_fields(tree, {"policy.model": model, "policy.revision": None})
+
+
+def _refuse_frozen_changes(command: str, stored: Tree, recipe: Recipe) -> None:
+    frozen = tuple(f"{name}." for name in (*_FROZEN, *_ALSO_FROZEN.get(command, ())))
+    if not Path(recipe.policy.model).is_absolute():  # a folder may move; its content is compared
+        frozen += ("policy.model.",)
+    changed = [
+        f"its {name} is {old!r:.60}, not {new!r:.60}"
+        for name, old, new in differences(stored, recipe.model_dump(mode="json"))
+        if f"{name}.".startswith(frozen) and name not in _NEVER_FROZEN
+    ]
+    if changed:
+        raise another_run("; ".join(changed[:3]))

@@ -1,0 +1,1 @@
+"""Engines: three ways to get answers from a model, behind one interface."""

@@ -1,0 +1,1 @@
+"""The `embedded` engine: transformers in this process, with continuous batching."""

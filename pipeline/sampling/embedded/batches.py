@@ -1,0 +1,175 @@
+"""The KV cache of the sequences being decoded, one row each. Both kinds return next logits."""
+
+import inspect
+from typing import Any, Protocol
+
+import torch
+from transformers import Cache, DynamicCache, DynamicLayer
+
+from rollmill.pipeline.models.loading import Network
+from rollmill.pipeline.models.prefix_tree import PrefixTree, attention_bias, supports_trees
+
+_PREFILL_TOKENS = 1024  # a tree's mask grows with the square of this
+
+
+class Batch(Protocol):
+    joinable: bool
+    """Whether prompts can be added while others are being decoded."""
+
+    def add(self, prompts: list[list[int]]) -> torch.Tensor:
+        """Appends one row a prompt."""
+
+    def advance(self, parents: list[int], tokens: list[int]) -> torch.Tensor:
+        """Row i becomes the old row `parents[i]` followed by `tokens[i]`. Other rows leave."""
+
+    def clear(self) -> None: ...
+
+
+def batch_for(network: Network) -> Batch:
+    return SlotBatch(network) if supports_trees(network) else SinglePromptBatch(network)
+
+
+def _cache_argument(network: Network) -> str:
+    """transformers is renaming it, one architecture at a time."""
+    parameters = inspect.signature(network.forward).parameters
+    newer_names = (name for name in ("cache", "cache_params") if name in parameters)
+    return next(newer_names, "past_key_values")
+
+
+class _SlotLayer(DynamicLayer):
+    """Rows of unequal length in one buffer, so that a step writes one column and copies none."""
+
+    def __init__(self, like: DynamicLayer) -> None:
+        super().__init__()
+        self.buffers = [part.new_zeros(0, part.shape[1], 0, part.shape[3]) for part in _parts(like)]
+        self.positions_B = torch.zeros(0, dtype=torch.long)
+        self.width = 0
+
+    def reserve(self, rows: int, width: int) -> None:
+        for index, old in enumerate(self.buffers):
+            old_rows, heads, old_width, depth = old.shape
+            if rows > old_rows or width > old_width:
+                new_rows = old_rows if rows <= old_rows else rows + rows // 4
+                new_width = old_width if width <= old_width else width + max(16, width // 4)
+                self.buffers[index] = old.new_zeros(new_rows, heads, new_width, depth)
+                self.buffers[index][:old_rows, :, :old_width] = old
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        rows = len(self.positions_B)
+        every_row_B = torch.arange(rows, device=key_states.device)
+        for buffer, new in zip(self.buffers, (key_states, value_states), strict=True):
+            buffer[every_row_B, :, self.positions_B] = new[:, :, 0]
+        keys, values = (buffer[:rows, :, : self.width] for buffer in self.buffers)
+        return keys, values
+
+    def get_seq_length(self) -> int:
+        return self.width - 1
+
+
+def _parts(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return layer.keys, layer.values
+
+
+class SlotBatch:
+    """Prompts join at any step, and those that join together share their common prefixes."""
+
+    joinable = True
+
+    def __init__(self, network: Network) -> None:
+        self._network, self._cache_argument = network, _cache_argument(network)
+        self.clear()
+
+    def clear(self) -> None:
+        self._layers: list[_SlotLayer] = []
+        self._lengths: list[int] = []
+
+    def add(self, prompts: list[list[int]]) -> torch.Tensor:
+        logits = []
+        tree, paths = PrefixTree(), list[list[int]]()
+        for prompt in prompts:
+            if paths and len(tree) + tree.growth(prompt) > _PREFILL_TOKENS:
+                logits.append(self._prefill(tree, paths))
+                tree, paths = PrefixTree(), []
+            paths.append(tree.add(prompt))
+        return torch.cat([*logits, self._prefill(tree, paths)])
+
+    def advance(self, parents: list[int], tokens: list[int]) -> torch.Tensor:
+        network, device = self._network, self._network.device
+        moved = [row for row, parent in enumerate(parents) if row != parent]
+        targets = torch.tensor(moved, dtype=torch.long, device=device)
+        sources = torch.tensor([parents[row] for row in moved], dtype=torch.long, device=device)
+        positions_B = torch.tensor([self._lengths[parent] for parent in parents], device=device)
+        self._lengths = [self._lengths[parent] + 1 for parent in parents]
+        width = max(self._lengths)
+        for layer in self._layers:
+            layer.reserve(len(parents), width)
+            layer.positions_B, layer.width = positions_B, width
+            for buffer in layer.buffers if moved else ():
+                buffer[targets, :, :width] = buffer[sources, :, :width]
+        visible_BT = torch.arange(width, device=device) <= positions_B[:, None]
+        logits: torch.Tensor = network(
+            input_ids=torch.tensor(tokens, device=device)[:, None],
+            position_ids=positions_B[:, None],
+            attention_mask=attention_bias(visible_BT[:, None, None], network),
+            use_cache=True,
+            **{self._cache_argument: Cache(layers=list(self._layers))},
+        ).logits
+        return logits[:, -1]
+
+    def _prefill(self, tree: PrefixTree, paths: list[list[int]]) -> torch.Tensor:
+        network, cache = self._network, DynamicCache()
+        ends_B = torch.tensor([path[-1] for path in paths], device=network.device)
+        logits: torch.Tensor = network(
+            **tree.inputs(network),
+            use_cache=True,
+            logits_to_keep=ends_B,
+            **{self._cache_argument: cache},
+        ).logits
+
+        first, width = len(self._lengths), max(map(len, paths))
+        self._lengths += map(len, paths)
+        padded = [path + [0] * (width - len(path)) for path in paths]
+        nodes_BT = torch.tensor(padded, device=network.device)
+        computed_layers: list[Any] = cache.layers
+        self._layers = self._layers or [_SlotLayer(layer) for layer in computed_layers]
+        for layer, computed in zip(self._layers, computed_layers, strict=True):
+            layer.reserve(len(self._lengths), width)
+            for buffer, part in zip(layer.buffers, _parts(computed), strict=True):
+                buffer[first : len(self._lengths), :, :width] = part[0][:, nodes_BT].transpose(0, 1)
+        return logits[0]
+
+
+class SinglePromptBatch:
+    """One group at a time in the model's own cache, for models that a prefix tree cannot steer."""
+
+    joinable = False
+
+    def __init__(self, network: Network) -> None:
+        self._network, self._cache_argument = network, _cache_argument(network)
+        self.clear()
+
+    def clear(self) -> None:
+        self._cache: Any = None
+        self._rows = 1
+
+    def add(self, prompts: list[list[int]]) -> torch.Tensor:
+        return self._forward(prompts)
+
+    def advance(self, parents: list[int], tokens: list[int]) -> torch.Tensor:
+        if parents != list(range(self._rows)):
+            self._cache.reorder_cache(torch.tensor(parents, device=self._network.device))
+            self._rows = len(parents)
+        return self._forward([[token] for token in tokens])
+
+    def _forward(self, token_ids: list[list[int]]) -> torch.Tensor:
+        output = self._network(
+            input_ids=torch.tensor(token_ids, device=self._network.device),
+            use_cache=True,
+            logits_to_keep=1,
+            **{self._cache_argument: self._cache},
+        )
+        self._cache = output[self._cache_argument]
+        logits: torch.Tensor = output.logits
+        return logits[:, -1]

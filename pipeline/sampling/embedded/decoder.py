@@ -1,0 +1,160 @@
+"""Decodes many groups a token at a time.
+
+Answers that are the same so far share a row of the batch, which forks where they part and leaves
+when they end. Each answer has its own random stream, so its batch-mates don't change it.
+"""
+
+import random
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import torch
+
+from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.models.loading import Network
+from rollmill.pipeline.recipe.engine import SamplingSettings
+from rollmill.pipeline.sampling.embedded.batches import batch_for
+
+
+@dataclass
+class Answer:
+    rng: random.Random
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finish_reason: str = ""
+
+
+@dataclass
+class Job:
+    prompt: list[int]
+    sampling: SamplingSettings
+    max_tokens: int
+    answers: list[Answer]
+    done: Future[None] = field(default_factory=Future)
+
+    @property
+    def most_tokens(self) -> int:
+        """Of one answer, with its prompt."""
+        return len(self.prompt) + self.max_tokens
+
+
+@dataclass
+class _Row:
+    job: Job
+    answers: list[Answer]
+    parent: int = 0
+
+
+class Decoder:
+    def __init__(self, network: Network, stop_ids: frozenset[int], batch_tokens: int) -> None:
+        self._batch = batch_for(network)
+        self._stop_ids, self._batch_tokens = stop_ids, batch_tokens
+        self._rows: list[_Row] = []
+        self._logits_BV = torch.empty(0)
+        self.waiting: deque[Job] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._rows or self.waiting)
+
+    @torch.inference_mode()
+    def step(self) -> None:
+        self._admit()
+        continuing = [
+            fork for index, row in enumerate(self._rows) for fork in self._draw(index, row)
+        ]
+        for row in self._rows:
+            if all(answer.finish_reason for answer in row.job.answers):
+                _settle(row.job)
+        self._rows = _with_fewest_moves(continuing)
+        if not self._rows:
+            self._batch.clear()
+            return
+        self._logits_BV = self._batch.advance(
+            [row.parent for row in self._rows],
+            [row.answers[0].token_ids[-1] for row in self._rows],
+        )
+
+    def fail_all(self, error: BaseException) -> None:
+        for job in [*(row.job for row in self._rows), *self.waiting]:
+            _settle(job, error)
+        self._rows = []
+        self.waiting.clear()
+        self._batch.clear()
+
+    def _admit(self) -> None:
+        """Every row is as wide as the widest, so that is what each answer counts for."""
+        running = len(self._rows)
+        answers = sum(len(row.answers) for row in self._rows)
+        width = max((row.job.most_tokens for row in self._rows), default=0)
+        while self.waiting:
+            job = self.waiting[0]
+            answers, width = answers + len(job.answers), max(width, job.most_tokens)
+            if self._rows and (not self._batch.joinable or answers * width > self._batch_tokens):
+                break
+            self._rows.append(_Row(self.waiting.popleft(), job.answers))
+        if joined := self._rows[running:]:
+            logits_BV = self._batch.add([row.job.prompt for row in joined])
+            self._logits_BV = torch.cat([self._logits_BV, logits_BV]) if running else logits_BV
+
+    def _draw(self, index: int, row: _Row) -> list[_Row]:
+        """Adds a token to each of the row's answers, and returns the rows that go on."""
+        sampling = row.job.sampling
+        logprobs_V = _distribution(self._logits_BV[index].float().cpu(), sampling)
+        if sampling.temperature == 0:
+            tokens = [int(logprobs_V.argmax())] * len(row.answers)
+        else:
+            cumulative_V = logprobs_V.exp().cumsum(0, dtype=torch.float64)
+            draws = torch.tensor([a.rng.random() for a in row.answers], dtype=torch.float64)
+            tokens = torch.searchsorted(cumulative_V, draws * cumulative_V[-1], right=True).tolist()
+
+        forks: dict[int, _Row] = {}
+        logprobs = logprobs_V[tokens].tolist()
+        for answer, token, logprob in zip(row.answers, tokens, logprobs, strict=True):
+            answer.token_ids.append(token)
+            answer.logprobs.append(logprob)
+            if token in self._stop_ids:
+                answer.finish_reason = "stop"
+            elif len(answer.token_ids) >= row.job.max_tokens:
+                answer.finish_reason = "length"
+            else:
+                forks.setdefault(token, _Row(row.job, [], index)).answers.append(answer)
+        return list(forks.values())
+
+
+def _distribution(logits_V: torch.Tensor, sampling: SamplingSettings) -> torch.Tensor:
+    """Log-probabilities after temperature, top-k and top-p: those that are sampled from."""
+    logits_V = logits_V / (sampling.temperature or 1.0)
+    if sampling.top_k is not None and sampling.top_k < len(logits_V):
+        least = logits_V.topk(sampling.top_k).values[-1]
+        logits_V = logits_V.masked_fill(logits_V < least, -torch.inf)
+    if sampling.top_p < 1:
+        probabilities_V, order_V = logits_V.softmax(0).sort(descending=True)
+        mass_before_V = probabilities_V.cumsum(0) - probabilities_V
+        logits_V[order_V[mass_before_V >= sampling.top_p]] = -torch.inf
+    logprobs_V = logits_V.log_softmax(0)
+    if logprobs_V[0].isnan():
+        raise RollmillError("The model's output is not a number. Try another policy.dtype.")
+    return logprobs_V
+
+
+def _with_fewest_moves(rows: list[_Row]) -> list[_Row]:
+    """Orders the rows so that most keep their parent's place, and its cache with no copy."""
+    placed: dict[int, _Row] = {}
+    displaced = []
+    for row in rows:
+        if row.parent < len(rows) and row.parent not in placed:
+            placed[row.parent] = row
+        else:
+            displaced.append(row)
+    return [placed.get(place) or displaced.pop() for place in range(len(rows))]
+
+
+def _settle(job: Job, error: BaseException | None = None) -> None:
+    if job.done.done() or not job.done.set_running_or_notify_cancel():
+        return
+    if error is None:
+        job.done.set_result(None)
+    else:
+        job.done.set_exception(error)

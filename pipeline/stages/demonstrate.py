@@ -1,0 +1,45 @@
+"""The first half of a warm start: stores the environment's own worked answers as rows."""
+
+import itertools
+
+from rollmill.pipeline.curriculum.ladder import Ladder
+from rollmill.pipeline.envs.task import Reply, TaskKey
+from rollmill.pipeline.stages.position import group_id, round_position
+from rollmill.pipeline.stages.rows import task_columns, task_record, verdict_columns
+from rollmill.pipeline.stages.workspace import Workspace
+from rollmill.schemas.records import Rollout
+
+
+def demonstrate(workspace: Workspace, round_number: int) -> int:
+    """They use up task indices like any group, so that no later round repeats their tasks."""
+    recipe, env = workspace.recipe, workspace.env
+    level = Ladder(recipe.curriculum, env.levels).level
+    at = round_position(workspace.folder, round_number)
+    missing = recipe.warm_start.demonstrations - at.groups
+    for seq, (index, _) in enumerate(itertools.islice(at.free, missing), at.next_seq):
+        key = TaskKey(recipe.seed, "train", index, level)
+        task = env.task(key)
+        completion = env.demonstration(task, recipe.sampling.prefill)
+        shared = task_columns(workspace.run_id, env, task)
+        group = group_id(workspace.run_id, index, 0)
+        row = Rollout(
+            rollout_id=f"{group}-0",
+            group_id=group,
+            task_index=index,
+            sample_index=0,
+            group_size=1,
+            group_seq=seq,
+            round=round_number,
+            source="demonstration",
+            drop_reason="demonstration",
+            prompt=task.prompt,
+            prefill=recipe.sampling.prefill * completion.startswith(recipe.sampling.prefill),
+            completion=completion,
+            finish_reason="stop",
+            score_kind=env.score_kind,
+            **shared,
+            **verdict_columns(env.score(task, Reply(completion))),
+        )
+        workspace.store_group(task_record(shared, task, key), [row], [])
+    workspace.writer.seal()
+    return recipe.warm_start.demonstrations

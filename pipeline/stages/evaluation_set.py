@@ -1,0 +1,48 @@
+"""The held-out tasks: generated level by level, or read from a file."""
+
+from rollmill.pipeline.curriculum.ladder import reachable_levels
+from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.envs.task import Task, TaskKey
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.hashing import stable_hash
+from rollmill.pipeline.recipe.fields import Recipe
+
+_DEFAULT_TASKS = 500
+
+
+class EvaluationSet:
+    def __init__(self, recipe: Recipe, env: Environment) -> None:
+        settings = recipe.evaluation
+        if settings.file is not None:
+            tasks = env.read_tasks(settings.file)
+            pinned = recipe.curriculum.level
+            if wanted := settings.levels or (pinned and [pinned]):
+                tasks = [task for task in tasks if task.level in (*wanted, None)]
+            self.tasks = tasks[: settings.tasks]
+            if not self.tasks:
+                raise InputError(f"{settings.file.path} has no task to evaluate on at this level.")
+        else:
+            self.tasks = _generated(recipe, env)
+        self.sampling = recipe.sampling.model_copy(
+            update={"group_size": 1, "temperature": settings.temperature}
+        )
+        contents = [task.content_hash for task in self.tasks]
+        self.name = stable_hash(contents, settings.temperature)[:8]
+        """The same for two evaluations whose results can be compared task by task."""
+
+
+def _generated(recipe: Recipe, env: Environment) -> list[Task]:
+    settings = recipe.evaluation
+    if settings.levels and max(settings.levels) > (env.levels or 0):
+        raise InputError(
+            f"evaluation.levels has {max(settings.levels)}, and this environment has "
+            f"{env.levels or 'no'} levels."
+        )
+    levels: list[int | None] = [
+        *(settings.levels or reachable_levels(recipe.curriculum, env.levels))
+    ]
+    levels = levels or [None]
+    return [
+        env.task(TaskKey(recipe.seed, "eval", index, levels[index % len(levels)]))
+        for index in range(settings.tasks or _DEFAULT_TASKS)
+    ]

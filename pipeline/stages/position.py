@@ -1,0 +1,83 @@
+"""Where a run stands, read from its stored groups alone."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import duckdb
+
+from rollmill.pipeline.curriculum.ladder import Ladder
+from rollmill.pipeline.stages.groups import UNANSWERED
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.views import connect
+
+_GROUPS = f"""
+CREATE TEMP TABLE stored AS
+SELECT group_seq, any_value(task_index) AS task_index, any_value(round) AS round,
+       any_value(level) AS level, any_value(ladder_level) AS ladder_level,
+       any_value(pass_rate) AS pass_rate, bool_or(kept) AS kept,
+       bool_or(status NOT IN {UNANSWERED}) AS answered,
+       bool_and(status = 'request_failed') AS worth_retrying
+FROM {{table}} WHERE {{condition}} GROUP BY group_seq
+"""
+_GAPS = """
+SELECT range, count(task_index) FROM range(?) LEFT JOIN stored ON task_index = range
+GROUP BY range HAVING coalesce(bool_and(worth_retrying), true) ORDER BY range
+"""
+_SINCE_LAST_MOVE = """
+SELECT pass_rate FROM stored
+WHERE level = $level AND ladder_level = $level AND pass_rate IS NOT NULL
+  AND group_seq > (SELECT coalesce(max(group_seq), -1) FROM stored WHERE ladder_level <> $level)
+ORDER BY group_seq DESC LIMIT $window
+"""
+
+
+@dataclass
+class Position:
+    groups: int
+    """Answered groups of this round, or of this evaluation."""
+    kept: int
+    next_seq: int
+    free: Iterator[tuple[int, int]]
+    """Task indices without a stored answer, lowest first, each with its count of failed tries."""
+
+
+def round_position(folder: RunFolder, round_number: int, ladder: Ladder | None = None) -> Position:
+    """Also puts the ladder where the stored groups left it."""
+    with connect(folder) as database:
+        database.execute(_GROUPS.format(table="rollouts", condition="true"))
+        if ladder is not None:
+            _restore(ladder, database)
+        return _position(database, round_number)
+
+
+def evaluation_position(folder: RunFolder, eval_id: str) -> Position:
+    with connect(folder) as database:
+        database.execute(_GROUPS.format(table="evals", condition="eval_id = ?"), [eval_id])
+        return _position(database, None)
+
+
+def group_id(prefix: str, index: int, failed_tries: int) -> str:
+    return f"{prefix}-{index:08d}" + (f"r{failed_tries}" if failed_tries else "")
+
+
+def _position(database: duckdb.DuckDBPyConnection, round_number: int | None) -> Position:
+    [(groups, kept, next_seq, next_index)] = database.execute(
+        """
+        SELECT count(*) FILTER (answered AND round = coalesce($round, round)),
+               count(*) FILTER (kept AND round = coalesce($round, round)),
+               coalesce(max(group_seq) + 1, 0), coalesce(max(task_index) + 1, 0)
+        FROM stored
+        """,
+        {"round": round_number},
+    ).fetchall()
+    gaps = database.execute(_GAPS, [next_index]).fetchall()
+    beyond = ((index, 0) for index in itertools.count(next_index))
+    return Position(groups, kept, next_seq, itertools.chain(gaps, beyond))
+
+
+def _restore(ladder: Ladder, database: duckdb.DuckDBPyConnection) -> None:
+    [(level,)] = database.execute("SELECT arg_max(ladder_level, group_seq) FROM stored").fetchall()
+    if level is not None:
+        latest = database.execute(_SINCE_LAST_MOVE, {"level": level, "window": ladder.window})
+        ladder.restore(level, [pass_rate for (pass_rate,) in reversed(latest.fetchall())])

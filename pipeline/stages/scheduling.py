@@ -1,0 +1,79 @@
+"""Keeps the engine busy. Each group goes at its own pace, so a slow one holds up no other."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.stages.groups import Group, GroupMaker, Order
+
+_UNFINISHED_PER_REQUEST = 4  # bounds memory when scoring is the slower side
+_MOST_FAILURES_IN_A_ROW = 32
+_LONGEST_OUTAGE_S = 60
+
+
+async def make_groups(
+    maker: GroupMaker,
+    next_order: Callable[[int], Order | None],
+    on_group: Callable[[Group], None],
+    requests_in_flight: int,
+) -> None:
+    """`next_order` is told how many groups are unfinished, and asked again as each one ends."""
+    changed, streak = asyncio.Event(), _FailureStreak()
+    sampling = unfinished = 0
+
+    def on_sampled() -> None:
+        nonlocal sampling
+        sampling -= 1
+        changed.set()
+
+    async def make(order: Order) -> None:
+        nonlocal unfinished
+        group = await maker.make(order, on_sampled)
+        on_group(group)
+        streak.observe(group)
+        unfinished -= 1
+        changed.set()
+
+    try:
+        async with asyncio.TaskGroup() as groups:
+            while True:
+                while (
+                    sampling < requests_in_flight
+                    and unfinished < requests_in_flight * _UNFINISHED_PER_REQUEST
+                    and (order := next_order(unfinished))
+                ):
+                    sampling, unfinished = sampling + 1, unfinished + 1
+                    groups.create_task(make(order))
+                if not unfinished:
+                    return
+                await changed.wait()
+                changed.clear()
+    except ExceptionGroup as failures:
+        first: Exception = failures
+        while isinstance(first, ExceptionGroup):
+            first = first.exceptions[0]
+        raise first from first.__cause__
+
+
+class _FailureStreak:
+    """Failed groups don't use up `--groups`, so without this a dead server would never end."""
+
+    def __init__(self) -> None:
+        self._length = 0
+        self._outage_began: float | None = None
+
+    def observe(self, group: Group) -> None:
+        if any(row.status == "ok" for row in group.rows):
+            self._length, self._outage_began = 0, None
+            return
+        self._length += 1
+        row, outage_s = group.rows[0], 0.0
+        if row.status == "request_failed":
+            self._outage_began = self._outage_began or time.monotonic()
+            outage_s = time.monotonic() - self._outage_began
+        if self._length >= _MOST_FAILURES_IN_A_ROW or outage_s > _LONGEST_OUTAGE_S:
+            raise RollmillError(
+                f"Stopped, since the last {self._length} groups all failed. The last of them "
+                f"({row.status}): {row.error}"
+            )

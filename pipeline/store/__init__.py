@@ -1,0 +1,1 @@
+"""The run folder: journal, sealed Parquet, manifest, and reading them back."""

@@ -1,0 +1,42 @@
+"""File operations that a crash or a power cut leaves either done or not done."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from rollmill.pipeline.errors import InputError
+
+
+def sync(path: Path) -> None:
+    """Forces a file, or a folder's list of names, to disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def publish(draft: Path, final: Path) -> None:
+    """Moves a finished file or folder into place."""
+    for path in [*draft.rglob("*"), draft] if draft.is_dir() else [draft]:
+        sync(path)
+    final.parent.mkdir(parents=True, exist_ok=True)
+    draft.replace(final)
+    sync(final.parent)
+
+
+def write_json(path: Path, content: object) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_text(json.dumps(content, indent=2) + "\n")
+    publish(draft, path)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"Cannot read {path}: it does not hold a JSON object.")
+    return content

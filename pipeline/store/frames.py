@@ -1,0 +1,14 @@
+"""A run's sealed tables as Polars frames."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import polars as pl
+
+from rollmill.schemas.tables import SCHEMAS
+
+
+def scan(table: str, files: Sequence[Path]) -> pl.LazyFrame:
+    if not files:
+        return pl.DataFrame(SCHEMAS[table].empty_table()).lazy()
+    return pl.scan_parquet(list(files), glob=False, hive_partitioning=False)

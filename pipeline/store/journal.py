@@ -1,0 +1,91 @@
+"""The journal: append-only segments of checksummed frames.
+
+A frame is stored whole or not at all. It carries Arrow batches of finished rows, and notes on
+work that is paid for but unfinished ("held"), such as answers that wait for their judge.
+"""
+
+import json
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from rollmill.pipeline.store.durable import sync
+
+_PREFIX = struct.Struct("<QQI")  # header bytes, body bytes, CRC-32 of both
+
+
+class Destination(NamedTuple):
+    table: str
+    round: int | None  # only rollouts are kept in a folder a round
+
+
+@dataclass
+class Frame:
+    batches: dict[Destination, pa.RecordBatch] = field(default_factory=dict)
+    held: dict[str, Any] = field(default_factory=dict)  # None releases a key
+
+
+def segment_numbers(journal: Path) -> list[int]:
+    return sorted(int(path.stem) for path in journal.glob("[0-9]*.journal"))
+
+
+def segment_path(journal: Path, number: int) -> Path:
+    return journal / f"{number:06d}.journal"
+
+
+class SegmentWriter:
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("xb", buffering=0)
+        sync(path.parent)
+        self.size = 0
+
+    def append(self, frame: Frame) -> None:
+        streams = [_serialise(batch) for batch in frame.batches.values()]
+        sizes = [[*key, len(stream)] for key, stream in zip(frame.batches, streams, strict=True)]
+        header = json.dumps({"batches": sizes, "held": frame.held}).encode()
+        body = b"".join(streams)
+        checksum = zlib.crc32(body, zlib.crc32(header))
+        unwritten = memoryview(_PREFIX.pack(len(header), len(body), checksum) + header + body)
+        self.size += len(unwritten)
+        while unwritten:
+            unwritten = unwritten[self._file.write(unwritten) :]
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def read_frames(path: Path) -> Iterator[Frame]:
+    """Every whole frame. A segment is never reopened, so a torn frame can only be its last."""
+    with path.open("rb") as file:
+        end = os.fstat(file.fileno()).st_size
+        while len(prefix := file.read(_PREFIX.size)) == _PREFIX.size:
+            header_size, body_size, checksum = _PREFIX.unpack(prefix)
+            if header_size == 0 or file.tell() + header_size + body_size > end:
+                return
+            header, body = file.read(header_size), file.read(body_size)
+            if zlib.crc32(body, zlib.crc32(header)) != checksum:
+                return
+            yield _parse(json.loads(header), pa.py_buffer(body))
+
+
+def _serialise(batch: pa.RecordBatch) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as stream:
+        stream.write_batch(batch)
+    return sink.getvalue()
+
+
+def _parse(header: dict[str, Any], body: pa.Buffer) -> Frame:
+    frame, offset = Frame(held=header["held"]), 0
+    for table, round_number, size in header["batches"]:
+        stream = pa.ipc.open_stream(body.slice(offset, size))
+        frame.batches[Destination(table, round_number)] = stream.read_next_batch()
+        offset += size
+    return frame

@@ -1,0 +1,67 @@
+"""One process at a time writes a run folder. The kernel frees the lock when its holder dies."""
+
+import fcntl
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.journal import segment_numbers
+from rollmill.pipeline.store.policies import saved_policies
+
+_LOCK_FILE = ".lock"
+
+
+def refuse_foreign(folder: RunFolder) -> None:
+    """A run may only start in an empty folder, or in what a failed start left behind."""
+    if folder.path.exists() and not folder.path.is_dir():
+        raise InputError(f"--out {folder.path} is a file, and a run is a folder.")
+    if folder.path.is_dir() and not folder.is_run():
+        names = {path.name for path in folder.path.iterdir()} - {"lost+found", ".DS_Store"}
+        ours = {_LOCK_FILE, "logs", ".run.json.draft"} if _LOCK_FILE in names else set()
+        if names - ours:
+            raise InputError(
+                f"--out {folder.path} holds files that are not a run, such as "
+                f"{min(names - ours)}. Choose a new or empty folder."
+            )
+
+
+@contextmanager
+def claimed(folder: RunFolder) -> Iterator[None]:
+    """A new run that fails before it stores anything is undone, so that a fixed command works."""
+    refuse_foreign(folder)
+    folder_is_new = not folder.path.exists()
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        lock = (folder.path / _LOCK_FILE).open("a")
+    except OSError as error:
+        raise InputError(f"Cannot write to --out {folder.path}: {error.strerror}.") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another rollmill is working in {folder.path}.") from None
+        run_is_new = not folder.is_run()
+        try:
+            yield
+        except BaseException:
+            if run_is_new and not _has_data(folder):
+                _undo(folder, remove_folder=folder_is_new)
+            raise
+
+
+def _has_data(folder: RunFolder) -> bool:
+    journalled = segment_numbers(folder.journal)
+    return bool(folder.manifest_file.exists() or journalled or saved_policies(folder))
+
+
+def _undo(folder: RunFolder, *, remove_folder: bool) -> None:
+    shutil.rmtree(folder.policies, ignore_errors=True)
+    shutil.rmtree(folder.journal, ignore_errors=True)
+    folder.description_file.unlink(missing_ok=True)
+    if not folder.logs.exists():  # a server's log is what explains the failure
+        (folder.path / _LOCK_FILE).unlink()
+        if remove_folder:
+            with suppress(OSError):
+                folder.path.rmdir()

@@ -1,0 +1,1 @@
+"""The trainer. Its only input is Parquet files, and its output is a PEFT adapter."""

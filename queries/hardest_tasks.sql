@@ -1,0 +1,20 @@
+-- The 20 tasks with the lowest pass rate, and the commonest wrong answer to each.
+WITH hardest AS (
+    SELECT task_hash, avg(score) AS pass_rate, count(*) AS rollouts
+    FROM rollouts
+    WHERE status = 'ok' AND source <> 'demonstration' AND score_kind <> 'relative'
+    GROUP BY task_hash
+    ORDER BY pass_rate, rollouts DESC, task_hash
+    LIMIT 20
+)
+SELECT
+    left(any_value(task_id), 12) AS task_id,
+    any_value(level) AS level,
+    round(hardest.pass_rate, 4) AS pass_rate,
+    hardest.rollouts,
+    any_value(answer) AS answer,
+    mode(given_answer) FILTER (NOT correct) AS commonest_wrong,
+    right(any_value(task_prompt)[-1].content, 60) AS prompt_ends
+FROM hardest JOIN rollouts USING (task_hash)
+GROUP BY task_hash, hardest.pass_rate, hardest.rollouts
+ORDER BY hardest.pass_rate, hardest.rollouts DESC, task_hash;

@@ -1,0 +1,12 @@
+-- How often the model is right, by round and level.
+SELECT
+    round,
+    level,
+    count(DISTINCT group_id) AS groups,
+    count(*) AS rollouts,
+    round(avg(score), 4) AS pass_rate,
+    round(count(DISTINCT group_id) FILTER (kept) / count(DISTINCT group_id), 4) AS share_kept
+FROM rollouts
+WHERE status = 'ok' AND source <> 'demonstration' AND score_kind <> 'relative'
+GROUP BY ALL
+ORDER BY ALL;
