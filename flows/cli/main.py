@@ -17,11 +17,6 @@ _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_TELEMETRY": "1"}
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = build_parser()
     options = vars(parser.parse_args(arguments))
-    if options.pop("version"):
-        from importlib.metadata import version
-
-        print(f"rollmill {version('rollmill')}")
-        return 0
     if (command := options.pop("command")) is None:
         parser.print_help(sys.stderr)
         return 2

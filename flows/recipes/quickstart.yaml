@@ -1,11 +1,12 @@
 # One letter in one short word, sized for a laptop.
-# GRPO alone teaches so small a model to answer "1" to everything, so a warm start comes first.
+# GRPO alone teaches so small a model to answer "1" to everything, so a warm start comes first:
+# worked answers that spell the word out and count as they go.
 env:
   name: letter-counting
-  thinking: optional
+  thinking: required
 
-groups: 128
-rounds: 3
+groups: 40
+rounds: 2
 
 policy:
   engine: embedded
@@ -13,9 +14,9 @@ policy:
 
 sampling:
   group_size: 8
-  temperature: 1.0
-  max_tokens: 8
-  prefill: <answer>
+  temperature: 0.8
+  max_tokens: 26
+  prefill: <think>
 
 filter:
   min_pass_rate: 0.2
@@ -26,21 +27,21 @@ curriculum:
   highest: 1
 
 warm_start:
-  demonstrations: 1600
-  batch_size: 16
-  learning_rate: 1.0e-3
-  warmup_steps: 8
+  demonstrations: 640
+  batch_size: 8
+  learning_rate: 8.0e-4
+  warmup_steps: 3
   schedule: linear
 
 train:
   algo: grpo
-  learning_rate: 5.0e-5
-  batch_size: 128
+  learning_rate: 3.0e-5
+  batch_size: 64
   micro_batch_tokens: 512
 
 evaluation:
-  tasks: 400
-  temperature: 0.6
+  tasks: 300
+  temperature: 0
 
 small:
   policy: {engine: embedded}

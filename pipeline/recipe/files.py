@@ -1,6 +1,8 @@
 """Reads a recipe file, and the recipes that it extends, into one tree of plain values."""
 
+import contextlib
 import difflib
+import re
 from collections.abc import Hashable, Mapping
 from importlib import resources
 from pathlib import Path
@@ -11,6 +13,8 @@ import yaml
 from rollmill.pipeline.errors import InputError
 
 Tree = dict[str, Any]
+
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 # Fields that may name a file: in a recipe, one that lies beside the recipe is found there.
 PATH_FIELDS = (
@@ -52,14 +56,13 @@ def read_recipe(name: str, *, small: bool) -> Tree:
 
 
 def parse_value(text: str) -> Any:
-    """The value of `--set`: a number, truth value, null, list or map as in YAML; else the text."""
-    try:
-        value = yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError, RecursionError):
-        return text
-    if text.startswith(("[", "{", "'", '"')) or text in ("null", "~", "true", "false"):
-        return value
-    return value if type(value) in (int, float) and str(value) == text else text
+    """The value of `--set`. Plain YAML would also take `no`, `007` and `Answer: ` for no text."""
+    if _NUMBER.fullmatch(text):
+        return int(text) if text.lstrip("-").isdigit() else float(text)
+    if text.startswith(("[", "{", "'", '"')) or text.lower() in ("null", "true", "false"):
+        with contextlib.suppress(yaml.YAMLError, ValueError, RecursionError):
+            return yaml.safe_load(text)
+    return text
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Tree:

@@ -53,7 +53,7 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
         name: anchored(value, Path()) if name in PATH_FIELDS else value
         for name, value in given.fields.items()
     }
-    old = stored["flags"] if stored else {"small": False, "fields": {}}
+    old: Tree = stored["flags"] if stored else {"small": False, "fields": {}}
     old_fields = {name: value for name, value in old["fields"].items() if name not in new_fields}
     if new_fields.get("policy.engine") == "embedded":
         old_fields.pop("policy.base_url", None)

@@ -80,14 +80,14 @@ class LetterCounting(Environment):
         answer = f"<answer>{task.answer}</answer>"
         if not self._must_think and answer.startswith(prefill):
             return answer
-        text = task.metadata["text"]
-        lines = [f"Spelled out: {' '.join(text)}"]
-        for letter in task.metadata["letters"]:
-            places = [str(place) for place, found in enumerate(text, 1) if found == letter]
-            where = f"at {', '.join(places)}" if places else "nowhere"
-            lines.append(f"{letter} is {where}, so {len(places)}")
-        opening = prefill if prefill.lower().startswith("<think>") else "<think>\n"
-        return opening + "\n".join(lines) + f"\n</think>\n{answer}"
+        # The text spelled out, with a running count after each letter asked: " b a1 n a2 n a3".
+        counts, steps = dict.fromkeys(task.metadata["letters"], 0), []
+        for letter in task.metadata["text"]:
+            if letter in counts:
+                counts[letter] += 1
+            steps.append(f" {letter}{counts.get(letter, '')}")
+        opening = prefill if prefill.lower().startswith("<think>") else "<think>"
+        return f"{opening}{''.join(steps)}</think>{answer}"
 
     def read_tasks(self, source: Source) -> list[Task]:
         from rollmill.pipeline.envs.letter_counting.evaluation_file import read_tasks

@@ -40,7 +40,7 @@ class _SlotLayer(DynamicLayer):
     """Rows of unequal length in one buffer, so that a step writes one column and copies none."""
 
     def __init__(self, like: DynamicLayer) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.buffers = [part.new_zeros(0, part.shape[1], 0, part.shape[3]) for part in _parts(like)]
         self.positions_B = torch.zeros(0, dtype=torch.long)
         self.width = 0

@@ -1,0 +1,41 @@
+PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+BIN := .venv/bin
+# Name a Python that has vLLM, and `make test-vllm` installs none.
+ROLLMILL_VLLM_PYTHON ?= $(CURDIR)/.venv-vllm/bin/python
+
+.PHONY: install run test test-vllm lint constraints
+
+install: .venv/installed
+
+run: install
+	$(BIN)/rollmill run quickstart
+
+test: install
+	$(BIN)/pytest
+
+test-vllm: install $(if $(findstring /.venv-vllm/,$(ROLLMILL_VLLM_PYTHON)),.venv-vllm/installed)
+	ROLLMILL_VLLM_PYTHON="$(ROLLMILL_VLLM_PYTHON)" $(BIN)/pytest -m vllm --capture=no tests/vllm
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Pins what is installed now. Run it after an upgrade has passed the tests.
+constraints:
+	{ echo "# The versions that the tests ran with. \`make constraints\` writes this file."; \
+	  $(BIN)/pip list --format freeze --exclude rollmill --exclude pip --exclude uv \
+	  | sed 's/+.*//'; } > constraints.txt
+
+.venv/installed: pyproject.toml constraints.txt
+	@test -n "$(PYTHON)" || { echo "rollmill needs Python 3.11 or newer: make PYTHON=/path/to/it"; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	scripts/install-torch $(BIN)/python
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[train,dev]'
+	touch $@
+
+.venv-vllm/installed: scripts/install-test-vllm
+	scripts/install-test-vllm $(PYTHON)
+	touch $@

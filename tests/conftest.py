@@ -1,0 +1,112 @@
+import json
+import os
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import settings
+
+from rollmill.flows.cli.main import main
+from rollmill.pipeline.sampling import servers
+from support.scripted_server import ScriptedServer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_environment(tmp_path_factory):
+    """Tests never touch the developer's Prefect database or keys, and send no telemetry."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("PREFECT_", "OPENAI_")) or name == "VLLM_API_KEY":
+                patch.delenv(name)
+        patch.setenv("PREFECT_HOME", str(tmp_path_factory.mktemp("prefect")))
+        patch.setenv("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
+        patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        patch.setenv("DO_NOT_TRACK", "1")
+        yield
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def message(self):
+        """The one closing message of a command that failed."""
+        assert "Traceback" not in self.err
+        assert self.err.count("rollmill: ") == 1, self.err
+        return self.err.partition("rollmill: ")[2]
+
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in this process, in an empty folder, and checks its exit code."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(servers, "FIRST_BACKOFF_S", 0.001)
+
+    def run(*arguments, code=0):
+        capsys.readouterr()
+        result = Result(main([str(argument) for argument in arguments]), *capsys.readouterr())
+        assert result.code == code, result.err
+        return result
+
+    return run
+
+
+@pytest.fixture
+def new_server():
+    started = []
+
+    def start(*arguments):
+        started.append(ScriptedServer(*arguments))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.stop()
+
+
+@pytest.fixture
+def server(new_server):
+    return new_server()
+
+
+@pytest.fixture
+def on_server(server):
+    """The arguments of a command that counts letters on the scripted server."""
+    return [
+        "letter-counting",
+        "--engine",
+        "openai",
+        "--model",
+        "scripted",
+        "--base-url",
+        server.url,
+    ]
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from support.tiny_models import make_model
+
+    made = {}
+
+    def get(architecture="llama"):
+        if architecture not in made:
+            made[architecture] = make_model(tmp_path_factory.mktemp(architecture), architecture)
+        return made[architecture]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def counter(tmp_path_factory):
+    from support.tiny_models import make_counter
+
+    return make_counter(tmp_path_factory.mktemp("counter"))

@@ -1,0 +1,47 @@
+import pytest
+
+from rollmill.pipeline.models.chat_format import ChatFormat
+from rollmill.pipeline.models.identity import resolve_model
+from rollmill.pipeline.recipe.engine import EngineSettings
+from support.tiny_models import TEMPLATE, make_tokenizer
+
+HELLO = [{"role": "user", "content": "hi"}]
+TURN = "<|start|>user\nhi<|end|>\n<|start|>assistant\n"
+THINKING = TEMPLATE.replace("assistant\n{% endif %}", "assistant\n<think>{{ '\\n' }}{% endif %}")
+
+
+@pytest.fixture
+def chat(tiny_model):
+    def make(**settings):
+        model = str(tiny_model())
+        return ChatFormat(resolve_model(model, None), EngineSettings(model=model, **settings))
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("template", "prefill", "opening"),
+    [
+        (TEMPLATE, "", ""),
+        (TEMPLATE, "<answer>", "<answer>"),
+        (THINKING, "", "<think>\n"),
+        (THINKING, "<think>", "<think>\n"),
+        (THINKING, "<think>Well", "<think>Well"),
+        (THINKING, "Well", "<think>\nWell"),
+    ],
+)
+def test_the_reply_is_left_open_with_one_think_tag_at_most(chat, template, prefill, opening):
+    prompt = chat(chat_template=template).prompt(HELLO, prefill)
+    assert prompt.opening == opening
+    assert make_tokenizer().decode(prompt.token_ids) == TURN + opening
+
+
+def test_sft_trains_on_neither_prompt_nor_prefill_and_ends_the_turn(chat):
+    prompt, reply = chat().example(HELLO, "<answer>3</answer>", "<answer>")
+    assert prompt == chat().prompt(HELLO, "<answer>").token_ids
+    assert make_tokenizer().decode(reply) == "3</answer><|end|>"
+
+
+def test_template_arguments_reach_the_template(chat):
+    form = chat(chat_template="{{ mood }}" + TEMPLATE, chat_template_kwargs={"mood": "calm"})
+    assert make_tokenizer().decode(form.prompt(HELLO, "").token_ids) == "calm" + TURN

@@ -1,0 +1,123 @@
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from rollmill.pipeline.models.prefix_tree import supports_trees
+from rollmill.pipeline.recipe.engine import SamplingSettings
+from rollmill.pipeline.sampling.embedded.decoder import Answer, Decoder, Job
+from support.runs import SMALL_MODEL, read
+from support.tiny_models import ARCHITECTURES, largest_logprob_gap, load_plain, plain_logprobs
+
+STOP_IDS = frozenset(range(0, 256, 8))  # so that random replies end at many lengths
+
+
+def job(prompt, count, seed=0, **sampling):
+    settings = SamplingSettings(**{"max_tokens": 12, **sampling})
+    answers = [Answer(random.Random(seed + i)) for i in range(count)]
+    return Job(prompt, settings, settings.max_tokens, answers)
+
+
+def decode(network, jobs, *, stop_ids=STOP_IDS, batch_tokens=4096, join_every=0):
+    decoder = Decoder(network, stop_ids, batch_tokens)
+    for next_job in jobs:
+        decoder.waiting.append(next_job)
+        for _ in range(join_every):
+            if decoder.busy:
+                decoder.step()
+    while decoder.busy:
+        decoder.step()
+    assert all(each.done.done() for each in jobs)
+    return [[answer.token_ids for answer in each.answers] for each in jobs]
+
+
+def varied_jobs():
+    rng = random.Random(0)
+    return [
+        job([1, 2, 3, *rng.choices(range(256), k=rng.randint(0, 40))], 6, 10 * i, temperature=0.4)
+        for i in range(8)
+    ]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("join_every", [0, 3])
+def test_logprobs_are_those_of_a_plain_forward_pass(tiny_model, architecture, join_every):
+    network, jobs = load_plain(tiny_model(architecture)), varied_jobs()
+    assert supports_trees(network) == (architecture != "windowed")
+    decode(network, jobs, join_every=join_every)
+    for each in jobs:
+        for answer in each.answers:
+            expected = plain_logprobs(network, each.prompt, answer.token_ids, 0.4)
+            assert answer.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+            assert (answer.finish_reason == "stop") == (answer.token_ids[-1] in STOP_IDS)
+    assert {a.finish_reason for each in jobs for a in each.answers} == {"stop", "length"}
+
+
+def test_an_answer_does_not_depend_on_its_batch(tiny_model):
+    network = load_plain(tiny_model())
+    assert decode(network, varied_jobs()) == decode(network, varied_jobs(), batch_tokens=1)
+
+
+def test_greedy_answers_are_those_of_transformers(tiny_model):
+    network, prompt = load_plain(tiny_model()), [4, 5, 6, 7]
+    expected = network.generate(
+        torch.tensor([prompt]), do_sample=False, max_new_tokens=12, eos_token_id=list(STOP_IDS)
+    )
+    assert decode(network, [job(prompt, 2, temperature=0)]) == [[expected[0, 4:].tolist()] * 2]
+
+
+@pytest.mark.parametrize("cut", [{"top_k": 3}, {"top_p": 0.3}, {}])
+def test_tokens_are_drawn_with_their_stored_probabilities(tiny_model, cut):
+    network, many = (
+        load_plain(tiny_model()),
+        job([4, 5], 4000, max_tokens=1, temperature=0.5, **cut),
+    )
+    decode(network, [many])
+    drawn = Counter((answer.token_ids[0], answer.logprobs[0]) for answer in many.answers)
+    for (_, logprob), count in drawn.items():
+        assert count / 4000 == pytest.approx(torch.tensor(logprob).exp().item(), abs=0.025)
+    if cut:
+        ranked = (
+            (network(torch.tensor([[4, 5]])).logits[0, -1] / 0.5).softmax(0).sort(descending=True)
+        )
+        allowed = cut.get("top_k") or int((ranked.values.cumsum(0) < 0.3).sum()) + 1
+        assert {token for token, _ in drawn} == set(ranked.indices[:allowed].tolist())
+
+
+def test_shared_prefixes_and_identical_answers_are_computed_once(tiny_model):
+    network, computed = load_plain(tiny_model()), []
+    decoder = Decoder(network, frozenset(), 4096)
+    network.model.embed_tokens.register_forward_hook(lambda _, i, o: computed.append(i[0].numel()))
+    shared = list(range(50))
+    decoder.waiting.extend(job([*shared, end], 16, temperature=0, max_tokens=3) for end in (70, 71))
+    while decoder.busy:
+        decoder.step()
+    assert computed == [52, 2, 2]
+
+
+def test_a_short_request_ends_while_a_long_one_goes_on(tiny_model):
+    decoder = Decoder(load_plain(tiny_model()), frozenset(), 4096)
+    long, short = job([1, 2], 2, max_tokens=50), job([3, 4], 2, max_tokens=2)
+    decoder.waiting.append(long)
+    decoder.step()
+    decoder.waiting.append(short)
+    decoder.step()
+    decoder.step()
+    assert short.done.done() and not long.done.done()
+
+
+def test_a_real_model_stores_the_logprobs_of_a_plain_forward_pass(cli):
+    cli("generate", "quickstart", "--groups", 4, "--group-size", 4, "--out", "run")
+    rows = read("run")
+    assert len(rows) == 16
+    assert largest_logprob_gap(load_plain(SMALL_MODEL), rows) < 1e-3
+    for row in rows:
+        assert row["completion"].startswith("<answer>") and "<|im_end|>" not in row["completion"]
+        assert (row["finish_reason"] == "stop") == (row["completion_token_ids"][-1] == 2)
+
+
+def test_a_prompt_beyond_the_context_is_an_error_row(cli, tiny_model):
+    arguments = ["letter-counting", "--small", "--model", tiny_model(), "--level", 10]
+    assert "prompt_too_long" in cli("generate", *arguments, "--out", "run", code=1).message
+    assert {(row["status"], row["reward"]) for row in read("run")} == {("prompt_too_long", None)}

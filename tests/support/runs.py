@@ -1,0 +1,58 @@
+"""Reads run folders as a user would, and runs commands in processes of their own."""
+
+import hashlib
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+ROLLMILL = str(Path(sys.executable).with_name("rollmill"))
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def read(run, table="rollouts"):
+    files = sorted(Path(run, table).rglob("*.parquet"))
+    return [row for file in files for row in pq.read_table(file).to_pylist()]
+
+
+def groups_of(rows):
+    groups = {}
+    for row in rows:
+        groups.setdefault(row["group_id"], []).append(row)
+    return sorted(groups.values(), key=lambda group: group[0]["group_seq"])
+
+
+def snapshot(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+def start(*arguments, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([ROLLMILL, *map(str, arguments)], **(pipes | options))
+
+
+def finish(process, timeout_s=300):
+    try:
+        output, errors = process.communicate(timeout=timeout_s)
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
+    return output
+
+
+def wait_until(condition, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return result
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

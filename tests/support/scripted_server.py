@@ -1,0 +1,112 @@
+"""A loopback server with OpenAI's chat route and vLLM's routes, for faults and volume."""
+
+import asyncio
+import json
+import random
+import re
+import threading
+
+from aiohttp import web
+
+
+def right_answer(prompt):
+    letters, text = re.search(r"Letters?: (.*)\nText: (\w+)", prompt).groups()
+    counts = {letter: text.count(letter) for letter in letters.split(", ")}
+    return json.dumps(counts if len(counts) > 1 else counts[letters])
+
+
+def counts_with(chance):
+    """A `reply` that is right with this chance."""
+
+    def reply(prompt, rng):
+        answer = right_answer(prompt) if rng.random() < chance else "999"
+        return f"<think>so</think><answer>{answer}</answer>"
+
+    return reply
+
+
+def error(status, message, headers=None, **fields):
+    body = {"error": {"message": message, **fields}}
+    return web.json_response(body, status=status, headers=headers)
+
+
+class ScriptedServer:
+    """`intercept(request, body)` may wait, and may return a response in place of the usual."""
+
+    def __init__(self, model="scripted", tokenizer=None):
+        self.model, self.tokenizer = str(model), tokenizer
+        self.reply = counts_with(0.5)
+        self.intercept = None
+        self.most_choices = 1000
+        self.processed_logprobs = True
+        self.adapters = {}
+        self.bodies = []
+        self.answered = self.in_flight = self.most_in_flight = 0
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
+
+    def stop(self):
+        if self._thread.is_alive():
+            asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    async def _start(self):
+        app = web.Application(client_max_size=1 << 26)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_post("/v1/chat/completions", self._sample)
+        app.router.add_post("/v1/completions", self._sample)
+        app.router.add_post("/v1/{verb:load|unload}_lora_adapter", self._adapter)
+        self._runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
+        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
+
+    async def _models(self, request):
+        cards = [{"id": self.model, "root": self.model, "max_model_len": 2048}]
+        cards += [{"id": name, "parent": self.model} for name in self.adapters]
+        return web.json_response({"data": cards})
+
+    async def _adapter(self, request):
+        body = await request.json()
+        if request.match_info["verb"] == "unload":
+            self.adapters.pop(body["lora_name"], None)
+        else:
+            self.adapters[body["lora_name"]] = body["lora_path"]
+        return web.Response(text="Success")
+
+    async def _sample(self, request):
+        body = await request.json()
+        self.bodies.append(body)
+        self.in_flight += 1
+        self.most_in_flight = max(self.most_in_flight, self.in_flight)
+        try:
+            if self.intercept and (response := await self.intercept(request, body)) is not None:
+                return response
+        finally:
+            self.in_flight -= 1
+        if body["model"] not in (self.model, *self.adapters):
+            return error(404, f"The model `{body['model']}` does not exist.")
+        make = self._chat_choice if "messages" in body else self._token_choice
+        choices = [
+            {"index": i, "finish_reason": "stop"}
+            | make(body, random.Random(body.get("seed", len(self.bodies)) + i))
+            for i in range(min(body.get("n", 1), self.most_choices))
+        ]
+        self.answered += len(choices)
+        usage = {"prompt_tokens": 30, "completion_tokens": 10 * len(choices)}
+        return web.json_response({"choices": choices, "usage": usage})
+
+    def _chat_choice(self, body, rng):
+        reply = self.reply("\n".join(message["content"] for message in body["messages"]), rng)
+        return reply if isinstance(reply, dict) else {"message": {"content": reply}}
+
+    def _token_choice(self, body, rng):
+        probe = body["top_k"] == 1
+        text = "hey" if probe else self.reply(self.tokenizer.decode(body["prompt"]), rng)
+        tokens = self.tokenizer.encode(text + "<|end|>")
+        logprob = 0.0 if probe and self.processed_logprobs else -0.5
+        return {"token_ids": tokens, "logprobs": {"token_logprobs": [logprob] * len(tokens)}}

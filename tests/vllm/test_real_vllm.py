@@ -1,0 +1,61 @@
+"""Two rounds on a real vLLM that rollmill starts. `make test-vllm` runs this."""
+
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.runs import SMALL_MODEL, groups_of, read, start, wait_until
+from support.tiny_models import largest_logprob_gap, load_plain
+
+pytestmark = pytest.mark.vllm
+
+RECIPE = """
+extends: quickstart
+rounds: 2
+keep: 2
+groups: 64
+policy:
+  engine: vllm
+  dtype: float32
+  server:
+    args: [--max-model-len, 1024, --enforce-eager]
+    env: {VLLM_CPU_KVCACHE_SPACE: 2}
+sampling: {temperature: 0.8}
+filter: {min_pass_rate: 0, max_pass_rate: 1}
+warm_start: {demonstrations: 0}
+train: {learning_rate: 0.0003, dtype: float32}
+evaluation: {tasks: 8}
+"""
+
+
+def test_the_second_round_samples_from_the_first_rounds_adapter(tmp_path):
+    (tmp_path / "vllm.yaml").write_text(RECIPE)
+    run = tmp_path / "run"
+    process = start("run", "vllm.yaml", "--out", run, cwd=tmp_path, stdout=None, stderr=None)
+    try:
+        wait_until(lambda: (run / "policies/0001").exists() or process.poll() is not None, 1200)
+        assert process.poll() is None
+        children = psutil.Process(process.pid).children(recursive=True)
+        assert process.wait(1200) == 0
+    finally:
+        process.kill()
+    assert children and not psutil.wait_procs(children, timeout=10)[1]
+    assert "/v1/load_lora_adapter" in Path(run, "logs/vllm-0.log").read_text()
+
+    first, second = ([row for row in read(run) if row["round"] == n] for n in (0, 1))
+    for version, rows in enumerate((first, second)):
+        assert sum(group[0]["kept"] for group in groups_of(rows)) >= 2
+        assert {
+            (r["status"], r["engine"], r["logprobs_mode"], r["version_start"]) for r in rows
+        } == {("ok", "vllm", "processed", version)}
+        assert all(
+            (r["finish_reason"] == "stop") == (r["completion_token_ids"][-1] == 2) for r in rows
+        )
+
+    base, adapted = load_plain(SMALL_MODEL), load_plain(SMALL_MODEL, run / "policies/0001")
+    gaps = [
+        largest_logprob_gap(*pair) for pair in ((base, first), (adapted, second), (base, second))
+    ]
+    print(f"\nLargest gaps: round 0 to base, round 1 to adapter, round 1 to base: {gaps}")
+    assert max(gaps[:2]) < 1e-3 and gaps[2] > 0.05
