@@ -49,7 +49,13 @@ class Ladder:
             return
         # Rounded, so that an average exactly at a threshold is not tipped over by float error.
         average = round(fsum(self._pass_rates) / len(self._pass_rates), 9)
-        step = (average > self._settings.up_above) - (average < self._settings.down_below)
+        settings = self._settings
+        up = (
+            average >= settings.up_above
+            if settings.up_at_threshold
+            else average > settings.up_above
+        )
+        step = up - (average < settings.down_below)
         if (target := self._within_reach(self.level + step)) != self.level:
             self.level = target
             self._pass_rates.clear()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
+from rollmill.pipeline.envs.panel import Panel, Role
+from rollmill.pipeline.envs.task import Reply, Split, Task, TaskKey, Verdict
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.section import EnvSettings
 
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     import polars as pl
 
     from rollmill.pipeline.inputs.source import Source
+    from rollmill.pipeline.recipe.fields import Recipe
 
 
 class Environment(ABC):
@@ -21,6 +24,9 @@ class Environment(ABC):
     levels: int | None = None
     """How many levels of difficulty there are, if any."""
     score_kind: Literal["binary", "graded", "relative"] = "binary"
+    """`binary`: 1 or 0. `graded`: from 0 to 1. `relative`: -1 to 1, against the rest of its group."""
+    scores_at_once = False
+    """`score` takes microseconds and never blocks, so it needs no thread."""
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
@@ -29,9 +35,42 @@ class Environment(ABC):
     def task(self, key: TaskKey) -> Task:
         """A pure function of the key. The two splits must share no task."""
 
-    @abstractmethod
     def score(self, task: Task, reply: Reply) -> Verdict:
-        """An exception is stored as that reply's error, never as a wrong answer."""
+        """Runs in a thread, and may block. An exception is that reply's error, not a wrong answer."""
+        raise NotImplementedError("an environment defines `score` or `score_group`")
+
+    async def score_group(self, task: Task, replies: list[Reply], panel: Panel) -> list[Verdict]:
+        """One verdict a reply. Override it to compare replies, or to ask a judge."""
+        if self.scores_at_once:
+            return [self._guarded_score(task, reply) for reply in replies]
+        distinct = list(dict.fromkeys(replies))
+        scoring = (asyncio.to_thread(self._guarded_score, task, reply) for reply in distinct)
+        verdicts = dict(zip(distinct, await asyncio.gather(*scoring), strict=True))
+        return [verdicts[reply] for reply in replies]
+
+    async def prepare(self, task: Task, key: TaskKey, panel: Panel) -> Task:
+        """A last change before sampling, such as another model's rewrite or a primed prompt."""
+        return task
+
+    def check(self, recipe: Recipe) -> None:  # noqa: B027
+        """Raises InputError, before anything is paid for, if this recipe or machine cannot work."""
+
+    def roles(self) -> set[Role]:
+        """The helper models that it will ask."""
+        return set()
+
+    def size(self, split: Split) -> int | None:
+        """How many tasks there are before they repeat. None: no end."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Ends any worker processes."""
+
+    def _guarded_score(self, task: Task, reply: Reply) -> Verdict:
+        try:
+            return self.score(task, reply)
+        except Exception as error:
+            return Verdict.failed("scorer_error", f"{type(error).__name__}: {error}")
 
     def demonstration(self, task: Task, prefill: str) -> str:
         """A whole, right reply that starts with `prefill`, for a warm start."""

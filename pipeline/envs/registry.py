@@ -8,6 +8,12 @@ from rollmill.pipeline.errors import InputError
 
 _BUILT_IN = {
     "letter-counting": ("letter_counting.environment", "LetterCounting"),
+    "infinite-math": ("infinite_math.environment", "InfiniteMath"),
+    "math": ("math_code.environments", "Math"),
+    "code": ("math_code.environments", "Code"),
+    "math-code": ("math_code.environments", "MathCode"),
+    "philosophy": ("philosophy.environment", "Philosophy"),
+    "humor": ("humor.environment", "Humor"),
 }
 
 

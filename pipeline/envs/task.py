@@ -35,6 +35,10 @@ class Task:
     """Small fields, repeated in every rollout."""
     payload: dict[str, Any] | None = None
     """Bulky data, such as tests, stored once."""
+    original_prompt: list[Message] | None = None
+    """What `prompt` was before `prepare` rewrote it."""
+    primed_prompt: list[Message] | None = None
+    """If set, the group's last answer is sampled from this, and judged under `prompt`."""
 
     @cached_property
     def prompt_hash(self) -> str:

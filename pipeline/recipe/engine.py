@@ -125,6 +125,15 @@ class PolicySettings(EngineSettings):
     """A LoRA policy to start from (`--policy`), or a run folder for its newest one."""
 
 
+class HelperSettings(EngineSettings):
+    """A judge or a rewriter."""
+
+    temperature: float = Field(default=0.0, ge=0)
+    max_tokens: PositiveInt = 1024
+    tries: PositiveInt = 3
+    """How often an unreadable reply is asked for in all."""
+
+
 class SamplingSettings(Section):
     group_size: PositiveInt = 16
     """Answers to each task."""

@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import Field, PositiveInt, SerializeAsAny, model_validator
 
 from rollmill.pipeline.inputs.source import Source
-from rollmill.pipeline.recipe.engine import PolicySettings, SamplingSettings
+from rollmill.pipeline.recipe.engine import HelperSettings, PolicySettings, SamplingSettings
 from rollmill.pipeline.recipe.section import EnvSettings, Section, Share
 from rollmill.pipeline.recipe.training import TrainSettings, WarmStartSettings
 
@@ -40,6 +40,8 @@ class CurriculumSettings(Section):
     """Groups needed before a move. Default: half the window, and at least 10."""
     up_above: Share = 0.8
     """The ladder goes up when the average pass rate is above this."""
+    up_at_threshold: bool = False
+    """It also goes up when the average is exactly `up_above`."""
     down_below: Share = 0.2
     """The ladder goes down when it is below this. 0: never."""
 
@@ -85,6 +87,8 @@ class Recipe(Section):
     rounds: PositiveInt = 1
     """Rounds of sampling and training in `run`, besides a warm start."""
     policy: PolicySettings
+    judge: HelperSettings | None = None
+    rewriter: HelperSettings | None = None
     sampling: SamplingSettings = SamplingSettings()
     filter: FilterSettings = FilterSettings()
     curriculum: CurriculumSettings = CurriculumSettings()

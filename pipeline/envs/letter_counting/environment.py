@@ -40,6 +40,7 @@ class LetterCountingSettings(EnvSettings):
 class LetterCounting(Environment):
     Settings = LetterCountingSettings
     settings: LetterCountingSettings
+    scores_at_once = True
 
     def __init__(self, settings: LetterCountingSettings) -> None:
         super().__init__(settings)

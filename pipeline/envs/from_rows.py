@@ -1,0 +1,133 @@
+"""The base of environments whose tasks are the rows of a file or a Hub dataset."""
+
+import dataclasses
+import logging
+import math
+import os
+import pickle
+import tempfile
+from abc import abstractmethod
+from array import array
+from collections.abc import Iterator
+from functools import cached_property
+from importlib import resources
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.envs.splits import shuffled_position, split_of
+from rollmill.pipeline.envs.task import Split, Task, TaskKey
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.rows import Row, read_rows
+from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.recipe.section import EnvSettings
+
+log = logging.getLogger(__name__)
+
+ID_COLUMNS = ("task_id", "query_id", "id", "unique_id", "uid")
+_SMALL_FIELD_CHARS = 512
+_SKIPS_SHOWN = 5
+
+
+class RowSettings(EnvSettings):
+    tasks: Source | None = None
+    """The file or Hub dataset (`--tasks`). Default: the environment's own few tasks."""
+    eval_share: float = Field(default=0.05, ge=0, lt=1)
+    """The share of the tasks that is held out, by a hash of each one's prompt."""
+
+
+class RowEnvironment(Environment):
+    Settings: ClassVar[type[EnvSettings]] = RowSettings
+    columns: ClassVar[tuple[str, ...]] = ()
+    """Every column name that `task_from` knows. Other small columns go to `metadata`."""
+    own_tasks: ClassVar[str | None] = None
+    """A file in rollmill's data/, for when the user gives none."""
+    skipped = 0
+
+    @abstractmethod
+    def task_from(self, row: Row) -> Task:
+        """Raises BadRowError with the reason. The id and small fields are added afterwards."""
+
+    def task(self, key: TaskKey) -> Task:
+        if not (size := self.size(key.split)):
+            use = "training" if key.split == "train" else "evaluation"
+            other = "" if key.split == "train" else ", or give evaluation.file"
+            raise InputError(f"No task is left for {use}: change env.eval_share{other}.")
+        return self._spool.get(key.split, shuffled_position(key.index, size, key.seed, key.split))
+
+    def size(self, split: Split) -> int:
+        return self._spool.size(split)
+
+    def read_tasks(self, source: Source) -> list[Task]:
+        return [task for task, _ in self.rows(source)]
+
+    def source(self) -> Source:
+        given: Source | None = self.settings.tasks
+        if given is None and self.own_tasks is None:
+            raise InputError(f"The environment {self.settings.name} needs --tasks FILE.")
+        return given or Source(path=str(resources.files("rollmill.data") / str(self.own_tasks)))
+
+    def rows(
+        self, source: Source, more_columns: tuple[str, ...] = ()
+    ) -> Iterator[tuple[Task, Row]]:
+        known = (*self.columns, *ID_COLUMNS, *more_columns)
+
+        def parse(row: Row) -> tuple[Task, Row]:
+            task, own_id = self.task_from(row), row.get(*ID_COLUMNS)
+            return dataclasses.replace(
+                task,
+                id=task.id or (None if own_id is None else str(own_id).strip()),
+                metadata=small_fields(row, known) | task.metadata,
+            ), row
+
+        before = self.skipped
+        yield from read_rows(source, parse, expected=known, on_skip=self._skip)
+        if self.skipped > before:
+            log.warning("Skipped %d bad rows of %s.", self.skipped - before, source.path)
+
+    def _skip(self, message: str) -> None:
+        self.skipped += 1
+        if self.skipped <= _SKIPS_SHOWN:
+            log.warning("%s", message)
+
+    @cached_property
+    def _spool(self) -> "_Spool":
+        """The whole source is read first, so that a bad row is found before any sampling."""
+        spool = _Spool()
+        for task, _ in self.rows(self.source()):
+            spool.add(split_of(task.prompt_hash, self.settings.eval_share), task)
+        log.info("%d tasks to sample, and %d held out", spool.size("train"), spool.size("eval"))
+        return spool
+
+
+def small_fields(row: Row, known: tuple[str, ...]) -> dict[str, Any]:
+    used = {row.column(name) for name in known}
+    return {
+        name: value
+        for name, value in row.fields.items()
+        if name not in used
+        and len(str(value)) <= _SMALL_FIELD_CHARS
+        and not (isinstance(value, float) and not math.isfinite(value))
+    }
+
+
+class _Spool:
+    """Tasks in an unnamed temporary file, so that memory holds 16 bytes of each."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._spans: dict[Split, array[int]] = {"train": array("q"), "eval": array("q")}
+
+    def add(self, split: Split, task: Task) -> None:
+        content = pickle.dumps(task)
+        self._spans[split].extend((self._file.tell(), len(content)))
+        self._file.write(content)
+
+    def size(self, split: Split) -> int:
+        return len(self._spans[split]) // 2
+
+    def get(self, split: Split, position: int) -> Task:
+        start, length = self._spans[split][2 * position : 2 * position + 2]
+        task: Task = pickle.loads(os.pread(self._file.fileno(), length, start))
+        return task

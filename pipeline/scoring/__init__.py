@@ -1,0 +1,1 @@
+"""Verifiers and judges, apart from any one environment."""
