@@ -1,0 +1,1 @@
+"""Decides whether a reply's final answer equals a gold answer."""

@@ -1,0 +1,37 @@
+"""Reads numbers exactly, without sympy."""
+
+import re
+from decimal import Decimal
+from fractions import Fraction
+
+GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+"
+_DECIMAL = re.compile(rf"[-+]?(?:(?:{GROUPED}|\d++)(?:\.\d*+)?|\.\d++)", re.ASCII)
+_RATIO = re.compile(r"(-?)(?:\\frac\{([^{}]+)\}\{([^{}]+)\}|([\d.]+)/([\d.]+))")
+_ROUNDING_DIGITS = 6
+
+
+def plain_decimal(text: str) -> Decimal | None:
+    return Decimal(text.replace(",", "")) if _DECIMAL.fullmatch(text) else None
+
+
+def plain_number(text: str) -> Fraction | None:
+    """The value of a decimal, or of one decimal over another."""
+    if (decimal := plain_decimal(text)) is not None:
+        return Fraction(decimal)
+    if ratio := _RATIO.fullmatch(text):
+        top, bottom = plain_decimal(ratio[2] or ratio[4]), plain_decimal(ratio[3] or ratio[5])
+        if top is not None and bottom:
+            return Fraction(top) / Fraction(bottom) * (-1 if ratio[1] else 1)
+    return None
+
+
+def rounding_allowance(text: str, other: str) -> Fraction:
+    """Half the last place of a decimal that is long enough to stand for an exact value, or 0."""
+    decimals = [d for d in (plain_decimal(text), plain_decimal(other)) if d is not None]
+    if len(decimals) != 1:
+        return Fraction(0)
+    _, digits, exponent = decimals[0].as_tuple()
+    places = -int(exponent)
+    if min(places, len(digits)) < _ROUNDING_DIGITS:
+        return Fraction(0)
+    return Fraction(1, 2 * 10**places)

@@ -1,0 +1,62 @@
+"""Turns LaTeX into sympy with Math-Verify's parser, repaired. For worker processes only."""
+
+import re
+from fractions import Fraction
+from typing import Any
+
+import sympy
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
+from sympy.parsing import sympy_parser
+
+_NUMBER = re.compile(r"[\d.]+(?:[eE][-+]?\d+)?")
+_CONVERSION = ConversionConfig(lowercase_symbols=False)
+# The parser takes `x(x+1)` for a call of a function named x.
+_VARIABLE_BEFORE_BRACKET = re.compile(r"(\\[a-zA-Z]+)|([a-eh-zA-Z]) ?(?=\()")
+_GREEK_BEFORE_BRACKET = re.compile(r"(\\(?:pi|alpha|beta|theta|lambda|mu|omega)) ?(?=\()")
+
+
+class _Converter(_Latex2Sympy):  # type: ignore[misc]
+    def parse_number(self, text: str) -> Any:
+        """Exact, where the library makes a float by way of `eval`."""
+        return sympy.Rational(Fraction(text.replace(",", "")))
+
+    def convert_postfix_list(self, arr: list[Any], i: int = 0) -> Any:
+        """Multiplies, where the library takes `2(3)` for the mixed number 5."""
+        if i + 1 == len(arr):
+            return super().convert_postfix_list(arr, i)
+        first, rest = self.convert_postfix(arr[i]), self.convert_postfix_list(arr, i + 1)
+        if isinstance(first, list):
+            return sympy.Derivative(rest, *first)
+        if first.is_Matrix or rest.is_Matrix:
+            return self.mat_mul_flat(first, rest)
+        return self.mul_flat(first, rest)
+
+    def convert_atom_expr(self, atom_expr: Any) -> Any:
+        atom = super().convert_atom_expr(atom_expr)
+        return atom.xreplace({sympy.Symbol("i", real=True): sympy.I})
+
+
+def forbid_evaluating_text() -> None:
+    """Closes sympy's one route from a string to `eval`, whatever the parser hands it."""
+
+    def numbers_only(text: str, *_: object, **__: object) -> Any:
+        if not _NUMBER.fullmatch(text):
+            raise ValueError("Text is never evaluated.")
+        return sympy.Rational(Fraction(text))
+
+    sympy_parser.parse_expr = numbers_only
+    sympy_parser.eval_expr = numbers_only
+
+
+def parse(text: str) -> Any | None:
+    """None if the text is not mathematics."""
+    text = _VARIABLE_BEFORE_BRACKET.sub(lambda found: found[1] or rf"{found[2]}\cdot ", text)
+    text = _GREEK_BEFORE_BRACKET.sub(r"\1\\cdot ", text)
+    converter = _Converter(is_real=True, convert_degrees=True, config=_CONVERSION)
+    try:
+        parsed = converter.parse(text)
+    except (MemoryError, RecursionError, OverflowError):
+        raise
+    except Exception:  # the library raises plain Exception for bad syntax
+        return None
+    return parsed if isinstance(parsed, sympy.Basic | sympy.MatrixBase) else None
