@@ -1,0 +1,65 @@
+# A judge compares two answers for philosophical depth, in both orders. Sized for a GPU.
+env:
+  name: philosophy
+  eval_share: 0.2  # suits the 60 built-in prompts; lower it for a large file
+
+keep: 64
+groups: 2048
+rounds: 100
+
+# The policy, the judge and the trainer share one card, unless you set server.gpus.
+policy:
+  engine: vllm
+  model: Qwen/Qwen3-4B
+  chat_template_kwargs: {enable_thinking: false}
+  server:
+    args: [--max-model-len, 8192, --gpu-memory-utilization, 0.3]
+
+judge:
+  engine: vllm
+  model: Qwen/Qwen3-4B
+  temperature: 0
+  max_tokens: 1024
+  chat_template_kwargs: {enable_thinking: false}
+  server:
+    args: [--max-model-len, 12288, --gpu-memory-utilization, 0.3]
+
+sampling:
+  group_size: 2
+  temperature: 0.7
+  max_tokens: 768
+
+train:
+  algo: grpo
+  lora_rank: 16
+  learning_rate: 1.0e-5
+  batch_size: 256
+  gradient_checkpointing: true
+
+evaluation:
+  temperature: 0.7
+  every: 25
+
+# This shows the moving parts: so small a judge is not one to learn from.
+small:
+  env: {cut_off_loses: false, max_prompt_chars: 4000}
+  keep: null
+  groups: 6
+  rounds: 2
+  policy:
+    engine: embedded
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+    server: {args: []}
+  judge:
+    engine: embedded
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+    prefill: '\boxed{'
+    max_tokens: 8
+    server: {args: []}
+  sampling: {max_tokens: 128}
+  train:
+    learning_rate: 1.0e-4
+    batch_size: 64
+    micro_batch_tokens: 512
+    gradient_checkpointing: false
+  evaluation: {tasks: 6}

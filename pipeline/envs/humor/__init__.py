@@ -1,0 +1,1 @@
+"""Jokes in a given comic style and format."""

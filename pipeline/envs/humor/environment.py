@@ -1,0 +1,119 @@
+"""The humor environment: a joke is marked by a judge, or compared with its row's response."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field, PositiveInt
+
+from rollmill.pipeline.envs.from_rows import RowEnvironment, RowSettings
+from rollmill.pipeline.envs.humor.likeness import is_same, similarity
+from rollmill.pipeline.envs.panel import Panel, Role
+from rollmill.pipeline.envs.task import Reply, Task, Verdict
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.rows import BadRowError, Row
+from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.scoring.judges.asking import check_judge
+from rollmill.pipeline.scoring.judges.conversations import (
+    PROMPT_COLUMNS,
+    read_conversation,
+    text_of,
+)
+from rollmill.pipeline.scoring.judges.fences import forfeit, visible_answer
+from rollmill.pipeline.scoring.judges.pairwise import PairwiseJudge
+from rollmill.pipeline.scoring.judges.rubric import Criteria, Criterion, RubricJudge
+
+if TYPE_CHECKING:
+    from rollmill.pipeline.recipe.fields import Recipe
+
+_RESPONSE_COLUMNS = ("response", "answer", "output")
+_WANTED_COLUMNS = ("comedian", "style", "format")
+_FUNNIER = "A good answer is funny and fresh, and keeps to the style and format asked for."
+_CRITERIA = [
+    Criterion(name="format", top=2, question="Does the answer keep to the format asked for?"),
+    Criterion(name="style", top=2, question="Is the answer in the comic style asked for?"),
+    Criterion(name="creativity", question="Is the answer's idea fresh?"),
+    Criterion(name="funniness", question="Is the answer funny?"),
+    Criterion(name="shareability", question="Would a reader pass the answer on to a friend?"),
+    Criterion(name="coherence", question="Does the answer make sense from start to end?"),
+]
+
+
+class HumorSettings(RowSettings):
+    scorer: Literal["rubric", "exact", "similarity"] = "rubric"
+    """A judge's marks; or a match with, or closeness to, the row's `response`."""
+    criteria: Criteria = _CRITERIA
+    """The rubric: each criterion's `name`, `question` and `top` mark."""
+    one_question_a_criterion: bool = False
+    """For a judge too small to fill in a whole rubric at once."""
+    cut_off_loses: bool = True
+    """An answer cut off at the token limit scores 0, and loses a comparison, unjudged."""
+    preference: str = Field(default=_FUNNIER, pattern=r"\S")
+    """What pairs are compared by, for win rates and calibration."""
+    votes: PositiveInt = 1
+    """The judge's votes on such a pair, in each of the two orders."""
+
+
+class Humor(RowEnvironment):
+    Settings = HumorSettings
+    settings: HumorSettings
+    columns = (*PROMPT_COLUMNS, *_RESPONSE_COLUMNS, *_WANTED_COLUMNS)
+    own_tasks = "humor.jsonl"
+
+    def __init__(self, settings: HumorSettings) -> None:
+        super().__init__(settings)
+        self.score_kind = "binary" if settings.scorer == "exact" else "graded"
+        self.rubric = RubricJudge(
+            settings.criteria, settings.one_question_a_criterion, settings.cut_off_loses
+        )
+        self.pairwise = PairwiseJudge(
+            settings.preference, settings.votes, cut_off_loses=settings.cut_off_loses
+        )
+
+    def task_from(self, row: Row) -> Task:
+        prompt, response = read_conversation(row)
+        if (given := row.get(*_RESPONSE_COLUMNS)) is not None:
+            response = text_of(given, "response")
+        if response is None and self.settings.scorer != "rubric":
+            raise BadRowError(f"it has no response, which the scorer {self.settings.scorer} needs")
+        wanted = {name: row.get(name) for name in _WANTED_COLUMNS}
+        metadata = {
+            name: text_of(value, name) for name, value in wanted.items() if value is not None
+        }
+        return Task(prompt=prompt, answer=response, metadata=metadata)
+
+    async def score_group(self, task: Task, replies: list[Reply], panel: Panel) -> list[Verdict]:
+        if self.settings.scorer != "rubric":
+            return await super().score_group(task, replies, panel)
+        wanted = {name: task.metadata[name] for name in _WANTED_COLUMNS if name in task.metadata}
+        return await self.rubric.score_group(task.prompt, replies, panel, wanted)
+
+    def score(self, task: Task, reply: Reply) -> Verdict:
+        if task.answer is None:
+            return Verdict.failed("scorer_error", "the task has no response to compare with")
+        fault, answer = forfeit(reply, self.settings.cut_off_loses), visible_answer(reply)
+        if self.settings.scorer == "exact":
+            right = not fault and is_same(answer, task.answer)
+            return Verdict(float(right), correct=right, format_error=fault)
+        return Verdict(0.0 if fault else similarity(answer, task.answer), format_error=fault)
+
+    def roles(self) -> set[Role]:
+        return {"judge"} if self.settings.scorer == "rubric" else set()
+
+    def check(self, recipe: Recipe) -> None:
+        if self.settings.scorer == "rubric" or recipe.judge is not None:
+            check_judge(recipe, self.settings.votes)
+        boxed_first = recipe.judge is not None and recipe.judge.prefill.startswith("\\boxed")
+        if self.roles() and boxed_first and not self.settings.one_question_a_criterion:
+            raise InputError(
+                "judge.prefill opens one box, but the whole rubric is asked for at once: "
+                "set env.one_question_a_criterion to true, or empty judge.prefill."
+            )
+
+    def source(self) -> Source:
+        if self.settings.tasks is None and self.settings.scorer != "rubric":
+            raise InputError(
+                f"The scorer {self.settings.scorer} needs responses, and the built-in prompts have "
+                "none: give --tasks FILE with the columns question and response."
+            )
+        return super().source()

@@ -1,0 +1,1 @@
+"""Preferences between answers to a conversation, from a judge."""

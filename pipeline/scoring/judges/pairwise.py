@@ -1,0 +1,143 @@
+"""A judge that says which of two answers better meets a written preference."""
+
+import re
+from dataclasses import dataclass
+from itertools import combinations
+from statistics import fmean
+
+from rollmill.pipeline.envs.panel import NoAnswerError, Panel, Question
+from rollmill.pipeline.envs.task import Reply, Verdict
+from rollmill.pipeline.scoring.judges.asking import answer_or_failure, together
+from rollmill.pipeline.scoring.judges.boxes import BoxReader
+from rollmill.pipeline.scoring.judges.fences import (
+    FENCE_RULE,
+    fenced,
+    forfeit,
+    request_text,
+    visible_answer,
+)
+from rollmill.schemas.records import Message
+
+_LETTER = re.compile(r"(?:answer|response)?([AB])\.?", re.IGNORECASE)
+_PROMPT = (
+    "Compare two answers to a request. {preference}\n{rule}\n\n{material}\n\n"
+    "Which answer is better? Order and length do not count. "
+    "Reason briefly, then end with \\boxed{{A}} or \\boxed{{B}}."
+)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    outcome: int | None
+    """+1 if `first` won, -1 if it lost, 0 for a tie. None if any vote is missing."""
+    forward: tuple[int, ...] = ()
+    """The votes with `first` shown as A: +1 for `first`, -1 for `second`. Empty if unjudged."""
+    backward: tuple[int, ...] = ()
+    """The votes with `first` shown as B, with the same signs."""
+    status: str = "ok"
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class PairwiseJudge:
+    preference: str
+    votes: int = 1
+    """In each of the two orders."""
+    opponents: int | None = None
+    """How many others of its group each answer meets. None: all."""
+    cut_off_loses: bool = True
+
+    async def compare(
+        self,
+        prompt: list[Message],
+        first: Reply,
+        second: Reply,
+        panel: Panel,
+        about: tuple[int, int] = (0, 1),
+    ) -> Comparison:
+        one, other = self._entry(first), self._entry(second)
+        if one is None or other is None or one == other:
+            return Comparison((one is not None) - (other is not None))
+        request = request_text(prompt)
+        reader = BoxReader(_LETTER, [request, one, other])
+        orders = [
+            (self._prompt(request, one, other), about),
+            (self._prompt(request, other, one), about[::-1]),
+        ]
+        letters = await together(
+            answer_or_failure(
+                panel, Question("judge", "pairwise", asked, shown, vote), reader.verdict
+            )
+            for asked, shown in orders
+            for vote in range(self.votes)
+        )
+        forward = _signed(letters[: self.votes], first_is="A")
+        backward = _signed(letters[self.votes :], first_is="B")
+        # One order alone would count the judge's liking for a position as a verdict.
+        for letter in letters:
+            if isinstance(letter, NoAnswerError):
+                return Comparison(None, forward, backward, letter.status, str(letter))
+        lead = sum(forward + backward)
+        return Comparison((lead > 0) - (lead < 0), forward, backward)
+
+    async def score_group(
+        self, prompt: list[Message], replies: list[Reply], panel: Panel
+    ) -> list[Verdict]:
+        """Each reply's mean outcome, or an error if any of its comparisons failed."""
+        # Copies of an answer share the comparisons of the first of them.
+        entries = [self._entry(reply) for reply in replies]
+        original = [entries.index(entry) for entry in entries]
+        meetings = {
+            (one, other): (min(original[one], original[other]), max(original[one], original[other]))
+            for one, other in self.pairings(len(replies))
+        }
+        pairs = sorted(set(meetings.values()))
+        results = await together(
+            self.compare(prompt, replies[pair[0]], replies[pair[1]], panel, pair) for pair in pairs
+        )
+        comparisons = dict(zip(pairs, results, strict=True))
+        outcomes: list[list[int]] = [[] for _ in replies]
+        failures: dict[int, Verdict] = {}
+        for meeting, pair in meetings.items():
+            comparison = comparisons[pair]
+            for place in meeting:
+                if comparison.outcome is None:
+                    failures[place] = Verdict.failed(comparison.status, str(comparison.error))
+                else:
+                    sign = 1 if original[place] == pair[0] else -1
+                    outcomes[place].append(sign * comparison.outcome)
+        return [
+            failures.get(place) or self._verdict(reply, outcomes[place])
+            for place, reply in enumerate(replies)
+        ]
+
+    def pairings(self, size: int) -> list[tuple[int, int]]:
+        """Neighbours on a ring. If `size` and `opponents` are both odd, one meets one more."""
+        if self.opponents is None or self.opponents >= size - 1:
+            return list(combinations(range(size), 2))
+        steps = range(1, self.opponents // 2 + 1)
+        pairs = [(place, (place + step) % size) for step in steps for place in range(size)]
+        if self.opponents % 2:
+            pairs += [(place, place + size // 2) for place in range((size + 1) // 2)]
+        return pairs
+
+    def questions_a_group(self, size: int) -> int:
+        """The most that a group costs, before any question is asked again."""
+        return 2 * self.votes * len(self.pairings(size))
+
+    def _entry(self, reply: Reply) -> str | None:
+        return None if forfeit(reply, self.cut_off_loses) else visible_answer(reply)
+
+    def _prompt(self, request: str, a: str, b: str) -> list[Message]:
+        material = fenced({"request": request, "answer A": a, "answer B": b}, _LETTER)
+        text = _PROMPT.format(preference=self.preference, rule=FENCE_RULE, material=material)
+        return [{"role": "user", "content": text}]
+
+    def _verdict(self, reply: Reply, outcomes: list[int]) -> Verdict:
+        if not outcomes:
+            return Verdict.failed("no_opponent", "its group has no other answer to compare it with")
+        return Verdict(fmean(outcomes), format_error=forfeit(reply, self.cut_off_loses))
+
+
+def _signed(letters: list[str | NoAnswerError], first_is: str) -> tuple[int, ...]:
+    return tuple(1 if letter == first_is else -1 for letter in letters if isinstance(letter, str))

@@ -1,0 +1,136 @@
+"""A judge that marks one answer on each criterion of a rubric."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, PositiveInt, StringConstraints
+
+from rollmill.pipeline.envs.panel import NoAnswerError, Panel, Question, UnreadableError
+from rollmill.pipeline.envs.task import Reply, Verdict
+from rollmill.pipeline.recipe.section import Section
+from rollmill.pipeline.scoring.judges.asking import answer_or_failure, together
+from rollmill.pipeline.scoring.judges.boxes import Box, BoxReader
+from rollmill.pipeline.scoring.judges.fences import (
+    FENCE_RULE,
+    fenced,
+    forfeit,
+    request_text,
+    visible_answer,
+)
+from rollmill.schemas.records import Message
+
+# Wider than any rubric, so that -1 or 7/10 is refused instead of passed over for an earlier box.
+_MARK = re.compile(r"([-+]?[0-9]+(?:\.[0-9]+)?(?:/[0-9]+)?)\.?")
+_ASK_ALL = (
+    "Give a whole number for each criterion:\n{criteria}\n\n"
+    "Reason briefly, then end with one line a criterion, as `name: \\boxed{{mark}}`."
+)
+_ASK_ONE = "{question}\nGive a whole number from 0 (no) to {top} (fully) in \\boxed{{}}."
+
+
+class Criterion(Section):
+    name: Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^\w[\w -]*$")]
+    question: str = Field(min_length=1)
+    """What the judge is asked about the answer."""
+    top: PositiveInt = 3
+    """The highest mark, and so the criterion's weight. The lowest is 0."""
+
+
+def _distinct(criteria: list[Criterion]) -> list[Criterion]:
+    if len({_words(criterion.name) for criterion in criteria}) < len(criteria):
+        raise ValueError("two criteria have the same name")
+    return criteria
+
+
+Criteria = Annotated[list[Criterion], Field(min_length=1), AfterValidator(_distinct)]
+
+
+@dataclass(frozen=True)
+class RubricJudge:
+    criteria: Sequence[Criterion]
+    one_question_a_criterion: bool = False
+    cut_off_loses: bool = True
+
+    async def score_group(
+        self,
+        prompt: list[Message],
+        replies: list[Reply],
+        panel: Panel,
+        wanted: Mapping[str, str] | None = None,
+    ) -> list[Verdict]:
+        """Marks over top marks. `wanted` is what else the task calls for, such as a style."""
+        sections = {"request": request_text(prompt)}
+        if wanted:
+            sections["wanted"] = "\n".join(f"{name}: {value}" for name, value in wanted.items())
+        faults = [forfeit(reply, self.cut_off_loses) for reply in replies]
+        answers = [visible_answer(reply) for reply in replies]
+        first_places: dict[str, int] = {}
+        for place, answer in enumerate(answers):
+            if not faults[place]:
+                first_places.setdefault(answer, place)
+        verdicts = await together(
+            self._mark(sections | {"answer": answer}, place, panel)
+            for answer, place in first_places.items()
+        )
+        marked = dict(zip(first_places, verdicts, strict=True))
+        return [
+            Verdict(0.0, format_error=fault) if fault else marked[answer]
+            for answer, fault in zip(answers, faults, strict=True)
+        ]
+
+    async def _mark(self, sections: dict[str, str], place: int, panel: Panel) -> Verdict:
+        reader = BoxReader(_MARK, sections.values())
+        opening = f"Mark an answer to a request. {FENCE_RULE}\n\n{fenced(sections, _MARK)}\n\n"
+        if self.one_question_a_criterion:
+            asks = [
+                (_ASK_ONE.format(question=one.question, top=one.top), partial(_read_one, one))
+                for one in self.criteria
+            ]
+        else:
+            lines = [f"- {one.name} (0 to {one.top}): {one.question}" for one in self.criteria]
+            asks = [(_ASK_ALL.format(criteria="\n".join(lines)), partial(_read_all, self.criteria))]
+        results = await together(
+            answer_or_failure(
+                panel,
+                Question("judge", "rubric", [{"role": "user", "content": opening + ask}], (place,)),
+                partial(read, reader),
+            )
+            for ask, read in asks
+        )
+        marks: dict[str, float] = {}
+        for result in results:
+            if isinstance(result, NoAnswerError):
+                return Verdict.failed(result.status, str(result))
+            marks |= result
+        top = sum(criterion.top for criterion in self.criteria)
+        return Verdict(sum(marks.values()) / top, reward_parts=marks)
+
+
+def _read_one(criterion: Criterion, reader: BoxReader, reply: Reply) -> dict[str, float]:
+    return {criterion.name: _mark_in(reader.own_boxes(reply), criterion, reader)}
+
+
+def _read_all(criteria: Sequence[Criterion], reader: BoxReader, reply: Reply) -> dict[str, float]:
+    """A box belongs to the first criterion that is named before it on its line."""
+    boxes: dict[str, list[Box]] = {_words(criterion.name): [] for criterion in criteria}
+    names = re.compile("|".join(map(re.escape, sorted(boxes, key=len, reverse=True))))
+    for box in reader.own_boxes(reply):
+        if named := names.search(_words(box.lead_in)):
+            boxes[named[0]].append(box)
+    return {one.name: _mark_in(boxes[_words(one.name)], one, reader) for one in criteria}
+
+
+def _mark_in(boxes: list[Box], criterion: Criterion, reader: BoxReader) -> float:
+    value = reader.settled(boxes, f"mark for {criterion.name}")
+    mark, _, scale = value.partition("/")
+    if not 0 <= float(mark) <= criterion.top or (scale and int(scale) != criterion.top):
+        raise UnreadableError(f"{value} for {criterion.name} is not from 0 to {criterion.top}")
+    return float(mark)
+
+
+def _words(text: str) -> str:
+    """With a space on both sides of each word, so that only whole words match."""
+    return " " + " ".join(re.findall(r"[^\W_]+", text.casefold())) + " "
