@@ -1,0 +1,1 @@
+"""Endless generated math problems on seven levels."""

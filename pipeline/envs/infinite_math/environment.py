@@ -1,0 +1,127 @@
+"""The infinite-math environment."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from math import fsum
+from typing import TYPE_CHECKING
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.envs.infinite_math.levels import LEVELS, draw_problem
+from rollmill.pipeline.envs.infinite_math.reward import RewardSettings, reward_parts
+from rollmill.pipeline.envs.infinite_math.stories import as_story
+from rollmill.pipeline.envs.infinite_math.worked_out import is_worked_out
+from rollmill.pipeline.envs.panel import NoAnswerError, Panel, Role
+from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.recipe.section import EnvSettings
+from rollmill.pipeline.scoring.math.extraction import last_box
+from rollmill.pipeline.scoring.math.verifier import MathVerifier
+from rollmill.pipeline.scoring.thinking import after_thinking
+from rollmill.pipeline.text import shortened, storable
+
+if TYPE_CHECKING:
+    from rollmill.pipeline.recipe.fields import Recipe
+
+log = logging.getLogger(__name__)
+
+_RULES = r"Reason inside <think></think>, then give the fully worked-out answer in \boxed{}."
+_BOX = r"\boxed{"
+_LONGEST_SHOWN = 200
+
+
+class InfiniteMathSettings(EnvSettings):
+    reward: RewardSettings = RewardSettings()
+    eval_share: float = Field(default=0.05, gt=0, lt=1)
+    """The share of all problems that is held out, by a hash of each one's text."""
+    rewrite: bool = False
+    """The recipe's `rewriter` retells each problem as a story."""
+    rewrite_tries: PositiveInt = 3
+    """Stories that are tried before the plain problem is used."""
+    timeout_s: PositiveFloat = 5
+    """The longest that the verifier may take over one answer."""
+
+
+class InfiniteMath(Environment):
+    Settings = InfiniteMathSettings
+    settings: InfiniteMathSettings
+    levels = len(LEVELS)
+
+    def __init__(self, settings: InfiniteMathSettings) -> None:
+        super().__init__(settings)
+        self._verifier = MathVerifier(timeout_s=settings.timeout_s)
+        self._warned_of_rewriter = False
+
+    def task(self, key: TaskKey) -> Task:
+        assert key.level is not None
+        rng = key.rng()
+        kind = rng.choice(LEVELS[key.level])
+        problem = draw_problem(kind, rng, key.split, self.settings.eval_share)
+        return Task(
+            prompt=[{"role": "user", "content": f"{_RULES}\n\n{problem.text}\n{problem.form}"}],
+            answer=problem.answer,
+            level=key.level,
+            metadata={"kind": kind.__name__, "problem": problem.text},
+        )
+
+    def score(self, task: Task, reply: Reply) -> Verdict:
+        assert task.answer is not None
+        box = last_box(after_thinking(reply.text) or "")
+        if reply.cut_off:
+            correct, fault = False, "cut_off"
+        else:
+            verdict = self._verifier.check(reply.text, [task.answer], require_box=True)
+            if verdict.status != "ok":
+                return verdict
+            correct, fault = bool(verdict.correct), verdict.format_error or ""
+        if correct and not is_worked_out(box or "", task.answer):
+            correct, fault = False, "not_worked_out"
+        parts = reward_parts(self.settings.reward, reply, correct=correct, boxed=bool(box))
+        return Verdict(
+            float(correct),
+            correct=correct,
+            reward=fsum(parts.values()),
+            reward_parts=parts,
+            given_answer=storable(shortened(box, _LONGEST_SHOWN)) if box else None,
+            format_error=fault or None,
+        )
+
+    async def prepare(self, task: Task, key: TaskKey, panel: Panel) -> Task:
+        if not self.settings.rewrite:
+            return task
+
+        async def is_right(box: str) -> bool:
+            verdict = await asyncio.to_thread(self._guarded_score, task, Reply(f"{_BOX}{box}}}"))
+            return bool(verdict.correct)
+
+        try:
+            return await as_story(task, panel, self.settings.rewrite_tries, is_right)
+        except NoAnswerError as error:
+            if not self._warned_of_rewriter:
+                self._warned_of_rewriter = True
+                log.warning("Plain problems are used where the rewriter gives no answer: %s", error)
+            return task
+
+    def roles(self) -> set[Role]:
+        return {"rewriter"} if self.settings.rewrite else set()
+
+    def check(self, recipe: Recipe) -> None:
+        if self.settings.rewrite and recipe.rewriter is None:
+            raise InputError(
+                "env.rewrite needs a `rewriter:` section in the recipe, with the engine and the "
+                "model that write the stories."
+            )
+
+    def close(self) -> None:
+        self._verifier.close()
+
+    def demonstration(self, task: Task, prefill: str) -> str:
+        if prefill.rstrip().endswith(_BOX):
+            return f"{prefill}{task.answer}}}"
+        opening = prefill or "<think>"
+        if after_thinking(opening) is None:
+            opening += f"Working it out gives ${task.answer}$.</think>"
+        return f"{opening}{_BOX}{task.answer}}}"
