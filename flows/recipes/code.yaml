@@ -1,0 +1,49 @@
+# Programming tasks with tests, run in a sandbox. Give yours with --tasks. Sized for a GPU.
+env:
+  name: code
+
+keep: 64
+groups: 2048
+rounds: 100
+
+policy:
+  engine: vllm
+  model: Qwen/Qwen3-4B
+  server:
+    args: [--max-model-len, 12288]
+
+sampling:
+  group_size: 16
+  temperature: 1.0
+  max_tokens: 8192
+
+filter:
+  min_pass_rate: 0.05
+  max_pass_rate: 0.95
+
+train:
+  algo: grpo
+  lora_rank: 16
+  learning_rate: 1.0e-5
+  batch_size: 256
+  gradient_checkpointing: true
+
+evaluation:
+  every: 25
+
+small:
+  env: {eval_share: 0.2}
+  keep: null
+  groups: 8
+  rounds: 2
+  policy:
+    engine: embedded
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+    server: {args: []}
+  sampling: {group_size: 4, max_tokens: 96}
+  train:
+    learning_rate: 1.0e-4
+    batch_size: 32
+    micro_batch_tokens: 512
+    gradient_checkpointing: false
+  evaluation: {tasks: 8}

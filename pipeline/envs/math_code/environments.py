@@ -1,0 +1,143 @@
+"""The math, code and math-code environments, which differ only in the rows that they take."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, ClassVar
+
+from pydantic import Field, PositiveFloat
+
+from rollmill.pipeline.envs.from_rows import RowEnvironment, RowSettings
+from rollmill.pipeline.envs.math_code.code_rows import CODE_COLUMNS, code_task, fenced, is_code
+from rollmill.pipeline.envs.math_code.math_rows import MATH_COLUMNS, math_task
+from rollmill.pipeline.envs.math_code.prompts import PROMPT_COLUMNS
+from rollmill.pipeline.envs.task import Reply, Task, Verdict
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.rows import BadRowError, Row
+from rollmill.pipeline.scoring.code.limits import Limits
+from rollmill.pipeline.scoring.code.suites import suite_from
+from rollmill.pipeline.scoring.code.verifier import CodeVerifier
+from rollmill.pipeline.scoring.math.verifier import MathVerifier
+from rollmill.pipeline.scoring.thinking import after_thinking
+
+if TYPE_CHECKING:
+    from rollmill.pipeline.recipe.fields import Recipe
+
+_NO_SANDBOX = (
+    "Code tasks need a sandbox, and none works here: {problem}. Install bubblewrap (Linux only: "
+    "`apt install bubblewrap` or `dnf install bubblewrap`); it needs user namespaces, which a "
+    "container may forbid. Or pass --run-code-without-sandbox, which lets the model's programs "
+    "use your files and network."
+)
+
+
+class MathCodeSettings(RowSettings):
+    reward_bias: float = 0.0
+    reward_scaling: PositiveFloat = 1.0
+    """The reward is ((1 if right else -1) - `reward_bias`) * `reward_scaling`."""
+    math_instruction: str = "Put your final answer in \\boxed{}."
+    """Follows a math prompt that does not say how to answer."""
+    require_box: bool = False
+    """Without it, a clearly stated final answer counts too."""
+    math_timeout_s: PositiveFloat = 5
+    """For one comparison of two expressions."""
+    code_instruction: str = "Give your code in one ```python block."
+    """Follows a code prompt that does not say how to answer."""
+    limits: Limits = Limits()
+    """What one test of a program may use."""
+    float_tolerance: float = Field(default=1e-6, ge=0)
+    """Absolute or relative, for a program's decimal numbers."""
+    packages: list[str] = ["numpy"]
+    """The installed packages that programs and tests may import, besides the standard library."""
+    unsafe_no_sandbox: bool = False
+    """Run programs with the user's own rights (`--run-code-without-sandbox`)."""
+
+
+class MathCode(RowEnvironment):
+    Settings = MathCodeSettings
+    settings: MathCodeSettings
+    columns = (*PROMPT_COLUMNS, *MATH_COLUMNS, *CODE_COLUMNS)
+    own_tasks = "math_code.jsonl"
+    kinds: ClassVar[tuple[str, ...]] = ("math", "code")
+
+    def __init__(self, settings: MathCodeSettings) -> None:
+        super().__init__(settings)
+        self._has_read_code = False
+        self._math = MathVerifier(timeout_s=settings.math_timeout_s)
+        self._code = CodeVerifier(
+            settings.limits,
+            packages=settings.packages,
+            float_tolerance=settings.float_tolerance,
+            unsafe_no_sandbox=settings.unsafe_no_sandbox,
+        )
+
+    def task_from(self, row: Row) -> Task:
+        kind = "code" if is_code(row) else "math"
+        if kind not in self.kinds and (kind == "code" or row.get(*MATH_COLUMNS) is not None):
+            raise BadRowError(f"it is a {kind} task, which needs the recipe {kind} or math-code")
+        if kind == "math" and kind in self.kinds:
+            task = math_task(row, self.settings.math_instruction)
+        else:
+            task, kind = code_task(row, self.settings.code_instruction), "code"
+            self._has_read_code = True
+        return dataclasses.replace(task, metadata={"verifier": kind})
+
+    def check(self, recipe: Recipe) -> None:
+        if "code" not in self.kinds:
+            return
+        if "math" in self.kinds:  # Only the rows can tell.
+            self.size("train")
+            if recipe.evaluation.file and not self._has_read_code:
+                self.read_tasks(recipe.evaluation.file)
+            if not self._has_read_code:
+                return
+        if problem := self._code.problem():
+            if self.settings.unsafe_no_sandbox:
+                raise InputError(f"No program can run here: {problem}.")
+            raise InputError(_NO_SANDBOX.format(problem=problem.rstrip(".")))
+
+    def score(self, task: Task, reply: Reply) -> Verdict:
+        payload = task.payload or {}
+        if reply.cut_off:
+            verdict = Verdict(0.0, correct=False, format_error="cut_off")
+        elif "tests" in payload:
+            verdict = self._code.check(reply.text, suite_from(payload["tests"]))
+        else:
+            golds = payload.get("golds") or [task.answer or ""]
+            verdict = self._math.check(reply.text, golds, require_box=self.settings.require_box)
+        if verdict.status != "ok":
+            return verdict
+        unscaled = (1 if verdict.correct else -1) - self.settings.reward_bias
+        return dataclasses.replace(verdict, reward=unscaled * self.settings.reward_scaling)
+
+    def demonstration(self, task: Task, prefill: str) -> str:
+        payload = task.payload or {}
+        if "solution" not in payload:
+            raise InputError(
+                f"The task {task.id or task.prompt_hash} has no worked solution for a warm start: "
+                "give it a `solution`, or set warm_start.demonstrations to 0."
+            )
+        reply = fenced(payload["solution"]) if "tests" in payload else str(payload["solution"])
+        if reply.startswith(prefill):
+            return reply
+        if after_thinking(prefill) is not None:
+            return f"{prefill}\n{reply}"
+        if "tests" in payload:
+            return f"{prefill}</think>\n{reply}"
+        return f"{prefill}{reply}</think>\n\\boxed{{{task.answer}}}"
+
+    def close(self) -> None:
+        self._math.close()
+        self._code.close()
+
+
+class Math(MathCode):
+    columns = (*PROMPT_COLUMNS, *MATH_COLUMNS)
+    own_tasks = "math.jsonl"
+    kinds = ("math",)
+
+
+class Code(MathCode):
+    columns = (*PROMPT_COLUMNS, *CODE_COLUMNS)
+    own_tasks = "code.jsonl"
+    kinds = ("code",)

@@ -1,0 +1,109 @@
+"""Reads tests that are Python code, and works out which names they take from the program."""
+
+import ast
+import builtins
+import sys
+import warnings
+
+from rollmill.pipeline.inputs.rows import BadRowError
+from rollmill.pipeline.scoring.code.suites import PythonSuite
+
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def humaneval_suite(prompt: str, test: str, entry_point: str) -> PythonSuite:
+    """`prompt` may be the start of the program, or prose."""
+    if _parsed(entry_point, "eval") is None:
+        raise BadRowError(f"`entry_point` is {entry_point!r}, which cannot name a function")
+    setup = next(filter(_defined_in, (prompt, f"{prompt.rstrip()}\n        pass")), "")
+    if "check" in _defined_in(test):
+        test += f"\ncheck(__proxy__({entry_point!r}))\n"
+    tree = _test_tree(test)
+    modules = _modules_among(_free_names(tree) - _bound_names(_parsed(setup)), tree)
+    # Other names stay the prompt's, so that a program cannot replace a helper that judges it.
+    names = {entry_point} if entry_point.isidentifier() else set()
+    case = "".join(f"import {module}\n" for module in sorted(modules)) + test
+    return PythonSuite(cases=[case], names=sorted(names), setup=setup, stub=prompt if setup else "")
+
+
+def assert_suite(asserts: list[str], preamble: str, reference: str) -> PythonSuite:
+    """MBPP's tests were written to run after `reference`, and lean on its imports."""
+    for test in asserts:
+        _test_tree(test)
+    if (tree := _parsed("\n".join([preamble, *asserts]))) is None:
+        raise BadRowError("the code that sets up its tests is not valid Python")
+    free = _free_names(tree)
+    statements = getattr(_parsed(reference), "body", [])
+    imports = [
+        node
+        for node in statements
+        if isinstance(node, ast.Import | ast.ImportFrom) and _bound_names(node) & free
+    ]
+    free -= {name for node in imports for name in _bound_names(node)}
+    # Objects cannot cross to the tests. Left undefined, a class gives an error, not a wrong verdict.
+    free -= {node.name for node in statements if isinstance(node, ast.ClassDef)}
+    modules = _modules_among(free, tree)
+    # The program may replace a built-in only if that is the task, as in `assert sum(1, 2) == 3`.
+    names = free - modules - (set(dir(builtins)) - _defined_in(reference))
+    if not names and not reference:
+        calls = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
+        names = set([call.id for call in calls if isinstance(call, ast.Name)][:1])
+    if not names and not any(isinstance(node, ast.ClassDef) for node in statements):
+        raise BadRowError("its tests call no function of the program")
+    lines = [*map(ast.unparse, imports), *(f"import {name}" for name in sorted(modules)), preamble]
+    return PythonSuite(cases=["\n".join([*lines, test]) for test in asserts], names=sorted(names))
+
+
+def _test_tree(test: str) -> ast.AST:
+    if (tree := _parsed(test)) is None:
+        raise BadRowError("one of its tests is not valid Python")
+    # Tests that are only defined, as for unittest or pytest, would pass any program.
+    run = [node for node in getattr(tree, "body", []) if not isinstance(node, _DEFINITIONS)]
+    used = {n.id for node in run for n in ast.walk(node) if isinstance(n, ast.Name)}
+    run += [node for node in ast.walk(tree) if isinstance(node, _DEFINITIONS) and node.name in used]
+    if not any(_can_fail(inner) for node in run for inner in ast.walk(node)):
+        raise BadRowError("one of its tests runs no `assert`, so any program would pass it")
+    return tree
+
+
+def _can_fail(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return "assert" in ast.unparse(node.func)
+    return isinstance(node, ast.Assert | ast.Raise)
+
+
+def _parsed(source: str, mode: str = "exec") -> ast.AST | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # About escapes such as "\d".
+            tree: ast.AST = ast.parse(source, mode=mode)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+    return tree
+
+
+def _defined_in(source: str) -> set[str]:
+    statements = getattr(_parsed(source), "body", [])
+    return {node.name for node in statements if isinstance(node, _DEFINITIONS)}
+
+
+def _bound_names(tree: ast.AST | None) -> set[str]:
+    names = set()
+    for node in ast.walk(tree) if tree else ():
+        match node:
+            case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
+                names.add(name)
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+                names.add(name)
+            case ast.alias():
+                names.add(node.asname or node.name.partition(".")[0])
+    return names
+
+
+def _free_names(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - _bound_names(tree)
+
+
+def _modules_among(names: set[str], tree: ast.AST) -> set[str]:
+    owners = (node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    dotted = {owner.id for owner in owners if isinstance(owner, ast.Name)}
+    return names & dotted & sys.stdlib_module_names

@@ -1,0 +1,1 @@
+"""Runs a model's Python program against tests, in a sandbox."""

@@ -1,0 +1,82 @@
+"""The three ways to run the model's program. No expected result ever reaches this process."""
+
+import json
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+from . import plain_data
+
+# Sites that ask for a function import these for the solver, so answers in their style do not.
+_USUAL_IMPORTS = """
+import bisect, collections, functools, heapq, itertools, math, re, string, sys
+from typing import *
+from bisect import bisect_left, bisect_right, insort
+from collections import Counter, OrderedDict, defaultdict, deque
+from functools import cache, lru_cache, reduce
+from heapq import heapify, heappop, heappush
+from itertools import accumulate, combinations, permutations, product
+from math import ceil, comb, floor, gcd, inf, sqrt
+"""
+
+
+def run_script(source: str) -> None:
+    _load("__main__", source)
+
+
+def call_once(source: str, function: str, arguments: str) -> None:
+    """Writes the function's result to standard output, as JSON."""
+    with os.fdopen(os.dup(1), "w") as result:
+        os.dup2(2, 1)
+        names = _load("solution", _USUAL_IMPORTS, source)
+        is_method = hasattr(names.get("Solution"), function)
+        called = getattr(names["Solution"](), function) if is_method else names[function]
+        result.write(plain_data.as_json(called(*json.loads(arguments))))
+
+
+def serve_calls(source: str, setup: str, stub: str, requests_fd: int, replies_fd: int) -> None:
+    """Answers the tests' calls until they hang up."""
+    names = _load("solution", setup, _completed(source, stub))
+    requests, replies = os.fdopen(requests_fd, "rb"), os.fdopen(replies_fd, "wb")
+    plain_data.send(replies, "loaded")
+    while True:
+        try:
+            name, arguments, keywords = plain_data.receive(requests)
+        except EOFError:
+            return
+        called = eval(name, names)
+        try:
+            result = called(*arguments, **keywords)
+        except Exception as error:
+            base = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+            plain_data.send(replies, ("raised", base.__name__, str(error)))
+        else:
+            # A function that returns nothing does its work in its arguments.
+            plain_data.send(replies, ("returned", result, arguments if result is None else ()))
+
+
+def _completed(source: str, stub: str) -> str:
+    """A whole program as it is, and a function's body under the stub that it continues."""
+    if not stub:
+        return source
+    import textwrap
+
+    for whole in (source, textwrap.dedent(source)):
+        try:
+            compile(whole, "solution.py", "exec")
+        except SyntaxError:  # Such as a `return` outside a function.
+            continue
+        if whole is source or whole.lstrip().startswith(("def ", "class ", "import ", "from ")):
+            return whole
+    first_line = next((line for line in source.splitlines() if line.strip()), "")
+    body = source if first_line[:1].isspace() else textwrap.indent(source, "    ")
+    return f"{stub}\n{body}"
+
+
+def _load(name: str, *sources: str) -> dict[str, Any]:
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = "solution.py"
+    for source in sources:
+        exec(compile(source, "solution.py", "exec"), vars(module))
+    return vars(module)

@@ -1,0 +1,193 @@
+"""The sandbox's first process: forks once for each job, watches the fork and reports on it.
+
+A job is one byte that carries file descriptors, then a line of JSON. Reports are lines of JSON.
+When rollmill hangs up or dies, this process exits, and the kernel ends the rest of the sandbox.
+"""
+
+# pathlib would add a third to the time that a sandbox takes to start.
+# ruff: noqa: PTH208
+
+import contextlib
+import json
+import os
+import resource
+import select
+import signal
+import site
+import socket
+import sys
+import time
+from typing import Any
+
+from . import candidate, tester
+from .usage import Usage
+
+TICK_S = 0.05
+_MB = 1 << 20
+_STDERR_KEPT = 2000
+_OPEN_FILES = 128
+_CONTROL_FD, _HIGHEST_FD = 3, 65536
+_PR_SET_DUMPABLE = 4
+
+
+def main() -> None:
+    settings = json.loads(sys.argv.pop())
+    os.dup2(settings["control_fd"], _CONTROL_FD)  # select() cannot watch a high number.
+    os.closerange(_CONTROL_FD + 1, _HIGHEST_FD)  # bubblewrap leaves some of its own open.
+    sys.path += settings["import_paths"]
+    sys.set_int_max_str_digits(0)
+    site.setquit()
+    if settings["sandboxed"]:
+        _give_up_privileges(settings["become"])
+    job, fds = _Supervisor(settings).serve()
+    # Only a fork gets here. It ends as any script does, waiting for threads and flushing.
+    match job.pop("kind"):
+        case "script":
+            candidate.run_script(job["source"])
+        case "call":
+            candidate.call_once(job["source"], job["function"], job["arguments"])
+        case "serve":
+            candidate.serve_calls(job["source"], job["setup"], job["stub"], *fds)
+        case "test":
+            tester.run_test(job["setup"], job["test"], job["names"], *fds)
+
+
+def _give_up_privileges(become: int | None) -> None:
+    import ctypes
+
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:  # noqa: PTH123
+        file.write("1000")  # Short of memory, the kernel should end us and not the trainer.
+    if become is not None:
+        os.setgroups([])
+        os.setresgid(become, become, become)
+        os.setresuid(become, become, become)
+    # The program can then neither read this process's memory nor borrow its socket.
+    if ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0):
+        raise OSError("the supervisor cannot protect itself")
+
+
+class _Supervisor:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._limits, self._sandboxed = settings["limits"], settings["sandboxed"]
+        self._folder = settings["folder"]
+        self._control = socket.socket(fileno=_CONTROL_FD)
+        self._woken, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        # A namespace's first process gets only those signals that it has a handler for.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        self._own_fds = [self._woken, wake]
+
+    def serve(self) -> tuple[dict[str, Any], list[int]]:
+        """Returns in each fork, with its job and any pipes. Never returns in the supervisor."""
+        self._report(ready=True)
+        while True:
+            mark, fds, _, _ = socket.recv_fds(self._control, 1, 3)
+            if not mark:
+                os._exit(0)
+            with self._control.makefile("rb") as lines:
+                job = json.loads(lines.readline())
+            self._enter_empty_folder()
+            (out, their_out), (err, their_err) = os.pipe(), os.pipe()
+            if (pid := os.fork()) == 0:
+                self._become_program([fds[0], their_out, their_err], [out, err])
+                return job, fds[1:]
+            with contextlib.suppress(OSError):  # Both sides do it, since either may be first.
+                os.setpgid(pid, pid)
+            for fd in (*fds, their_out, their_err):
+                os.close(fd)
+            try:
+                result = self._watch(pid, out, err)
+            finally:
+                self._end_all(pid)
+                os.close(out)
+                os.close(err)
+            self._report(**result)
+
+    def _enter_empty_folder(self) -> None:
+        with contextlib.suppress(OSError):
+            if os.listdir(self._folder):
+                import shutil
+
+                shutil.rmtree(self._folder)
+        with contextlib.suppress(OSError):  # It may be there, or nothing may be writable.
+            os.mkdir(self._folder)  # noqa: PTH102
+        with contextlib.suppress(OSError):
+            os.chdir(self._folder)
+
+    def _become_program(self, standard_fds: list[int], unwanted_fds: list[int]) -> None:
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        self._control.close()
+        for number, fd in enumerate(standard_fds):
+            os.dup2(fd, number)
+        for fd in (*standard_fds, *unwanted_fds, *self._own_fds):
+            os.close(fd)
+        sys.argv = ["solution.py"]
+        caps = {
+            resource.RLIMIT_CORE: 0,
+            resource.RLIMIT_NOFILE: _OPEN_FILES,
+            resource.RLIMIT_FSIZE: self._limits["disk_mb"] * _MB,
+        }
+        if sys.platform == "linux":
+            caps[resource.RLIMIT_AS] = self._limits["memory_mb"] * _MB
+        if self._sandboxed:  # Elsewhere it would count all of the user's processes.
+            caps[resource.RLIMIT_NPROC] = self._limits["processes"] + 1
+        for kind, cap in caps.items():
+            hard = resource.getrlimit(kind)[1]
+            lowest = cap if hard == resource.RLIM_INFINITY else min(cap, hard)
+            resource.setrlimit(kind, (lowest, lowest))
+
+    def _watch(self, pid: int, out: int, err: int) -> dict[str, Any]:
+        written = {out: bytearray(), err: bytearray()}
+        open_pipes, exit_code, exceeded = [out, err], None, None
+        next_tick, cpu_s = time.monotonic() + TICK_S, 0.0
+        while exceeded is None and (exit_code is None or open_pipes):
+            watched = [*open_pipes, self._woken, self._control.fileno()]
+            for fd in select.select(watched, [], [], max(0, next_tick - time.monotonic()))[0]:
+                if fd == self._control.fileno():
+                    sys.exit()
+                chunk = os.read(fd, 1 << 16)
+                if fd in written:
+                    written[fd] += chunk
+                if not chunk:
+                    open_pipes.remove(fd)
+            if exit_code is None and (ended := os.waitpid(pid, os.WNOHANG))[0]:
+                exit_code = os.waitstatus_to_exitcode(ended[1])
+                self._end_all(pid)
+            if sum(map(len, written.values())) > self._limits["output_mb"] * _MB:
+                exceeded = "output"
+            elif time.monotonic() >= next_tick:
+                usage = Usage(self._pids(pid))
+                self._report(cpu_s=usage.cpu_s, idle=not usage.runnable and usage.cpu_s == cpu_s)
+                next_tick, cpu_s = time.monotonic() + TICK_S, usage.cpu_s
+                if usage.memory_bytes > self._limits["memory_mb"] * _MB:
+                    exceeded = "memory"
+                elif usage.threads > self._limits["processes"]:
+                    exceeded = "process"
+        return {
+            "exit_code": exit_code,
+            "exceeded": exceeded,
+            "stdout": "" if exceeded else written[out].decode(errors="replace"),
+            "stderr": written[err][-_STDERR_KEPT:].decode(errors="replace"),
+        }
+
+    def _pids(self, pid: int) -> list[str]:
+        if not self._sandboxed:
+            return [str(pid)]
+        return [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]
+
+    def _end_all(self, pid: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if self._sandboxed and os.getpid() == 1:
+                os.kill(-1, signal.SIGKILL)  # Every other process of this PID namespace.
+            else:
+                os.killpg(pid, signal.SIGKILL)
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                os.wait()
+
+    def _report(self, **fields: object) -> None:
+        self._control.sendall(json.dumps(fields).encode() + b"\n")

@@ -1,0 +1,18 @@
+"""What one test of a program may use."""
+
+from pydantic import PositiveFloat, PositiveInt
+
+from rollmill.pipeline.recipe.section import Section
+
+
+class Limits(Section):
+    time_s: PositiveFloat = 6
+    """Time spent computing or sleeping. Waiting for a busy CPU does not count."""
+    memory_mb: PositiveInt = 1024
+    """The address space of each process, and the resident memory of all of them together."""
+    processes: PositiveInt = 16
+    """Processes and threads at once."""
+    disk_mb: PositiveInt = 32
+    """The size of /tmp, and of /dev/shm."""
+    output_mb: PositiveInt = 16
+    """Standard output and standard error together."""
