@@ -14,6 +14,7 @@ _ANNOUNCEMENT = re.compile(
     | <answer>
     | \banswer(?:[ ]to[ ](?:the|this|your)[ ](?:question|problem))?[ *]*+
       (?::|=|(?:is|would[ ]be|will[ ]be|must[ ]be|should[ ]be)\b)
+      (?![ ](?:indeed[ ])?(?:correct|right|reasonable|consistent|valid)[.,:;!])
     | \banswers[ ]are\b
     | \bfinal[ ]answer[ *]*+$
     """,
@@ -22,8 +23,8 @@ _ANNOUNCEMENT = re.compile(
 _LEAD_IN = re.compile(r"(?:[\s:*]|(?:therefore|thus|then|simply|indeed|exactly)\b,?)*+")
 _DISPLAY = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]", re.DOTALL)
 _STATEMENT_END = re.compile(
-    r"\n|</answer>|\.(?=[\s*]|$)(?<![ap]\.m\.)|(?<=[a-z]{3})!"
-    r"|[ (](?:because|since|which|as)\b",
+    r"\n|</answer>|\.(?=[\s*]|$)(?<![ap]\.m\.)(?! or\b)|!(?=\s|$)"
+    r"|[ (](?:because|since|which|as)\b|, (?:so|and (?:that|this|we|it)|i\.e)\b",
     re.IGNORECASE,
 )
 _LONE_VALUE = re.compile(r"[-+]?\$?\d[\d,./]*+%?|\$\$?[^$]++\$\$?\.?|\\\((?:(?!\\\)).)++\\\)\.?")

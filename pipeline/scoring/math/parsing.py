@@ -1,5 +1,6 @@
 """Turns LaTeX into sympy with Math-Verify's parser, repaired. For worker processes only."""
 
+import importlib
 import re
 from fractions import Fraction
 from typing import Any
@@ -8,11 +9,18 @@ import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
 from sympy.parsing import sympy_parser
 
-_NUMBER = re.compile(r"[\d.]+(?:[eE][-+]?\d+)?")
+_NUMBER = re.compile(r"-?[\d.]+(?:/\d+)?")
+_NUMBERS_SIDE_BY_SIDE = re.compile(r"(?<![\d^_])\d+ \d")
 _CONVERSION = ConversionConfig(lowercase_symbols=False)
 # The parser takes `x(x+1)` for a call of a function named x.
 _VARIABLE_BEFORE_BRACKET = re.compile(r"(\\[a-zA-Z]+)|([a-eh-zA-Z]) ?(?=\()")
 _GREEK_BEFORE_BRACKET = re.compile(r"(\\(?:pi|alpha|beta|theta|lambda|mu|omega)) ?(?=\()")
+# It takes `\cos x \cdot 2` for cos(2x), and the `dx` of `cx + dx` for a differential.
+_ARGUMENT_BEFORE_PRODUCT = re.compile(
+    r"(\\(?:sin|cos|tan|cot|sec|csc|ln|log)(?:\^\d)?) (\w+) ?(?=\\cdot|\\times|\*)"
+)
+_LETTER_D = re.compile(r"(\\[a-zA-Z]+(?:\{[a-z]{3,}\})?)|d(?= ?[a-zA-Z\\])")
+_CALCULUS = re.compile(r"\\int|\\frac\{d")
 
 
 class _Converter(_Latex2Sympy):  # type: ignore[misc]
@@ -44,14 +52,22 @@ def forbid_evaluating_text() -> None:
             raise ValueError("Text is never evaluated.")
         return sympy.Rational(Fraction(text))
 
+    importlib.import_module("sympy.physics.units")  # `simplify` loads it, and it parses names
     sympy_parser.parse_expr = numbers_only
     sympy_parser.eval_expr = numbers_only
 
 
 def parse(text: str) -> Any | None:
     """None if the text is not mathematics."""
+    if _NUMBERS_SIDE_BY_SIDE.search(text):
+        return None
+    text = re.sub(r"\\text\{(\w)\}", r"\1", text).replace("%", r"\%")
+    text = re.sub(r"\+ ?c$", "+C", text)  # the constant of integration
     text = _VARIABLE_BEFORE_BRACKET.sub(lambda found: found[1] or rf"{found[2]}\cdot ", text)
     text = _GREEK_BEFORE_BRACKET.sub(r"\1\\cdot ", text)
+    text = _ARGUMENT_BEFORE_PRODUCT.sub(r"\1(\2)", text)
+    if not _CALCULUS.search(text):
+        text = _LETTER_D.sub(lambda found: found[1] or "{d}", text)
     converter = _Converter(is_real=True, convert_degrees=True, config=_CONVERSION)
     try:
         parsed = converter.parse(text)

@@ -1,0 +1,66 @@
+"""Compares two single values, each perhaps with a unit or a percent sign."""
+
+import re
+from collections.abc import Callable
+
+from rollmill.pipeline.scoring.math.labels import same_label, without_option
+from rollmill.pipeline.scoring.math.notation import compact
+from rollmill.pipeline.scoring.math.numerals import plain_number, rounding_allowance
+from rollmill.pipeline.scoring.math.units import is_word, quantity
+
+Algebra = Callable[[str, str], bool]
+"""Decides whether two LaTeX expressions are equal, where nothing simpler can."""
+
+_SPELLED = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
+    "fifteen sixteen seventeen eighteen nineteen twenty"
+)
+_NUMBER_WORDS = {word: str(number) for number, word in enumerate(_SPELLED.split())}
+_E_NOTATION = re.compile(r"-?[\d.]+e[-+]?\d+")
+_LETTER = re.compile(r"(?<![a-zA-Z\\{])[a-zA-Z](?![a-zA-Z])")
+
+
+def same_value(gold: str, answer: str, algebra: Algebra) -> bool:
+    if compact(gold) == compact(answer):
+        return True
+    gold, answer = (_NUMBER_WORDS.get(text.lower(), text) for text in (gold, answer))
+    if (verdict := same_label(gold, answer)) is not None:
+        return verdict
+    gold, answer = without_option(gold), without_option(answer)
+    # A gold `2 m` may be algebra, so its m is a unit only beside an answer that has one.
+    wanted = quantity(gold, bare_letters=bool(quantity(answer, bare_letters=False).units))
+    given = quantity(answer, bare_letters=not _LETTER.search(wanted.value))
+    if wanted.units and given.units and wanted.units != given.units:
+        return False
+    return any(_same_amount(*pair, algebra) for pair in _readings(wanted.value, given.value))
+
+
+def _readings(gold: str, answer: str) -> list[tuple[str, str]]:
+    """Beside a value with no percent sign, 25% is 25 or 0.25."""
+    bare = (gold.removesuffix("%").strip(), answer.removesuffix("%").strip())
+    if gold.endswith("%") == answer.endswith("%"):
+        return [bare]
+    if gold.endswith("%"):
+        return [bare, (rf"\frac{{{bare[0]}}}{{100}}", answer)]
+    return [bare, (gold, rf"\frac{{{bare[1]}}}{{100}}")]
+
+
+def _same_amount(gold: str, answer: str, algebra: Algebra) -> bool:
+    short_gold, short_answer = compact(gold), compact(answer)
+    if short_gold == short_answer:
+        return True
+    wanted, given = plain_number(short_gold), plain_number(short_answer)
+    if wanted is not None and given is not None:
+        return abs(wanted - given) <= rounding_allowance(short_gold, short_answer)
+    # Beside anything but a number, `2e-1` may be twice e, less one.
+    if wanted is not None and _E_NOTATION.fullmatch(answer):
+        answer = answer.upper()
+    if given is not None and _E_NOTATION.fullmatch(gold):
+        gold = gold.upper()
+    if _has_prose(gold) or _has_prose(answer):
+        return False
+    return algebra(gold, answer)
+
+
+def _has_prose(text: str) -> bool:
+    return any(word.isalpha() and is_word(word) for word in text.split())
