@@ -120,6 +120,8 @@ class MathCode(RowEnvironment):
         reply = fenced(payload["solution"]) if "tests" in payload else str(payload["solution"])
         if reply.startswith(prefill):
             return reply
+        if prefill.endswith("\\boxed{") and task.answer:
+            return f"{prefill}{task.answer}}}"
         if after_thinking(prefill) is not None:
             return f"{prefill}\n{reply}"
         if "tests" in payload:

@@ -40,7 +40,7 @@ def assert_suite(asserts: list[str], preamble: str, reference: str) -> PythonSui
         if isinstance(node, ast.Import | ast.ImportFrom) and _bound_names(node) & free
     ]
     free -= {name for node in imports for name in _bound_names(node)}
-    # Objects cannot cross to the tests. Left undefined, a class gives an error, not a wrong verdict.
+    # Objects cannot cross to the tests. A class left undefined gives an error, not a wrong verdict.
     free -= {node.name for node in statements if isinstance(node, ast.ClassDef)}
     modules = _modules_among(free, tree)
     # The program may replace a built-in only if that is the task, as in `assert sum(1, 2) == 3`.

@@ -106,7 +106,7 @@ class _Supervisor:
             self._report(**result)
 
     def _enter_empty_folder(self) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, RecursionError):
             if os.listdir(self._folder):
                 import shutil
 
