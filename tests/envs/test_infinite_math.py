@@ -48,6 +48,11 @@ def boxed(env, gold, box):
         ("45", r"45^\circ"),
         ("45", r"45 \text{ cm}^2"),
         ("1011", "1011_2"),
+        ("1011", "(1011)_2"),
+        ("-3, 3", r"x = \pm 3"),
+        (r"36\pi", r"36 \cdot \pi \approx 113.1"),
+        ("2400", r"2 \times 1,200 = 2,400"),
+        ("6", r"\gcd(12, 18) = 6"),
         (r"\frac{32}{3}\pi", r"\frac{32\pi}{3}"),
         (r"\frac{1}{3}\pi", r"\frac{\pi}{3}"),
         ("-3, 5", "5, -3"),
@@ -92,6 +97,9 @@ def test_near_misses_fail(env, gold, box):
         ("12", r"\sqrt{144}"),
         ("12", "144/12"),
         ("120", "5!"),
+        ("156", r"12 \times 13 \approx 150"),
+        ("(3, 5)", "x = 1 + 2, y = 5"),
+        ("6", "9^{9^{9^9}}"),
         ("10", r"\binom{5}{2}"),
         (r"\frac{3}{8}", r"\frac{6}{16}"),
         (r"\frac{5}{6}", r"\frac12+\frac13"),
@@ -100,7 +108,7 @@ def test_near_misses_fail(env, gold, box):
         ("2i", "(1 + i)^2"),
     ],
 )
-def test_the_right_value_must_be_worked_out(env, gold, box):
+def test_an_answer_must_be_worked_out(env, gold, box):
     verdict = boxed(env, gold, box)
     assert (verdict.score, verdict.format_error) == (0.0, "not_worked_out")
 
@@ -168,13 +176,13 @@ def test_the_prompt_asks_for_all_that_is_rewarded(env):
     assert all(wanted in message["content"] for wanted in ("<think>", r"\boxed{}", "worked-out"))
 
 
-def test_the_prefill_is_left_open(env, tmp_path):
+def test_the_prefill_is_left_open(env, tiny_model):
     from rollmill.pipeline.models.chat_format import ChatFormat
     from rollmill.pipeline.models.identity import resolve_model
-    from support.tiny_models import make_model, make_tokenizer
+    from support.tiny_models import make_tokenizer
 
     full = recipe()
-    chat = ChatFormat(resolve_model(str(make_model(tmp_path)), None), full.policy)
+    chat = ChatFormat(resolve_model(str(tiny_model()), None), full.policy)
     prompt = chat.prompt(env.task(TaskKey(0, "train", 0, 1)).prompt, full.sampling.prefill)
     assert make_tokenizer().decode(prompt.token_ids).endswith("<|start|>assistant\n<think>")
 

@@ -72,13 +72,13 @@ class InfiniteMath(Environment):
         box = last_box(after_thinking(reply.text) or "")
         if reply.cut_off:
             correct, fault = False, "cut_off"
+        elif box and not is_worked_out(box, task.answer):
+            correct, fault = False, "not_worked_out"
         else:
             verdict = self._verifier.check(reply.text, [task.answer], require_box=True)
             if verdict.status != "ok":
                 return verdict
             correct, fault = bool(verdict.correct), verdict.format_error or ""
-        if correct and not is_worked_out(box or "", task.answer):
-            correct, fault = False, "not_worked_out"
         parts = reward_parts(self.settings.reward, reply, correct=correct, boxed=bool(box))
         return Verdict(
             float(correct),

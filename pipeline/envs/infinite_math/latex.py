@@ -1,7 +1,7 @@
 """Exact values as LaTeX."""
 
 from collections.abc import Iterable
-from decimal import Decimal, Inexact, localcontext
+from decimal import Context, Inexact
 from fractions import Fraction
 
 
@@ -12,8 +12,8 @@ def number(value: Fraction | int) -> str:
 
 
 def decimal(value: Fraction) -> str:
-    with localcontext(prec=50, traps=[Inexact]):
-        return f"{Decimal(value.numerator) / value.denominator:f}"
+    exact = Context(prec=50, traps=[Inexact])
+    return f"{exact.divide(value.numerator, value.denominator):f}"
 
 
 def operand(value: int) -> str:
@@ -26,8 +26,8 @@ def sum_of(terms: Iterable[tuple[Fraction | int, str]]) -> str:
     for coefficient, symbol in terms:
         if coefficient:
             sign = (" - " if coefficient < 0 else " + ") if text else "-" * (coefficient < 0)
-            size = "" if symbol and abs(coefficient) == 1 else number(abs(coefficient))
-            text += sign + size + symbol
+            size = number(coefficient).removeprefix("-")
+            text += sign + (symbol if symbol and size == "1" else size + symbol)
     return text or "0"
 
 
