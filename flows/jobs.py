@@ -6,7 +6,7 @@ from typing import Any
 from rollmill.flows import summaries
 from rollmill.flows.display import Block, as_text
 from rollmill.pipeline.errors import StoppedShortError
-from rollmill.pipeline.stages import evaluate, generate, train
+from rollmill.pipeline.stages import evaluate, generate, rescore, score, train
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
 from rollmill.pipeline.stages.workspace import Workspace
 
@@ -43,6 +43,8 @@ def evaluate_job(workspace: Workspace) -> Outcome:
     result = evaluate.evaluate(workspace, EvaluationSet(workspace.recipe, workspace.env), 0)
     figures = {
         **asdict(result.overall),
+        **({"accuracy": None, "interval": None} if result.kind == "relative" else {}),
+        **(asdict(result.duel) if result.duel else {}),
         "errors": result.errors,
         "by_level": {level: asdict(accuracy) for level, accuracy in result.by_level.items()},
         "statistics": result.statistics,
@@ -53,4 +55,25 @@ def evaluate_job(workspace: Workspace) -> Outcome:
     return Outcome([*summaries.evaluated_blocks(result), *summaries.next_steps(workspace)], figures)
 
 
-JOBS = {"generate": generate_job, "train": train_job, "evaluate": evaluate_job}
+def score_job(workspace: Workspace) -> Outcome:
+    stage = score.score if workspace.invocation.command == "score" else rescore.rescore
+    blocks = summaries.generated_blocks(stage(workspace), "Scored")
+    return Outcome([*blocks, *summaries.next_steps(workspace)])
+
+
+def calibrate_job(workspace: Workspace) -> Outcome:
+    from rollmill.pipeline.stages.calibrate import calibrate
+
+    result = calibrate(workspace)
+    blocks = [*summaries.calibrated_blocks(asdict(result)), *summaries.next_steps(workspace)]
+    return Outcome(blocks, asdict(result))
+
+
+JOBS = {
+    "generate": generate_job,
+    "train": train_job,
+    "evaluate": evaluate_job,
+    "score": score_job,
+    "rescore": score_job,
+    "calibrate": calibrate_job,
+}

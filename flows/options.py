@@ -19,6 +19,12 @@ _FIELD_OF = {
     "group_size": "sampling.group_size",
     "level": "curriculum.level",
     "algo": "train.algo",
+    "tasks": "env.tasks",
+    "run_code_without_sandbox": "env.unsafe_no_sandbox",
+    "judge_url": "judge.base_url",
+    "judge_model": "judge.model",
+    "against": "evaluation.against",
+    "labels": "labels",
 }
 
 
@@ -30,10 +36,10 @@ def invocation_of(command: str, options: Mapping[str, Any]) -> Invocation:
             fields[field] = options[name]
     return Invocation(
         command,
-        recipe=options.get("recipe", ""),
+        recipe=options.get("recipe") or "",
         small=bool(options.get("small")),
         fields=fields,
-        parents=_parents(options["runs"]) if command == "train" else (),
+        parents=_parents(options["runs"]) if "runs" in options else (),
     )
 
 

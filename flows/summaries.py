@@ -5,21 +5,23 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 from rollmill.flows.display import Block, Commands, Table
-from rollmill.pipeline.stages.evaluate import Accuracy, Evaluated
+from rollmill.pipeline.stages.evaluation_results import Accuracy, Evaluated
 from rollmill.pipeline.stages.generate import Generated
 from rollmill.pipeline.stages.rounds import Milestone
 from rollmill.pipeline.stages.train import Trained
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.text import shortened
 
+_MEASURE_OF = {"binary": "accuracy", "graded": "mean score", "relative": "win rate"}
 _STEP_MEASURES = ("loss", "entropy", "grad_norm", "clipped_share", "capped_share", "logprob_gap")
 
 
-def generated_blocks(result: Generated) -> list[Block]:
+def generated_blocks(result: Generated, verb: str = "Sampled") -> list[Block]:
     text = (
-        f"Sampled {result.groups:,} groups ({result.rollouts:,} rollouts) and kept "
+        f"{verb} {result.groups:,} groups ({result.rollouts:,} rollouts) and kept "
         f"{result.kept:,} ({result.kept / max(1, result.groups):.0%})."
     )
     if result.dropped:
@@ -49,9 +51,15 @@ def trained_blocks(result: Trained) -> list[Block]:
 def evaluated_blocks(result: Evaluated) -> list[Block]:
     overall = result.overall
     text = (
-        f"Accuracy: {overall.accuracy:.1%} on {overall.tasks:,} held-out tasks "
-        f"(95% interval {_interval(overall)}).\n{_against_constant(overall)}"
+        f"{_MEASURE_OF[result.kind].capitalize()}: {overall.accuracy:.1%} on {overall.tasks:,} "
+        f"held-out tasks (95% interval {_interval(overall)}).\n{_against_constant(overall)}"
     )
+    if duel := result.duel:
+        low, high = duel.win_rate_interval
+        text += (
+            f"\nAgainst its opponent: {duel.wins} wins, {duel.ties} ties and {duel.losses} losses, "
+            f"a win rate of {duel.win_rate:.1%} (95% interval {low:.1%} to {high:.1%})."
+        )
     if result.errors:
         text += f"\n{result.errors:,} more tasks got no verdict, and are left out."
     rows = [
@@ -60,6 +68,18 @@ def evaluated_blocks(result: Evaluated) -> list[Block]:
     ]
     by_level = Table(["level", "tasks", "accuracy", "95% interval", "best constant"], rows)
     return [text, *([by_level] if rows else []), _statistics(result.statistics)]
+
+
+def calibrated_blocks(figures: dict[str, Any]) -> list[Block]:
+    def cell(name: str, value: Any) -> str:
+        if isinstance(value, list | tuple):
+            return " to ".join(map(_percent, value))
+        if isinstance(value, float):
+            return f"{value:.3f}" if name == "kappa" else _percent(value)
+        return "" if value is None else str(value)
+
+    rows = [[k.replace("_", " "), cell(k, v)] for k, v in figures.items() if k != "warnings"]
+    return [Table(["measure", "value"], rows), *(f"Warning: {w}" for w in figures["warnings"])]
 
 
 def milestone_blocks(milestones: list[Milestone]) -> list[Block]:
@@ -77,7 +97,16 @@ def milestone_blocks(milestones: list[Milestone]) -> list[Block]:
     ]
     last = milestones[-1].result.overall
     return [
-        Table(["stage", "policy", "accuracy", "95% interval", "stage's gain (points)"], rows),
+        Table(
+            [
+                "stage",
+                "policy",
+                _MEASURE_OF[milestones[-1].result.kind],
+                "95% interval",
+                "stage's gain (points)",
+            ],
+            rows,
+        ),
         f"On {last.tasks:,} held-out tasks. {_against_constant(last)}",
     ]
 
@@ -91,11 +120,14 @@ def next_steps(workspace: Workspace) -> list[Block]:
     recipe += " --small" * invocation.small
     if invocation.command == "evaluate":
         steps = [f"query {run} 'SELECT completion, answer FROM evals WHERE NOT correct LIMIT 5'"]
+    elif invocation.command == "calibrate":
+        steps = [f"query {run} 'SELECT reply, verdict FROM judgements LIMIT 5'"]
     elif invocation.command == "train":
         steps = [f"query {run} training"]
     else:
+        curve = "win_rate" if workspace.env.score_kind == "relative" else "learning_curve"
         steps = [
-            f"query {run} {'learning_curve' if invocation.command == 'run' else 'drop_reasons'}",
+            f"query {run} {curve if invocation.command == 'run' else 'drop_reasons'}",
             f"query {run} hardest_tasks",
             f"query {run} 'SELECT completion, answer, reward FROM rollouts WHERE kept LIMIT 5'",
         ]

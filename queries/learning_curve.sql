@@ -1,8 +1,9 @@
 -- Held-out accuracy of each evaluated policy, with its 95% interval and the best constant answer's.
 WITH scored AS (
-    SELECT eval_set, version_start AS version, round, score, answer, created_at
+    SELECT eval_set, version_start AS version, round, score, created_at,
+           CASE WHEN score_kind = 'binary' THEN answer END AS answer
     FROM evals
-    WHERE status = 'ok' AND score_kind <> 'relative'
+    WHERE status = 'ok' AND score_kind <> 'relative' AND eval_id NOT LIKE '%-opponent'
 ), constant AS (
     SELECT eval_set, version, max(tasks) AS tasks_right
     FROM (SELECT eval_set, version, answer, count(answer) AS tasks FROM scored GROUP BY ALL)

@@ -142,6 +142,7 @@ class Judgement:
     attempt: Count = 0
     prompt: Messages
     reply: Text | None = None
+    cut_off: Flag = False
     status: Text = "ok"
     error: Text | None = None
     verdict: Text | None = None

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from rollmill.flows.display import as_text
+from rollmill.flows.display import Table, as_text
 from rollmill.pipeline.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 Options = dict[str, Any]
 
+_ONE_STAGE = ("generate", "train", "evaluate", "score", "rescore", "calibrate")
 _DEFAULT_PREFECT_URL = "http://127.0.0.1:4200/api"
 
 
@@ -60,6 +61,18 @@ def _run(options: Options) -> None:
         except TerminationSignal:
             raise KeyboardInterrupt from None
     print(as_text(outcome.blocks))
+
+
+def _validate(options: Options) -> None:
+    from rollmill.flows.options import invocation_of
+    from rollmill.pipeline.recipe.resolving import resolve
+    from rollmill.pipeline.stages.validate import validate
+
+    checks = validate(resolve(invocation_of("validate", options), None)[1])
+    rows = [[check.name, check.outcome, check.detail] for check in checks]
+    print(as_text([Table(["check", "outcome", "detail"], rows)]), flush=True)
+    if failed := [check.name for check in checks if check.outcome == "failed"]:
+        raise InputError(f"The environment failed these checks: {'; '.join(failed)}.")
 
 
 def _query(options: Options) -> None:
@@ -116,7 +129,8 @@ def _silence_prefect() -> None:
 
 COMMANDS: dict[str, Callable[[Options], None]] = {
     "run": _run,
+    "validate": _validate,
     "query": _query,
     "serve": _serve,
-    **{name: partial(_one_stage, name) for name in ("generate", "train", "evaluate")},
+    **{name: partial(_one_stage, name) for name in _ONE_STAGE},
 }

@@ -43,7 +43,7 @@ def build_parser() -> _Parser:
         "quickstart",
         "letter-counting --rounds 100 --out runs/letters",
     )
-    _add(run, _recipe, _amounts, _engine, _common)
+    _add(run, _recipe, _amounts, _engine, _scoring, _common)
     run.add_argument("--rounds", type=int, metavar="N", help="rounds, besides a warm start")
 
     generate = command(
@@ -53,7 +53,7 @@ def build_parser() -> _Parser:
         "letter-counting --base-url http://localhost:8000/v1 --keep 1000",
         "letter-counting --engine openai --model gpt-4.1-mini --level 5 --groups 20",
     )
-    _add(generate, _recipe, _amounts, _engine, _common)
+    _add(generate, _recipe, _amounts, _engine, _scoring, _common)
 
     train = command(
         "train",
@@ -71,8 +71,41 @@ def build_parser() -> _Parser:
         "quickstart --policy runs/first/policies/0002",
         "letter-counting --set evaluation.file=tasks.csv --json",
     )
-    _add(evaluate, _recipe, _engine, _common)
-    evaluate.add_argument("--json", action="store_true", help="print the figures as JSON")
+    _add(evaluate, _recipe, _engine, _scoring, _common, _json)
+    evaluate.add_argument(
+        "--against", metavar="POLICY", help="also give the win rate against this policy, or `base`"
+    )
+
+    score = command(
+        "score",
+        "grade completions that were made elsewhere",
+        "math --tasks answers.jsonl",
+        "philosophy --tasks answers.csv --judge-url http://localhost:8000/v1 --judge-model NAME",
+    )
+    _add(score, _recipe, _scoring, _folder, _fields)
+
+    rescore = command(
+        "rescore",
+        "apply a new scorer or filter to a run's samples, in a new run",
+        "runs/letters --set filter.max_pass_rate=0.95",
+        "runs/essays --recipe stricter.yaml",
+    )
+    rescore.add_argument("runs", nargs=1, metavar="RUN", help="a run folder")
+    rescore.add_argument("--recipe", help="take env, judge and filter from this recipe")
+    _add(rescore, _small, _scoring, _folder, _fields)
+
+    validate = command(
+        "validate", "check an environment without a model", "mine.yaml", "math --tasks sums.csv"
+    )
+    _add(validate, _recipe, _scoring, _fields)
+
+    calibrate = command(
+        "calibrate",
+        "measure a judge against labelled pairs",
+        "philosophy --small --labels pairs.jsonl",
+    )
+    calibrate.add_argument("--labels", required=True, metavar="FILE", help="the labelled pairs")
+    _add(calibrate, _recipe, _scoring, _folder, _fields, _json)
 
     query = command(
         "query",
@@ -104,10 +137,31 @@ def _add(parser: _Parser, *groups: Callable[[_Parser], None]) -> None:
 
 def _recipe(parser: _Parser) -> None:
     parser.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a built-in name")
+    _small(parser)
+    parser.add_argument("--tasks", metavar="FILE", help="a file, folder, glob or Hub dataset")
+
+
+def _small(parser: _Parser) -> None:
     parser.add_argument(
         "--small", action="store_true", help="the recipe's laptop size, on the embedded engine"
     )
-    parser.add_argument("--level", type=int, metavar="L", help="pin the curriculum to this level")
+
+
+def _scoring(parser: _Parser) -> None:
+    parser.add_argument(
+        "--judge-url", action="append", metavar="URL", help="a chat endpoint for the judge"
+    )
+    parser.add_argument("--judge-model", metavar="MODEL", help="the judge's model")
+    parser.add_argument(
+        "--run-code-without-sandbox",
+        action="store_true",
+        default=None,
+        help="let the model's programs reach your files and network",
+    )
+
+
+def _json(parser: _Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
 def _amounts(parser: _Parser) -> None:
@@ -119,6 +173,7 @@ def _amounts(parser: _Parser) -> None:
 
 
 def _engine(parser: _Parser) -> None:
+    parser.add_argument("--level", type=int, metavar="L", help="pin the curriculum to this level")
     parser.add_argument("--engine", choices=["embedded", "vllm", "openai"])
     parser.add_argument(
         "--base-url", action="append", metavar="URL", help="a running server; repeat for several"
@@ -130,9 +185,16 @@ def _common(parser: _Parser) -> None:
     parser.add_argument(
         "--policy", metavar="DIR", help="a LoRA policy to start from, or a run for its newest"
     )
+    _add(parser, _folder, _fields)
+
+
+def _folder(parser: _Parser) -> None:
     parser.add_argument(
         "--out", metavar="DIR", help="the run folder; the same one resumes (default: under runs/)"
     )
+
+
+def _fields(parser: _Parser) -> None:
     parser.add_argument("--seed", type=int, metavar="N")
     parser.add_argument(
         "--set",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from rollmill.pipeline.envs.panel import Panel, Role
 from rollmill.pipeline.envs.task import Reply, Split, Task, TaskKey, Verdict
+from rollmill.pipeline.envs.user_code import describe_failure
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.section import EnvSettings
 
@@ -24,7 +25,7 @@ class Environment(ABC):
     levels: int | None = None
     """How many levels of difficulty there are, if any."""
     score_kind: Literal["binary", "graded", "relative"] = "binary"
-    """`binary`: 1 or 0. `graded`: from 0 to 1. `relative`: -1 to 1, against the rest of its group."""
+    """`binary`: 1 or 0. `graded`: 0 to 1. `relative`: -1 to 1, against the rest of its group."""
     scores_at_once = False
     """`score` takes microseconds and never blocks, so it needs no thread."""
 
@@ -36,7 +37,7 @@ class Environment(ABC):
         """A pure function of the key. The two splits must share no task."""
 
     def score(self, task: Task, reply: Reply) -> Verdict:
-        """Runs in a thread, and may block. An exception is that reply's error, not a wrong answer."""
+        """Runs in a thread, and may block. An exception is an error, not a wrong answer."""
         raise NotImplementedError("an environment defines `score` or `score_group`")
 
     async def score_group(self, task: Task, replies: list[Reply], panel: Panel) -> list[Verdict]:
@@ -70,7 +71,7 @@ class Environment(ABC):
         try:
             return self.score(task, reply)
         except Exception as error:
-            return Verdict.failed("scorer_error", f"{type(error).__name__}: {error}")
+            return Verdict.failed("scorer_error", describe_failure(error))
 
     def demonstration(self, task: Task, prefill: str) -> str:
         """A whole, right reply that starts with `prefill`, for a warm start."""
@@ -78,6 +79,10 @@ class Environment(ABC):
             f"The environment {self.settings.name} has no worked answers for a warm start: "
             "set warm_start.demonstrations to 0."
         )
+
+    def answer_as_reply(self, answer: str) -> str:
+        """A reply that gives this answer, for `validate` where there is no demonstration."""
+        return answer
 
     def read_tasks(self, source: Source) -> list[Task]:
         """The tasks of an evaluation file."""

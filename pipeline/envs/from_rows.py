@@ -3,20 +3,17 @@
 import dataclasses
 import logging
 import math
-import os
-import pickle
-import tempfile
 from abc import abstractmethod
-from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from importlib import resources
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import Field
 
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.splits import shuffled_position, split_of
+from rollmill.pipeline.envs.spool import Spool
 from rollmill.pipeline.envs.task import Split, Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.rows import Row, read_rows
@@ -24,6 +21,8 @@ from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.recipe.section import EnvSettings
 
 log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
 
 ID_COLUMNS = ("task_id", "query_id", "id", "unique_id", "uid")
 _SMALL_FIELD_CHARS = 512
@@ -54,13 +53,13 @@ class RowEnvironment(Environment):
             use = "training" if key.split == "train" else "evaluation"
             other = "" if key.split == "train" else ", or give evaluation.file"
             raise InputError(f"No task is left for {use}: change env.eval_share{other}.")
-        return self._spool.get(key.split, shuffled_position(key.index, size, key.seed, key.split))
+        return self._spools[key.split][shuffled_position(key.index, size, key.seed, key.split)]
 
-    def size(self, split: Split) -> int:
-        return self._spool.size(split)
+    def size(self, split: Split) -> int | None:
+        return len(self._spools[split])
 
     def read_tasks(self, source: Source) -> list[Task]:
-        return [task for task, _ in self.rows(source)]
+        return list(self.rows(source, _task_alone))
 
     def source(self) -> Source:
         given: Source | None = self.settings.tasks
@@ -69,17 +68,19 @@ class RowEnvironment(Environment):
         return given or Source(path=str(resources.files("rollmill.data") / str(self.own_tasks)))
 
     def rows(
-        self, source: Source, more_columns: tuple[str, ...] = ()
-    ) -> Iterator[tuple[Task, Row]]:
+        self, source: Source, finish: Callable[[Task, Row], _T], more_columns: tuple[str, ...] = ()
+    ) -> Iterator[_T]:
+        """`finish` may read `more_columns`, and may refuse the row too."""
         known = (*self.columns, *ID_COLUMNS, *more_columns)
 
-        def parse(row: Row) -> tuple[Task, Row]:
+        def parse(row: Row) -> _T:
             task, own_id = self.task_from(row), row.get(*ID_COLUMNS)
-            return dataclasses.replace(
+            complete = dataclasses.replace(
                 task,
                 id=task.id or (None if own_id is None else str(own_id).strip()),
                 metadata=small_fields(row, known) | task.metadata,
-            ), row
+            )
+            return finish(complete, row)
 
         before = self.skipped
         yield from read_rows(source, parse, expected=known, on_skip=self._skip)
@@ -92,13 +93,17 @@ class RowEnvironment(Environment):
             log.warning("%s", message)
 
     @cached_property
-    def _spool(self) -> "_Spool":
+    def _spools(self) -> dict[Split, Spool[Task]]:
         """The whole source is read first, so that a bad row is found before any sampling."""
-        spool = _Spool()
-        for task, _ in self.rows(self.source()):
-            spool.add(split_of(task.prompt_hash, self.settings.eval_share), task)
-        log.info("%d tasks to sample, and %d held out", spool.size("train"), spool.size("eval"))
-        return spool
+        spools: dict[Split, Spool[Task]] = {"train": Spool(), "eval": Spool()}
+        for task in self.rows(self.source(), _task_alone):
+            spools[split_of(task.prompt_hash, self.settings.eval_share)].append(task)
+        log.info("%d tasks to sample, and %d held out", *map(len, spools.values()))
+        return spools
+
+
+def _task_alone(task: Task, row: Row) -> Task:
+    return task
 
 
 def small_fields(row: Row, known: tuple[str, ...]) -> dict[str, Any]:
@@ -110,24 +115,3 @@ def small_fields(row: Row, known: tuple[str, ...]) -> dict[str, Any]:
         and len(str(value)) <= _SMALL_FIELD_CHARS
         and not (isinstance(value, float) and not math.isfinite(value))
     }
-
-
-class _Spool:
-    """Tasks in an unnamed temporary file, so that memory holds 16 bytes of each."""
-
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._spans: dict[Split, array[int]] = {"train": array("q"), "eval": array("q")}
-
-    def add(self, split: Split, task: Task) -> None:
-        content = pickle.dumps(task)
-        self._spans[split].extend((self._file.tell(), len(content)))
-        self._file.write(content)
-
-    def size(self, split: Split) -> int:
-        return len(self._spans[split]) // 2
-
-    def get(self, split: Split, position: int) -> Task:
-        start, length = self._spans[split][2 * position : 2 * position + 2]
-        task: Task = pickle.loads(os.pread(self._file.fileno(), length, start))
-        return task

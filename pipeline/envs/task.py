@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from rollmill.pipeline.hashing import stable_hash, stable_seed
 from rollmill.schemas.records import Message
@@ -39,6 +39,10 @@ class Task:
     """What `prompt` was before `prepare` rewrote it."""
     primed_prompt: list[Message] | None = None
     """If set, the group's last answer is sampled from this, and judged under `prompt`."""
+
+    def __post_init__(self) -> None:
+        if isinstance(text := cast(object, self.prompt), str):  # short for one user message
+            object.__setattr__(self, "prompt", [{"role": "user", "content": text}])
 
     @cached_property
     def prompt_hash(self) -> str:

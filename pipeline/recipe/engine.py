@@ -130,6 +130,8 @@ class HelperSettings(EngineSettings):
 
     temperature: float = Field(default=0.0, ge=0)
     max_tokens: PositiveInt = 1024
+    prefill: str = ""
+    """Text that its reply starts with."""
     tries: PositiveInt = 3
     """How often an unreadable reply is asked for in all."""
 

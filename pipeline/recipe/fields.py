@@ -45,6 +45,9 @@ class CurriculumSettings(Section):
     down_below: Share = 0.2
     """The ladder goes down when it is below this. 0: never."""
 
+    retire_solved: bool = False
+    """Later passes over a file skip the tasks that every answer has solved."""
+
     @model_validator(mode="after")
     def _can_move(self) -> Self:
         if self.highest is not None and self.lowest > self.highest:
@@ -72,6 +75,8 @@ class EvaluationSettings(Section):
     """A file or Hub dataset of tasks, in place of generated ones."""
     temperature: float = Field(default=0.6, ge=0)
     """0 is greedy."""
+    against: str | None = None
+    """A policy to compare with (`--against`), or `base` for the model without an adapter."""
     every: PositiveInt = 25
     """`run` evaluates at the start, after a warm start, every so many rounds, and at the end."""
 
@@ -95,6 +100,8 @@ class Recipe(Section):
     warm_start: WarmStartSettings = WarmStartSettings()
     train: TrainSettings = TrainSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+    labels: Source | None = None
+    """Labelled pairs, for `calibrate` (`--labels`)."""
 
     @property
     def group_limit(self) -> int:

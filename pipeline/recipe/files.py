@@ -22,7 +22,15 @@ PATH_FIELDS = (
     "policy.adapter",
     "evaluation.file",
     "evaluation.file.path",
+    "evaluation.against",
+    "judge.model",
+    "rewriter.model",
+    "env.tasks",
+    "env.tasks.path",
+    "labels",
+    "labels.path",
 )
+CODE_FIELDS = ("env.name", "env.rewards", "env.shaping")
 
 
 class _StrictLoader(yaml.SafeLoader):
@@ -76,6 +84,8 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Tree:
 def with_fields(tree: Tree, fields: Mapping[str, Any]) -> Tree:
     """The tree with dotted fields, such as `filter.min_pass_rate`, set."""
     for dotted, value in fields.items():
+        if f"{dotted}.path" in PATH_FIELDS and isinstance(lookup(tree, dotted), dict):
+            value = {"path": value} if isinstance(value, str) else value  # its options stay
         *sections, _ = keys = dotted.split(".")
         for depth in range(1, len(sections) + 1):
             # `file: a.csv` is short for `file: {path: a.csv}`, and must survive `file.sheet=...`.
@@ -107,6 +117,17 @@ def anchored(value: Any, folder: Path) -> Any:
     return str(path.resolve()) if found else value
 
 
+def anchored_code(value: Any, folder: Path) -> Any:
+    """The same for the files in `FILE.py:NAME`, alone or in a list of reward terms."""
+    if isinstance(value, list):
+        return [anchored_code(term, folder) for term in value]
+    if isinstance(value, dict) and "function" in value:
+        return value | {"function": anchored_code(value["function"], folder)}
+    if isinstance(value, str) and (found := re.fullmatch(r"(.+\.py)(:\w+)?", value)):
+        return anchored(found[1], folder) + (found[2] or "")
+    return value
+
+
 def _read_with_parents(name: str, folder: Path, children: tuple[Path, ...]) -> Tree:
     path = _locate(name, folder)
     if path in children:
@@ -117,9 +138,17 @@ def _read_with_parents(name: str, folder: Path, children: tuple[Path, ...]) -> T
             tree = with_fields(tree, {field: anchored(value, path.parent)})
     if isinstance(tree.get("env"), str):
         tree["env"] = {"name": tree["env"]}
+    for field in CODE_FIELDS:
+        if (value := lookup(tree, field)) is not None:
+            tree = with_fields(tree, {field: anchored_code(value, path.parent)})
     if (parent := tree.pop("extends", None)) is None:
         return tree
-    return merged(_read_with_parents(str(parent), path.parent, (*children, path)), tree)
+    inherited = _read_with_parents(str(parent), path.parent, (*children, path))
+    if lookup(tree, "env.name") not in (None, lookup(inherited, "env.name")):
+        # Another environment has other fields.
+        inherited.pop("env", None)
+        (inherited.get("small") or {}).pop("env", None)
+    return merged(inherited, tree)
 
 
 def _locate(name: str, folder: Path) -> Path:

@@ -8,9 +8,11 @@ from typing import Any
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.recipe.files import (
+    CODE_FIELDS,
     PATH_FIELDS,
     Tree,
     anchored,
+    anchored_code,
     built_in_recipes,
     lookup,
     read_recipe,
@@ -24,11 +26,17 @@ from rollmill.pipeline.store.policies import adapter_config, find_adapter
 _FROZEN = (
     *("env", "seed", "sampling", "filter", "warm_start.demonstrations"),
     *("policy.revision", "policy.chat_template_kwargs", "policy.extra_body"),
+    *(
+        f"{role}.{name}"
+        for role in ("judge", "rewriter")
+        for name in ("model", "revision", "temperature", "max_tokens", "prefill", "extra_body")
+    ),
 )
 _ALSO_FROZEN = {"train": ("train",), "evaluate": ("evaluation", "curriculum")}
 _NEVER_FROZEN = (
     *("train.micro_batch_tokens", "train.gradient_checkpointing", "train.device"),
-    "evaluation.file.path",
+    *("evaluation.file.path", "env.tasks.path", "env.unsafe_no_sandbox"),
+    *CODE_FIELDS,
 )
 
 
@@ -38,7 +46,7 @@ class Invocation:
 
     command: str
     recipe: str = ""
-    """Empty for `train`, whose recipe is that of its first parent."""
+    """Empty where the recipe is that of the first parent."""
     small: bool = False
     fields: dict[str, Any] = field(default_factory=dict)
     """What flags and --set changed, by dotted name."""
@@ -49,10 +57,7 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
     """The invocation with the stored flags that it omitted, and the recipe that it means."""
     if stored is not None and stored["command"] != given.command:
         raise another_run(f"it was made by `rollmill {stored['command']}`")
-    new_fields = {
-        name: anchored(value, Path()) if name in PATH_FIELDS else value
-        for name, value in given.fields.items()
-    }
+    new_fields = {name: _anchored_field(name, value) for name, value in given.fields.items()}
     old: Tree = stored["flags"] if stored else {"small": False, "fields": {}}
     old_fields = {name: value for name, value in old["fields"].items() if name not in new_fields}
     if new_fields.get("policy.engine") == "embedded":
@@ -68,6 +73,8 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
         tree = with_fields(tree, {"policy.base_url": []})
     if full.fields.get("policy.model", model := lookup(tree, "policy.model")) != model:
         tree = with_fields(tree, {"policy.revision": None})
+    if "judge.base_url" in full.fields:  # it may be any chat endpoint
+        tree = with_fields(tree, {"judge.engine": "openai"})
     tree = with_fields(tree, full.fields)
     is_new_adapter = stored is None or "policy.adapter" in new_fields
     if is_new_adapter and "policy.model" not in full.fields:
@@ -99,7 +106,15 @@ def another_run(reason: str) -> InputError:
     )
 
 
+def _anchored_field(name: str, value: Any) -> Any:
+    if name in CODE_FIELDS:
+        return anchored_code(value, Path())
+    return anchored(value, Path()) if name in PATH_FIELDS else value
+
+
 def _base_tree(full: Invocation, stored: Tree | None) -> Tree:
+    if full.command == "rescore":
+        return dict(stored["recipe"]) if stored and not full.recipe else _recipe_for_rescoring(full)
     if full.command == "train":
         return _recipe_for_training(stored or full.parents[0].description(), is_own=bool(stored))
     if (
@@ -111,13 +126,23 @@ def _base_tree(full: Invocation, stored: Tree | None) -> Tree:
     return read_recipe(full.recipe, small=full.small)
 
 
+def _recipe_for_rescoring(full: Invocation) -> Tree:
+    """How the samples were made stays the parent's; another recipe brings scorer and filter."""
+    tree = dict(full.parents[0].description()["recipe"])
+    if full.recipe:
+        other = read_recipe(full.recipe, small=full.small)
+        tree |= {"env": other.get("env"), "judge": other.get("judge")}
+        tree["filter"] = other.get("filter", {})
+    return with_fields(tree, {"keep": None, "policy.adapter": None})
+
+
 def _recipe_for_training(description: Tree, *, is_own: bool) -> Tree:
     recipe = description["recipe"]
     if is_own:
         return dict(recipe)
     policy = recipe["policy"]
     kept = {name: policy[name] for name in ("model", "chat_template", "chat_template_kwargs")}
-    if policy["engine"] != "openai":
+    if description["tokenizer_hash"] is not None:
         kept["revision"] = description["model_revision"]
     return {"env": recipe["env"], "seed": recipe["seed"], "policy": kept, "train": recipe["train"]}
 

@@ -1,8 +1,8 @@
 """The base of every part of a recipe."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -13,8 +13,21 @@ class Section(BaseModel):
     )
 
 
+class RewardTerm(Section):
+    function: str
+    """`FILE.py:NAME` or `package.module:NAME`."""
+    weight: float = 1.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"function": value} if isinstance(value, str) else value
+
+
 class EnvSettings(Section):
     """An environment adds its own fields in a subclass."""
 
     name: str
     """Which environment makes and scores the tasks."""
+    shaping: list[RewardTerm] = []
+    """Functions whose weighted values are added to the reward. They never change the score."""

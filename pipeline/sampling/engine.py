@@ -59,7 +59,7 @@ class Engine(ABC):
         self.settings = settings
         self.policy = Policy(0, "")
 
-    def launch(self, logs: Path, *, adapter_rank: int | None, shares_gpu: bool) -> None:  # noqa: B027
+    def launch(self, logs: Path, *, adapter_rank: int | None, gpu_share: float | None) -> None:  # noqa: B027
         """Starts any process that the engine needs. `close` ends it, whatever happened here."""
 
     @abstractmethod

@@ -20,6 +20,7 @@ _KEY_VARIABLE = "OPENAI_API_KEY"
 # Fields that some endpoints refuse, and that a request can do without.
 _DISPENSABLE = {
     "n": re.compile(r"""(?<![\w\\'’])n\b|['"`]n['"`]|multiple (choices|candidates)""", re.I),
+    "chat_template_kwargs": re.compile(r"\bchat_template_kwargs\b"),
     "seed": re.compile(r"\bseed\b"),
     "max_completion_tokens": re.compile(r"\bmax_completion_tokens\b"),
 }
@@ -60,7 +61,7 @@ class OpenAIEngine(Engine):
             self._told_of_prefill = True
             log.warning(
                 "The prefill is not sent, as a chat endpoint would take it for a finished turn. "
-                "If yours has continue_final_message, set policy.continues_prefill=true."
+                "If yours has continue_final_message, set continues_prefill."
             )
 
         async def attempt(server: Server) -> list[Sample]:
@@ -99,7 +100,7 @@ class OpenAIEngine(Engine):
             body["seed"] = request.seed % 2**31  # some endpoints take only 32 bits
         if sampling.top_k is not None:
             body["top_k"] = sampling.top_k
-        if self.settings.chat_template_kwargs:
+        if self.settings.chat_template_kwargs and "chat_template_kwargs" not in self._unsupported:
             body["chat_template_kwargs"] = self.settings.chat_template_kwargs
         if prefill:
             body["messages"] = [*request.messages, {"role": "assistant", "content": prefill}]

@@ -37,7 +37,7 @@ class VllmEngine(TokenEngine):
         self._adapter_name: str | None = None
         self._reloading = asyncio.Lock()
 
-    def launch(self, logs: Path, *, adapter_rank: int | None, shares_gpu: bool) -> None:
+    def launch(self, logs: Path, *, adapter_rank: int | None, gpu_share: float | None) -> None:
         if self.settings.base_url:
             return
         gpu_sets: list[str | None] = [*self.settings.server.gpus] or [None]
@@ -50,7 +50,7 @@ class VllmEngine(TokenEngine):
                 gpus=gpus,
                 log=path,
                 adapter_rank=adapter_rank,
-                shares_gpu=shares_gpu and gpus is None,
+                gpu_share=gpu_share if gpus is None else None,
             )
             self._started.append(server)
         for server in self._started:

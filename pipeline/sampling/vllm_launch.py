@@ -12,7 +12,6 @@ from rollmill.pipeline.processes.local_server import HOST, LocalServer
 from rollmill.pipeline.recipe.engine import EngineSettings
 
 _RANKS_THAT_VLLM_TAKES = (8, 16, 32, 64, 128, 256, 320, 512)
-_SHARED_GPU_MEMORY = 0.45
 _ENVIRONMENT = {
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -42,7 +41,7 @@ def start_server(
     gpus: str | None,
     log: Path,
     adapter_rank: int | None,
-    shares_gpu: bool,
+    gpu_share: float | None,
 ) -> LocalServer:
     python = vllm_python(settings)
     arguments = [
@@ -55,8 +54,8 @@ def start_server(
     if adapter_rank is not None:
         rank = min((r for r in _RANKS_THAT_VLLM_TAKES if r >= adapter_rank), default=adapter_rank)
         arguments += ["--enable-lora", "--max-lora-rank", str(rank)]
-    if shares_gpu:
-        arguments += ["--gpu-memory-utilization", str(_SHARED_GPU_MEMORY)]
+    if gpu_share is not None:
+        arguments += ["--gpu-memory-utilization", f"{gpu_share:.2f}"]
     # A virtual environment's own tools, such as ninja, must be found without activating it.
     env = {**_ENVIRONMENT, "PATH": f"{Path(python).parent}{os.pathsep}{os.environ.get('PATH', '')}"}
     if gpus is not None:

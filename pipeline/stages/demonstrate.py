@@ -4,6 +4,7 @@ import itertools
 
 from rollmill.pipeline.curriculum.ladder import Ladder
 from rollmill.pipeline.envs.task import Reply, TaskKey
+from rollmill.pipeline.stages.panel import GroupPanel
 from rollmill.pipeline.stages.position import group_id, round_position
 from rollmill.pipeline.stages.rows import task_columns, task_record, verdict_columns
 from rollmill.pipeline.stages.workspace import Workspace
@@ -15,13 +16,15 @@ def demonstrate(workspace: Workspace, round_number: int) -> int:
     recipe, env = workspace.recipe, workspace.env
     level = Ladder(recipe.curriculum, env.levels).level
     at = round_position(workspace.folder, round_number)
+    workspace.ready_helpers()
     missing = recipe.warm_start.demonstrations - at.groups
     for seq, (index, _) in enumerate(itertools.islice(at.free, missing), at.next_seq):
         key = TaskKey(recipe.seed, "train", index, level)
-        task = env.task(key)
+        task, group = env.task(key), group_id(workspace.run_id, index, 0)
+        panel = GroupPanel(workspace.helpers, group, round_number)
         completion = env.demonstration(task, recipe.sampling.prefill)
+        [verdict] = workspace.loop.run(workspace.scorer.score(task, [Reply(completion)], panel))
         shared = task_columns(workspace.run_id, env, task)
-        group = group_id(workspace.run_id, index, 0)
         row = Rollout(
             rollout_id=f"{group}-0",
             group_id=group,
@@ -38,8 +41,8 @@ def demonstrate(workspace: Workspace, round_number: int) -> int:
             finish_reason="stop",
             score_kind=env.score_kind,
             **shared,
-            **verdict_columns(env.score(task, Reply(completion))),
+            **verdict_columns(verdict),
         )
-        workspace.store_group(task_record(shared, task, key), [row], [])
+        workspace.store_group(task_record(shared, task, key.split), [row], [])
     workspace.writer.seal()
     return recipe.warm_start.demonstrations

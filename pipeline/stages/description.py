@@ -20,7 +20,9 @@ _IDENTITIES = {
     "tokenizer_hash": "tokenizer",
     "template_hash": "chat template",
     "adapter_hash": "starting policy",
-    "parent_ids": "list of runs to train on",
+    "parent_ids": "list of runs",
+    "code_hashes": "environment or reward function",
+    "tasks_hash": "task file",
 }
 
 

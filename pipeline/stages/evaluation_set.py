@@ -27,7 +27,7 @@ class EvaluationSet:
             update={"group_size": 1, "temperature": settings.temperature}
         )
         contents = [task.content_hash for task in self.tasks]
-        self.name = stable_hash(contents, settings.temperature)[:8]
+        self.name = stable_hash(contents, settings.temperature, settings.against)[:8]
         """The same for two evaluations whose results can be compared task by task."""
 
 
@@ -42,7 +42,9 @@ def _generated(recipe: Recipe, env: Environment) -> list[Task]:
         *(settings.levels or reachable_levels(recipe.curriculum, env.levels))
     ]
     levels = levels or [None]
+    count = settings.tasks or _DEFAULT_TASKS
+    count = min(count, env.size("eval") or count)
     return [
         env.task(TaskKey(recipe.seed, "eval", index, levels[index % len(levels)]))
-        for index in range(settings.tasks or _DEFAULT_TASKS)
+        for index in range(count)
     ]

@@ -18,7 +18,6 @@ from rollmill.pipeline.stages.scheduling import make_groups
 from rollmill.pipeline.stages.statistics import reply_statistics
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.frames import scan
-from rollmill.schemas.records import Rollout
 
 log = logging.getLogger(__name__)
 
@@ -65,10 +64,18 @@ class _RoundSampler:
         self._ladder = Ladder(self._recipe.curriculum, workspace.env.levels)
         self._at = round_position(workspace.folder, round_number, self._ladder)
         self._rollouts = 0
+        self._size = workspace.env.size("train")
+        self._one_pass = _makes_one_pass(workspace)
+        self._exhausted = False
+        self._solved: set[str] = set()
+        if self._recipe.curriculum.retire_solved:
+            rows = scan("rollouts", workspace.folder.parts("rollouts"))
+            solved = rows.filter(pass_rate=1, source="sampled").select("task_hash").unique()
+            self._solved = set(solved.collect().to_series())
 
     def wants_more(self, unfinished: int) -> bool:
         at, keep = self._at, self._recipe.keep
-        if at.groups + unfinished >= self._recipe.group_limit:
+        if self._exhausted or at.groups + unfinished >= self._limit():
             return False
         if keep is None:
             return True
@@ -77,14 +84,15 @@ class _RoundSampler:
 
     def run(self, title: str) -> float:
         workspace, recipe = self._workspace, self._recipe
-        new_row = partial(Rollout, round=self._round)
-        maker = GroupMaker(workspace, recipe.sampling, workspace.env.task, new_row)
-        _warn_if_unfit_for_grpo(workspace, recipe.sampling)
-        total, unit = (recipe.keep, "kept") if recipe.keep else (recipe.group_limit, "groups")
+        engine = workspace.ready_engine()
+        maker = GroupMaker(workspace, engine, recipe.sampling, self._round, workspace.env.task)
+        if cause := unfit_for_grpo(recipe.sampling, engine.logprobs_mode):
+            log.warning("GRPO will refuse these rows, as %s. They still suit SFT.", cause)
+        total, unit = (recipe.keep, "kept") if recipe.keep else (self._limit(), "groups")
         with Progress(title, total, unit, done=self._done()) as progress:
             store = partial(self._store, progress)
             in_flight = recipe.policy.requests_in_flight
-            workspace.loop.run(make_groups(maker, self._next_order, store, in_flight))
+            workspace.loop.run(make_groups(maker.make, self._next_order, store, in_flight))
         return progress.elapsed_s
 
     def _done(self) -> int:
@@ -93,13 +101,32 @@ class _RoundSampler:
     def _next_order(self, unfinished: int) -> Order | None:
         if not self.wants_more(unfinished):
             return None
-        index, failed_tries = next(self._at.free)
+        for index, failed_tries in self._at.free:
+            key = TaskKey(self._recipe.seed, "train", index, self._ladder.level)
+            if self._one_pass and index >= (self._size or 0):
+                break
+            if not self._solved or self._workspace.env.task(key).content_hash not in self._solved:
+                return Order(group_id(self._workspace.run_id, index, failed_tries), key)
+            if self._size and all(map(self._is_retired, range(self._size))):
+                log.warning("Every task is solved and retired.")
+                break
+        self._exhausted = True
+        return None
+
+    def _is_retired(self, index: int) -> bool:
         key = TaskKey(self._recipe.seed, "train", index, self._ladder.level)
-        return Order(group_id(self._workspace.run_id, index, failed_tries), key)
+        return self._workspace.env.task(key).content_hash in self._solved
+
+    def _limit(self) -> int:
+        if self._one_pass and self._size:
+            return min(self._size, self._recipe.groups or self._size)
+        return self._recipe.group_limit
 
     def _store(self, progress: Progress, group: Group) -> None:
         at, ladder, rows = self._at, self._ladder, group.rows
         mark_group(rows, self._recipe.filter)
+        if self._recipe.curriculum.retire_solved and rows[0].pass_rate == 1:
+            self._solved.add(rows[0].task_hash)
         ladder.observe(rows[0].level, rows[0].pass_rate)
         for row in rows:
             row.group_seq, row.ladder_level = at.next_seq, ladder.level
@@ -114,10 +141,11 @@ class _RoundSampler:
         progress.update(self._done(), details + (f", level {ladder.level}" if ladder.level else ""))
 
 
-def _warn_if_unfit_for_grpo(workspace: Workspace, sampling: SamplingSettings) -> None:
-    mode = workspace.ready_engine().logprobs_mode
-    if cause := unfit_for_grpo(sampling, mode):
-        log.warning("GRPO will refuse these rows, as %s. They still suit SFT.", cause)
+def _makes_one_pass(workspace: Workspace) -> bool:
+    """`generate` goes through a file again only if the user's own flags ask for that much."""
+    invocation = workspace.invocation
+    asked = {"groups", "keep"} & invocation.fields.keys()
+    return invocation.command == "generate" and not asked and bool(workspace.env.size("train"))
 
 
 def unfit_for_grpo(sampling: SamplingSettings, logprobs_mode: str | None) -> str | None:
@@ -135,8 +163,10 @@ def unfit_for_grpo(sampling: SamplingSettings, logprobs_mode: str | None) -> str
     return None
 
 
-def summarise_round(workspace: Workspace, round_number: int) -> Generated:
+def summarise_round(workspace: Workspace, round_number: int | None) -> Generated:
+    """Of one round, or with None of all."""
     rows = scan("rollouts", workspace.folder.parts("rollouts", round_number))
+    rows = rows.filter(pl.col("source") != "demonstration")
     status = pl.col("status")
     groups = (
         rows.group_by("group_seq")
@@ -164,5 +194,5 @@ def summarise_round(workspace: Workspace, round_number: int) -> Generated:
         dropped=dict(reasons.value_counts(sort=True).iter_rows()),
         level=groups["ladder_level"][-1] if len(groups) else None,
         statistics=reply_statistics(rows, workspace.env),
-        short_by=max(0, (workspace.recipe.keep or 0) - kept),
+        short_by=0 if _makes_one_pass(workspace) else max(0, (workspace.recipe.keep or 0) - kept),
     )

@@ -3,20 +3,24 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
+from rollmill.pipeline.envs.panel import NoAnswerError
 from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
 from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.recipe.engine import SamplingSettings
-from rollmill.pipeline.sampling.engine import Request, RequestError, Sample
-from rollmill.pipeline.stages.rows import task_columns, task_record, verdict_columns
+from rollmill.pipeline.sampling.engine import Engine, Request, RequestError, Sample
+from rollmill.pipeline.stages.panel import GroupPanel
+from rollmill.pipeline.stages.rows import reply_of, task_columns, task_record, verdict_columns
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.schemas.records import Rollout, TaskRecord
 
 UNANSWERED = ("request_failed", "request_refused", "prompt_too_long")
 _SAMPLE_FIELDS = [field.name for field in dataclasses.fields(Sample)]
+
+Scoring = Callable[[TaskKey, Task, list[Reply], GroupPanel], Awaitable[list[Verdict]]]
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Order:
 class Group:
     task: TaskRecord
     rows: list[Rollout]
-    held: list[str]
+    held: list[str] = field(default_factory=list)
     """The journal's notes on its answers, to be released when the rows are committed."""
 
     @property
@@ -37,119 +41,152 @@ class Group:
         return any(row.status not in UNANSWERED for row in self.rows)
 
 
+@dataclass
+class _Draft:
+    group_id: str
+    key: TaskKey
+    task: Task
+    samples: dict[int, Sample]
+    held: list[str]
+
+
+@dataclass(frozen=True)
 class GroupMaker:
-    def __init__(
-        self,
-        workspace: Workspace,
-        sampling: SamplingSettings,
-        task_for: Callable[[TaskKey], Task],
-        new_row: Callable[..., Rollout],
-    ) -> None:
-        self._workspace, self._sampling = workspace, sampling
-        self._task_for, self._new_row = task_for, new_row
-        self._engine = workspace.ready_engine()
+    workspace: Workspace
+    engine: Engine
+    sampling: SamplingSettings
+    round: int
+    task_for: Callable[[TaskKey], Task]
+    new_row: Callable[..., Rollout] = Rollout
+    scoring: Scoring | None = None
+    """In place of the environment's own."""
+    stream: str = "sampling"
+    """Two makers with different streams give different answers from one policy."""
 
     async def make(self, order: Order, on_sampled: Callable[[], None]) -> Group:
-        key, samples = self._resume(order)
-        task = self._task_for(key)
-        held = [_note_key(order, index) for index in samples]
-        while len(samples) < self._sampling.group_size:
+        draft = self._resume(order)
+        await self._prepare(draft)
+        while len(draft.samples) < self.sampling.group_size:
             async with asyncio.TaskGroup() as requests:
-                for span in self._missing_spans(samples):
-                    requests.create_task(self._fetch(order, key, task, span, samples, held))
+                for span in self._missing_spans(draft):
+                    requests.create_task(self._fetch(draft, span))
         on_sampled()
-        in_order = [samples[index] for index in range(len(samples))]
-        verdicts = [self._verdict(task, sample) for sample in in_order]
 
-        shared = task_columns(self._workspace.run_id, self._workspace.env, task)
-        constant = shared | self._group_columns(order, task)
+        shared = task_columns(self.workspace.run_id, self.workspace.env, draft.task)
+        constant = shared | self._group_columns(draft)
         rows = [
-            self._new_row(
-                rollout_id=f"{order.group_id}-{index}",
+            self.new_row(
+                rollout_id=_rollout_id(draft.group_id, index),
                 sample_index=index,
+                prompt=draft.task.primed_prompt if primed else draft.task.prompt,
+                variant="primed" if primed else "plain",
                 **constant,
-                **(_columns(sample) | verdict_columns(verdict)),
+                **_columns(sample),
             )
-            for index, (sample, verdict) in enumerate(zip(in_order, verdicts, strict=True))
+            for index, sample in sorted(draft.samples.items())
+            for primed in [index == self._primed_index(draft)]
         ]
-        return Group(task_record(shared, task, key), rows, held)
+        await score_rows(self.workspace, draft.key, draft.task, rows, self.scoring)
+        return Group(task_record(shared, draft.task, draft.key.split), rows, draft.held)
 
-    def _resume(self, order: Order) -> tuple[TaskKey, dict[int, Sample]]:
-        """Answers that a killed process paid for, and the level that it asked them at."""
-        key, samples = order.key, {}
-        for index in range(self._sampling.group_size):
-            if note := self._workspace.writer.take_resumed(_note_key(order, index)):
+    def _resume(self, order: Order) -> _Draft:
+        """With the answers that a killed process paid for, at the level that it asked them."""
+        key, samples, held = order.key, {}, []
+        for index in range(self.sampling.group_size):
+            if note := self.workspace.writer.take_resumed(_rollout_id(order.group_id, index)):
                 key = dataclasses.replace(key, level=note["level"])
                 samples[index] = Sample(**note["sample"])
-        return key, samples
+                held.append(_rollout_id(order.group_id, index))
+        return _Draft(order.group_id, key, self.task_for(key), samples, held)
 
-    def _missing_spans(self, samples: dict[int, Sample]) -> Iterator[range]:
-        most, size = self._engine.most_per_request(self._sampling), self._sampling.group_size
-        start = 0
+    async def _prepare(self, draft: _Draft) -> None:
+        # Every policy is evaluated on the same rewrite, so that belongs to the task.
+        held_out = draft.key.split == "eval"
+        owner = f"task-{draft.task.content_hash}" if held_out else draft.group_id
+        panel = GroupPanel(self.workspace.helpers, owner, self.round, recurs=held_out)
+        try:
+            draft.task = await self.workspace.env.prepare(draft.task, draft.key, panel)
+        except NoAnswerError as error:
+            skipped = Sample(status=error.status, error=str(error))
+            draft.samples = dict.fromkeys(range(self.sampling.group_size), skipped)
+
+    def _primed_index(self, draft: _Draft) -> int | None:
+        size = self.sampling.group_size
+        return size - 1 if draft.task.primed_prompt and size > 1 else None
+
+    def _missing_spans(self, draft: _Draft) -> Iterator[range]:
+        most, size = self.engine.most_per_request(self.sampling), self.sampling.group_size
+        primed, start = self._primed_index(draft), 0
         while start < size:
             end = start
-            while end < min(size, start + most) and end not in samples:
+            limit = min(start + most, primed if primed is not None and start < primed else size)
+            while end < limit and end not in draft.samples:
                 end += 1
             if end > start:
                 yield range(start, end)
             start = max(end, start + 1)
 
-    async def _fetch(
-        self,
-        order: Order,
-        key: TaskKey,
-        task: Task,
-        span: range,
-        samples: dict[int, Sample],
-        held: list[str],
-    ) -> None:
-        seed = stable_seed(key.seed, key.split, key.index, "sampling") + span.start
-        first, started = self._engine.policy, time.monotonic()
+    async def _fetch(self, draft: _Draft, span: range) -> None:
+        key, task = draft.key, draft.task
+        seed = stable_seed(key.seed, key.split, key.index, self.stream) + span.start
+        prompt = task.primed_prompt if span.start == self._primed_index(draft) else None
+        first, started = self.engine.policy, time.monotonic()
         try:
-            got = await self._engine.sample(Request(task.prompt, self._sampling, len(span), seed))
+            request = Request(prompt or task.prompt, self.sampling, len(span), seed)
+            got = await self.engine.sample(request)
         except RequestError as error:
             got = [Sample(status=error.status, error=str(error)) for _ in span]
+        stored_at_once = len(got) == self.sampling.group_size and self.workspace.env.scores_at_once
         for index, sample in zip(span, got, strict=False):
             sample.latency_s = time.monotonic() - started
             sample.policy_id, sample.version_start = first.policy_id, first.version
-            sample.version_end = self._engine.policy.version
-            samples[index] = sample
-            if len(got) < self._sampling.group_size and sample.status not in UNANSWERED:
-                held.append(_note_key(order, index))
+            sample.version_end = self.engine.policy.version
+            draft.samples[index] = sample
+            if not stored_at_once and sample.status not in UNANSWERED:
+                draft.held.append(_rollout_id(draft.group_id, index))
                 note = {"level": key.level, "sample": _columns(sample)}
-                self._workspace.writer.hold(held[-1], note)
+                self.workspace.writer.hold(draft.held[-1], note)
 
-    def _verdict(self, task: Task, sample: Sample) -> Verdict:
-        if sample.status != "ok" or sample.completion is None:
-            return Verdict.failed(sample.status, sample.error or "")
-        reply = Reply(
-            sample.completion,
-            cut_off=sample.finish_reason == "length",
-            share_of_limit=(sample.completion_tokens or 0) / self._sampling.max_tokens,
-        )
-        try:
-            return self._workspace.env.score(task, reply)
-        except Exception as error:
-            return Verdict.failed("scorer_error", f"{type(error).__name__}: {error}")
-
-    def _group_columns(self, order: Order, task: Task) -> dict[str, Any]:
+    def _group_columns(self, draft: _Draft) -> dict[str, Any]:
         return {
-            "group_id": order.group_id,
-            "task_index": order.key.index,
-            "group_size": self._sampling.group_size,
-            "prompt": task.prompt,
-            "score_kind": self._workspace.env.score_kind,
-            "engine": self._engine.settings.engine,
-            "model": self._engine.settings.model,
-            "tokenizer_hash": self._engine.tokenizer_hash,
-            "temperature": self._sampling.temperature,
-            "top_p": self._sampling.top_p,
-            "top_k": self._sampling.top_k,
+            "group_id": draft.group_id,
+            "task_index": draft.key.index,
+            "group_size": self.sampling.group_size,
+            "round": self.round,
+            "engine": self.engine.settings.engine,
+            "model": self.engine.settings.model,
+            "tokenizer_hash": self.engine.tokenizer_hash,
+            "temperature": self.sampling.temperature,
+            "top_p": self.sampling.top_p,
+            "top_k": self.sampling.top_k,
         }
 
 
-def _note_key(order: Order, index: int) -> str:
-    return f"{order.group_id}-{index}"
+async def score_rows(
+    workspace: Workspace,
+    key: TaskKey,
+    task: Task,
+    rows: list[Rollout],
+    scoring: Scoring | None = None,
+) -> None:
+    """Fills in the verdicts of those rows of one group that have a reply."""
+    answered = [row for row in rows if row.completion is not None]
+    replies = [reply_of(row, workspace.recipe.sampling.max_tokens) for row in answered]
+    ids = [row.rollout_id for row in answered]
+    panel = GroupPanel(workspace.helpers, rows[0].group_id, rows[0].round, ids)
+    if scoring is not None and replies:
+        verdicts = await scoring(key, task, replies, panel)
+    else:
+        verdicts = await workspace.scorer.score(task, replies, panel)
+    for row in rows:
+        row.score_kind = workspace.env.score_kind
+    for row, verdict in zip(answered, verdicts, strict=True):
+        for name, value in verdict_columns(verdict).items():
+            setattr(row, name, value)
+
+
+def _rollout_id(group_id: str, index: int) -> str:
+    return f"{group_id}-{index}"
 
 
 def _columns(sample: Sample) -> dict[str, Any]:

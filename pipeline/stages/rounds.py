@@ -9,7 +9,7 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.requirements import require_torch
 from rollmill.pipeline.stages import evaluate, generate, train
 from rollmill.pipeline.stages.demonstrate import demonstrate
-from rollmill.pipeline.stages.evaluate import Evaluated
+from rollmill.pipeline.stages.evaluation_results import Evaluated, paired_gain, stored_evaluation
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
 from rollmill.pipeline.stages.generate import Generated
 from rollmill.pipeline.stages.train import Trained
@@ -81,7 +81,7 @@ class Rounds:
 
     def evaluate(self, number: int) -> Evaluated:
         result = evaluate.evaluate(self._workspace, self._held_out, number)
-        log.info("Policy %d: %.1f%% right", result.version, 100 * result.overall.accuracy)
+        log.info("Policy %d scores %.1f%%", result.version, 100 * result.overall.accuracy)
         return result
 
     def finish(self, number: int) -> None:
@@ -98,11 +98,11 @@ class Rounds:
         rounds: list[int] = []
         for record in [{"version": 0}, *saved_policies(workspace.folder)]:
             rounds += [record["round"]] if record["version"] else []
-            if result := evaluate.stored_evaluation(workspace, held_out, record["version"]):
+            if result := stored_evaluation(workspace, held_out, record["version"]):
                 gain = None
                 if found:
                     before = found[-1].result.version
-                    gain = evaluate.paired_gain(workspace, held_out, before, result.version)
+                    gain = paired_gain(workspace, held_out, before, result.version)
                 found.append(Milestone(self._label(rounds, record.get("algo")), result, gain))
                 rounds = []
         return found

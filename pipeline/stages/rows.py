@@ -4,9 +4,10 @@ import json
 from typing import Any
 
 from rollmill.pipeline.envs.base import Environment
-from rollmill.pipeline.envs.task import Task, TaskKey, Verdict
+from rollmill.pipeline.envs.task import Reply, Split, Task, Verdict
+from rollmill.pipeline.envs.user_code import short_name
 from rollmill.pipeline.text import storable
-from rollmill.schemas.records import TaskRecord
+from rollmill.schemas.records import Rollout, TaskRecord
 
 
 def task_columns(run_id: str, env: Environment, task: Task) -> dict[str, Any]:
@@ -16,17 +17,23 @@ def task_columns(run_id: str, env: Environment, task: Task) -> dict[str, Any]:
         "task_id": task.id or task.content_hash,
         "task_hash": task.content_hash,
         "prompt_hash": task.prompt_hash,
-        "env": env.settings.name,
+        "env": short_name(env.settings.name),
         "level": task.level,
         "task_prompt": task.prompt,
-        "answer": task.answer,
+        "answer": None if task.answer is None else str(task.answer),
         "metadata": _json(task.metadata),
     }
 
 
-def task_record(columns: dict[str, Any], task: Task, key: TaskKey) -> TaskRecord:
+def task_record(columns: dict[str, Any], task: Task, split: Split) -> TaskRecord:
     payload = None if task.payload is None else _json(task.payload)
-    return TaskRecord(**columns, split=key.split, payload=payload)
+    return TaskRecord(**columns, split=split, payload=payload, original_prompt=task.original_prompt)
+
+
+def reply_of(row: Rollout, max_tokens: int) -> Reply:
+    assert row.completion is not None
+    share_of_limit = (row.completion_tokens or 0) / max_tokens
+    return Reply(row.completion, row.finish_reason == "length", share_of_limit)
 
 
 def verdict_columns(verdict: Verdict) -> dict[str, Any]:
@@ -36,11 +43,11 @@ def verdict_columns(verdict: Verdict) -> dict[str, Any]:
         "correct": verdict.correct,
         "score": verdict.score,
         "reward": verdict.score if verdict.reward is None else verdict.reward,
-        "reward_parts": verdict.reward_parts and _json(verdict.reward_parts),
-        "given_answer": verdict.given_answer,
+        "reward_parts": _json(verdict.reward_parts) if verdict.reward_parts else None,
+        "given_answer": verdict.given_answer and storable(verdict.given_answer),
         "format_error": verdict.format_error,
     }
 
 
 def _json(value: object) -> str:
-    return storable(json.dumps(value, ensure_ascii=False))
+    return storable(json.dumps(value, ensure_ascii=False, default=str))

@@ -2,10 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from rollmill.pipeline.errors import RollmillError
-from rollmill.pipeline.stages.groups import Group, GroupMaker, Order
+from rollmill.pipeline.stages.groups import Group
+from rollmill.pipeline.stages.scoring import first_cause
+
+_Order = TypeVar("_Order")
 
 _UNFINISHED_PER_REQUEST = 4  # bounds memory when scoring is the slower side
 _MOST_FAILURES_IN_A_ROW = 32
@@ -13,8 +17,8 @@ _LONGEST_OUTAGE_S = 60
 
 
 async def make_groups(
-    maker: GroupMaker,
-    next_order: Callable[[int], Order | None],
+    make_group: Callable[[_Order, Callable[[], None]], Awaitable[Group]],
+    next_order: Callable[[int], _Order | None],
     on_group: Callable[[Group], None],
     requests_in_flight: int,
 ) -> None:
@@ -27,9 +31,9 @@ async def make_groups(
         sampling -= 1
         changed.set()
 
-    async def make(order: Order) -> None:
+    async def make(order: _Order) -> None:
         nonlocal unfinished
-        group = await maker.make(order, on_sampled)
+        group = await make_group(order, on_sampled)
         on_group(group)
         streak.observe(group)
         unfinished -= 1
@@ -50,9 +54,7 @@ async def make_groups(
                 await changed.wait()
                 changed.clear()
     except ExceptionGroup as failures:
-        first: Exception = failures
-        while isinstance(first, ExceptionGroup):
-            first = first.exceptions[0]
+        first = first_cause(failures)
         raise first from first.__cause__
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
@@ -13,17 +12,30 @@ import polars as pl
 
 from rollmill.pipeline.curriculum.ladder import reachable_levels
 from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.envs.panel import Role
 from rollmill.pipeline.envs.registry import environment_class
+from rollmill.pipeline.envs.user_code import code_hash
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.rows import fingerprint
 from rollmill.pipeline.models.chat_format import ChatFormat
 from rollmill.pipeline.models.identity import BaseModel, resolve_model
+from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.recipe.files import Tree
 from rollmill.pipeline.recipe.resolving import Invocation, resolve
-from rollmill.pipeline.sampling.engine import Engine, create_engine
+from rollmill.pipeline.sampling.engine import Engine
 from rollmill.pipeline.stages.description import describe
+from rollmill.pipeline.stages.engines import Engines
 from rollmill.pipeline.stages.event_loop import EventLoop
+from rollmill.pipeline.stages.panel import Helpers
+from rollmill.pipeline.stages.scoring import Scorer
+from rollmill.pipeline.stages.starting_policy import (
+    copy_adapter,
+    inherited_adapter,
+    loadable_adapter,
+    starting_adapter,
+)
 from rollmill.pipeline.store import policies
-from rollmill.pipeline.store.durable import publish, write_json
+from rollmill.pipeline.store.durable import write_json
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.store.lock import claimed
@@ -32,6 +44,9 @@ from rollmill.pipeline.store.writer import RunWriter
 from rollmill.schemas.records import Metric, Rollout, TaskRecord
 
 log = logging.getLogger(__name__)
+
+_SAMPLE = ("run", "generate", "evaluate")
+_HELPERS: tuple[Role, ...] = ("judge", "rewriter")
 
 
 def folder_for(out: str | Path | None, invocation: Invocation) -> RunFolder:
@@ -51,32 +66,44 @@ def open_workspace(invocation: Invocation, folder: RunFolder) -> Iterator["Works
 
 class Workspace:
     def __init__(self, invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> None:
-        self.folder, self._cleanup = folder, cleanup
-        self._stored = folder.description() if folder.is_run() else None
-        self.invocation, self.recipe = resolve(invocation, self._stored)
+        self.folder = folder
+        self._stored = stored = folder.description() if folder.is_run() else None
+        self.invocation, self.recipe = resolve(invocation, stored)
+        command = invocation.command
         self._settings = self.recipe.policy
-        if self._stored is not None and self._stored["tokenizer_hash"] is not None:
-            pinned = {"revision": self._stored["model_revision"]}
+        if stored is not None and stored["tokenizer_hash"] is not None:
+            pinned = {"revision": stored["model_revision"]}
             self._settings = self._settings.model_copy(update=pinned)
-        if invocation.command != "train":
-            reachable_levels(self.recipe.curriculum, self.env.levels)
 
+        roles: dict[str, EngineSettings] = {"policy": self._settings} if command in _SAMPLE else {}
+        if command != "train":
+            cleanup.callback(self.env.close)
+            self.scorer = Scorer(self.env)
+            roles |= self._checked_helpers()
         self.loop = EventLoop()
         cleanup.callback(self.loop.close)
-        self._engine: Engine | None = None
-        self._launched = False
-        adapter = self._starting_adapter()
-        self._description = describe(
-            self.invocation, self.recipe, self._identities(adapter), self._stored
+        self._engines = Engines(
+            roles, self.loop, cleanup, logs=folder.logs, trains=command == "run"
         )
+
+        identities = self._model_identity()
+        adapter = None
+        if command in (*_SAMPLE, "train"):
+            adapter = starting_adapter(self._settings, folder, stored)
+        for parent in invocation.parents[:1]:
+            adapter = adapter or inherited_adapter(parent, identities["model_revision"])
+        identities |= self._other_identities(adapter)
+        self._description = describe(self.invocation, self.recipe, identities, stored)
         self.run_id: str = self._description["run_id"]
-        log.info("%s %s", "Resuming" if self._stored else "Writing to", folder.path)
-        if self._stored is None:
+        log.info("%s %s", "Resuming" if stored else "Writing to", folder.path)
+        if stored is None:
             self.save_description()
         if adapter is not None and not folder.policy(0).exists():
-            _copy_adapter(adapter, folder.policy(0))
+            copy_adapter(adapter, folder.policy(0))
         self.writer = RunWriter(folder)
         cleanup.callback(self.writer.close)
+        helpers = {role: self._engines.by_role[role] for role in _HELPERS if role in roles}
+        self.helpers = Helpers(helpers, folder, self.writer, self.run_id, self.recipe.seed)
 
     @cached_property
     def env(self) -> Environment:
@@ -95,24 +122,35 @@ class Workspace:
         if saved := policies.saved_policies(self.folder):
             version = saved[-1]["version"]
             return Policy(version, saved[-1]["policy_id"], self.folder.policy(version))
-        adapter = self.folder.policy(0) if self._description["adapter_hash"] else None
-        return Policy.of(0, self._description["model_revision"], adapter)
+        return self._first_policy()
 
-    def ready_engine(self) -> Engine:
-        """With the newest policy. No server starts and no weights load until a stage asks."""
-        engine, policy = self._engine, self.policy()
-        assert engine is not None
-        if not self._launched:
-            trains = self.invocation.command == "run"
-            rank = self.recipe.train.lora_rank if trains else None
-            if policy.adapter is not None:
-                rank = policies.adapter_config(policy.adapter)["r"]
-            engine.launch(self.folder.logs, adapter_rank=rank, shares_gpu=trains)
-            self._launched = True
-        if engine.policy != policy:
-            self.loop.run(engine.use_policy(policy))
-            self.save_description()  # only now, so that a mistyped address is not stored
+    def opponent(self) -> Policy | None:
+        """What an evaluation compares with. A relative score always needs one."""
+        against, revision = self.recipe.evaluation.against, self._description["model_revision"]
+        if against is None and self.env.score_kind != "relative":
+            return None
+        if against is None and self.invocation.command == "run":
+            return self._first_policy()
+        return Policy.of(0, revision, self._opposing_adapter)
+
+    def ready_engine(self, policy: Policy | None = None) -> Engine:
+        """The policy's engine, with this or the newest policy. It readies the helpers too."""
+        adapters = filter(None, [self.policy().adapter, self._opposing_adapter])
+        ranks = [policies.adapter_config(adapter)["r"] for adapter in adapters]
+        ranks += [self.recipe.train.lora_rank] * (self.invocation.command == "run")
+        engine = self._engines.ready("policy", policy or self.policy(), max(ranks, default=None))
+        self.ready_helpers()
         return engine
+
+    def ready_helpers(self) -> None:
+        for role in self.helpers.engines:
+            self._engines.ready(role)
+        self.save_description()  # only now, so that a mistyped address is not stored
+
+    def code_hashes(self) -> list[str]:
+        settings = self.recipe.env
+        terms = [*getattr(settings, "rewards", []), *settings.shaping]
+        return [code_hash(name) for name in (settings.name, *(term.function for term in terms))]
 
     def save_description(self) -> None:
         if self._description != self._stored:
@@ -155,48 +193,54 @@ class Workspace:
         hashes = scan("tasks", self.folder.parts("tasks")).select(pl.col("task_hash").str.head(15))
         return set(hashes.collect().to_series().str.to_integer(base=16))
 
-    def _starting_adapter(self) -> Path | None:
-        named = self.recipe.policy.adapter
-        if self._stored is not None and self.folder.policy(0).exists():
-            unchanged = named == self._stored["recipe"]["policy"]["adapter"]
-            if unchanged or named is None:  # the original may be gone, or a run that went on
-                return self.folder.policy(0)
-        if named is not None:
-            if self._settings.engine == "openai":
-                raise InputError("The openai engine cannot load a policy: use vllm or embedded.")
-            return policies.find_adapter(named)
-        # Rows that were sampled from an adapter are best learnt from by that adapter.
-        for parent in self.invocation.parents[:1]:
-            same_model = parent.description()["model_revision"] == self.base_model.revision
-            if same_model and parent.policy(0).exists():
-                return parent.policy(0)
-        return None
+    def _first_policy(self) -> Policy:
+        adapter = self.folder.policy(0) if self._description["adapter_hash"] else None
+        return Policy.of(0, self._description["model_revision"], adapter)
 
-    def _identities(self, adapter: Path | None) -> Tree:
-        """What a resumed run must share with its start, by content rather than by name."""
-        source: Engine | ChatFormat
-        if self.invocation.command == "train":
-            revision, source = self.base_model.revision, self.chat_format
+    @cached_property
+    def _opposing_adapter(self) -> Path | None:
+        against = self.recipe.evaluation.against
+        if against is None or against in ("base", self._settings.model):
+            return None
+        return loadable_adapter(self._settings, against)
+
+    def _checked_helpers(self) -> dict[str, EngineSettings]:
+        command, roles = self.invocation.command, self.env.roles()
+        if command in _SAMPLE:
+            reachable_levels(self.recipe.curriculum, self.env.levels)
         else:
-            source = engine = self._engine = create_engine(self._settings)
-            self._cleanup.callback(lambda: self.loop.run(engine.close()))
-            revision = engine.revision
-        identities: Tree = {
-            "model_revision": revision,
-            "tokenizer_hash": source.tokenizer_hash,
-            "template_hash": source.template_hash,
-            "adapter_hash": adapter and policies.weights_hash(adapter),
-        }
-        if self.invocation.parents:
-            runs = self.invocation.parents
-            identities["parent_ids"] = sorted(run.description()["run_id"] for run in runs)
+            roles = {"judge"} if command == "calibrate" else roles - {"rewriter"}
+        if command != "rescore":  # its tasks are those that the parent stored
+            self.env.check(self.recipe)
+        for role in roles:
+            if getattr(self.recipe, role) is None:
+                flags = ", or give --judge-model" * (role == "judge")
+                raise InputError(
+                    f"This needs a {role}: add a `{role}:` section to the recipe{flags}."
+                )
+        return {role: getattr(self.recipe, role) for role in roles}
+
+    def _model_identity(self) -> Tree:
+        """What a resumed run must share with its start, by content rather than by name."""
+        names = ("model_revision", "tokenizer_hash", "template_hash")
+        if self.invocation.command == "train":
+            form = self.chat_format
+            values = (self.base_model.revision, form.tokenizer_hash, form.template_hash)
+            return dict(zip(names, values, strict=True))
+        if engine := self._engines.by_role.get("policy"):
+            own = (engine.revision, engine.tokenizer_hash, engine.template_hash)
+            return dict(zip(names, own, strict=True))
+        parent = self.invocation.parents[0].description() if self.invocation.parents else {}
+        return {name: parent.get(name) for name in names}
+
+    def _other_identities(self, adapter: Path | None) -> Tree:
+        command, recipe = self.invocation.command, self.recipe
+        identities: Tree = {"adapter_hash": adapter and policies.weights_hash(adapter)}
+        if parents := self.invocation.parents:
+            identities["parent_ids"] = sorted(run.description()["run_id"] for run in parents)
+        if command != "train":
+            identities["code_hashes"] = self.code_hashes()
+        source = recipe.labels if command == "calibrate" else getattr(recipe.env, "tasks", None)
+        if source is not None and not parents:
+            identities["tasks_hash"] = fingerprint(source)
         return identities
-
-
-def _copy_adapter(adapter: Path, target: Path) -> None:
-    """Into the run, since resuming needs only the folder."""
-    draft = target.with_name(f".{target.name}.draft")
-    draft.mkdir(parents=True, exist_ok=True)
-    for name in policies.ADAPTER_FILES:
-        shutil.copyfile(adapter / name, draft / name)
-    publish(draft, target)

@@ -19,10 +19,14 @@ from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.training.objectives import advantages
 
 _USABLE = (pl.col("status") == "ok") & ~pl.col("removed")
+# Where a judge scored: the winners of a comparison, and the upper half of a rubric's scale.
+_PASSED = pl.col("correct").fill_null(
+    pl.when(score_kind="relative").then(pl.col("score") > 0).otherwise(pl.col("score") >= 0.5)
+)
 _CHOSEN = {
     "grpo": _USABLE & pl.col("kept") & (pl.col("variant") != "primed"),
     # By each row's own verdict, so that a teacher who is always right still gives data.
-    "sft": _USABLE & pl.col("correct") & pl.col("finish_reason").ne_missing("length"),
+    "sft": _USABLE & pl.col("finish_reason").ne_missing("length") & _PASSED,
 }
 _COLUMNS = {
     "grpo": [

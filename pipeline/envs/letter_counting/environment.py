@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.envs.from_rows import RowEnvironment, RowSettings
+from rollmill.pipeline.envs.letter_counting import rows
 from rollmill.pipeline.envs.letter_counting.levels import LEVELS, Level, draw_letters, draw_text
 from rollmill.pipeline.envs.letter_counting.replies import FormatError, answer_text, parse_counts
-from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
-from rollmill.pipeline.recipe.section import EnvSettings, Share
+from rollmill.pipeline.envs.task import Reply, Split, Task, TaskKey, Verdict
+from rollmill.pipeline.inputs.rows import Row
+from rollmill.pipeline.recipe.section import Share
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from rollmill.pipeline.inputs.source import Source
 
 _THINK_FIRST = "Reason inside <think></think>, then reply"
 _ONE_LETTER = "Count the letter in the text. {how} with only the number, inside <answer></answer>."
@@ -26,29 +27,31 @@ _SEVERAL_LETTERS = (
 )
 
 
-class LetterCountingSettings(EnvSettings):
+class LetterCountingSettings(RowSettings):
     thinking: Literal["required", "optional"] = "required"
     """Whether a reply must have a think block. The prompt asks for one only if so."""
     levels: list[Level] = Field(default=LEVELS, min_length=1)
     """Each level's `length`, `several_chance`, `several` and `text`."""
     present_chance: tuple[Share, Share] = (0.3, 0.9)
     """Each task draws from this range the chance that a letter is one that the text has."""
-    eval_share: float = Field(default=0.05, gt=0, lt=1)
-    """The share of all texts that is held out."""
 
 
-class LetterCounting(Environment):
+class LetterCounting(RowEnvironment):
+    """Its tasks are generated, unless `tasks` names a file."""
+
     Settings = LetterCountingSettings
     settings: LetterCountingSettings
     scores_at_once = True
+    columns = rows.COLUMNS
 
     def __init__(self, settings: LetterCountingSettings) -> None:
         super().__init__(settings)
-        self.levels = len(settings.levels)
+        self.levels = None if settings.tasks else len(settings.levels)
         self._must_think = settings.thinking == "required"
 
     def task(self, key: TaskKey) -> Task:
-        assert key.level is not None
+        if key.level is None:
+            return super().task(key)
         level, rng = self.settings.levels[key.level - 1], key.rng()
         text = draw_text(level, key, rng, self.settings.eval_share)
         letters = draw_letters(level, text, rng, self.settings.present_chance)
@@ -81,6 +84,8 @@ class LetterCounting(Environment):
         answer = f"<answer>{task.answer}</answer>"
         if not self._must_think and answer.startswith(prefill):
             return answer
+        if self.settings.tasks:  # a row does not name its text and letters
+            return f"<think></think>{answer}"
         # The text spelled out, with a running count after each letter asked: " b a1 n a2 n a3".
         counts, steps = dict.fromkeys(task.metadata["letters"], 0), []
         for letter in task.metadata["text"]:
@@ -90,10 +95,11 @@ class LetterCounting(Environment):
         opening = prefill if prefill.lower().startswith("<think>") else "<think>"
         return f"{opening}{''.join(steps)}</think>{answer}"
 
-    def read_tasks(self, source: Source) -> list[Task]:
-        from rollmill.pipeline.envs.letter_counting.evaluation_file import read_tasks
+    def task_from(self, row: Row) -> Task:
+        return rows.task_from(row, thinking_required=self._must_think)
 
-        return read_tasks(source, thinking_required=self._must_think)
+    def size(self, split: Split) -> int | None:
+        return super().size(split) if self.settings.tasks else None
 
     def statistics(self, groups: pl.LazyFrame) -> dict[str, float]:
         from rollmill.pipeline.envs.letter_counting.statistics import task_statistics

@@ -8,7 +8,10 @@ _METADATA = pl.Struct({"text": pl.String, "letters": pl.List(pl.String)})
 
 
 def task_statistics(groups: pl.LazyFrame) -> dict[str, float]:
-    tasks = groups.select(pl.col("metadata").str.json_decode(_METADATA).struct.unnest())
+    generated = pl.col("metadata").str.contains(r'^\{"text": "[a-z]+", "letters": \[')
+    tasks = groups.filter(generated).select(
+        pl.col("metadata").str.json_decode(_METADATA).struct.unnest()
+    )
     tasks = tasks.drop_nulls()
     asked = tasks.select("letters").explode("letters").group_by("letters").len().collect()
     if asked.is_empty():  # tasks from a file don't name their text and letters

@@ -1,33 +1,26 @@
-"""Evaluation tasks from a file or Hub dataset with `Prompt`, `Answer` and `DifficultyLevel`."""
+"""Tasks from a file or Hub dataset with `Prompt`, `Answer` and `DifficultyLevel`."""
 
 import json
-import logging
 import re
 
 from rollmill.pipeline.envs.letter_counting.replies import FormatError, parse_counts
 from rollmill.pipeline.envs.task import Task
-from rollmill.pipeline.inputs.rows import BadRowError, Row, read_rows
-from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.inputs.rows import BadRowError, Row
 
-log = logging.getLogger(__name__)
-
-_COLUMNS = ("Prompt", "Answer", "DifficultyLevel")
+COLUMNS = ("Prompt", "question", "Answer", "DifficultyLevel")
 _ANSWER_TAG = re.compile(r"</?answer>", re.IGNORECASE)
 _WHOLE_NUMBER = re.compile(r"0*([0-9]{1,9})(?:[.,]0{1,2})?")  # a spreadsheet may write 3 as 3.0
 
 
-def read_tasks(source: Source, *, thinking_required: bool) -> list[Task]:
-    def parse(row: Row) -> Task:
-        prompt, answer, level = (row.get(name) for name in _COLUMNS)
-        if prompt is None or answer is None:
-            raise BadRowError(f"it has no {'Prompt' if prompt is None else 'Answer'}")
-        if not isinstance(prompt, str):
-            raise BadRowError("its Prompt is not text")
-        gold = _gold(answer)
-        content = _with_format_rules(prompt.strip(), gold, thinking_required)
-        return Task([{"role": "user", "content": content}], gold, _level(level))
-
-    return list(read_rows(source, parse, expected=_COLUMNS, on_skip=log.warning))
+def task_from(row: Row, *, thinking_required: bool) -> Task:
+    prompt, answer = row.get("Prompt", "question"), row.get("Answer")
+    if prompt is None or answer is None:
+        raise BadRowError(f"it has no {'Prompt' if prompt is None else 'Answer'}")
+    if not isinstance(prompt, str):
+        raise BadRowError("its Prompt is not text")
+    gold = _gold(answer)
+    content = _with_format_rules(prompt.strip(), gold, thinking_required)
+    return Task([{"role": "user", "content": content}], gold, _level(row.get("DifficultyLevel")))
 
 
 def _gold(answer: object) -> str:

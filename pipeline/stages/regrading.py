@@ -1,0 +1,62 @@
+"""Scores and filters answers that exist already: the stage that `score` and `rescore` share."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from rollmill.pipeline.curriculum.filter import mark_group
+from rollmill.pipeline.envs.task import Task, TaskKey
+from rollmill.pipeline.progress import Progress
+from rollmill.pipeline.stages.generate import Generated, summarise_round
+from rollmill.pipeline.stages.groups import Group, score_rows
+from rollmill.pipeline.stages.rows import task_columns, task_record
+from rollmill.pipeline.stages.scheduling import make_groups
+from rollmill.pipeline.stages.workspace import Workspace
+from rollmill.pipeline.store.frames import scan
+from rollmill.schemas.records import Rollout
+
+_GROUPS_IN_FLIGHT = 64
+
+
+@dataclass(frozen=True)
+class Given:
+    """A group whose rows have all but their verdicts. `group_seq` is its place in the input."""
+
+    task: Task
+    rows: list[Rollout]
+    keeps_verdicts: bool = False
+
+
+def regrade(workspace: Workspace, groups: Iterator[Given], total: int) -> Generated:
+    stored = scan("rollouts", workspace.folder.parts("rollouts")).select("group_seq").unique()
+    done = set(stored.collect().to_series())
+    waiting = (given for given in groups if given.rows[0].group_seq not in done)
+    if len(done) < total:
+        workspace.ready_helpers()
+
+    async def grade(given: Given, on_sampled: Callable[[], None]) -> Group:
+        if not given.keeps_verdicts:
+            key = TaskKey(workspace.recipe.seed, "train", given.rows[0].task_index)
+            await score_rows(workspace, key, given.task, given.rows)
+        on_sampled()
+        shared = task_columns(workspace.run_id, workspace.env, given.task)
+        record = task_record(shared, given.task, "train")
+        record.task_hash = given.rows[0].task_hash
+        return Group(record, given.rows)
+
+    count = len(done)
+    with Progress("Scoring", total, "groups", done=count) as progress:
+
+        def store(group: Group) -> None:
+            nonlocal count
+            if group.rows[0].source != "demonstration":
+                mark_group(group.rows, workspace.recipe.filter)
+            workspace.store_group(group.task, group.rows, [])
+            count += 1
+            progress.update(count)
+
+        def next_group(_: int) -> Given | None:
+            return next(waiting, None)
+
+        workspace.loop.run(make_groups(grade, next_group, store, _GROUPS_IN_FLIGHT))
+    workspace.writer.seal()
+    return summarise_round(workspace, None)

@@ -1,0 +1,78 @@
+"""The rescore stage: another run's samples under a new scorer or filter."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import Any
+
+import polars as pl
+import pyarrow.parquet as pq
+
+from rollmill.pipeline.envs.spool import Spool
+from rollmill.pipeline.envs.task import Task
+from rollmill.pipeline.envs.user_code import short_name
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.stages.generate import Generated
+from rollmill.pipeline.stages.position import group_id
+from rollmill.pipeline.stages.regrading import Given, regrade
+from rollmill.pipeline.stages.workspace import Workspace
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.frames import scan
+from rollmill.pipeline.store.journal import segment_numbers
+from rollmill.schemas.records import Rollout
+
+_ROWS_AT_ONCE = 256
+_WHAT_DECIDES_A_JUDGEMENT = ("model", "temperature", "max_tokens", "prefill", "extra_body")
+
+
+def rescore(workspace: Workspace) -> Generated:
+    [parent] = workspace.invocation.parents
+    if segment_numbers(parent.journal):
+        raise InputError(f"{parent.path} is running or was killed: let it finish first.")
+    stored = scan("rollouts", parent.parts("rollouts"))
+    if not (total := stored.select(pl.col("group_seq").n_unique()).collect().item()):
+        raise InputError(f"{parent.path} has no rollouts.")
+    return regrade(workspace, _groups(workspace, parent), total)
+
+
+def _groups(workspace: Workspace, parent: RunFolder) -> Iterator[Given]:
+    tasks = Spool[Task]()
+    position_of = {row["task_hash"]: tasks.append(_task(row)) for row in _read(parent, "tasks")}
+    same_judge = _has_same_judge(workspace, parent)
+    for _, stored in itertools.groupby(_read(parent, "rollouts"), itemgetter("group_id")):
+        rows = [Rollout(**row) for row in stored]
+        name = group_id(workspace.run_id, rows[0].group_seq, 0)
+        for row in rows:
+            row.parent_rollout_id, row.rollout_id = row.rollout_id, f"{name}-{row.sample_index}"
+            row.run_id, row.group_id = workspace.run_id, name
+            row.env = short_name(workspace.recipe.env.name)
+        judged = all(row.status == "ok" or row.completion is None for row in rows)
+        yield Given(tasks[position_of[rows[0].task_hash]], rows, same_judge and judged)
+
+
+def _has_same_judge(workspace: Workspace, parent: RunFolder) -> bool:
+    """Then a new filter costs no judgement. Verifiers are cheap, and always run again."""
+    old, new = parent.description()["recipe"], workspace.recipe.model_dump(mode="json")
+    if "judge" not in workspace.env.roles() or old["env"] != new["env"] or not old.get("judge"):
+        return False
+    same_code = parent.description()["code_hashes"] == workspace.code_hashes()
+    return same_code and all(old["judge"][k] == new["judge"][k] for k in _WHAT_DECIDES_A_JUDGEMENT)
+
+
+def _read(folder: RunFolder, table: str) -> Iterator[dict[str, Any]]:
+    for file in folder.parts(table):
+        for batch in pq.ParquetFile(file).iter_batches(_ROWS_AT_ONCE):
+            yield from batch.to_pylist()
+
+
+def _task(row: dict[str, Any]) -> Task:
+    return Task(
+        row["task_prompt"],
+        row["answer"],
+        row["level"],
+        row["task_id"],
+        json.loads(row["metadata"]),
+        row["payload"] and json.loads(row["payload"]),
+        row["original_prompt"],
+    )
