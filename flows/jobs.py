@@ -1,5 +1,6 @@
 """The one-stage commands, without Prefect: the command line and the flows both call these."""
 
+import logging
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -9,6 +10,8 @@ from rollmill.pipeline.errors import StoppedShortError
 from rollmill.pipeline.stages import evaluate, generate, train
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
 from rollmill.pipeline.stages.workspace import Workspace
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Outcome:
 
 def generate_job(workspace: Workspace) -> Outcome:
     result = generate.generate(workspace, 0, "Sampling")
+    if not result.kept:
+        log.warning("No group was kept, so GRPO has nothing to learn from here.")
     shortfall = (
         f"Only {result.kept} of the {workspace.recipe.keep} groups asked for were kept within "
         f"{result.groups} sampled. The same --out with a higher --groups goes on."

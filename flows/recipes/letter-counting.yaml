@@ -43,13 +43,13 @@ evaluation:
 small:
   env: {thinking: optional}
   keep: null
-  groups: 64
+  groups: 48
   rounds: 2
   policy:
     engine: embedded
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     server: {args: []}
-  sampling: {group_size: 8, max_tokens: 20, prefill: <answer>}
+  sampling: {group_size: 8, max_tokens: 16, prefill: <answer>}
   curriculum: {start: 1, highest: 2}
   train:
     learning_rate: 1.0e-4

@@ -72,10 +72,12 @@ def test_errors_are_left_out_and_tried_again_on_resuming(evaluate, server):
 @pytest.mark.parametrize(
     "content",
     [
-        b'Prompt,Answer,DifficultyLevel\nHow many a in banana?,3,1\nCount a and n,"{""a"": 3, ""n"": 2}",2\n',
-        'Letters\r\n\r\nprompt;ANSWER;Difficulty Level\r\nHow many a in banana?; 3.0;1\r\nCount a and n;"<answer>{""a"":3,""n"":2}</answer>";2.0\r\n'.encode(
-            "utf-16"
-        ),
+        b"Prompt,Answer,DifficultyLevel\nHow many a in banana?,3,1\n"
+        b'Count a and n,"{""a"": 3, ""n"": 2}",2\n',
+        (
+            "Letters\r\n\r\nprompt;ANSWER;Difficulty Level\r\nHow many a in banana?; 3.0;1\r\n"
+            'Count a and n;"<answer>{""a"":3,""n"":2}</answer>";2.0\r\n'
+        ).encode("utf-16"),
     ],
 )
 def test_tasks_from_a_file(evaluate, server, content):

@@ -3,13 +3,14 @@ import os
 import pty
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import pyarrow.parquet as pq
 
 from rollmill.pipeline.envs.letter_counting.environment import LetterCounting
 from rollmill.schemas.tables import SCHEMAS
-from support.runs import groups_of, read, start
+from support.runs import SHORT, groups_of, read, start
 from support.scripted_server import counts_with
 
 
@@ -76,14 +77,14 @@ def test_the_ladder_climbs_falls_and_can_be_pinned(cli, on_server, server):
 
 def test_duckdb_polars_and_datasets_read_the_folder_without_rollmill(cli, counter, tmp_path):
     for groups in (2, 5):
-        cli("generate", "quickstart", "--model", counter, "--groups", groups, "--out", "run")
+        cli("generate", *SHORT, "--model", counter, "--groups", groups, "--out", "run")
     script = """
 import json, sys
 sys.modules["rollmill"] = None
 import datasets, duckdb, polars
 files = "run/rollouts/*/*.parquet"
 print(json.dumps([
-    duckdb.sql(f"SELECT count(*), typeof(max(round)) FROM '{files}'").fetchone(),
+    duckdb.sql(f"SELECT count(*), typeof(max(round)) FROM '{files}'").fetchall()[0],
     polars.read_parquet(files).height,
     datasets.load_dataset("parquet", data_files=files, split="train")[39]["prompt"][0]["role"],
 ]))
@@ -110,15 +111,13 @@ assert main(["generate", "quickstart"]) == 2
 
 
 def test_a_terminal_gets_a_bar(on_server, tmp_path):
-    import termios
-
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 120))
     process = start("generate", *on_server, "--groups", 3, cwd=tmp_path, stderr=theirs)
     process.communicate(timeout=120)
     os.close(theirs)
     shown = b""
-    with open(ours, "rb", buffering=0) as terminal:
+    with os.fdopen(ours, "rb", buffering=0) as terminal:
         while b"took" not in shown:
             shown += terminal.read(4096)
     assert b"\rSampling " in shown and b"rollouts/s" in shown and b"kept, level 3" in shown

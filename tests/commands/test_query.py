@@ -66,7 +66,7 @@ def test_every_query_runs_in_plain_duckdb(cli, ask, on_server):
 
 def test_any_sql_in_a_folder_of_any_name(cli, ask):
     shutil.move("run", name := "it's [a] run*=1")
-    sql = "SELECT count(*) AS n, max(created_at) AS t, (SELECT count(*) FROM judgements) AS n FROM rollouts"
+    sql = "SELECT count(*) n, max(created_at) t, (SELECT count(*) FROM evals) n FROM rollouts"
     [row] = cli("query", name, sql, "--format", "json").json()
     assert (row["n"], row["n_1"], row["t"][:2]) == (480, 0, "20")
 

@@ -8,7 +8,7 @@ import pytest
 
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.views import connect
-from support.runs import groups_of, read, snapshot, start, wait_until
+from support.runs import SHORT, groups_of, read, snapshot, start, wait_until
 from support.scripted_server import counts_with
 
 
@@ -18,7 +18,7 @@ def content(run):
 
 
 def stored_rows(run):
-    return connect(RunFolder(Path(run))).sql("SELECT count(*) FROM rollouts").fetchone()[0]
+    return connect(RunFolder(Path(run))).sql("SELECT count(*) FROM rollouts").fetchall()[0][0]
 
 
 def hang_after(server, requests):
@@ -114,9 +114,9 @@ def test_what_decides_the_data_is_frozen(cli, on_server, change, named):
 
 def test_a_model_folder_is_compared_by_content(cli, counter, tiny_model):
     shutil.copytree(counter, "model")
-    cli("generate", "quickstart", "--model", "model", "--groups", 1, "--out", "run")
+    cli("generate", *SHORT, "--model", "model", "--groups", 1, "--out", "run")
     shutil.move("model", "moved")
-    cli("generate", "quickstart", "--model", "moved", "--groups", 2, "--out", "run")
+    cli("generate", *SHORT, "--model", "moved", "--groups", 2, "--out", "run")
     shutil.copy(tiny_model() / "model.safetensors", "moved")
-    result = cli("generate", "quickstart", "--groups", 3, "--out", "run", code=2)
+    result = cli("generate", *SHORT, "--groups", 3, "--out", "run", code=2)
     assert "another model" in result.message

@@ -77,7 +77,7 @@ def test_tasks_depend_on_their_key_and_leave_the_global_random_state_alone():
 
 
 def test_a_task_is_the_same_in_every_release():
-    assert tasks(3, 1)[0].metadata == "PIN"
+    assert tasks(3, 1)[0].metadata == {"text": "friendliness", "letters": ["n"]}
 
 
 @pytest.mark.parametrize("level", [1, 7])

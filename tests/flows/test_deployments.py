@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from rollmill.pipeline.processes.local_server import LocalServer
-from support.runs import SMALL_MODEL, finish, groups_of, read, start, wait_until
+from support.runs import SHORT, SMALL_MODEL, finish, groups_of, read, start, wait_until
 
 PREFECT = str(Path(sys.executable).with_name("prefect"))
 
@@ -76,7 +76,7 @@ def test_the_gpu_deployment_is_full_size_and_takes_parameters(prefect, server):
 
 def test_each_stage_is_a_task_and_each_round_leaves_an_artifact(prefect, counter):
     small = ["--set", "warm_start.demonstrations=16", "--set", "evaluation.tasks=10"]
-    arguments = ["quickstart", "--model", counter, "--rounds", 1, "--groups", 8, *small]
+    arguments = [*SHORT, "--model", counter, "--rounds", 1, "--groups", 8, *small]
     finish(start("run", *arguments, "--out", "rounds", env=prefect.env, cwd=prefect.home))
     expected = {
         "evaluate-start",

@@ -10,6 +10,8 @@ from support.tiny_models import largest_logprob_gap, load_plain
 
 SMALL = """
 extends: quickstart
+env: {thinking: optional}
+sampling: {prefill: <answer>, max_tokens: 4}
 groups: 12
 rounds: 2
 warm_start: {demonstrations: 32}

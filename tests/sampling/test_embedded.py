@@ -108,7 +108,7 @@ def test_a_short_request_ends_while_a_long_one_goes_on(tiny_model):
 
 
 def test_a_real_model_stores_the_logprobs_of_a_plain_forward_pass(cli):
-    cli("generate", "quickstart", "--groups", 4, "--group-size", 4, "--out", "run")
+    cli("generate", "letter-counting", "--small", "--groups", 4, "--group-size", 4, "--out", "run")
     rows = read("run")
     assert len(rows) == 16
     assert largest_logprob_gap(load_plain(SMALL_MODEL), rows) < 1e-3

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.runs import read, start, wait_until
+from support.runs import SHORT, read, start, wait_until
 from support.tiny_models import make_tokenizer
 
 
@@ -27,7 +27,7 @@ def generate(cli, vllm, counter):
 
 @pytest.fixture
 def policy(cli, counter):
-    cli("generate", "quickstart", "--model", counter, "--groups", 4, "--out", "data")
+    cli("generate", *SHORT, "--model", counter, "--groups", 4, "--out", "data")
     cli("train", "data", "--out", "trained")
     return "trained/policies/0001"
 
@@ -109,7 +109,7 @@ def test_a_server_that_dies_has_its_last_lines_shown_and_its_log_kept(cli, count
     given = dict(zip(command[1::2], command[2::2], strict=True))
     assert (gpus, given["--tensor-parallel-size"], given["--host"]) == ("2,3", "2", "127.0.0.1")
     assert given["--max-model-len"] == "16384"
-    cli("generate", "quickstart", "--model", counter, "--groups", 1, "--out", "run")
+    cli("generate", *SHORT, "--model", counter, "--groups", 1, "--out", "run")
 
 
 @pytest.mark.parametrize("end", ["kill", "terminate"])

@@ -10,6 +10,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 ROLLMILL = str(Path(sys.executable).with_name("rollmill"))
+SHORT = ("letter-counting", "--small", "--level", 1)  # one letter, and only the answer
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

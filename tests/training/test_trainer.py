@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from rollmill.pipeline.training import logprobs
 from rollmill.pipeline.training.examples import Example
 from rollmill.pipeline.training.logprobs import Scorer
-from support.runs import read, snapshot
+from support.runs import SHORT, read, snapshot
 from support.tiny_models import (
     ARCHITECTURES,
     load_plain,
@@ -24,7 +24,7 @@ FAST = ["--set", "train.learning_rate=0.003"]
 @pytest.fixture
 def sample(cli, counter):
     def run(*arguments, out="data"):
-        cli("generate", "quickstart", "--model", counter, "--groups", 12, "--out", out, *arguments)
+        cli("generate", *SHORT, "--model", counter, "--groups", 12, "--out", out, *arguments)
         return read(out)
 
     return run

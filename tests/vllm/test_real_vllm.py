@@ -21,7 +21,8 @@ policy:
   server:
     args: [--max-model-len, 1024, --enforce-eager]
     env: {VLLM_CPU_KVCACHE_SPACE: 2}
-sampling: {temperature: 0.8}
+env: {thinking: optional}
+sampling: {temperature: 0.8, prefill: <answer>, max_tokens: 8}
 filter: {min_pass_rate: 0, max_pass_rate: 1}
 warm_start: {demonstrations: 0}
 train: {learning_rate: 0.0003, dtype: float32}
