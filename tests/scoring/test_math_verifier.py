@@ -165,6 +165,20 @@ def test_an_answer_is_never_run_as_code(verifier, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_sympy_itself_refuses_text_in_a_worker(monkeypatch, tmp_path):
+    import sympy
+    from sympy.parsing import sympy_parser
+
+    from rollmill.pipeline.scoring.math.parsing import forbid_evaluating_text
+
+    for name in ("parse_expr", "eval_expr"):  # to be put back afterwards
+        monkeypatch.setattr(sympy_parser, name, getattr(sympy_parser, name))
+    forbid_evaluating_text()
+    with pytest.raises(ValueError, match="never evaluated"):
+        sympy.sympify(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    assert not list(tmp_path.iterdir())
+
+
 PIECES = r"""
     ( ) [ ] { } \{ \} , ; = < > \le \pm \cup \in \approx \frac \sqrt \text{ ^ _ : % . - / 0 1 25 x m
     cm or \begin{pmatrix} \end{pmatrix} \\ & \overline ² ½ ٣ \ne

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import sympy
-from math_verify.grader import sympy_compare_sets, sympy_symbolic_eq
+from math_verify.grader import sympy_compare_sets
 from sympy.core.function import AppliedUndef
 from sympy.core.relational import Relational
 
@@ -18,8 +18,8 @@ from rollmill.pipeline.scoring.math.numerals import rounding_allowance
 from rollmill.pipeline.scoring.math.parsing import parse
 
 _DIGITS = (30, 60)
-_EXTRA_DIGITS = 150
-_MAGNITUDES = (0.5, 2, 9, 40, -0.5, -3, -40)
+_WORKING_DIGITS_PER_DIGIT = 30
+_MAGNITUDES = (0.5, 2, 9, 40, 700, -0.5, -3, -40, -700)
 _SET_DIGITS = 50
 
 
@@ -77,7 +77,7 @@ def _same_scalar(gold: Any, answer: Any) -> bool:
     if difference.is_Number:
         return bool(difference == 0)
     if difference.has(AppliedUndef):
-        return bool(sympy_symbolic_eq(gold, answer))
+        return bool(sympy.simplify(difference) == 0)
     agreed = False
     for point in _points(difference.free_symbols):
         # Off the real domain, rules such as ln(x^2) = 2 ln x are not meant to hold.
@@ -88,7 +88,7 @@ def _same_scalar(gold: Any, answer: Any) -> bool:
         if vanishes is False:
             return False
         agreed = agreed or bool(vanishes)
-    return agreed or bool(sympy_symbolic_eq(gold, answer))
+    return agreed or bool(sympy.simplify(difference) == 0)
 
 
 def _points(symbols: set[Any]) -> Iterator[dict[Any, Any]]:
@@ -108,7 +108,7 @@ def _points(symbols: set[Any]) -> Iterator[dict[Any, Any]]:
 def _at(expression: Any, point: dict[Any, Any], digits: int) -> Any:
     """With floats for the variables, since exact powers of a fraction can be enormous."""
     precise = {symbol: sympy.Float(value, digits * 4) for symbol, value in point.items()}
-    return expression.subs(precise).evalf(digits, maxn=digits + _EXTRA_DIGITS)
+    return expression.subs(precise).evalf(digits, maxn=digits * _WORKING_DIGITS_PER_DIGIT)
 
 
 def _is_in_domain(point: dict[Any, Any], *expressions: Any) -> bool:

@@ -65,10 +65,10 @@ def _same_equation(gold: Shape, answer: Shape, algebra: Algebra) -> bool:
 
 def _same_items(gold: Shape, answer: Shape, algebra: Algebra) -> bool:
     kinds = {gold.kind, answer.kind}
-    if "set" in kinds and len(kinds) == 2 and "list" not in kinds:
-        one, other = (gold, answer) if gold.kind == "set" else (answer, gold)
-        pair = (one.items[:1], (other,)) if one is gold else ((other,), one.items[:1])
-        return len(one.items) == 1 and _in_order(*pair, algebra)
+    if gold.kind == "set" and answer.kind not in _UNORDERED:
+        return _in_order(gold.items, [answer], algebra)
+    if answer.kind == "set" and gold.kind not in _UNORDERED:
+        return _in_order([gold], answer.items, algebra)
     if kinds <= {*_UNORDERED} or kinds == {"union"}:
         if _names_differ(gold.items) and not any(item.name for item in answer.items):
             return _in_order(gold.items, answer.items, algebra)

@@ -3,10 +3,11 @@
 Each rule gives None for a pair that is not of its kind.
 """
 
+import math
 import re
 
 from rollmill.pipeline.scoring.math.notation import compact
-from rollmill.pipeline.scoring.math.numerals import plain_number
+from rollmill.pipeline.scoring.math.numerals import NUMBER_WORDS, plain_number
 from rollmill.pipeline.scoring.math.units import is_monomial
 
 _OPTION = re.compile(
@@ -14,8 +15,9 @@ _OPTION = re.compile(
     r"(?:\( ?([A-Ja-e]) ?\)|([A-J])[).:]|([A-Ja-e])$)(?: (?![+*/^(]|\\cdot|\\times)(?P<rest>.+))?"
 )
 _ANOTHER_OPTION = re.compile(r"(?<!\S)\(?[A-J][).:](?!\S)")
-_WORDS = re.compile(r"[^\W\d_]+(?:(?:[ '’]|(?<=\w\w)-(?=\w\w))[^\W\d_]+)*")
+_WORDS = re.compile(r"[^\W\d_]+(?:(?:[ '’]|(?<=\w\w)-(?=\w{3}))[^\W\d_]+)*")
 _ONES = re.compile("II+")  # not powers of the imaginary unit
+_CONSONANTS = re.compile("[b-df-hj-np-tv-z]+")
 _CLOCK = re.compile(r"(\d\d?)(?::([0-5]\d))?(?:([ap])\.?m\.?)?", re.IGNORECASE)
 _IN_BASE = re.compile(r"\(?([0-9A-Za-z.]+?)\)?(?:_\{?|\(?(?:in)?base)(\d\d?)[})]?")
 _PREFIXED = re.compile(r"0([box])([0-9a-fA-F]+)")
@@ -53,6 +55,7 @@ def _same_option(gold: str, answer: str) -> bool | None:
 
 
 def _digits_and_base(text: str) -> tuple[str, int | None]:
+    text = re.sub(r"(?<=_\{)[a-z]+", lambda name: NUMBER_WORDS.get(name[0], name[0]), text)
     if prefixed := _PREFIXED.fullmatch(text):
         return prefixed[2], {"b": 2, "o": 8, "x": 16}[prefixed[1]]
     if marked := _IN_BASE.fullmatch(text):
@@ -64,6 +67,8 @@ def _digits_and_base(text: str) -> tuple[str, int | None]:
 
 
 def _same_digits(gold: str, answer: str) -> bool | None:
+    if re.fullmatch(r"[01]+(?: [01]{4})+", answer):  # bits in fours
+        return answer.replace(" ", "").lstrip("0") == _digits_and_base(gold)[0].lstrip("0")
     wanted, wanted_base = _digits_and_base(compact(gold))
     given, given_base = _digits_and_base(compact(answer))
     if wanted_base and given_base and wanted_base != given_base:
@@ -75,8 +80,10 @@ def _same_digits(gold: str, answer: str) -> bool | None:
 
 def _same_time(gold: str, answer: str) -> bool | None:
     wanted, given = _CLOCK.fullmatch(compact(gold)), _CLOCK.fullmatch(compact(answer))
-    if not wanted or not given or int(wanted[1]) > 24 or not (wanted[2] or wanted[3]):
+    if not wanted or not (wanted[2] or wanted[3]):
         return None
+    if not given:  # in lowest terms, as in 25:36, the gold may be a ratio
+        return None if math.gcd(int(wanted[1]), int(wanted[2] or 0)) == 1 else False
     return (wanted[2] or "00") == (given[2] or "00") and bool(_hours(wanted) & _hours(given))
 
 
@@ -104,6 +111,7 @@ def _same_words(gold: str, answer: str) -> bool | None:
     if not _WORDS.fullmatch(gold) or not _WORDS.fullmatch(answer):
         return False if _ONES.fullmatch(gold) or _ONES.fullmatch(answer) else None
     wanted, given = (re.sub(r"(?i)^(?:the|an?) (?=\w\w)|\W", "", text) for text in (gold, answer))
-    if is_monomial(wanted) or is_monomial(given):
-        return sorted(wanted) == sorted(given)
-    return wanted == given if len(wanted) == 1 else wanted.casefold() == given.casefold()
+    if len(wanted) > 1 and wanted.casefold() == given.casefold():
+        return True
+    is_product = is_monomial(wanted) or is_monomial(given) or _CONSONANTS.fullmatch(wanted)
+    return bool(is_product) and sorted(wanted) == sorted(given)

@@ -38,7 +38,7 @@ _UNICODE = str.maketrans(
 )
 _LOOKS_ONLY = r"""
     \left \right \big \Big \bigg \Bigg \bigl \bigr \Bigl \Bigr \biggl \biggr \displaystyle
-    \textstyle \rm \bf \it \boxed \fbox \( \) \[ \] \$ $ \! \pounds \euro \textdollar
+    \textstyle \rm \bf \it \boxed \fbox \( \) \[ \] \$ $ \! \pounds \euro \textdollar \checkmark
 """
 _COMMANDS = {
     **dict.fromkeys(_LOOKS_ONLY.split(), ""),
@@ -124,7 +124,7 @@ def tidy(text: str) -> str:
     text = _with_braced_arguments(text)
     text = _SPACED_THOUSANDS.sub(lambda found: found[0].replace(" ", ""), text)
     text = _TRAILING_OFF.sub(_repeating, _REPEATING.sub(_repeating, text))
-    text = _MIXED.sub(_mixed, text.rstrip(" .,;"))
+    text = _MIXED.sub(_mixed, _without_closing_marks(text))
     return " ".join(text.split())
 
 
@@ -132,6 +132,12 @@ def compact(text: str) -> str:
     """Without the spaces and fonts that carry no meaning. `1 2` stays apart from `12`."""
     text = re.sub(r"\\text\{(\w)\}", r"\1", text)
     return re.sub(r"(?<!\d) | (?!\d)", "", text)
+
+
+def _without_closing_marks(text: str) -> str:
+    """The dots of `1, 2, 3, ...` stay, as one more item."""
+    bare = text.rstrip(" .,;")
+    return f"{bare}, etc" if re.search(r", ?\.\.\.", text[len(bare) :]) else bare
 
 
 def _from_unicode(text: str) -> str:

@@ -8,6 +8,11 @@ GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+"
 _DECIMAL = re.compile(rf"[-+]?(?:(?:{GROUPED}|\d++)(?:\.\d*+)?|\.\d++)", re.ASCII)
 _RATIO = re.compile(r"(-?)(?:\\frac\{([^{}]+)\}\{([^{}]+)\}|([\d.]+)/([\d.]+))")
 _ROUNDING_DIGITS = 6
+_SPELLED = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
+    "fifteen sixteen seventeen eighteen nineteen twenty"
+)
+NUMBER_WORDS = {word: str(number) for number, word in enumerate(_SPELLED.split())}
 
 
 def plain_decimal(text: str) -> Decimal | None:

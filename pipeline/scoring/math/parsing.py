@@ -10,7 +10,8 @@ from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
 from sympy.parsing import sympy_parser
 
 _NUMBER = re.compile(r"-?[\d.]+(?:/\d+)?")
-_NUMBERS_SIDE_BY_SIDE = re.compile(r"(?<![\d^_])\d+ \d")
+# The parser would multiply `2 3`, and drop the base of `11_2`.
+_MISREAD_NUMBERS = re.compile(r"(?<![\d^_])\d+(?: \d|_)")
 _CONVERSION = ConversionConfig(lowercase_symbols=False)
 # The parser takes `x(x+1)` for a call of a function named x.
 _VARIABLE_BEFORE_BRACKET = re.compile(r"(\\[a-zA-Z]+)|([a-eh-zA-Z]) ?(?=\()")
@@ -59,7 +60,7 @@ def forbid_evaluating_text() -> None:
 
 def parse(text: str) -> Any | None:
     """None if the text is not mathematics."""
-    if _NUMBERS_SIDE_BY_SIDE.search(text):
+    if _MISREAD_NUMBERS.search(text):
         return None
     text = re.sub(r"\\text\{(\w)\}", r"\1", text).replace("%", r"\%")
     text = re.sub(r"\+ ?c$", "+C", text)  # the constant of integration

@@ -45,8 +45,8 @@ def read(text: str, thousands: bool = True) -> Shape:
 
 
 def _without_thousands(text: str) -> str:
-    """In brackets, `(1,250)` is a pair, unless spaces mark the commas that separate."""
-    if ", " in text or not re.search(r"[(\[]|\\\{|\\langle|^\{", text):
+    """Leaves brackets alone: `(1,250)` is a pair."""
+    if not re.search(r"[(\[]|\\\{|\\langle|^\{", text):
         return _THOUSANDS.sub(lambda found: found[0].replace(",", ""), text)
     return text
 
@@ -96,6 +96,8 @@ def _bracketed(text: str) -> Shape | None:
     if opening == r"\{" and (rule := re.fullmatch(r"[a-z](?: ?\\in [^|:]+)? ?[|:](.+)", content)):
         integers_only = re.search(r"\\mathbb ?\{?[^R{]", content)
         return None if integers_only else read(rule[1].strip())
+    if ", " in content:  # spaces mark the commas that separate
+        content = _without_thousands(content)
     items = _items(split_outside(content, "[,;]")) if content else ()
     kind = _BRACKETS.get(opening, opening + closing)
     if len(items) == 1 and (opening == "{" or kind in ("()", "[]")):

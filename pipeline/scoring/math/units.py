@@ -11,6 +11,7 @@ _SYNONYMS = """
     | s sec second | min minute | h hr hour | day | week | month | yr year
     | deg degree | rad radian | c celsius | f fahrenheit | usd dollar | cent | eur euro
     | square sq | cubic cu | north | south | east | west | hz | kw | kwh | mol
+    | n newton | j joule | kj | v volt | w watt | pa pascal | pt point | pc piece | cal calorie
 """
 _UNITS = {name: names.split()[0] for names in _SYNONYMS.split("|") for name in names.split()}
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
@@ -19,12 +20,13 @@ _SCALES["trillion"] = 10**12
 _QUALIFIER = re.compile(
     r"(?:not?|never|wrong|incorrect|maybe|perhaps|possibly|probably|more|less|fewer|least|most"
     r"|greater|plus|minus|over|under|above|below|squared|cubed|factorial|root|power|negative"
-    r"|half|halve|third|quarter|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)th"
+    r"|half|halve|third|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)th"
     r"|one|two|three|four|five|six|seven|eight|nine|ten)s?"
 )
-_SMALL_WORD = re.compile("an?|of|in|at|on|to|per")
+_SMALL_WORD = re.compile("an?|of|in|at|on|to|per|more|fewer")
 _LAST_WORD = re.compile(
-    r"(?:\\text\{(?P<letter>[a-zA-Z])\}|(?<![\\a-zA-Z])(?P<word>[a-zA-Z]+)\.?|(?P<deg>\^\\circ))"
+    r"(?:\\text\{(?P<letter>[a-zA-Z])\}"
+    r"|(?<![\\a-zA-Z])(?P<word>[a-z]+-[a-z]{4,}|[a-zA-Z]+)\.?|(?P<deg>\^\\circ))"
     r"(?: ?\^ ?(?:(?P<power>\d)|\{(?P<braced_power>-?\d)\}))? ?$"
 )
 _TAKES_ANGLE = re.compile(r"\\(?:sin|cos|tan|cot|sec|csc|circ)")
@@ -79,14 +81,14 @@ def _can_be_unit(last: re.Match[str], before: str, known: bool, bare_letters: bo
     if last["deg"]:
         return not _TAKES_ANGLE.search(before)
     word = last["word"]
-    if word is None:
-        return True
-    if word in ("C", "F"):
+    if (word or last["letter"]) in ("C", "F"):
         return before.rstrip().endswith(r"\circ")
+    if word is None:
+        return known
     if known and len(word) > 1:
         return True
     if not before.endswith((" ", "/")) or _QUALIFIER.fullmatch(word.lower()):
         return False
     if known:
-        return bare_letters and word not in ("c", "f")
+        return bare_letters and word in "mgshlL"
     return is_word(word)

@@ -5,17 +5,12 @@ from collections.abc import Callable
 
 from rollmill.pipeline.scoring.math.labels import same_label, without_option
 from rollmill.pipeline.scoring.math.notation import compact
-from rollmill.pipeline.scoring.math.numerals import plain_number, rounding_allowance
+from rollmill.pipeline.scoring.math.numerals import NUMBER_WORDS, plain_number, rounding_allowance
 from rollmill.pipeline.scoring.math.units import is_word, quantity
 
 Algebra = Callable[[str, str], bool]
 """Decides whether two LaTeX expressions are equal, where nothing simpler can."""
 
-_SPELLED = (
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
-    "fifteen sixteen seventeen eighteen nineteen twenty"
-)
-_NUMBER_WORDS = {word: str(number) for number, word in enumerate(_SPELLED.split())}
 _E_NOTATION = re.compile(r"-?[\d.]+e[-+]?\d+")
 _LETTER = re.compile(r"(?<![a-zA-Z\\{])[a-zA-Z](?![a-zA-Z])")
 
@@ -23,7 +18,7 @@ _LETTER = re.compile(r"(?<![a-zA-Z\\{])[a-zA-Z](?![a-zA-Z])")
 def same_value(gold: str, answer: str, algebra: Algebra) -> bool:
     if compact(gold) == compact(answer):
         return True
-    gold, answer = (_NUMBER_WORDS.get(text.lower(), text) for text in (gold, answer))
+    gold, answer = (NUMBER_WORDS.get(text.lower(), text) for text in (gold, answer))
     if (verdict := same_label(gold, answer)) is not None:
         return verdict
     gold, answer = without_option(gold), without_option(answer)
@@ -58,7 +53,7 @@ def _same_amount(gold: str, answer: str, algebra: Algebra) -> bool:
     if given is not None and _E_NOTATION.fullmatch(gold):
         gold = gold.upper()
     if _has_prose(gold) or _has_prose(answer):
-        return False
+        return short_gold.casefold() == short_answer.casefold()
     return algebra(gold, answer)
 
 

@@ -86,6 +86,6 @@ class MathVerifier:
         if max(len(gold), len(answer)) <= _LONGEST_IN_PROCESS:
             try:
                 return equivalent(gold, answer, _refuse_algebra)
-            except (_NeedsAlgebraError, RecursionError):
-                pass
+            except Exception:
+                pass  # it needs sympy, or has a fault that the worker will report
         return self._pool.compare(gold, answer)
