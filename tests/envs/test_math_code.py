@@ -260,7 +260,7 @@ def test_code_is_refused_without_a_sandbox_unless_the_user_opts_out(load, monkey
 def test_each_recipe_has_tasks_of_its_own_whose_solutions_pass(load, kind, name):
     env, tasks = load(kind=kind, eval_share=read_recipe(name, small=True)["env"]["eval_share"])
     assert env.size("eval") >= 4 and env.size("train") >= 24
-    assert env.task(TaskKey(0, "eval", 0)) in tasks
+    assert load(kind=kind)[0].task(TaskKey(0, "eval", 0)) in tasks
     for task in tasks:
         assert env.score(task, Reply(env.demonstration(task, ""))).correct, task.id
 

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.scoring.code import launching
 from rollmill.pipeline.scoring.code import verifier as verifier_module
 from rollmill.pipeline.scoring.code.limits import Limits
 from rollmill.pipeline.scoring.code.suites import StdinSuite
@@ -245,3 +246,21 @@ def test_a_missing_or_failing_sandbox_is_an_error_and_not_a_wrong_answer(tmp_pat
     assert (verdict.status, verdict.score, verdict.correct) == ("sandbox_error", None, None)
     assert verdict.error == "bwrap: no namespaces"
     assert len(os.listdir("/proc/self/fd")) <= open_before  # noqa: PTH208
+
+
+def test_a_bubblewrap_that_cannot_limit_folders_gets_none_to_write_in(monkeypatch):
+    monkeypatch.setattr(launching, "_can_limit_folders", lambda _: False)
+    assert run("print('done')").correct
+    assert "Read-only" in fault("open('file', 'w')")
+
+
+def test_processes_are_counted_where_the_kernel_exempts_the_user(monkeypatch):
+    monkeypatch.setattr(launching, "_can_become_nobody", lambda: False)
+    source = """
+        import threading, time
+        for _ in range(6):
+            threading.Thread(target=time.sleep, args=[1]).start()
+        print("done")
+    """
+    expected = "over the process limit" if os.getuid() == 0 else "can't start new thread"
+    assert expected in fault(source, processes=3)

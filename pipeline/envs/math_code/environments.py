@@ -56,7 +56,7 @@ class MathCodeSettings(RowSettings):
 class MathCode(RowEnvironment):
     Settings = MathCodeSettings
     settings: MathCodeSettings
-    columns = (*PROMPT_COLUMNS, *MATH_COLUMNS, *CODE_COLUMNS)
+    columns: ClassVar[tuple[str, ...]] = (*PROMPT_COLUMNS, *MATH_COLUMNS, *CODE_COLUMNS)
     own_tasks = "math_code.jsonl"
     kinds: ClassVar[tuple[str, ...]] = ("math", "code")
 

@@ -5,9 +5,10 @@ A subclass arrives as its built-in base, so an `__eq__` of its own is lost on th
 
 import json
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, MappingView
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, BinaryIO
 
+_LAZY = (Iterator, KeysView, ValuesView, ItemsView)
 _COLLECTIONS: dict[str, Any] = {
     kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)
 }
@@ -32,7 +33,7 @@ def as_json(value: object) -> str:
     """For comparison with a JSON value, which has no tuples and only text keys."""
 
     def simplified(item: Any) -> Any:
-        if isinstance(item, Iterator | MappingView | deque | range):
+        if isinstance(item, (*_LAZY, deque, range)):
             return list(item)
         return _from_numpy(item)
 
@@ -59,7 +60,7 @@ def _encode(value: Any) -> Any:
         return ["complex", value.real, value.imag]
     if isinstance(value, range):
         return ["range", value.start, value.stop, value.step]
-    if isinstance(value, Iterator | MappingView):
+    if isinstance(value, _LAZY):
         return ["iterator", *map(_encode, value)]
     if type(value).__module__ in ("decimal", "fractions"):
         return [type(value).__name__, str(value)]
@@ -79,7 +80,7 @@ def _decode(encoded: Any) -> Any:
     return _FROM_ARGUMENTS[name](*items) if name in _FROM_ARGUMENTS else _FROM_ITEMS[name](items)
 
 
-_FROM_ITEMS = _COLLECTIONS | {"dict": dict, "iterator": iter}
+_FROM_ITEMS: dict[str, Any] = _COLLECTIONS | {"dict": dict, "iterator": iter}
 _FROM_ARGUMENTS: dict[str, Callable[..., Any]] = {
     "bytes": bytes.fromhex,
     "complex": complex,
