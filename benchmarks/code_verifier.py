@@ -1,7 +1,6 @@
 """The code verifier on HumanEval: canonical solutions should pass, and emptied ones fail."""
 
 import json
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -43,7 +42,3 @@ def measure(data: Path) -> list[dict[str, Any]]:
             "verdicts_per_s": len(pairs) / seconds,
         }
     ]
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(Path(sys.argv[1])), indent=2))

@@ -2,7 +2,6 @@
 env:
   name: humor
   scorer: rubric
-  eval_share: 0.2  # suits the 60 built-in prompts; lower it for a large file
 
 keep: 64
 groups: 2048

@@ -32,7 +32,6 @@ evaluation:
   every: 25
 
 small:
-  env: {eval_share: 0.2}
   keep: null
   groups: 8
   rounds: 2

@@ -1,7 +1,6 @@
 # A judge compares two answers for philosophical depth, in both orders. Sized for a GPU.
 env:
   name: philosophy
-  eval_share: 0.2  # suits the 60 built-in prompts; lower it for a large file
 
 keep: 64
 groups: 2048

@@ -27,6 +27,7 @@ _T = TypeVar("_T")
 ID_COLUMNS = ("task_id", "query_id", "id", "unique_id", "uid")
 _SMALL_FIELD_CHARS = 512
 _SKIPS_SHOWN = 5
+_LEAST_SHARE_OF_OWN_TASKS = 0.2  # they are so few that a twentieth would evaluate nothing
 
 
 class RowSettings(EnvSettings):
@@ -96,8 +97,11 @@ class RowEnvironment(Environment):
     def _spools(self) -> dict[Split, Spool[Task]]:
         """The whole source is read first, so that a bad row is found before any sampling."""
         spools: dict[Split, Spool[Task]] = {"train": Spool(), "eval": Spool()}
+        share = self.settings.eval_share
+        if share and self.settings.tasks is None:
+            share = max(share, _LEAST_SHARE_OF_OWN_TASKS)
         for task in self.rows(self.source(), _task_alone):
-            spools[split_of(task.prompt_hash, self.settings.eval_share)].append(task)
+            spools[split_of(task.prompt_hash, share)].append(task)
         log.info("%d tasks to sample, and %d held out", *map(len, spools.values()))
         return spools
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from rollmill.pipeline.envs.infinite_math.environment import InfiniteMath
+from rollmill.pipeline.envs.task import TaskKey
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.views import connect
 from support.runs import groups_of, read, start, wait_until
@@ -105,13 +107,17 @@ def test_no_answer_or_judgement_is_paid_for_twice_after_a_kill(cli, philosophy, 
             await asyncio.sleep(200)
 
     def stored_judgements():
-        return connect(RunFolder(Path("run"))).sql("SELECT count(*) FROM judgements").fetchall()[0][0]
+        return (
+            connect(RunFolder(Path("run"))).sql("SELECT count(*) FROM judgements").fetchall()[0][0]
+        )
 
     judge.intercept = hang
     command = ["generate", *philosophy, "--groups", 6, "--group-size", 3]
     process = start(*command)
     wait_until(lambda: len(judge.bodies) == 36 and stored_judgements() == 17)
-    wait_until(lambda: sum(f.read_bytes().count(b'"sample"') for f in Path("run").glob("journal/*")) == 18)
+    wait_until(
+        lambda: sum(f.read_bytes().count(b'"sample"') for f in Path("run").glob("journal/*")) == 18
+    )
     process.kill()
     process.communicate()
     judge.intercept = None
@@ -143,7 +149,11 @@ def test_the_win_rate_is_against_the_opponents_answers_to_held_out_prompts(cli, 
     figures = cli("evaluate", *philosophy, "--against", "base", "--json").json()
     rows = read("run", "evals")
     ours, theirs = (
-        {r["task_hash"]: depth(r["completion"]) for r in rows if bool(r["opponent_policy_id"]) is side}
+        {
+            r["task_hash"]: depth(r["completion"])
+            for r in rows
+            if bool(r["opponent_policy_id"]) is side
+        }
         for side in (True, False)
     )
     wins = sum(ours[task] > theirs[task] for task in ours)
@@ -171,11 +181,36 @@ def test_a_policy_is_compared_with_another_on_verified_tasks(cli, counter):
 
 
 def test_calibrate_tells_a_good_judge_from_one_that_always_says_a(cli, judge, judged_by):
-    rows = [{"prompt": f"Q{n}", "chosen": "depth 2", "rejected": "depth 1"} for n in range(20)]
+    rows = [{"prompt": f"Q{n}", "chosen": "depth 2", "rejected": "depth 1"} for n in range(60)]
     Path("labels.json").write_text(json.dumps(rows))
     command = ["calibrate", "philosophy", "--labels", "labels.json", *judged_by]
     good = cli(*command, "--json", "--out", "good").json()
     assert (good["agreement"], good["order_consistency"], good["warnings"]) == (1, 1, [])
-    assert cli(*command, "--json", "--out", "good").json() == good and len(judge.bodies) == 40
+    assert cli(*command, "--json", "--out", "good").json() == good and len(judge.bodies) == 120
     judge.reply = lambda *_: r"\boxed{A}"
     assert "no better than chance" in cli(*command).out
+
+
+def test_a_held_out_problem_is_rewritten_once_and_both_texts_are_stored(cli, server, new_server):
+    env = InfiniteMath(InfiniteMath.Settings(name="infinite-math"))
+    tasks = [env.task(TaskKey(0, "eval", index, 1)) for index in range(6)]
+
+    def retell_or_solve(prompt, rng):
+        task = next(task for task in tasks if task.metadata["problem"] in prompt)
+        solving = "On a quay" in prompt
+        return rf"\boxed{{{task.answer}}}" if solving else f"On a quay: {task.metadata['problem']}"
+
+    rewriter = new_server()
+    rewriter.reply, server.reply = retell_or_solve, lambda *_: r"\boxed{0}"
+    own = {"engine": "openai", "model": "scripted", "base_url": rewriter.url}
+    cli(
+        *("evaluate", "infinite-math", "--engine", "openai", "--model", "scripted"),
+        *("--base-url", server.url, "--level", 1, "--against", "base", "--out", "run"),
+        *("--set", "env.rewrite=true", "--set", f"rewriter={json.dumps(own)}"),
+        *("--set", "evaluation.tasks=6"),
+    )
+    stories = [task for task in read("run", "tasks") if task["original_prompt"]]
+    assert stories and len(read("run", "tasks")) == 6 and len(server.bodies) == 12
+    assert all("On a quay" in task["task_prompt"][0]["content"] for task in stories)
+    assert all(task["original_prompt"] in [plain.prompt for plain in tasks] for task in stories)
+    assert len({json.dumps(body) for body in rewriter.bodies}) == len(rewriter.bodies)

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 import rollmill
+from rollmill.pipeline.recipe.files import built_in_recipes
 from support.runs import groups_of, read
+from support.sandbox import needs_sandbox
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FUNCTIONS = """
@@ -200,3 +202,11 @@ def test_the_public_names_exist_and_are_in_the_manual():
     manual = (EXAMPLES.parent / "docs/own-tasks.md").read_text()
     for name in rollmill.__all__:
         assert getattr(rollmill, name) and f"`{name}" in manual
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[needs_sandbox] * ("code" in name)) for name in built_in_recipes()],
+)
+def test_every_built_in_recipe_is_valid(cli, name):
+    assert "passed" in outcomes(cli("validate", name))

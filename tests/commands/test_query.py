@@ -8,6 +8,7 @@ import duckdb
 import pytest
 
 from rollmill.pipeline.store.query import named_queries
+from rollmill.schemas.tables import SCHEMAS
 from support.runs import groups_of, read
 from support.scripted_server import counts_with
 
@@ -53,6 +54,7 @@ def test_every_query_runs_in_plain_duckdb(cli, ask, on_server):
         CREATE VIEW metrics AS FROM 'run/metrics/*.parquet';
         CREATE VIEW evals AS FROM 'e/evals/*.parquet';
     """)
+    plain.register("judgements", SCHEMAS["judgements"].empty_table())
     listed = cli("query", "run").out
     for name, sql in named_queries().items():
         assert name in listed

@@ -47,7 +47,10 @@ def test_letter_counting_replies_can_be_scored(cli):
 
 def test_a_file_without_completions_is_refused(cli):
     Path("tasks.csv").write_text("question,answer\nWhat is 1+1?,2\n")
-    assert "line 2: it has no completion" in cli("score", "math", "--tasks", "tasks.csv", code=2).message
+    assert (
+        "line 2: it has no completion"
+        in cli("score", "math", "--tasks", "tasks.csv", code=2).message
+    )
     assert "needs --tasks" in cli("score", "math", code=2).message
 
 

@@ -2,12 +2,12 @@ import asyncio
 import json
 
 import pytest
-from scoring.test_judge_pairwise import ScriptedPanel, shown
 
 from rollmill.pipeline.envs.humor.environment import Humor
 from rollmill.pipeline.envs.task import Reply, Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.resolving import Invocation, resolve
+from support.scripted_panel import ScriptedPanel, shown
 
 ROWS = [
     {

@@ -13,10 +13,8 @@ from rollmill.pipeline.envs.math_code.environments import Code, Math, MathCode
 from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.fields import Recipe
-from rollmill.pipeline.recipe.files import read_recipe
 
-SHARED = Path(__file__).parents[2].parent / "shared" / "data"
-needs_sandbox = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")
+SHARED = Path(__file__).parents[2].parent / "shared" / "data"from support.sandbox import needs_sandbox
 
 ADD = "```python\ndef add(a, b):\n    return a + b\n```"
 SUBTRACT = ADD.replace("+", "-")
@@ -254,11 +252,9 @@ def test_code_is_refused_without_a_sandbox_unless_the_user_opts_out(load, monkey
 
 
 @needs_sandbox
-@pytest.mark.parametrize(
-    ("kind", "name"), [(Math, "math"), (Code, "code"), (MathCode, "math-code")]
-)
-def test_each_recipe_has_tasks_of_its_own_whose_solutions_pass(load, kind, name):
-    env, tasks = load(kind=kind, eval_share=read_recipe(name, small=True)["env"]["eval_share"])
+@pytest.mark.parametrize("kind", [Math, Code, MathCode])
+def test_each_recipe_has_tasks_of_its_own_whose_solutions_pass(load, kind):
+    env, tasks = load(kind=kind, eval_share=0.05)
     assert env.size("eval") >= 4 and env.size("train") >= 24
     assert load(kind=kind)[0].task(TaskKey(0, "eval", 0)) in tasks
     for task in tasks:

@@ -3,7 +3,6 @@ import csv
 import json
 
 import pytest
-from scoring.test_judge_pairwise import ScriptedPanel, likes_longer, shown
 
 from rollmill.pipeline.envs.panel import NoAnswerError
 from rollmill.pipeline.envs.philosophy.environment import Philosophy
@@ -11,6 +10,7 @@ from rollmill.pipeline.envs.task import Reply, Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.recipe.resolving import Invocation, resolve
+from support.scripted_panel import ScriptedPanel, likes_longer, shown
 
 TURNS = [("system", "Be kind."), ("user", "Why?"), ("assistant", "Because."), ("user", "And?")]
 PROMPT = [{"role": role, "content": text} for role, text in TURNS]

@@ -20,8 +20,9 @@ from rollmill.pipeline.scoring.code import verifier as verifier_module
 from rollmill.pipeline.scoring.code.limits import Limits
 from rollmill.pipeline.scoring.code.suites import StdinSuite
 from rollmill.pipeline.scoring.code.verifier import CodeVerifier
+from support.sandbox import needs_sandbox
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")
+pytestmark = needs_sandbox
 
 
 def run(source, prints="done", *, verifier=None, unsafe=False, tests=1, **limits):

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import pytest
-from scoring.test_judge_pairwise import PROMPT, A, ScriptedPanel, likes_longer
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.source import Source
@@ -16,6 +15,7 @@ from rollmill.pipeline.scoring.judges.calibration import (
     summarise,
 )
 from rollmill.pipeline.scoring.judges.pairwise import Comparison, PairwiseJudge
+from support.scripted_panel import PROMPT, A, ScriptedPanel, likes_longer
 
 LLMBAR = Path(__file__).parents[2].parent / "shared" / "data" / "llmbar-natural.jsonl"
 FIRST, SECOND = Comparison(1, (1,), (1,)), Comparison(-1, (-1,), (-1,))

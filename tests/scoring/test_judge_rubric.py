@@ -1,10 +1,10 @@
 import asyncio
 
 import pytest
-from scoring.test_judge_pairwise import PROMPT, ScriptedPanel, is_down, shown
 
 from rollmill.pipeline.envs.task import Reply
 from rollmill.pipeline.scoring.judges.rubric import Criterion, RubricJudge
+from support.scripted_panel import PROMPT, ScriptedPanel, is_down, shown
 
 CRITERIA = [
     Criterion(name="wit", question="Is it witty?", top=3),

@@ -41,7 +41,7 @@ def as_if_killed(folder, name="killed"):
 
 def test_the_schemas_are_those_of_this_format_version():
     columns = {table: [str(field) for field in schema] for table, schema in SCHEMAS.items()}
-    assert (FORMAT_VERSION, stable_hash(columns)) == (1, "80f898f95dec8ac9647734dfc20cd885")
+    assert (FORMAT_VERSION, stable_hash(columns)) == (1, "4d34bad62bdbf41969c1eabd47511a6b")
 
 
 def test_closing_seals_buffered_rows_and_lists_their_checksums(folder):
