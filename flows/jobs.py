@@ -6,7 +6,7 @@ from typing import Any
 
 from rollmill.flows import summaries
 from rollmill.flows.display import Block, as_text
-from rollmill.pipeline.errors import StoppedShortError
+from rollmill.pipeline.errors import RollmillError, StoppedShortError
 from rollmill.pipeline.stages import evaluate, generate, rescore, score, train
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
 from rollmill.pipeline.stages.workspace import Workspace
@@ -29,14 +29,28 @@ class Outcome:
 
 def generate_job(workspace: Workspace) -> Outcome:
     result = generate.generate(workspace, 0, "Sampling")
+    _require_a_verdict(workspace, result)
     if not result.kept:
         log.warning("No group was kept, so GRPO has nothing to learn from here.")
-    shortfall = (
-        f"Only {result.kept} of the {workspace.recipe.keep} groups asked for were kept within "
-        f"{result.groups} sampled. The same --out with a higher --groups goes on."
-    )
+    shortfall = None
+    if result.short_by:
+        shortfall = (
+            f"Only {result.kept} of the {workspace.recipe.keep} groups asked for were kept within "
+            f"{result.groups} sampled. The same --out with a higher --groups goes on."
+        )
+    elif left := generate.tasks_left_by_failures(workspace):
+        shortfall = f"The requests for {left} tasks failed. The same --out tries them again."
     blocks = [*summaries.generated_blocks(result), *summaries.next_steps(workspace)]
-    return Outcome(blocks, shortfall=shortfall if result.short_by else None)
+    return Outcome(blocks, shortfall=shortfall)
+
+
+def _require_a_verdict(workspace: Workspace, result: generate.Generated) -> None:
+    if result.groups and result.failed_rollouts == result.rollouts:
+        run = summaries.shown(workspace.folder.path)
+        raise RollmillError(
+            f"The answers are stored, but none got a verdict. `rollmill query {run} errors` says "
+            f"why, and `rollmill rescore {run}` scores them again."
+        )
 
 
 def train_job(workspace: Workspace) -> Outcome:
@@ -62,7 +76,9 @@ def evaluate_job(workspace: Workspace) -> Outcome:
 
 def score_job(workspace: Workspace) -> Outcome:
     stage = score.score if workspace.invocation.command == "score" else rescore.rescore
-    blocks = summaries.generated_blocks(stage(workspace), "Scored")
+    result = stage(workspace)
+    _require_a_verdict(workspace, result)
+    blocks = summaries.generated_blocks(result, "Scored")
     return Outcome([*blocks, *summaries.next_steps(workspace)])
 
 

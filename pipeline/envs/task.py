@@ -43,6 +43,9 @@ class Task:
     def __post_init__(self) -> None:
         if isinstance(text := cast(object, self.prompt), str):  # short for one user message
             object.__setattr__(self, "prompt", [{"role": "user", "content": text}])
+        for name in ("answer", "id"):  # a user's environment may well give numbers
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, str(value))
 
     @cached_property
     def prompt_hash(self) -> str:

@@ -1,6 +1,7 @@
 """The recipe fields that say which model answers, and how it is reached."""
 
 import re
+from collections.abc import Iterable
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -20,7 +21,15 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 # Set through `extra_body`, these would make the stored rows describe other sampling than was done.
 _OWN_FIELDS = {"model", "messages", "prompt", "n", "stream", "temperature", "top_p", "top_k"}
-_SECRET_NAME = re.compile(r"(api[-_]?key|(^|[-_])token|secret|password)(=|$)", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"(api|access)[-_]?key|secret|password|(^|[-_])token$", re.IGNORECASE)
+
+
+def _refuse_secrets(names: Iterable[str]) -> None:
+    if secret := next(filter(_SECRET_NAME.search, names), None):
+        raise ValueError(
+            f"{secret} would be stored with the run; "
+            "set it as an environment variable before you start rollmill"
+        )
 
 
 class ServerSettings(Section):
@@ -39,12 +48,7 @@ class ServerSettings(Section):
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> Self:
-        for name in [*self.args, *self.env]:
-            if _SECRET_NAME.search(name):
-                raise ValueError(
-                    f"{name.partition('=')[0]} would be stored with the run; "
-                    "set it as an environment variable before you start rollmill"
-                )
+        _refuse_secrets([argument.partition("=")[0] for argument in self.args] + [*self.env])
         return self
 
 
@@ -112,6 +116,7 @@ class EngineSettings(Section):
             raise ValueError("base_url needs a server's engine: add --engine vllm or openai")
         if clash := sorted(_OWN_FIELDS & self.extra_body.keys()):
             raise ValueError(f"extra_body cannot set {clash[0]}: rollmill sets and stores it")
+        _refuse_secrets(self.extra_body)
         return self
 
     @property

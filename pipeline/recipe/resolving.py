@@ -66,9 +66,10 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
 
     tree = _base_tree(full, stored)
     # The recipe's own `keep` would make `--groups 10` stop short, and its `groups` cap `--keep`.
+    # A run that has begun keeps what it had.
     for name, other in (("groups", "keep"), ("keep", "groups")):
         if name in full.fields and other not in full.fields:
-            tree[other] = None
+            tree[other] = stored["recipe"][other] if stored else None
     if full.fields.get("policy.engine") == "embedded":
         tree = with_fields(tree, {"policy.base_url": []})
     if full.fields.get("policy.model", model := lookup(tree, "policy.model")) != model:
@@ -133,6 +134,8 @@ def _recipe_for_rescoring(full: Invocation) -> Tree:
         other = read_recipe(full.recipe, small=full.small)
         tree |= {"env": other.get("env"), "judge": other.get("judge")}
         tree["filter"] = other.get("filter", {})
+    elif "unsafe_no_sandbox" in tree["env"]:  # only this user's own flag may lift the sandbox
+        tree = with_fields(tree, {"env.unsafe_no_sandbox": False})
     return with_fields(tree, {"keep": None, "policy.adapter": None})
 
 

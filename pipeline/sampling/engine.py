@@ -1,6 +1,7 @@
 """The interface of an engine."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,7 +60,9 @@ class Engine(ABC):
         self.settings = settings
         self.policy = Policy(0, "")
 
-    def launch(self, logs: Path, *, adapter_rank: int | None, gpu_share: float | None) -> None:  # noqa: B027
+    def launch(  # noqa: B027
+        self, logs: Path, *, adapter_rank: int | None, gpu_shares: Mapping[str, float]
+    ) -> None:
         """Starts any process that the engine needs. `close` ends it, whatever happened here."""
 
     @abstractmethod

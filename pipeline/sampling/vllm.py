@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import math
 import uuid
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,8 @@ log = logging.getLogger(__name__)
 _KEY_VARIABLE = "VLLM_API_KEY"
 # Under top-k 1 the chosen token has probability 1 after processing, and less before it.
 _PROBE = SamplingSettings(temperature=1.0, top_k=1, max_tokens=4)
+# Nonsense, since a model can be quite sure of how a chat reply begins.
+_PROBE_PROMPT = EncodedPrompt([71, 200, 33, 154, 90, 121], "")
 
 
 class VllmEngine(TokenEngine):
@@ -37,7 +41,9 @@ class VllmEngine(TokenEngine):
         self._adapter_name: str | None = None
         self._reloading = asyncio.Lock()
 
-    def launch(self, logs: Path, *, adapter_rank: int | None, gpu_share: float | None) -> None:
+    def launch(
+        self, logs: Path, *, adapter_rank: int | None, gpu_shares: Mapping[str, float]
+    ) -> None:
         if self.settings.base_url:
             return
         gpu_sets: list[str | None] = [*self.settings.server.gpus] or [None]
@@ -50,7 +56,7 @@ class VllmEngine(TokenEngine):
                 gpus=gpus,
                 log=path,
                 adapter_rank=adapter_rank,
-                gpu_share=gpu_share if gpus is None else None,
+                gpu_share=gpu_shares.get((gpus or "0").split(",")[0].strip()),
             )
             self._started.append(server)
         for server in self._started:
@@ -145,10 +151,7 @@ class VllmEngine(TokenEngine):
 
     async def _inspect_servers(self) -> None:
         lengths, modes = [], set()
-        messages = [{"role": "user", "content": "Say any word."}]
-        probe = partial(
-            self._complete, Request(messages, _PROBE, 1, 0), self.format.prompt(messages, "")
-        )
+        probe = partial(self._complete, Request([], _PROBE, 1, 0), _PROBE_PROMPT)
         for server in self._pool.servers:
             try:
                 card = self._card_of_model(server, await _served_models(server))
@@ -205,8 +208,8 @@ async def _served_models(server: Server) -> dict[str, Any]:
 
 
 def _all_certain(logprobs: list[float]) -> bool:
-    # A tie for first place leaves half the mass to each, so one such token is allowed.
-    return sum(value != 0 for value in logprobs) <= (len(logprobs) > 2)
+    # Tokens that tie for first place share the mass evenly.
+    return all(abs(math.exp(-value) - round(math.exp(-value))) < 1e-5 for value in logprobs)
 
 
 def _unused_log(logs: Path) -> Path:

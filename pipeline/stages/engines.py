@@ -1,6 +1,7 @@
 """A run's engines: the policy's, and those of its judge and rewriter."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -22,7 +23,7 @@ class Engines:
         cleanup: ExitStack,
         *,
         logs: Path,
-        trains: bool,
+        trainer_device: str | None,
     ) -> None:
         self._loop, self._logs = loop, logs
         self._launched: set[str] = set()
@@ -30,18 +31,14 @@ class Engines:
         for role, own in settings.items():
             self.by_role[role] = create_engine(own)
             cleanup.callback(self._close, self.by_role[role])
-        on_first_gpu = trains + sum(
-            own.engine != "openai" and not own.base_url and not own.server.gpus
-            for own in settings.values()
-        )
-        self._gpu_share = _GPU_MEMORY_TO_SHARE / on_first_gpu if on_first_gpu > 1 else None
+        self._gpu_shares = _gpu_shares(settings.values(), trainer_device)
 
     def ready(self, role: str, policy: Policy | None = None, rank: int | None = None) -> Engine:
         """`rank` is the highest of any adapter that the engine will be given."""
         engine = self.by_role[role]
         policy = policy or Policy.of(0, engine.revision, None)
         if role not in self._launched:
-            engine.launch(self._logs, adapter_rank=rank, gpu_share=self._gpu_share)
+            engine.launch(self._logs, adapter_rank=rank, gpu_shares=self._gpu_shares)
             self._launched.add(role)
         if engine.policy != policy:
             self._loop.run(engine.use_policy(policy))
@@ -49,3 +46,19 @@ class Engines:
 
     def _close(self, engine: Engine) -> None:
         self._loop.run(engine.close())
+
+
+def _gpu_shares(engines: Iterable[EngineSettings], trainer_device: str | None) -> dict[str, float]:
+    """For each card that has several users, the share of its memory that one of them may take."""
+    devices, cards = [trainer_device], []
+    for own in engines:
+        if own.engine == "embedded":
+            devices.append(own.device)
+        elif own.engine == "vllm" and not own.base_url:
+            cards += ",".join(own.server.gpus or ["0"]).replace(" ", "").split(",")
+    cards += [
+        device.partition(":")[2] or "0"
+        for device in devices
+        if device and device not in ("cpu", "mps")
+    ]
+    return {card: _GPU_MEMORY_TO_SHARE / n for card, n in Counter(cards).items() if n > 1}

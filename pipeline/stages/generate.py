@@ -148,6 +148,11 @@ def _makes_one_pass(workspace: Workspace) -> bool:
     return invocation.command == "generate" and not asked and bool(workspace.env.size("train"))
 
 
+def tasks_left_by_failures(workspace: Workspace) -> int:
+    """In one pass over a file, no other task takes the place of one whose request failed."""
+    return round_position(workspace.folder, 0).to_retry if _makes_one_pass(workspace) else 0
+
+
 def unfit_for_grpo(sampling: SamplingSettings, logprobs_mode: str | None) -> str | None:
     if logprobs_mode is None:
         return "this engine gives no token ids or log-probabilities"

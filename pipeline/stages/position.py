@@ -17,7 +17,7 @@ SELECT group_seq, any_value(task_index) AS task_index, any_value(round) AS round
        any_value(level) AS level, any_value(ladder_level) AS ladder_level,
        any_value(pass_rate) AS pass_rate, bool_or(kept) AS kept,
        bool_or(status NOT IN {UNANSWERED}) AS answered,
-       bool_and(status = 'request_failed') AS worth_retrying
+       bool_and({{retried}}) AS worth_retrying
 FROM {{table}} WHERE {{condition}} GROUP BY group_seq
 """
 _GAPS = """
@@ -38,6 +38,7 @@ class Position:
     """Answered groups of this round, or of this evaluation."""
     kept: int
     next_seq: int
+    to_retry: int
     free: Iterator[tuple[int, int]]
     """Task indices without a stored answer, lowest first, each with its count of failed tries."""
 
@@ -45,7 +46,9 @@ class Position:
 def round_position(folder: RunFolder, round_number: int, ladder: Ladder | None = None) -> Position:
     """Also puts the ladder where the stored groups left it."""
     with connect(folder) as database:
-        database.execute(_GROUPS.format(table="rollouts", condition="true"))
+        database.execute(
+            _GROUPS.format(table="rollouts", condition="true", retried="status = 'request_failed'")
+        )
         if ladder is not None:
             _restore(ladder, database)
         return _position(database, round_number)
@@ -53,7 +56,10 @@ def round_position(folder: RunFolder, round_number: int, ladder: Ladder | None =
 
 def evaluation_position(folder: RunFolder, eval_id: str) -> Position:
     with connect(folder) as database:
-        database.execute(_GROUPS.format(table="evals", condition="eval_id = ?"), [eval_id])
+        retried = "status IN ('request_failed', 'judge_error', 'sandbox_error')"
+        database.execute(
+            _GROUPS.format(table="evals", condition="eval_id = ?", retried=retried), [eval_id]
+        )
         return _position(database, None)
 
 
@@ -73,7 +79,9 @@ def _position(database: duckdb.DuckDBPyConnection, round_number: int | None) -> 
     ).fetchall()
     gaps = database.execute(_GAPS, [next_index]).fetchall()
     beyond = ((index, 0) for index in itertools.count(next_index))
-    return Position(groups, kept, next_seq, itertools.chain(gaps, beyond))
+    return Position(
+        groups, kept, next_seq, sum(tries > 0 for _, tries in gaps), itertools.chain(gaps, beyond)
+    )
 
 
 def _restore(ladder: Ladder, database: duckdb.DuckDBPyConnection) -> None:

@@ -1,7 +1,10 @@
 """Scores and filters answers that exist already: the stage that `score` and `rescore` share."""
 
+import asyncio
+import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollmill.pipeline.curriculum.filter import mark_group
 from rollmill.pipeline.envs.task import Task, TaskKey
@@ -36,7 +39,8 @@ def regrade(workspace: Workspace, groups: Iterator[Given], total: int) -> Genera
     async def grade(given: Given, on_sampled: Callable[[], None]) -> Group:
         if not given.keeps_verdicts:
             key = TaskKey(workspace.recipe.seed, "train", given.rows[0].task_index)
-            await score_rows(workspace, key, given.task, given.rows)
+            parts = _by_own_task(given, workspace.env.score_kind)
+            await asyncio.gather(*(score_rows(workspace, key, *part) for part in parts))
         on_sampled()
         shared = task_columns(workspace.run_id, workspace.env, given.task)
         record = task_record(shared, given.task, "train")
@@ -60,3 +64,13 @@ def regrade(workspace: Workspace, groups: Iterator[Given], total: int) -> Genera
         workspace.loop.run(make_groups(grade, next_group, store, _GROUPS_IN_FLIGHT))
     workspace.writer.seal()
     return summarise_round(workspace, None)
+
+
+def _by_own_task(given: Given, score_kind: str) -> list[tuple[Task, list[Rollout]]]:
+    """Rows of one group may each bring their own metadata, and a scorer may read it."""
+    if score_kind == "relative":
+        return [(given.task, given.rows)]
+    alike = defaultdict(list)
+    for row in given.rows:
+        alike[row.metadata].append(row)
+    return [(replace(given.task, metadata=json.loads(own)), rows) for own, rows in alike.items()]

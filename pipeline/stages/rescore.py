@@ -19,7 +19,7 @@ from rollmill.pipeline.stages.regrading import Given, regrade
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.frames import scan
-from rollmill.pipeline.store.journal import segment_numbers
+from rollmill.pipeline.store.journal import has_unsealed_rows
 from rollmill.schemas.records import Rollout
 
 _ROWS_AT_ONCE = 256
@@ -28,7 +28,7 @@ _WHAT_DECIDES_A_JUDGEMENT = ("model", "temperature", "max_tokens", "prefill", "e
 
 def rescore(workspace: Workspace) -> Generated:
     [parent] = workspace.invocation.parents
-    if segment_numbers(parent.journal):
+    if has_unsealed_rows(parent.journal):
         raise InputError(f"{parent.path} is running or was killed: let it finish first.")
     stored = scan("rollouts", parent.parts("rollouts"))
     if not (total := stored.select(pl.col("group_seq").n_unique()).collect().item()):

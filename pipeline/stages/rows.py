@@ -20,7 +20,7 @@ def task_columns(run_id: str, env: Environment, task: Task) -> dict[str, Any]:
         "env": short_name(env.settings.name),
         "level": task.level,
         "task_prompt": task.prompt,
-        "answer": None if task.answer is None else str(task.answer),
+        "answer": task.answer,
         "metadata": _json(task.metadata),
     }
 

@@ -1,6 +1,7 @@
 """Keeps the engine busy. Each group goes at its own pace, so a slow one holds up no other."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -25,17 +26,18 @@ async def make_groups(
     """`next_order` is told how many groups are unfinished, and asked again as each one ends."""
     changed, streak = asyncio.Event(), _FailureStreak()
     sampling = unfinished = 0
+    numbers = itertools.count()
 
     def on_sampled() -> None:
         nonlocal sampling
         sampling -= 1
         changed.set()
 
-    async def make(order: _Order) -> None:
+    async def make(order: _Order, number: int) -> None:
         nonlocal unfinished
         group = await make_group(order, on_sampled)
         on_group(group)
-        streak.observe(group)
+        streak.observe(number, group)
         unfinished -= 1
         changed.set()
 
@@ -48,7 +50,7 @@ async def make_groups(
                     and (order := next_order(unfinished))
                 ):
                     sampling, unfinished = sampling + 1, unfinished + 1
-                    groups.create_task(make(order))
+                    groups.create_task(make(order, next(numbers)))
                 if not unfinished:
                     return
                 await changed.wait()
@@ -62,20 +64,26 @@ class _FailureStreak:
     """Failed groups don't use up `--groups`, so without this a dead server would never end."""
 
     def __init__(self) -> None:
-        self._length = 0
+        # In the order asked, not the order ended: refusals come at once, and good answers slowly.
+        self._streak_ending_at: dict[int, int] = {}
+        self._streak_starting_at: dict[int, int] = {}
         self._outage_began: float | None = None
 
-    def observe(self, group: Group) -> None:
+    def observe(self, number: int, group: Group) -> None:
         if any(row.status == "ok" for row in group.rows):
-            self._length, self._outage_began = 0, None
+            self._outage_began = None
             return
-        self._length += 1
+        before = self._streak_ending_at.pop(number - 1, 0)
+        after = self._streak_starting_at.pop(number + 1, 0)
+        length = before + 1 + after
+        self._streak_starting_at[number - before] = self._streak_ending_at[number + after] = length
+
         row, outage_s = group.rows[0], 0.0
-        if row.status == "request_failed":
+        if row.status in ("request_failed", "judge_error"):
             self._outage_began = self._outage_began or time.monotonic()
             outage_s = time.monotonic() - self._outage_began
-        if self._length >= _MOST_FAILURES_IN_A_ROW or outage_s > _LONGEST_OUTAGE_S:
+        if length >= _MOST_FAILURES_IN_A_ROW or (length > 2 and outage_s > _LONGEST_OUTAGE_S):
             raise RollmillError(
-                f"Stopped, since the last {self._length} groups all failed. The last of them "
+                f"Stopped, since {length} groups in a row failed. The last of them "
                 f"({row.status}): {row.error}"
             )

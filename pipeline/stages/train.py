@@ -15,7 +15,7 @@ from rollmill.pipeline.models.requirements import require_torch
 from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.frames import scan
-from rollmill.pipeline.store.journal import segment_numbers
+from rollmill.pipeline.store.journal import has_unsealed_rows
 from rollmill.pipeline.store.policies import saved_policies
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Trained:
 def train_on_parents(workspace: Workspace) -> Trained:
     parents, settings = workspace.invocation.parents, workspace.recipe.train
     for parent in parents:
-        if segment_numbers(parent.journal):
+        if has_unsealed_rows(parent.journal):
             log.warning("%s is running or was killed: only its sealed rows are read.", parent.path)
     files = [file for parent in parents for file in parent.parts("rollouts")]
     if trained := train(workspace, 0, files, settings, f"Training ({settings.algo})"):

@@ -83,7 +83,11 @@ class Workspace:
         self.loop = EventLoop()
         cleanup.callback(self.loop.close)
         self._engines = Engines(
-            roles, self.loop, cleanup, logs=folder.logs, trains=command == "run"
+            roles,
+            self.loop,
+            cleanup,
+            logs=folder.logs,
+            trainer_device=self.recipe.train.device if command == "run" else None,
         )
 
         identities = self._model_identity()
@@ -149,8 +153,12 @@ class Workspace:
 
     def code_hashes(self) -> list[str]:
         settings = self.recipe.env
-        terms = [*getattr(settings, "rewards", []), *settings.shaping]
-        return [code_hash(name) for name in (settings.name, *(term.function for term in terms))]
+        terms = {"rewards": getattr(settings, "rewards", []), "shaping": settings.shaping}
+        return [code_hash(settings.name)] + [
+            f"{use} {term.weight} {code_hash(term.function)}"
+            for use in terms
+            for term in terms[use]
+        ]
 
     def save_description(self) -> None:
         if self._description != self._stored:

@@ -39,6 +39,15 @@ def segment_path(journal: Path, number: int) -> Path:
     return journal / f"{number:06d}.journal"
 
 
+def has_unsealed_rows(journal: Path) -> bool:
+    """A finished run may still hold notes on answers that it turned out not to need."""
+    try:
+        segments = (segment_path(journal, number) for number in segment_numbers(journal))
+        return any(frame.batches for segment in segments for frame in read_frames(segment))
+    except FileNotFoundError:  # sealed this moment, so its run is going on
+        return True
+
+
 class SegmentWriter:
     def __init__(self, path: Path) -> None:
         self._file = path.open("xb", buffering=0)

@@ -40,6 +40,16 @@ class Trainer:
 
     def train(self, title: str) -> list[dict[str, float]]:
         """Returns each update's measurements: none if the files hold nothing to learn from."""
+        try:
+            return self._train(title)
+        except torch.OutOfMemoryError as error:
+            raise RollmillError(
+                "The trainer ran out of memory; the rollouts are safe. Lower "
+                "train.micro_batch_tokens, set train.gradient_checkpointing, or choose a free "
+                "train.device, and repeat the command."
+            ) from error
+
+    def _train(self, title: str) -> list[dict[str, float]]:
         sizes = [len(update) for update in self._updates()]
         if not sizes:
             return []

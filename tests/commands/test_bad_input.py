@@ -37,6 +37,8 @@ def refusal(cli):
         ("policy: {base_url: 'localhost:8000'}", "no address like"),
         ("policy: {base_url: 'http://127.0.0.1:1'}", "add --engine"),
         ("policy: {server: {args: [--api-key, x]}}", "would be stored"),
+        ("policy: {server: {env: {AWS_SECRET_ACCESS_KEY: x}}}", "would be stored"),
+        ("policy: {extra_body: {api_key: x}}", "would be stored"),
         ("policy: {adapter: nowhere}", "no policy folder"),
     ],
 )

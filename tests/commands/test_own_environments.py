@@ -9,6 +9,7 @@ import rollmill
 from rollmill.pipeline.recipe.files import built_in_recipes
 from support.runs import groups_of, read
 from support.sandbox import needs_sandbox
+from support.scripted_server import error
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FUNCTIONS = """
@@ -210,3 +211,35 @@ def test_the_public_names_exist_and_are_in_the_manual():
 )
 def test_every_built_in_recipe_is_valid(cli, name):
     assert "passed" in outcomes(cli("validate", name))
+
+
+def test_a_weight_is_frozen(cli, api, server, recipe):
+    replies(server, "paris")
+    cli("generate", recipe(rewards=["rewards.py:exact"]), *api, "--out", "run")
+    heavier = recipe(rewards=[{"function": "rewards.py:exact", "weight": 9}])
+    assert (
+        "another environment or reward" in cli("generate", heavier, "--out", "run", code=2).message
+    )
+
+
+def test_each_supplied_row_is_scored_with_its_own_fields(cli, recipe):
+    Path("mine/rewards.py").write_text(
+        "def f(completion, metadata): return completion == metadata['want']"
+    )
+    Path("mine/tasks.csv").write_text("prompt,want,completion\nPick,a,a\nPick,b,b\nPick,c,a\n")
+    cli("score", recipe(rewards=["rewards.py:f"]), "--out", "run")
+    cli("rescore", "run", "--out", "again")
+    for run in ("run", "again"):
+        assert [row["correct"] for row in read(run)] == [True, True, False]
+
+
+def test_a_pass_with_failed_requests_is_short_until_they_are_made_up(cli, api, server, recipe):
+    async def down(request, body):
+        return error(500, "down")
+
+    replies(server, "paris")
+    server.intercept = down
+    command = ["generate", recipe(rewards=["rewards.py:exact"]), *api, "--out", "run"]
+    assert "tries them again" in cli(*command, code=3).message
+    server.intercept = None
+    assert "Sampled 1 groups" in cli(*command).out

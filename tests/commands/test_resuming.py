@@ -120,3 +120,10 @@ def test_a_model_folder_is_compared_by_content(cli, counter, tiny_model):
     shutil.copy(tiny_model() / "model.safetensors", "moved")
     result = cli("generate", *SHORT, "--groups", 3, "--out", "run", code=2)
     assert "another model" in result.message
+
+
+def test_raising_groups_keeps_the_recipes_keep(cli, on_server):
+    Path("few.yaml").write_text("extends: letter-counting\nkeep: 5\ngroups: 3\n")
+    cli("generate", "few.yaml", *on_server[1:], "--out", "run", code=3)
+    cli("generate", "few.yaml", "--groups", 100, "--out", "run")
+    assert 5 <= len(groups_of(read("run"))) < 12

@@ -88,3 +88,17 @@ def test_a_rescored_run_still_trains_by_grpo(cli, counter):
     cli("train", "new", "--out", "trained")
     [step] = json.loads(Path("trained/policies/0001/policy.json").read_text())["steps"]
     assert step["logprob_gap"] < 1e-4
+
+
+def test_only_the_flag_lifts_the_sandbox_and_a_rescore_does_not_inherit_it(cli, monkeypatch):
+    row = {"text": "Add.", "test_list": ["assert f(1) == 2"]}
+    Path("a.json").write_text(
+        json.dumps([row | {"completion": "```python\ndef f(x): return x + 1\n```"}])
+    )
+    monkeypatch.setenv("PATH", "")
+    command = ["score", "code", "--tasks", "a.json", "--out", "run"]
+    assert "--run-code-without-sandbox" in cli(*command, code=2).message
+    cli(*command, "--run-code-without-sandbox")
+    assert read("run")[0]["correct"]
+    assert "none got a verdict" in cli("rescore", "run", "--out", "again", code=1).message
+    assert read("again")[0]["status"] == "sandbox_error"

@@ -1,7 +1,6 @@
 import asyncio
 import csv
 import json
-import sys
 from pathlib import Path
 
 import openpyxl
@@ -13,8 +12,9 @@ from rollmill.pipeline.envs.math_code.environments import Code, Math, MathCode
 from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.fields import Recipe
+from support.sandbox import needs_sandbox
 
-SHARED = Path(__file__).parents[2].parent / "shared" / "data"from support.sandbox import needs_sandbox
+SHARED = Path(__file__).parents[2].parent / "shared" / "data"
 
 ADD = "```python\ndef add(a, b):\n    return a + b\n```"
 SUBTRACT = ADD.replace("+", "-")

@@ -20,7 +20,8 @@ sampling: {prefill: <answer>, max_tokens: 4}
 groups: 12
 rounds: 2
 warm_start: {demonstrations: 32}
-train: {learning_rate: 0.003}
+filter: {min_pass_rate: 0, max_pass_rate: 1}
+train: {learning_rate: 0.0003}
 evaluation: {tasks: 30, every: 25}
 """
 

@@ -70,7 +70,7 @@ def test_grpo_makes_right_answers_likelier_and_the_policy_loads_with_plain_peft(
     cli, sample, counter
 ):
     kept = [row for row in sample() if row["kept"]]
-    cli("train", "data", "--algo", "grpo", "--out", "trained", "--set", "train.learning_rate=1e-4")
+    cli("train", "data", "--algo", "grpo", "--out", "trained", "--set", "train.batch_size=256")
     before, after = load_plain(counter), load_plain(counter, "trained/policies/0001")
     right, wrong = ([row for row in kept if row["correct"] is value] for value in (True, False))
     assert total_logprob(after, right) > total_logprob(before, right)
