@@ -4,7 +4,7 @@ SELECT
     level,
     count(*) AS rollouts,
     round(count(*) FILTER (format_error = 'think') / count(*), 4) AS think_format,
-    round(count(*) FILTER (format_error = 'answer') / count(*), 4) AS answer_format,
+    round(count(*) FILTER (format_error NOT IN ('think', 'cut_off')) / count(*), 4) AS answer_format,
     round(count(*) FILTER (finish_reason = 'length') / count(*), 4) AS cut_off,
     round(count(*) FILTER (NOT correct AND format_error IS NULL) / count(*), 4) AS wrong_answer
 FROM rollouts

@@ -15,7 +15,7 @@ def reply_statistics(rows: pl.LazyFrame, env: Environment) -> dict[str, float]:
     common = rows.select(
         error_rate=(~scored).mean(),
         think_format_error_rate=fault.eq_missing("think").mean(),
-        answer_format_error_rate=fault.eq_missing("answer").mean(),
+        answer_format_error_rate=(~fault.is_in(["think", "cut_off"])).fill_null(False).mean(),
         cut_off_rate=pl.col("finish_reason").filter(scored).eq_missing("length").mean(),
         mean_completion_tokens=pl.col("completion_tokens").mean(),
     )

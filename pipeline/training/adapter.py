@@ -32,7 +32,9 @@ class Adapter:
         # No dropout, or the ratio to the sampler's probabilities would be noise.
         self._model.eval()
         if settings.gradient_checkpointing:
-            self.network.gradient_checkpointing_enable({"use_reentrant": False})
+            # transformers is renaming it.
+            enable = getattr(self.network, "activation_checkpointing_enable", None)
+            (enable or self.network.gradient_checkpointing_enable)({"use_reentrant": False})
             for module in self.network.modules():
                 # Only the checkpointed layers themselves need to be told of training.
                 module.training = isinstance(module, GradientCheckpointingLayer)

@@ -6,7 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from rollmill.pipeline.models.identity import resolve_model
+from rollmill.pipeline.recipe.training import TrainSettings
+from rollmill.pipeline.store.policies import Policy
 from rollmill.pipeline.training import logprobs
+from rollmill.pipeline.training.adapter import Adapter
 from rollmill.pipeline.training.examples import Example
 from rollmill.pipeline.training.logprobs import Scorer
 from support.runs import SHORT, read, snapshot
@@ -153,3 +157,13 @@ def test_a_gradient_that_is_not_a_number_saves_nothing(cli, sample):
     wild = ["--set", "train.learning_rate=1e30", "--set", "train.epochs=3"]
     assert "not a number" in cli("train", "data", "--out", "trained", *wild, code=1).message
     assert not Path("trained/policies").exists()
+
+
+@pytest.mark.parametrize(("checkpointing", "passes"), [(False, 1), (True, 2)])
+def test_checkpointing_really_computes_a_layer_again(tiny_model, checkpointing, passes):
+    settings = TrainSettings(gradient_checkpointing=checkpointing, device="cpu")
+    network = Adapter(resolve_model(str(tiny_model()), None), Policy(0, ""), settings, 0).network
+    calls = []
+    network.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    network(input_ids=torch.tensor([[1, 2, 3]]), use_cache=False).logits.sum().backward()
+    assert len(calls) == passes
