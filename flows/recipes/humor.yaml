@@ -53,8 +53,8 @@ small:
   judge:
     engine: embedded
     model: HuggingFaceTB/SmolLM2-135M-Instruct
-    prefill: '\boxed{'
-    max_tokens: 8
+    prefill: 'The number is $\boxed{'
+    max_tokens: 4
     server: {args: []}
   sampling: {max_tokens: 128}
   train:

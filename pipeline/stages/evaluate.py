@@ -97,14 +97,16 @@ class _Sampler:
         if not orders:
             return False
 
-        own = {"eval_id": name, "eval_set": self.held_out.name}
+        against = opponent.policy_id if opponent else None
         maker = GroupMaker(
             workspace,
             workspace.ready_engine(policy),
             self.held_out.sampling,
             self.round,
             lambda key: tasks[key.index],
-            partial(EvalRollout, **own, opponent_policy_id=opponent and opponent.policy_id),
+            partial(
+                EvalRollout, eval_id=name, eval_set=self.held_out.name, opponent_policy_id=against
+            ),
             scoring,
             OPPONENT if side == OPPONENT else "sampling",
         )

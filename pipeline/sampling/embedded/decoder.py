@@ -13,8 +13,11 @@ import torch
 
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.models.loading import Network
+from rollmill.pipeline.models.prefix_tree import PrefixTree
 from rollmill.pipeline.recipe.engine import SamplingSettings
 from rollmill.pipeline.sampling.embedded.batches import batch_for
+
+_PROMPT_TOKENS_A_STEP = 2048  # so that many long prompts keep neither answers nor Ctrl-C waiting
 
 
 @dataclass
@@ -88,11 +91,13 @@ class Decoder:
         running = len(self._rows)
         answers = sum(len(row.answers) for row in self._rows)
         width = max((row.job.most_tokens for row in self._rows), default=0)
-        while self.waiting:
+        joining = PrefixTree()
+        while self.waiting and len(joining) < _PROMPT_TOKENS_A_STEP:
             job = self.waiting[0]
             answers, width = answers + len(job.answers), max(width, job.most_tokens)
             if self._rows and (not self._batch.joinable or answers * width > self._batch_tokens):
                 break
+            joining.add(job.prompt)
             self._rows.append(_Row(self.waiting.popleft(), job.answers))
         if joined := self._rows[running:]:
             logits_BV = self._batch.add([row.job.prompt for row in joined])
