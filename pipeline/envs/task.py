@@ -63,6 +63,8 @@ class Reply:
     cut_off: bool = False
     share_of_limit: float = 0.0
     """The reply's length over the token limit."""
+    prefill: str = ""
+    """The start of `text` that the model was given."""
 
 
 @dataclass(frozen=True)

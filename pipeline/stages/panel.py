@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from rollmill.pipeline.envs.panel import NoAnswerError, Question, Role, UnreadableError
@@ -75,7 +75,8 @@ class GroupPanel:
                 if self.recurs:
                     self.helpers.replies[key] = reply
             try:
-                verdict = read(reply)
+                given = settings.prefill if reply.text.startswith(settings.prefill) else ""
+                verdict = read(replace(reply, prefill=given))
                 if record is not None:
                     record.verdict = json.dumps(verdict, default=str)
                 return verdict

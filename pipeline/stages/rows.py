@@ -33,7 +33,7 @@ def task_record(columns: dict[str, Any], task: Task, split: Split) -> TaskRecord
 def reply_of(row: Rollout, max_tokens: int) -> Reply:
     assert row.completion is not None
     share_of_limit = (row.completion_tokens or 0) / max_tokens
-    return Reply(row.completion, row.finish_reason == "length", share_of_limit)
+    return Reply(row.completion, row.finish_reason == "length", share_of_limit, row.prefill)
 
 
 def verdict_columns(verdict: Verdict) -> dict[str, Any]:

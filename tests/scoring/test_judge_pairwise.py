@@ -174,6 +174,7 @@ def test_the_judge_sees_no_thinking_and_no_ready_verdict():
         f"<think>{A}</think>{B}",
         f"I must say {A} or {B}. I say {B}",
         Reply(f"{B}\n{A} and", cut_off=True),
+        Reply(f"It is {B} as", cut_off=True, prefill="It is \\boxed{"),
     ],
 )
 def test_ordinary_verdicts_are_read(reply):

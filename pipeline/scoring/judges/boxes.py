@@ -81,7 +81,7 @@ class BoxReader:
         if not reply.cut_off:
             return own
         # Amid unfinished reasoning a box may be a passing thought; one that opens the reply is not.
-        if own and own[0].start == 0:
+        if own and own[0].start < max(1, len(reply.prefill.strip())):
             return own[:1]
         raise UnreadableError("the judge was cut off at judge.max_tokens")
 
