@@ -10,6 +10,7 @@ from tqdm import tqdm
 log = logging.getLogger(__name__)
 
 _LINE_EVERY_S = 10
+_ENOUGH_FOR_A_PACE = 20
 _BAR = "{desc} {bar} {n_fmt}/{total_fmt} {unit}{postfix}"
 
 
@@ -56,7 +57,8 @@ class Progress:
             self._line(self._time_left())
 
     def _time_left(self) -> str:
-        if self._done == self._done_before:
+        # Results come in bursts, so the first few say little about the pace.
+        if self._done - self._done_before < max(1, min(_ENOUGH_FOR_A_PACE, self._total // 10)):
             return ""
         pace = self.elapsed_s / (self._done - self._done_before)
         return f"{tqdm.format_interval(pace * max(0, self._total - self._done))} left"

@@ -105,7 +105,10 @@ def _serve(options: Options) -> None:
         log.info("Serving these deployments to %s, until Ctrl-C:", url)
         for deployment in offered:
             log.info("  prefect deployment run %s", deployment.full_name)
-        serve(*offered, limit=options["limit"], print_starting_message=False)
+        # They have no schedules to pause, and trying would hang if the server stopped first.
+        serve(
+            *offered, limit=options["limit"], print_starting_message=False, pause_on_shutdown=False
+        )
 
 
 @contextmanager

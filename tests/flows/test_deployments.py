@@ -50,8 +50,8 @@ def prefect(tmp_path_factory):
             wait_until(lambda: any(d["status"] == "READY" for d in prefect.list("deployments")))
             yield prefect
         finally:
-            serving.terminate()
-            serving.wait(60)
+            serving.kill()
+            serving.wait()
     finally:
         server.stop()
 
