@@ -130,6 +130,9 @@ class PolicySettings(EngineSettings):
     """A LoRA policy to start from (`--policy`), or a run folder for its newest one."""
 
 
+DECIDES_HELPER_REPLIES = ("model", "revision", "temperature", "max_tokens", "prefill", "extra_body")
+
+
 class HelperSettings(EngineSettings):
     """A judge or a rewriter."""
 

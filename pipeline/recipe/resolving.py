@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.recipe.engine import DECIDES_HELPER_REPLIES
 from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.recipe.files import (
     CODE_FIELDS,
@@ -26,11 +27,7 @@ from rollmill.pipeline.store.policies import adapter_config, find_adapter
 _FROZEN = (
     *("env", "seed", "sampling", "filter", "warm_start.demonstrations"),
     *("policy.revision", "policy.chat_template_kwargs", "policy.extra_body"),
-    *(
-        f"{role}.{name}"
-        for role in ("judge", "rewriter")
-        for name in ("model", "revision", "temperature", "max_tokens", "prefill", "extra_body")
-    ),
+    *(f"{role}.{name}" for role in ("judge", "rewriter") for name in DECIDES_HELPER_REPLIES),
 )
 _ALSO_FROZEN = {"train": ("train",), "evaluate": ("evaluation", "curriculum")}
 _NEVER_FROZEN = (

@@ -102,20 +102,22 @@ class _RoundSampler:
         if not self.wants_more(unfinished):
             return None
         for index, failed_tries in self._at.free:
-            key = TaskKey(self._recipe.seed, "train", index, self._ladder.level)
             if self._one_pass and index >= (self._size or 0):
                 break
-            if not self._solved or self._workspace.env.task(key).content_hash not in self._solved:
-                return Order(group_id(self._workspace.run_id, index, failed_tries), key)
+            if not self._solved or not self._is_retired(index):
+                name = group_id(self._workspace.run_id, index, failed_tries)
+                return Order(name, self._key(index))
             if self._size and all(map(self._is_retired, range(self._size))):
                 log.warning("Every task is solved and retired.")
                 break
         self._exhausted = True
         return None
 
+    def _key(self, index: int) -> TaskKey:
+        return TaskKey(self._recipe.seed, "train", index, self._ladder.level)
+
     def _is_retired(self, index: int) -> bool:
-        key = TaskKey(self._recipe.seed, "train", index, self._ladder.level)
-        return self._workspace.env.task(key).content_hash in self._solved
+        return self._workspace.env.task(self._key(index)).content_hash in self._solved
 
     def _limit(self) -> int:
         if self._one_pass and self._size:

@@ -13,6 +13,7 @@ from rollmill.pipeline.envs.spool import Spool
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.envs.user_code import short_name
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.recipe.engine import DECIDES_HELPER_REPLIES
 from rollmill.pipeline.stages.generate import Generated
 from rollmill.pipeline.stages.position import group_id
 from rollmill.pipeline.stages.regrading import Given, regrade
@@ -23,7 +24,6 @@ from rollmill.pipeline.store.journal import has_unsealed_rows
 from rollmill.schemas.records import Rollout
 
 _ROWS_AT_ONCE = 256
-_WHAT_DECIDES_A_JUDGEMENT = ("model", "temperature", "max_tokens", "prefill", "extra_body")
 
 
 def rescore(workspace: Workspace) -> Generated:
@@ -57,7 +57,7 @@ def _has_same_judge(workspace: Workspace, parent: RunFolder) -> bool:
     if "judge" not in workspace.env.roles() or old["env"] != new["env"] or not old.get("judge"):
         return False
     same_code = parent.description()["code_hashes"] == workspace.code_hashes()
-    return same_code and all(old["judge"][k] == new["judge"][k] for k in _WHAT_DECIDES_A_JUDGEMENT)
+    return same_code and all(old["judge"][k] == new["judge"][k] for k in DECIDES_HELPER_REPLIES)
 
 
 def _read(folder: RunFolder, table: str) -> Iterator[dict[str, Any]]:

@@ -99,6 +99,8 @@ def test_a_failed_judge_is_no_tie_and_only_its_groups_are_judged_again(
     judge.reply, judge.intercept, judge.bodies = prefers_depth, None, []
     cli("rescore", "run", "--out", "mended")
     assert len(judge.bodies) == 2 and [row["kept"] for row in read("mended")] == [True] * 8
+    cli("rescore", "mended", "--set", "judge.revision=newer")
+    assert len(judge.bodies) == 2 + 8
 
 
 def test_no_answer_or_judgement_is_paid_for_twice_after_a_kill(cli, philosophy, server, judge):

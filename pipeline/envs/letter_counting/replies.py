@@ -4,7 +4,7 @@ import json
 import re
 
 _THINK_TAG = re.compile(r"</?think>", re.IGNORECASE)
-_ANSWER_TAG = re.compile(r"</?answer>", re.IGNORECASE)
+ANSWER_TAG = re.compile(r"</?answer>", re.IGNORECASE)
 _COUNT = re.compile(r"0|[1-9][0-9]{0,8}")
 _LONGEST_ANSWER = 10_000
 
@@ -23,7 +23,7 @@ def answer_text(reply: str, *, thinking_required: bool) -> str:
     """What stands between the answer tags. Tags that the thinking merely mentions don't count."""
     if thinking_required or _THINK_TAG.search(reply):
         _, reply = _leading_block(reply, _THINK_TAG, "think")
-    answer, rest = _leading_block(reply, _ANSWER_TAG, "answer")
+    answer, rest = _leading_block(reply, ANSWER_TAG, "answer")
     if rest.strip():
         raise FormatError("answer")
     return answer.strip()

@@ -3,12 +3,11 @@
 import json
 import re
 
-from rollmill.pipeline.envs.letter_counting.replies import FormatError, parse_counts
+from rollmill.pipeline.envs.letter_counting.replies import ANSWER_TAG, FormatError, parse_counts
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 
 COLUMNS = ("Prompt", "question", "Answer", "DifficultyLevel")
-_ANSWER_TAG = re.compile(r"</?answer>", re.IGNORECASE)
 _WHOLE_NUMBER = re.compile(r"0*([0-9]{1,9})(?:[.,]0{1,2})?")  # a spreadsheet may write 3 as 3.0
 
 
@@ -26,7 +25,7 @@ def task_from(row: Row, *, thinking_required: bool) -> Task:
 def _gold(answer: object) -> str:
     if isinstance(answer, dict):  # Parquet gives every row the letters of all rows, as nulls
         answer = json.dumps({key: count for key, count in answer.items() if count is not None})
-    text = _ANSWER_TAG.sub("", str(answer)).strip()
+    text = ANSWER_TAG.sub("", str(answer)).strip()
     if number := _WHOLE_NUMBER.fullmatch(text):
         text = number[1]
     try:
