@@ -6,6 +6,7 @@ from typing import Any
 
 from rollmill.flows import summaries
 from rollmill.flows.display import Block, as_text
+from rollmill.flows.evaluation_summaries import evaluated_blocks, evaluated_figures
 from rollmill.pipeline.errors import RollmillError, StoppedShortError
 from rollmill.pipeline.stages import evaluate, generate, rescore, score, train
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
@@ -60,18 +61,9 @@ def train_job(workspace: Workspace) -> Outcome:
 
 def evaluate_job(workspace: Workspace) -> Outcome:
     result = evaluate.evaluate(workspace, EvaluationSet(workspace.recipe, workspace.env), 0)
-    figures = {
-        **asdict(result.overall),
-        **({"accuracy": None, "interval": None} if result.kind == "relative" else {}),
-        **(asdict(result.duel) if result.duel else {}),
-        "errors": result.errors,
-        "by_level": {level: asdict(accuracy) for level, accuracy in result.by_level.items()},
-        "statistics": result.statistics,
-        "model": workspace.recipe.policy.model,
-        "policy_id": result.policy_id,
-        "out": str(workspace.folder.path),
-    }
-    return Outcome([*summaries.evaluated_blocks(result), *summaries.next_steps(workspace)], figures)
+    where = {"model": workspace.recipe.policy.model, "out": str(workspace.folder.path)}
+    figures = evaluated_figures(result) | where
+    return Outcome([*evaluated_blocks(result), *summaries.next_steps(workspace)], figures)
 
 
 def score_job(workspace: Workspace) -> Outcome:

@@ -19,6 +19,8 @@ _FIELD_OF = {
     "group_size": "sampling.group_size",
     "level": "curriculum.level",
     "algo": "train.algo",
+    "max_staleness": "max_staleness",
+    "samples": "evaluation.samples",
     "tasks": "env.tasks",
     "run_code_without_sandbox": "env.unsafe_no_sandbox",
     "judge_url": "judge.base_url",
@@ -34,6 +36,8 @@ def invocation_of(command: str, options: Mapping[str, Any]) -> Invocation:
     for name, field in _FIELD_OF.items():
         if options.get(name) is not None:
             fields[field] = options[name]
+    if options.get("no_train") is not None:
+        fields["train.enabled"] = not options["no_train"]
     return Invocation(
         command,
         recipe=options.get("recipe") or "",

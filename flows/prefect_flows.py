@@ -15,6 +15,7 @@ from prefect.logging.handlers import APILogHandler
 
 from rollmill.flows import summaries
 from rollmill.flows.display import Block, as_markdown
+from rollmill.flows.evaluation_summaries import evaluated_blocks, milestone_blocks
 from rollmill.flows.jobs import JOBS, Outcome
 from rollmill.flows.options import invocation_of
 from rollmill.pipeline.stages.rounds import Rounds
@@ -53,7 +54,7 @@ def run(
             _stage("evaluate-start", lambda: plan.evaluate(0))
         for number in plan.unfinished():
             short += [number] * _round(workspace, plan, number)
-        blocks = [*summaries.milestone_blocks(plan.milestones()), *summaries.next_steps(workspace)]
+        blocks = [*milestone_blocks(plan.milestones()), *summaries.next_steps(workspace)]
         _publish(workspace, "summary", blocks)
     shortfall = f"Fewer groups were kept than asked for, in round {', '.join(map(str, short))}."
     return Outcome(blocks, shortfall=shortfall if short else None).unless_short()
@@ -114,6 +115,7 @@ def evaluate(
     run_code_without_sandbox: bool | None = None,
     seed: int | None = None,
     set: dict[str, Any] | None = None,
+    samples: int | None = None,
 ) -> Outcome:
     """Measure a model or a policy on held-out tasks."""
     return _one_stage("evaluate", locals())
@@ -134,7 +136,7 @@ def _round(workspace: Workspace, plan: Rounds, number: int) -> bool:
     blocks += summaries.trained_blocks(trained) if trained else ["Nothing to learn from."]
     if plan.evaluates_after(number):
         evaluated = _stage(f"round-{number}-evaluate", lambda: plan.evaluate(number))
-        blocks += summaries.evaluated_blocks(evaluated)
+        blocks += evaluated_blocks(evaluated)
     _publish(workspace, f"round-{number}", blocks)
     plan.finish(number)
     return short

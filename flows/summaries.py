@@ -8,14 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.flows.display import Block, Commands, Table
-from rollmill.pipeline.stages.evaluation_results import Accuracy, Evaluated
 from rollmill.pipeline.stages.generate import Generated
-from rollmill.pipeline.stages.rounds import Milestone
 from rollmill.pipeline.stages.train import Trained
 from rollmill.pipeline.stages.workspace import Workspace
-from rollmill.pipeline.text import shortened
 
-_MEASURE_OF = {"binary": "accuracy", "graded": "mean score", "relative": "win rate"}
 _STEP_MEASURES = ("loss", "entropy", "grad_norm", "clipped_share", "capped_share", "logprob_gap")
 
 
@@ -32,7 +28,7 @@ def generated_blocks(result: Generated, verb: str = "Sampled") -> list[Block]:
         text += f" The ladder is at level {result.level}."
     if result.failed_rollouts:
         text += f"\n{result.failed_rollouts:,} rollouts failed; the query `errors` says why."
-    return [text, _statistics(result.statistics)]
+    return [text, statistics_table(result.statistics)]
 
 
 def trained_blocks(result: Trained) -> list[Block]:
@@ -48,67 +44,16 @@ def trained_blocks(result: Trained) -> list[Block]:
     ]
 
 
-def evaluated_blocks(result: Evaluated) -> list[Block]:
-    overall = result.overall
-    text = (
-        f"{_MEASURE_OF[result.kind].capitalize()}: {overall.accuracy:.1%} on {overall.tasks:,} "
-        f"held-out tasks (95% interval {_interval(overall)}).\n{_against_constant(overall)}"
-    )
-    if duel := result.duel:
-        low, high = duel.win_rate_interval
-        text += (
-            f"\nAgainst its opponent: {duel.wins} wins, {duel.ties} ties and {duel.losses} losses, "
-            f"a win rate of {duel.win_rate:.1%} (95% interval {low:.1%} to {high:.1%})."
-        )
-    if result.errors:
-        text += f"\n{result.errors:,} more tasks got no verdict, and are left out."
-    rows = [
-        [str(level), str(a.tasks), f"{a.accuracy:.1%}", _interval(a), _percent(a.constant_baseline)]
-        for level, a in result.by_level.items()
-    ]
-    by_level = Table(["level", "tasks", "accuracy", "95% interval", "best constant"], rows)
-    return [text, *([by_level] if rows else []), _statistics(result.statistics)]
-
-
 def calibrated_blocks(figures: dict[str, Any]) -> list[Block]:
     def cell(name: str, value: Any) -> str:
         if isinstance(value, list | tuple):
-            return " to ".join(map(_percent, value))
+            return " to ".join(map(percent, value))
         if isinstance(value, float):
-            return f"{value:.3f}" if name == "kappa" else _percent(value)
+            return f"{value:.3f}" if name == "kappa" else percent(value)
         return "" if value is None else str(value)
 
     rows = [[k.replace("_", " "), cell(k, v)] for k, v in figures.items() if k != "warnings"]
     return [Table(["measure", "value"], rows), *(f"Warning: {w}" for w in figures["warnings"])]
-
-
-def milestone_blocks(milestones: list[Milestone]) -> list[Block]:
-    if not milestones:
-        return []
-    rows = [
-        [
-            milestone.stage,
-            str(milestone.result.version),
-            f"{milestone.result.overall.accuracy:.1%}",
-            _interval(milestone.result.overall),
-            _gain(milestone.gain),
-        ]
-        for milestone in milestones
-    ]
-    last = milestones[-1].result.overall
-    return [
-        Table(
-            [
-                "stage",
-                "policy",
-                _MEASURE_OF[milestones[-1].result.kind],
-                "95% interval",
-                "stage's gain (points)",
-            ],
-            rows,
-        ),
-        f"On {last.tasks:,} held-out tasks. {_against_constant(last)}",
-    ]
 
 
 def next_steps(workspace: Workspace) -> list[Block]:
@@ -135,9 +80,9 @@ def next_steps(workspace: Workspace) -> list[Block]:
         from_api = workspace.recipe.policy.engine == "openai"
         steps.append(f"train {run} --algo {'sft --model MODEL' if from_api else 'grpo'}")
     where = f"The data is in {run}"
-    if policy.version and policy.adapter:
-        where += f"\nThe policy is in {shown(policy.adapter)}"
-        steps.append(f"evaluate {recipe} --policy {shown(policy.adapter)} --seed 1")
+    if policy.version and policy.folder:
+        where += f"\nThe policy is in {shown(policy.folder)}"
+        steps.append(f"evaluate {recipe} --policy {shown(policy.folder)} --seed 1")
     return [f"{where}\nTry next:", Commands([f"{_program()} {step}" for step in steps])]
 
 
@@ -157,18 +102,7 @@ def _program() -> str:
     )
 
 
-def _against_constant(result: Accuracy) -> str:
-    if result.constant_baseline is None:
-        return "These tasks have no fixed answers, so there is no constant baseline."
-    lead = 100 * (result.accuracy - result.constant_baseline)
-    return (
-        f"The best constant answer, {shortened(result.constant_answer or '', 40)}, gets "
-        f"{result.constant_baseline:.1%}: this policy is {abs(lead):.1f} points "
-        f"{'above' if lead >= 0 else 'below'} it."
-    )
-
-
-def _statistics(figures: dict[str, float]) -> Table:
+def statistics_table(figures: dict[str, float]) -> Table:
     rows = [
         [name.replace("_", " "), f"{value:.1%}" if name.endswith("_rate") else f"{value:.4g}"]
         for name, value in figures.items()
@@ -176,15 +110,5 @@ def _statistics(figures: dict[str, float]) -> Table:
     return Table(["statistic", "value"], rows)
 
 
-def _interval(result: Accuracy) -> str:
-    return f"{result.interval[0]:.1%} to {result.interval[1]:.1%}"
-
-
-def _percent(share: float | None) -> str:
+def percent(share: float | None) -> str:
     return "" if share is None else f"{share:.1%}"
-
-
-def _gain(gain: tuple[float, float | None] | None) -> str:
-    if gain is None:
-        return ""
-    return f"{100 * gain[0]:+.1f}" + ("" if gain[1] is None else f" ± {100 * gain[1]:.1f}")

@@ -73,7 +73,10 @@ def build_parser() -> _Parser:
     )
     _add(evaluate, _recipe, _engine, _scoring, _common, _json)
     evaluate.add_argument(
-        "--against", metavar="POLICY", help="also give the win rate against this policy, or `base`"
+        "--against", metavar="POLICY", help="compare, task by task, with this policy or `base`"
+    )
+    evaluate.add_argument(
+        "--samples", type=int, metavar="K", help="answers to each task, for pass@k (default: 1)"
     )
 
     score = command(

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from pydantic import Field, PositiveInt, SerializeAsAny, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, SerializeAsAny, model_validator
 
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.recipe.engine import HelperSettings, PolicySettings, SamplingSettings
@@ -75,10 +75,21 @@ class EvaluationSettings(Section):
     """A file or Hub dataset of tasks, in place of generated ones."""
     temperature: float = Field(default=0.6, ge=0)
     """0 is greedy."""
+    samples: PositiveInt = 1
+    """Answers to each task (`--samples`). With more than one, pass@k is given for k up to it."""
     against: str | None = None
     """A policy to compare with (`--against`), or `base` for the model without an adapter."""
     every: PositiveInt = 25
     """`run` evaluates at the start, after a warm start, every so many rounds, and at the end."""
+
+
+class WandbSettings(Section):
+    project: str = "rollmill"
+    """The Weights & Biases project that metrics are sent to."""
+    entity: str | None = None
+    """Its team. Default: that of the key."""
+    name: str | None = None
+    """The run's name there. Default: the folder's."""
 
 
 class Recipe(Section):
@@ -91,6 +102,10 @@ class Recipe(Section):
     """Stop sampling once this many groups are kept."""
     rounds: PositiveInt = 1
     """Rounds of sampling and training in `run`, besides a warm start."""
+    max_staleness: NonNegativeInt = 0
+    """In `run`, how many versions older than the trainer's a row's policy may be. 0: no overlap."""
+    take_turns: bool | None = None
+    """The sampler frees its memory while the trainer works. Default: where they share a GPU."""
     policy: PolicySettings
     judge: HelperSettings | None = None
     rewriter: HelperSettings | None = None
@@ -100,6 +115,7 @@ class Recipe(Section):
     warm_start: WarmStartSettings = WarmStartSettings()
     train: TrainSettings = TrainSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+    wandb: WandbSettings | None = None
     labels: Source | None = None
     """Labelled pairs, for `calibrate` (`--labels`)."""
 

@@ -21,7 +21,7 @@ from rollmill.pipeline.recipe.files import (
 )
 from rollmill.pipeline.recipe.validation import validate_recipe
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.policies import adapter_config, find_adapter
+from rollmill.pipeline.store.policies import base_model_of, find_policy
 
 # What decides the data. The model's weights, the policy and files are compared by content.
 _FROZEN = (
@@ -151,7 +151,7 @@ def _with_model_of_adapter(tree: Tree) -> Tree:
     """An adapter knows its base model, so `--policy` needs no `--model`."""
     if not isinstance(adapter := lookup(tree, "policy.adapter"), str):
         return tree
-    model = adapter_config(find_adapter(adapter)).get("base_model_name_or_path")
+    model = base_model_of(find_policy(adapter))[0]
     if not model or model == lookup(tree, "policy.model"):
         return tree
     return with_fields(tree, {"policy.model": model, "policy.revision": None})

@@ -1,4 +1,4 @@
-"""Finds the adapter that a run starts from, and keeps a copy in the run."""
+"""Finds the policy that a run starts from, and keeps a copy in the run."""
 
 import shutil
 from pathlib import Path
@@ -11,7 +11,7 @@ from rollmill.pipeline.store.durable import publish
 from rollmill.pipeline.store.folder import RunFolder
 
 
-def starting_adapter(
+def starting_policy(
     settings: PolicySettings, folder: RunFolder, stored: Tree | None
 ) -> Path | None:
     named = settings.adapter
@@ -19,25 +19,25 @@ def starting_adapter(
         unchanged = named == stored["recipe"]["policy"]["adapter"]
         if unchanged or named is None:  # the original may be gone, or a run that went on
             return folder.policy(0)
-    return None if named is None else loadable_adapter(settings, named)
+    return None if named is None else loadable_policy(settings, named)
 
 
-def loadable_adapter(settings: PolicySettings, path: str) -> Path:
+def loadable_policy(settings: PolicySettings, path: str) -> Path:
     if settings.engine == "openai":
         raise InputError("The openai engine cannot load a policy: use vllm or embedded.")
-    return policies.find_adapter(path)
+    return policies.find_policy(path)
 
 
-def inherited_adapter(parent: RunFolder, model_revision: str | None) -> Path | None:
-    """Rows that were sampled from an adapter are best learnt from by that adapter."""
+def inherited_policy(parent: RunFolder, model_revision: str | None) -> Path | None:
+    """Rows that were sampled from a policy are best learnt from by that policy."""
     same_model = parent.description()["model_revision"] == model_revision
     return parent.policy(0) if same_model and parent.policy(0).exists() else None
 
 
-def copy_adapter(adapter: Path, target: Path) -> None:
+def copy_policy(policy: Path, target: Path) -> None:
     """Into the run, since resuming needs only the folder."""
     draft = target.with_name(f".{target.name}.draft")
     draft.mkdir(parents=True, exist_ok=True)
-    for name in policies.ADAPTER_FILES:
-        shutil.copyfile(adapter / name, draft / name)
+    for path in policies.weight_files(policy):
+        shutil.copyfile(path, draft / path.name)
     publish(draft, target)

@@ -29,10 +29,10 @@ from rollmill.pipeline.stages.event_loop import EventLoop
 from rollmill.pipeline.stages.panel import Helpers
 from rollmill.pipeline.stages.scoring import Scorer
 from rollmill.pipeline.stages.starting_policy import (
-    copy_adapter,
-    inherited_adapter,
-    loadable_adapter,
-    starting_adapter,
+    copy_policy,
+    inherited_policy,
+    loadable_policy,
+    starting_policy,
 )
 from rollmill.pipeline.store import policies
 from rollmill.pipeline.store.durable import write_json
@@ -93,9 +93,9 @@ class Workspace:
         identities = self._model_identity()
         adapter = None
         if command in (*_SAMPLE, "train"):
-            adapter = starting_adapter(self._settings, folder, stored)
+            adapter = starting_policy(self._settings, folder, stored)
         for parent in invocation.parents[:1]:
-            adapter = adapter or inherited_adapter(parent, identities["model_revision"])
+            adapter = adapter or inherited_policy(parent, identities["model_revision"])
         identities |= self._other_identities(adapter)
         self._description = describe(self.invocation, self.recipe, identities, stored)
         self.run_id: str = self._description["run_id"]
@@ -103,7 +103,7 @@ class Workspace:
         if stored is None:
             self.save_description()
         if adapter is not None and not folder.policy(0).exists():
-            copy_adapter(adapter, folder.policy(0))
+            copy_policy(adapter, folder.policy(0))
         self.writer = RunWriter(folder)
         cleanup.callback(self.writer.close)
         helpers = {role: self._engines.by_role[role] for role in _HELPERS if role in roles}
@@ -135,11 +135,13 @@ class Workspace:
             return None
         if against is None and self.invocation.command == "run":
             return self._first_policy()
-        return Policy.of(0, revision, self._opposing_adapter)
+        return Policy.of(0, revision, self._opposing_policy)
 
     def ready_engine(self, policy: Policy | None = None) -> Engine:
         """The policy's engine, with this or the newest policy. It readies the helpers too."""
-        adapters = filter(None, [self.policy().adapter, self._opposing_adapter])
+        adapters = filter(
+            None, [self.policy().adapter, Policy(0, "", self._opposing_policy).adapter]
+        )
         ranks = [policies.adapter_config(adapter)["r"] for adapter in adapters]
         ranks += [self.recipe.train.lora_rank] * (self.invocation.command == "run")
         engine = self._engines.ready("policy", policy or self.policy(), max(ranks, default=None))
@@ -206,11 +208,11 @@ class Workspace:
         return Policy.of(0, self._description["model_revision"], adapter)
 
     @cached_property
-    def _opposing_adapter(self) -> Path | None:
+    def _opposing_policy(self) -> Path | None:
         against = self.recipe.evaluation.against
         if against is None or against in ("base", self._settings.model):
             return None
-        return loadable_adapter(self._settings, against)
+        return loadable_policy(self._settings, against)
 
     def _checked_helpers(self) -> dict[str, EngineSettings]:
         command, roles = self.invocation.command, self.env.roles()

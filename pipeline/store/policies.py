@@ -11,24 +11,44 @@ from rollmill.pipeline.store.folder import RunFolder
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 RECORD_FILE = "policy.json"
+OPTIMIZER_FILE = "optimizer.pt"
 
 
 @dataclass(frozen=True)
 class Policy:
-    """The base model, with or without a LoRA adapter."""
+    """The base model as it is, with a LoRA adapter, or with all its weights replaced."""
 
     version: int
     policy_id: str
-    adapter: Path | None = None
+    folder: Path | None = None
 
     @classmethod
-    def of(cls, version: int, base_revision: str, adapter: Path | None) -> "Policy":
-        weights = adapter and weights_hash(adapter)
-        return cls(version, stable_hash(base_revision, weights)[:16], adapter)
+    def of(cls, version: int, base_revision: str, folder: Path | None) -> "Policy":
+        weights = folder and weights_hash(folder)
+        return cls(version, stable_hash(base_revision, weights)[:16], folder)
+
+    @property
+    def adapter(self) -> Path | None:
+        return None if self.whole else self.folder
+
+    @property
+    def whole(self) -> Path | None:
+        """The folder of a plain model, if all weights were trained."""
+        return self.folder if self.folder and _is_whole(self.folder) else None
 
 
-def weights_hash(adapter: Path) -> str:
-    return file_sha256(adapter / ADAPTER_FILES[1])
+def weights_hash(policy: Path) -> str:
+    if _is_whole(policy):
+        return stable_hash([file_sha256(path) for path in sorted(policy.glob("*.safetensors"))])
+    return file_sha256(policy / ADAPTER_FILES[1])
+
+
+def weight_files(policy: Path) -> list[Path]:
+    """All that is needed to load it."""
+    if _is_whole(policy):
+        own = (RECORD_FILE, OPTIMIZER_FILE)
+        return [path for path in policy.iterdir() if path.is_file() and path.name not in own]
+    return [policy / name for name in ADAPTER_FILES]
 
 
 def saved_policies(folder: RunFolder) -> list[dict[str, Any]]:
@@ -37,8 +57,8 @@ def saved_policies(folder: RunFolder) -> list[dict[str, Any]]:
     return sorted(records, key=lambda record: record["version"])
 
 
-def find_adapter(path: str | Path) -> Path:
-    """The adapter in this folder; for a run folder, its newest one."""
+def find_policy(path: str | Path) -> Path:
+    """The policy in this folder; for a run folder, its newest one."""
     found = Path(path).expanduser().absolute()
     if (folder := RunFolder(found)).is_run():
         saved = saved_policies(folder)
@@ -47,12 +67,29 @@ def find_adapter(path: str | Path) -> Path:
         found = folder.policy(saved[-1]["version"])
     if not found.is_dir():
         raise InputError(f"There is no policy folder {path}.")
+    if (found / RECORD_FILE).exists() and not any(found.glob("*.safetensors")):
+        raise InputError(f"The weights of {path} are gone: train.keep_policies removes older ones.")
+    if _is_whole(found) and base_model_of(found)[0]:
+        return found
     for name in ADAPTER_FILES:
         if not (found / name).is_file():
-            hint = " A whole model goes in --model." if (found / "config.json").exists() else ""
+            hint = " A whole model goes in --model." if _is_whole(found) else ""
             raise InputError(f"{path} is not a LoRA policy: it has no {name}.{hint}")
     return found
 
 
+def base_model_of(policy: Path) -> tuple[str | None, str | None]:
+    """The name and Hub revision of the model that it was trained from."""
+    if _is_whole(policy):
+        base = read_json(policy / "config.json").get("rollmill_base_model", {})
+        return base.get("name"), base.get("revision")
+    config = adapter_config(policy)
+    return config.get("base_model_name_or_path"), config.get("revision")
+
+
 def adapter_config(adapter: Path) -> dict[str, Any]:
     return read_json(adapter / ADAPTER_FILES[0])
+
+
+def _is_whole(policy: Path) -> bool:
+    return (policy / "config.json").exists() and not (policy / ADAPTER_FILES[0]).exists()
