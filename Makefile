@@ -15,7 +15,7 @@ test: install
 	$(BIN)/pytest
 
 test-vllm: install $(if $(findstring /.venv-vllm/,$(ROLLMILL_VLLM_PYTHON)),.venv-vllm/installed)
-	ROLLMILL_VLLM_PYTHON="$(ROLLMILL_VLLM_PYTHON)" $(BIN)/pytest -m vllm --capture=no tests/vllm
+	ROLLMILL_VLLM_PYTHON="$(ROLLMILL_VLLM_PYTHON)" $(BIN)/pytest -m vllm --capture=no tests/real_vllm
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,6 +1,5 @@
 """The one-stage commands, without Prefect: the command line and the flows both call these."""
 
-import logging
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -11,8 +10,6 @@ from rollmill.pipeline.errors import RollmillError, StoppedShortError
 from rollmill.pipeline.stages import evaluate, generate, rescore, score, train
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
 from rollmill.pipeline.stages.workspace import Workspace
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,10 +26,8 @@ class Outcome:
 
 
 def generate_job(workspace: Workspace) -> Outcome:
-    result = generate.generate(workspace, 0, "Sampling")
+    result = generate.generate(workspace)
     _require_a_verdict(workspace, result)
-    if not result.kept:
-        log.warning("No group was kept, so GRPO has nothing to learn from here.")
     shortfall = None
     if result.short_by:
         shortfall = (

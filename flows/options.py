@@ -6,6 +6,7 @@ from typing import Any
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.resolving import Invocation
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.sources import RunSource, open_source
 
 _FIELD_OF = {
     "engine": "policy.engine",
@@ -43,12 +44,12 @@ def invocation_of(command: str, options: Mapping[str, Any]) -> Invocation:
         recipe=options.get("recipe") or "",
         small=bool(options.get("small")),
         fields=fields,
-        parents=_parents(options["runs"]) if "runs" in options else (),
+        parents=_parents(command, options["runs"]) if "runs" in options else (),
     )
 
 
-def _parents(runs: Sequence[str]) -> tuple[RunFolder, ...]:
-    folders = [RunFolder.existing(run) for run in runs]
+def _parents(command: str, runs: Sequence[str]) -> tuple[RunSource, ...]:
+    folders = [open_source(run) if command == "train" else RunFolder.existing(run) for run in runs]
     if not folders:
         raise InputError("Name at least one run to train on.")
     if len({folder.description()["run_id"] for folder in folders}) < len(folders):

@@ -18,6 +18,8 @@ from rollmill.flows.display import Block, as_markdown
 from rollmill.flows.evaluation_summaries import evaluated_blocks, milestone_blocks
 from rollmill.flows.jobs import JOBS, Outcome
 from rollmill.flows.options import invocation_of
+from rollmill.pipeline.recipe.training import Algo
+from rollmill.pipeline.stages.generate import summarise_round
 from rollmill.pipeline.stages.rounds import Rounds
 from rollmill.pipeline.stages.workspace import Workspace, folder_for, open_workspace
 
@@ -46,15 +48,22 @@ def run(
     run_code_without_sandbox: bool | None = None,
     seed: int | None = None,
     set: dict[str, Any] | None = None,
+    algo: Algo | None = None,
+    max_staleness: int | None = None,
+    no_train: bool | None = None,
 ) -> Outcome:
     """Generate, train and evaluate, round after round."""
     with _opened("run", locals()) as workspace:
         plan, short = Rounds(workspace), []
-        if not plan.has_trained():
+        if plan.evaluates_at_start():
             _stage("evaluate-start", lambda: plan.evaluate(0))
         for number in plan.unfinished():
             short += [number] * _round(workspace, plan, number)
-        blocks = [*milestone_blocks(plan.milestones()), *summaries.next_steps(workspace)]
+        if plan.trains:
+            blocks = milestone_blocks(plan.milestones())
+        else:
+            blocks = summaries.generated_blocks(summarise_round(workspace, None))
+        blocks += summaries.next_steps(workspace)
         _publish(workspace, "summary", blocks)
     shortfall = f"Fewer groups were kept than asked for, in round {', '.join(map(str, short))}."
     return Outcome(blocks, shortfall=shortfall if short else None).unless_short()
@@ -87,14 +96,14 @@ def generate(
 @flow(name="train", persist_result=False)
 def train(
     runs: list[str],
-    algo: Literal["grpo", "sft"] | None = None,
+    algo: Algo | None = None,
     out: str | None = None,
     model: str | None = None,
     policy: str | None = None,
     seed: int | None = None,
     set: dict[str, Any] | None = None,
 ) -> Outcome:
-    """Train a LoRA policy on the rollouts of stored runs."""
+    """Train a policy on the rollouts of stored runs or Hub datasets."""
     return _one_stage("train", locals())
 
 
@@ -132,8 +141,9 @@ def _round(workspace: Workspace, plan: Rounds, number: int) -> bool:
         generated = _stage(f"round-{number}-generate", lambda: plan.generate(number))
         blocks += summaries.generated_blocks(generated)
         short = generated.short_by > 0
-    trained = _stage(f"round-{number}-train", lambda: plan.train(number))
-    blocks += summaries.trained_blocks(trained) if trained else ["Nothing to learn from."]
+    if plan.trains:
+        trained = _stage(f"round-{number}-train", lambda: plan.train(number))
+        blocks += summaries.trained_blocks(trained) if trained else ["Nothing to learn from."]
     if plan.evaluates_after(number):
         evaluated = _stage(f"round-{number}-evaluate", lambda: plan.evaluate(number))
         blocks += evaluated_blocks(evaluated)

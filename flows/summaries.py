@@ -12,7 +12,10 @@ from rollmill.pipeline.stages.generate import Generated
 from rollmill.pipeline.stages.train import Trained
 from rollmill.pipeline.stages.workspace import Workspace
 
-_STEP_MEASURES = ("loss", "entropy", "grad_norm", "clipped_share", "capped_share", "logprob_gap")
+_STEP_MEASURES = (
+    *("loss", "reward", "entropy", "grad_norm", "clipped_share", "capped_share", "logprob_gap"),
+    *("kl", "pair_accuracy", "pair_margin", "reply_tokens", "staleness"),
+)
 
 
 def generated_blocks(result: Generated, verb: str = "Sampled") -> list[Block]:
@@ -33,7 +36,7 @@ def generated_blocks(result: Generated, verb: str = "Sampled") -> list[Block]:
 
 def trained_blocks(result: Trained) -> list[Block]:
     first, last = result.steps[0], result.steps[-1]
-    measures = [name for name in _STEP_MEASURES if name in first]
+    measures = [name for name in _STEP_MEASURES if name in first and name in last]
     return [
         f"Trained policy {result.version} by {result.algo.upper()} on {result.rollouts:,} "
         f"rollouts, in {len(result.steps):,} updates and {result.seconds:.0f} s.",
@@ -60,7 +63,7 @@ def next_steps(workspace: Workspace) -> list[Block]:
     invocation, policy = workspace.invocation, workspace.policy()
     run = shown(workspace.folder.path)
     recipe = shlex.quote(
-        invocation.recipe or workspace.invocation.parents[0].description()["recipe_name"]
+        invocation.recipe or invocation.parents[0].description()["recipe_name"] or "RECIPE"
     )
     recipe += " --small" * invocation.small
     if invocation.command == "evaluate":
@@ -70,19 +73,21 @@ def next_steps(workspace: Workspace) -> list[Block]:
     elif invocation.command == "train":
         steps = [f"query {run} training"]
     else:
+        trains = invocation.command == "run" and workspace.recipe.train.enabled
         curve = "win_rate" if workspace.env.score_kind == "relative" else "learning_curve"
         steps = [
-            f"query {run} {curve if invocation.command == 'run' else 'drop_reasons'}",
+            f"query {run} {curve if trains else 'drop_reasons'}",
             f"query {run} hardest_tasks",
             f"query {run} 'SELECT completion, answer, reward FROM rollouts WHERE kept LIMIT 5'",
         ]
-    if invocation.command == "generate":
+    if invocation.command == "generate" or not workspace.recipe.train.enabled:
         from_api = workspace.recipe.policy.engine == "openai"
         steps.append(f"train {run} --algo {'sft --model MODEL' if from_api else 'grpo'}")
     where = f"The data is in {run}"
     if policy.version and policy.folder:
         where += f"\nThe policy is in {shown(policy.folder)}"
         steps.append(f"evaluate {recipe} --policy {shown(policy.folder)} --seed 1")
+        steps += [f"merge {shown(policy.folder)}"] * (invocation.command == "train")
     return [f"{where}\nTry next:", Commands([f"{_program()} {step}" for step in steps])]
 
 

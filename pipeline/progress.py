@@ -39,9 +39,12 @@ class Progress:
         return self
 
     def __exit__(self, *failure: object) -> None:
+        self.close(finished=failure[0] is None)
+
+    def close(self, *, finished: bool) -> None:
         if self._bar is not None:
             self._bar.close()
-        if failure[0] is None:
+        if finished:
             self._line(f"took {tqdm.format_interval(self.elapsed_s)}")
 
     @property

@@ -9,6 +9,9 @@ from rollmill.flows.cli.main import main
 from rollmill.pipeline.sampling import servers
 from support.scripted_server import ScriptedServer
 
+# Read when the Hub's client is imported, which is before any fixture runs.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -18,11 +21,11 @@ def own_environment(tmp_path_factory):
     """Tests never touch the developer's Prefect database or keys, and send no telemetry."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("PREFECT_", "OPENAI_")) or name == "VLLM_API_KEY":
+            if name.startswith(("PREFECT_", "OPENAI_", "WANDB_")) or name == "VLLM_API_KEY":
                 patch.delenv(name)
         patch.setenv("PREFECT_HOME", str(tmp_path_factory.mktemp("prefect")))
         patch.setenv("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
-        patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        patch.setenv("WANDB_MODE", "offline")
         patch.setenv("DO_NOT_TRACK", "1")
         yield
 

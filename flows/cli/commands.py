@@ -63,6 +63,20 @@ def _run(options: Options) -> None:
     print(as_text(outcome.blocks))
 
 
+def _merge(options: Options) -> None:
+    from rollmill.flows.summaries import shown
+    from rollmill.pipeline.models.requirements import require_torch
+    from rollmill.pipeline.recipe.resolving import Invocation
+    from rollmill.pipeline.stages.workspace import folder_for
+
+    require_torch("Merging")
+    from rollmill.pipeline.training.merge import merge
+
+    out = folder_for(options["out"], Invocation("merge")).path
+    policy = merge(options["policy"], out, model=options["model"], dtype=options["dtype"])
+    print(as_text([f"Wrote {shown(policy)} as a plain {options['dtype']} model to {shown(out)}"]))
+
+
 def _validate(options: Options) -> None:
     from rollmill.flows.options import invocation_of
     from rollmill.pipeline.recipe.resolving import resolve
@@ -132,6 +146,7 @@ def _silence_prefect() -> None:
 
 COMMANDS: dict[str, Callable[[Options], None]] = {
     "run": _run,
+    "merge": _merge,
     "validate": _validate,
     "query": _query,
     "serve": _serve,

@@ -8,6 +8,7 @@ from rollmill import __version__
 
 _Parser = argparse.ArgumentParser
 
+_ALGOS = ["grpo", "dpo", "sft"]
 _EXIT_CODES = """\
 start with:
   rollmill run quickstart
@@ -42,9 +43,18 @@ def build_parser() -> _Parser:
         "generate, train and evaluate, round after round",
         "quickstart",
         "letter-counting --rounds 100 --out runs/letters",
+        "philosophy --algo dpo",
     )
     _add(run, _recipe, _amounts, _engine, _scoring, _common)
     run.add_argument("--rounds", type=int, metavar="N", help="rounds, besides a warm start")
+    run.add_argument("--algo", choices=_ALGOS, help="default: the recipe's")
+    run.add_argument(
+        "--max-staleness",
+        type=int,
+        metavar="N",
+        help="sample up to N rounds ahead of the trainer; 0: one after the other",
+    )
+    run.add_argument("--no-train", action="store_true", default=None, help="only sample and score")
 
     generate = command(
         "generate",
@@ -57,13 +67,27 @@ def build_parser() -> _Parser:
 
     train = command(
         "train",
-        "train a LoRA policy on the rollouts of stored runs",
+        "train a policy on stored rollouts",
         "runs/letters --algo grpo",
         "runs/teacher --algo sft --model HuggingFaceTB/SmolLM2-135M-Instruct",
+        "hf://datasets/OWNER/NAME --algo dpo --set 'train.devices=[0, 1]'",
     )
-    train.add_argument("runs", nargs="+", metavar="RUN", help="a run folder")
-    train.add_argument("--algo", choices=["grpo", "sft"], help="default: the first run's")
+    train.add_argument(
+        "runs", nargs="+", metavar="RUN", help="a run folder, or hf://datasets/OWNER/NAME"
+    )
+    train.add_argument("--algo", choices=_ALGOS, help="default: the first run's")
     _add(train, _common)
+
+    merge = command("merge", "write a policy as a plain model", "runs/trained --out models/mine")
+    merge.add_argument("policy", metavar="POLICY", help="a policy folder, or a run for its newest")
+    merge.add_argument("--out", metavar="DIR", help="a new folder (default: under runs/)")
+    merge.add_argument("--model", help="the base model, if it is not where the policy says")
+    merge.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        default="float32",
+        help="default: float32, as 16 bits round part of a small update away",
+    )
 
     evaluate = command(
         "evaluate",
@@ -186,7 +210,7 @@ def _engine(parser: _Parser) -> None:
 def _common(parser: _Parser) -> None:
     parser.add_argument("--model", help="a Hub name or a folder; for openai, the endpoint's name")
     parser.add_argument(
-        "--policy", metavar="DIR", help="a LoRA policy to start from, or a run for its newest"
+        "--policy", metavar="DIR", help="a policy to start from, or a run for its newest"
     )
     _add(parser, _folder, _fields)
 

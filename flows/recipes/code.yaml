@@ -5,6 +5,7 @@ env:
 keep: 64
 groups: 2048
 rounds: 100
+max_staleness: 1
 
 policy:
   engine: vllm
@@ -36,6 +37,7 @@ small:
   keep: null
   groups: 8
   rounds: 2
+  max_staleness: 0
   policy:
     engine: embedded
     model: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -6,6 +6,7 @@ env:
 keep: 64
 groups: 2048
 rounds: 100
+max_staleness: 1
 
 # The policy, the judge and the trainer share one card, unless you set server.gpus.
 policy:
@@ -46,6 +47,7 @@ small:
   keep: null
   groups: 6
   rounds: 2
+  max_staleness: 0
   policy:
     engine: embedded
     model: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -13,6 +13,7 @@ env:
 keep: 64
 groups: 2048
 rounds: 100
+max_staleness: 1
 
 policy:
   engine: vllm
@@ -55,6 +56,7 @@ small:
   keep: null
   groups: 16
   rounds: 2
+  max_staleness: 0
   policy:
     engine: embedded
     model: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -28,3 +28,10 @@ def mark_group(rows: Sequence[Rollout], settings: FilterSettings) -> None:
         row.pass_rate = pass_rate
         row.drop_reason = reason if row.status == "ok" else "error"
         row.kept = row.drop_reason is None
+
+
+def mark_too_stale(rows: Sequence[Rollout], oldest_version: int) -> None:
+    """The whole group goes, as its other rows' advantages would rest on the stale ones."""
+    if any(row.kept and (row.version_start or 0) < oldest_version for row in rows):
+        for row in rows:
+            row.kept, row.drop_reason = False, row.drop_reason or "too_stale"

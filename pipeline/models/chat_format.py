@@ -3,6 +3,7 @@
 import contextlib
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rollmill.pipeline.errors import InputError
@@ -58,7 +59,7 @@ class ChatFormat:
     def example(
         self, messages: list[Message], completion: str, prefill: str
     ) -> tuple[list[int], list[int]]:
-        """Prompt and reply tokens for SFT, cut where sampling with this prefill would cut them."""
+        """Prompt and reply tokens, cut where sampling with this prefill would cut them."""
         text, opened = self._render_prompt(messages)
         opening = next(start for start in (prefill or opened, "") if completion.startswith(start))
         reply = self._encode(completion.removeprefix(opening))
@@ -69,6 +70,9 @@ class ChatFormat:
         if token_ids and token_ids[-1] in self.stop_ids:
             token_ids = token_ids[:-1]
         return storable(self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
+
+    def save_tokenizer(self, folder: Path) -> None:
+        self._tokenizer.save_pretrained(folder)
 
     def _encode(self, text: str) -> list[int]:
         token_ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
 from rollmill.pipeline.errors import InputError
@@ -27,11 +27,15 @@ def choose_device(name: str) -> torch.device:
         raise InputError(f"The device '{name}' cannot be used here: {cause}") from error
 
 
+def choose_dtype(name: str, device: torch.device) -> str:
+    if name != "auto":
+        return name
+    return "bfloat16" if device.type == "cuda" and torch.cuda.is_bf16_supported() else "float32"
+
+
 def load_network(model: BaseModel, device_name: str, dtype_name: str) -> Network:
     device = choose_device(device_name)
-    if dtype_name == "auto":
-        has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported()
-        dtype_name = "bfloat16" if has_bfloat16 else "float32"
+    dtype_name = choose_dtype(dtype_name, device)
     transformers_logging.disable_progress_bar()
     try:
         network: Network = AutoModelForCausalLM.from_pretrained(
@@ -51,7 +55,19 @@ def attach_adapter(network: Network, adapter: Path, *, trainable: bool) -> PeftM
 
 
 def context_length(network: Network) -> int | None:
-    length: int | None = getattr(network.config.get_text_config(), "max_position_embeddings", None)
+    return _context_length(network.config)
+
+
+def declared_context_length(model: BaseModel) -> int | None:
+    """Without loading the weights."""
+    try:
+        return _context_length(AutoConfig.from_pretrained(model.name, revision=model.hub_revision))
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load the model {model.name}: {error}") from error
+
+
+def _context_length(config: Any) -> int | None:
+    length: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
     return length
 
 

@@ -6,7 +6,7 @@ from rollmill.pipeline.errors import InputError
 
 
 def require_torch(purpose: str) -> None:
-    if find_spec("torch") is None or find_spec("peft") is None:
+    if not all(map(find_spec, ("torch", "peft"))):
         raise InputError(
             f"{purpose} needs torch and peft. In rollmill's checkout, run: pip install '.[train]'"
         )

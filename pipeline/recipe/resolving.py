@@ -19,9 +19,10 @@ from rollmill.pipeline.recipe.files import (
     read_recipe,
     with_fields,
 )
+from rollmill.pipeline.recipe.training import ARRANGEMENTS
 from rollmill.pipeline.recipe.validation import validate_recipe
-from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.policies import base_model_of, find_policy
+from rollmill.pipeline.store.sources import RunSource
 
 # What decides the data. The model's weights, the policy and files are compared by content.
 _FROZEN = (
@@ -29,9 +30,13 @@ _FROZEN = (
     *("policy.revision", "policy.chat_template_kwargs", "policy.extra_body"),
     *(f"{role}.{name}" for role in ("judge", "rewriter") for name in DECIDES_HELPER_REPLIES),
 )
-_ALSO_FROZEN = {"train": ("train",), "evaluate": ("evaluation", "curriculum")}
+_ALSO_FROZEN = {
+    "run": ("train.enabled",),
+    "train": ("train",),
+    "evaluate": ("evaluation", "curriculum"),
+}
 _NEVER_FROZEN = (
-    *("train.micro_batch_tokens", "train.gradient_checkpointing", "train.device"),
+    *(f"train.{name}" for name in ARRANGEMENTS),
     *("evaluation.file.path", "env.tasks.path", "env.unsafe_no_sandbox"),
     *CODE_FIELDS,
 )
@@ -47,7 +52,7 @@ class Invocation:
     small: bool = False
     fields: dict[str, Any] = field(default_factory=dict)
     """What flags and --set changed, by dotted name."""
-    parents: tuple[RunFolder, ...] = ()
+    parents: tuple[RunSource, ...] = ()
 
 
 def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]:
@@ -80,6 +85,8 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
     elif "policy.model" not in full.fields and stored and stored["adapter_hash"]:
         tree = with_fields(tree, {"policy.model": stored["recipe"]["policy"]["model"]})
 
+    if full.command == "train" and lookup(tree, "policy.model") is None:
+        raise InputError(f"{full.parents[0].path} does not name a model: give --model.")
     name = full.recipe or f"of {full.parents[0].path}"
     recipe = validate_recipe(tree, name, with_environment=full.command != "train")
     if stored is not None:
@@ -133,18 +140,20 @@ def _recipe_for_rescoring(full: Invocation) -> Tree:
         tree["filter"] = other.get("filter", {})
     elif "unsafe_no_sandbox" in tree["env"]:  # only this user's own flag may lift the sandbox
         tree = with_fields(tree, {"env.unsafe_no_sandbox": False})
-    return with_fields(tree, {"keep": None, "policy.adapter": None})
+    return with_fields(tree, {"keep": None, "policy.adapter": None, "wandb": None})
 
 
 def _recipe_for_training(description: Tree, *, is_own: bool) -> Tree:
     recipe = description["recipe"]
     if is_own:
         return dict(recipe)
-    policy = recipe["policy"]
-    kept = {name: policy[name] for name in ("model", "chat_template", "chat_template_kwargs")}
+    names = ("model", "chat_template", "chat_template_kwargs")
+    policy = {name: value for name, value in recipe["policy"].items() if name in names}
     if description["tokenizer_hash"] is not None:
-        kept["revision"] = description["model_revision"]
-    return {"env": recipe["env"], "seed": recipe["seed"], "policy": kept, "train": recipe["train"]}
+        policy["revision"] = description["model_revision"]
+    train = {k: v for k, v in recipe["train"].items() if k not in ("enabled", "devices")}
+    shared = {name: recipe[name] for name in ("env", "seed", "sampling") if name in recipe}
+    return {**shared, "policy": policy, "train": train}
 
 
 def _with_model_of_adapter(tree: Tree) -> Tree:

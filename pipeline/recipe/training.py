@@ -1,22 +1,40 @@
 """The recipe fields of the trainer."""
 
-from typing import Literal
+import re
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from rollmill.pipeline.recipe.engine import Dtype
 from rollmill.pipeline.recipe.section import Section, Share
+
+Algo = Literal["grpo", "dpo", "sft"]
+LossMean = Literal["token", "sequence", "constant"]
+
+# These decide where and how safely an update is computed, never what it is.
+ARRANGEMENTS = (
+    *("micro_batch_tokens", "gradient_checkpointing", "device", "devices", "parallel"),
+    *("checkpoint_every_s", "keep_checkpoints", "keep_policies"),
+)
 
 
 class Optimisation(Section):
     learning_rate: PositiveFloat = 1e-5
     """AdamW's highest rate."""
-    schedule: Literal["constant", "linear"] = "constant"
-    """`linear` falls towards 0 over the updates that make one policy."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """`linear` and `cosine` fall towards 0."""
     warmup_steps: NonNegativeInt = 0
     """Updates over which the rate rises from 0 at the start."""
     batch_size: PositiveInt = 256
-    """Rollouts in one update. GRPO rounds it up to whole groups."""
+    """Rollouts in one update. GRPO rounds it up to whole groups, and DPO to whole pairs."""
     epochs: PositiveInt = 1
     """Passes over the rows."""
 
@@ -29,33 +47,89 @@ class WarmStartSettings(Optimisation):
 
 
 class TrainSettings(Optimisation):
-    algo: Literal["grpo", "sft"] = "grpo"
-    """`grpo` or `sft`."""
+    enabled: bool = True
+    """If false (`--no-train`), `run` only samples and scores."""
+    algo: Algo = "grpo"
+    """`grpo`, `dpo` or `sft`."""
+    schedule_over: Literal["round", "run"] = "round"
+    """In `run`, whether warm-up and schedule start anew each round, or span all rounds."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's."""
+    max_grad_norm: PositiveFloat = 1.0
+    """Gradients are clipped to this norm."""
+
+    weights: Literal["lora", "all"] = "lora"
+    """Train an adapter, or the whole model."""
     lora_rank: PositiveInt = 16
     """Of a new adapter. An adapter that is trained further keeps its own rank and layers."""
     lora_alpha: PositiveInt = 32
     """LoRA's scale is this over the rank."""
     lora_layers: list[str] | None = None
     """Names of the modules to adapt. Default: every linear layer but the output."""
-    weight_decay: NonNegativeFloat = 0.0
-    """AdamW's."""
-    max_grad_norm: PositiveFloat = 1.0
-    """Gradients are clipped to this norm."""
+
+    decoupled: bool = True
+    """GRPO: if false, the ratio is to the sampler's probabilities, as in plain PPO."""
     clip_low: Share = 0.2
     """GRPO: the ratio is clipped at 1 minus this."""
     clip_high: NonNegativeFloat = 0.2
     """GRPO: the ratio is clipped at 1 plus this."""
     weight_cap: float = Field(default=5.0, gt=1)
     """GRPO: a token whose importance weight is above this adds no gradient."""
+    loss_mean: LossMean = "token"
+    """GRPO: average over all tokens; within each reply first; or by a constant length."""
+    constant_length: PositiveInt | None = None
+    """GRPO: the length of the `constant` mean. Default: `sampling.max_tokens`."""
     scale_advantages: bool = True
     """GRPO: divide advantages by the group's standard deviation."""
+    kl_weight: NonNegativeFloat = 0.0
+    """GRPO: the weight of the KL divergence from the base model."""
+    mask_cut_off: bool = False
+    """GRPO: a reply that hit the token limit adds no gradient, and still counts in advantages."""
     assume_on_policy: bool = False
     """GRPO: accept rows without usable log-probabilities, and give every token the weight 1."""
+
+    beta: PositiveFloat = 0.1
+    """DPO: how closely the policy is held to the base model."""
+    min_margin: NonNegativeFloat = 0.0
+    """DPO: the least difference between a pair's scores. Equal scores never make a pair."""
+    pairs_per_task: PositiveInt = 1
+    """DPO: the most pairs with one prompt."""
+
     micro_batch_tokens: PositiveInt = 4096
     """Tokens in one forward pass. It changes memory and speed, never the update."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     device: str = "auto"
     """`cpu`, `mps`, `cuda`, `cuda:1`, or the best there is."""
+    devices: list[str] = []
+    """In place of `device`, one process an entry: `[0, 1]` is two GPUs, `[cpu, cpu]` none."""
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    """With `devices`: each process has the whole model, or a shard of it."""
     dtype: Dtype = "auto"
-    """The frozen weights' type. `auto` is bfloat16 on CUDA and float32 elsewhere."""
+    """The type that the model computes in. `auto` is bfloat16 on CUDA and float32 elsewhere."""
+
+    checkpoint_every_s: NonNegativeFloat = 600
+    """Seconds between checkpoints. 0: after every update."""
+    keep_checkpoints: PositiveInt = 2
+    """Of the training in progress. A saved policy replaces them."""
+    keep_policies: PositiveInt | None = None
+    """`run` removes the weights of older policies than these. Default: it keeps all."""
+
+    @field_validator("devices")
+    @classmethod
+    def _are_of_one_kind(cls, devices: list[str]) -> list[str]:
+        named = [f"cuda:{name}" if name.isdecimal() else name for name in devices]
+        cards = {name for name in named if re.fullmatch("cuda:[0-9]+", name)}
+        if len(cards) < len(named) and set(named) != {"cpu"}:
+            raise ValueError("list different GPUs, such as [0, 1], or only cpu")
+        return named
+
+    @model_validator(mode="after")
+    def _keeps_small_gradients(self) -> Self:
+        if self.weights == "all" and self.dtype == "float16":
+            raise ValueError("float16 would lose small gradients: use bfloat16 or float32")
+        return self
+
+    @property
+    def all_devices(self) -> list[str]:
+        return self.devices or [self.device]

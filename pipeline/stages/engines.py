@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 from rollmill.pipeline.recipe.engine import EngineSettings
@@ -32,6 +32,9 @@ class Engines:
             self.by_role[role] = create_engine(own)
             cleanup.callback(self._close, self.by_role[role])
         self._gpu_shares = _gpu_shares(settings.values(), trainer_device)
+
+    takes_turns = False
+    asleep = staticmethod(nullcontext)
 
     def ready(self, role: str, policy: Policy | None = None, rank: int | None = None) -> Engine:
         """`rank` is the highest of any adapter that the engine will be given."""

@@ -54,6 +54,19 @@ def round_position(folder: RunFolder, round_number: int, ladder: Ladder | None =
         return _position(database, round_number)
 
 
+def stored_per_round(folder: RunFolder) -> dict[int, tuple[int, int]]:
+    """The answered and the kept groups of each round."""
+    with connect(folder) as database:
+        counts = database.execute(
+            f"""
+            SELECT round, count(DISTINCT group_seq) FILTER (status NOT IN {UNANSWERED}),
+                   count(DISTINCT group_seq) FILTER (kept)
+            FROM rollouts GROUP BY round
+            """
+        )
+        return {number: (groups, kept) for number, groups, kept in counts.fetchall()}
+
+
 def evaluation_position(folder: RunFolder, eval_id: str) -> Position:
     with connect(folder) as database:
         retried = "status IN ('request_failed', 'judge_error', 'sandbox_error')"

@@ -28,6 +28,7 @@ _ROWS_AT_ONCE = 256
 
 def rescore(workspace: Workspace) -> Generated:
     [parent] = workspace.invocation.parents
+    assert isinstance(parent, RunFolder)
     if has_unsealed_rows(parent.journal):
         raise InputError(f"{parent.path} is running or was killed: let it finish first.")
     stored = scan("rollouts", parent.parts("rollouts"))

@@ -1,21 +1,28 @@
 """What `rollmill run` does in each round, and what its stages gained. The flow sequences it."""
 
+import itertools
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 
 import polars as pl
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.requirements import require_torch
-from rollmill.pipeline.stages import evaluate, generate, train
+from rollmill.pipeline.sampling.engine import Engine
+from rollmill.pipeline.stages import evaluate, generate, health, train
 from rollmill.pipeline.stages.demonstrate import demonstrate
 from rollmill.pipeline.stages.evaluation_results import Evaluated, paired_gain, stored_evaluation
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
 from rollmill.pipeline.stages.generate import Generated
-from rollmill.pipeline.stages.train import Trained
+from rollmill.pipeline.stages.round_sampler import RoundSampler
+from rollmill.pipeline.stages.train import Lesson, Trained
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.frames import scan
-from rollmill.pipeline.store.policies import saved_policies
+from rollmill.pipeline.store.policies import remove_old_weights, saved_policies
+from rollmill.pipeline.store.sources import rollout_files
+from rollmill.pipeline.training.job import refuse_unfit_start
+from rollmill.pipeline.training.schedule import Stretch
 
 log = logging.getLogger(__name__)
 
@@ -30,33 +37,52 @@ class Milestone:
 
 
 class Rounds:
+    """With `max_staleness` above 0, later rounds are sampled in the background meanwhile."""
+
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._recipe = workspace, workspace.recipe
+        self.trains = self._recipe.train.enabled
+        self._first_sampled = int(self.trains and self._recipe.warm_start.demonstrations > 0)
+        self.count = self._first_sampled + self._recipe.rounds
+        self._ahead = 1
+        if not self.trains:
+            return
         require_torch("Training")
         if self._recipe.policy.engine == "openai":
             raise InputError(
                 "`rollmill run` loads each new policy into its engine, which an openai endpoint "
-                "cannot do. Use vllm or embedded; or `rollmill generate`, then `rollmill train`."
+                "cannot do. Use vllm or embedded; or --no-train, then `rollmill train`."
             )
+        refuse_unfit_start(workspace.policy(), self._recipe.train)
         self._refuse_unfit_sampling("processed")
         self._held_out = EvaluationSet(self._recipe, workspace.env)
-        self._first_sampled = int(self._recipe.warm_start.demonstrations > 0)
-        self.count = self._first_sampled + self._recipe.rounds
+        self._ahead = 0 if workspace.engines.takes_turns else self._recipe.max_staleness
+        if self._ahead < self._recipe.max_staleness:
+            log.info(
+                "The sampler and the trainer take turns with one device's memory, so rounds do "
+                "not overlap. policy.server.gpus and train.device give each its own."
+            )
 
     def unfinished(self) -> range:
         metrics = scan("metrics", self._workspace.folder.parts("metrics"))
-        last = metrics.filter(stage="round").select(pl.col("round").max()).collect().item()
+        last = (
+            metrics.filter(stage="round", name="finished")
+            .select(pl.col("round").max())
+            .collect()
+            .item()
+        )
         return range(0 if last is None else last + 1, self.count)
 
     def is_warm_start(self, number: int) -> bool:
         return number < self._first_sampled
 
+    def evaluates_at_start(self) -> bool:
+        return self.trains and self._workspace.policy().version == 0
+
     def evaluates_after(self, number: int) -> bool:
         sampled_rounds = number + 1 - self._first_sampled
-        return number == self.count - 1 or sampled_rounds % self._recipe.evaluation.every == 0
-
-    def has_trained(self) -> bool:
-        return self._workspace.policy().version > 0
+        is_due = number == self.count - 1 or sampled_rounds % self._recipe.evaluation.every == 0
+        return self.trains and is_due
 
     def demonstrate(self, number: int) -> int:
         return demonstrate(self._workspace, number)
@@ -65,21 +91,28 @@ class Rounds:
         workspace = self._workspace
         if train.trained_in(workspace, number):  # its data is closed, whatever --groups is now
             return generate.summarise_round(workspace, number)
-        self._refuse_unfit_sampling(workspace.ready_engine().logprobs_mode)
-        return generate.generate(workspace, number, f"Round {number}, sampling")
+        self._open_from(number)
+        return generate.close_round(workspace, self._sampler, number)
+
+    def wait_for_sampling(self, number: int) -> None:
+        """Of a later round that is open already."""
+        self._sampler.wait_for(number)
 
     def train(self, number: int) -> Trained | None:
-        settings, title = self._recipe.train, f"Round {number}, {self._recipe.train.algo}"
-        if self.is_warm_start(number):
-            own = self._recipe.warm_start.model_dump(exclude={"demonstrations"})
-            settings, title = settings.model_copy(update={**own, "algo": "sft"}), "Warm start"
-        files = self._workspace.folder.parts("rollouts", number)
-        trained = train.train(self._workspace, number, files, settings, title)
+        workspace = self._workspace
+        trained = train.train(workspace, self._lesson(number))
         if trained is None:
             log.warning("Round %d has nothing to learn from, so the policy stays.", number)
+        if keep := self._recipe.train.keep_policies:
+            # The sampler may still have requests in flight with the policies before.
+            remove_old_weights(workspace.folder, max(keep, self._ahead + 1))
+        if self._ahead and number + 1 < self.count:
+            self._open_from(number + 1)  # now, so that it need not wait for an evaluation
         return trained
 
     def evaluate(self, number: int) -> Evaluated:
+        if self._ahead and "_sampler" in vars(self) and self._workspace.opponent():
+            self._sampler.pause()  # the engine may have to sample the opponent
         result = evaluate.evaluate(self._workspace, self._held_out, number)
         log.info("Policy %d scores %.1f%%", result.version, 100 * result.overall.accuracy)
         return result
@@ -107,6 +140,56 @@ class Rounds:
                 rounds = []
         return found
 
+    @cached_property
+    def _sampler(self) -> RoundSampler:
+        return RoundSampler(self._workspace, lambda number: f"Round {number}, sampling")
+
+    def _open_from(self, next_trained: int) -> None:
+        """Each round before one adds at most 1 to the version that will train on it."""
+
+        def ready() -> Engine:
+            engine = self._workspace.ready_engine()
+            self._refuse_unfit_sampling(engine.logprobs_mode)
+            return engine
+
+        oldest = self._oldest_version()
+        numbers = range(next_trained, min(self.count, next_trained + self._ahead + 1))
+        self._sampler.open({n: oldest + i * self.trains for i, n in enumerate(numbers)}, ready)
+
+    def _oldest_version(self) -> int:
+        return self._workspace.policy().version - self._recipe.max_staleness
+
+    def _lesson(self, number: int) -> Lesson:
+        workspace, settings = self._workspace, self._recipe.train
+        files = rollout_files(workspace.folder, number)
+        if self.is_warm_start(number):
+            own = self._recipe.warm_start.model_dump(exclude={"demonstrations"})
+            warm = settings.model_copy(update={**own, "algo": "sft"})
+            return Lesson(number, files, warm, "Warm start")
+        stretch = Stretch()
+        if settings.schedule_over == "run":
+            records = saved_policies(workspace.folder)
+            updates = sum(len(r["steps"]) for r in records if not self.is_warm_start(r["round"]))
+            stretch = Stretch(updates, number - self._first_sampled, self._recipe.rounds)
+        if not train.trained_in(workspace, number):
+            self._mark_sealed_stale_groups(number)
+        title = f"Round {number}, {settings.algo}"
+        return Lesson(number, files, settings, title, self._oldest_version(), stretch)
+
+    def _mark_sealed_stale_groups(self, number: int) -> None:
+        """There are any only if max_staleness was lowered. A sealed file is never rewritten."""
+        workspace = self._workspace
+        rows = scan("rollouts", workspace.folder.parts("rollouts", number))
+        stale = rows.filter("kept", pl.col("version_start") < self._oldest_version())
+        if groups := sorted(stale.select("group_id").unique().collect().to_series()):
+            marks = (workspace.metrics("round", number, {"too_stale": name}) for name in groups)
+            workspace.writer.commit(itertools.chain.from_iterable(marks))
+            text = (
+                f"{len(groups):,} kept groups of round {number} are staler than max_staleness now "
+                "allows. They stay stored, and are not trained on."
+            )
+            health.warn(workspace, number, "too_stale", text)
+
     def _label(self, rounds: list[int], algo: object) -> str:
         if not rounds:
             return "start"
@@ -119,7 +202,7 @@ class Rounds:
         """Before a round is paid for, rather than when the trainer meets its rows."""
         settings = self._recipe.train
         cause = generate.unfit_for_grpo(self._recipe.sampling, logprobs_mode)
-        if cause and settings.algo == "grpo" and not settings.assume_on_policy:
+        if cause and self.trains and settings.algo == "grpo" and not settings.assume_on_policy:
             raise InputError(
                 f"GRPO could not learn from this run's rows, as {cause}. Change that, or accept "
                 "the bias with --set train.assume_on_policy=true."

@@ -22,9 +22,10 @@ async def make_groups(
     next_order: Callable[[int], _Order | None],
     on_group: Callable[[Group], None],
     requests_in_flight: int,
+    ask_again: asyncio.Event | None = None,
 ) -> None:
     """`next_order` is told how many groups are unfinished, and asked again as each one ends."""
-    changed, streak = asyncio.Event(), _FailureStreak()
+    changed, streak = ask_again or asyncio.Event(), _FailureStreak()
     sampling = unfinished = 0
     numbers = itertools.count()
 

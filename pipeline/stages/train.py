@@ -1,26 +1,38 @@
 """The train stage: the next policy, from the newest one and a set of Parquet files."""
 
 import logging
-import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import polars as pl
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.models.requirements import require_torch
+from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.recipe.training import TrainSettings
+from rollmill.pipeline.stages import health
 from rollmill.pipeline.stages.workspace import Workspace
+from rollmill.pipeline.store.durable import remove
+from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.store.journal import has_unsealed_rows
 from rollmill.pipeline.store.policies import saved_policies
+from rollmill.pipeline.store.sources import RolloutFile, rollout_files
+from rollmill.pipeline.training import checkpoints
+from rollmill.pipeline.training.job import Measurements, Report, TrainingJob
+from rollmill.pipeline.training.launch import launch
+from rollmill.pipeline.training.schedule import Stretch
 
 log = logging.getLogger(__name__)
 
-_SUSPECT_GAP = 0.5
+_BySteps = dict[int | None, Mapping[str, float | str]]
+
+_WHY_DROPPED = "`rollmill query RUN drop_reasons` says why groups were dropped; try --algo sft"
+_LACKS = {
+    "grpo": f"no kept group. {_WHY_DROPPED}",
+    "dpo": f"no kept group with two scores at least train.min_margin apart. {_WHY_DROPPED}",
+    "sft": "no right answer",
+}
 
 
 @dataclass(frozen=True)
@@ -29,40 +41,46 @@ class Trained:
     path: Path
     algo: str
     seconds: float
-    steps: list[dict[str, float]]
+    steps: list[Measurements]
 
     @property
     def rollouts(self) -> int:
         return int(sum(step["rollouts"] for step in self.steps))
 
 
+@dataclass(frozen=True)
+class Lesson:
+    """One round's training."""
+
+    round: int
+    files: Sequence[RolloutFile]
+    settings: TrainSettings
+    title: str
+    oldest_version: int | None = None
+    stretch: Stretch = Stretch()  # noqa: RUF009
+
+
 def train_on_parents(workspace: Workspace) -> Trained:
     parents, settings = workspace.invocation.parents, workspace.recipe.train
     for parent in parents:
-        if has_unsealed_rows(parent.journal):
+        if isinstance(parent, RunFolder) and has_unsealed_rows(parent.journal):
             log.warning("%s is running or was killed: only its sealed rows are read.", parent.path)
-    files = [file for parent in parents for file in parent.parts("rollouts")]
-    if trained := train(workspace, 0, files, settings, f"Training ({settings.algo})"):
+    files = [file for parent in parents for file in rollout_files(parent)]
+    if trained := train(workspace, Lesson(0, files, settings, f"Training ({settings.algo})")):
         return trained
-    if settings.algo == "grpo":
-        lack = "no kept group. `rollmill query RUN drop_reasons` says why; try --algo sft"
-    else:
-        lack = "no right answer"
-    raise InputError(f"Nothing to train on: the data has {lack}.")
+    raise InputError(f"Nothing to train on: the data has {_LACKS[settings.algo]}.")
 
 
-def train(
-    workspace: Workspace,
-    round_number: int,
-    files: Sequence[Path],
-    settings: TrainSettings,
-    title: str,
-) -> Trained | None:
+def train(workspace: Workspace, lesson: Lesson) -> Trained | None:
     """None if the files hold nothing that this algorithm learns from."""
-    if trained_in(workspace, round_number) is None:
-        _make_policy(workspace, round_number, files, settings, title)
-    if trained := trained_in(workspace, round_number):
-        _store_metrics(workspace, round_number, trained)
+    if lesson.files and trained_in(workspace, lesson.round) is None:
+        _make_policy(workspace, lesson)
+    remove(workspace.folder.checkpoints)
+    if trained := trained_in(workspace, lesson.round):
+        # From the policy's own record, so that a kill right after saving it loses none.
+        values: _BySteps = dict(enumerate(trained.steps))
+        values[None] = {"algo": trained.algo, "seconds": trained.seconds}
+        _store_metrics(workspace, lesson.round, trained.version, values)
     return trained
 
 
@@ -76,52 +94,89 @@ def trained_in(workspace: Workspace, round_number: int) -> Trained | None:
     return None
 
 
-def _make_policy(
-    workspace: Workspace,
-    round_number: int,
-    files: Sequence[Path],
-    settings: TrainSettings,
-    title: str,
-) -> None:
+def _make_policy(workspace: Workspace, lesson: Lesson) -> None:
     require_torch("Training")
-    from rollmill.pipeline.models.loading import release_memory
-    from rollmill.pipeline.training.trainer import Trainer, TrainingJob
-
-    start, started = workspace.policy(), time.monotonic()
-    seed = stable_seed(workspace.recipe.seed, round_number)
-    trainer = Trainer(
-        TrainingJob(files, workspace.base_model, workspace.chat_format, start, settings, seed)
+    start, folder = workspace.policy(), workspace.folder
+    job = TrainingJob(
+        files=lesson.files,
+        base=workspace.base_model,
+        chat=workspace.chat_format,
+        start=start,
+        settings=lesson.settings,
+        seed=stable_seed(workspace.recipe.seed, lesson.round),
+        round=lesson.round,
+        max_tokens=workspace.recipe.sampling.max_tokens,
+        oldest_version=lesson.oldest_version,
+        stretch=lesson.stretch,
+        policy_folder=folder.policy(start.version + 1),
+        checkpoint_folder=folder.checkpoints,
     )
-    if steps := trainer.train(title):
-        record: dict[str, Any] = {
-            "round": round_number,
-            "algo": settings.algo,
-            "parent_policy_id": start.policy_id,
-            "seconds": time.monotonic() - started,
-            "steps": steps,
-        }
-        trainer.adapter.save(workspace.folder.policy(start.version + 1), start.version + 1, record)
-        if (gap := steps[0].get("logprob_gap", 0)) > _SUSPECT_GAP:
-            log.warning(
-                "The stored log-probabilities differ from this model's by %.2f a token, so the "
-                "rows come from quite another policy. --policy chooses the one to train.",
-                gap,
-            )
-    del trainer
-    release_memory()
+    job = checkpoints.resumed_or_new(job)
+    if checkpoint := checkpoints.newest(folder.checkpoints):
+        log.info("Going on from the checkpoint after update %d", len(checkpoint.steps))
+    watcher = _Watcher(workspace, lesson, start.version + 1)
+    try:
+        with workspace.engines.asleep():
+            launch(job, watcher.hear, folder.logs)
+    finally:
+        watcher.end_phase()
 
 
-def _store_metrics(workspace: Workspace, round_number: int, trained: Trained) -> None:
-    """From the policy's own record, so that a kill right after saving it loses none."""
+class _Watcher:
+    """Turns the trainer's reports into progress, warnings and metrics."""
+
+    def __init__(self, workspace: Workspace, lesson: Lesson, version: int) -> None:
+        self._workspace, self._lesson, self._version = workspace, lesson, version
+        self._updates_before = sum(len(p["steps"]) for p in saved_policies(workspace.folder))
+        self._last: Report | None = None
+        self._progress: Progress | None = None
+        self._rollouts = 0.0
+        self._steps: _BySteps = {}
+        self._has_warned = False
+
+    def hear(self, report: Report) -> None:
+        if report.warning:
+            log.warning("%s", report.warning)
+            return
+        if self._progress is None or self._last is None or report.phase != self._last.phase:
+            self.end_phase()
+            title = ", ".join(filter(None, [self._lesson.title, report.phase]))
+            self._progress = Progress(title, report.total, "updates", done=report.done)
+        self._last, details = report, ""
+        if measured := report.measurements:
+            self._note(report.done - 1, measured)
+            rate = self._rollouts / self._progress.elapsed_s
+            details = f"{rate:.1f} rollouts/s, loss {measured['loss']:.3f}"
+        if report.checkpointed:
+            _store_metrics(self._workspace, self._lesson.round, self._version, self._steps)
+            self._steps = {}
+        self._progress.update(report.done, details)
+
+    def end_phase(self) -> None:
+        if self._progress is not None and self._last is not None:
+            self._progress.close(finished=self._last.done == self._last.total)
+
+    def _note(self, step: int, measured: Measurements) -> None:
+        workspace, number = self._workspace, self._lesson.round
+        self._steps[step] = measured
+        self._rollouts += measured["rollouts"]
+        if workspace.tracker:
+            metrics = workspace.metrics("train", number, measured)
+            workspace.tracker.log(metrics, self._updates_before + step + 1)
+        if not self._has_warned and (text := health.gap_warning(measured)):
+            health.warn(workspace, number, "logprob_gap", text)
+            self._has_warned = True
+
+
+def _store_metrics(workspace: Workspace, round_number: int, version: int, steps: _BySteps) -> None:
+    """Only those that are not stored yet."""
     stored = scan("metrics", workspace.folder.parts("metrics"))
-    these = stored.filter((pl.col("stage") == "train") & (pl.col("version") == trained.version))
-    if these.select(pl.len()).collect().item():
-        return
-    whole: dict[str, float | str] = {"algo": trained.algo, "seconds": trained.seconds}
-    metrics = workspace.metrics("train", round_number, whole, version=trained.version)
-    for step, values in enumerate(trained.steps):
-        metrics += workspace.metrics(
-            "train", round_number, values, version=trained.version, step=step
-        )
-    workspace.writer.commit(metrics)
+    these = stored.filter(stage="train", version=version).select("step", "name", "value", "text")
+    known = set(these.collect().iter_rows())
+    workspace.writer.commit(
+        metric
+        for step, values in steps.items()
+        for metric in workspace.metrics("train", round_number, values, version=version, step=step)
+        if (metric.step, metric.name, metric.value, metric.text) not in known
+    )
     workspace.writer.seal()

@@ -34,6 +34,7 @@ from rollmill.pipeline.stages.starting_policy import (
     loadable_policy,
     starting_policy,
 )
+from rollmill.pipeline.stages.tracking import Tracker
 from rollmill.pipeline.store import policies
 from rollmill.pipeline.store.durable import write_json
 from rollmill.pipeline.store.folder import RunFolder
@@ -66,7 +67,7 @@ def open_workspace(invocation: Invocation, folder: RunFolder) -> Iterator["Works
 
 class Workspace:
     def __init__(self, invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> None:
-        self.folder = folder
+        self.folder, self.at_exit = folder, cleanup.callback
         self._stored = stored = folder.description() if folder.is_run() else None
         self.invocation, self.recipe = resolve(invocation, stored)
         command = invocation.command
@@ -82,7 +83,7 @@ class Workspace:
             roles |= self._checked_helpers()
         self.loop = EventLoop()
         cleanup.callback(self.loop.close)
-        self._engines = Engines(
+        self.engines = Engines(
             roles,
             self.loop,
             cleanup,
@@ -94,7 +95,7 @@ class Workspace:
         adapter = None
         if command in (*_SAMPLE, "train"):
             adapter = starting_policy(self._settings, folder, stored)
-        for parent in invocation.parents[:1]:
+        if invocation.parents and isinstance(parent := invocation.parents[0], RunFolder):
             adapter = adapter or inherited_policy(parent, identities["model_revision"])
         identities |= self._other_identities(adapter)
         self._description = describe(self.invocation, self.recipe, identities, stored)
@@ -106,7 +107,11 @@ class Workspace:
             copy_policy(adapter, folder.policy(0))
         self.writer = RunWriter(folder)
         cleanup.callback(self.writer.close)
-        helpers = {role: self._engines.by_role[role] for role in _HELPERS if role in roles}
+        self.tracker = None
+        if self.recipe.wandb is not None and command in (*_SAMPLE, "train"):
+            self.tracker = Tracker(self.recipe, folder, self.run_id)
+            cleanup.push(self.tracker.close)
+        helpers = {role: self.engines.by_role[role] for role in _HELPERS if role in roles}
         self.helpers = Helpers(helpers, folder, self.writer, self.run_id, self.recipe.seed)
 
     @cached_property
@@ -144,13 +149,13 @@ class Workspace:
         )
         ranks = [policies.adapter_config(adapter)["r"] for adapter in adapters]
         ranks += [self.recipe.train.lora_rank] * (self.invocation.command == "run")
-        engine = self._engines.ready("policy", policy or self.policy(), max(ranks, default=None))
+        engine = self.engines.ready("policy", policy or self.policy(), max(ranks, default=None))
         self.ready_helpers()
         return engine
 
     def ready_helpers(self) -> None:
         for role in self.helpers.engines:
-            self._engines.ready(role)
+            self.engines.ready(role)
         self.save_description()  # only now, so that a mistyped address is not stored
 
     def code_hashes(self) -> list[str]:
@@ -173,6 +178,11 @@ class Workspace:
         is_new = short_hash not in self._stored_tasks
         self._stored_tasks.add(short_hash)
         self.writer.commit([task, *rows] if is_new else rows, release=held)
+
+    def record(self, metrics: Sequence[Metric]) -> None:
+        self.writer.commit(metrics)
+        if self.tracker:
+            self.tracker.log(metrics)
 
     def metrics(
         self,
@@ -237,7 +247,7 @@ class Workspace:
             form = self.chat_format
             values = (self.base_model.revision, form.tokenizer_hash, form.template_hash)
             return dict(zip(names, values, strict=True))
-        if engine := self._engines.by_role.get("policy"):
+        if engine := self.engines.by_role.get("policy"):
             own = (engine.revision, engine.tokenizer_hash, engine.template_hash)
             return dict(zip(names, own, strict=True))
         parent = self.invocation.parents[0].description() if self.invocation.parents else {}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,14 @@ def publish(draft: Path, final: Path) -> None:
     final.parent.mkdir(parents=True, exist_ok=True)
     draft.replace(final)
     sync(final.parent)
+
+
+def remove(folder: Path) -> None:
+    """Out of sight first, so that no reader finds half of it."""
+    hidden = folder.with_name(f".{folder.name}.removed")
+    shutil.rmtree(hidden, ignore_errors=True)
+    if folder.exists():
+        shutil.rmtree(folder.replace(hidden))
 
 
 def write_json(path: Path, content: object) -> None:

@@ -40,6 +40,10 @@ class RunFolder:
         return self.path / "policies"
 
     @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 
@@ -48,16 +52,7 @@ class RunFolder:
 
     def description(self) -> dict[str, Any]:
         """The content of run.json."""
-        content = read_json(self.description_file)
-        version = content.get("format_version")
-        if not isinstance(version, int):
-            raise InputError(f"{self.description_file} was not written by rollmill.")
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{self.path} has format {version}, and this rollmill reads formats up to "
-                f"{FORMAT_VERSION}. Upgrade rollmill to open it."
-            )
-        return content
+        return checked_description(read_json(self.description_file), self.description_file)
 
     def policy(self, version: int) -> Path:
         return self.policies / f"{version:04d}"
@@ -74,3 +69,15 @@ class RunFolder:
             return sorted(self.path.glob(f"{table}/*.parquet"))
         rounds = "*" if round_number is None else f"round-{round_number:04d}"
         return sorted(self.path.glob(f"rollouts/{rounds}/*.parquet"))
+
+
+def checked_description(content: dict[str, Any], file: Path | str) -> dict[str, Any]:
+    version = content.get("format_version")
+    if not isinstance(version, int):
+        raise InputError(f"{file} was not written by rollmill.")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{file} has format {version}, and this rollmill reads formats up to "
+            f"{FORMAT_VERSION}. Upgrade rollmill to open it."
+        )
+    return content

@@ -53,12 +53,13 @@ def claimed(folder: RunFolder) -> Iterator[None]:
 
 def _has_data(folder: RunFolder) -> bool:
     journalled = segment_numbers(folder.journal)
-    return bool(folder.manifest_file.exists() or journalled or saved_policies(folder))
+    trained = saved_policies(folder) or any(folder.checkpoints.glob("step-*"))
+    return bool(folder.manifest_file.exists() or journalled or trained)
 
 
 def _undo(folder: RunFolder, *, remove_folder: bool) -> None:
-    shutil.rmtree(folder.policies, ignore_errors=True)
-    shutil.rmtree(folder.journal, ignore_errors=True)
+    for part in (folder.policies, folder.checkpoints, folder.journal):
+        shutil.rmtree(part, ignore_errors=True)
     folder.description_file.unlink(missing_ok=True)
     if not folder.logs.exists():  # a server's log is what explains the failure
         (folder.path / _LOCK_FILE).unlink()

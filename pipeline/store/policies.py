@@ -12,6 +12,7 @@ from rollmill.pipeline.store.folder import RunFolder
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 RECORD_FILE = "policy.json"
 OPTIMIZER_FILE = "optimizer.pt"
+BASE_MODEL_KEY = "rollmill_base_model"  # in the config of a whole policy
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,14 @@ def saved_policies(folder: RunFolder) -> list[dict[str, Any]]:
     return sorted(records, key=lambda record: record["version"])
 
 
+def remove_old_weights(folder: RunFolder, keep: int) -> None:
+    """Their records stay, as the run's history."""
+    for record in saved_policies(folder)[:-keep]:
+        for path in folder.policy(record["version"]).iterdir():
+            if path.suffix == ".safetensors" or path.name == OPTIMIZER_FILE:
+                path.unlink()
+
+
 def find_policy(path: str | Path) -> Path:
     """The policy in this folder; for a run folder, its newest one."""
     found = Path(path).expanduser().absolute()
@@ -81,7 +90,7 @@ def find_policy(path: str | Path) -> Path:
 def base_model_of(policy: Path) -> tuple[str | None, str | None]:
     """The name and Hub revision of the model that it was trained from."""
     if _is_whole(policy):
-        base = read_json(policy / "config.json").get("rollmill_base_model", {})
+        base = read_json(policy / "config.json").get(BASE_MODEL_KEY, {})
         return base.get("name"), base.get("revision")
     config = adapter_config(policy)
     return config.get("base_model_name_or_path"), config.get("revision")

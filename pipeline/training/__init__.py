@@ -1,1 +1,1 @@
-"""The trainer. Its only input is Parquet files, and its output is a PEFT adapter."""
+"""The trainer. Its only input is Parquet files, and its output is a policy folder."""

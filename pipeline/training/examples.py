@@ -1,48 +1,30 @@
-"""Chooses the stored rows that an algorithm learns from, and deals them into updates.
+"""Turns the chosen rows into token sequences, and deals them into updates.
 
 One file is in memory at a time. A group never spans files, so every group arrives whole.
 """
 
+import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property, lru_cache
 from typing import Any
 
 import polars as pl
 
-from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_seed
-from rollmill.pipeline.models.chat_format import ChatFormat
-from rollmill.pipeline.recipe.training import TrainSettings
-from rollmill.pipeline.store.frames import scan
+from rollmill.pipeline.store.sources import RolloutFile
+from rollmill.pipeline.training import selection
+from rollmill.pipeline.training.job import TrainingJob
 from rollmill.pipeline.training.objectives import advantages
+from rollmill.schemas.tables import SCHEMAS
 
-_USABLE = (pl.col("status") == "ok") & ~pl.col("removed")
-# Where a judge scored: the winners of a comparison, and the upper half of a rubric's scale.
-_PASSED = pl.col("correct").fill_null(
-    pl.when(score_kind="relative").then(pl.col("score") > 0).otherwise(pl.col("score") >= 0.5)
+_ALWAYS = ("task_index", "finish_reason", "version_start", *selection.PAIR_COLUMNS)
+_TEXT = ("task_prompt", "completion", "prefill")
+_TOKENS = (
+    *("prompt_token_ids", "completion_token_ids", "logprobs", "loss_mask", "policy_id"),
+    *("tokenizer_hash", "temperature", "top_p", "top_k", "logprobs_mode"),
 )
-_CHOSEN = {
-    "grpo": _USABLE & pl.col("kept") & (pl.col("variant") != "primed"),
-    # By each row's own verdict, so that a teacher who is always right still gives data.
-    "sft": _USABLE & pl.col("finish_reason").ne_missing("length") & _PASSED,
-}
-_COLUMNS = {
-    "grpo": [
-        *("prompt_token_ids", "completion_token_ids", "logprobs", "loss_mask"),
-        *("temperature", "reward"),
-    ],
-    "sft": ["task_prompt", "completion", "prefill"],
-}
-_OTHER_DISTRIBUTION = {
-    "have no log-probabilities": pl.col("logprobs").is_null(),
-    "were sampled greedily": pl.col("temperature") == 0,
-    "were sampled with top-p or top-k": (pl.col("top_p") < 1) | pl.col("top_k").is_not_null(),
-    "have raw log-probabilities, but were sampled at a temperature other than 1": (
-        pl.col("logprobs_mode").ne_missing("processed") & pl.col("temperature").ne_missing(1)
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -54,87 +36,119 @@ class Example:
     advantage: float = 0.0
     behaviour: list[float] | None = None
     """The sampler's log-probabilities. None: taken to be on-policy."""
+    id: str = ""
+    reward: float = 0.0
+    version: int | None = None
+    policy_id: str | None = None
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.completion)
+
+
+Unit = tuple[Example, ...]
+"""What one forward pass must hold together: a chosen and a rejected reply, or one reply."""
 
 
 class Examples:
-    def __init__(
-        self, files: Sequence[Path], settings: TrainSettings, chat: ChatFormat, seed: int
-    ) -> None:
-        self._files, self._settings, self._chat, self._seed = files, settings, chat, seed
-        if settings.algo == "grpo":
-            self._refuse_unsuited_rows()
+    def __init__(self, job: TrainingJob, longest: int | None) -> None:
+        self._job, self._settings, self._longest = job, job.settings, longest
+        self._rows = lru_cache(maxsize=1)(self._read)
+        self.too_long = 0
+        """Rows of the latest epoch that did not fit in `longest` tokens."""
 
-    def updates(self, epoch: int, longest: int | None) -> Iterator[list[Example]]:
-        """The same for the same epoch. Examples of more than `longest` tokens are left out."""
-        rng = random.Random(stable_seed(self._seed, "training order", epoch))
-        update: list[Example] = []
-        for file in rng.sample(self._files, len(self._files)):
-            for unit in self._units(file, rng):
-                update += [
-                    example
-                    for example in unit
-                    if longest is None or len(example.prompt) + len(example.completion) <= longest
-                ]
-                if len(update) >= self._settings.batch_size:
+    def updates(self, epoch: int) -> Iterator[list[Unit]]:
+        """The same for the same epoch."""
+        rng = random.Random(stable_seed(self._job.seed, "training order", epoch))
+        update: list[Unit] = []
+        rollouts = self.too_long = 0
+        for file in rng.sample(self._job.files, len(self._job.files)):
+            for units in self._bundles(file, rng):
+                for unit in units:
+                    if self._longest and max(map(len, unit)) > self._longest:
+                        self.too_long += len(unit)
+                    else:
+                        update.append(unit)
+                        rollouts += len(unit)
+                if rollouts >= self._settings.batch_size:
                     yield update
-                    update = []
+                    update, rollouts = [], 0
         if update:
             yield update
 
-    def _units(self, file: Path, rng: random.Random) -> Iterator[list[Example]]:
-        """What stays together in an update: a group for GRPO, a row for SFT."""
+    def _bundles(self, file: RolloutFile, rng: random.Random) -> Iterator[list[Unit]]:
+        """What stays together in an update: a group for GRPO, a pair for DPO, a row for SFT."""
         algo = self._settings.algo
-        # Sorted, as the stored order is that in which requests happened to finish.
-        chosen = scan("rollouts", [file]).filter(_CHOSEN[algo])
-        rows = chosen.sort("task_index", "group_id", "sample_index")
-        table = rows.select("group_id", *_COLUMNS[algo]).collect()
-        sizes = table["group_id"].rle().struct.field("len") if algo == "grpo" else [1] * len(table)
-        spans, start = [], 0
-        for size in sizes:
-            spans.append((start, size))
-            start += size
-        rng.shuffle(spans)
-        for span in spans:
-            unit = table.slice(*span).to_dicts()
-            yield self._grpo_group(unit) if algo == "grpo" else [self._sft_example(unit[0])]
+        rejected_for = self._rejected_for if algo == "dpo" else {}
+        table = self._rows(file)
+        bundles: list[list[int]]
+        if algo == "grpo":
+            places = itertools.groupby(enumerate(table["group_id"]), key=lambda row: row[1])
+            bundles = [[place for place, _ in group] for _, group in places]
+        elif algo == "dpo":
+            place_of = {name: place for place, name in enumerate(table["rollout_id"])}
+            chosen = (name for name in place_of if name in rejected_for)
+            bundles = [[place_of[name], place_of[rejected_for[name]]] for name in chosen]
+        else:
+            bundles = [[place] for place in range(len(table))]
+        rng.shuffle(bundles)
+        for bundle in bundles:
+            rows = [table.row(place, named=True) for place in bundle]
+            yield self._group(rows) if algo == "grpo" else [tuple(map(self._from_text, rows))]
 
-    def _grpo_group(self, rows: list[dict[str, Any]]) -> list[Example]:
-        rewards = [row["reward"] for row in rows]
+    def _read(self, file: RolloutFile) -> pl.DataFrame:
+        algo, oldest = self._settings.algo, self._job.oldest_version
+        chosen = selection.CHOSEN[algo]
+        if oldest is not None:
+            chosen &= (pl.col("version_start") >= oldest).fill_null(True)
+        columns = sorted({*_ALWAYS, *(_TOKENS if algo == "grpo" else _TEXT)})
+        needed = sorted({*columns, *chosen.meta.root_names()})
+        parts = [rows.filter(chosen).select(columns) for rows in file.batches(needed)]
+        table = pl.concat(parts or [pl.DataFrame(SCHEMAS["rollouts"].empty_table())])
+        if algo == "grpo":
+            selection.refuse_unfit_for_grpo(
+                table, self._job.chat.tokenizer_hash, on_policy=self._settings.assume_on_policy
+            )
+        # Sorted, as the stored order is that in which requests happened to finish.
+        return table.sort("task_index", "group_id", "sample_index")
+
+    @cached_property
+    def _rejected_for(self) -> dict[str, str]:
+        margin, files = self._settings.min_margin, self._job.files
+        candidates = pl.concat(selection.candidate_pairs(self._rows(f), margin) for f in files)
+        pairs = selection.best_pairs(candidates, self._settings.pairs_per_task)
+        return dict(pairs.select("chosen", "rejected").iter_rows())
+
+    def _group(self, rows: list[dict[str, Any]]) -> list[Unit]:
         if len(rows) < 2:
             return []
-        relative = advantages(rewards, scale=self._settings.scale_advantages)
-        return [
-            Example(
+        settings, units = self._settings, list[Unit]()
+        relative = advantages([row["reward"] for row in rows], scale=settings.scale_advantages)
+        for row, advantage in zip(rows, relative, strict=True):
+            if not (completion := row["completion_token_ids"]):
+                continue
+            mask = row["loss_mask"] or [True] * len(completion)
+            if settings.mask_cut_off and row["finish_reason"] == "length":
+                mask = [False] * len(completion)
+            example = Example(
                 prompt=row["prompt_token_ids"],
-                completion=row["completion_token_ids"],
-                mask=row["loss_mask"] or [True] * len(row["completion_token_ids"]),
+                completion=completion,
+                mask=mask,
                 temperature=row["temperature"] or 1.0,
                 advantage=advantage,
-                behaviour=None if self._settings.assume_on_policy else row["logprobs"],
+                behaviour=None if settings.assume_on_policy else row["logprobs"],
+                policy_id=row["policy_id"],
+                **_origin(row),
             )
-            for row, advantage in zip(rows, relative, strict=True)
-            if row["completion_token_ids"]
-        ]
+            units.append((example,))
+        return units
 
-    def _sft_example(self, row: dict[str, Any]) -> Example:
-        prompt, reply = self._chat.example(row["task_prompt"], row["completion"], row["prefill"])
-        return Example(prompt, reply, [True] * len(reply))
+    def _from_text(self, row: dict[str, Any]) -> Example:
+        chat = self._job.chat
+        prompt, reply = chat.example(row["task_prompt"], row["completion"], row["prefill"])
+        if row["finish_reason"] == "length":  # it never ended its turn
+            reply = reply[:-1] or reply
+        return Example(prompt, reply, [True] * len(reply), **_origin(row))
 
-    def _refuse_unsuited_rows(self) -> None:
-        wrong_tokens = {
-            "have no token ids, as the openai engine gives none": (
-                pl.col("completion_token_ids").is_null()
-            ),
-            "come from a model with another tokenizer": (
-                pl.col("tokenizer_hash") != self._chat.tokenizer_hash
-            ),
-        }
-        faults = wrong_tokens | ({} if self._settings.assume_on_policy else _OTHER_DISTRIBUTION)
-        chosen = scan("rollouts", self._files).filter(_CHOSEN["grpo"])
-        counts = chosen.select(**{fault: test.sum() for fault, test in faults.items()})
-        for fault, count in counts.collect(engine="streaming").row(0, named=True).items():
-            if count:
-                advice = "--algo sft works on their text"
-                if fault not in wrong_tokens:
-                    advice += ", and --set train.assume_on_policy=true accepts the bias"
-                raise InputError(f"GRPO cannot use these rows: {count} of them {fault}. {advice}.")
+
+def _origin(row: dict[str, Any]) -> dict[str, Any]:
+    return {"id": row["rollout_id"], "reward": row["reward"], "version": row["version_start"]}

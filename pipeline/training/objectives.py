@@ -1,13 +1,12 @@
-"""The losses, one term a completion token. `_T` is a flat tensor of such tokens.
-
-The trainer divides their sum by the update's token count, so micro-batches don't change it.
-"""
+"""The objectives, as pure functions. `_T` is a flat tensor of tokens, and `_P` one of pairs."""
 
 from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import NamedTuple
 
 import torch
+
+from rollmill.pipeline.recipe.training import LossMean
 
 _STD_FLOOR = 1e-4
 
@@ -35,7 +34,7 @@ def grpo_terms(
     clip_high: float,
     weight_cap: float,
 ) -> GrpoTerms:
-    """The decoupled objective.
+    """The decoupled objective. With the behaviour policy as the proximal one, it is plain PPO's.
 
     The clip holds the policy near the proximal one (the trainer's at the start of the round), and
     the weight corrects for the behaviour policy (the sampler's) being another.
@@ -48,3 +47,37 @@ def grpo_terms(
     # Zeroed before the product: an infinite weight times 0 would be NaN.
     loss_T = -weight_T.masked_fill(capped_T, 0) * torch.minimum(plain_T, held_T)
     return GrpoTerms(loss_T, held_T < plain_T, capped_T)
+
+
+def kl_terms(
+    logprobs_T: torch.Tensor, proximal_T: torch.Tensor, reference_T: torch.Tensor
+) -> torch.Tensor:
+    """An estimate of KL(policy, reference) that is never negative.
+
+    Without the ratio, its gradient would be that of the divergence the other way round.
+    """
+    log_ratio_T = reference_T - logprobs_T
+    return (log_ratio_T.exp() - log_ratio_T - 1) * (logprobs_T - proximal_T).exp()
+
+
+def token_share(
+    mean: LossMean, *, own_tokens: int, tokens: int, replies: int, constant_length: int
+) -> float:
+    """What each token of one reply counts for.
+
+    `tokens` and `replies` are those of the whole update, so any part of it can be summed alone.
+    """
+    divisors = {
+        "token": tokens,
+        "sequence": replies * own_tokens,
+        "constant": replies * constant_length,
+    }
+    return 1 / max(1, divisors[mean])
+
+
+def dpo_terms(
+    chosen_P: torch.Tensor, rejected_P: torch.Tensor, *, beta: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Loss and reward margin, from each reply's log-probability less the reference's."""
+    margin_P = beta * (chosen_P - rejected_P)
+    return -torch.nn.functional.logsigmoid(margin_P), margin_P

@@ -1,139 +1,170 @@
-"""Makes one policy from another and a set of Parquet files."""
+"""Makes one policy from another and a set of Parquet files. Every process of a team runs this."""
 
-from collections import Counter, deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+import itertools
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
 
 import torch
 
 from rollmill.pipeline.errors import RollmillError
-from rollmill.pipeline.models.chat_format import ChatFormat
-from rollmill.pipeline.models.identity import BaseModel
-from rollmill.pipeline.models.loading import context_length
-from rollmill.pipeline.progress import Progress
-from rollmill.pipeline.recipe.training import Optimisation, TrainSettings
-from rollmill.pipeline.store.policies import Policy
-from rollmill.pipeline.training.adapter import Adapter
-from rollmill.pipeline.training.examples import Example, Examples
-from rollmill.pipeline.training.logprobs import MicroBatch, Scorer
-from rollmill.pipeline.training.objectives import grpo_terms
+from rollmill.pipeline.models.loading import declared_context_length, release_memory
+from rollmill.pipeline.store.durable import publish, write_json
+from rollmill.pipeline.store.policies import RECORD_FILE, Policy
+from rollmill.pipeline.training import checkpoints
+from rollmill.pipeline.training.examples import Example, Examples, Unit
+from rollmill.pipeline.training.job import Measurements, Report, Reporter, TrainingJob
+from rollmill.pipeline.training.learner import Learner
+from rollmill.pipeline.training.logprobs import Scorer
+from rollmill.pipeline.training.losses import UpdateLoss
+from rollmill.pipeline.training.micro_batches import MicroBatch, micro_batches
+from rollmill.pipeline.training.networks import reference_scorer
+from rollmill.pipeline.training.recorded import RecordedLogprobs, entries_of
+from rollmill.pipeline.training.schedule import learning_rate
+from rollmill.pipeline.training.team import Spread, Team
+
+# A process with less to do than another runs this, since all must take part in every pass.
+_FILLER = MicroBatch([Example([1], [1], [False])], as_tree=False)
 
 
-@dataclass(frozen=True)
-class TrainingJob:
-    files: Sequence[Path]
-    base: BaseModel
-    chat: ChatFormat
-    start: Policy
-    settings: TrainSettings
-    seed: int
+def train(job: TrainingJob, team: Team, report: Reporter) -> None:
+    """Saves the policy, unless the files hold nothing to learn from."""
+    try:
+        with closing(RecordedLogprobs(job.checkpoint_folder)) as recorded:
+            _Trainer(job, team, recorded, report).train()
+    except torch.OutOfMemoryError as error:
+        raise RollmillError(
+            "The trainer ran out of memory; the rollouts are safe. Lower "
+            "train.micro_batch_tokens, set train.gradient_checkpointing, or choose a free "
+            "train.device, and repeat the command."
+        ) from error
+    finally:
+        release_memory()
 
 
-class Trainer:
-    def __init__(self, job: TrainingJob) -> None:
-        self._settings = job.settings
-        self._examples = Examples(job.files, job.settings, job.chat, job.seed)
-        self.adapter = Adapter(job.base, job.start, job.settings, job.seed)
-        self._scorer = Scorer(self.adapter.network, job.settings.micro_batch_tokens)
-        self._proximal: deque[torch.Tensor] = deque()
+class _Trainer:
+    def __init__(
+        self, job: TrainingJob, team: Team, recorded: RecordedLogprobs, report: Reporter
+    ) -> None:
+        self._job, self._settings, self._team = job, job.settings, team
+        self._recorded, self._report = recorded, report
+        self._examples = Examples(job, declared_context_length(job.base))
+        self._checkpoint = checkpoints.newest(job.checkpoint_folder)
+        self._started = time.monotonic() - (self._checkpoint.seconds if self._checkpoint else 0)
+        # Before any model is loaded, so that unfit rows are refused at once.
+        self._counts = [
+            sum(1 for _ in self._examples.updates(epoch)) for epoch in range(job.settings.epochs)
+        ]
 
-    def train(self, title: str) -> list[dict[str, float]]:
-        """Returns each update's measurements: none if the files hold nothing to learn from."""
-        try:
-            return self._train(title)
-        except torch.OutOfMemoryError as error:
-            raise RollmillError(
-                "The trainer ran out of memory; the rollouts are safe. Lower "
-                "train.micro_batch_tokens, set train.gradient_checkpointing, or choose a free "
-                "train.device, and repeat the command."
-            ) from error
+    def train(self) -> None:
+        if count := self._examples.too_long:
+            warning = f"{count:,} rollouts are longer than the model's context, and are left out."
+            self._report(Report("", 0, 0, warning=warning))
+        if not (total := sum(self._counts)):
+            return
+        learner = self._ready_learner(total)
+        steps = list(self._checkpoint.steps) if self._checkpoint else []
+        self._report(Report("", len(steps), total))
+        last_saved = time.monotonic()
+        for update in itertools.islice(self._updates(), len(steps), None):
+            rate = learning_rate(self._settings, len(steps), total, self._job.stretch)
+            steps.append(self._update(learner, update, rate))
+            is_due = time.monotonic() - last_saved >= self._settings.checkpoint_every_s
+            if saves := len(steps) < total and self._team.gather(is_due)[0]:
+                self._save_checkpoint(learner, steps)
+                last_saved = time.monotonic()
+            self._report(Report("", len(steps), total, steps[-1], checkpointed=saves))
+        self._save_policy(learner, steps)
 
-    def _train(self, title: str) -> list[dict[str, float]]:
-        sizes = [len(update) for update in self._updates()]
-        if not sizes:
-            return []
-        if self._settings.algo == "grpo" and len(sizes) > 1:
-            self._record_proximal(title, len(sizes))
-        steps = []
-        with Progress(title, len(sizes), "updates") as progress:
-            for step, update in enumerate(self._updates()):
-                steps.append(self._update(update, learning_rate(self._settings, step, len(sizes))))
-                rate = sum(sizes[: step + 1]) / progress.elapsed_s
-                progress.update(step + 1, f"{rate:.1f} rollouts/s, loss {steps[-1]['loss']:.3f}")
-        return steps
-
-    def _updates(self) -> Iterator[list[Example]]:
+    def _updates(self) -> Iterator[list[Unit]]:
         for epoch in range(self._settings.epochs):
-            yield from self._examples.updates(epoch, context_length(self.adapter.network))
+            yield from self._examples.updates(epoch)
+
+    def _ready_learner(self, total: int) -> Learner:
+        job, settings, team = self._job, self._settings, self._team
+        if self._checkpoint:
+            learner = Learner(job, team)
+            learner.restore(self._checkpoint.path)
+            return learner
+        torch.manual_seed(job.seed)
+        if settings.algo == "dpo" or (settings.algo == "grpo" and settings.kl_weight):
+            scorer = reference_scorer(job, team)
+            self._record("reference", scorer, team.spread(scorer), skip=0)
+            del scorer  # the two models are never in memory together
+            release_memory()
+        learner = Learner(job, team)
+        learner.inherit_optimizer()
+        if settings.algo == "grpo" and total > 1:
+            # The first update's own pass gives its values, unless a later epoch needs them too.
+            self._record("proximal", learner.scorer, learner.spread, skip=settings.epochs == 1)
+        return learner
 
     @torch.no_grad()
-    def _record_proximal(self, title: str, total: int) -> None:
-        """Before any weight moves. The first update's own forward pass gives its values."""
-        updates = self._updates()
-        self._proximal.extend(torch.empty(0) for _ in self._scorer.micro_batches(next(updates)))
-        with Progress(f"{title}, first pass", total, "updates", done=1) as progress:
-            for done, update in enumerate(updates, 2):
-                for batch in self._scorer.micro_batches(update):
-                    self._proximal.append(self._scorer.logprobs(batch)[0].cpu())
-                progress.update(done)
+    def _record(self, kind: str, scorer: Scorer, spread: Spread, skip: int) -> None:
+        team, total = self._team, self._counts[0]
+        self._report(Report(f"{kind} pass", skip, total))
+        updates = itertools.islice(self._examples.updates(0), skip, None)
+        for done, update in enumerate(updates, skip + 1):
+            missing = [unit for unit in update if not self._recorded.has(kind, unit[0])]
+            entries = []
+            for batch in self._batches(scorer, missing):
+                logprobs_T, _ = spread(batch)
+                entries += entries_of(batch.examples, logprobs_T) if batch is not _FILLER else []
+            gathered = team.gather(entries)
+            if team.rank == 0:
+                self._recorded.add(kind, itertools.chain.from_iterable(gathered))
+            self._report(Report(f"{kind} pass", done, total))
+        team.gather(None)
 
-    def _update(self, update: list[Example], rate: float) -> dict[str, float]:
-        tokens = max(1, sum(sum(example.mask) for example in update))
-        sums: Counter[str] = Counter()
-        for batch in self._scorer.micro_batches(update):
-            terms = self._terms(batch)
-            mask = [flag for example in batch.examples for flag in example.mask]
-            mask_T = torch.tensor(mask, device=self.adapter.network.device)
-            (terms["loss"][mask_T].sum() / tokens).backward()
-            sums.update({name: term.detach()[mask_T].sum().item() for name, term in terms.items()})
+    def _batches(self, scorer: Scorer, units: list[Unit]) -> list[MicroBatch]:
+        own = self._team.own_units([unit for unit in units if any(unit[0].mask)])
+        budget = self._settings.micro_batch_tokens
+        batches = list(micro_batches(own, budget, trees=scorer.takes_trees))
+        return batches + [_FILLER] * (max(self._team.gather(len(batches))) - len(batches))
 
-        norm = torch.nn.utils.clip_grad_norm_(self.adapter.parameters, self._settings.max_grad_norm)
-        if not norm.isfinite():
-            raise RollmillError(
-                "Training gave a gradient that is not a number, so no policy was saved. "
-                "Try a lower train.learning_rate, or another train.dtype."
-            )
-        optimizer = self.adapter.optimizer
-        optimizer.param_groups[0]["lr"] = rate
-        optimizer.step()
-        optimizer.zero_grad()
-        return {name: total / tokens for name, total in sums.items()} | {
-            "grad_norm": norm.item(),
-            "learning_rate": rate,
-            "rollouts": len(update),
-            "tokens": tokens,
-        }
+    def _update(self, learner: Learner, update: list[Unit], rate: float) -> Measurements:
+        team, loss = self._team, UpdateLoss(self._job, update, self._recorded.get)
+        batches, sums = self._batches(learner.scorer, update), Counter[str]()
+        for number, batch in enumerate(batches, 1):
+            with team.accumulating(learner.spread) if number < len(batches) else nullcontext():
+                logprobs_T, entropy_T = learner.spread(batch)
+                if batch is _FILLER:
+                    parts = {"loss": 0 * logprobs_T.sum()}
+                else:
+                    parts = loss.part(batch.examples, logprobs_T, entropy_T)
+                (parts["loss"] * team.size).backward()  # the team averages, and we want the sum
+            sums.update({name: part.item() for name, part in parts.items()})
 
-    def _terms(self, batch: MicroBatch) -> dict[str, torch.Tensor]:
-        """The loss and the other measurements, at each completion token."""
-        logprobs_T, entropy_T = self._scorer.logprobs(batch)
-        if self._settings.algo == "sft":
-            return {"loss": -logprobs_T, "entropy": entropy_T}
+        totals = Counter(loss=0)
+        for own in team.gather(sums):
+            totals.update(own)
+        norm = learner.step(rate, totals["loss"])
+        return {**totals, "grad_norm": norm, "learning_rate": rate, **loss.data_measurements()}
 
-        recorded_T = self._proximal.popleft() if self._proximal else torch.empty(0)
-        proximal_T = recorded_T.to(logprobs_T.device) if len(recorded_T) else logprobs_T.detach()
-        behaviour = [value for example in batch.examples for value in example.behaviour or ()]
-        behaviour_T = logprobs_T.new_tensor(behaviour) if behaviour else proximal_T
-        terms = grpo_terms(
-            logprobs_T,
-            proximal_T,
-            behaviour_T,
-            logprobs_T.new_tensor([e.advantage for e in batch.examples for _ in e.completion]),
-            clip_low=self._settings.clip_low,
-            clip_high=self._settings.clip_high,
-            weight_cap=self._settings.weight_cap,
-        )
-        return {
-            "loss": terms.loss_T,
-            "entropy": entropy_T,
-            "clipped_share": terms.clipped_T,
-            "capped_share": terms.capped_T,
-            "logprob_gap": (proximal_T - behaviour_T).abs(),
-        }
+    def _save_checkpoint(self, learner: Learner, steps: list[Measurements]) -> None:
+        folder, is_first = self._job.checkpoint_folder, self._team.rank == 0
+        draft = checkpoints.empty_draft(folder) if is_first else folder
+        learner.write_checkpoint(draft)
+        if is_first:
+            seconds = time.monotonic() - self._started
+            checkpoints.finish(draft, steps, seconds, self._settings.keep_checkpoints)
 
-
-def learning_rate(settings: Optimisation, step: int, total: int) -> float:
-    rising = (step + 1) / (settings.warmup_steps + 1)
-    falling = (total - step) / max(1, total - settings.warmup_steps)
-    return settings.learning_rate * min(1, rising, falling if settings.schedule == "linear" else 1)
+    def _save_policy(self, learner: Learner, steps: list[Measurements]) -> None:
+        """The folder appears whole or not at all."""
+        job, is_first = self._job, self._team.rank == 0
+        draft = checkpoints.empty_draft(job.checkpoint_folder) if is_first else job.policy_folder
+        learner.write_policy(draft)
+        if is_first:
+            version = job.start.version + 1
+            record = {
+                "version": version,
+                "policy_id": Policy.of(version, job.base.revision, draft).policy_id,
+                "round": job.round,
+                "algo": self._settings.algo,
+                "parent_policy_id": job.start.policy_id,
+                "seconds": time.monotonic() - self._started,
+                "steps": steps,
+            }
+            write_json(draft / RECORD_FILE, record)
+            publish(draft, job.policy_folder)

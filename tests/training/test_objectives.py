@@ -4,8 +4,14 @@ import pytest
 import torch
 
 from rollmill.pipeline.recipe.training import Optimisation
-from rollmill.pipeline.training.objectives import advantages, grpo_terms
-from rollmill.pipeline.training.trainer import learning_rate
+from rollmill.pipeline.training.objectives import (
+    advantages,
+    dpo_terms,
+    grpo_terms,
+    kl_terms,
+    token_share,
+)
+from rollmill.pipeline.training.schedule import Stretch, learning_rate
 
 
 def test_advantages_are_relative_to_the_group():
@@ -48,3 +54,48 @@ def test_the_decoupled_objective_on_paper(ratio, weight, advantage, loss, gradie
 def test_the_rate_rises_then_falls():
     settings = Optimisation(learning_rate=1, schedule="linear", warmup_steps=1)
     assert [learning_rate(settings, step, 5) for step in range(5)] == [0.5, 1, 0.75, 0.5, 0.25]
+
+
+def test_a_cosine_falls_slowly_then_fast():
+    settings = Optimisation(learning_rate=1, schedule="cosine")
+    rates = [learning_rate(settings, step, 3) for step in range(3)]
+    assert rates == pytest.approx([1, 0.75, 0.25])
+
+
+def test_a_schedule_spans_rounds_of_unequal_size():
+    settings = Optimisation(learning_rate=1, schedule="linear", warmup_steps=1)
+    first = [learning_rate(settings, step, 3, Stretch(0, 0, 2)) for step in range(3)]
+    second = [learning_rate(settings, step, 2, Stretch(3, 1, 2)) for step in range(2)]
+    assert first + second == [0.5, 1, 0.75, 0.5, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("mean", "loss"), [("token", 10 / 4), ("sequence", (4 + 2) / 2), ("constant", 10 / 20)]
+)
+def test_the_three_means_on_paper(mean, loss):
+    replies = [[4.0], [1.0, 2.0, 3.0]]
+    shares = [
+        token_share(mean, own_tokens=len(reply), tokens=4, replies=2, constant_length=10)
+        for reply in replies
+    ]
+    assert sum(s * sum(r) for s, r in zip(shares, replies, strict=True)) == pytest.approx(loss)
+
+
+def test_the_kl_term_has_the_divergences_value_and_gradient_in_expectation():
+    logits = torch.tensor([0.3, -1.0, 0.5], requires_grad=True)
+    policy = logits.log_softmax(0)
+    reference, proximal = torch.tensor([0.2, 0.5, 0.3]).log(), torch.tensor([0.6, 0.1, 0.3]).log()
+    estimate = (proximal.exp() * kl_terms(policy, proximal, reference)).sum()
+    exact = (policy.exp() * (policy - reference)).sum()
+    torch.testing.assert_close(estimate, exact)
+    gradients = [torch.autograd.grad(v, logits, retain_graph=True) for v in (estimate, exact)]
+    torch.testing.assert_close(*gradients)
+
+
+def test_dpo_on_paper():
+    chosen = torch.tensor([0.0, math.log(9)], requires_grad=True)
+    loss, margin = dpo_terms(chosen, torch.zeros(2), beta=0.5)
+    loss.sum().backward()
+    assert margin.tolist() == pytest.approx([0, math.log(3)])
+    assert loss.tolist() == pytest.approx([math.log(2), math.log(4 / 3)])
+    assert chosen.grad.tolist() == pytest.approx([-0.25, -0.125])

@@ -1,4 +1,3 @@
-import json
 import shutil
 from pathlib import Path
 
@@ -6,68 +5,21 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rollmill.pipeline.models.identity import resolve_model
-from rollmill.pipeline.recipe.training import TrainSettings
-from rollmill.pipeline.store.policies import Policy
-from rollmill.pipeline.training import logprobs
-from rollmill.pipeline.training.adapter import Adapter
-from rollmill.pipeline.training.examples import Example
-from rollmill.pipeline.training.logprobs import Scorer
-from support.runs import SHORT, read, snapshot
+from support.runs import read, snapshot
 from support.tiny_models import (
-    ARCHITECTURES,
     load_plain,
     make_model,
     make_tokenizer,
     plain_logprobs,
 )
+from support.training import steps_of
 
 FAST = ["--set", "train.learning_rate=0.003"]
-
-
-@pytest.fixture
-def sample(cli, counter):
-    def run(*arguments, out="data"):
-        cli("generate", *SHORT, "--model", counter, "--groups", 12, "--out", out, *arguments)
-        return read(out)
-
-    return run
-
-
-def steps_of(run):
-    return json.loads(Path(run, "policies/0001/policy.json").read_text())["steps"]
 
 
 def total_logprob(network, rows):
     pairs = ((row["prompt_token_ids"], row["completion_token_ids"]) for row in rows)
     return sum(plain_logprobs(network, *pair).sum().item() for pair in pairs)
-
-
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("budget", [1, 30, 1000])
-def test_trees_and_chunks_give_the_plain_values_and_gradients(
-    tiny_model, monkeypatch, architecture, budget
-):
-    monkeypatch.setattr(logprobs, "_LOGITS_AT_ONCE", 1000)  # three positions at a time
-    network = load_plain(tiny_model(architecture))
-    examples = [
-        Example([*range(1, 12), *own], reply, [True] * len(reply), temperature)
-        for own, temperature in (([20], 1.0), ([21, 22], 1.0), ([20], 0.7))
-        for reply in ([5, 6, 7], [5, 6, 7], [5, 9], [8])
-    ]
-    scorer, values, expected = Scorer(network, budget), [], []
-    for batch in scorer.micro_batches(examples):
-        values.append(scorer.logprobs(batch)[0])
-        expected += [
-            plain_logprobs(network, e.prompt, e.completion, e.temperature) for e in batch.examples
-        ]
-    assert len(expected) == len(examples)
-    torch.testing.assert_close(torch.cat(values), torch.cat(expected), atol=1e-4, rtol=0)
-    ours, plain = (
-        torch.autograd.grad(torch.cat(parts).mean(), list(network.parameters()))
-        for parts in (values, expected)
-    )
-    torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-3)
 
 
 def test_grpo_makes_right_answers_likelier_and_the_policy_loads_with_plain_peft(
@@ -157,13 +109,3 @@ def test_a_gradient_that_is_not_a_number_saves_nothing(cli, sample):
     wild = ["--set", "train.learning_rate=1e30", "--set", "train.epochs=3"]
     assert "not a number" in cli("train", "data", "--out", "trained", *wild, code=1).message
     assert not Path("trained/policies").exists()
-
-
-@pytest.mark.parametrize(("checkpointing", "passes"), [(False, 1), (True, 2)])
-def test_checkpointing_really_computes_a_layer_again(tiny_model, checkpointing, passes):
-    settings = TrainSettings(gradient_checkpointing=checkpointing, device="cpu")
-    network = Adapter(resolve_model(str(tiny_model()), None), Policy(0, ""), settings, 0).network
-    calls = []
-    network.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
-    network(input_ids=torch.tensor([[1, 2, 3]]), use_cache=False).logits.sum().backward()
-    assert len(calls) == passes

@@ -1,0 +1,80 @@
+"""Plain warnings that a run is not learning what it should. Each is logged, and stored."""
+
+import logging
+
+import polars as pl
+
+from rollmill.pipeline.stages.workspace import Workspace
+from rollmill.pipeline.text import shortened
+from rollmill.pipeline.training.job import Measurements
+
+log = logging.getLogger(__name__)
+
+_COLLAPSED_SHARE = 0.9
+_ABOVE_GOLD_SHARE = 0.2
+_ENOUGH_TASKS = 8
+# A token's mean |log ratio|. Rounding to bfloat16 alone gives about 0.02.
+_GAP_OF_ONE_MODEL = 0.1
+_GAP_OF_NEAR_POLICIES = 0.5
+
+
+def warn(workspace: Workspace, round_number: int, name: str, text: str) -> None:
+    log.warning("%s", text)
+    workspace.record(workspace.metrics("warning", round_number, {name: text}))
+
+
+def check_answers(workspace: Workspace, round_number: int, rows: pl.LazyFrame) -> dict[str, float]:
+    """Returns the measurements that it went by."""
+    scored = rows.filter(status="ok")
+    overall = scored.select(
+        rows=pl.len(), tasks=pl.col("task_hash").n_unique(), reward=pl.col("reward").mean()
+    )
+    count, tasks, reward = overall.collect(engine="streaming").row(0)
+    if not count:
+        return {}
+    given = pl.coalesce("given_answer", "completion")
+    value, times = _commonest(scored, given)
+    share, gold_share = times / count, _commonest(scored, pl.col("answer"))[1] / count
+    if tasks >= _ENOUGH_TASKS and share >= max(_COLLAPSED_SHARE, gold_share + _ABOVE_GOLD_SHARE):
+        text = (
+            f"The answers have collapsed: {share:.0%} of those in round {round_number} are "
+            f"{shortened(value, 40)!r}, whatever the task. Try a warm start, a lower "
+            "train.learning_rate, or train.kl_weight."
+        )
+        warn(workspace, round_number, "collapse", text)
+    return {"reward": reward, "commonest_answer_share": share}
+
+
+def warn_of_no_kept_group(workspace: Workspace, round_number: int, dropped: dict[str, int]) -> None:
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
+    text = (
+        f"No group was kept in round {round_number}, so GRPO and DPO have nothing to learn from "
+        f"there.{f' Dropped: {reasons}.' if reasons else ''}"
+    )
+    warn(workspace, round_number, "no_kept_group", text)
+
+
+def gap_warning(update: Measurements) -> str | None:
+    if (gap := update.get("fresh_logprob_gap", 0)) > _GAP_OF_ONE_MODEL:
+        return (
+            f"The sampler and the trainer are not the same model: for one policy, their "
+            f"log-probabilities differ by {gap:.2f} a token. Check the server's revision, "
+            "quantisation and adapter."
+        )
+    if (gap := update.get("logprob_gap", 0)) > _GAP_OF_NEAR_POLICIES:
+        advice = "Lower max_staleness or train.learning_rate."
+        if "staleness" not in update:
+            advice = "--model and --policy choose the one to train."
+        return (
+            f"The sampler and the trainer are not the same model: the stored log-probabilities "
+            f"differ by {gap:.2f} a token, so the rows come from quite another policy. {advice}"
+        )
+    return None
+
+
+def _commonest(rows: pl.LazyFrame, values: pl.Expr) -> tuple[str, int]:
+    # By hash, so that long replies are not all held at once.
+    hashed = rows.select(value=values).drop_nulls().group_by(pl.col("value").hash().alias("key"))
+    counts = hashed.agg(pl.col("value").str.head(80).first(), pl.len()).top_k(1, by="len")
+    found = counts.select("value", "len").collect(engine="streaming")
+    return found.row(0) if len(found) else ("", 0)

@@ -1,0 +1,223 @@
+"""Samples, scores, filters and stores the groups of the rounds that are open, in the background.
+
+The earliest round that wants a group gets it, so the next one begins while stragglers end. With no
+open round left that wants any, sampling pauses. All state changes on the event loop.
+"""
+
+import asyncio
+import itertools
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from rollmill.pipeline.curriculum.filter import mark_group, mark_too_stale
+from rollmill.pipeline.curriculum.ladder import Ladder
+from rollmill.pipeline.envs.task import TaskKey
+from rollmill.pipeline.progress import Progress
+from rollmill.pipeline.sampling.engine import Engine
+from rollmill.pipeline.stages.groups import Group, GroupMaker, Order
+from rollmill.pipeline.stages.position import group_id, round_position, stored_per_round
+from rollmill.pipeline.stages.scheduling import make_groups
+from rollmill.pipeline.stages.workspace import Workspace
+from rollmill.pipeline.store.frames import scan
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Round:
+    number: int
+    groups: int
+    kept: int
+    oldest_version: int = 0
+    unfinished: int = 0
+    rollouts: int = 0
+    progress: Progress | None = None
+    seconds: float | None = None
+    complete: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class RoundSampler:
+    def __init__(self, workspace: Workspace, title: Callable[[int], str]) -> None:
+        self._workspace, self._recipe, self._title = workspace, workspace.recipe, title
+        self._ladder = Ladder(self._recipe.curriculum, workspace.env.levels)
+        self._at = round_position(workspace.folder, 0, self._ladder)
+        self._stored = stored_per_round(workspace.folder)
+        self._size = workspace.env.size("train")
+        self._one_pass = makes_one_pass(workspace)
+        self._solved: set[str] = set()
+        if self._recipe.curriculum.retire_solved:
+            rows = scan("rollouts", workspace.folder.parts("rollouts"))
+            solved = rows.filter(pass_rate=1, source="sampled").select("task_hash").unique()
+            self._solved = set(solved.collect().to_series())
+
+        self._rounds: dict[int, _Round] = {}
+        self._failed: list[tuple[int, int]] = []
+        self._exhausted = self._paused = False
+        self._engine: Engine | None = None
+        self._changed = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        workspace.at_exit(lambda: workspace.loop.run(self._cancel()))
+
+    def open(self, oldest_versions: Mapping[int, int], ready: Callable[[], Engine]) -> None:
+        """Opens these rounds, each with the oldest policy whose rows its training could take.
+
+        `ready` gives the engine with the newest policy. It is called only if there is work.
+        """
+        new = {n: _Round(n, *self._stored.get(n, (0, 0))) for n in oldest_versions}
+        rounds = new | self._rounds
+        if any(round.unfinished or self._wants_more(round) for round in rounds.values()):
+            self._engine = ready()
+        self._workspace.loop.run(self._open(dict(sorted(rounds.items())), oldest_versions))
+
+    def wait_for(self, number: int) -> None:
+        """Returns when all of an open round's groups are committed."""
+        self._workspace.loop.run(self._wait_for(self._rounds[number]))
+
+    def close_round(self, number: int) -> float | None:
+        """Waits for it, and gives its seconds of sampling: None if it was already complete."""
+        self.wait_for(number)
+        closed = self._rounds[number]
+        self._stored[number] = closed.groups, closed.kept
+        self._rounds = {n: round for n, round in self._rounds.items() if n != number}
+        return closed.seconds
+
+    def pause(self) -> None:
+        """Returns when no group is in flight. `open` goes on."""
+        self._workspace.loop.run(self._pause())
+
+    async def _open(self, rounds: dict[int, _Round], oldest_versions: Mapping[int, int]) -> None:
+        self._rounds, self._paused = rounds, False
+        for number, version in oldest_versions.items():
+            rounds[number].oldest_version = version
+        self._settle()
+        self._changed.set()
+        if self._task is None or (self._task.done() and not self._task.exception()):
+            in_flight = self._recipe.policy.requests_in_flight
+            work = make_groups(self._make, self._next_order, self._store, in_flight, self._changed)
+            self._task = asyncio.create_task(work)
+
+    async def _wait_for(self, round: _Round) -> None:
+        """A failure waits its turn, so that the rounds that are complete still get trained on."""
+        assert self._task is not None
+        complete = asyncio.create_task(round.complete.wait())
+        try:
+            await asyncio.wait([complete, self._task], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            complete.cancel()
+        if not round.complete.is_set():
+            await self._task
+
+    async def _pause(self) -> None:
+        self._paused = True
+        if self._task is not None:
+            await asyncio.wait([self._task])
+
+    async def _cancel(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+            await asyncio.gather(self._task, return_exceptions=True)
+        for round in self._rounds.values():
+            if round.progress and not round.complete.is_set():
+                round.progress.close(finished=False)
+
+    def _wants_more(self, round: _Round) -> bool:
+        keep = self._recipe.keep
+        if self._exhausted or round.groups + round.unfinished >= self._limit():
+            return False
+        if keep is None:
+            return True
+        # No more in flight than are likely to be needed, going by the share kept so far.
+        likely = (keep - round.kept) * (round.groups + 1) / (round.kept + 1)
+        return round.unfinished < math.ceil(likely)
+
+    def _next_order(self, _: int) -> tuple[_Round, int, Order] | None:
+        round = next(filter(self._wants_more, self._rounds.values()), None)
+        if round is None or self._paused:
+            return None
+        if round.progress is None:
+            self._begin(round)
+        for index, failed_tries in self._at.free:
+            if self._one_pass and index >= (self._size or 0):
+                break
+            if not self._solved or not self._is_retired(index):
+                round.unfinished += 1
+                name = group_id(self._workspace.run_id, index, failed_tries)
+                return round, failed_tries, Order(name, self._key(index))
+            if self._size and all(map(self._is_retired, range(self._size))):
+                log.warning("Every task is solved and retired.")
+                break
+        self._exhausted = True
+        self._settle()
+        return None
+
+    def _begin(self, round: _Round) -> None:
+        keep = self._recipe.keep
+        total, unit = (keep, "kept") if keep else (self._limit(), "groups")
+        round.progress = Progress(self._title(round.number), total, unit, done=self._done(round))
+        if self._failed:  # a task whose request failed comes up again in the next round
+            self._at.free, self._failed = itertools.chain(sorted(self._failed), self._at.free), []
+
+    async def _make(self, ordered: tuple[_Round, int, Order], sampled: Callable[[], None]) -> Group:
+        (round, failed_tries, order), workspace = ordered, self._workspace
+        assert self._engine is not None
+        sampling, task_for = self._recipe.sampling, workspace.env.task
+        maker = GroupMaker(workspace, self._engine, sampling, round.number, task_for)
+        group = await maker.make(order, sampled)
+        if all(row.status == "request_failed" for row in group.rows):
+            self._failed.append((order.key.index, failed_tries + 1))
+        return group
+
+    def _store(self, group: Group) -> None:
+        at, ladder, rows = self._at, self._ladder, group.rows
+        round = self._rounds[rows[0].round]
+        mark_group(rows, self._recipe.filter)
+        mark_too_stale(rows, round.oldest_version)
+        if self._recipe.curriculum.retire_solved and rows[0].pass_rate == 1:
+            self._solved.add(rows[0].task_hash)
+        ladder.observe(rows[0].level, rows[0].pass_rate)
+        for row in rows:
+            row.group_seq, row.ladder_level = at.next_seq, ladder.level
+        self._workspace.store_group(group.task, rows, group.held)
+        at.next_seq += 1
+        round.unfinished -= 1
+        round.groups += group.answered
+        round.kept += any(row.kept for row in rows)
+        round.rollouts += len(rows) * group.answered
+
+        assert round.progress is not None
+        details = f"{round.rollouts / round.progress.elapsed_s:.1f} rollouts/s"
+        details += f", {round.kept / max(1, round.groups):.0%} kept"
+        details += f", level {ladder.level}" if ladder.level else ""
+        round.progress.update(self._done(round), details)
+        self._settle()
+
+    def _settle(self) -> None:
+        for round in self._rounds.values():
+            if not (round.complete.is_set() or round.unfinished or self._wants_more(round)):
+                if round.progress is not None:
+                    round.seconds = round.progress.elapsed_s
+                    round.progress.close(finished=True)
+                round.complete.set()
+
+    def _done(self, round: _Round) -> int:
+        return round.kept if self._recipe.keep else round.groups
+
+    def _key(self, index: int) -> TaskKey:
+        return TaskKey(self._recipe.seed, "train", index, self._ladder.level)
+
+    def _is_retired(self, index: int) -> bool:
+        return self._workspace.env.task(self._key(index)).content_hash in self._solved
+
+    def _limit(self) -> int:
+        if self._one_pass and self._size:
+            return min(self._size, self._recipe.groups or self._size)
+        return self._recipe.group_limit
+
+
+def makes_one_pass(workspace: Workspace) -> bool:
+    """`generate` goes through a file again only if the user's own flags ask for that much."""
+    invocation = workspace.invocation
+    asked = {"groups", "keep"} & invocation.fields.keys()
+    return invocation.command == "generate" and not asked and bool(workspace.env.size("train"))

@@ -1,0 +1,148 @@
+"""Where a trainer's rollouts lie: run folders, and datasets of their Parquet files."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+import polars as pl
+import pyarrow.parquet as pq
+
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.hashing import stable_hash
+from rollmill.pipeline.inputs.hub import resolve_commit
+from rollmill.pipeline.inputs.locations import HubDataset
+from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.store.folder import RunFolder, checked_description
+
+_HUB = "hf://datasets/"
+_HUB_NAME = re.compile(r"([\w.-]+/[\w.-]+)(?:@(.+?))?/?")
+_ROWS_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class RolloutFile:
+    name: str
+    """The same after its run has moved."""
+    location: str
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
+        """Only these columns are read, also from the Hub, and nothing is kept on disk."""
+        with _opened(self.location) as stream:
+            file = pq.ParquetFile(stream)
+            if missing := [name for name in columns if name not in file.schema_arrow.names]:
+                raise InputError(
+                    f"{self.location} does not hold rollmill's rollouts: it has no column "
+                    f"{missing[0]}. `rollmill score` makes them from prompts and completions."
+                )
+            for batch in file.iter_batches(_ROWS_AT_ONCE, columns=list(columns)):
+                yield pl.DataFrame(batch)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Rollouts outside a run folder: on the Hub at one commit, or in any folder."""
+
+    path: str
+    names: tuple[str, ...]
+    """Of all its files."""
+
+    def rollout_files(self) -> list[RolloutFile]:
+        tables = [PurePosixPath(name) for name in self.names if name.endswith(".parquet")]
+        chosen = [path for path in tables if path.parts[0] == "rollouts"] or tables
+        # A held-out split must not be trained on.
+        chosen = [path for path in chosen if re.search(r"\btrain\b", str(path))] or chosen
+        if not chosen:
+            raise InputError(f"{self.path} is not a run folder, and has no Parquet files.")
+        owner = stable_hash(self.path if self.path.startswith(_HUB) else self.names)[:16]
+        return [RolloutFile(f"{owner}/{path}", f"{self.path}/{path}") for path in sorted(chosen)]
+
+    def description(self) -> dict[str, Any]:
+        """What a run's run.json would say, as far as training needs it."""
+        return self._description
+
+    @cached_property
+    def _description(self) -> dict[str, Any]:
+        files = self.rollout_files()
+        if "run.json" in self.names:
+            with _opened(where := f"{self.path}/run.json") as stream:
+                described = checked_description(json.load(stream), where)
+            described["recipe"]["train"].pop("device", None)  # that of another machine
+        else:
+            described = _described_by_rows(files)
+        return described | {"run_id": stable_hash([file.name for file in files])[:16]}
+
+
+RunSource = RunFolder | Dataset
+
+
+def open_source(text: str) -> RunSource:
+    if text.startswith("hf://"):
+        return _on_the_hub(text)
+    path = Path(text).expanduser().absolute()
+    if RunFolder(path).is_run() or not path.is_dir():
+        return RunFolder.existing(text)
+    names = (file.relative_to(path).as_posix() for file in path.rglob("*.parquet"))
+    return Dataset(str(path), tuple(sorted(names)))
+
+
+def rollout_files(source: RunSource, round_number: int | None = None) -> list[RolloutFile]:
+    if isinstance(source, Dataset):
+        return source.rollout_files()
+    run_id = source.description()["run_id"]
+    return [
+        RolloutFile(f"{run_id}/{path.relative_to(source.path)}", str(path))
+        for path in source.parts("rollouts", round_number)
+    ]
+
+
+def _on_the_hub(text: str) -> Dataset:
+    from huggingface_hub import HfApi
+
+    if not (match := _HUB_NAME.fullmatch(text.removeprefix(_HUB))):
+        raise InputError(f"{text} is not of the form {_HUB}OWNER/NAME, perhaps with @REVISION.")
+    name, revision = match.groups()
+    commit = resolve_commit(HubDataset(name), Source(path=text, revision=revision))
+    with _naming_failures(text):
+        names = HfApi().list_repo_files(name, repo_type="dataset", revision=commit)
+    return Dataset(f"{_HUB}{name}@{commit}", tuple(sorted(names)))
+
+
+def _described_by_rows(files: Sequence[RolloutFile]) -> dict[str, Any]:
+    env = model = None
+    for rows in (rows for file in files for rows in file.batches(["env", "model"])):
+        env, model = env or rows["env"][0], rows["model"].drop_nulls().first()
+        if model:
+            break
+    policy = {"model": model} if model else {}
+    recipe = {"env": {"name": env or "unknown"}, "seed": 0, "policy": policy, "train": {}}
+    return {"model_revision": None, "tokenizer_hash": None, "recipe_name": "", "recipe": recipe}
+
+
+@contextmanager
+def _opened(location: str) -> Iterator[IO[bytes]]:
+    with _naming_failures(location):
+        if location.startswith(_HUB):
+            from huggingface_hub import HfFileSystem
+
+            # Parquet asks for exact ranges; reading ahead would fetch the other columns too.
+            with HfFileSystem().open(location, "rb", cache_type="none") as remote:
+                yield remote
+        else:
+            with Path(location).open("rb") as local:
+                yield local
+
+
+@contextmanager
+def _naming_failures(location: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # the network, the Hub and Arrow each raise their own kinds
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise InputError(f"Cannot read {location}: {cause}") from error

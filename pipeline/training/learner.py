@@ -1,0 +1,136 @@
+"""The weights under training and their optimizer: stepped, saved and restored.
+
+What is saved is whole, never a shard, so any number of processes can go on from it.
+"""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.store.durable import read_json
+from rollmill.pipeline.store.policies import BASE_MODEL_KEY, OPTIMIZER_FILE, RECORD_FILE
+from rollmill.pipeline.training.job import TrainingJob
+from rollmill.pipeline.training.networks import policy_scorer
+from rollmill.pipeline.training.team import Team, placed_like, whole
+
+_WEIGHTS_FILE = "weights.safetensors"
+_RANDOM_FILE = "random.pt"
+
+
+class Learner:
+    def __init__(self, job: TrainingJob, team: Team) -> None:
+        self._job, self._team = job, team
+        self.scorer, self._model = policy_scorer(job, team)
+        self.spread = team.spread(self.scorer)
+        self.parameters = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
+        self._optimizer = torch.optim.AdamW(
+            self.parameters.values(), betas=(0.9, 0.99), foreach=job.settings.weights == "lora"
+        )
+
+    def step(self, rate: float, loss: float) -> float:
+        """Returns the gradient's norm before clipping."""
+        settings = self._job.settings
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), settings.max_grad_norm)
+        if not math.isfinite((size := whole(norm).item()) + loss):
+            raise _not_a_number("loss or gradient")
+        self._optimizer.param_groups[0].update(lr=rate, weight_decay=settings.weight_decay)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return size
+
+    def write_checkpoint(self, draft: Path) -> None:
+        weights = self._finite_weights()
+        self._write_optimizer(draft)
+        if self._team.rank == 0:
+            save_file(weights, draft / _WEIGHTS_FILE)
+            torch.save(_random_state(self._team.device), draft / _RANDOM_FILE)
+
+    @torch.no_grad()
+    def restore(self, checkpoint: Path) -> None:
+        for name, saved in load_file(checkpoint / _WEIGHTS_FILE).items():
+            self.parameters[name].copy_(placed_like(saved, self.parameters[name]))
+        self._read_optimizer(checkpoint)
+        states = torch.load(checkpoint / _RANDOM_FILE, weights_only=True)
+        torch.set_rng_state(states["cpu"])
+        if self._team.device.type == "cuda" and "cuda" in states:
+            torch.cuda.set_rng_state(states["cuda"], self._team.device)
+
+    def inherit_optimizer(self) -> None:
+        """Moments that another objective gathered would misjudge this one's gradients."""
+        start, settings = self._job.start, self._job.settings
+        if start.folder is None or not (start.folder / OPTIMIZER_FILE).exists():
+            return
+        same_weights = bool(start.whole) == (settings.weights == "all")
+        if same_weights and read_json(start.folder / RECORD_FILE)["algo"] == settings.algo:
+            self._read_optimizer(start.folder)
+
+    def write_policy(self, draft: Path) -> None:
+        weights, base, model = self._finite_weights(), self._job.base, self._model
+        self._write_optimizer(draft)
+        if self._job.settings.weights == "all":
+            # Persistent buffers, and weights that an architecture keeps frozen.
+            aliases = dict(model.named_parameters(remove_duplicate=False))
+            saved = {*self.parameters, *(aliases.keys() - dict(model.named_parameters()))}
+            rest = (item for item in model.state_dict().items() if item[0] not in saved)
+            weights |= {name: self._kept_by_first(tensor) for name, tensor in rest}
+        if self._team.rank > 0:
+            return
+        if self._job.settings.weights == "all":
+            setattr(
+                model.config, BASE_MODEL_KEY, {"name": base.name, "revision": base.hub_revision}
+            )
+            model.save_pretrained(draft, state_dict=weights)
+            self._job.chat.save_tokenizer(draft)
+        else:
+            config = model.peft_config["default"]
+            config.base_model_name_or_path, config.revision = base.name, base.hub_revision
+            model.save_pretrained(draft, state_dict=weights, save_embedding_layers=False)
+            (draft / "README.md").unlink(missing_ok=True)  # PEFT's unfilled template
+
+    def _finite_weights(self) -> dict[str, torch.Tensor]:
+        weights = {name: self._kept_by_first(value) for name, value in self.parameters.items()}
+        if not all(self._team.gather(all(value.isfinite().all() for value in weights.values()))):
+            raise _not_a_number("weight")
+        return weights
+
+    def _kept_by_first(self, tensor: torch.Tensor) -> torch.Tensor:
+        """All processes take part in gathering it, and only the one that writes needs it."""
+        gathered = whole(tensor)
+        return gathered.cpu().contiguous() if self._team.rank == 0 else torch.empty(0)
+
+    def _write_optimizer(self, draft: Path) -> None:
+        saved = self._optimizer.state_dict()
+        saved["state"] = {
+            index: {name: self._kept_by_first(value) for name, value in moments.items()}
+            for index, moments in sorted(saved["state"].items())
+        }
+        if self._team.rank == 0:
+            torch.save(saved, draft / OPTIMIZER_FILE)
+
+    def _read_optimizer(self, folder: Path) -> None:
+        saved = torch.load(folder / OPTIMIZER_FILE, "cpu", weights_only=True, mmap=True)
+        parameters = list(self.parameters.values())
+        state = {
+            index: {
+                name: value.clone() if name == "step" else placed_like(value, parameters[index])
+                for name, value in moments.items()
+            }
+            for index, moments in saved["state"].items()
+        }
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
+
+
+def _random_state(device: torch.device) -> dict[str, Any]:
+    own = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
+    return {"cpu": torch.get_rng_state(), **own}
+
+
+def _not_a_number(what: str) -> RollmillError:
+    return RollmillError(
+        f"Training gave a {what} that is not a number, so that step was not saved. "
+        "Try a lower train.learning_rate, or another train.dtype."
+    )

@@ -1,0 +1,77 @@
+"""The networks of a training: the policy that learns, and the reference that it is held to."""
+
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.hashing import stable_seed
+from rollmill.pipeline.models.identity import BaseModel
+from rollmill.pipeline.models.loading import Network, attach_adapter, choose_dtype, load_network
+from rollmill.pipeline.training.job import TrainingJob, refuse_unfit_start
+from rollmill.pipeline.training.logprobs import Scorer
+from rollmill.pipeline.training.team import Team
+
+
+def reference_scorer(job: TrainingJob, team: Team) -> Scorer:
+    """The base model without any adapter, computing just as the policy does."""
+    network, compute_in = _load(job.base, job, team)
+    return Scorer(network.requires_grad_(False), compute_in)
+
+
+def policy_scorer(job: TrainingJob, team: Team) -> tuple[Scorer, Any]:
+    """With the model that saves the policy: PEFT's wrapper, or the network itself."""
+    start, settings = job.start, job.settings
+    refuse_unfit_start(start, settings)
+    source = BaseModel(str(start.whole), start.policy_id) if start.whole else job.base
+    network, compute_in = _load(source, job, team)
+    if start.adapter is not None:
+        model = attach_adapter(network, start.adapter, trainable=True)
+        if settings.weights == "all":
+            model = network = model.merge_and_unload().requires_grad_(True)
+    else:
+        model = network if settings.weights == "all" else _with_new_adapter(network, job)
+    # No dropout, or the ratio to the sampler's probabilities would be noise.
+    model.eval()
+    scorer = Scorer(network, compute_in)
+    if settings.gradient_checkpointing:
+        _recompute_layers(network)
+    return scorer, model
+
+
+def _load(model: BaseModel, job: TrainingJob, team: Team) -> tuple[Network, torch.dtype | None]:
+    """Weights that learn are float32, as 16 bits would round a small update away."""
+    dtype = choose_dtype(job.settings.dtype, team.device)
+    if job.settings.weights == "lora" or dtype == "float32":
+        return load_network(model, str(team.loading_device), dtype), None
+    return load_network(model, str(team.loading_device), "float32"), getattr(torch, dtype)
+
+
+def _with_new_adapter(network: Network, job: TrainingJob) -> Any:
+    config = LoraConfig(
+        r=job.settings.lora_rank,
+        lora_alpha=job.settings.lora_alpha,
+        target_modules=job.settings.lora_layers or "all-linear",
+        task_type="CAUSAL_LM",
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in network.modules()),
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(stable_seed(job.seed, "adapter"))
+        try:
+            return get_peft_model(network, config)
+        except ValueError as error:
+            raise InputError(f"Check train.lora_layers: {error}") from error
+
+
+def _recompute_layers(network: Network) -> None:
+    enable = getattr(network, "activation_checkpointing_enable", None)  # transformers renames it
+    try:
+        (enable or network.gradient_checkpointing_enable)({"use_reentrant": False})
+    except ValueError as error:
+        raise InputError(f"Set train.gradient_checkpointing to false: {error}") from error
+    for module in network.modules():
+        # Only the checkpointed layers themselves need to be told of training.
+        module.training = isinstance(module, GradientCheckpointingLayer)

@@ -1,0 +1,76 @@
+"""Which stored rows each algorithm learns from. It needs no torch."""
+
+import polars as pl
+
+from rollmill.pipeline.errors import InputError
+
+_USABLE = (pl.col("status") == "ok") & ~pl.col("removed")
+# Where a judge scored: the winners of a comparison, and the upper half of a rubric's scale.
+PASSED = pl.col("correct").fill_null(
+    pl.when(score_kind="relative").then(pl.col("score") > 0).otherwise(pl.col("score") >= 0.5)
+)
+CHOSEN = {
+    "grpo": _USABLE & pl.col("kept") & (pl.col("variant") != "primed"),
+    "dpo": _USABLE & pl.col("kept"),
+    # By each row's own verdict, so that a teacher who is always right still gives data.
+    "sft": _USABLE & pl.col("finish_reason").ne_missing("length") & PASSED,
+}
+PAIR_COLUMNS = ("group_id", "rollout_id", "sample_index", "prompt_hash", "score", "reward")
+
+_OTHER_DISTRIBUTION = {
+    "have no log-probabilities": pl.col("logprobs").is_null(),
+    "have log-probabilities that do not match their tokens": (
+        (pl.col("logprobs").list.len() != pl.col("completion_token_ids").list.len())
+        | ~pl.col("logprobs").list.eval(pl.element().is_finite().fill_null(False)).list.all()
+    ),
+    "were sampled greedily": pl.col("temperature") == 0,
+    "were sampled with top-p or top-k": (pl.col("top_p") < 1) | pl.col("top_k").is_not_null(),
+    "have raw log-probabilities, but were sampled at a temperature other than 1": (
+        pl.col("logprobs_mode").ne_missing("processed") & pl.col("temperature").ne_missing(1)
+    ),
+}
+
+
+def refuse_unfit_for_grpo(rows: pl.DataFrame, tokenizer_hash: str, *, on_policy: bool) -> None:
+    on_text = "--algo sft or --algo dpo works on their text"
+    no_tokens = pl.col("completion_token_ids").is_null() | pl.col("prompt_token_ids").is_null()
+    faults = {
+        f"have no token ids, as `score` and the openai engine give none. {on_text}": no_tokens,
+        "come from a model with another tokenizer. Give the model that sampled them as --model; "
+        f"or {on_text}": pl.col("tokenizer_hash") != tokenizer_hash,
+    }
+    if not on_policy:
+        advice = f"{on_text}, and --set train.assume_on_policy=true accepts the bias"
+        faults |= {f"{fault}. {advice}": test for fault, test in _OTHER_DISTRIBUTION.items()}
+    for fault, test in faults.items():
+        if count := rows.select(test.sum()).item():
+            raise InputError(f"GRPO cannot use these rows: at least {count} of them {fault}.")
+
+
+def candidate_pairs(rows: pl.DataFrame, min_margin: float) -> pl.DataFrame:
+    """Each group's best row against its worst, its second best against its second worst, and on.
+
+    The margin is in `score`, so a bonus or a length penalty alone makes no pair.
+    """
+    order = ("group_id", "score", "reward", "sample_index")
+    ranked = rows.sort(order, descending=[False, True, True, False])
+    ranked = ranked.with_columns(place=pl.int_range(pl.len()).over("group_id"))
+    from_below = ranked.with_columns(place=pl.col("place").reverse().over("group_id"))
+    margin = pl.col("score") - pl.col("score_rejected")
+    return (
+        ranked.join(from_below, on=["group_id", "place"], suffix="_rejected", maintain_order="left")
+        .filter(margin > 0, margin >= min_margin - 1e-9)
+        .filter(pl.col("completion") != pl.col("completion_rejected"))
+        .select(
+            *("prompt_hash", "place"),
+            chosen="rollout_id",
+            rejected="rollout_id_rejected",
+            margin=margin,
+        )
+    )
+
+
+def best_pairs(candidates: pl.DataFrame, per_task: int) -> pl.DataFrame:
+    """A task may have several groups, in several runs; its widest margins are taken."""
+    ranked = candidates.sort("margin", "place", descending=[True, False], maintain_order=True)
+    return ranked.filter(pl.int_range(pl.len()).over("prompt_hash") < per_task)
