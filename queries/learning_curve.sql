@@ -1,21 +1,28 @@
 -- Held-out accuracy of each evaluated policy, with its 95% interval and the best constant answer's.
 WITH scored AS (
-    SELECT eval_set, version_start AS version, round, score, created_at,
-           CASE WHEN score_kind = 'binary' THEN answer END AS answer
+    SELECT eval_set, version_start AS version, task_index, min(round) FILTER (status = 'ok') AS round,
+           avg(score) FILTER (status = 'ok') AS task_score, max(group_size) AS samples,
+           min(created_at) FILTER (status = 'ok') AS began,
+           any_value(answer) FILTER (score_kind = 'binary') AS answer
     FROM evals
-    WHERE status = 'ok' AND score_kind <> 'relative' AND eval_id NOT LIKE '%-opponent'
+    WHERE score_kind <> 'relative' AND eval_id NOT LIKE '%-opponent'
+    GROUP BY eval_set, version_start, task_index
+    HAVING task_score IS NOT NULL
 ), constant AS (
     SELECT eval_set, version, max(tasks) AS tasks_right
     FROM (SELECT eval_set, version, answer, count(answer) AS tasks FROM scored GROUP BY ALL)
     GROUP BY ALL
 ), policies AS (
     SELECT
-        eval_set, version, min(round) AS round, min(created_at) AS began,
-        count(*) AS tasks, avg(score) AS p,
-        -- The Wilson interval; 3.841459 is 1.96 squared.
-        3.841459 / count(*) AS spread,
-        (p + spread / 2) / (1 + spread) AS centre,
-        sqrt(spread * p * (1 - p) + spread * spread / 4) / (1 + spread) AS half
+        eval_set, version, min(round) AS round, min(began) AS began,
+        count(*) AS tasks, avg(task_score) AS p, least(1, greatest(0, p)) AS share,
+        -- The Wilson interval, over the effective number of tasks; 3.841459 is 1.96 squared.
+        CASE WHEN max(samples) = 1 THEN tasks
+             ELSE tasks * (tasks * share * (1 - share) + 1) / (tasks * var_pop(task_score) + 1)
+        END AS effective,
+        3.841459 / effective AS spread,
+        (share + spread / 2) / (1 + spread) AS centre,
+        sqrt(spread * share * (1 - share) + spread * spread / 4) / (1 + spread) AS half
     FROM scored
     GROUP BY eval_set, version
 )

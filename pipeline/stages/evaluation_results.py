@@ -4,8 +4,18 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from rollmill.pipeline.stages.evaluation_figures import (
+    Accuracy,
+    Duel,
+    accuracy_of,
+    by_task,
+    compare,
+    duel_of,
+    outcome,
+    verdict_of,
+)
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
-from rollmill.pipeline.stages.statistics import mean_with_margin, reply_statistics, wilson_interval
+from rollmill.pipeline.stages.statistics import reply_statistics
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.frames import scan
 
@@ -13,37 +23,27 @@ OPPONENT = "opponent"
 
 
 @dataclass(frozen=True)
-class Accuracy:
-    accuracy: float
-    """The mean score; for relative scores, the win rate."""
-    interval: tuple[float, float]
-    tasks: int
-    constant_baseline: float | None
-    """The accuracy of always giving `constant_answer`, the commonest right answer."""
-    constant_answer: str | None
-
-
-@dataclass(frozen=True)
-class Duel:
-    win_rate: float
-    """A tie counts as half a win."""
-    win_rate_interval: tuple[float, float]
-    wins: int
-    ties: int
-    losses: int
-
-
-@dataclass(frozen=True)
 class Evaluated:
     version: int
     policy_id: str
+    opponent_policy_id: str | None
     kind: str
+    samples: int
     overall: Accuracy
     by_level: dict[int, Accuracy]
     duel: Duel | None
     errors: int
     """Tasks without a verdict, which are in none of the figures."""
+    failed_answers: int
+    """Answers without a verdict, those of `errors` included."""
     statistics: dict[str, float]
+
+    @property
+    def verdict(self) -> str | None:
+        """How the policy stands to its opponent."""
+        if comparison := self.overall.comparison:
+            return comparison.verdict
+        return verdict_of(self.duel.win_rate_interval, even=0.5) if self.duel else None
 
 
 def eval_id(held_out: EvaluationSet, side: int | str) -> str:
@@ -58,61 +58,40 @@ def evaluation_rows(workspace: Workspace, held_out: EvaluationSet, side: int | s
 def stored_evaluation(
     workspace: Workspace, held_out: EvaluationSet, version: int
 ) -> Evaluated | None:
-    rows, kind = evaluation_rows(workspace, held_out, version), workspace.env.score_kind
-    table = _scores(workspace, held_out, version).collect()
-    if table.is_empty():
+    kind, samples = workspace.env.score_kind, held_out.samples
+    ours, theirs = (_answers(workspace, held_out, side) for side in (version, OPPONENT))
+    if ours.is_empty():
         return None
-    if kind == "relative":
-        margins = table["score"] - 0.5
-    else:
-        margins = _changes(workspace, held_out, OPPONENT, version)
-    levels = table.drop_nulls("level").sort("level").partition_by("level")
+    tasks, opponents = by_task(ours), by_task(theirs)
+    levels = tasks.drop_nulls("level").sort("level").partition_by("level")
     return Evaluated(
         version=version,
-        policy_id=table["policy_id"][0],
+        policy_id=ours["policy_id"][0],
+        opponent_policy_id=ours["opponent_policy_id"][0],
         kind=kind,
-        overall=_accuracy(table, kind),
-        by_level={part["level"][0]: _accuracy(part, kind) for part in levels},
-        duel=_duel(margins) if len(margins) else None,
-        errors=len(held_out.tasks) - len(table),
-        statistics=reply_statistics(rows, workspace.env),
+        samples=samples,
+        overall=accuracy_of(tasks, opponents, kind, samples),
+        by_level={part["level"][0]: accuracy_of(part, opponents, kind, samples) for part in levels},
+        duel=duel_of(ours, theirs, kind, samples),
+        errors=len(held_out.tasks) - len(tasks),
+        failed_answers=len(held_out.tasks) * samples - len(ours),
+        statistics=reply_statistics(evaluation_rows(workspace, held_out, version), workspace.env),
     )
 
 
 def paired_gain(
     workspace: Workspace, held_out: EvaluationSet, before: int, after: int
-) -> tuple[float, float | None] | None:
-    """The change in accuracy between two versions on the same tasks, and its 95% margin."""
-    changes = _changes(workspace, held_out, before, after)
-    return mean_with_margin(changes) if len(changes) else None
+) -> tuple[float, float] | None:
+    """The change in accuracy between two versions, and the wider side of its 95% interval."""
+    change = compare(*(by_task(_answers(workspace, held_out, side)) for side in (after, before)))
+    if change is None:
+        return None
+    return change.difference, max(abs(end - change.difference) for end in change.interval)
 
 
-def _scores(workspace: Workspace, held_out: EvaluationSet, side: int | str) -> pl.LazyFrame:
-    score = pl.col("score")
-    if workspace.env.score_kind == "relative":
-        score = (score.sign() + 1) / 2
+def _answers(workspace: Workspace, held_out: EvaluationSet, side: int | str) -> pl.DataFrame:
+    score = outcome(pl.col("score")) if workspace.env.score_kind == "relative" else pl.col("score")
     rows = evaluation_rows(workspace, held_out, side).filter(status="ok")
-    return rows.select("task_index", "level", score, "answer", "policy_id")
-
-
-def _changes(
-    workspace: Workspace, held_out: EvaluationSet, before: int | str, after: int
-) -> pl.Series:
-    old, new = (_scores(workspace, held_out, side) for side in (before, after))
-    both = new.join(old, on="task_index", suffix="_before")
-    return both.select(pl.col("score") - pl.col("score_before")).collect().to_series()
-
-
-def _duel(margins: pl.Series) -> Duel:
-    wins, losses = int((margins > 0).sum()), int((margins < 0).sum())
-    ties = len(margins) - wins - losses
-    rate = (wins + ties / 2) / len(margins)
-    return Duel(rate, wilson_interval(rate, len(margins)), wins, ties, losses)
-
-
-def _accuracy(table: pl.DataFrame, kind: str) -> Accuracy:
-    share = float(table["score"].sum()) / len(table)
-    answers = table["answer"].drop_nulls().value_counts().sort("count", "answer")
-    answer, count = answers.row(-1) if len(answers) and kind == "binary" else (None, 0)
-    interval = wilson_interval(min(1.0, max(0.0, share)), len(table))
-    return Accuracy(share, interval, len(table), count / len(table) if count else None, answer)
+    task = ("task_index", "level", "answer")
+    policies = ("policy_id", "opponent_policy_id")
+    return rows.select(*task, "sample_index", score, "correct", *policies).collect()

@@ -13,6 +13,9 @@ _DEFAULT_TASKS = 500
 class EvaluationSet:
     def __init__(self, recipe: Recipe, env: Environment) -> None:
         settings = recipe.evaluation
+        self.samples = settings.samples
+        if self.samples > 1:
+            _refuse_greedy_sampling(recipe)
         if settings.file is not None:
             tasks = env.read_tasks(settings.file)
             pinned = recipe.curriculum.level
@@ -24,11 +27,25 @@ class EvaluationSet:
         else:
             self.tasks = _generated(recipe, env)
         self.sampling = recipe.sampling.model_copy(
-            update={"group_size": 1, "temperature": settings.temperature}
+            update={"group_size": self.samples, "temperature": settings.temperature}
         )
         contents = [task.content_hash for task in self.tasks]
-        self.name = stable_hash(contents, settings.temperature, settings.against)[:8]
+        several = [self.samples] if self.samples > 1 else []  # stored runs keep their names
+        self.name = stable_hash(contents, settings.temperature, settings.against, *several)[:8]
         """The same for two evaluations whose results can be compared task by task."""
+
+
+def _refuse_greedy_sampling(recipe: Recipe) -> None:
+    if recipe.evaluation.temperature == 0:
+        cause, fix = "evaluation.temperature is 0", "evaluation.temperature=0.6"
+    elif recipe.sampling.top_k == 1:
+        cause, fix = "sampling.top_k is 1", "sampling.top_k=null"
+    else:
+        return
+    raise InputError(
+        f"The {recipe.evaluation.samples} answers to a task would all be the same, as {cause}. "
+        f"Add --set {fix}, or set evaluation.samples to 1."
+    )
 
 
 def _generated(recipe: Recipe, env: Environment) -> list[Task]:
