@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+from collections.abc import Mapping
 
 import polars as pl
 
@@ -52,10 +53,12 @@ def _metrics(workspace: Workspace, result: Evaluated, round_number: int) -> list
         **result.statistics,
         **_estimates(result.overall, result.samples),
     }
-    by_level = {level: _estimates(part, result.samples) for level, part in result.by_level.items()}
+    by_level: dict[int | None, Mapping[str, float | None]] = {None: overall}
+    for level, part in result.by_level.items():
+        by_level[level] = _estimates(part, result.samples)
     return [
         dataclasses.replace(metric, level=level)
-        for level, values in [(None, overall), *by_level.items()]
+        for level, values in by_level.items()
         for metric in workspace.metrics("evaluate", round_number, values, version=result.version)
     ]
 
