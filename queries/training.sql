@@ -1,4 +1,10 @@
 -- The trainer's measurements for each policy, averaged over its updates.
+WITH latest AS (
+    -- A training that was begun again with other settings replaces its earlier figures.
+    FROM metrics
+    WHERE stage = 'train'
+    QUALIFY row_number() OVER (PARTITION BY version, step, name ORDER BY created_at DESC) = 1
+)
 SELECT
     version,
     round,
@@ -11,8 +17,12 @@ SELECT
     avg(value) FILTER (name = 'clipped_share') AS clipped_share,
     avg(value) FILTER (name = 'capped_share') AS capped_share,
     avg(value) FILTER (name = 'logprob_gap') AS logprob_gap,
-    round(max(value) FILTER (name = 'seconds'), 1) AS seconds
-FROM metrics
-WHERE stage = 'train'
+    round(max(value) FILTER (name = 'seconds'), 1) AS seconds,
+    avg(value) FILTER (name = 'reward') AS reward,
+    avg(value) FILTER (name = 'reply_tokens') AS reply_tokens,
+    avg(value) FILTER (name = 'staleness') AS staleness,
+    avg(value) FILTER (name = 'kl') AS kl,
+    avg(value) FILTER (name = 'pair_accuracy') AS pair_accuracy
+FROM latest
 GROUP BY version, round
 ORDER BY version;

@@ -41,7 +41,7 @@ def evaluate(workspace: Workspace, held_out: EvaluationSet, round_number: int) -
             f"No evaluation task got a verdict. The last error: {failure.collect().item()}"
         )
     if sampled:
-        workspace.writer.commit(_metrics(workspace, result, round_number))
+        workspace.record(_metrics(workspace, result, round_number))
     return result
 
 

@@ -17,8 +17,8 @@ SELECT group_seq, any_value(task_index) AS task_index, any_value(round) AS round
        any_value(level) AS level, any_value(ladder_level) AS ladder_level,
        any_value(pass_rate) AS pass_rate, bool_or(kept) AS kept,
        bool_or(status NOT IN {UNANSWERED}) AS answered,
-       bool_and({{retried}}) AS worth_retrying
-FROM {{table}} WHERE {{condition}} GROUP BY group_seq
+       bool_and(status = 'request_failed') AS worth_retrying
+FROM rollouts GROUP BY group_seq
 """
 _GAPS = """
 SELECT range, count(task_index) FROM range(?) LEFT JOIN stored ON task_index = range
@@ -35,8 +35,7 @@ ORDER BY group_seq DESC LIMIT $window
 @dataclass
 class Position:
     groups: int
-    """Answered groups of this round, or of this evaluation."""
-    kept: int
+    """Answered groups of this round."""
     next_seq: int
     to_retry: int
     free: Iterator[tuple[int, int]]
@@ -46,9 +45,7 @@ class Position:
 def round_position(folder: RunFolder, round_number: int, ladder: Ladder | None = None) -> Position:
     """Also puts the ladder where the stored groups left it."""
     with connect(folder) as database:
-        database.execute(
-            _GROUPS.format(table="rollouts", condition="true", retried="status = 'request_failed'")
-        )
+        database.execute(_GROUPS)
         if ladder is not None:
             _restore(ladder, database)
         return _position(database, round_number)
@@ -67,24 +64,14 @@ def stored_per_round(folder: RunFolder) -> dict[int, tuple[int, int]]:
         return {number: (groups, kept) for number, groups, kept in counts.fetchall()}
 
 
-def evaluation_position(folder: RunFolder, eval_id: str) -> Position:
-    with connect(folder) as database:
-        retried = "status IN ('request_failed', 'judge_error', 'sandbox_error')"
-        database.execute(
-            _GROUPS.format(table="evals", condition="eval_id = ?", retried=retried), [eval_id]
-        )
-        return _position(database, None)
-
-
 def group_id(prefix: str, index: int, failed_tries: int) -> str:
     return f"{prefix}-{index:08d}" + (f"r{failed_tries}" if failed_tries else "")
 
 
-def _position(database: duckdb.DuckDBPyConnection, round_number: int | None) -> Position:
-    [(groups, kept, next_seq, next_index)] = database.execute(
+def _position(database: duckdb.DuckDBPyConnection, round_number: int) -> Position:
+    [(groups, next_seq, next_index)] = database.execute(
         """
-        SELECT count(*) FILTER (answered AND round = coalesce($round, round)),
-               count(*) FILTER (kept AND round = coalesce($round, round)),
+        SELECT count(*) FILTER (answered AND round = $round),
                coalesce(max(group_seq) + 1, 0), coalesce(max(task_index) + 1, 0)
         FROM stored
         """,
@@ -93,7 +80,7 @@ def _position(database: duckdb.DuckDBPyConnection, round_number: int | None) -> 
     gaps = database.execute(_GAPS, [next_index]).fetchall()
     beyond = ((index, 0) for index in itertools.count(next_index))
     return Position(
-        groups, kept, next_seq, sum(tries > 0 for _, tries in gaps), itertools.chain(gaps, beyond)
+        groups, next_seq, sum(tries > 0 for _, tries in gaps), itertools.chain(gaps, beyond)
     )
 
 

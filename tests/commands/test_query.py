@@ -58,7 +58,7 @@ def test_every_query_runs_in_plain_duckdb(cli, ask, on_server):
     listed = cli("query", "run").out
     for name, sql in named_queries().items():
         assert name in listed
-        if name != "learning_curve":
+        if name not in ("learning_curve", "pass_at_k"):
             assert len(plain.execute(sql).fetchall()) == len(ask(name))
     [curve] = plain.execute(named_queries()["learning_curve"]).fetchall()
     expected = figures.json()

@@ -57,7 +57,8 @@ def stale_rows(model, groups=3, temperature=0.8):
     """Replies of many lengths, some cut off, from a sampler that was well off the model."""
     rng, network, tokenizer, rows = random.Random(0), load_plain(model), make_tokenizer(), []
     for group in range(groups):
-        question = f"task {'x' * group}"
+        # Of one length: TRL pads prompts on the left, which would shift GPT-2's positions.
+        question = f"task {group}"
         prompt = tokenizer.encode(f"<|start|>user\n{question}<|end|>\n<|start|>assistant\n")
         for index, score in enumerate([1, 0, 0.25, rng.random()]):
             text, cut_off = "".join(rng.choices("abc", k=rng.randint(2, 9))), index == group % 4

@@ -1,0 +1,14 @@
+-- The trainer's measurements at each update.
+WITH latest AS (
+    SELECT version, step, name, arg_max(value, created_at) AS value
+    FROM metrics
+    WHERE stage = 'train' AND step IS NOT NULL
+    GROUP BY ALL
+)
+PIVOT latest
+ON name IN (
+    'loss', 'reward', 'entropy', 'grad_norm', 'learning_rate', 'clipped_share', 'capped_share',
+    'logprob_gap', 'kl', 'pair_accuracy', 'pair_margin', 'reply_tokens', 'staleness', 'rollouts'
+)
+USING first(value)
+ORDER BY version, step;

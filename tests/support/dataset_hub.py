@@ -1,0 +1,73 @@
+"""A loopback stand-in for the Hub's routes that read a dataset, serving one folder."""
+
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qs, unquote, urlsplit
+
+COMMIT = "c" * 40
+
+
+class DatasetHub(ThreadingHTTPServer):
+    """It has `me/data`, and counts the bytes of files that it sends."""
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder, self.sent = Path(folder).absolute(), 0
+        self.url = f"http://127.0.0.1:{self.server_port}"
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        url, folder = urlsplit(self.path), self.server.folder
+        match unquote(url.path).strip("/").split("/"):
+            case ["api", "datasets", "me", "data"] | [
+                "api",
+                "datasets",
+                "me",
+                "data",
+                "revision",
+                _,
+            ]:
+                self._json({"id": "me/data", "sha": COMMIT})
+            case ["api", "datasets", "me", "data", "tree", _, *inside]:
+                deep = parse_qs(url.query).get("recursive", [""])[0].lower() == "true"
+                paths = folder.joinpath(*inside).glob("**/*" if deep else "*")
+                self._json([self._entry(path) for path in paths])
+            case ["api", "datasets", "me", "data", "paths-info", _]:
+                asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+                self._json([self._entry(folder / name) for name in asked["paths"]])
+            case ["datasets", "me", "data", "resolve", _, *inside]:
+                self._file(folder.joinpath(*inside).read_bytes())
+            case _:
+                self._send(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+
+    do_HEAD = do_POST = do_GET
+
+    def _entry(self, path):
+        name = path.relative_to(self.server.folder).as_posix()
+        kind = "directory" if path.is_dir() else "file"
+        oid = hashlib.sha1(name.encode()).hexdigest()
+        return {"type": kind, "path": name, "size": path.stat().st_size, "oid": oid}
+
+    def _file(self, content):
+        if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            content = content[int(asked[1]) : int(asked[2]) + 1]
+        self.server.sent += len(content)
+        self._send(206 if asked else 200, content, {})
+
+    def _json(self, content):
+        self._send(200, json.dumps(content).encode(), {})
+
+    def _send(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass

@@ -1,0 +1,97 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from rollmill.pipeline.training import checkpoints
+from rollmill.pipeline.training.learner import Learner
+from support.runs import read, start, wait_until
+from support.training import settings, stale_rows, steps_of, weights_of, write_rows
+
+LONG = settings(batch_size=4, epochs=3, schedule="cosine", warmup_steps=2, learning_rate=0.003)
+ALWAYS = settings(checkpoint_every_s=0)
+
+
+@pytest.fixture(autouse=True)
+def data(cli, tiny_model):
+    rows = stale_rows(tiny_model(), groups=4)
+    write_rows("data/a.parquet", rows[:8])
+    write_rows("data/b.parquet", rows[8:])
+
+
+@pytest.fixture
+def interrupted(cli, monkeypatch):
+    """Runs a command, and presses Ctrl-C at the nth call of a function."""
+
+    def run(owner, name, nth, *arguments):
+        calls, real = [], getattr(owner, name)
+
+        def counted(*given):
+            calls.append(None)
+            if len(calls) == nth:
+                raise KeyboardInterrupt
+            return real(*given)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, counted)
+            cli(*arguments, code=1)
+
+    return run
+
+
+def saved(run):
+    return sorted(path.name for path in Path(run).glob("checkpoints/step-*"))
+
+
+def assert_identical(one, other):
+    torch.testing.assert_close(weights_of(one), weights_of(other), atol=0, rtol=0)
+    assert steps_of(one) == steps_of(other)
+    stored = [
+        sorted((m["step"], m["name"], m["value"]) for m in read(run, "metrics") if m["step"])
+        for run in (one, other)
+    ]
+    assert stored[0] == stored[1] and not Path(other, "checkpoints").exists()
+
+
+@pytest.mark.parametrize(
+    "fields", [{"kl_weight": 0.1}, {"algo": "dpo"}, {"algo": "sft", "weights": "all", "epochs": 9}]
+)
+def test_a_training_stopped_twice_ends_with_the_same_weights(cli, interrupted, fields):
+    command = ["train", "data", *LONG, *settings(**fields), "--out"]
+    cli(*command, "unbroken")
+    interrupted(Learner, "step", 4, *command, "broken", *ALWAYS)
+    assert saved("broken") == ["step-00000002", "step-00000003"]
+    assert len(cli("query", "broken", "updates", "--format", "json").json()) == 3
+    interrupted(checkpoints, "publish", 2, *command, "broken", *settings(keep_checkpoints=1))
+    assert saved("broken") == ["step-00000004"]  # the half-written one is not among them
+    assert "after update 4" in cli(*command, "broken").err
+    assert_identical("unbroken", "broken")
+
+
+def test_kill_9(cli):
+    command = ["train", "data", *LONG, *settings(epochs=20), "--out"]
+    cli(*command, "unbroken")
+    process = start(*command, "broken", *ALWAYS)
+    wait_until(lambda: saved("broken")[-1:] > ["step-00000005"] or process.poll() is not None)
+    process.kill()
+    process.communicate()
+    assert "Going on" in cli(*command, "broken", *settings(checkpoint_every_s=600)).err
+    assert_identical("unbroken", "broken")
+
+
+def test_a_resume_ignores_what_its_run_has_sampled_since(cli, sample, interrupted):
+    sample(out="growing")
+    command = ["train", "growing", *LONG, "--out"]
+    cli(*command, "unbroken")
+    interrupted(Learner, "step", 3, *command, "broken", *ALWAYS)
+    sample("--groups", 24, out="growing")
+    cli(*command, "broken")
+    assert_identical("unbroken", "broken")
+
+
+def test_weights_that_are_not_numbers_reach_no_checkpoint(cli):
+    wild = settings(learning_rate=1e20, weight_decay=1e30, warmup_steps=0)
+    assert (
+        "not a number" in cli("train", "data", "--out", "t", *LONG, *ALWAYS, *wild, code=1).message
+    )
+    assert not Path("t").exists()

@@ -1,0 +1,77 @@
+"""However an update is cut up or spread, it is the same update."""
+
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from support.runs import start, wait_until
+from support.training import settings, stale_rows, steps_of, weights_of, write_rows
+
+# Three updates. The last has one group, so a process may be left with nothing to do.
+COMMON = {"batch_size": 8, "learning_rate": 0.001, "device": "cpu"}
+
+
+def assert_same_training(one, other):
+    for ours, theirs in zip(steps_of(one), steps_of(other), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
+    # AdamW blows a gradient that is only rounding noise up to a whole step, so a few may differ.
+    first, second = weights_of(one), weights_of(other)
+    assert first.keys() == second.keys()
+    differences = torch.cat([(first[name] - second[name]).abs().flatten() for name in first])
+    assert (differences < 1e-5).float().mean() > 0.99
+
+
+@pytest.fixture
+def train(cli, tiny_model):
+    def run(architecture, out, **fields):
+        if not Path("data").exists():
+            write_rows("data/rows.parquet", stale_rows(tiny_model(architecture), groups=5))
+        return cli("train", "data", "--out", out, *settings(**COMMON | fields))
+
+    return run
+
+
+@pytest.mark.parametrize("mean", ["token", "sequence", "constant"])
+def test_micro_batches_do_not_change_any_mean(train, mean):
+    train("llama", "whole", loss_mean=mean)
+    train("llama", "cut", loss_mean=mean, micro_batch_tokens=1)
+    assert_same_training("whole", "cut")
+
+
+@pytest.mark.parametrize(
+    ("parallel", "architecture", "fields"),
+    [
+        ("ddp", "llama", {"loss_mean": "sequence", "kl_weight": 0.1, "mask_cut_off": True}),
+        ("ddp", "qwen", {"algo": "dpo", "weights": "all", "batch_size": 4}),
+        ("fsdp", "qwen", {"algo": "dpo", "batch_size": 4, "gradient_checkpointing": True}),
+        ("fsdp", "gpt2", {"weights": "all", "kl_weight": 0.1, "max_grad_norm": 0.1}),
+    ],
+)
+def test_two_processes_make_the_update_of_one(train, parallel, architecture, fields):
+    train(architecture, "one", **fields)
+    spread = {"devices": "[cpu, cpu]", "parallel": parallel, "micro_batch_tokens": 40}
+    train(architecture, "two", **fields, **spread)
+    assert len(steps_of("two")) == 3 and Path("two/logs/trainer-1.log").exists()
+    assert_same_training("one", "two")
+
+
+def test_sharded_processes_die_with_the_command_and_one_process_goes_on(train, cli):
+    train("llama", "unbroken", epochs=12)
+    spread = settings(devices="[cpu, cpu]", parallel="fsdp", checkpoint_every_s=0)
+    process = start("train", "data", "--out", "broken", *settings(**COMMON, epochs=12), *spread)
+    wait_until(lambda: any(Path("broken").glob("checkpoints/step-*")) or process.poll() is not None)
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    process.communicate()
+    assert len(children) >= 2 and not psutil.wait_procs(children, timeout=30)[1]
+    assert "Going on" in cli("train", "data", "--out", "broken", *settings(devices=[])).err
+    assert_same_training("unbroken", "broken")
+
+
+def test_a_workers_fault_is_one_message(cli, tiny_model):
+    write_rows("data/rows.parquet", stale_rows(tiny_model()))
+    assert "different GPUs" in cli("train", "data", *settings(devices="[0, cpu]"), code=2).message
+    refusal = cli("train", "data", *settings(devices="[98, 99]"), code=2).message
+    assert "cannot be used here" in refusal

@@ -1,0 +1,84 @@
+import json
+import os
+import random
+import threading
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from support.dataset_hub import COMMIT, DatasetHub
+from support.runs import finish, start
+from support.training import settings, stale_rows, steps_of, weights_of, write_rows
+
+
+@pytest.fixture
+def hub(cli, tmp_path):
+    with DatasetHub("data") as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        # The Hub's client reads its address on import, so each command is a process of its own.
+        server.env = {"PATH": os.environ["PATH"], "HF_ENDPOINT": server.url}
+        server.env["HF_HOME"] = str(tmp_path / "hf")
+        yield server
+        server.shutdown()
+
+
+def test_a_run_on_the_hub_trains_as_its_folder_does(cli, sample, hub):
+    sample(*settings(batch_size=16))
+    cli("train", "data", "--out", "local")
+    finish(start("train", "hf://datasets/me/data", "--out", "remote", env=hub.env))
+    assert len(steps_of("remote")) > 1  # so the run's own settings came along
+    torch.testing.assert_close(weights_of("remote"), weights_of("local"), atol=1e-6, rtol=0)
+    [parent] = json.loads(Path("remote/run.json").read_text())["parents"]
+    assert parent["path"] == f"hf://datasets/me/data@{COMMIT}"
+
+
+def test_bare_shards_are_streamed_by_column_and_only_from_the_train_split(hub, tiny_model):
+    rows = stale_rows(tiny_model(), groups=4)
+    for row in rows:
+        row.metadata = random.Random(row.rollout_id).randbytes(200_000).hex()
+    for number, name in enumerate(["train-0", "train-1", "train-2", "test-0"]):
+        write_rows(f"data/data/{name}.parquet", rows[4 * number : 4 * number + 4])
+    finish(start("train", "hf://datasets/me/data@main", "--out", "remote", env=hub.env))
+    assert steps_of("remote")[0]["rollouts"] == 12
+    assert hub.sent < sum(file.stat().st_size for file in Path("data/data").glob("train*")) / 3
+    assert not list(Path("hf").rglob("*.parquet"))
+
+
+def test_a_dataset_that_is_not_there_is_named(hub):
+    process = start("train", "hf://datasets/me/other", env=hub.env)
+    assert "HF_TOKEN" in process.communicate(timeout=120)[1] and process.returncode == 2
+
+
+def test_files_that_are_not_rollouts_are_refused_with_the_cause(cli, tiny_model):
+    def refusal():
+        return cli("train", "data", "--model", tiny_model(), code=2).message
+
+    assert "OWNER/NAME" in cli("train", "hf://datasets/me", code=2).message
+    Path("data").mkdir()
+    assert "no Parquet files" in refusal()
+    pq.write_table(pa.table({"prompt": ["a"], "completion": ["b"]}), "data/rows.parquet")
+    assert "rollmill score" in refusal()
+    Path("data/rows.parquet").write_bytes(b"PAR1 cut short")
+    assert "Cannot read" in refusal() and "rows.parquet" in refusal()
+
+
+@pytest.mark.parametrize("logprobs", [None, [-1.0], "nan"])
+def test_grpo_refuses_unusable_logprobs_and_says_what_would_work(cli, tiny_model, logprobs):
+    rows = stale_rows(tiny_model())
+    rows[5].logprobs = [float("nan"), *rows[5].logprobs[1:]] if logprobs == "nan" else logprobs
+    write_rows("data/rows.parquet", rows)
+    refusal = cli("train", "data", code=2).message
+    assert all(
+        words in refusal for words in ("log-probabilities", "--algo dpo", "assume_on_policy")
+    )
+
+
+def test_rows_beyond_the_context_are_counted_aloud(cli, tiny_model):
+    rows = stale_rows(tiny_model())
+    rows[0].completion *= 400
+    rows[0].finish_reason = "stop"
+    write_rows("data/rows.parquet", rows)
+    assert "1 rollouts are longer" in cli("train", "data", "--algo", "sft").err
