@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
@@ -39,6 +39,28 @@ class Sample:
     version_start: int | None = None
     version_end: int | None = None
 
+    def stamp(self, policy: Policy) -> None:
+        """Every engine samples a reply wholly from one policy."""
+        self.policy_id = policy.policy_id
+        self.version_start = self.version_end = policy.version
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What will be asked of an engine, which a server must know from its start."""
+
+    logs: Path
+    """A folder in the run's own."""
+    adapter_rank: int | None = None
+    """The highest of any adapter."""
+    overlaps: bool = False
+    """Policies change while requests are in flight."""
+    whole_weights: bool = False
+    sleeps: bool = False
+    role: str = "policy"
+    gpu_shares: Mapping[str, float] = field(default_factory=dict)
+    """For each card that is shared, how much of its memory one server may take."""
+
 
 class RequestError(Exception):
     """One request failed for good. The run goes on, and stores `status` for its rows."""
@@ -60,18 +82,26 @@ class Engine(ABC):
         self.settings = settings
         self.policy = Policy(0, "")
 
-    def launch(  # noqa: B027
-        self, logs: Path, *, adapter_rank: int | None, gpu_shares: Mapping[str, float]
-    ) -> None:
+    def launch(self, plan: Launch) -> None:  # noqa: B027
         """Starts any process that the engine needs. `close` ends it, whatever happened here."""
 
     @abstractmethod
     async def use_policy(self, policy: Policy) -> None:
-        """Comes before the first request, and between rounds."""
+        """Comes before the first request, and then at any time. It wakes a sleeping engine.
+
+        Requests that start after it returns use this policy. One that is in flight keeps its own,
+        unless it has to be tried again.
+        """
 
     @abstractmethod
     async def sample(self, request: Request) -> list[Sample]:
-        """At least one sample, perhaps fewer than asked for, or RequestError."""
+        """At least one stamped sample, perhaps fewer than asked for, or RequestError."""
+
+    async def sleep(self) -> None:  # noqa: B027
+        """Lets requests end, and frees the device memory that is ours. New ones wait for `wake`."""
+
+    async def wake(self) -> None:  # noqa: B027
+        """With the policy that it had. It does nothing to an engine that is awake."""
 
     @abstractmethod
     async def close(self) -> None: ...

@@ -59,6 +59,10 @@ def classify(error: openai.APIError, url: str, key_variable: str, key: str | Non
     return RequestError("prompt_too_long" if too_long else "request_refused", message)
 
 
+def said_by_server(error: Exception) -> str:
+    return str(error).split(" answered ", 1)[-1]
+
+
 def _without_key(text: str, key: str | None) -> str:
     text = text.replace(key, "[key]") if key and len(key) >= 8 else text  # not a mere placeholder
     return shortened(storable(" ".join(text.split())), 400)

@@ -8,7 +8,7 @@ from typing import Any
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from rollmill.pipeline.sampling.engine import Engine, Request, RequestError, Sample
-from rollmill.pipeline.sampling.http_faults import PassingError, UnreachableError
+from rollmill.pipeline.sampling.http_faults import PassingError, UnreachableError, said_by_server
 from rollmill.pipeline.sampling.servers import Server, ServerPool, unreachable
 from rollmill.pipeline.store.policies import Policy
 from rollmill.pipeline.text import storable
@@ -79,6 +79,8 @@ class OpenAIEngine(Engine):
         samples = await self._pool.send(attempt)
         if len(samples) == 1 < request.count:
             self._unsupported.add("n")  # ignored in silence: ask for the rest side by side
+        for sample in samples:
+            sample.stamp(self.policy)
         return samples[: request.count]
 
     async def close(self) -> None:
@@ -111,7 +113,7 @@ class OpenAIEngine(Engine):
 def _refused_fields(error: RequestError, body: dict[str, Any]) -> set[str]:
     if error.status != "request_refused":
         return set()
-    said = str(error).partition(" answered ")[2]
+    said = said_by_server(error)
     return {name for name, mention in _DISPENSABLE.items() if name in body and mention.search(said)}
 
 

@@ -1,6 +1,7 @@
 """Sends each request to the least busy of several servers, with retries and back-off."""
 
 import asyncio
+import contextlib
 import json
 import os
 import random
@@ -29,6 +30,7 @@ _REST_AFTER_FAILURE_S = 5
 class Server:
     def __init__(self, url: str, key_variable: str, timeout_s: float) -> None:
         self.url = url.rstrip("/") if urlsplit(url).path.strip("/") else url.rstrip("/") + "/v1"
+        self.root = self.url.removesuffix("/v1")
         self.in_flight = 0
         self.failed_at = float("-inf")
         self._key_variable, self._timeout_s = key_variable, timeout_s
@@ -44,8 +46,9 @@ class Server:
 
     async def call(self, path: str, body: dict[str, Any] | None = None) -> bytes:
         """The SDK's keys, proxies and errors, without the cost of its typed replies."""
+        timeout_s = 2 * _CONNECT_TIMEOUT_S if body is None else self._timeout_s
         try:
-            async with asyncio.timeout(self._timeout_s if body else 2 * _CONNECT_TIMEOUT_S):
+            async with asyncio.timeout(timeout_s):
                 if body is None:
                     return await self._client.get(path, cast_to=bytes)
                 return await self._client.post(path, cast_to=bytes, content=orjson.dumps(body))
@@ -77,9 +80,10 @@ class ServerPool:
     async def send(
         self, attempt: Callable[[Server], Awaitable[_T]], only: Server | None = None
     ) -> _T:
+        """What is for `only` one server steers it, and so does not queue behind requests."""
         failures = 0
         while True:
-            async with self._slots:
+            async with contextlib.nullcontext() if only else self._slots:
                 server = only or self._least_busy()
                 server.in_flight += 1
                 try:

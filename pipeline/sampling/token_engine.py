@@ -1,9 +1,15 @@
 """What the engines that work on token ids share, so that they give the same rows."""
 
+import asyncio
+from abc import abstractmethod
+from contextlib import AsyncExitStack
+
 from rollmill.pipeline.models.chat_format import ChatFormat, EncodedPrompt
 from rollmill.pipeline.models.identity import resolve_model
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.sampling.engine import Engine, RequestError, Sample
+from rollmill.pipeline.sampling.gate import Gate
+from rollmill.pipeline.store.policies import Policy
 
 
 class TokenEngine(Engine):
@@ -15,6 +21,38 @@ class TokenEngine(Engine):
         self.tokenizer_hash = self.format.tokenizer_hash
         self.template_hash = self.format.template_hash
         self.context_length: int | None = None
+        self._requests = Gate()
+        self._changing = asyncio.Lock()
+        self._asleep: AsyncExitStack | None = None  # holds the gate closed
+
+    async def use_policy(self, policy: Policy) -> None:
+        async with self._changing:
+            await self._change_to(policy)
+
+    async def sleep(self) -> None:
+        async with self._changing, AsyncExitStack() as held:
+            if self._asleep is None:
+                await held.enter_async_context(self._requests.closed())
+                await self._free_memory()
+                self._asleep = held.pop_all()
+
+    async def wake(self) -> None:
+        async with self._changing:
+            if self._asleep is not None:
+                await self._change_to(self.policy)
+
+    async def _change_to(self, policy: Policy) -> None:
+        await self._serve(policy)
+        if (held := self._asleep) is not None:
+            self._asleep = None
+            await held.aclose()
+
+    @abstractmethod
+    async def _serve(self, policy: Policy) -> None:
+        """Sets `policy` once it can be sampled from. The engine may be asleep."""
+
+    @abstractmethod
+    async def _free_memory(self) -> None: ...
 
     def reply_limit(self, prompt: EncodedPrompt, max_tokens: int) -> int:
         if self.context_length is None:
@@ -29,9 +67,14 @@ class TokenEngine(Engine):
         return min(max_tokens, room)
 
     def sample_of(
-        self, prompt: EncodedPrompt, token_ids: list[int], logprobs: list[float], finish_reason: str
+        self,
+        policy: Policy,
+        prompt: EncodedPrompt,
+        token_ids: list[int],
+        logprobs: list[float],
+        finish_reason: str,
     ) -> Sample:
-        return Sample(
+        sample = Sample(
             completion=prompt.opening + self.format.text_of(token_ids),
             prefill=prompt.opening,
             finish_reason=finish_reason,
@@ -42,3 +85,5 @@ class TokenEngine(Engine):
             prompt_tokens=len(prompt.token_ids),
             completion_tokens=len(token_ids),
         )
+        sample.stamp(policy)
+        return sample

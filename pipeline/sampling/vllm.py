@@ -2,215 +2,192 @@
 
 import asyncio
 import contextlib
-import logging
-import math
-import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.chat_format import EncodedPrompt
 from rollmill.pipeline.processes.local_server import LocalServer
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
-from rollmill.pipeline.sampling.engine import Request, RequestError, Sample
+from rollmill.pipeline.sampling import vllm_replies as replies
+from rollmill.pipeline.sampling.cards import gpu_sets
+from rollmill.pipeline.sampling.engine import Launch, Request, RequestError, Sample
 from rollmill.pipeline.sampling.http_faults import NotFoundError, PassingError
 from rollmill.pipeline.sampling.servers import Server, ServerPool, unreachable
 from rollmill.pipeline.sampling.token_engine import TokenEngine
+from rollmill.pipeline.sampling.vllm_adapters import Adapter
 from rollmill.pipeline.sampling.vllm_launch import start_server, vllm_python
+from rollmill.pipeline.sampling.vllm_weights import ServerWeights
 from rollmill.pipeline.store.policies import Policy
 
-log = logging.getLogger(__name__)
-
 _KEY_VARIABLE = "VLLM_API_KEY"
-# Under top-k 1 the chosen token has probability 1 after processing, and less before it.
-_PROBE = SamplingSettings(temperature=1.0, top_k=1, max_tokens=4)
-# Nonsense, since a model can be quite sure of how a chat reply begins.
-_PROBE_PROMPT = EncodedPrompt([71, 200, 33, 154, 90, 121], "")
+_LAST_UNLOAD_S = 3
 
 
 class VllmEngine(TokenEngine):
+    _plan: Launch
+
     def __init__(self, settings: EngineSettings) -> None:
         if not settings.base_url:
             vllm_python(settings)  # refuses before anything is downloaded
         super().__init__(settings)
         self._started: list[LocalServer] = []
         self._pool = ServerPool(settings.base_url, settings, _KEY_VARIABLE)
-        self._base_names: dict[Server, str] = {}
-        self._adapter_name: str | None = None
-        self._reloading = asyncio.Lock()
+        self._weights: dict[Server, ServerWeights] = {}
+        self._whole = self.policy.whole  # kept, as the policy's folder may be removed while in use
+        self._adapter: Adapter | None = None
+        self._unloading: set[asyncio.Task[None]] = set()
 
-    def launch(
-        self, logs: Path, *, adapter_rank: int | None, gpu_shares: Mapping[str, float]
-    ) -> None:
+    def launch(self, plan: Launch) -> None:
+        self._plan = plan
         if self.settings.base_url:
             return
-        gpu_sets: list[str | None] = [*self.settings.server.gpus] or [None]
-        for gpus in gpu_sets:
-            path = _unused_log(logs)
-            log.info("Starting vLLM, which takes a few minutes. Its log is %s", path)
-            server = start_server(
-                self.settings,
-                self.base,
-                gpus=gpus,
-                log=path,
-                adapter_rank=adapter_rank,
-                gpu_share=gpu_shares.get((gpus or "0").split(",")[0].strip()),
-            )
-            self._started.append(server)
+        for gpus in gpu_sets(self.settings):
+            self._started.append(start_server(self.settings, self.base, gpus, plan))
         for server in self._started:
             server.wait_until_ready("/health", self.settings.server.start_timeout_s)
         urls = [server.url for server in self._started]
         self._pool = ServerPool(urls, self.settings, _KEY_VARIABLE)
-
-    async def use_policy(self, policy: Policy) -> None:
-        try:
-            if self.logprobs_mode is None:
-                await self._inspect_servers()
-            await self._unload_adapter()
-            self.policy = policy
-            if policy.adapter is not None:
-                # vLLM's prefix cache is keyed by the name, and other runs may share the server.
-                self._adapter_name = f"rollmill-{policy.policy_id}-{uuid.uuid4().hex[:8]}"
-                for server in self._pool.servers:
-                    await self._pool.send(self._load_adapter, only=server)
-        except RequestError as error:
-            self._raise_if_dead()
-            raise RollmillError(f"vLLM could not be made ready to sample: {error}") from error
 
     def most_per_request(self, sampling: SamplingSettings) -> int:
         return 1 if sampling.temperature == 0 else sampling.group_size
 
     async def sample(self, request: Request) -> list[Sample]:
         prompt = self.format.prompt(request.messages, request.sampling.prefill)
-        return await self._pool.send(partial(self._complete, request, prompt))
+        return await self._pool.send(partial(self._attempt, request, prompt))
+
+    async def sleep(self) -> None:
+        if self._started:
+            await super().sleep()
 
     async def close(self) -> None:
         try:
             if not self._started:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._unload_adapter(), 3)
-            await self._pool.close()
+                self._retire(self._adapter)
+                if self._unloading:
+                    await asyncio.wait(self._unloading, timeout=_LAST_UNLOAD_S)
+                await asyncio.gather(*(weights.restore() for weights in self._weights.values()))
         finally:
-            await asyncio.gather(*(asyncio.to_thread(server.stop) for server in self._started))
+            for task in self._unloading:
+                task.cancel()
+            stopping = (asyncio.to_thread(server.stop) for server in self._started)
+            await asyncio.gather(self._pool.close(), *stopping)
 
-    async def _complete(
+    async def _serve(self, policy: Policy) -> None:
+        with self._explained("be made ready to sample"):
+            if self.logprobs_mode is None:
+                await self._inspect_servers()
+            if self._asleep:
+                await self._tell_all("/wake_up")
+                if policy == self.policy:
+                    return
+            whole = policy.whole
+            # In a batch with adapters, vLLM on a CPU gives the base's requests the last slot's.
+            leaves_adapters = self._adapter and not policy.adapter
+            if not leaves_adapters and all(own.holds(whole) for own in self._weights.values()):
+                await self._switch(policy)
+                return
+            async with self._requests.closed():
+                for weights in self._weights.values():
+                    await weights.load(whole)
+                await self._switch(policy)
+
+    async def _switch(self, policy: Policy) -> None:
+        adapter = Adapter(policy, self._pool) if policy.adapter else None
+        try:
+            if adapter:
+                await adapter.load()
+            self.policy, self._whole = policy, policy.whole
+            self._adapter, adapter = adapter, self._adapter
+        finally:
+            self._retire(adapter)  # the old one, or the new one if a server refused it
+
+    def _retire(self, adapter: Adapter | None) -> None:
+        if adapter:
+            task = asyncio.create_task(adapter.unload())
+            self._unloading.add(task)
+            task.add_done_callback(self._unloading.discard)
+
+    async def _free_memory(self) -> None:
+        # Level 1 keeps the weights and adapters in host memory, so they wake as they were.
+        with self._explained("give the GPU to the trainer"):
+            await self._tell_all("/sleep?level=1")
+
+    async def _tell_all(self, route: str) -> None:
+        for server in self._pool.servers:
+            await self._pool.send(lambda one: one.call(one.root + route, {}), only=server)
+
+    async def _attempt(
         self, request: Request, prompt: EncodedPrompt, server: Server
     ) -> list[Sample]:
-        sampling = request.sampling
+        weights = self._weights[server]
+        async with self._requests.passing():
+            policy, whole, adapter = self.policy, self._whole, self._adapter
+            if weights.holds(whole):
+                async with adapter.requests.passing() if adapter else contextlib.nullcontext():
+                    choices = await self._complete(request, prompt, adapter, server)
+                if not self._started:  # ours is never restarted, nor shared
+                    await weights.check()
+                if weights.holds(whole):
+                    return [self.sample_of(policy, prompt, *choice) for choice in choices]
+        async with self._changing:
+            if not weights.holds(self._whole):
+                async with self._requests.closed():
+                    await weights.load(self._whole)
+        raise PassingError(f"{server.url} had lost the policy's weights")
+
+    async def _complete(
+        self, request: Request, prompt: EncodedPrompt, adapter: Adapter | None, server: Server
+    ) -> list[replies.Choice]:
         body = {
-            "model": self._adapter_name or self._base_names[server],
+            "model": adapter.name if adapter else self._weights[server].name,
             "prompt": prompt.token_ids,
-            "n": request.count,
-            "seed": request.seed,
-            "max_tokens": self.reply_limit(prompt, sampling.max_tokens),
-            "logprobs": 0,
-            "return_token_ids": True,
+            "max_tokens": self.reply_limit(prompt, request.sampling.max_tokens),
             "stop_token_ids": sorted(self.format.stop_ids),
-            # All are given, or the model's generation config would fill them in unseen.
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k or -1,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
+            **replies.sampling_fields(request),
             **self.settings.extra_body,
         }
         try:
-            samples = await server.ask("/completions", body, partial(self._samples, prompt))
+            choices = await server.ask("/completions", body, replies.read_choices)
         except PassingError:
             self._raise_if_dead()
             raise
         except NotFoundError as error:
-            if self._adapter_name is None:
+            if adapter is None:
                 raise
-            async with self._reloading:  # the server restarted, and lost the adapter
-                if self._adapter_name not in await _served_models(server):
-                    await self._load_adapter(server)
+            if adapter is self._adapter:  # the server restarted; an old one is not needed again
+                await adapter.load_if_lost(server)
             raise PassingError(str(error)) from error
-        return samples[: request.count]
-
-    def _samples(self, prompt: EncodedPrompt, reply: dict[str, Any]) -> list[Sample]:
-        samples = []
-        for choice in sorted(reply["choices"], key=lambda choice: choice["index"]):
-            if choice["finish_reason"] not in ("stop", "length"):
-                raise ValueError(f"the server gave up on a reply: {choice['finish_reason']}")
-            if choice.get("token_ids") is None:
-                raise InputError(
-                    "The server returns no token ids, so it is not vLLM or is too old. "
-                    "--engine openai works with any compatible server."
-                )
-            token_ids = choice["token_ids"]
-            logprobs = [float(value) for value in choice["logprobs"]["token_logprobs"]]
-            if len(token_ids) != len(logprobs):
-                raise ValueError("tokens and log-probabilities differ in number")
-            samples.append(self.sample_of(prompt, token_ids, logprobs, choice["finish_reason"]))
-        if not samples:
-            raise ValueError("no choices")
-        return samples
+        return choices[: request.count]
 
     async def _inspect_servers(self) -> None:
         lengths, modes = [], set()
-        probe = partial(self._complete, Request([], _PROBE, 1, 0), _PROBE_PROMPT)
+        probe = partial(self._complete, replies.PROBE, replies.PROBE_PROMPT, None)
         for server in self._pool.servers:
             try:
-                card = self._card_of_model(server, await _served_models(server))
+                card = await replies.model_card(server, self.base.name)
             except PassingError as fault:
                 self._raise_if_dead()
                 raise unreachable(fault) from None
-            self._base_names[server] = card["id"]
+            weights = ServerWeights(server, self._pool, self.base, card, self._plan)
+            await weights.inspect()
+            self._weights[server] = weights
             lengths.append(card.get("max_model_len"))
-            [sample] = await self._pool.send(probe, only=server)
-            modes.add("processed" if _all_certain(sample.logprobs or []) else "raw")
+            [(_, logprobs, _)] = await self._pool.send(probe, only=server)
+            modes.add(replies.mode_of_probe(logprobs))
         if len(modes) > 1:
             raise InputError("The servers differ in --logprobs-mode: start them all alike.")
         self.logprobs_mode = modes.pop()
         self.context_length = min(filter(None, lengths), default=None)
 
-    def _card_of_model(self, server: Server, cards: dict[str, Any]) -> Any:
-        for card in cards.values():
-            if not card.get("parent") and self.base.name in (card["id"], card.get("root")):
-                return card
-        raise InputError(
-            f"{server.url} does not serve {self.base.name}; it has: {', '.join(cards)}. "
-            "Give --model the name or folder that the server was started with."
-        )
-
-    async def _load_adapter(self, server: Server) -> None:
-        body = {"lora_name": self._adapter_name, "lora_path": str(self.policy.adapter)}
+    @contextlib.contextmanager
+    def _explained(self, aim: str) -> Iterator[None]:
         try:
-            await server.call("/load_lora_adapter", body)
-        except (NotFoundError, RequestError) as error:
-            if self._adapter_name in await _served_models(server):
-                return  # an earlier try worked, and only its answer was lost
-            raise InputError(
-                f"vLLM did not load the policy {self.policy.adapter}. It needs --enable-lora, "
-                "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, a high enough --max-lora-rank, and that "
-                f"folder at the same path. ({str(error).rpartition(' answered ')[2]})"
-            ) from error
-
-    async def _unload_adapter(self) -> None:
-        if (name := self._adapter_name) is None:
-            return
-        self._adapter_name = None
-        for server in self._pool.servers:
-            # One that stays loaded costs the server a little memory, and this run nothing.
-            with contextlib.suppress(PassingError, RequestError, RollmillError):
-                await server.call("/unload_lora_adapter", {"lora_name": name})
+            yield
+        except RequestError as error:
+            self._raise_if_dead()
+            raise RollmillError(f"vLLM could not {aim}: {error}") from error
 
     def _raise_if_dead(self) -> None:
         for server in self._started:
             server.raise_if_dead()
-
-
-async def _served_models(server: Server) -> dict[str, Any]:
-    return await server.ask("/models", None, lambda reply: {c["id"]: c for c in reply["data"]})
-
-
-def _all_certain(logprobs: list[float]) -> bool:
-    # Tokens that tie for first place share the mass evenly.
-    return all(abs(math.exp(-value) - round(math.exp(-value))) < 1e-5 for value in logprobs)
-
-
-def _unused_log(logs: Path) -> Path:
-    return logs / f"vllm-{len(list(logs.glob('vllm-*.log')))}.log"

@@ -1,5 +1,6 @@
 """Starts vLLM servers on loopback."""
 
+import logging
 import os
 import shutil
 import sys
@@ -10,6 +11,10 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.identity import BaseModel
 from rollmill.pipeline.processes.local_server import HOST, LocalServer
 from rollmill.pipeline.recipe.engine import EngineSettings
+from rollmill.pipeline.sampling.cards import cards_of_server
+from rollmill.pipeline.sampling.engine import Launch
+
+log = logging.getLogger(__name__)
 
 _RANKS_THAT_VLLM_TAKES = (8, 16, 32, 64, 128, 256, 320, 512)
 _ENVIRONMENT = {
@@ -35,13 +40,7 @@ def vllm_python(settings: EngineSettings) -> str:
 
 
 def start_server(
-    settings: EngineSettings,
-    model: BaseModel,
-    *,
-    gpus: str | None,
-    log: Path,
-    adapter_rank: int | None,
-    gpu_share: float | None,
+    settings: EngineSettings, model: BaseModel, gpus: str | None, plan: Launch
 ) -> LocalServer:
     python = vllm_python(settings)
     arguments = [
@@ -51,21 +50,30 @@ def start_server(
     ]
     if model.hub_revision:
         arguments += ["--revision", model.hub_revision, "--tokenizer-revision", model.hub_revision]
-    if adapter_rank is not None:
+    if (adapter_rank := plan.adapter_rank) is not None:
         rank = min((r for r in _RANKS_THAT_VLLM_TAKES if r >= adapter_rank), default=adapter_rank)
         arguments += ["--enable-lora", "--max-lora-rank", str(rank)]
-    if gpu_share is not None:
-        arguments += ["--gpu-memory-utilization", f"{gpu_share:.2f}"]
+        if plan.overlaps:  # or the new policy's requests would queue behind the old one's
+            arguments += ["--max-loras", "2"]
+    cards = cards_of_server(settings, gpus)
+    if shares := [plan.gpu_shares[card] for card in cards if card in plan.gpu_shares]:
+        arguments += ["--gpu-memory-utilization", f"{min(shares):.2f}"]
+    if plan.sleeps:
+        arguments += ["--enable-sleep-mode"]
     # A virtual environment's own tools, such as ninja, must be found without activating it.
     env = {**_ENVIRONMENT, "PATH": f"{Path(python).parent}{os.pathsep}{os.environ.get('PATH', '')}"}
+    if plan.sleeps or plan.whole_weights:  # it opens routes that no key guards
+        env["VLLM_SERVER_DEV_MODE"] = "1"
     if gpus is not None:
         env["CUDA_VISIBLE_DEVICES"] = gpus
         arguments += ["--tensor-parallel-size", str(len(gpus.split(",")))]
     command = [python, "-m", "vllm.entrypoints.launchers.api_server.entry"]
     command += [*arguments, *settings.server.args]
+    path = plan.logs / f"vllm-{len(list(plan.logs.glob('vllm-*.log')))}.log"
+    log.info("Starting vLLM, which takes a few minutes. Its log is %s", path)
     return LocalServer(
         "vLLM",
         lambda port: [*command, "--host", HOST, "--port", str(port)],
-        log=log,
+        log=path,
         env=env | settings.server.env,
     )

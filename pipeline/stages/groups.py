@@ -130,17 +130,17 @@ class GroupMaker:
         key, task = draft.key, draft.task
         seed = stable_seed(key.seed, key.split, key.index, self.stream) + span.start
         prompt = task.primed_prompt if span.start == self._primed_index(draft) else None
-        first, started = self.engine.policy, time.monotonic()
+        started = time.monotonic()
         try:
             request = Request(prompt or task.prompt, self.sampling, len(span), seed)
             got = await self.engine.sample(request)
         except RequestError as error:
             got = [Sample(status=error.status, error=str(error)) for _ in span]
+            for failed in got:
+                failed.stamp(self.engine.policy)
         stored_at_once = len(got) == self.sampling.group_size and self.workspace.env.scores_at_once
         for index, sample in zip(span, got, strict=False):
             sample.latency_s = time.monotonic() - started
-            sample.policy_id, sample.version_start = first.policy_id, first.version
-            sample.version_end = self.engine.policy.version
             draft.samples[index] = sample
             if not stored_at_once and sample.status not in UNANSWERED:
                 draft.held.append(_rollout_id(draft.group_id, index))

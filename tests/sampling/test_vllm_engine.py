@@ -7,8 +7,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rollmill.pipeline.recipe.engine import EngineSettings
-from rollmill.pipeline.stages.engines import _gpu_shares
 from support.runs import SHORT, read, start, wait_until
 from support.tiny_models import make_tokenizer
 
@@ -139,13 +137,3 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-
-
-def test_a_shared_cards_memory_is_split():
-    def vllm(*gpus):
-        return EngineSettings(engine="vllm", model="m", server={"gpus": gpus})
-
-    assert _gpu_shares([vllm()], None) == {}
-    assert _gpu_shares([vllm("0", "1")], "auto") == {"0": 0.45}
-    assert _gpu_shares([vllm(), vllm()], "cuda") == {"0": 0.3}
-    assert _gpu_shares([vllm("1,2")], "cuda:0") == {}

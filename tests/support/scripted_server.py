@@ -5,6 +5,7 @@ import json
 import random
 import re
 import threading
+from pathlib import Path
 
 from aiohttp import web
 
@@ -41,11 +42,24 @@ class ScriptedServer:
         self.processed_logprobs = True
         self.adapters = {}
         self.bodies = []
+        self.dev_mode, self.device = True, "cuda"
+        self.weights, self.weight_version = self.model, "default"
+        self.refused_cache_resets = 0
+        self.asleep = False
+        self.steered = []
+        """Each call that changed the server: its route, and the requests then in flight."""
+        self.sampled_with = {}
+        """By seed, the weights and the adapter that gave the last answer to it."""
         self.answered = self.in_flight = self.most_in_flight = 0
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
+
+    def restart(self):
+        """Forgets what it was given, as a new process would."""
+        self.adapters.clear()
+        self.weights, self.weight_version = self.model, "default"
 
     def stop(self):
         if self._thread.is_alive():
@@ -60,6 +74,10 @@ class ScriptedServer:
         app.router.add_post("/v1/chat/completions", self._sample)
         app.router.add_post("/v1/completions", self._sample)
         app.router.add_post("/v1/{verb:load|unload}_lora_adapter", self._adapter)
+        app.router.add_get("/weight_info", self._weight_info)
+        app.router.add_get("/server_info", self._server_info)
+        routes = "collective_rpc|update_weight_version|reset_prefix_cache|sleep|wake_up"
+        app.router.add_post(f"/{{route:{routes}}}", self._steer)
         self._runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0).start()
@@ -78,6 +96,33 @@ class ScriptedServer:
             self.adapters[body["lora_name"]] = body["lora_path"]
         return web.Response(text="Success")
 
+    async def _weight_info(self, request):
+        if not self.dev_mode:
+            raise web.HTTPNotFound
+        return web.json_response({"weight_version": self.weight_version})
+
+    async def _server_info(self, request):
+        return web.json_response({"vllm_config": f"seed=0, device_config={self.device}"})
+
+    async def _steer(self, request):
+        if not self.dev_mode:
+            raise web.HTTPNotFound
+        route, body = request.match_info["route"], await request.json()
+        self.steered.append((route, self.in_flight))
+        if route == "collective_rpc":
+            assert body["method"] == "reload_weights"
+            if self.asleep or not Path(path := body["kwargs"]["weights_path"]).is_dir():
+                return error(500, "Call to collective_rpc method failed")
+            self.weights = path
+        elif route == "update_weight_version":
+            self.weight_version = body["new_version"]
+        elif route in ("sleep", "wake_up"):
+            self.asleep = route == "sleep"
+        elif self.refused_cache_resets:
+            self.refused_cache_resets -= 1
+            return web.json_response({"success": False})
+        return web.json_response({"success": True})
+
     async def _sample(self, request):
         body = await request.json()
         self.bodies.append(body)
@@ -90,6 +135,9 @@ class ScriptedServer:
             self.in_flight -= 1
         if body["model"] not in (self.model, *self.adapters):
             return error(404, f"The model `{body['model']}` does not exist.")
+        if self.asleep:
+            return error(400, "The server is asleep.")
+        self.sampled_with[body.get("seed")] = (self.weights, self.adapters.get(body["model"]))
         make = self._chat_choice if "messages" in body else self._token_choice
         choices = [
             {"index": i, "finish_reason": "stop"}

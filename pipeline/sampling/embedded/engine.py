@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.models.identity import BaseModel
 from rollmill.pipeline.models.loading import (
     attach_adapter,
     context_length,
@@ -32,37 +33,47 @@ class EmbeddedEngine(TokenEngine):
         self._decoder: Decoder | None = None
         self._closing = False
 
-    async def use_policy(self, policy: Policy) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._load, policy))
-
     async def sample(self, request: Request) -> list[Sample]:
-        assert self._decoder is not None
         prompt = self.format.prompt(request.messages, request.sampling.prefill)
-        limit = self.reply_limit(prompt, request.sampling.max_tokens)
         answers = [Answer(random.Random(request.seed + i)) for i in range(request.count)]
-        job = Job(prompt.token_ids, request.sampling, limit, answers)
-        self._decoder.waiting.append(job)
-        self._thread.submit(self._decode_all, self._decoder)
-        await asyncio.wrap_future(job.done)
-        return [self.sample_of(prompt, a.token_ids, a.logprobs, a.finish_reason) for a in answers]
+        async with self._requests.passing():
+            if self._decoder is None:
+                raise RollmillError("The embedded engine has no policy, as the last did not load.")
+            policy, limit = self.policy, self.reply_limit(prompt, request.sampling.max_tokens)
+            job = Job(prompt.token_ids, request.sampling, limit, answers)
+            self._decoder.waiting.append(job)
+            self._thread.submit(self._decode_all, self._decoder)
+            await asyncio.wrap_future(job.done)
+        return [
+            self.sample_of(policy, prompt, a.token_ids, a.logprobs, a.finish_reason)
+            for a in answers
+        ]
 
     async def close(self) -> None:
         self._closing = True
         await asyncio.to_thread(self._thread.shutdown, cancel_futures=True)
         self._decoder = None
 
-    def _load(self, policy: Policy) -> None:
+    async def _serve(self, policy: Policy) -> None:
+        async with self._requests.closed():
+            await self._free_memory()
+            loading = self._thread.submit(self._load, policy)
+            self._decoder, self.policy = await asyncio.wrap_future(loading), policy
+
+    async def _free_memory(self) -> None:
         self._decoder = None
-        release_memory()
-        network = load_network(self.base, self.settings.device, self.settings.dtype)
+        await asyncio.wrap_future(self._thread.submit(release_memory))
+
+    def _load(self, policy: Policy) -> Decoder:
+        model = BaseModel(str(policy.whole), policy.policy_id) if policy.whole else self.base
+        network = load_network(model, self.settings.device, self.settings.dtype)
         if policy.adapter is not None:
             adapted = attach_adapter(network, policy.adapter, trainable=False)
             # Merging is faster, but in 16 bits it would round a small update away.
             exact = network.dtype == torch.float32
             network = adapted.merge_and_unload() if exact else adapted.get_base_model()
         self.context_length = context_length(network)
-        self._decoder = Decoder(network.eval(), self.format.stop_ids, self.settings.batch_tokens)
-        self.policy = policy
+        return Decoder(network.eval(), self.format.stop_ids, self.settings.batch_tokens)
 
     def _decode_all(self, decoder: Decoder) -> None:
         # Requests come in bursts, and prompts that join together share their prefix.

@@ -1,0 +1,51 @@
+"""A policy's LoRA adapter on vLLM servers, from its loading until its last request has ended."""
+
+import asyncio
+import contextlib
+import uuid
+
+from rollmill.pipeline.errors import InputError, RollmillError
+from rollmill.pipeline.sampling.engine import RequestError
+from rollmill.pipeline.sampling.gate import Gate
+from rollmill.pipeline.sampling.http_faults import NotFoundError, PassingError, said_by_server
+from rollmill.pipeline.sampling.servers import Server, ServerPool
+from rollmill.pipeline.sampling.vllm_replies import served_models
+from rollmill.pipeline.store.policies import Policy
+
+
+class Adapter:
+    def __init__(self, policy: Policy, pool: ServerPool) -> None:
+        # vLLM's prefix cache is keyed by the name, and other runs may share the server.
+        self.name = f"rollmill-{policy.policy_id}-{uuid.uuid4().hex[:8]}"
+        self.requests = Gate()
+        self._folder, self._pool = policy.adapter, pool
+        self._reloading = asyncio.Lock()
+
+    async def load(self) -> None:
+        for server in self._pool.servers:
+            await self._pool.send(self._load_on, only=server)
+
+    async def load_if_lost(self, server: Server) -> None:
+        async with self._reloading:
+            if self.name not in await served_models(server):
+                await self._load_on(server)
+
+    async def unload(self) -> None:
+        async with self.requests.closed():
+            for server in self._pool.servers:
+                # One that stays loaded costs the server a little memory, and this run nothing.
+                with contextlib.suppress(PassingError, RequestError, RollmillError):
+                    await server.call("/unload_lora_adapter", {"lora_name": self.name})
+
+    async def _load_on(self, server: Server) -> None:
+        body = {"lora_name": self.name, "lora_path": str(self._folder)}
+        try:
+            await server.call("/load_lora_adapter", body)
+        except (NotFoundError, RequestError) as error:
+            if self.name in await served_models(server):
+                return  # an earlier try worked, and only its answer was lost
+            raise InputError(
+                f"vLLM did not load the policy {self._folder}. It needs --enable-lora, "
+                "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, a high enough --max-lora-rank, and that "
+                f"folder at the same path. ({said_by_server(error)})"
+            ) from error

@@ -1,0 +1,107 @@
+"""Policies change under load on a real vLLM. `make test-vllm` runs this."""
+
+import asyncio
+import json
+import shutil
+import urllib.request
+
+import pytest
+import torch
+import transformers
+
+from rollmill.pipeline.recipe.engine import EngineSettings
+from rollmill.pipeline.sampling.engine import Launch, create_engine
+from rollmill.pipeline.store.policies import Policy
+from support.swaps import gaps_to_each, random_policy, request, under_load
+from support.tiny_models import make_tokenizer
+
+pytestmark = pytest.mark.vllm
+
+HAS_GPU = shutil.which("nvidia-smi") is not None
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Tiny, but with heads of a size that vLLM's kernels take."""
+    folder, tokenizer = tmp_path_factory.mktemp("model"), make_tokenizer()
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer),
+        eos_token_id=tokenizer.eos_token_id,
+        bos_token_id=None,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        max_position_embeddings=512,
+        initializer_range=0.05,
+        tie_word_embeddings=HAS_GPU,  # on a CPU, tied weights are refused
+    )
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def ask(url, body=None):
+    sent = urllib.request.Request(
+        url, body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(sent) as reply:
+        return json.loads(reply.read())
+
+
+def test_every_reply_has_the_logprobs_of_the_policy_that_it_names(model, tmp_path):
+    # The CPU build refuses the sleep flag. Its routes still stop the scheduler, but free nothing.
+    args = ["--enforce-eager"] + ["--no-enable-sleep-mode"] * (not HAS_GPU)
+    server = {"args": args, "env": {"VLLM_CPU_KVCACHE_SPACE": "1"}}
+    common = {"engine": "vllm", "model": str(model), "dtype": "float32"}
+    engine = create_engine(EngineSettings(**common, server=server))
+    first, second, last = (random_policy(model, tmp_path, n) for n in (1, 2, 5))
+    whole, next_whole, users = (random_policy(model, tmp_path, n, whole=True) for n in (3, 4, 7))
+    base, base_again = Policy(0, "base"), Policy(6, "base")
+    policies = [base, first, second, whole, next_whole, last, base_again]
+
+    async def swap_and_sleep(root):
+        await engine.use_policy(base)
+        async with under_load(engine) as (got, change_to):
+            for policy in policies:
+                await change_to(policy)
+                if policy in (second, whole, next_whole):
+                    await engine.sleep()
+                    assert ask(f"{root}/is_sleeping")["is_sleeping"]
+                if policy in (second, whole):  # the third is woken by its successor
+                    await engine.wake()
+                    got += [(policy, sample) for sample in await engine.sample(request())]
+        assert [card["id"] for card in ask(f"{root}/v1/models")["data"]] == [str(model)]
+        return got
+
+    async def as_a_users_server(root):
+        guest = create_engine(EngineSettings(**common, base_url=root))
+        guest.launch(Launch(tmp_path / "guest/logs", whole_weights=True))
+        await guest.use_policy(users)
+        # What a restart leaves: the base model's weights, and no mark.
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": str(model)}}
+        ask(f"{root}/collective_rpc", reload)
+        ask(f"{root}/update_weight_version", {"new_version": "default"})
+        got = [(users, sample) for sample in await guest.sample(request())]
+        await guest.close()
+        assert ask(f"{root}/weight_info") == {"weight_version": "default"}
+        return got + [(base_again, sample) for sample in await engine.sample(request())]
+
+    async def session():
+        try:
+            plan = {"overlaps": True, "whole_weights": True, "sleeps": True}
+            engine.launch(Launch(tmp_path / "logs", 8, **plan, gpu_shares={"0": 0.2}))
+            root = engine._started[0].url
+            return await swap_and_sleep(root) + await as_a_users_server(root)
+        finally:
+            await engine.close()
+
+    got = asyncio.run(session())
+    assert all(sample.version_start >= asked_of.version for asked_of, sample in got)
+    gaps = gaps_to_each(model, [*policies, users], got)
+    print(
+        f"\n{len(got)} replies. By version, the gap to its policy and to the nearest other: {gaps}"
+    )
+    # A GPU's kernels may round float32 products to TF32.
+    assert all(own < (2e-2 if HAS_GPU else 1e-3) and other > 0.1 for own, other in gaps.values())
