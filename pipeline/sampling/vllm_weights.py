@@ -65,7 +65,7 @@ class ServerWeights:
             return
         self._refuse_anothers(await self._pool.send(self._read_mark, only=self._server))
         self._require_routes()
-        source = str(folder or await asyncio.to_thread(self._base_source))
+        source = str(folder) if folder else await asyncio.to_thread(self._base_source)
         self._known = False
         # Marked first, so that no death, ours or the server's, leaves a wrong belief behind.
         await self._post("/update_weight_version", {"new_version": self._mark})

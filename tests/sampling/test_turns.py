@@ -137,3 +137,13 @@ def test_a_users_server_is_never_put_to_sleep(rig, new_server, tiny_model):
         rig.run(engine.sleep())
         assert rig.run(engine.sample(request()))
     assert not server.steered
+
+
+def test_turns_can_be_forced_on_a_cpu(rig):
+    policy = {"engine": "embedded", "device": "cpu"}
+    engines = rig.engines({"policy": policy}, trainer_devices=["cpu"], take_turns=True)
+    engine = engines.ready("policy")
+    before = rig.run(engine.sample(request()))
+    with engines.asleep():
+        assert engine._decoder is None
+    assert rig.run(engines.ready("policy").sample(request())) == before
