@@ -7,13 +7,13 @@ groups: 2048
 rounds: 100
 max_staleness: 1
 
-# The policy, the judge and the trainer share one card, unless you set server.gpus.
+# The policy and the judge share one card, in turns with the trainer, unless you set server.gpus.
 policy:
   engine: vllm
   model: Qwen/Qwen3-4B
   chat_template_kwargs: {enable_thinking: false}
   server:
-    args: [--max-model-len, 8192, --gpu-memory-utilization, 0.3]
+    args: [--max-model-len, 8192]
 
 judge:
   engine: vllm
@@ -22,7 +22,7 @@ judge:
   max_tokens: 1024
   chat_template_kwargs: {enable_thinking: false}
   server:
-    args: [--max-model-len, 12288, --gpu-memory-utilization, 0.3]
+    args: [--max-model-len, 12288]
 
 sampling:
   group_size: 2

@@ -83,12 +83,17 @@ class Workspace:
             roles |= self._checked_helpers()
         self.loop = EventLoop()
         cleanup.callback(self.loop.close)
+        self._trains = trains = command == "run" and self.recipe.train.enabled
+        opposes_whole = "policy" in roles and Policy(0, "", self._opposing_policy).whole is not None
         self.engines = Engines(
             roles,
             self.loop,
             cleanup,
             logs=folder.logs,
-            trainer_device=self.recipe.train.device if command == "run" else None,
+            trainer_devices=self.recipe.train.all_devices if trains else (),
+            take_turns=self.recipe.take_turns,
+            overlaps=trains and self.recipe.max_staleness > 0,
+            whole_weights=opposes_whole or (trains and self.recipe.train.weights == "all"),
         )
 
         identities = self._model_identity()
@@ -144,12 +149,11 @@ class Workspace:
 
     def ready_engine(self, policy: Policy | None = None) -> Engine:
         """The policy's engine, with this or the newest policy. It readies the helpers too."""
-        adapters = filter(
-            None, [self.policy().adapter, Policy(0, "", self._opposing_policy).adapter]
-        )
+        newest, train = self.policy(), self.recipe.train
+        adapters = filter(None, [newest.adapter, Policy(0, "", self._opposing_policy).adapter])
         ranks = [policies.adapter_config(adapter)["r"] for adapter in adapters]
-        ranks += [self.recipe.train.lora_rank] * (self.invocation.command == "run")
-        engine = self.engines.ready("policy", policy or self.policy(), max(ranks, default=None))
+        ranks += [train.lora_rank] * (self._trains and train.weights == "lora")
+        engine = self.engines.ready("policy", policy or newest, max(ranks, default=None))
         self.ready_helpers()
         return engine
 

@@ -1,4 +1,5 @@
 import json
+import struct
 from pathlib import Path
 from statistics import fmean
 
@@ -17,7 +18,7 @@ def warnings_of(cli, run):
 
 def test_a_healthy_run_has_its_measurements_and_no_warning(cli, sample):
     rows = sample()
-    result = cli("train", "data", "--out", "trained")
+    result = cli("train", "data", "--out", "trained", *settings(batch_size=256))
     assert "Warning" not in result.err and warnings_of(cli, "data") == []
     [update] = cli("query", "trained", "updates", "--format", "json").json()
     kept = [row for row in rows if row["kept"]]
@@ -51,15 +52,27 @@ def test_a_server_with_other_weights_is_found_out(cli, new_server, counter):
     assert warnings_of(cli, "trained") == ["logprob_gap"]
 
 
+def records_in(log):
+    """LevelDB's log format, after a header: blocks of 32 KiB, holding fragments of records."""
+    at, record = 7, b""
+    while at + 7 <= len(log):
+        if (room := -at % 32768) and room < 7:
+            at += room
+            continue
+        _, length, kind = struct.unpack_from("<IHB", log, at)
+        record, at = record + log[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4):  # a whole record, or its last fragment
+            yield record
+            record = b""
+
+
 def test_weights_and_biases_gets_every_update_in_its_offline_mode(cli, sample):
     from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
 
     sample()
     cli("train", "data", "--out", "t", "--set", "wandb.project=tests", *settings(batch_size=16))
     [file] = Path("t/logs").rglob("*.wandb")
-    (store := DataStore()).open_for_scan(str(file))
-    records = [Record.FromString(data) for data in iter(store.scan_data, None)]
+    records = [Record.FromString(data) for data in records_in(file.read_bytes())]
     history = [
         {item.key or item.nested_key[0]: json.loads(item.value_json) for item in r.history.item}
         for r in records
