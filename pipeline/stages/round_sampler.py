@@ -72,8 +72,9 @@ class RoundSampler:
         self._workspace.loop.run(self._open(dict(sorted(rounds.items())), oldest_versions))
 
     def wait_for(self, number: int) -> None:
-        """Returns when all of an open round's groups are committed."""
-        self._workspace.loop.run(self._wait_for(self._rounds[number]))
+        """Returns when all of a round's groups are committed. It has been opened."""
+        if round := self._rounds.get(number):
+            self._workspace.loop.run(self._wait_for(round))
 
     def close_round(self, number: int) -> float | None:
         """Waits for it, and gives its seconds of sampling: None if it was already complete."""

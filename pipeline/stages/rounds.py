@@ -95,7 +95,7 @@ class Rounds:
         return generate.close_round(workspace, self._sampler, number)
 
     def wait_for_sampling(self, number: int) -> None:
-        """Of a later round that is open already."""
+        """Of a round that `generate` has opened, which may be a later one than its own."""
         self._sampler.wait_for(number)
 
     def train(self, number: int) -> Trained | None:

@@ -1,4 +1,4 @@
-"""Two rounds on a real vLLM that rollmill starts. `make test-vllm` runs this."""
+"""Rounds on a real vLLM that rollmill starts. `make test-vllm` runs this."""
 
 from pathlib import Path
 
@@ -30,10 +30,12 @@ evaluation: {tasks: 8}
 """
 
 
-def test_the_second_round_samples_from_the_first_rounds_adapter(tmp_path):
+def finished_run(tmp_path, *arguments):
     (tmp_path / "vllm.yaml").write_text(RECIPE)
     run = tmp_path / "run"
-    process = start("run", "vllm.yaml", "--out", run, cwd=tmp_path, stdout=None, stderr=None)
+    process = start(
+        "run", "vllm.yaml", "--out", run, *arguments, cwd=tmp_path, stdout=None, stderr=None
+    )
     try:
         wait_until(lambda: (run / "policies/0001").exists() or process.poll() is not None, 1200)
         assert process.poll() is None
@@ -43,7 +45,11 @@ def test_the_second_round_samples_from_the_first_rounds_adapter(tmp_path):
         process.kill()
     assert children and not psutil.wait_procs(children, timeout=10)[1]
     assert "/v1/load_lora_adapter" in Path(run, "logs/vllm-0.log").read_text()
+    return run
 
+
+def test_the_second_round_samples_from_the_first_rounds_adapter(tmp_path):
+    run = finished_run(tmp_path)
     first, second = ([row for row in read(run) if row["round"] == n] for n in (0, 1))
     for version, rows in enumerate((first, second)):
         assert sum(group[0]["kept"] for group in groups_of(rows)) >= 2
@@ -60,3 +66,27 @@ def test_the_second_round_samples_from_the_first_rounds_adapter(tmp_path):
     ]
     print(f"\nLargest gaps: round 0 to base, round 1 to adapter, round 1 to base: {gaps}")
     assert max(gaps[:2]) < 1e-3 and gaps[2] > 0.05
+
+
+def test_rounds_overlap_at_staleness_1_and_every_version_is_true(tmp_path):
+    overlap = ["--rounds", 4, "--max-staleness", 1, "--set", "take_turns=false"]
+    run = finished_run(tmp_path, *overlap, "--set", "evaluation.tasks=2")
+    assert len(list(run.glob("logs/vllm-*.log"))) == 1  # it was never restarted
+    rows = read(run)
+    assert {(row["status"], row["version_end"] - row["version_start"]) for row in rows} == {
+        ("ok", 0)
+    }
+    assert {row["round"] - row["version_start"] for row in rows} == {0, 1}
+
+    began = [m for m in read(run, "metrics") if m["stage"] == "generate" and m["round"] == 0]
+    trained = [m for m in read(run, "metrics") if m["stage"] == "train" and m["round"] == 0]
+    assert any(began[0]["created_at"] < r["created_at"] < trained[0]["created_at"] for r in rows)
+
+    versions = sorted({row["version_start"] for row in rows})
+    networks = [load_plain(SMALL_MODEL, v and run / f"policies/{v:04d}") for v in versions]
+    assert len(versions) >= 3
+    for version in versions:
+        own = [row for row in rows if row["version_start"] == version][:48]
+        gaps = [largest_logprob_gap(network, own) for network in networks]
+        print(f"\nRows of version {version}, largest gap to each version: {gaps}")
+        assert gaps.pop(versions.index(version)) < 1e-3 and min(gaps) > 0.01

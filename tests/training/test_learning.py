@@ -9,11 +9,12 @@ from support.rounds import opened, play
 @pytest.fixture
 def accuracies(counter, tmp_path):
     def run(algo, **fields):
-        fields |= {"policy.model": str(counter), "train.algo": algo, "rounds": 6}
+        fields |= {"policy.model": str(counter), "train.algo": algo, "rounds": 8}
+        fields["train.batch_size"] = 32 if algo == "grpo" else 8
         with opened(tmp_path / "run", fields) as plan:
             before = plan.evaluate(0).overall.accuracy
             play(plan)
-            return before, plan.evaluate(5).overall.accuracy
+            return before, plan.evaluate(7).overall.accuracy
 
     return run
 

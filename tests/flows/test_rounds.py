@@ -1,0 +1,220 @@
+"""Rounds that overlap, on a scripted vLLM with the real trainer, and on the embedded engine."""
+
+import asyncio
+import json
+import threading
+from pathlib import Path
+
+import pytest
+
+from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.stages import train
+from rollmill.pipeline.stages.scoring import Scorer
+from support.rounds import opened, play
+from support.runs import finish, groups_of, read, start, wait_until
+from support.scripted_server import error
+from support.tiny_models import largest_logprob_gap, load_plain, make_tokenizer
+from support.training import steps_of
+
+GROUPS = 3
+
+
+@pytest.fixture
+def vllm(cli, new_server, counter):
+    server = new_server(counter, make_tokenizer())
+    server.reply = lambda prompt, rng: rng.choice("01")
+    server.fields = {"policy.engine": "vllm", "policy.base_url": server.url, "groups": GROUPS}
+    server.fields |= {"policy.model": str(counter), "rounds": 6}
+    return server
+
+
+def versions(run="run"):
+    found = {}
+    for row in read(run):
+        found.setdefault(row["round"], set()).update([row["version_start"], row["version_end"]])
+    return [found[number] for number in sorted(found)]
+
+
+def slow_trainer(plan, staleness):
+    """Each training ends only after the sampler has done all that it may."""
+    for number in plan.unfinished():
+        plan.generate(number)
+        plan.wait_for_sampling(min(number + staleness, plan.count - 1))
+        plan.train(number)
+        plan.finish(number)
+
+
+@pytest.mark.parametrize("staleness", [1, 3])
+def test_sampling_runs_ahead_and_pauses_at_the_limit(cli, vllm, staleness):
+    with opened("run", vllm.fields | {"max_staleness": staleness}) as plan:
+        slow_trainer(plan, staleness)
+    assert versions() == [{max(0, number - staleness)} for number in range(6)]
+    expected = [min(number, staleness) for number in range(6)]
+    assert [steps_of("run", v)[0]["highest_staleness"] for v in range(1, 7)] == expected
+    table = cli("query", "run", "staleness", "--format", "json").json()
+    assert [(row["staleness"], row["too_stale"]) for row in table] == [(n, 0) for n in expected]
+    groups = groups_of(read("run"))
+    assert sorted(group[0]["task_index"] for group in groups) == list(range(6 * GROUPS))
+
+
+def test_the_next_round_is_sampled_while_the_trainer_works(vllm, monkeypatch):
+    training, launch = threading.Event(), train.launch
+
+    async def second_round_needs_a_busy_trainer(request, body):
+        while len(vllm.bodies) > 1 + GROUPS and is_later(body) and not training.is_set():
+            await asyncio.sleep(0.01)
+
+    def is_later(body):
+        text = vllm.tokenizer.decode(body["prompt"])
+        return any(f"t{index} " in text for index in range(GROUPS, 2 * GROUPS))
+
+    def trainer_needs_the_second_round(*arguments):
+        training.set()
+        wait_until(lambda: vllm.answered == 1 + 2 * GROUPS * 8)
+        launch(*arguments)
+
+    vllm.intercept = second_round_needs_a_busy_trainer
+    monkeypatch.setattr(train, "launch", trainer_needs_the_second_round)
+    with opened("run", vllm.fields | {"max_staleness": 1, "rounds": 2}) as plan:
+        play(plan)
+    assert versions() == [{0}, {0}]
+
+
+def test_a_straggler_holds_up_neither_the_next_round_nor_its_true_version(vllm):
+    release = threading.Event()
+
+    async def hold_a_group_of_round_2(request, body):
+        while f"t{2 * GROUPS} " in vllm.tokenizer.decode(body["prompt"]) and not release.is_set():
+            await asyncio.sleep(0.01)
+
+    vllm.intercept = hold_a_group_of_round_2
+    with opened("run", vllm.fields | {"max_staleness": 2, "rounds": 4}) as plan:
+        plan.generate(0)
+        plan.wait_for_sampling(1)
+        plan.train(0)
+        plan.wait_for_sampling(3)
+        release.set()
+        play(plan, [1, 2, 3])
+    assert versions() == [{0}, {0}, {0}, {1}]
+
+
+def test_without_staleness_each_round_has_the_newest_policy(vllm):
+    with opened("run", vllm.fields | {"rounds": 3}) as plan:
+        play(plan)
+    assert versions() == [{0}, {1}, {2}]
+
+
+def test_a_lower_limit_on_resume_marks_sealed_rows_and_loses_none(cli, vllm):
+    fields = vllm.fields | {"rounds": 3}
+    with opened("run", fields | {"max_staleness": 1}) as plan:
+        plan.generate(0)
+        plan.wait_for_sampling(1)
+    before = read("run")
+    with opened("run", fields | {"max_staleness": 0}) as plan:
+        play(plan)
+    assert read("run")[: len(before)] == before and versions() == [{0}, {0}, {1}]
+    table = cli("query", "run", "staleness", "--format", "json").json()
+    assert [row["trainer_version"] for row in table] == [0, None, 1]
+    assert [row["too_stale"] for row in table] == [0, table[1]["kept"], 0] and table[1]["kept"]
+    assert "too_stale" in cli("query", "run", "warnings").out
+
+
+def test_paid_answers_that_a_resume_finds_too_stale_are_stored_and_marked(vllm, monkeypatch):
+    fields, score = vllm.fields | {"rounds": 2}, Scorer.score
+
+    async def never_scores_round_1(scorer, task, replies, panel):
+        await asyncio.sleep(3600 * panel.round)
+        return await score(scorer, task, replies, panel)
+
+    with monkeypatch.context() as patch, opened("run", fields | {"max_staleness": 1}) as plan:
+        patch.setattr(Scorer, "score", never_scores_round_1)
+        play(plan, [0])
+    asked = vllm.answered
+    with opened("run", fields | {"max_staleness": 0}) as plan:
+        play(plan)
+    late = [row for row in read("run") if row["round"] == 1]
+    assert len(late) == 8 * GROUPS and vllm.answered == asked + 1  # the probe alone
+    assert {(row["kept"], row["drop_reason"]) for row in late} == {(False, "too_stale")}
+
+
+def test_complete_rounds_are_trained_on_before_the_samplers_failure_is_raised(vllm, monkeypatch):
+    async def empty_account_in_round_1(request, body):
+        if f"t{GROUPS} " in vllm.tokenizer.decode(body["prompt"]):
+            await asyncio.to_thread(wait_until, lambda: read("run"))
+            return error(402, "no credit")
+
+    vllm.intercept = empty_account_in_round_1
+    with (
+        pytest.raises(RollmillError, match="no credit"),
+        opened("run", vllm.fields | {"max_staleness": 1}) as plan,
+    ):
+        play(plan)
+    assert [path.name for path in Path("run/policies").iterdir()] == ["0001"]
+
+
+def test_a_task_whose_request_failed_comes_up_in_the_next_round(vllm, monkeypatch):
+    async def fails_once(request, body):
+        if "t1 " in vllm.tokenizer.decode(body["prompt"]):
+            vllm.intercept = None
+            return error(500, "oops")
+
+    vllm.intercept = fails_once
+    with opened("run", vllm.fields | {"rounds": 2, "policy.retries": 0}) as plan:
+        play(plan)
+    tries = [
+        (g[0]["round"], g[0]["status"]) for g in groups_of(read("run")) if g[0]["task_index"] == 1
+    ]
+    assert tries == [(0, "request_failed"), (1, "ok")]
+
+
+@pytest.mark.parametrize("weights", ["lora", "all"])
+def test_stale_rows_have_the_logprobs_of_the_version_that_they_name(cli, counter, weights):
+    fields = {"policy.model": str(counter), "rounds": 4, "max_staleness": 1}
+    with opened("run", fields | {"train.weights": weights, "take_turns": False}) as plan:
+        play(plan)
+    networks = [load_plain(counter)]
+    for path in sorted(Path("run/policies").iterdir()):
+        networks.append(load_plain(counter, path) if weights == "lora" else load_plain(path))
+    assert versions()[1] == {0} < set().union(*versions())
+    for group in groups_of(read("run")):
+        version = group[0]["version_start"]
+        assert group[0]["round"] - 1 <= version <= group[0]["round"]
+        gaps = [largest_logprob_gap(network, group) for network in networks[version : version + 2]]
+        assert gaps[0] < 1e-4 < gaps[1]
+
+
+def test_taking_turns_keeps_rounds_apart_and_old_weights_can_go(cli, counter):
+    fields = {"policy.model": str(counter), "rounds": 3, "max_staleness": 2, "take_turns": True}
+    with opened("run", fields | {"train.keep_policies": 1}) as plan:
+        play(plan)
+    assert versions() == [{0}, {1}, {2}]
+    assert [path.parent.name for path in Path("run/policies").glob("*/*.safetensors")] == ["0003"]
+    assert "keep_policies" in cli("merge", "run/policies/0001", code=2).message
+    assert len(cli("query", "run", "training", "--format", "json").json()) == 3
+
+
+def test_a_schedule_can_span_the_run(vllm):
+    schedule = {"train.schedule": "linear", "train.schedule_over": "run", "rounds": 4}
+    with opened("run", vllm.fields | schedule) as plan:
+        play(plan)
+    rates = [step["learning_rate"] for v in range(1, 5) for step in steps_of("run", v)]
+    assert rates == pytest.approx([0.002, 0.0015, 0.001, 0.0005])
+
+
+def test_no_training_only_samples_and_scores_even_from_an_api(cli, on_server):
+    summary = finish(
+        start("run", *on_server, "--no-train", "--rounds", 3, "--groups", 4, "--out", "run")
+    )
+    assert "Sampled 12 groups" in summary and versions() == [{0}] * 3
+    assert not any(Path("run", name).exists() for name in ("policies", "evals"))
+
+
+def test_iterated_dpo_on_philosophy_is_one_command(cli, counter, new_server):
+    judge = new_server("judge")
+    judge.reply = lambda prompt, rng: rf"\boxed{{{rng.choice('AB')}}}"
+    small = ["philosophy", "--small", "--model", counter, "--set", "sampling.max_tokens=6"]
+    small += ["--set", "sampling.temperature=2", "--judge-url", judge.url, "--judge-model", "judge"]
+    summary = finish(start("run", *small, "--algo", "dpo", "--max-staleness", 1, "--out", "run"))
+    assert "(DPO)" in summary and "win rate" in summary
+    records = [json.loads(path.read_text()) for path in Path("run").glob("policies/*/policy.json")]
+    assert [record["algo"] for record in records] == ["dpo", "dpo"]
