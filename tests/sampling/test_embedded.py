@@ -4,8 +4,10 @@ from collections import Counter
 import pytest
 import torch
 
+from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.models.prefix_tree import supports_trees
 from rollmill.pipeline.recipe.engine import SamplingSettings
+from rollmill.pipeline.sampling.embedded import drawing
 from rollmill.pipeline.sampling.embedded.decoder import Answer, Decoder, Job
 from support.runs import SMALL_MODEL, read
 from support.tiny_models import ARCHITECTURES, largest_logprob_gap, load_plain, plain_logprobs
@@ -57,6 +59,26 @@ def test_logprobs_are_those_of_a_plain_forward_pass(tiny_model, architecture, jo
 def test_an_answer_does_not_depend_on_its_batch(tiny_model):
     network = load_plain(tiny_model())
     assert decode(network, varied_jobs()) == decode(network, varied_jobs(), batch_tokens=1)
+
+
+@pytest.mark.parametrize("logits_at_once", [1, 1000, 1 << 23])
+def test_jobs_in_one_batch_keep_their_own_settings(tiny_model, monkeypatch, logits_at_once):
+    def jobs():
+        kinds = [{}, {"temperature": 0}, {"top_k": 3}, {"top_p": 0.3}, {"temperature": 0.4}]
+        return [job([1, i], 1 + i % 4, 10 * i, **kind) for i, kind in enumerate(kinds * 3)]
+
+    network = load_plain(tiny_model())
+    alone = [decode(network, [each])[0] for each in jobs()]
+    monkeypatch.setattr(drawing, "_LOGITS_AT_ONCE", logits_at_once)
+    assert decode(network, jobs()) == alone
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0}, {"top_k": 3}, {"top_p": 0.3}])
+def test_one_logit_that_is_not_a_number_is_an_error(sampling):
+    logits = torch.arange(16.0).reshape(2, 8)
+    logits[1, 5] = torch.nan
+    with pytest.raises(RollmillError, match="not a number"):
+        drawing.draw_tokens(logits, [SamplingSettings(**sampling)] * 2, [[0.5], [0.5]])
 
 
 def test_greedy_answers_are_those_of_transformers(tiny_model):

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.models.loading import Network
 from rollmill.pipeline.models.prefix_tree import PrefixTree
 from rollmill.pipeline.recipe.engine import SamplingSettings
 from rollmill.pipeline.sampling.embedded.batches import batch_for
+from rollmill.pipeline.sampling.embedded.drawing import Drawn, draw_tokens
 
 _PROMPT_TOKENS_A_STEP = 2048  # so that many long prompts keep neither answers nor Ctrl-C waiting
 
@@ -64,9 +64,12 @@ class Decoder:
     @torch.inference_mode()
     def step(self) -> None:
         self._admit()
-        continuing = [
-            fork for index, row in enumerate(self._rows) for fork in self._draw(index, row)
-        ]
+        drawn = draw_tokens(
+            self._logits_BV,
+            [row.job.sampling for row in self._rows],
+            [[answer.rng.random() for answer in row.answers] for row in self._rows],
+        )
+        continuing = [fork for index, own in enumerate(drawn) for fork in self._extend(index, own)]
         for row in self._rows:
             if all(answer.finish_reason for answer in row.job.answers):
                 _settle(row.job)
@@ -103,20 +106,11 @@ class Decoder:
             logits_BV = self._batch.add([row.job.prompt for row in joined])
             self._logits_BV = torch.cat([self._logits_BV, logits_BV]) if running else logits_BV
 
-    def _draw(self, index: int, row: _Row) -> list[_Row]:
+    def _extend(self, index: int, drawn: Drawn) -> list[_Row]:
         """Adds a token to each of the row's answers, and returns the rows that go on."""
-        sampling = row.job.sampling
-        logprobs_V = _distribution(self._logits_BV[index].float().cpu(), sampling)
-        if sampling.temperature == 0:
-            tokens = [int(logprobs_V.argmax())] * len(row.answers)
-        else:
-            cumulative_V = logprobs_V.exp().cumsum(0, dtype=torch.float64)
-            draws = torch.tensor([a.rng.random() for a in row.answers], dtype=torch.float64)
-            tokens = torch.searchsorted(cumulative_V, draws * cumulative_V[-1], right=True).tolist()
-
+        row = self._rows[index]
         forks: dict[int, _Row] = {}
-        logprobs = logprobs_V[tokens].tolist()
-        for answer, token, logprob in zip(row.answers, tokens, logprobs, strict=True):
+        for answer, (token, logprob) in zip(row.answers, drawn, strict=True):
             answer.token_ids.append(token)
             answer.logprobs.append(logprob)
             if token in self._stop_ids:
@@ -126,22 +120,6 @@ class Decoder:
             else:
                 forks.setdefault(token, _Row(row.job, [], index)).answers.append(answer)
         return list(forks.values())
-
-
-def _distribution(logits_V: torch.Tensor, sampling: SamplingSettings) -> torch.Tensor:
-    """Log-probabilities after temperature, top-k and top-p: those that are sampled from."""
-    logits_V = logits_V / (sampling.temperature or 1.0)
-    if sampling.top_k is not None and sampling.top_k < len(logits_V):
-        least = logits_V.topk(sampling.top_k).values[-1]
-        logits_V = logits_V.masked_fill(logits_V < least, -torch.inf)
-    if sampling.top_p < 1:
-        probabilities_V, order_V = logits_V.softmax(0).sort(descending=True)
-        mass_before_V = probabilities_V.cumsum(0) - probabilities_V
-        logits_V[order_V[mass_before_V >= sampling.top_p]] = -torch.inf
-    logprobs_V = logits_V.log_softmax(0)
-    if logprobs_V[0].isnan():
-        raise RollmillError("The model's output is not a number. Try another policy.dtype.")
-    return logprobs_V
 
 
 def _with_fewest_moves(rows: list[_Row]) -> list[_Row]:
