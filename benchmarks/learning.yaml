@@ -1,0 +1,42 @@
+env:
+  name: letter-counting
+  thinking: required
+
+groups: 200
+rounds: 10
+
+policy:
+  engine: embedded
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  dtype: float32
+  concurrency: 200
+  batch_tokens: 160000
+
+sampling:
+  group_size: 8
+  temperature: 1.0
+  max_tokens: 26
+  prefill: <think>
+
+curriculum:
+  start: 1
+  highest: 1
+
+warm_start:
+  demonstrations: 640
+  batch_size: 8
+  learning_rate: 8.0e-4
+  warmup_steps: 3
+  schedule: linear
+
+train:
+  algo: grpo
+  dtype: float32
+  learning_rate: 1.0e-4
+  batch_size: 128
+  micro_batch_tokens: 768
+
+evaluation:
+  tasks: 500
+  temperature: 0
+  every: 5

@@ -1,0 +1,93 @@
+"""The learning benchmark's results as tables."""
+
+from statistics import fmean
+
+import polars as pl
+from learning_arms import CONTROL, COUPLED, DECOUPLED, GRPO, Result
+
+from rollmill.flows.display import Block, Table
+from rollmill.pipeline.stages.statistics import mean_with_margin
+
+_WARM_START, _LAST = 1, -1
+
+
+def report(results: list[Result]) -> list[Block]:
+    by_arm = {(result["arm"], result["seed"]): result for result in results}
+    pairs = [(run, by_arm[CONTROL, seed]) for (arm, seed), run in by_arm.items() if arm == GRPO]
+    stale_seeds = {seed for arm, seed in by_arm if arm in (DECOUPLED, COUPLED)}
+    stale = [run for run in results if run["arm"] != CONTROL and run["seed"] in stale_seeds]
+    blocks: list[Block] = []
+    if pairs:
+        blocks += ["Held-out accuracy. Gains are paired, in points, with 95% margins over tasks:"]
+        blocks += [_gains(pairs), "Sampling and training time, evaluations aside:", _times(pairs)]
+    if stale:
+        blocks += ["Staleness, in versions, of the rows that were learnt from:", _staleness(stale)]
+    if curves := [run for run in results if run["arm"] != CONTROL]:
+        blocks += ["Accuracy by round:", _curves(curves)]
+    return blocks
+
+
+def _gains(pairs: list[tuple[Result, Result]]) -> Table:
+    def row(label: str, these: list[tuple[Result, Result]]) -> list[str]:
+        start, warm, last = (
+            [run["curve"][at] for run, _ in these] for at in (0, _WARM_START, _LAST)
+        )
+        control = [run["curve"][_LAST] for _, run in these]
+        return [
+            label,
+            _share(start, "constant_baseline"),
+            *map(_share, (start, warm, last, control)),
+            _gain(warm, last),
+            _gain(control, last),
+        ]
+
+    header = ["Seed", "Best constant answer", "Start", "Warm start", "GRPO", "More SFT"]
+    header += ["GRPO over warm start", "GRPO over more SFT"]
+    return Table(
+        header, [*(row(str(pair[0]["seed"]), [pair]) for pair in pairs), row("all", pairs)]
+    )
+
+
+def _times(pairs: list[tuple[Result, Result]]) -> Table:
+    rows = [
+        [
+            str(grpo["seed"]),
+            *(f"{seconds:.0f} s" for seconds in (grpo["sft_s"], grpo["grpo_s"], control["sft_s"])),
+            f"{control['demonstrations']:,}",
+        ]
+        for grpo, control in pairs
+    ]
+    return Table(["Seed", "Warm start", "GRPO", "More SFT, in all", "Its worked answers"], rows)
+
+
+def _staleness(runs: list[Result]) -> Table:
+    rows = []
+    for run in runs:
+        warm, last = [run["curve"][_WARM_START]], [run["curve"][_LAST]]
+        ages = [run["mean_staleness"], run["most_staleness"]]
+        shown = ["" if age is None else f"{age:.2g}" for age in ages]
+        rows.append([run["arm"], *shown, _share(warm), _share(last), _gain(warm, last)])
+    return Table(["Arm", "Mean", "Most", "Warm start", "GRPO", "Gain"], rows)
+
+
+def _curves(runs: list[Result]) -> Table:
+    rounds = sorted({point["round"] for run in runs for point in run["curve"][_WARM_START:]})
+    rows = []
+    for run in runs:
+        shown = {point["round"]: _share([point]) for point in run["curve"]}
+        rows.append([run["arm"], str(run["seed"]), *(shown.get(number, "") for number in rounds)])
+    return Table(["Arm", "Seed", *(str(number or "Warm start") for number in rounds)], rows)
+
+
+def _share(points: list[Result], figure: str = "accuracy") -> str:
+    return f"{fmean(point[figure] for point in points):.1%}"
+
+
+def _gain(before: list[Result], after: list[Result]) -> str:
+    changes = [
+        new["scores"][task] - old["scores"][task]
+        for old, new in zip(before, after, strict=True)
+        for task in old["scores"].keys() & new["scores"].keys()
+    ]
+    mean, margin = mean_with_margin(pl.Series(changes))
+    return f"{100 * mean:+.1f}" + ("" if margin is None else f" ± {100 * margin:.1f}")
