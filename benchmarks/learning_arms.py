@@ -1,6 +1,5 @@
 """The learning benchmark's arms. Each is one run folder, which resumes, and one JSON result."""
 
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,10 +44,10 @@ class Arms:
     def _run(self, arm: str, seed: int, fields: dict[str, Any]) -> Result:
         name = f"{arm}-{seed}"
         invocation = Invocation("run", str(RECIPE), fields=self.fields | fields | {"seed": seed})
-        with (
-            open_workspace(invocation, RunFolder(self.out / name)) as workspace,
-            closing(Rounds(workspace)) as plan,
-        ):
+        with open_workspace(invocation, RunFolder(self.out / name)) as workspace:
+            plan = Rounds(workspace)
+            if plan.evaluates_at_start():
+                plan.evaluate(0)
             count = 1 if arm == CONTROL else plan.count
             for number in range(plan.unfinished().start, count):
                 _round(plan, number, workspace.recipe.max_staleness)
@@ -59,8 +58,6 @@ class Arms:
 
 
 def _round(plan: Rounds, number: int, staleness: int) -> None:
-    if not plan.has_trained():
-        plan.evaluate(number)
     if plan.is_warm_start(number):
         plan.demonstrate(number)
     else:

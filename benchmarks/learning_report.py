@@ -2,11 +2,10 @@
 
 from statistics import fmean
 
-import polars as pl
 from learning_arms import CONTROL, COUPLED, DECOUPLED, GRPO, Result
 
 from rollmill.flows.display import Block, Table
-from rollmill.pipeline.stages.statistics import mean_with_margin
+from rollmill.pipeline.stages.statistics import paired_interval
 
 _WARM_START, _LAST = 1, -1
 
@@ -18,7 +17,7 @@ def report(results: list[Result]) -> list[Block]:
     stale = [run for run in results if run["arm"] != CONTROL and run["seed"] in stale_seeds]
     blocks: list[Block] = []
     if pairs:
-        blocks += ["Held-out accuracy. Gains are paired, in points, with 95% margins over tasks:"]
+        blocks += ["Held-out accuracy. Gains are paired, in points, with 95% intervals over tasks:"]
         blocks += [_gains(pairs), "Sampling and training time, evaluations aside:", _times(pairs)]
     if stale:
         blocks += ["Staleness, in versions, of the rows that were learnt from:", _staleness(stale)]
@@ -89,5 +88,5 @@ def _gain(before: list[Result], after: list[Result]) -> str:
         for old, new in zip(before, after, strict=True)
         for task in old["scores"].keys() & new["scores"].keys()
     ]
-    mean, margin = mean_with_margin(pl.Series(changes))
-    return f"{100 * mean:+.1f}" + ("" if margin is None else f" ± {100 * margin:.1f}")
+    (low, high), _ = paired_interval(changes)
+    return f"{100 * fmean(changes):+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
