@@ -8,6 +8,7 @@ import polars as pl
 
 from rollmill.pipeline.recipe.resolving import Invocation
 from rollmill.pipeline.stages.rounds import Rounds
+from rollmill.pipeline.stages.train import trained_in
 from rollmill.pipeline.stages.workspace import Workspace, open_workspace
 from rollmill.pipeline.store.durable import write_json
 from rollmill.pipeline.store.folder import RunFolder
@@ -50,20 +51,22 @@ class Arms:
                 plan.evaluate(0)
             count = 1 if arm == CONTROL else plan.count
             for number in range(plan.unfinished().start, count):
-                _round(plan, number, workspace.recipe.max_staleness)
+                _round(workspace, plan, number)
                 print(f"{name}: {number + 1} of {count} rounds", flush=True)
             result = {"arm": arm, "seed": seed, **_measure(workspace, plan)}
         write_json(self.out / f"{name}.json", result)
         return result
 
 
-def _round(plan: Rounds, number: int, staleness: int) -> None:
+def _round(workspace: Workspace, plan: Rounds, number: int) -> None:
     if plan.is_warm_start(number):
         plan.demonstrate(number)
     else:
         plan.generate(number)
-        if staleness:  # a trainer that is faster than its sampler would never see old rows
-            plan.wait_for_sampling(min(number + staleness, plan.count - 1))
+        # The sampler gets its full lead, or a fast trainer would never see old rows.
+        ahead = min(number + workspace.recipe.max_staleness, plan.count - 1)
+        if ahead > number and not trained_in(workspace, number):
+            plan.wait_for_sampling(ahead)
     plan.train(number)
     if plan.evaluates_after(number):
         plan.evaluate(number)
