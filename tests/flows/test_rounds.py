@@ -142,6 +142,7 @@ def test_complete_rounds_are_trained_on_before_the_samplers_failure_is_raised(vl
         if f"t{GROUPS} " in vllm.tokenizer.decode(body["prompt"]):
             await asyncio.to_thread(wait_until, lambda: read("run"))
             return error(402, "no credit")
+        return None
 
     vllm.intercept = empty_account_in_round_1
     with (
@@ -157,6 +158,7 @@ def test_a_task_whose_request_failed_comes_up_in_the_next_round(vllm, monkeypatc
         if "t1 " in vllm.tokenizer.decode(body["prompt"]):
             vllm.intercept = None
             return error(500, "oops")
+        return None
 
     vllm.intercept = fails_once
     with opened("run", vllm.fields | {"rounds": 2, "policy.retries": 0}) as plan:

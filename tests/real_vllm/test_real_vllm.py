@@ -1,5 +1,6 @@
 """Rounds on a real vLLM that rollmill starts. `make test-vllm` runs this."""
 
+import json
 from pathlib import Path
 
 import psutil
@@ -78,9 +79,12 @@ def test_rounds_overlap_at_staleness_1_and_every_version_is_true(tmp_path):
     }
     assert {row["round"] - row["version_start"] for row in rows} == {0, 1}
 
-    began = [m for m in read(run, "metrics") if m["stage"] == "generate" and m["round"] == 0]
-    trained = [m for m in read(run, "metrics") if m["stage"] == "train" and m["round"] == 0]
-    assert any(began[0]["created_at"] < r["created_at"] < trained[0]["created_at"] for r in rows)
+    trainings = []
+    for policy in run.glob("policies/*/policy.json"):
+        saved = policy.stat().st_mtime
+        trainings.append((saved - json.loads(policy.read_text())["seconds"], saved))
+    made = [row["created_at"].timestamp() for row in rows]
+    assert any(began < moment < ended for moment in made for began, ended in trainings)
 
     versions = sorted({row["version_start"] for row in rows})
     networks = [load_plain(SMALL_MODEL, v and run / f"policies/{v:04d}") for v in versions]
