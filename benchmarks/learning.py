@@ -1,6 +1,6 @@
 """What GRPO adds to a warm start on letter counting, beside the same time spent on more SFT.
 
-    python benchmarks/learning.py OUT [--jobs 5]
+    python benchmarks/learning.py OUT [--jobs 2]
 
 The recipe is learning.yaml. The first seed is also run at staleness 4, with and without the
 decoupled objective. The same command resumes. The figures are in OUT/results.json.
@@ -28,7 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("out", type=Path)
     parser.add_argument("--jobs", type=int, default=1, help="arms at once, each in a process")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--no-stale", action="store_true", help="leave out the stale arms")
     parser.add_argument(
         "--set", action="append", default=[], metavar="FIELD=VALUE", help="changes the recipe"
@@ -54,7 +54,10 @@ def main() -> int:
     failed = False
     # Spawned, as neither CUDA nor Polars survives a fork.
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        jobs = {f"seed {seed}": pool.submit(arms.grpo_and_control, seed) for seed in seeds}
+        shared_start = pool.submit(arms.warm_start, seeds[0])
+        jobs = {f"seed {seed}": pool.submit(arms.grpo_and_control, seed) for seed in seeds[1:]}
+        shared_start.result()
+        jobs[f"seed {seeds[0]}"] = pool.submit(arms.grpo_and_control, seeds[0])
         if not arguments.no_stale:
             jobs |= {arm: pool.submit(arms.stale, arm, seeds[0]) for arm in (DECOUPLED, COUPLED)}
         for name, job in jobs.items():
@@ -63,7 +66,7 @@ def main() -> int:
             except RollmillError as error:
                 print(f"{name}: {error}", file=sys.stderr)
                 failed = True
-    if results:
+    if results := sorted(results, key=lambda result: result["seed"]):
         write_json(out / "results.json", {"changes": arms.fields, "arms": results})
         print(f"\n{as_markdown(report(results))}")
     return int(failed)

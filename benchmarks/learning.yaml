@@ -1,18 +1,16 @@
-# The quickstart's settings, not tuned further, with 25 times its groups. Both sides use float32,
+# The quickstart's settings, not tuned further, with ten rounds in place of two. Both sides use float32,
 # as they do on a CPU, so that a GPU runs the same experiment.
 env:
   name: letter-counting
   thinking: required
 
-groups: 200
+groups: 30
 rounds: 10
 
 policy:
   engine: embedded
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   dtype: float32
-  concurrency: 200
-  batch_tokens: 160000
 
 sampling:
   group_size: 8
@@ -40,9 +38,9 @@ train:
   dtype: float32
   learning_rate: 3.0e-5
   batch_size: 64
-  micro_batch_tokens: 768
+  micro_batch_tokens: 512
 
 evaluation:
   tasks: 500
   temperature: 0
-  every: 2
+  every: 5

@@ -1,5 +1,7 @@
 """The learning benchmark's arms. Each is one run folder, which resumes, and one JSON result."""
 
+import shutil
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,10 +9,13 @@ from typing import Any
 import polars as pl
 
 from rollmill.pipeline.recipe.resolving import Invocation
+from rollmill.pipeline.stages.evaluate import evaluate
+from rollmill.pipeline.stages.evaluation_results import Evaluated
+from rollmill.pipeline.stages.evaluation_set import EvaluationSet
 from rollmill.pipeline.stages.rounds import Rounds
 from rollmill.pipeline.stages.train import trained_in
 from rollmill.pipeline.stages.workspace import Workspace, open_workspace
-from rollmill.pipeline.store.durable import write_json
+from rollmill.pipeline.store.durable import publish, write_json
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.store.policies import saved_policies
@@ -18,6 +23,7 @@ from rollmill.pipeline.store.policies import saved_policies
 RECIPE = Path(__file__).with_name("learning.yaml")
 GRPO, CONTROL, DECOUPLED, COUPLED = "grpo", "more-sft", "stale-decoupled", "stale-coupled"
 STALENESS = 4
+_OTHER_SEEDS = 1000
 
 Result = dict[str, Any]
 
@@ -28,33 +34,58 @@ class Arms:
     fields: dict[str, Any]
     """Changes to the recipe, for every arm."""
 
-    def grpo_and_control(self, seed: int) -> list[Result]:
-        """The control is a warm start that is longer by the time that GRPO took.
+    def warm_start(self, seed: int) -> None:
+        """Every arm of a seed goes on from this one."""
+        with self._opened(f"warm-{seed}", {"seed": seed}) as workspace:
+            plan = Rounds(workspace)
+            if 0 in plan.unfinished():
+                _round(workspace, plan, 0)
 
-        It starts afresh, so that one schedule spans all its worked answers.
-        """
-        grpo = self._run(GRPO, seed, {})
-        longer = 1 + grpo["grpo_s"] / grpo["sft_s"]
-        fields = {"warm_start.demonstrations": round(grpo["demonstrations"] * longer)}
-        return [grpo, self._run(CONTROL, seed, fields)]
+    def grpo_and_control(self, seed: int) -> list[Result]:
+        self.warm_start(seed)
+        grpo = self._grpo(GRPO, seed, {})
+        count = round(grpo["demonstrations"] * grpo["grpo_s"] / grpo["sft_s"])
+        return [grpo, self._more_sft(seed, count)]
 
     def stale(self, arm: str, seed: int) -> list[Result]:
-        overlap = {"max_staleness": STALENESS, "take_turns": False}
-        return [self._run(arm, seed, overlap | {"train.decoupled": arm == DECOUPLED})]
+        fields = {"max_staleness": STALENESS, "take_turns": False, "evaluation.every": 10**6}
+        return [self._grpo(arm, seed, fields | {"train.decoupled": arm == DECOUPLED})]
 
-    def _run(self, arm: str, seed: int, fields: dict[str, Any]) -> Result:
-        name = f"{arm}-{seed}"
-        invocation = Invocation("run", str(RECIPE), fields=self.fields | fields | {"seed": seed})
-        with open_workspace(invocation, RunFolder(self.out / name)) as workspace:
+    def _grpo(self, arm: str, seed: int, fields: dict[str, Any]) -> Result:
+        if not (folder := self.out / f"{arm}-{seed}").exists():
+            draft = folder.with_suffix(".draft")
+            publish(shutil.copytree(self.out / f"warm-{seed}", draft, dirs_exist_ok=True), folder)
+        with self._opened(folder.name, fields) as workspace:
             plan = Rounds(workspace)
-            if plan.evaluates_at_start():
-                plan.evaluate(0)
-            count = 1 if arm == CONTROL else plan.count
-            for number in range(plan.unfinished().start, count):
+            for number in plan.unfinished():
                 _round(workspace, plan, number)
-                print(f"{name}: {number + 1} of {count} rounds", flush=True)
-            result = {"arm": arm, "seed": seed, **_measure(workspace, plan)}
-        write_json(self.out / f"{name}.json", result)
+                print(f"{folder.name}: round {number} of {plan.count - 1}", flush=True)
+            curve = [_point(workspace, milestone.result) for milestone in plan.milestones()]
+            return self._saved(arm, seed, curve=curve, **_measure(workspace))
+
+    def _more_sft(self, seed: int, count: int) -> Result:
+        """Under another seed, so that its worked answers are new ones."""
+        fields = {"seed": seed + _OTHER_SEEDS, "warm_start.demonstrations": count}
+        fields["policy.adapter"] = str(self.out / f"warm-{seed}")
+        with self._opened(name := f"{CONTROL}-{seed}", fields) as workspace:
+            plan = Rounds(workspace)
+            plan.demonstrate(0)
+            trained = plan.train(0)
+        fields = {"seed": seed, "policy.adapter": str(self.out / name)}
+        with self._opened(f"{name}-evaluation", fields, "evaluate") as workspace:
+            result = evaluate(workspace, EvaluationSet(workspace.recipe, workspace.env), 0)
+            curve = [_point(workspace, result)]
+        return self._saved(CONTROL, seed, curve=curve, demonstrations=count, sft_s=trained.seconds)
+
+    def _opened(
+        self, name: str, fields: dict[str, Any], command: str = "run"
+    ) -> AbstractContextManager[Workspace]:
+        invocation = Invocation(command, str(RECIPE), fields=self.fields | fields)
+        return open_workspace(invocation, RunFolder(self.out / name))
+
+    def _saved(self, arm: str, seed: int, **figures: Any) -> Result:
+        result = {"arm": arm, "seed": seed, **figures}
+        write_json(self.out / f"{arm}-{seed}.json", result)
         return result
 
 
@@ -73,23 +104,21 @@ def _round(workspace: Workspace, plan: Rounds, number: int) -> None:
     plan.finish(number)
 
 
-def _measure(workspace: Workspace, plan: Rounds) -> Result:
+def _point(workspace: Workspace, result: Evaluated) -> Result:
     folder = workspace.folder
     round_of = {record["version"]: record["round"] for record in saved_policies(folder)}
-    evals = scan("evals", folder.parts("evals")).filter(status="ok")
-    curve = []
-    for milestone in plan.milestones():
-        result = milestone.result
-        scores = evals.filter(policy_id=result.policy_id).select("task_index", "score").collect()
-        curve.append(
-            {
-                "round": round_of.get(result.version),
-                "accuracy": result.overall.accuracy,
-                "constant_baseline": result.overall.constant_baseline,
-                "scores": {str(task): score for task, score in scores.iter_rows()},
-            }
-        )
+    evals = scan("evals", folder.parts("evals")).filter(status="ok", policy_id=result.policy_id)
+    scores = evals.select("task_index", "score").collect()
+    return {
+        "round": round_of.get(result.version),
+        "accuracy": result.overall.accuracy,
+        "constant_baseline": result.overall.constant_baseline,
+        "scores": {str(task): score for task, score in scores.iter_rows()},
+    }
 
+
+def _measure(workspace: Workspace) -> Result:
+    folder = workspace.folder
     times = scan("metrics", folder.parts("metrics")).filter(
         pl.col("stage").is_in(["generate", "train"]), name="seconds"
     )
@@ -97,7 +126,7 @@ def _measure(workspace: Workspace, plan: Rounds) -> Result:
         sft_s=pl.col("value").filter(pl.col("round") == 0).sum(),
         grpo_s=pl.col("value").filter(pl.col("round") > 0).sum(),
     )
-    trainer_version = {number: version - 1 for version, number in round_of.items()}
+    trainer_version = {record["round"]: record["version"] - 1 for record in saved_policies(folder)}
     learnt = scan("rollouts", folder.parts("rollouts")).filter(
         "kept", pl.col("round").is_in(list(trainer_version))
     )
@@ -107,5 +136,4 @@ def _measure(workspace: Workspace, plan: Rounds) -> Result:
         "demonstrations": workspace.recipe.warm_start.demonstrations,
         **seconds.collect().row(0, named=True),
         **staleness.collect().row(0, named=True),
-        "curve": curve,
     }

@@ -7,7 +7,7 @@ from learning_arms import CONTROL, COUPLED, DECOUPLED, GRPO, Result
 from rollmill.flows.display import Block, Table
 from rollmill.pipeline.stages.statistics import paired_interval
 
-_WARM_START, _LAST = 1, -1
+_WARM_START, _LAST = 0, -1
 
 
 def report(results: list[Result]) -> list[Block]:
@@ -28,19 +28,17 @@ def report(results: list[Result]) -> list[Block]:
 
 def _gains(pairs: list[tuple[Result, Result]]) -> Table:
     def row(label: str, these: list[tuple[Result, Result]]) -> list[str]:
-        start, warm, last = (
-            [run["curve"][at] for run, _ in these] for at in (0, _WARM_START, _LAST)
-        )
+        warm, last = ([run["curve"][at] for run, _ in these] for at in (_WARM_START, _LAST))
         control = [run["curve"][_LAST] for _, run in these]
         return [
             label,
-            _share(start, "constant_baseline"),
-            *map(_share, (start, warm, last, control)),
+            _share(warm, "constant_baseline"),
+            *map(_share, (warm, last, control)),
             _gain(warm, last),
             _gain(control, last),
         ]
 
-    header = ["Seed", "Best constant answer", "Start", "Warm start", "GRPO", "More SFT"]
+    header = ["Seed", "Best constant answer", "Warm start", "GRPO", "More SFT"]
     header += ["GRPO over warm start", "GRPO over more SFT"]
     return Table(
         header, [*(row(str(pair[0]["seed"]), [pair]) for pair in pairs), row("all", pairs)]
@@ -56,7 +54,7 @@ def _times(pairs: list[tuple[Result, Result]]) -> Table:
         ]
         for grpo, control in pairs
     ]
-    return Table(["Seed", "Warm start", "GRPO", "More SFT, in all", "Its worked answers"], rows)
+    return Table(["Seed", "Warm start", "GRPO", "More SFT", "Its worked answers"], rows)
 
 
 def _staleness(runs: list[Result]) -> Table:
@@ -70,7 +68,7 @@ def _staleness(runs: list[Result]) -> Table:
 
 
 def _curves(runs: list[Result]) -> Table:
-    rounds = sorted({point["round"] for run in runs for point in run["curve"][_WARM_START:]})
+    rounds = sorted({point["round"] for run in runs for point in run["curve"]})
     rows = []
     for run in runs:
         shown = {point["round"]: _share([point]) for point in run["curve"]}
