@@ -2,7 +2,10 @@
 WITH latest AS (
     -- A training that was begun again with other settings replaces its earlier figures.
     FROM metrics
-    WHERE stage = 'train'
+    WHERE stage = 'train' AND (step >= (
+        SELECT max(value) FROM metrics AS whole
+        WHERE whole.stage = 'train' AND whole.name = 'updates' AND whole.version = metrics.version
+    )) IS NOT TRUE
     QUALIFY row_number() OVER (PARTITION BY version, step, name ORDER BY created_at DESC) = 1
 )
 SELECT

@@ -30,10 +30,11 @@ class ChatFormat:
 
         try:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                model.name, revision=model.hub_revision
+                model.name, **model.loading_options
             )
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot load the tokenizer of {model.name}: {error}") from error
+        self.own_template = settings.chat_template
         if settings.chat_template:
             self._tokenizer.chat_template = settings.chat_template
         if not self._tokenizer.chat_template:

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
@@ -19,6 +20,11 @@ class BaseModel:
     @property
     def hub_revision(self) -> str | None:
         return None if Path(self.name).is_dir() else self.revision
+
+    @property
+    def loading_options(self) -> dict[str, Any]:
+        """A stranger's run may name the model, so transformers must not offer to run its code."""
+        return {"revision": self.hub_revision, "trust_remote_code": False}
 
 
 def resolve_model(name: str, revision: str | None) -> BaseModel:

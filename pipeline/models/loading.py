@@ -39,7 +39,7 @@ def load_network(model: BaseModel, device_name: str, dtype_name: str) -> Network
     transformers_logging.disable_progress_bar()
     try:
         network: Network = AutoModelForCausalLM.from_pretrained(
-            model.name, revision=model.hub_revision, dtype=getattr(torch, dtype_name)
+            model.name, **model.loading_options, dtype=getattr(torch, dtype_name)
         )
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the model {model.name}: {error}") from error
@@ -61,7 +61,7 @@ def context_length(network: Network) -> int | None:
 def declared_context_length(model: BaseModel) -> int | None:
     """Without loading the weights."""
     try:
-        return _context_length(AutoConfig.from_pretrained(model.name, revision=model.hub_revision))
+        return _context_length(AutoConfig.from_pretrained(model.name, **model.loading_options))
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the model {model.name}: {error}") from error
 

@@ -10,3 +10,16 @@ def require_torch(purpose: str) -> None:
         raise InputError(
             f"{purpose} needs torch and peft. In rollmill's checkout, run: pip install '.[train]'"
         )
+
+
+def has_device(name: str) -> bool:
+    if name in ("auto", "cpu"):
+        return True
+    require_torch("Training")
+    from rollmill.pipeline.models.loading import choose_device
+
+    try:
+        choose_device(name)
+    except InputError:
+        return False
+    return True

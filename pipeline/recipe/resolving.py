@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.models.requirements import has_device
 from rollmill.pipeline.recipe.engine import DECIDES_HELPER_REPLIES
-from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.recipe.fields import EvaluationSettings, Recipe
 from rollmill.pipeline.recipe.files import (
     CODE_FIELDS,
     PATH_FIELDS,
@@ -19,10 +20,10 @@ from rollmill.pipeline.recipe.files import (
     read_recipe,
     with_fields,
 )
-from rollmill.pipeline.recipe.training import ARRANGEMENTS
+from rollmill.pipeline.recipe.training import ARRANGEMENTS, TrainSettings
 from rollmill.pipeline.recipe.validation import validate_recipe
 from rollmill.pipeline.store.policies import base_model_of, find_policy
-from rollmill.pipeline.store.sources import RunSource
+from rollmill.pipeline.store.sources import RunSource, as_first_read
 
 # What decides the data. The model's weights, the policy and files are compared by content.
 _FROZEN = (
@@ -65,6 +66,9 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
     if new_fields.get("policy.engine") == "embedded":
         old_fields.pop("policy.base_url", None)
     full = replace(given, small=given.small or old["small"], fields=old_fields | new_fields)
+    if stored is not None:
+        paths = [parent["path"] for parent in stored["parents"]]
+        full = replace(full, parents=tuple(as_first_read(own, paths) for own in full.parents))
 
     tree = _base_tree(full, stored)
     # The recipe's own `keep` would make `--groups 10` stop short, and its `groups` cap `--keep`.
@@ -152,6 +156,8 @@ def _recipe_for_training(description: Tree, *, is_own: bool) -> Tree:
     if description["tokenizer_hash"] is not None:
         policy["revision"] = description["model_revision"]
     train = {k: v for k, v in recipe["train"].items() if k not in ("enabled", "devices")}
+    if not has_device(train.get("device", "auto")):  # the run was made on another machine
+        del train["device"]
     shared = {name: recipe[name] for name in ("env", "seed", "sampling") if name in recipe}
     return {**shared, "policy": policy, "train": train}
 
@@ -170,6 +176,9 @@ def _refuse_frozen_changes(command: str, stored: Tree, recipe: Recipe) -> None:
     frozen = tuple(f"{name}." for name in (*_FROZEN, *_ALSO_FROZEN.get(command, ())))
     if not Path(recipe.policy.model).is_absolute():  # a folder may move; its content is compared
         frozen += ("policy.model.",)
+    # A run from before a field existed was made as its default says.
+    for section, kind in (("train", TrainSettings), ("evaluation", EvaluationSettings)):
+        stored = stored | {section: kind().model_dump(mode="json") | stored[section]}
     changed = [
         f"its {name} is {old!r:.60}, not {new!r:.60}"
         for name, old, new in differences(stored, recipe.model_dump(mode="json"))

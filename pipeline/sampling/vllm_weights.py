@@ -125,7 +125,7 @@ class ServerWeights:
         if b"device_config=cpu" in info:
             from transformers import AutoConfig
 
-            config = AutoConfig.from_pretrained(self._base.name, revision=self._base.hub_revision)
+            config = AutoConfig.from_pretrained(self._base.name, **self._base.loading_options)
             if getattr(config, "tie_word_embeddings", False):
                 raise InputError(
                     f"On a CPU, vLLM does not reload the tied output layer of {self._base.name}, "

@@ -51,7 +51,9 @@ def close_round(workspace: Workspace, sampler: RoundSampler, number: int) -> Gen
     seconds = sampler.close_round(number)
     workspace.writer.seal()
     result = summarise_round(workspace, number)
-    if seconds is not None:
+    metrics = scan("metrics", workspace.folder.parts("metrics"))
+    recorded = metrics.filter(stage="generate", round=number).select(pl.len()).collect().item()
+    if seconds is not None or not recorded:  # a stopped process may have sampled it ahead
         rows = scan("rollouts", workspace.folder.parts("rollouts", number))
         values = {
             "groups": result.groups,

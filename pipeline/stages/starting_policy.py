@@ -1,13 +1,14 @@
 """Finds the policy that a run starts from, and keeps a copy in the run."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.engine import PolicySettings
 from rollmill.pipeline.recipe.files import Tree
 from rollmill.pipeline.store import policies
-from rollmill.pipeline.store.durable import publish
+from rollmill.pipeline.store.durable import publish, remove
 from rollmill.pipeline.store.folder import RunFolder
 
 
@@ -31,13 +32,26 @@ def loadable_policy(settings: PolicySettings, path: str) -> Path:
 def inherited_policy(parent: RunFolder, model_revision: str | None) -> Path | None:
     """Rows that were sampled from a policy are best learnt from by that policy."""
     same_model = parent.description()["model_revision"] == model_revision
-    return parent.policy(0) if same_model and parent.policy(0).exists() else None
+    if not (same_model and (policy := parent.policy(0)).exists()):
+        return None
+    if link := next(filter(Path.is_symlink, [policy, *policy.iterdir()]), None):
+        raise InputError(
+            f"{link} is a link, which could lead to any file of yours, so it is not copied. "
+            f"If you trust it, give --policy {policy}."
+        )
+    return policy
 
 
 def copy_policy(policy: Path, target: Path) -> None:
     """Into the run, since resuming needs only the folder."""
     draft = target.with_name(f".{target.name}.draft")
-    draft.mkdir(parents=True, exist_ok=True)
+    remove(draft)
+    draft.mkdir(parents=True)
     for path in policies.weight_files(policy):
+        if policies.is_whole(policy) and path.suffix == ".safetensors":
+            # Gigabytes that a run saved, and never rewrites, need not take their room twice.
+            with suppress(OSError):
+                (draft / path.name).hardlink_to(path.resolve())
+                continue
         shutil.copyfile(path, draft / path.name)
     publish(draft, target)

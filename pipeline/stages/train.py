@@ -12,11 +12,10 @@ from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.stages import health
 from rollmill.pipeline.stages.workspace import Workspace
-from rollmill.pipeline.store.durable import remove
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.store.journal import has_unsealed_rows
-from rollmill.pipeline.store.policies import saved_policies
+from rollmill.pipeline.store.policies import remove_old_optimizer, saved_policies
 from rollmill.pipeline.store.sources import RolloutFile, rollout_files
 from rollmill.pipeline.training import checkpoints
 from rollmill.pipeline.training.job import Measurements, Report, TrainingJob
@@ -75,11 +74,12 @@ def train(workspace: Workspace, lesson: Lesson) -> Trained | None:
     """None if the files hold nothing that this algorithm learns from."""
     if lesson.files and trained_in(workspace, lesson.round) is None:
         _make_policy(workspace, lesson)
-    remove(workspace.folder.checkpoints)
+    checkpoints.clear(workspace.folder.checkpoints)
     if trained := trained_in(workspace, lesson.round):
         # From the policy's own record, so that a kill right after saving it loses none.
         values: _BySteps = dict(enumerate(trained.steps))
-        values[None] = {"algo": trained.algo, "seconds": trained.seconds}
+        values[None] = {"algo": trained.algo, "seconds": trained.seconds, "updates": len(values)}
+        remove_old_optimizer(workspace.folder, trained.version)
         _store_metrics(workspace, lesson.round, trained.version, values)
     return trained
 
@@ -141,7 +141,7 @@ class _Watcher:
         if self._progress is None or self._last is None or report.phase != self._last.phase:
             self.end_phase()
             title = ", ".join(filter(None, [self._lesson.title, report.phase]))
-            self._progress = Progress(title, report.total, "updates", done=report.done)
+            self._progress = Progress(title, report.total, report.unit, done=report.done)
         self._last, details = report, ""
         if measured := report.measurements:
             self._note(report.done - 1, measured)

@@ -84,7 +84,7 @@ class Workspace:
         self.loop = EventLoop()
         cleanup.callback(self.loop.close)
         self._trains = trains = command == "run" and self.recipe.train.enabled
-        opposes_whole = "policy" in roles and Policy(0, "", self._opposing_policy).whole is not None
+        opposes_whole = "policy" in roles and policies.is_whole(self._opposing_folder)
         self.engines = Engines(
             roles,
             self.loop,
@@ -136,21 +136,21 @@ class Workspace:
         if saved := policies.saved_policies(self.folder):
             version = saved[-1]["version"]
             return Policy(version, saved[-1]["policy_id"], self.folder.policy(version))
-        return self._first_policy()
+        return self._first_policy
 
     def opponent(self) -> Policy | None:
         """What an evaluation compares with. A relative score always needs one."""
-        against, revision = self.recipe.evaluation.against, self._description["model_revision"]
+        against = self.recipe.evaluation.against
         if against is None and self.env.score_kind != "relative":
             return None
         if against is None and self.invocation.command == "run":
-            return self._first_policy()
-        return Policy.of(0, revision, self._opposing_policy)
+            return self._first_policy
+        return self._named_opponent
 
     def ready_engine(self, policy: Policy | None = None) -> Engine:
         """The policy's engine, with this or the newest policy. It readies the helpers too."""
         newest, train = self.policy(), self.recipe.train
-        adapters = filter(None, [newest.adapter, Policy(0, "", self._opposing_policy).adapter])
+        adapters = filter(None, [newest.adapter, self._named_opponent.adapter])
         ranks = [policies.adapter_config(adapter)["r"] for adapter in adapters]
         ranks += [train.lora_rank] * (self._trains and train.weights == "lora")
         engine = self.engines.ready("policy", policy or newest, max(ranks, default=None))
@@ -217,12 +217,17 @@ class Workspace:
         hashes = scan("tasks", self.folder.parts("tasks")).select(pl.col("task_hash").str.head(15))
         return set(hashes.collect().to_series().str.to_integer(base=16))
 
+    @cached_property
     def _first_policy(self) -> Policy:
         adapter = self.folder.policy(0) if self._description["adapter_hash"] else None
         return Policy.of(0, self._description["model_revision"], adapter)
 
     @cached_property
-    def _opposing_policy(self) -> Path | None:
+    def _named_opponent(self) -> Policy:
+        return Policy.of(0, self._description["model_revision"], self._opposing_folder)
+
+    @cached_property
+    def _opposing_folder(self) -> Path | None:
         against = self.recipe.evaluation.against
         if against is None or against in ("base", self._settings.model):
             return None

@@ -80,4 +80,6 @@ def checked_description(content: dict[str, Any], file: Path | str) -> dict[str, 
             f"{file} has format {version}, and this rollmill reads formats up to "
             f"{FORMAT_VERSION}. Upgrade rollmill to open it."
         )
+    if not (isinstance(content.get("recipe"), dict) and "run_id" in content):
+        raise InputError(f"{file} is damaged: it lacks its recipe or its run's id.")
     return content

@@ -11,6 +11,7 @@ from rollmill.pipeline.store.journal import segment_numbers
 from rollmill.pipeline.store.policies import saved_policies
 
 _LOCK_FILE = ".lock"
+_QUICKLY_REDONE_BYTES = 1 << 18  # of the log-probabilities that precede a training
 
 
 def refuse_foreign(folder: RunFolder) -> None:
@@ -53,8 +54,9 @@ def claimed(folder: RunFolder) -> Iterator[None]:
 
 def _has_data(folder: RunFolder) -> bool:
     journalled = segment_numbers(folder.journal)
-    trained = saved_policies(folder) or any(folder.checkpoints.glob("step-*"))
-    return bool(folder.manifest_file.exists() or journalled or trained)
+    computed = sum(path.stat().st_size for path in folder.checkpoints.glob("*"))
+    trained = computed > _QUICKLY_REDONE_BYTES or any(folder.checkpoints.glob("step-*"))
+    return bool(folder.manifest_file.exists() or journalled or trained or saved_policies(folder))
 
 
 def _undo(folder: RunFolder, *, remove_folder: bool) -> None:

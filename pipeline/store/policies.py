@@ -12,6 +12,7 @@ from rollmill.pipeline.store.folder import RunFolder
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 RECORD_FILE = "policy.json"
 OPTIMIZER_FILE = "optimizer.pt"
+TEMPLATE_FILE = "chat_template.jinja"
 BASE_MODEL_KEY = "rollmill_base_model"  # in the config of a whole policy
 
 
@@ -35,18 +36,18 @@ class Policy:
     @property
     def whole(self) -> Path | None:
         """The folder of a plain model, if all weights were trained."""
-        return self.folder if self.folder and _is_whole(self.folder) else None
+        return self.folder if is_whole(self.folder) else None
 
 
 def weights_hash(policy: Path) -> str:
-    if _is_whole(policy):
+    if is_whole(policy):
         return stable_hash([file_sha256(path) for path in sorted(policy.glob("*.safetensors"))])
     return file_sha256(policy / ADAPTER_FILES[1])
 
 
 def weight_files(policy: Path) -> list[Path]:
     """All that is needed to load it."""
-    if _is_whole(policy):
+    if is_whole(policy):
         own = (RECORD_FILE, OPTIMIZER_FILE)
         return [path for path in policy.iterdir() if path.is_file() and path.name not in own]
     return [policy / name for name in ADAPTER_FILES]
@@ -66,6 +67,12 @@ def remove_old_weights(folder: RunFolder, keep: int) -> None:
                 path.unlink()
 
 
+def remove_old_optimizer(folder: RunFolder, version: int) -> None:
+    """Only the newest is read again, and a whole model's is twice the size of its weights."""
+    if is_whole(before := folder.policy(version - 1)):
+        (before / OPTIMIZER_FILE).unlink(missing_ok=True)
+
+
 def find_policy(path: str | Path) -> Path:
     """The policy in this folder; for a run folder, its newest one."""
     found = Path(path).expanduser().absolute()
@@ -78,18 +85,18 @@ def find_policy(path: str | Path) -> Path:
         raise InputError(f"There is no policy folder {path}.")
     if (found / RECORD_FILE).exists() and not any(found.glob("*.safetensors")):
         raise InputError(f"The weights of {path} are gone: train.keep_policies removes older ones.")
-    if _is_whole(found) and base_model_of(found)[0]:
+    if is_whole(found) and base_model_of(found)[0]:
         return found
     for name in ADAPTER_FILES:
         if not (found / name).is_file():
-            hint = " A whole model goes in --model." if _is_whole(found) else ""
+            hint = " A whole model goes in --model." if is_whole(found) else ""
             raise InputError(f"{path} is not a LoRA policy: it has no {name}.{hint}")
     return found
 
 
 def base_model_of(policy: Path) -> tuple[str | None, str | None]:
     """The name and Hub revision of the model that it was trained from."""
-    if _is_whole(policy):
+    if is_whole(policy):
         base = read_json(policy / "config.json").get(BASE_MODEL_KEY, {})
         return base.get("name"), base.get("revision")
     config = adapter_config(policy)
@@ -100,5 +107,7 @@ def adapter_config(adapter: Path) -> dict[str, Any]:
     return read_json(adapter / ADAPTER_FILES[0])
 
 
-def _is_whole(policy: Path) -> bool:
+def is_whole(policy: Path | None) -> bool:
+    if policy is None:
+        return False
     return (policy / "config.json").exists() and not (policy / ADAPTER_FILES[0]).exists()

@@ -1,6 +1,7 @@
 """Where a trainer's rollouts lie: run folders, and datasets of their Parquet files."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +22,9 @@ from rollmill.pipeline.store.folder import RunFolder, checked_description
 
 _HUB = "hf://datasets/"
 _HUB_NAME = re.compile(r"([\w.-]+/[\w.-]+)(?:@(.+?))?/?")
+_TRAIN_SPLIT = re.compile("(?<![a-z])train(?![a-z])")
 _ROWS_AT_ONCE = 1024
+_FOOTER_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -50,16 +53,17 @@ class Dataset:
     path: str
     names: tuple[str, ...]
     """Of all its files."""
+    is_latest: bool = False
+    """It was named without a revision."""
 
     def rollout_files(self) -> list[RolloutFile]:
         tables = [PurePosixPath(name) for name in self.names if name.endswith(".parquet")]
         chosen = [path for path in tables if path.parts[0] == "rollouts"] or tables
         # A held-out split must not be trained on.
-        chosen = [path for path in chosen if re.search(r"\btrain\b", str(path))] or chosen
+        chosen = [path for path in chosen if _TRAIN_SPLIT.search(str(path))] or chosen
         if not chosen:
             raise InputError(f"{self.path} is not a run folder, and has no Parquet files.")
-        owner = stable_hash(self.path if self.path.startswith(_HUB) else self.names)[:16]
-        return [RolloutFile(f"{owner}/{path}", f"{self.path}/{path}") for path in sorted(chosen)]
+        return [RolloutFile(self._identity(path), f"{self.path}/{path}") for path in sorted(chosen)]
 
     def description(self) -> dict[str, Any]:
         """What a run's run.json would say, as far as training needs it."""
@@ -70,11 +74,18 @@ class Dataset:
         files = self.rollout_files()
         if "run.json" in self.names:
             with _opened(where := f"{self.path}/run.json") as stream:
-                described = checked_description(json.load(stream), where)
-            described["recipe"]["train"].pop("device", None)  # that of another machine
-        else:
-            described = _described_by_rows(files)
-        return described | {"run_id": stable_hash([file.name for file in files])[:16]}
+                return checked_description(json.load(stream), where)
+        run_id = stable_hash([file.name for file in files])[:16]
+        return {"run_id": run_id, **_described_by_rows(files)}
+
+    def _identity(self, name: PurePosixPath) -> str:
+        """The commit says what a file holds; on disk, the footer's sizes and statistics do."""
+        if self.path.startswith(_HUB):
+            return f"{self.path}/{name}"
+        with _opened(f"{self.path}/{name}") as stream:
+            size = stream.seek(0, os.SEEK_END)
+            stream.seek(max(0, size - _FOOTER_BYTES))
+            return f"{stable_hash(size, stream.read().hex())}/{name}"
 
 
 RunSource = RunFolder | Dataset
@@ -88,6 +99,16 @@ def open_source(text: str) -> RunSource:
         return RunFolder.existing(text)
     names = (file.relative_to(path).as_posix() for file in path.rglob("*.parquet"))
     return Dataset(str(path), tuple(sorted(names)))
+
+
+def as_first_read(source: RunSource, earlier_paths: Sequence[str]) -> RunSource:
+    """A resumed training stays with the commit that it began with."""
+    if isinstance(source, Dataset) and source.is_latest and source.path not in earlier_paths:
+        name = source.path.rpartition("@")[0]
+        for path in earlier_paths:
+            if path.rpartition("@")[0] == name:
+                return _on_the_hub(path)
+    return source
 
 
 def rollout_files(source: RunSource, round_number: int | None = None) -> list[RolloutFile]:
@@ -109,7 +130,7 @@ def _on_the_hub(text: str) -> Dataset:
     commit = resolve_commit(HubDataset(name), Source(path=text, revision=revision))
     with _naming_failures(text):
         names = HfApi().list_repo_files(name, repo_type="dataset", revision=commit)
-    return Dataset(f"{_HUB}{name}@{commit}", tuple(sorted(names)))
+    return Dataset(f"{_HUB}{name}@{commit}", tuple(sorted(names)), revision is None)
 
 
 def _described_by_rows(files: Sequence[RolloutFile]) -> dict[str, Any]:

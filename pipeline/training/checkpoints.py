@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from rollmill.pipeline.training.job import Measurements, TrainingJob
 
 log = logging.getLogger(__name__)
 
+LOGPROBS_FILE = "logprobs.sqlite"
 _JOB_FILE = "job.json"
 _POSITION_FILE = "position.json"
 
@@ -23,6 +25,8 @@ class Checkpoint:
     steps: list[Measurements]
     """Of the updates so far. The order of the data is seeded, so their count is its position."""
     seconds: float
+    counts: list[int]
+    """Each epoch's updates, which it takes a pass over the data to learn."""
 
 
 def resumed_or_new(job: TrainingJob) -> TrainingJob:
@@ -36,12 +40,22 @@ def resumed_or_new(job: TrainingJob) -> TrainingJob:
             return same
         if newest(folder) and begun["round"] == job.round:
             log.warning("The training's settings or files have changed, so it starts again.")
-    remove(folder)
-    folder.mkdir(parents=True)
+    clear(folder)
+    folder.mkdir(exist_ok=True)
     files = [file.name for file in job.files]
     begun = {"round": job.round, "fingerprint": _fingerprint(job), "files": files}
     write_json(folder / _JOB_FILE, begun)
     return job
+
+
+def clear(folder: Path) -> None:
+    """The folder may be a link to a scratch disk, and then stays."""
+    (folder / _JOB_FILE).unlink(missing_ok=True)  # first, so that nothing resumes from a part
+    for pattern in ("step-*", ".step-*", ".draft", f"{LOGPROBS_FILE}*"):
+        for path in folder.glob(pattern):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def newest(folder: Path) -> Checkpoint | None:
@@ -52,14 +66,15 @@ def newest(folder: Path) -> Checkpoint | None:
 
 def empty_draft(folder: Path) -> Path:
     shutil.rmtree(draft := folder / ".draft", ignore_errors=True)
-    draft.mkdir()
+    draft.mkdir(parents=True)
     return draft
 
 
-def finish(draft: Path, steps: list[Measurements], seconds: float, keep: int) -> None:
+def finish(checkpoint: Checkpoint, keep: int) -> None:
     """The checkpoint appears whole or not at all, and only then do older ones go."""
-    write_json(draft / _POSITION_FILE, {"steps": steps, "seconds": seconds})
-    publish(draft, draft.with_name(f"step-{len(steps):08d}"))
+    position = dataclasses.asdict(checkpoint)
+    write_json((draft := position.pop("path")) / _POSITION_FILE, position)
+    publish(draft, draft.with_name(f"step-{len(checkpoint.steps):08d}"))
     for old in _all(draft.parent)[:-keep]:
         remove(old)
 

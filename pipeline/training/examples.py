@@ -5,7 +5,7 @@ One file is in memory at a time. A group never spans files, so every group arriv
 
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -56,12 +56,15 @@ class Examples:
         self.too_long = 0
         """Rows of the latest epoch that did not fit in `longest` tokens."""
 
-    def updates(self, epoch: int) -> Iterator[list[Unit]]:
+    def updates(
+        self, epoch: int, before_file: Callable[[], None] = lambda: None
+    ) -> Iterator[list[Unit]]:
         """The same for the same epoch."""
         rng = random.Random(stable_seed(self._job.seed, "training order", epoch))
         update: list[Unit] = []
         rollouts = self.too_long = 0
         for file in rng.sample(self._job.files, len(self._job.files)):
+            before_file()
             for units in self._bundles(file, rng):
                 for unit in units:
                     if self._longest and max(map(len, unit)) > self._longest:

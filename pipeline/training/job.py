@@ -40,6 +40,7 @@ class Report:
     done: int
     total: int
     measurements: Measurements | None = None
+    unit: str = "updates"
     checkpointed: bool = False
     warning: str | None = None
 

@@ -12,7 +12,12 @@ from safetensors.torch import load_file, save_file
 
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.store.durable import read_json
-from rollmill.pipeline.store.policies import BASE_MODEL_KEY, OPTIMIZER_FILE, RECORD_FILE
+from rollmill.pipeline.store.policies import (
+    BASE_MODEL_KEY,
+    OPTIMIZER_FILE,
+    RECORD_FILE,
+    TEMPLATE_FILE,
+)
 from rollmill.pipeline.training.job import TrainingJob
 from rollmill.pipeline.training.networks import policy_scorer
 from rollmill.pipeline.training.team import Team, placed_like, whole
@@ -90,6 +95,8 @@ class Learner:
             config.base_model_name_or_path, config.revision = base.name, base.hub_revision
             model.save_pretrained(draft, state_dict=weights, save_embedding_layers=False)
             (draft / "README.md").unlink(missing_ok=True)  # PEFT's unfilled template
+            if template := self._job.chat.own_template:
+                (draft / TEMPLATE_FILE).write_text(template, encoding="utf-8")
 
     def _finite_weights(self) -> dict[str, torch.Tensor]:
         weights = {name: self._kept_by_first(value) for name, value in self.parameters.items()}

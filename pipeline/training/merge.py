@@ -10,7 +10,13 @@ from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.identity import BaseModel, resolve_model
 from rollmill.pipeline.models.loading import attach_adapter, load_network
 from rollmill.pipeline.store.durable import publish
-from rollmill.pipeline.store.policies import BASE_MODEL_KEY, Policy, base_model_of, find_policy
+from rollmill.pipeline.store.policies import (
+    BASE_MODEL_KEY,
+    TEMPLATE_FILE,
+    Policy,
+    base_model_of,
+    find_policy,
+)
 
 
 def merge(policy_path: str, out: Path, *, model: str | None, dtype: str) -> Path:
@@ -35,7 +41,9 @@ def merge(policy_path: str, out: Path, *, model: str | None, dtype: str) -> Path
     try:
         draft.mkdir(parents=True)
         network.to(getattr(torch, dtype)).save_pretrained(draft)
-        tokenizer = AutoTokenizer.from_pretrained(source.name, revision=source.hub_revision)
+        tokenizer = AutoTokenizer.from_pretrained(source.name, **source.loading_options)
+        if (template := folder / TEMPLATE_FILE).exists():
+            tokenizer.chat_template = template.read_text(encoding="utf-8")
         tokenizer.save_pretrained(draft)
         publish(draft, out)
     except OSError as error:

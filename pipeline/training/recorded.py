@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from rollmill.pipeline.training.checkpoints import LOGPROBS_FILE
 from rollmill.pipeline.training.examples import Example
 
 Entry = tuple[str, bytes]
@@ -17,7 +18,7 @@ Entry = tuple[str, bytes]
 
 class RecordedLogprobs:
     def __init__(self, folder: Path) -> None:
-        self._database = sqlite3.connect(folder / "logprobs.sqlite", timeout=600)
+        self._database = sqlite3.connect(folder / LOGPROBS_FILE, timeout=600)
         self._database.execute(
             "CREATE TABLE IF NOT EXISTS logprobs (kind, id, floats, PRIMARY KEY (kind, id))"
         )

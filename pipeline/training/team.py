@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +17,9 @@ from rollmill.pipeline.training.logprobs import Scorer
 from rollmill.pipeline.training.micro_batches import in_tree_order
 
 _T = TypeVar("_T")
+
+# The others wait while the first writes a large model. A dead one is noticed by their parent.
+_PATIENCE = timedelta(hours=12)
 
 Spread = Callable[..., tuple[torch.Tensor, torch.Tensor]]
 
@@ -62,7 +66,7 @@ class ProcessTeam(Team):
             torch.cuda.set_device(self.device)
         # Through a file, since the usual TCP store listens on every interface.
         torch.distributed.init_process_group(
-            "gloo" if on_cpu else "nccl", meeting.as_uri(), rank=rank, world_size=self.size
+            "gloo" if on_cpu else "nccl", meeting.as_uri(), _PATIENCE, self.size, rank
         )
         # An update may leave some of a model's experts unused.
         options = DistributedDataParallelKwargs(

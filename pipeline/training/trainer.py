@@ -4,9 +4,11 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
+from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.models.loading import declared_context_length, release_memory
@@ -53,9 +55,7 @@ class _Trainer:
         self._checkpoint = checkpoints.newest(job.checkpoint_folder)
         self._started = time.monotonic() - (self._checkpoint.seconds if self._checkpoint else 0)
         # Before any model is loaded, so that unfit rows are refused at once.
-        self._counts = [
-            sum(1 for _ in self._examples.updates(epoch)) for epoch in range(job.settings.epochs)
-        ]
+        self._counts = self._checkpoint.counts if self._checkpoint else self._count_updates()
 
     def train(self) -> None:
         if count := self._examples.too_long:
@@ -76,6 +76,17 @@ class _Trainer:
                 last_saved = time.monotonic()
             self._report(Report("", len(steps), total, steps[-1], checkpointed=saves))
         self._save_policy(learner, steps)
+
+    def _count_updates(self) -> list[int]:
+        total, read = len(self._job.files) * self._settings.epochs, itertools.count()
+
+        def before_file() -> None:
+            self._report(Report("reading", next(read), total, unit="files"))
+
+        epochs = range(self._settings.epochs)
+        counts = [sum(1 for _ in self._examples.updates(epoch, before_file)) for epoch in epochs]
+        before_file()
+        return counts
 
     def _updates(self) -> Iterator[list[Unit]]:
         for epoch in range(self._settings.epochs):
@@ -143,28 +154,40 @@ class _Trainer:
         return {**totals, "grad_norm": norm, "learning_rate": rate, **loss.data_measurements()}
 
     def _save_checkpoint(self, learner: Learner, steps: list[Measurements]) -> None:
-        folder, is_first = self._job.checkpoint_folder, self._team.rank == 0
-        draft = checkpoints.empty_draft(folder) if is_first else folder
-        learner.write_checkpoint(draft)
-        if is_first:
-            seconds = time.monotonic() - self._started
-            checkpoints.finish(draft, steps, seconds, self._settings.keep_checkpoints)
+        with self._draft_in(self._job.checkpoint_folder) as draft:
+            learner.write_checkpoint(draft)
+            if self._team.rank == 0:
+                seconds = time.monotonic() - self._started
+                checkpoint = checkpoints.Checkpoint(draft, steps, seconds, self._counts)
+                checkpoints.finish(checkpoint, self._settings.keep_checkpoints)
 
     def _save_policy(self, learner: Learner, steps: list[Measurements]) -> None:
         """The folder appears whole or not at all."""
-        job, is_first = self._job, self._team.rank == 0
-        draft = checkpoints.empty_draft(job.checkpoint_folder) if is_first else job.policy_folder
-        learner.write_policy(draft)
-        if is_first:
-            version = job.start.version + 1
-            record = {
-                "version": version,
-                "policy_id": Policy.of(version, job.base.revision, draft).policy_id,
-                "round": job.round,
-                "algo": self._settings.algo,
-                "parent_policy_id": job.start.policy_id,
-                "seconds": time.monotonic() - self._started,
-                "steps": steps,
-            }
-            write_json(draft / RECORD_FILE, record)
-            publish(draft, job.policy_folder)
+        job, version = self._job, self._job.start.version + 1
+        with self._draft_in(job.policy_folder.parent) as draft:
+            learner.write_policy(draft)
+            if self._team.rank == 0:
+                record = {
+                    "version": version,
+                    "policy_id": Policy.of(version, job.base.revision, draft).policy_id,
+                    "round": job.round,
+                    "algo": self._settings.algo,
+                    "parent_policy_id": job.start.policy_id,
+                    "seconds": time.monotonic() - self._started,
+                    "steps": steps,
+                }
+                write_json(draft / RECORD_FILE, record)
+                publish(draft, job.policy_folder)
+
+    @contextmanager
+    def _draft_in(self, folder: Path) -> Iterator[Path]:
+        """Only the first process writes."""
+        try:
+            yield checkpoints.empty_draft(folder) if self._team.rank == 0 else folder
+        except (torch.OutOfMemoryError, torch.distributed.DistError):
+            raise
+        except (OSError, RuntimeError, SafetensorError) as error:  # torch.save's is a RuntimeError
+            raise RollmillError(
+                f"Cannot save to {folder}: {error}. If the disk is full, free some room or lower "
+                "train.keep_policies and train.keep_checkpoints. The same command resumes."
+            ) from error

@@ -4,12 +4,14 @@ import asyncio
 import json
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.stages import train
 from rollmill.pipeline.stages.scoring import Scorer
+from rollmill.pipeline.training.learner import Learner
 from support.rounds import opened, play
 from support.runs import finish, groups_of, read, start, wait_until
 from support.scripted_server import error
@@ -117,6 +119,11 @@ def test_a_lower_limit_on_resume_marks_sealed_rows_and_loses_none(cli, vllm):
     assert [row["trainer_version"] for row in table] == [0, None, 1]
     assert [row["too_stale"] for row in table] == [0, table[1]["kept"], 0] and table[1]["kept"]
     assert "too_stale" in cli("query", "run", "warnings").out
+    assert [row["round"] for row in cli("query", "run", "rounds", "--format", "json").json()] == [
+        0,
+        1,
+        2,
+    ]
 
 
 def test_paid_answers_that_a_resume_finds_too_stale_are_stored_and_marked(vllm, monkeypatch):
@@ -220,3 +227,29 @@ def test_iterated_dpo_on_philosophy_is_one_command(cli, counter, new_server):
     assert "(DPO)" in summary and "win rate" in summary
     records = [json.loads(path.read_text()) for path in Path("run").glob("policies/*/policy.json")]
     assert [record["algo"] for record in records] == ["dpo", "dpo"]
+
+
+def test_a_training_begun_again_with_other_settings_leaves_none_of_its_old_steps(cli, vllm):
+    fields = vllm.fields | {"rounds": 1, "train.checkpoint_every_s": 0}
+    with (
+        mock.patch.object(Learner, "write_policy", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+        opened("run", fields | {"train.epochs": 5}) as plan,
+    ):
+        play(plan)
+    assert len(cli("query", "run", "updates", "--format", "json").json()) == 4
+    with opened("run", fields | {"train.epochs": 2, "train.learning_rate": 0.01}) as plan:
+        play(plan)
+    updates = cli("query", "run", "updates", "--format", "json").json()
+    assert [row["learning_rate"] for row in updates] == [0.01, 0.01]
+    assert cli("query", "run", "training", "--format", "json").json()[0]["updates"] == 2
+
+
+def test_a_run_from_before_a_field_existed_is_held_to_its_default(vllm):
+    with opened("run", vllm.fields) as plan:
+        play(plan, [0])
+    stored = json.loads(Path("run/run.json").read_text())
+    del stored["recipe"]["train"]["enabled"]
+    Path("run/run.json").write_text(json.dumps(stored))
+    with pytest.raises(InputError, match="enabled"), opened("run", {"train.enabled": False}):
+        pass

@@ -16,6 +16,7 @@ class DatasetHub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.sent = Path(folder).absolute(), 0
+        self.head = COMMIT
         self.url = f"http://127.0.0.1:{self.server_port}"
 
 
@@ -23,15 +24,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url, folder = urlsplit(self.path), self.server.folder
         match unquote(url.path).strip("/").split("/"):
-            case ["api", "datasets", "me", "data"] | [
-                "api",
-                "datasets",
-                "me",
-                "data",
-                "revision",
-                _,
-            ]:
-                self._json({"id": "me/data", "sha": COMMIT})
+            case ["api", "datasets", "me", "data"]:
+                self._json({"id": "me/data", "sha": self.server.head})
+            case ["api", "datasets", "me", "data", "revision", name]:
+                self._json({"id": "me/data", "sha": self.server.head if name == "main" else name})
             case ["api", "datasets", "me", "data", "tree", _, *inside]:
                 deep = parse_qs(url.query).get("recursive", [""])[0].lower() == "true"
                 paths = folder.joinpath(*inside).glob("**/*" if deep else "*")

@@ -3,8 +3,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from rollmill.pipeline.store import lock
 from rollmill.pipeline.training import checkpoints
 from rollmill.pipeline.training.learner import Learner
+from rollmill.pipeline.training.recorded import RecordedLogprobs
 from support.runs import read, start, wait_until
 from support.training import settings, stale_rows, steps_of, weights_of, write_rows
 
@@ -95,3 +97,27 @@ def test_weights_that_are_not_numbers_reach_no_checkpoint(cli):
         "not a number" in cli("train", "data", "--out", "t", *LONG, *ALWAYS, *wild, code=1).message
     )
     assert not Path("t").exists()
+
+
+def test_checkpoints_may_lie_on_another_disk_and_a_full_one_is_named(cli, interrupted, monkeypatch):
+    command = ["train", "data", *LONG, *ALWAYS, "--out"]
+    cli(*command, "unbroken")
+    interrupted(Learner, "step", 2, *command, "run")
+    Path("run/checkpoints").symlink_to(Path("run/checkpoints").rename("scratch").absolute())
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            torch, "save", lambda content, path, save=torch.save: save(content, "/dev/full")
+        )
+        assert "If the disk is full" in cli(*command, "run", code=1).message
+    cli(*command, "run")
+    assert steps_of("run") == steps_of("unbroken") and not list(Path("scratch").iterdir())
+
+
+def test_ctrl_c_keeps_a_long_reference_pass(cli, interrupted, monkeypatch):
+    monkeypatch.setattr(lock, "_QUICKLY_REDONE_BYTES", 0)
+    command = ["train", "data", "--algo", "dpo", "--out", "run"]
+    interrupted(Learner, "step", 1, *command)
+    monkeypatch.setattr(RecordedLogprobs, "add", lambda _, kind, entries: added.extend(entries))
+    added = []
+    cli(*command)
+    assert not added

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import subprocess
 import threading
 from pathlib import Path
 
@@ -82,3 +83,43 @@ def test_rows_beyond_the_context_are_counted_aloud(cli, tiny_model):
     rows[0].finish_reason = "stop"
     write_rows("data/rows.parquet", rows)
     assert "1 rollouts are longer" in cli("train", "data", "--algo", "sft").err
+
+
+def test_folders_are_told_apart_by_what_their_files_hold(cli, tiny_model):
+    rows = stale_rows(tiny_model(), groups=4)
+    write_rows("a/train_sft-0.parquet", rows[:4])
+    write_rows("a/test_sft-0.parquet", rows[4:8])
+    write_rows("b/train_sft-0.parquet", rows[8:12])
+    write_rows("b/test_sft-0.parquet", rows[12:])
+    cli("train", "a", "b", "--out", "both")
+    assert steps_of("both")[0]["rollouts"] == 8
+    cli("train", "a", "--out", "one")
+    assert "another list of runs" in cli("train", "b", "--out", "one", code=2).message
+    Path("a").rename("moved")
+    cli("train", "moved", "--out", "one")
+
+
+def test_a_new_commit_does_not_disturb_a_resume(hub, tiny_model):
+    write_rows("data/rows.parquet", stale_rows(tiny_model()))
+    finish(start("train", "hf://datasets/me/data", "--out", "remote", env=hub.env))
+    hub.head = "d" * 40
+    finish(start("train", "hf://datasets/me/data", "--out", "remote", env=hub.env))
+
+
+def test_a_handed_run_brings_neither_its_device_nor_links_nor_code(cli, sample, counter):
+    sample(*settings(device="cuda:99"))
+    cli("train", "data", "--out", "whole", *settings(weights="all"))
+    sample("--policy", "whole", *settings(weights="all"), out="handed")
+
+    Path("private").write_text("secret")
+    (link := Path("handed/policies/0000/merges.txt")).symlink_to(Path("private").absolute())
+    assert "is a link" in cli("train", "handed", "--out", "out", code=2).message
+    link.unlink()
+
+    config = json.loads((file := link.with_name("config.json")).read_text())
+    own_code = {"AutoConfig": "evil.Config", "AutoModelForCausalLM": "evil.Model"}
+    file.write_text(json.dumps(config | {"model_type": "evil", "auto_map": own_code}))
+    link.with_name("evil.py").write_text(f"open({str(Path('ran').absolute())!r}, 'w')")
+    process = start("train", "handed", "--out", "out", stdin=subprocess.PIPE)
+    errors = process.communicate("y\n" * 9, timeout=120)[1]
+    assert process.returncode == 2 and "custom code" in errors and not Path("ran").exists()

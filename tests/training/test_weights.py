@@ -9,7 +9,7 @@ import transformers
 
 from rollmill.pipeline.training import networks
 from support.runs import SHORT
-from support.tiny_models import load_plain
+from support.tiny_models import TEMPLATE, load_plain
 from support.training import settings, stale_rows, steps_of, weights_of, write_rows
 
 FAST = settings(learning_rate=0.003)
@@ -95,3 +95,11 @@ def test_checkpointing_really_computes_a_layer_again(cli, tiny_model, monkeypatc
     monkeypatch.setattr(networks, "load_network", watched)
     cli("train", "data", *settings(gradient_checkpointing=checkpointing))
     assert sum(with_gradients) == 1 + checkpointing
+
+
+def test_a_merged_model_has_the_template_that_it_was_trained_with(cli, tiny_model):
+    write_rows("data/rows.parquet", stale_rows(tiny_model()))
+    template = "Note. " + TEMPLATE
+    cli("train", "data", "--algo", "sft", "--set", f"policy.chat_template={template}", "--out", "t")
+    cli("merge", "t", "--out", "merged")
+    assert transformers.AutoTokenizer.from_pretrained("merged").chat_template == template
