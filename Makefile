@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Name a Python that has vLLM, and `make test-vllm` installs none.
 ROLLMILL_VLLM_PYTHON ?= $(CURDIR)/.venv-vllm/bin/python
 
-.PHONY: install run test test-vllm lint constraints
+.PHONY: install run test test-cuda test-vllm lint constraints
 
 install: .venv/installed
 
@@ -13,6 +13,9 @@ run: install
 
 test: install
 	$(BIN)/pytest
+
+test-cuda: install
+	$(BIN)/pytest -m cuda tests/training/test_cuda.py
 
 test-vllm: install $(if $(findstring /.venv-vllm/,$(ROLLMILL_VLLM_PYTHON)),.venv-vllm/installed)
 	ROLLMILL_VLLM_PYTHON="$(ROLLMILL_VLLM_PYTHON)" $(BIN)/pytest -m vllm --capture=no tests/real_vllm

@@ -16,6 +16,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    if "not cuda" in config.option.markexpr:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # these tests' tolerances are float32's
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_environment(tmp_path_factory):
     """Tests never touch the developer's Prefect database or keys, and send no telemetry."""

@@ -1,4 +1,4 @@
-"""What only a GPU can show. Without one these are skipped."""
+"""What only a GPU can show. `make test-cuda` runs this."""
 
 import gc
 from pathlib import Path
@@ -12,7 +12,12 @@ from support.runs import read
 from support.tiny_models import largest_logprob_gap, load_plain
 from support.training import settings, stale_rows, steps_of, write_rows
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = pytest.mark.cuda
+
+
+@pytest.fixture(autouse=True)
+def gpu():
+    assert torch.cuda.is_available(), "these tests need a CUDA GPU"
 
 
 def norms(run):
