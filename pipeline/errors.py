@@ -1,5 +1,8 @@
 """Failures that are shown as one message, with no traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class RollmillError(Exception):
     """Something stopped the work. The message names the cause."""
@@ -21,3 +24,15 @@ class StoppedShortError(RollmillError):
     def __init__(self, message: str, summary: str = "") -> None:
         super().__init__(message)
         self.summary = summary
+
+
+@contextmanager
+def as_input_error(what_failed: str) -> Iterator[None]:
+    """For reading users' data, where the network, the Hub and each loader raise their own kinds."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise InputError(f"{what_failed}: {cause}") from error

@@ -1,10 +1,10 @@
 """Datasets on the Hugging Face Hub, and folders laid out like them, streamed by `datasets`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
-from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.errors import InputError, as_input_error
 from rollmill.pipeline.inputs.locations import DatasetFolder, HubDataset
 from rollmill.pipeline.inputs.records import Record
 from rollmill.pipeline.inputs.source import Source
@@ -64,12 +64,5 @@ def _open_split(path: str, commit: str | None, source: Source) -> tuple[str, Any
     return split, builder.as_streaming_dataset(split)
 
 
-@contextmanager
-def _naming_failures(source: Source) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # The network, the Hub and each loader raise their own kinds.
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise InputError(f"{source.path} cannot be read as a dataset: {cause}") from error
+def _naming_failures(source: Source) -> AbstractContextManager[None]:
+    return as_input_error(f"{source.path} cannot be read as a dataset")

@@ -5,7 +5,7 @@ import itertools
 from rollmill.pipeline.curriculum.ladder import Ladder
 from rollmill.pipeline.envs.task import Reply, TaskKey
 from rollmill.pipeline.stages.panel import GroupPanel
-from rollmill.pipeline.stages.position import group_id, round_position
+from rollmill.pipeline.stages.position import group_id, run_position
 from rollmill.pipeline.stages.rows import task_columns, task_record, verdict_columns
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.schemas.records import Rollout
@@ -15,9 +15,9 @@ def demonstrate(workspace: Workspace, round_number: int) -> int:
     """They use up task indices like any group, so that no later round repeats their tasks."""
     recipe, env = workspace.recipe, workspace.env
     level = Ladder(recipe.curriculum, env.levels).level
-    at = round_position(workspace.folder, round_number)
+    at = run_position(workspace.folder)
     workspace.ready_helpers()
-    missing = recipe.warm_start.demonstrations - at.groups
+    missing = recipe.warm_start.demonstrations - at.groups[round_number].answered
     for seq, (index, _) in enumerate(itertools.islice(at.free, missing), at.next_seq):
         key = TaskKey(recipe.seed, "train", index, level)
         task, group = env.task(key), group_id(workspace.run_id, index, 0)

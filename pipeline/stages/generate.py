@@ -9,7 +9,7 @@ from rollmill.pipeline.recipe.engine import SamplingSettings
 from rollmill.pipeline.sampling.engine import Engine
 from rollmill.pipeline.stages import health
 from rollmill.pipeline.stages.groups import UNANSWERED
-from rollmill.pipeline.stages.position import round_position
+from rollmill.pipeline.stages.position import run_position
 from rollmill.pipeline.stages.round_sampler import RoundSampler, makes_one_pass
 from rollmill.pipeline.stages.statistics import reply_statistics
 from rollmill.pipeline.stages.workspace import Workspace
@@ -75,7 +75,7 @@ def close_round(workspace: Workspace, sampler: RoundSampler, number: int) -> Gen
 
 def tasks_left_by_failures(workspace: Workspace) -> int:
     """In one pass over a file, no other task takes the place of one whose request failed."""
-    return round_position(workspace.folder, 0).to_retry if makes_one_pass(workspace) else 0
+    return run_position(workspace.folder).to_retry if makes_one_pass(workspace) else 0
 
 
 def unfit_for_grpo(sampling: SamplingSettings, logprobs_mode: str | None) -> str | None:

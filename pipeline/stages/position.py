@@ -1,8 +1,10 @@
 """Where a run stands, read from its stored groups alone."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import duckdb
 
@@ -20,6 +22,9 @@ SELECT group_seq, any_value(task_index) AS task_index, any_value(round) AS round
        bool_and(status = 'request_failed') AS worth_retrying
 FROM rollouts GROUP BY group_seq
 """
+_COUNTS = """
+SELECT round, count(*) FILTER (answered), count(*) FILTER (kept) FROM stored GROUP BY round
+"""
 _GAPS = """
 SELECT range, count(task_index) FROM range(?) LEFT JOIN stored ON task_index = range
 GROUP BY range HAVING coalesce(bool_and(worth_retrying), true) ORDER BY range
@@ -32,55 +37,46 @@ ORDER BY group_seq DESC LIMIT $window
 """
 
 
+class Counts(NamedTuple):
+    answered: int = 0
+    kept: int = 0
+
+
 @dataclass
 class Position:
-    groups: int
-    """Answered groups of this round."""
+    groups: defaultdict[int, Counts]
+    """By round."""
     next_seq: int
     to_retry: int
     free: Iterator[tuple[int, int]]
     """Task indices without a stored answer, lowest first, each with its count of failed tries."""
 
 
-def round_position(folder: RunFolder, round_number: int, ladder: Ladder | None = None) -> Position:
+def run_position(folder: RunFolder, ladder: Ladder | None = None) -> Position:
     """Also puts the ladder where the stored groups left it."""
     with connect(folder) as database:
         database.execute(_GROUPS)
         if ladder is not None:
             _restore(ladder, database)
-        return _position(database, round_number)
-
-
-def stored_per_round(folder: RunFolder) -> dict[int, tuple[int, int]]:
-    """The answered and the kept groups of each round."""
-    with connect(folder) as database:
-        counts = database.execute(
-            f"""
-            SELECT round, count(DISTINCT group_seq) FILTER (status NOT IN {UNANSWERED}),
-                   count(DISTINCT group_seq) FILTER (kept)
-            FROM rollouts GROUP BY round
-            """
-        )
-        return {number: (groups, kept) for number, groups, kept in counts.fetchall()}
+        return _position(database)
 
 
 def group_id(prefix: str, index: int, failed_tries: int) -> str:
     return f"{prefix}-{index:08d}" + (f"r{failed_tries}" if failed_tries else "")
 
 
-def _position(database: duckdb.DuckDBPyConnection, round_number: int) -> Position:
-    [(groups, next_seq, next_index)] = database.execute(
-        """
-        SELECT count(*) FILTER (answered AND round = $round),
-               coalesce(max(group_seq) + 1, 0), coalesce(max(task_index) + 1, 0)
-        FROM stored
-        """,
-        {"round": round_number},
+def _position(database: duckdb.DuckDBPyConnection) -> Position:
+    counts = {number: Counts(*own) for number, *own in database.execute(_COUNTS).fetchall()}
+    [(next_seq, next_index)] = database.execute(
+        "SELECT coalesce(max(group_seq) + 1, 0), coalesce(max(task_index) + 1, 0) FROM stored"
     ).fetchall()
     gaps = database.execute(_GAPS, [next_index]).fetchall()
     beyond = ((index, 0) for index in itertools.count(next_index))
     return Position(
-        groups, next_seq, sum(tries > 0 for _, tries in gaps), itertools.chain(gaps, beyond)
+        defaultdict(Counts, counts),
+        next_seq,
+        sum(tries > 0 for _, tries in gaps),
+        itertools.chain(gaps, beyond),
     )
 
 

@@ -17,7 +17,7 @@ from rollmill.pipeline.envs.task import TaskKey
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.sampling.engine import Engine
 from rollmill.pipeline.stages.groups import Group, GroupMaker, Order
-from rollmill.pipeline.stages.position import group_id, round_position, stored_per_round
+from rollmill.pipeline.stages.position import Counts, group_id, run_position
 from rollmill.pipeline.stages.scheduling import make_groups
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.frames import scan
@@ -42,8 +42,7 @@ class RoundSampler:
     def __init__(self, workspace: Workspace, title: Callable[[int], str]) -> None:
         self._workspace, self._recipe, self._title = workspace, workspace.recipe, title
         self._ladder = Ladder(self._recipe.curriculum, workspace.env.levels)
-        self._at = round_position(workspace.folder, 0, self._ladder)
-        self._stored = stored_per_round(workspace.folder)
+        self._at = run_position(workspace.folder, self._ladder)
         self._size = workspace.env.size("train")
         self._one_pass = makes_one_pass(workspace)
         self._solved: set[str] = set()
@@ -65,7 +64,7 @@ class RoundSampler:
 
         `ready` gives the engine with the newest policy. It is called only if there is work.
         """
-        new = {n: _Round(n, *self._stored.get(n, (0, 0))) for n in oldest_versions}
+        new = {n: _Round(n, *self._at.groups[n]) for n in oldest_versions}
         rounds = new | self._rounds
         if any(round.unfinished or self._wants_more(round) for round in rounds.values()):
             self._engine = ready()
@@ -80,7 +79,7 @@ class RoundSampler:
         """Waits for it, and gives its seconds of sampling: None if it was already complete."""
         self.wait_for(number)
         closed = self._rounds[number]
-        self._stored[number] = closed.groups, closed.kept
+        self._at.groups[number] = Counts(closed.groups, closed.kept)
         self._rounds = {n: round for n, round in self._rounds.items() if n != number}
         return closed.seconds
 

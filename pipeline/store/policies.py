@@ -6,6 +6,7 @@ from typing import Any
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import file_sha256, stable_hash
+from rollmill.pipeline.models.identity import BaseModel
 from rollmill.pipeline.store.durable import read_json
 from rollmill.pipeline.store.folder import RunFolder
 
@@ -37,6 +38,10 @@ class Policy:
     def whole(self) -> Path | None:
         """The folder of a plain model, if all weights were trained."""
         return self.folder if is_whole(self.folder) else None
+
+    def model_to_load(self, base: BaseModel) -> BaseModel:
+        """Any adapter goes on top of it."""
+        return BaseModel(str(self.whole), self.policy_id) if self.whole else base
 
 
 def weights_hash(policy: Path) -> str:

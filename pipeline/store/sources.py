@@ -13,7 +13,7 @@ from typing import IO, Any
 import polars as pl
 import pyarrow.parquet as pq
 
-from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.errors import InputError, as_input_error
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.inputs.hub import resolve_commit
 from rollmill.pipeline.inputs.locations import HubDataset
@@ -128,7 +128,7 @@ def _on_the_hub(text: str) -> Dataset:
         raise InputError(f"{text} is not of the form {_HUB}OWNER/NAME, perhaps with @REVISION.")
     name, revision = match.groups()
     commit = resolve_commit(HubDataset(name), Source(path=text, revision=revision))
-    with _naming_failures(text):
+    with as_input_error(f"Cannot read {text}"):
         names = HfApi().list_repo_files(name, repo_type="dataset", revision=commit)
     return Dataset(f"{_HUB}{name}@{commit}", tuple(sorted(names)), revision is None)
 
@@ -146,7 +146,7 @@ def _described_by_rows(files: Sequence[RolloutFile]) -> dict[str, Any]:
 
 @contextmanager
 def _opened(location: str) -> Iterator[IO[bytes]]:
-    with _naming_failures(location):
+    with as_input_error(f"Cannot read {location}"):
         if location.startswith(_HUB):
             from huggingface_hub import HfFileSystem
 
@@ -156,14 +156,3 @@ def _opened(location: str) -> Iterator[IO[bytes]]:
         else:
             with Path(location).open("rb") as local:
                 yield local
-
-
-@contextmanager
-def _naming_failures(location: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # the network, the Hub and Arrow each raise their own kinds
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise InputError(f"Cannot read {location}: {cause}") from error

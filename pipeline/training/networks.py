@@ -26,8 +26,7 @@ def policy_scorer(job: TrainingJob, team: Team) -> tuple[Scorer, Any]:
     """With the model that saves the policy: PEFT's wrapper, or the network itself."""
     start, settings = job.start, job.settings
     refuse_unfit_start(start, settings)
-    source = BaseModel(str(start.whole), start.policy_id) if start.whole else job.base
-    network, compute_in = _load(source, job, team)
+    network, compute_in = _load(start.model_to_load(job.base), job, team)
     if start.adapter is not None:
         model = attach_adapter(network, start.adapter, trainable=True)
         if settings.weights == "all":

@@ -6,14 +6,14 @@ from rollmill.pipeline.errors import InputError
 
 _USABLE = (pl.col("status") == "ok") & ~pl.col("removed")
 # Where a judge scored: the winners of a comparison, and the upper half of a rubric's scale.
-PASSED = pl.col("correct").fill_null(
+_PASSED = pl.col("correct").fill_null(
     pl.when(score_kind="relative").then(pl.col("score") > 0).otherwise(pl.col("score") >= 0.5)
 )
 CHOSEN = {
     "grpo": _USABLE & pl.col("kept") & (pl.col("variant") != "primed"),
     "dpo": _USABLE & pl.col("kept"),
     # By each row's own verdict, so that a teacher who is always right still gives data.
-    "sft": _USABLE & pl.col("finish_reason").ne_missing("length") & PASSED,
+    "sft": _USABLE & pl.col("finish_reason").ne_missing("length") & _PASSED,
 }
 PAIR_COLUMNS = ("group_id", "rollout_id", "sample_index", "prompt_hash", "score", "reward")
 

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from rollmill.pipeline.errors import RollmillError
-from rollmill.pipeline.models.identity import BaseModel
 from rollmill.pipeline.models.loading import (
     attach_adapter,
     context_length,
@@ -65,7 +64,7 @@ class EmbeddedEngine(TokenEngine):
         await asyncio.wrap_future(self._thread.submit(release_memory))
 
     def _load(self, policy: Policy) -> Decoder:
-        model = BaseModel(str(policy.whole), policy.policy_id) if policy.whole else self.base
+        model = policy.model_to_load(self.base)
         network = load_network(model, self.settings.device, self.settings.dtype)
         if policy.adapter is not None:
             adapted = attach_adapter(network, policy.adapter, trainable=False)
