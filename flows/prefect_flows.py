@@ -16,7 +16,8 @@ from prefect.logging.handlers import APILogHandler
 from rollmill.flows import summaries
 from rollmill.flows.display import Block, as_markdown
 from rollmill.flows.evaluation_summaries import evaluated_blocks, milestone_blocks
-from rollmill.flows.jobs import JOBS, Outcome
+from rollmill.flows.jobs.outcome import Outcome
+from rollmill.flows.jobs.stages import JOBS
 from rollmill.flows.options import invocation_of
 from rollmill.pipeline.recipe.training import Algo
 from rollmill.pipeline.stages.generate import summarise_round

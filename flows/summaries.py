@@ -1,13 +1,10 @@
 """What each stage did, in words and tables, and what to try next."""
 
-import os
 import shlex
-import shutil
-import sys
-from pathlib import Path
 from typing import Any
 
 from rollmill.flows.display import Block, Commands, Table
+from rollmill.flows.typed import program, shown
 from rollmill.pipeline.stages.generate import Generated
 from rollmill.pipeline.stages.train import Trained
 from rollmill.pipeline.stages.workspace import Workspace
@@ -88,23 +85,7 @@ def next_steps(workspace: Workspace) -> list[Block]:
         where += f"\nThe policy is in {shown(policy.folder)}"
         steps.append(f"evaluate {recipe} --policy {shown(policy.folder)} --seed 1")
         steps += [f"merge {shown(policy.folder)}"] * (invocation.command == "train")
-    return [f"{where}\nTry next:", Commands([f"{_program()} {step}" for step in steps])]
-
-
-def shown(path: Path) -> str:
-    """As the user would type it here."""
-    nearby = path.is_relative_to(Path.cwd())
-    return shlex.quote(os.path.relpath(path) if nearby else str(path))
-
-
-def _program() -> str:
-    """`make run` leaves the environment unactivated, where a bare `rollmill` would not be found."""
-    beside_python = Path(sys.executable).with_name("rollmill")
-    return (
-        shown(beside_python)
-        if beside_python.exists() and not shutil.which("rollmill")
-        else "rollmill"
-    )
+    return [f"{where}\nTry next:", Commands([f"{program()} {step}" for step in steps])]
 
 
 def statistics_table(figures: dict[str, float]) -> Table:

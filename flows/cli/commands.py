@@ -9,6 +9,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rollmill.flows.display import Table, as_text
@@ -22,11 +23,13 @@ log = logging.getLogger(__name__)
 Options = dict[str, Any]
 
 _ONE_STAGE = ("generate", "train", "evaluate", "score", "rescore", "calibrate")
+_JOB_MODULES = {name: name for name in ("curate", "export", "publish", "report")}
+_JOB_MODULES["import"] = "importing"
 _DEFAULT_PREFECT_URL = "http://127.0.0.1:4200/api"
 
 
 def _one_stage(command: str, options: Options) -> None:
-    from rollmill.flows.jobs import JOBS
+    from rollmill.flows.jobs.stages import JOBS
     from rollmill.flows.options import invocation_of
     from rollmill.pipeline.stages.workspace import folder_for, open_workspace
 
@@ -36,6 +39,12 @@ def _one_stage(command: str, options: Options) -> None:
         outcome = JOBS[command](workspace)
     outcome.unless_short()
     print(json.dumps(outcome.figures, indent=2) if options.get("json") else as_text(outcome.blocks))
+
+
+def _job(module: str, options: Options) -> None:
+    as_json = options.pop("json", False)
+    outcome = import_module(f"rollmill.flows.jobs.{module}").job(**options).unless_short()
+    print(json.dumps(outcome.figures, indent=2) if as_json else as_text(outcome.blocks))
 
 
 def _run(options: Options) -> None:
@@ -64,7 +73,7 @@ def _run(options: Options) -> None:
 
 
 def _merge(options: Options) -> None:
-    from rollmill.flows.summaries import shown
+    from rollmill.flows.typed import shown
     from rollmill.pipeline.models.requirements import require_torch
     from rollmill.pipeline.recipe.resolving import Invocation
     from rollmill.pipeline.stages.workspace import folder_for
@@ -151,4 +160,5 @@ COMMANDS: dict[str, Callable[[Options], None]] = {
     "query": _query,
     "serve": _serve,
     **{name: partial(_one_stage, name) for name in _ONE_STAGE},
+    **{name: partial(_job, module) for name, module in _JOB_MODULES.items()},
 }

@@ -1,4 +1,4 @@
-"""Where a trainer's rollouts lie: run folders, and datasets of their Parquet files."""
+"""Where stored rows lie: run folders, and datasets of their Parquet files."""
 
 import json
 import os
@@ -35,7 +35,7 @@ class RolloutFile:
 
     def batches(self, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
         """Only these columns are read, also from the Hub, and nothing is kept on disk."""
-        with _opened(self.location) as stream:
+        with opened(self.location) as stream:
             file = pq.ParquetFile(stream)
             if missing := [name for name in columns if name not in file.schema_arrow.names]:
                 raise InputError(
@@ -73,7 +73,7 @@ class Dataset:
     def _description(self) -> dict[str, Any]:
         files = self.rollout_files()
         if "run.json" in self.names:
-            with _opened(where := f"{self.path}/run.json") as stream:
+            with opened(where := f"{self.path}/run.json") as stream:
                 return checked_description(json.load(stream), where)
         run_id = stable_hash([file.name for file in files])[:16]
         return {"run_id": run_id, **_described_by_rows(files)}
@@ -82,7 +82,7 @@ class Dataset:
         """The commit says what a file holds; on disk, the footer's sizes and statistics do."""
         if self.path.startswith(_HUB):
             return f"{self.path}/{name}"
-        with _opened(f"{self.path}/{name}") as stream:
+        with opened(f"{self.path}/{name}") as stream:
             size = stream.seek(0, os.SEEK_END)
             stream.seek(max(0, size - _FOOTER_BYTES))
             return f"{stable_hash(size, stream.read().hex())}/{name}"
@@ -99,6 +99,25 @@ def open_source(text: str) -> RunSource:
         return RunFolder.existing(text)
     names = (file.relative_to(path).as_posix() for file in path.rglob("*.parquet"))
     return Dataset(str(path), tuple(sorted(names)))
+
+
+def open_sources(texts: Sequence[str | Path]) -> tuple[RunSource, ...]:
+    sources = tuple(open_source(str(text)) for text in texts)
+    if not sources:
+        raise InputError("Name at least one run.")
+    if len({source.description()["run_id"] for source in sources}) < len(sources):
+        raise InputError("The same run is named twice, or beside a copy of itself.")
+    return sources
+
+
+def table_files(source: RunSource, table: str) -> list[str]:
+    """The sealed ones, as locations for `opened`."""
+    if isinstance(source, RunFolder):
+        return [str(path) for path in source.parts(table)]
+    if table == "rollouts":
+        return [file.location for file in source.rollout_files()]
+    own = (name for name in source.names if name.startswith(f"{table}/"))
+    return [f"{source.path}/{name}" for name in own if name.endswith(".parquet")]
 
 
 def as_first_read(source: RunSource, earlier_paths: Sequence[str]) -> RunSource:
@@ -145,7 +164,7 @@ def _described_by_rows(files: Sequence[RolloutFile]) -> dict[str, Any]:
 
 
 @contextmanager
-def _opened(location: str) -> Iterator[IO[bytes]]:
+def opened(location: str) -> Iterator[IO[bytes]]:
     with as_input_error(f"Cannot read {location}"):
         if location.startswith(_HUB):
             from huggingface_hub import HfFileSystem

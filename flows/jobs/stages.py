@@ -1,28 +1,15 @@
-"""The one-stage commands, without Prefect: the command line and the flows both call these."""
+"""The commands that do one stage in an open run."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict
 
 from rollmill.flows import summaries
-from rollmill.flows.display import Block, as_text
 from rollmill.flows.evaluation_summaries import evaluated_blocks, evaluated_figures
-from rollmill.pipeline.errors import RollmillError, StoppedShortError
+from rollmill.flows.jobs.outcome import Outcome
+from rollmill.flows.typed import shown
+from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.stages import evaluate, generate, rescore, score, train
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
 from rollmill.pipeline.stages.workspace import Workspace
-
-
-@dataclass(frozen=True)
-class Outcome:
-    blocks: list[Block]
-    figures: dict[str, Any] = field(default_factory=dict)
-    shortfall: str | None = None
-
-    def unless_short(self) -> "Outcome":
-        """Raises, so that a short run neither exits with 0 nor shows as Completed."""
-        if self.shortfall:
-            raise StoppedShortError(self.shortfall, summary=as_text(self.blocks))
-        return self
 
 
 def generate_job(workspace: Workspace) -> Outcome:
@@ -42,7 +29,7 @@ def generate_job(workspace: Workspace) -> Outcome:
 
 def _require_a_verdict(workspace: Workspace, result: generate.Generated) -> None:
     if result.groups and result.failed_rollouts == result.rollouts:
-        run = summaries.shown(workspace.folder.path)
+        run = shown(workspace.folder.path)
         raise RollmillError(
             f"The answers are stored, but none got a verdict. `rollmill query {run} errors` says "
             f"why, and `rollmill rescore {run}` scores them again."

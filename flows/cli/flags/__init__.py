@@ -1,0 +1,1 @@
+"""Each command's flags and help. Nothing heavy is imported here."""

@@ -1,0 +1,1 @@
+"""What each command does, without Prefect. The command line, flows and Python API call these."""
