@@ -1,20 +1,34 @@
 """Which stored rows each algorithm learns from. It needs no torch."""
 
+from functools import reduce
+from operator import and_
+
 import polars as pl
 
 from rollmill.pipeline.errors import InputError
 
-_USABLE = (pl.col("status") == "ok") & ~pl.col("removed")
 # Where a judge scored: the winners of a comparison, and the upper half of a rubric's scale.
-_PASSED = pl.col("correct").fill_null(
+PASSED = pl.col("correct").fill_null(
     pl.when(score_kind="relative").then(pl.col("score") > 0).otherwise(pl.col("score") >= 0.5)
 )
-CHOSEN = {
-    "grpo": _USABLE & pl.col("kept") & (pl.col("variant") != "primed"),
-    "dpo": _USABLE & pl.col("kept"),
+USABLE = {"removed": ~pl.col("removed"), "error": pl.col("status") == "ok"}
+_KEPT = {"not_kept": pl.col("kept")}
+_HAS_TEXT = {"no_text": pl.col("completion").is_not_null()}
+_IS_WHOLE = pl.col("finish_reason").ne_missing("length")
+_IS_DRAW = pl.col("correct").is_null() & (pl.col("score_kind") == "relative")
+_IS_DRAW &= pl.col("score") == 0
+
+CONDITIONS = {
+    "grpo": USABLE | _KEPT | {"primed": pl.col("variant") != "primed"},
+    "dpo": USABLE | _HAS_TEXT | _KEPT,
     # By each row's own verdict, so that a teacher who is always right still gives data.
-    "sft": _USABLE & pl.col("finish_reason").ne_missing("length") & _PASSED,
+    "sft": USABLE | _HAS_TEXT | {"cut_off": _IS_WHOLE, "not_passed": PASSED},
+    "kto": USABLE
+    | _HAS_TEXT
+    | {"no_verdict": PASSED.is_not_null() & ~_IS_DRAW, "cut_off": _IS_WHOLE | ~PASSED},
 }
+"""What a row must meet, each under the name of the reason for which it is left out otherwise."""
+CHOSEN = {algo: reduce(and_, conditions.values()) for algo, conditions in CONDITIONS.items()}
 PAIR_COLUMNS = ("group_id", "rollout_id", "sample_index", "prompt_hash", "score", "reward")
 
 _OTHER_DISTRIBUTION = {
@@ -50,15 +64,17 @@ def refuse_unfit_for_grpo(rows: pl.DataFrame, tokenizer_hash: str, *, on_policy:
 def candidate_pairs(rows: pl.DataFrame, min_margin: float) -> pl.DataFrame:
     """Each group's best row against its worst, its second best against its second worst, and on.
 
-    The margin is in `score`, so a bonus or a length penalty alone makes no pair.
+    The margin is in `score`, so a bonus or a length penalty alone makes no pair. Rows pair
+    only under one prompt, which those of an imported group need not share.
     """
+    rivals = ("group_id", "prompt_hash")
     order = ("group_id", "score", "reward", "sample_index")
     ranked = rows.sort(order, descending=[False, True, True, False])
-    ranked = ranked.with_columns(place=pl.int_range(pl.len()).over("group_id"))
-    from_below = ranked.with_columns(place=pl.col("place").reverse().over("group_id"))
+    ranked = ranked.with_columns(place=pl.int_range(pl.len()).over(rivals))
+    from_below = ranked.with_columns(place=pl.col("place").reverse().over(rivals))
     margin = pl.col("score") - pl.col("score_rejected")
     return (
-        ranked.join(from_below, on=["group_id", "place"], suffix="_rejected", maintain_order="left")
+        ranked.join(from_below, on=[*rivals, "place"], suffix="_rejected", maintain_order="left")
         .filter(margin > 0, margin >= min_margin - 1e-9)
         .filter(pl.col("completion") != pl.col("completion_rejected"))
         .select(

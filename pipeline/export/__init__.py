@@ -1,0 +1,1 @@
+"""Stored rollouts in the shapes that other trainers read."""

@@ -1,0 +1,35 @@
+"""What an export may be asked for. It imports nothing heavy."""
+
+import math
+from dataclasses import dataclass
+
+from rollmill.pipeline.errors import InputError
+
+FORMATS = ("sft", "dpo", "kto", "grpo", "verl", "atropos")
+THINKING = ("keep", "strip")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    format: str
+    thinking: str = "keep"
+    all_groups: bool = False
+    min_margin: float = 0.0
+    pairs_per_task: int = 1
+
+    def __post_init__(self) -> None:
+        for name, choices in (("format", FORMATS), ("thinking", THINKING)):
+            if (value := getattr(self, name)) not in choices:
+                raise InputError(f"--{name} is one of {', '.join(choices)}, not {value!r}.")
+        if not (isinstance(self.min_margin, int | float) and 0 <= self.min_margin < math.inf):
+            raise InputError(f"--min-margin is a number from 0 up, not {self.min_margin!r}.")
+        if not (isinstance(self.pairs_per_task, int) and self.pairs_per_task >= 1):
+            raise InputError(f"--pairs-per-task is 1 or more, not {self.pairs_per_task!r}.")
+        if self.thinking == "strip" and self.format == "atropos":
+            raise InputError(
+                "--thinking strip cannot be used with atropos, which holds the tokens as sampled."
+            )
+        if self.all_groups and self.format == "dpo":
+            raise InputError("--all-groups cannot be used with dpo: pairs come from kept groups.")
+        if (self.min_margin or self.pairs_per_task != 1) and self.format != "dpo":
+            raise InputError("--min-margin and --pairs-per-task are for --format dpo.")
