@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.resolving import Invocation
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.sources import RunSource, open_source
+from rollmill.pipeline.store.sources import RunSource, open_sources
 
 _FIELD_OF = {
     "engine": "policy.engine",
@@ -49,9 +48,4 @@ def invocation_of(command: str, options: Mapping[str, Any]) -> Invocation:
 
 
 def _parents(command: str, runs: Sequence[str]) -> tuple[RunSource, ...]:
-    folders = [open_source(run) if command == "train" else RunFolder.existing(run) for run in runs]
-    if not folders:
-        raise InputError("Name at least one run to train on.")
-    if len({folder.description()["run_id"] for folder in folders}) < len(folders):
-        raise InputError("The same run is named twice, or beside a copy of itself.")
-    return tuple(folders)
+    return open_sources(runs) if command == "train" else tuple(map(RunFolder.existing, runs))

@@ -6,6 +6,7 @@ Parameters are the commands' flags, and `set` maps dotted recipe fields to value
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any, Literal, TypeVar
 
 from prefect import flow, task
@@ -15,7 +16,11 @@ from prefect.logging.handlers import APILogHandler
 
 from rollmill.flows import summaries
 from rollmill.flows.display import Block, as_markdown
-from rollmill.flows.evaluation_summaries import evaluated_blocks, milestone_blocks
+from rollmill.flows.evaluation_summaries import (
+    evaluated_blocks,
+    evaluated_figures,
+    milestone_blocks,
+)
 from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.jobs.stages import JOBS
 from rollmill.flows.options import invocation_of
@@ -61,13 +66,19 @@ def run(
         for number in plan.unfinished():
             short += [number] * _round(workspace, plan, number)
         if plan.trains:
-            blocks = milestone_blocks(plan.milestones())
+            milestones = plan.milestones()
+            blocks = milestone_blocks(milestones)
+            stages = [{"stage": m.stage, **evaluated_figures(m.result)} for m in milestones]
+            figures: dict[str, Any] = {"evaluations": stages}
         else:
-            blocks = summaries.generated_blocks(summarise_round(workspace, None))
+            generated = summarise_round(workspace, None)
+            blocks, figures = summaries.generated_blocks(generated), asdict(generated)
         blocks += summaries.next_steps(workspace)
         _publish(workspace, "summary", blocks)
     shortfall = f"Fewer groups were kept than asked for, in round {', '.join(map(str, short))}."
-    return Outcome(blocks, shortfall=shortfall if short else None).unless_short()
+    return Outcome(
+        blocks, figures, shortfall if short else None, workspace.folder.path
+    ).unless_short()
 
 
 @flow(name="generate", persist_result=False)

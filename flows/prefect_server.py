@@ -7,6 +7,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -97,5 +98,7 @@ def _deliver_logs_and_events() -> None:
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
-    APILogWorker.drain_all(timeout=3)
-    EventsWorker.drain_all(timeout=3)
+    # In a thread whose event loop runs, as a notebook's does, these would only return coroutines.
+    with ThreadPoolExecutor() as threads:
+        for worker in (APILogWorker, EventsWorker):
+            threads.submit(worker.drain_all, timeout=3)

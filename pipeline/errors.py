@@ -9,6 +9,11 @@ class RollmillError(Exception):
 
     exit_code = 1
 
+    def __init__(self, message: str, summary: str = "") -> None:
+        super().__init__(message)
+        self.summary = summary
+        """What was done before it stopped."""
+
 
 class InputError(RollmillError):
     """The user's input is at fault: a recipe, flag, file, model name, address or key."""
@@ -20,10 +25,6 @@ class StoppedShortError(RollmillError):
     """The work ended in good order, but short of what was asked for."""
 
     exit_code = 3
-
-    def __init__(self, message: str, summary: str = "") -> None:
-        super().__init__(message)
-        self.summary = summary
 
 
 @contextmanager

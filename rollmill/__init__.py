@@ -7,9 +7,23 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from rollmill.flows.api import (
+        Result,
+        command,
+        curate,
+        evaluate,
+        export,
+        generate,
+        publish,
+        query,
+        report,
+        run,
+        train,
+    )
     from rollmill.pipeline.envs.base import Environment
     from rollmill.pipeline.envs.splits import split_of
     from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
+    from rollmill.pipeline.errors import InputError, RollmillError, StoppedShortError
     from rollmill.pipeline.recipe.section import EnvSettings
 
 __version__ = "0.1.0"
@@ -17,24 +31,44 @@ __version__ = "0.1.0"
 __all__ = [
     "EnvSettings",
     "Environment",
+    "InputError",
     "Reply",
+    "Result",
+    "RollmillError",
+    "StoppedShortError",
     "Task",
     "TaskKey",
     "Verdict",
     "__version__",
+    "command",
+    "curate",
+    "evaluate",
+    "export",
+    "generate",
+    "publish",
+    "query",
+    "report",
+    "run",
     "split_of",
+    "train",
 ]
 
 # Imported on first use, so that `rollmill --help` does not wait for pydantic and Arrow.
-_MODULE_OF = {
-    "EnvSettings": "recipe.section",
-    "Environment": "envs.base",
-    "split_of": "envs.splits",
-    **dict.fromkeys(["Reply", "Task", "TaskKey", "Verdict"], "envs.task"),
+_NAMES_IN = {
+    "pipeline.recipe.section": ["EnvSettings"],
+    "pipeline.envs.base": ["Environment"],
+    "pipeline.envs.splits": ["split_of"],
+    "pipeline.envs.task": ["Reply", "Task", "TaskKey", "Verdict"],
+    "pipeline.errors": ["InputError", "RollmillError", "StoppedShortError"],
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _MODULE_OF:
+    if name not in __all__:
         raise AttributeError(f"module 'rollmill' has no attribute '{name}'")
-    return getattr(_import_module(f"rollmill.pipeline.{_MODULE_OF[name]}"), name)
+    module = next((key for key, names in _NAMES_IN.items() if name in names), "flows.api")
+    return getattr(_import_module(f"rollmill.{module}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,5 +1,6 @@
 import json
 import os
+import threading
 from dataclasses import dataclass
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import settings
 
 from rollmill.flows.cli.main import main
 from rollmill.pipeline.sampling import servers
+from support.dataset_hub import DatasetHub
 from support.scripted_server import ScriptedServer
 
 # Read when the Hub's client is imported, which is before any fixture runs.
@@ -97,6 +99,17 @@ def on_server(server):
         "--base-url",
         server.url,
     ]
+
+
+@pytest.fixture
+def hub(cli, tmp_path):
+    with DatasetHub("data") as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        # The Hub's client reads its address on import, so each command is a process of its own.
+        server.env = {name: os.environ.get(name, "") for name in ("PATH", "PYTHONPATH")}
+        server.env |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf")}
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture(scope="session")

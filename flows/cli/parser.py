@@ -24,6 +24,14 @@ exit codes: 0 done, 2 a fault in the input, 3 short of --keep, 1 anything else""
 
 
 def build_parser() -> _Parser:
+    return _build()[0]
+
+
+def command_parsers() -> dict[str, _Parser]:
+    return _build()[1]
+
+
+def _build() -> tuple[_Parser, dict[str, _Parser]]:
     parser = _Parser(
         prog="rollmill",
         description="Turn a language model and a set of tasks into training data, and that data "
@@ -47,4 +55,4 @@ def build_parser() -> _Parser:
 
     for module in (stages, query, report, curate, export, importing, publish, serve):
         module.add(command)
-    return parser
+    return parser, commands.choices

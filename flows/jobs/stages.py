@@ -1,15 +1,37 @@
 """The commands that do one stage in an open run."""
 
-from dataclasses import asdict
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from typing import Any
 
 from rollmill.flows import summaries
 from rollmill.flows.evaluation_summaries import evaluated_blocks, evaluated_figures
 from rollmill.flows.jobs.outcome import Outcome
+from rollmill.flows.options import invocation_of
 from rollmill.flows.typed import shown
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.stages import evaluate, generate, rescore, score, train
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
-from rollmill.pipeline.stages.workspace import Workspace
+from rollmill.pipeline.stages.workspace import Workspace, folder_for, open_workspace
+from rollmill.pipeline.store.folder import RunFolder
+
+
+def one_stage(command: str, options: Mapping[str, Any]) -> Outcome:
+    invocation = invocation_of(command, options)
+    folder = folder_for(options["out"], invocation)
+    with saying_how_to_resume(folder), open_workspace(invocation, folder) as workspace:
+        return replace(JOBS[command](workspace), out=folder.path)
+
+
+@contextmanager
+def saying_how_to_resume(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        hint = f"To resume, repeat the command with --out {shlex.quote(str(folder.path))}"
+        raise KeyboardInterrupt(hint if folder.is_run() else "") from None
 
 
 def generate_job(workspace: Workspace) -> Outcome:
@@ -24,7 +46,7 @@ def generate_job(workspace: Workspace) -> Outcome:
     elif left := generate.tasks_left_by_failures(workspace):
         shortfall = f"The requests for {left} tasks failed. The same --out tries them again."
     blocks = [*summaries.generated_blocks(result), *summaries.next_steps(workspace)]
-    return Outcome(blocks, shortfall=shortfall)
+    return Outcome(blocks, asdict(result), shortfall)
 
 
 def _require_a_verdict(workspace: Workspace, result: generate.Generated) -> None:
@@ -38,7 +60,8 @@ def _require_a_verdict(workspace: Workspace, result: generate.Generated) -> None
 
 def train_job(workspace: Workspace) -> Outcome:
     result = train.train_on_parents(workspace)
-    return Outcome([*summaries.trained_blocks(result), *summaries.next_steps(workspace)])
+    figures = asdict(result) | {"path": str(result.path)}
+    return Outcome([*summaries.trained_blocks(result), *summaries.next_steps(workspace)], figures)
 
 
 def evaluate_job(workspace: Workspace) -> Outcome:
@@ -53,7 +76,7 @@ def score_job(workspace: Workspace) -> Outcome:
     result = stage(workspace)
     _require_a_verdict(workspace, result)
     blocks = summaries.generated_blocks(result, "Scored")
-    return Outcome([*blocks, *summaries.next_steps(workspace)])
+    return Outcome([*blocks, *summaries.next_steps(workspace)], asdict(result))
 
 
 def calibrate_job(workspace: Workspace) -> Outcome:

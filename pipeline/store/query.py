@@ -1,16 +1,20 @@
-"""Runs a named query, or any SQL, over a run's views."""
+"""Runs a named query, or any SQL, over the views of one run or several."""
 
 import difflib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import duckdb
+import pyarrow as pa
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.sources import RunSource
 from rollmill.pipeline.store.views import connect
 
 
@@ -29,28 +33,66 @@ def named_queries() -> dict[str, str]:
     }
 
 
-def run_query(folder: RunFolder, name_or_sql: str) -> Answer:
-    sql = _sql_for(name_or_sql.strip())
-    try:
-        connection = connect(folder)
+def run_query(sources: Sequence[RunSource], name_or_sql: str) -> Answer:
+    with _explained():
+        connection, sql = _prepared(sources, name_or_sql)
         connection.execute(sql)
-    except duckdb.Error as error:
-        raise InputError(f"The query failed: {error}") from error
     return Answer([column[0] for column in connection.description or []], _rows(connection))
 
 
+def query_table(sources: Sequence[RunSource], name_or_sql: str) -> pa.Table:
+    with _explained():
+        connection, sql = _prepared(sources, name_or_sql)
+        with connection:
+            answer = connection.sql(sql)
+            return pa.table({}) if answer is None else answer.to_arrow_table()
+
+
+def is_sql(text: str) -> bool:
+    return not re.fullmatch(r"[\w.-]*", text.strip())
+
+
+def _prepared(
+    sources: Sequence[RunSource], name_or_sql: str
+) -> tuple[duckdb.DuckDBPyConnection, str]:
+    """SQL sees all runs as one. A named query answers for each, since their rounds differ."""
+    sql = _sql_for(name_or_sql.strip())
+    if is_sql(name_or_sql) or len(sources) == 1:
+        connection = connect(*sources, bounded=False)
+        runs = [{"run_id": run.description()["run_id"], "run": _name(run)} for run in sources]
+        connection.register("runs", pa.Table.from_pylist(runs))
+        return connection, sql
+    answers = []
+    for source in sources:
+        own = query_table([source], name_or_sql)
+        answers.append(own.add_column(0, "run", pa.repeat(_name(source), len(own))))
+    connection = connect()
+    connection.register("answers", pa.concat_tables(answers))
+    return connection, "FROM answers"
+
+
 def _rows(connection: duckdb.DuckDBPyConnection) -> Iterator[tuple[Any, ...]]:
-    try:
+    with _explained(), connection:
         while connection.description and (rows := connection.fetchmany(2048)):
             yield from rows
+
+
+def _name(source: RunSource) -> str:
+    if isinstance(source, RunFolder) and source.path.is_relative_to(Path.cwd()):
+        return str(source.path.relative_to(Path.cwd()))
+    return str(source.path)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except duckdb.Error as error:
         raise InputError(f"The query failed: {error}") from error
-    finally:
-        connection.close()
 
 
 def _sql_for(text: str) -> str:
-    if not re.fullmatch(r"[\w.-]*", text):
+    if is_sql(text):
         return text
     queries = named_queries()
     name = text.removesuffix(".sql").replace("-", "_")

@@ -120,6 +120,12 @@ def table_files(source: RunSource, table: str) -> list[str]:
     return [f"{source.path}/{name}" for name in own if name.endswith(".parquet")]
 
 
+def remote_file_systems(sources: Sequence[RunSource]) -> list[Any]:
+    """The fsspec file systems that their locations need."""
+    on_the_hub = any(str(source.path).startswith(_HUB) for source in sources)
+    return [_hub_files()] if on_the_hub else []
+
+
 def as_first_read(source: RunSource, earlier_paths: Sequence[str]) -> RunSource:
     """A resumed training stays with the commit that it began with."""
     if isinstance(source, Dataset) and source.is_latest and source.path not in earlier_paths:
@@ -163,14 +169,23 @@ def _described_by_rows(files: Sequence[RolloutFile]) -> dict[str, Any]:
     return {"model_revision": None, "tokenizer_hash": None, "recipe_name": "", "recipe": recipe}
 
 
+def _hub_files() -> Any:
+    from huggingface_hub import HfFileSystem
+
+    class ExactRanges(HfFileSystem):
+        """Parquet asks for exact ranges; reading ahead would fetch the other columns too."""
+
+        def open(self, path: str, mode: str = "rb", *_: Any, **__: Any) -> Any:
+            return super().open(path, mode, cache_type="none")
+
+    return ExactRanges()
+
+
 @contextmanager
 def opened(location: str) -> Iterator[IO[bytes]]:
     with as_input_error(f"Cannot read {location}"):
         if location.startswith(_HUB):
-            from huggingface_hub import HfFileSystem
-
-            # Parquet asks for exact ranges; reading ahead would fetch the other columns too.
-            with HfFileSystem().open(location, "rb", cache_type="none") as remote:
+            with _hub_files().open(location, "rb") as remote:
                 yield remote
         else:
             with Path(location).open("rb") as local:

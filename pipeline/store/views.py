@@ -1,20 +1,30 @@
-"""A run's tables as DuckDB views."""
+"""The tables of one run or several as DuckDB views."""
 
 import contextlib
 import glob
+import os
+import tempfile
+import uuid
 from collections import defaultdict
+from pathlib import Path
 
 import duckdb
 import pyarrow as pa
 
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import read_frames, segment_numbers, segment_path
-from rollmill.pipeline.store.sources import RunSource, table_files
+from rollmill.pipeline.store.sources import RunSource, remote_file_systems, table_files
 from rollmill.schemas.tables import SCHEMAS
 
+_MIB_A_THREAD = 512
 
-def connect(*sources: RunSource) -> duckdb.DuckDBPyConnection:
-    """Views of the sealed rows, and of those that a live or killed run has only journalled."""
+
+def connect(*sources: RunSource, bounded: bool = True) -> duckdb.DuckDBPyConnection:
+    """Views of the sealed rows, and of those that a live or killed run has only journalled.
+
+    A `bounded` connection spills to the temporary folder early. Some aggregates cannot spill, so
+    it does not suit a user's SQL.
+    """
     # The journal is read first: a segment that vanishes meanwhile is in the files listed after.
     journalled = defaultdict(list)
     for folder in (source for source in sources if isinstance(source, RunFolder)):
@@ -25,8 +35,9 @@ def connect(*sources: RunSource) -> duckdb.DuckDBPyConnection:
                         part = str(folder.part(*destination, number))
                         journalled[destination.table].append((part, batch))
 
-    connection = duckdb.connect(config={"autoinstall_known_extensions": False})
-    connection.execute("SET enable_progress_bar = false")
+    connection = _new_connection(bounded=bounded)
+    for files in remote_file_systems(sources):
+        connection.register_filesystem(files)
     for table, schema in SCHEMAS.items():
         sealed = dict.fromkeys(file for source in sources for file in table_files(source, table))
         unsealed = [batch for part, batch in journalled[table] if part not in sealed]
@@ -38,6 +49,20 @@ def connect(*sources: RunSource) -> duckdb.DuckDBPyConnection:
             connection.register(f"_journalled_{table}", pa.Table.from_batches(unsealed, schema))
             selects.append(f"FROM _journalled_{table}")
         connection.execute(f"CREATE VIEW {table} AS {' UNION ALL '.join(selects)}")
+    return connection
+
+
+def _new_connection(*, bounded: bool) -> duckdb.DuckDBPyConnection:
+    spill = Path(tempfile.gettempdir(), f"rollmill-spill-{uuid.uuid4().hex}")  # DuckDB removes it
+    connection = duckdb.connect(
+        config={"autoinstall_known_extensions": False, "temp_directory": str(spill)}
+    )
+    connection.execute("SET enable_progress_bar = false; SET enable_external_file_cache = false")
+    if bounded:
+        [(threads,)] = connection.execute("SELECT current_setting('threads')").fetchall()
+        half_of_ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 21
+        limit = min(max(2, threads) * _MIB_A_THREAD, half_of_ram)
+        connection.execute(f"SET memory_limit = '{limit}MiB'")
     return connection
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-import rollmill
 from rollmill.pipeline.recipe.files import built_in_recipes
 from support.runs import groups_of, read
 from support.sandbox import needs_sandbox
@@ -197,12 +196,6 @@ def test_a_reasoning_gym_task_is_an_environment(cli, task):
     )
     assert outcomes(cli("validate", "gym.yaml")) == ["passed"] * 5
     assert "refused env.task" in cli("validate", "gym.yaml", "--set", "env.task=no", code=2).message
-
-
-def test_the_public_names_exist_and_are_in_the_manual():
-    manual = (EXAMPLES.parent / "docs/own-tasks.md").read_text()
-    for name in rollmill.__all__:
-        assert getattr(rollmill, name) and f"`{name}" in manual
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 
 from rollmill.pipeline.store.query import named_queries
 from rollmill.schemas.tables import SCHEMAS
-from support.runs import groups_of, read
+from support.runs import finish, groups_of, read, start
 from support.scripted_server import counts_with
 
 
@@ -85,3 +85,23 @@ def test_a_models_text_stays_text(cli, on_server, server):
     assert '=HYPERLINK("x")\\x1b[2J\\nmore' in cli("query", "run", sql).out
     _, row = csv.reader(io.StringIO(cli("query", "run", sql, "--format", "csv").out))
     assert row == ['\'=HYPERLINK("x")\x1b[2J\nmore', "-1"]
+
+
+def test_sql_sees_several_runs_as_one_and_a_named_query_answers_for_each(cli, ask, on_server):
+    cli("generate", *on_server, "--groups", 3, "--level", 1, "--out", "runs/other")
+    sql = "SELECT run, count(*) n FROM rollouts JOIN runs USING (run_id) GROUP BY run ORDER BY n"
+    counts = cli("query", "run", "runs/other", "--format", "json", sql).json()
+    assert counts == [{"run": "runs/other", "n": 48}, {"run": "run", "n": 480}]
+    for name in named_queries():
+        both = cli("query", "run", "runs/other", name, "--format", "json").json()
+        assert [row for row in both if row.pop("run") == "run"] == ask(name)
+    assert "hardest_tasks" in cli("query", "run", "runs/other").out
+    assert "named twice" in cli("query", "run", "./run", "errors", code=2).message
+
+
+def test_a_dataset_on_the_hub_answers_as_its_folder_does(cli, ask, hub):
+    shutil.copytree("run", "data")
+    sql = "SELECT count(*) n, avg(score) s FROM rollouts JOIN tasks USING (task_hash)"
+    for query in ("pass_rate", sql):
+        process = start("query", "hf://datasets/me/data", query, "--format", "json", env=hub.env)
+        assert json.loads(finish(process)) == ask(query)

@@ -1,8 +1,6 @@
 import json
-import os
 import random
 import subprocess
-import threading
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,20 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from support.dataset_hub import COMMIT, DatasetHub
+from support.dataset_hub import COMMIT
 from support.runs import finish, start
 from support.training import settings, stale_rows, steps_of, weights_of, write_rows
-
-
-@pytest.fixture
-def hub(cli, tmp_path):
-    with DatasetHub("data") as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        # The Hub's client reads its address on import, so each command is a process of its own.
-        server.env = {"PATH": os.environ["PATH"], "HF_ENDPOINT": server.url}
-        server.env["HF_HOME"] = str(tmp_path / "hf")
-        yield server
-        server.shutdown()
 
 
 def test_a_run_on_the_hub_trains_as_its_folder_does(cli, sample, hub):

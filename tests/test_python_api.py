@@ -1,0 +1,66 @@
+import asyncio
+import json
+from pathlib import Path
+
+import pytest
+
+import rollmill
+from support.runs import read
+
+
+@pytest.fixture
+def scripted(cli, server):
+    return {"engine": "openai", "model": "scripted", "base_url": server.url}
+
+
+def in_a_running_loop(work):
+    async def cell():
+        return work()
+
+    return asyncio.run(cell())
+
+
+def test_the_public_names_exist_and_are_in_the_manual():
+    manual = (Path(__file__).parents[1] / "docs/python.md").read_text()
+    for name in rollmill.__all__:
+        assert getattr(rollmill, name) and f"`{name}" in manual
+
+
+def test_each_result_feeds_the_next_function_inside_a_running_loop(scripted, capsys):
+    def cell():
+        made = rollmill.generate("letter-counting", groups=6, out=Path("made"), **scripted)
+        strict = rollmill.command("rescore", made, set={"filter.max_pass_rate": 0.2})
+        return made, strict, rollmill.query([made, strict], "drop_reasons")
+
+    made, strict, reasons = in_a_running_loop(cell)
+    assert made.out == Path("made").absolute() and "Sampled 6 groups" in made.summary
+    assert made.figures["kept"] == sum(row["kept"] for row in read(made)) / 16 > 0
+    assert strict.figures["dropped"] == {"too_easy": 6}
+    assert reasons.filter(outcome="kept").select("run", "groups").rows() == [
+        ("made", made.figures["kept"])
+    ]
+    assert capsys.readouterr().out == ""
+
+
+def test_the_flow_runs_inside_a_running_loop(cli, counter):
+    flags = {"small": True, "level": 1, "model": counter, "rounds": 1, "groups": 8}
+    fields = {"evaluation.tasks": 10}
+    result = in_a_running_loop(lambda: rollmill.run("letter-counting", set=fields, **flags))
+    curve = rollmill.query(result, "learning_curve")
+    assert [own["accuracy"] for own in result.figures["evaluations"]] == list(curve["accuracy"])
+    assert len(curve) == 2
+    trained = rollmill.train(result, algo="sft")
+    evaluated = rollmill.evaluate("letter-counting", small=True, policy=trained, set=fields)
+    assert json.loads(json.dumps([trained.figures, evaluated.figures]))[1]["tasks"] == 10
+
+
+def test_faults_are_raised_with_their_cause(scripted):
+    with pytest.raises(rollmill.InputError, match="Did you mean groups"):
+        rollmill.generate("letter-counting", grups=1)
+    with pytest.raises(rollmill.InputError, match="one of grpo, dpo, sft"):
+        rollmill.train("run", algo="ppo")
+    with pytest.raises(rollmill.InputError, match="'labels' is missing"):
+        rollmill.command("calibrate", "philosophy")
+    with pytest.raises(rollmill.StoppedShortError, match="Only") as short:
+        rollmill.generate("letter-counting", groups=2, keep=3, **scripted)
+    assert "Sampled 2 groups" in short.value.summary
