@@ -175,8 +175,8 @@ def _hub_files() -> Any:
     class ExactRanges(HfFileSystem):
         """Parquet asks for exact ranges; reading ahead would fetch the other columns too."""
 
-        def open(self, path: str, mode: str = "rb", *_: Any, **__: Any) -> Any:
-            return super().open(path, mode, cache_type="none")
+        def _open(self, *arguments: Any, **options: Any) -> Any:
+            return super()._open(*arguments, **options | {"cache_type": "none"})
 
     return ExactRanges()
 
