@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -176,7 +177,12 @@ def _hub_files() -> Any:
         """Parquet asks for exact ranges; reading ahead would fetch the other columns too."""
 
         def _open(self, *arguments: Any, **options: Any) -> Any:
-            return super()._open(*arguments, **options | {"cache_type": "none"})
+            options["cache_type"] = "none"
+            return super()._open(*arguments, **options)
+
+        def modified(self, path: str, **_: Any) -> datetime:
+            """DuckDB asks. A commit's files never change."""
+            return datetime.fromtimestamp(0, UTC)
 
     return ExactRanges()
 
