@@ -16,6 +16,8 @@ class Options:
     all_groups: bool = False
     min_margin: float = 0.0
     pairs_per_task: int = 1
+    validation: float = 0.0
+    data_source: str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in (("format", FORMATS), ("thinking", THINKING)):
@@ -25,6 +27,12 @@ class Options:
             raise InputError(f"--min-margin is a number from 0 up, not {self.min_margin!r}.")
         if not (isinstance(self.pairs_per_task, int) and self.pairs_per_task >= 1):
             raise InputError(f"--pairs-per-task is 1 or more, not {self.pairs_per_task!r}.")
+        if not (isinstance(self.validation, int | float) and 0 <= self.validation < 1):
+            raise InputError(
+                f"--validation is a share below 1, such as 0.05, not {self.validation!r}."
+            )
+        if self.data_source is not None and self.format != "verl":
+            raise InputError("--data-source is for --format verl.")
         if self.thinking == "strip" and self.format == "atropos":
             raise InputError(
                 "--thinking strip cannot be used with atropos, which holds the tokens as sampled."

@@ -22,7 +22,7 @@ _ANSWERED = {
 def sft(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iterator[pl.DataFrame]:
     for part in parts_of(sources, "rollouts"):
         for rows in _chosen(part, _TEXT, options, tally):
-            messages = pl.concat_list("task_prompt", _as_messages("completion"))
+            messages = pl.concat_list("task_prompt", as_messages("completion"))
             yield rows.select("prompt_hash", messages=messages)
 
 
@@ -32,14 +32,14 @@ def kto(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iterato
             yield rows.select(
                 "prompt_hash",
                 prompt="task_prompt",
-                completion=_as_messages("completion"),
+                completion=as_messages("completion"),
                 label=selection.PASSED,
             )
 
 
 def dpo(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iterator[pl.DataFrame]:
     """Reads twice, since a task's widest margin may be in any part."""
-    parts = parts_of(sources, "rollouts")
+    parts = [part for part in parts_of(sources, "rollouts") if part.size()]
     if not parts:
         return
     candidates = pl.concat(
@@ -78,8 +78,8 @@ def _with_text(part: Part, pairs: pl.DataFrame, options: Options) -> Iterator[pl
         yield whole.select(
             "prompt_hash",
             prompt="task_prompt",
-            chosen=_as_messages("completion"),
-            rejected=_as_messages("rejected"),
+            chosen=as_messages("completion"),
+            rejected=as_messages("rejected"),
         )
 
 
@@ -95,5 +95,5 @@ def _stripped(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.with_columns(_COMPLETION.str.replace(_UP_TO_THE_ANSWER, ""))
 
 
-def _as_messages(column: str) -> pl.Expr:
+def as_messages(column: str) -> pl.Expr:
     return pl.concat_list(pl.struct(role=pl.lit("assistant"), content=column))

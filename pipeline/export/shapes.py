@@ -6,20 +6,48 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
-from rollmill.pipeline.export import replies
+from rollmill.pipeline.export import prompts, replies, token_groups
 from rollmill.pipeline.export.choosing import Tally
 from rollmill.pipeline.export.options import Options
 from rollmill.pipeline.store.sources import RunSource
 from rollmill.schemas import tables
 
 _MESSAGES = tables.SCHEMAS["rollouts"].field("task_prompt").type
+_TEXT = pa.string()
+_OF_THE_TASK = {"task_id": _TEXT, "level": pa.int32(), "metadata": _TEXT, "payload": _TEXT}
 
 SCHEMAS: dict[str, pa.Schema] = {
     "sft": pa.schema({"messages": _MESSAGES}),
     "dpo": pa.schema(dict.fromkeys(("prompt", "chosen", "rejected"), _MESSAGES)),
     "kto": pa.schema({"prompt": _MESSAGES, "completion": _MESSAGES, "label": pa.bool_()}),
+    "grpo": pa.schema({"prompt": _MESSAGES, "answer": _TEXT, "env": _TEXT, **_OF_THE_TASK}),
+    "verl": pa.schema(
+        {
+            "data_source": _TEXT,
+            "prompt": _MESSAGES,
+            "ability": _TEXT,
+            "reward_model": pa.struct({"style": _TEXT, "ground_truth": _TEXT}),
+            "extra_info": pa.struct({"index": pa.int64(), **_OF_THE_TASK}),
+        }
+    ),
+    "atropos": pa.schema(
+        {
+            "tokens": pa.list_(pa.list_(pa.int32())),
+            "masks": pa.list_(pa.list_(pa.int32())),
+            "scores": pa.list_(pa.float64()),
+            "inference_logprobs": pa.list_(pa.list_(pa.float32())),
+            "messages": pa.list_(_MESSAGES),
+        }
+    ),
 }
-_SHAPES = {"sft": replies.sft, "dpo": replies.dpo, "kto": replies.kto}
+_SHAPES = {
+    "sft": replies.sft,
+    "dpo": replies.dpo,
+    "kto": replies.kto,
+    "grpo": prompts.grpo,
+    "verl": prompts.verl,
+    "atropos": token_groups.atropos,
+}
 
 
 def batches(

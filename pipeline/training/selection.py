@@ -39,6 +39,9 @@ _OTHER_DISTRIBUTION = {
     ),
     "were sampled greedily": pl.col("temperature") == 0,
     "were sampled with top-p or top-k": (pl.col("top_p") < 1) | pl.col("top_k").is_not_null(),
+    "do not state their temperature, which `import` takes as --temperature": (
+        pl.col("logprobs_mode").ne_missing("processed") & pl.col("temperature").is_null()
+    ),
     "have raw log-probabilities, but were sampled at a temperature other than 1": (
         pl.col("logprobs_mode").ne_missing("processed") & pl.col("temperature").ne_missing(1)
     ),
@@ -50,6 +53,7 @@ def refuse_unfit_for_grpo(rows: pl.DataFrame, tokenizer_hash: str, *, on_policy:
     no_tokens = pl.col("completion_token_ids").is_null() | pl.col("prompt_token_ids").is_null()
     faults = {
         f"have no token ids, as `score` and the openai engine give none. {on_text}": no_tokens,
+        f"have no prompt tokens. {on_text}": pl.col("prompt_token_ids").list.len() == 0,
         "come from a model with another tokenizer. Give the model that sampled them as --model; "
         f"or {on_text}": pl.col("tokenizer_hash") != tokenizer_hash,
     }

@@ -1,0 +1,1 @@
+"""Files that Atropos wrote, as a run."""
