@@ -1,0 +1,154 @@
+"""The README of a published dataset, and of a published policy."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rollmill.pipeline.publishing import columns
+from rollmill.pipeline.publishing.markdown import card, code, table, text
+from rollmill.pipeline.publishing.origins import NOT_KNOWN, Origin
+
+_SIZES = ("n<1K", "1K<n<10K", "10K<n<100K", "100K<n<1M", "1M<n<10M", "10M<n<100M", "100M<n<1B")
+_LOAD_WHOLE = """from transformers import AutoModelForCausalLM
+
+model = AutoModelForCausalLM.from_pretrained("{}")"""
+_LOAD_ADAPTER = """from peft import AutoPeftModelForCausalLM
+
+model = AutoPeftModelForCausalLM.from_pretrained("{}")"""
+
+
+@dataclass(frozen=True)
+class About:
+    """What both kinds of card state."""
+
+    name: str
+    licence: str | None
+    origins: Sequence[Origin]
+    remake: Sequence[str]
+
+    @property
+    def judges(self) -> list[str]:
+        return list(dict.fromkeys(own.name for own in self.origins if own.role == "judge"))
+
+
+@dataclass(frozen=True)
+class Contents:
+    rows: Mapping[str, int]
+    """By config or table; those without rows are missing."""
+    funnel: tuple[Sequence[str], Sequence[Sequence[Any]]]
+    removed_left_out: int
+    removed_included: int
+    judges: Sequence[str]
+    trained_policies: bool
+    """Some rows come from other weights than the named model's."""
+
+
+def dataset_card(about: About, contents: Contents) -> str:
+    rows, name = contents.rows, about.name
+    configs = [config for config in columns.CONFIGS if config in rows]
+    hub_tasks = [own.name for own in about.origins if own.is_on_hub and own.role == "tasks"]
+    metadata = {
+        "pretty_name": name.partition("/")[2],
+        "license": about.licence,
+        "task_categories": ["text-generation"],
+        "tags": ["rollmill", "synthetic", *["model-labelled"] * bool(contents.judges)],
+        "size_categories": [_SIZES[min(max(len(str(rows["rollouts"])) - 3, 0), len(_SIZES) - 1)]],
+        "source_datasets": list(dict.fromkeys(hub_tasks)),
+        "configs": [_config(config) for config in configs],
+    }
+    others = [(f"{t}/", rows[t], what) for t, what in columns.OTHER_TABLES.items() if t in rows]
+    place = f"hf://datasets/{name}"
+    return card(
+        metadata,
+        [
+            f"# {text(name)}",
+            f"{rows['rollouts']:,} scored answers, in groups by task, made with rollmill.",
+            _model_labelled(contents.judges),
+            table(["config", "rows", "holds"], [(c, rows[c], columns.CONFIGS[c]) for c in configs]),
+            *(
+                f"There is no `{config}` config: {why}."
+                for config, why in columns.WHY_EMPTY.items()
+                if config not in rows
+            ),
+            code(
+                "python",
+                "from datasets import load_dataset\n\n"
+                f'rows = load_dataset("{name}", "rollouts", split="train")',
+            ),
+            "The repository is also a run folder:",
+            code("sh", f"rollmill query {place} pass_rate\nrollmill train {place} --algo sft"),
+            table(["folder", "rows", "holds"], others) if others else "",
+            *_sources(about),
+            "Some answers come from policies that were trained from this model; `policy_id` tells "
+            "them apart. Their weights are not in this repository." * contents.trained_policies,
+            "## Funnel",
+            table(*contents.funnel),
+            _removed(contents),
+            "## Columns of `rollouts`",
+            table(["columns", "meaning"], columns.ROLLOUTS.items()),
+            *about.remake,
+        ],
+    )
+
+
+def policy_card(about: About, record: Mapping[str, Any], *, is_whole: bool) -> str:
+    base = next((own for own in about.origins if own.role == "base model"), None)
+    on_hub = base.name if base and base.is_on_hub else None
+    metadata = {
+        "library_name": "transformers" if is_whole else "peft",
+        "license": about.licence,
+        "pipeline_tag": "text-generation",
+        "base_model": on_hub,
+        "base_model_relation": on_hub and ("finetune" if is_whole else "adapter"),
+        "tags": ["rollmill", *([record["algo"]] if "algo" in record else [])],
+    }
+    facts = [(key, record[key]) for key in ("algo", "version", "policy_id") if key in record]
+    return card(
+        metadata,
+        [
+            f"# {text(about.name)}",
+            f"{'A model' if is_whole else 'A LoRA adapter'} that was trained with rollmill.",
+            _model_labelled(about.judges),
+            code("python", (_LOAD_WHOLE if is_whole else _LOAD_ADAPTER).format(about.name)),
+            "Its base model was a local folder. Load that model yourself, and give it to "
+            "`PeftModel.from_pretrained` with this repository's name." * (not (is_whole or on_hub)),
+            table(["last training", ""], [*facts, ("updates", len(record["steps"]))])
+            if "steps" in record
+            else "",
+            *_sources(about),
+            *about.remake,
+        ],
+    )
+
+
+def _config(name: str) -> dict[str, Any]:
+    files = "rollouts/*/*.parquet" if name == "rollouts" else f"{name}/*.parquet"
+    default = {"default": True} if name == "rollouts" else {}
+    return {"config_name": name, **default, "data_files": [{"split": "train", "path": files}]}
+
+
+def _model_labelled(judges: Sequence[str]) -> str:
+    names = ", ".join(map(text, judges))
+    return f"**The rewards are model-labelled**: a judge model gave them ({names})." * bool(judges)
+
+
+def _sources(about: About) -> list[str]:
+    rows = [(own.role, own.name, own.revision, own.licence) for own in about.origins]
+    own = f"Its licence is {text(about.licence)}." if about.licence else "It states no licence."
+    return [
+        "## Sources and licences",
+        table(["source", "name", "revision", "licence"], rows) if rows else "",
+        f"{own} A source's licence is what its own card or package states; “{NOT_KNOWN}” is no "
+        "permission.",
+    ]
+
+
+def _removed(contents: Contents) -> str:
+    if count := contents.removed_left_out:
+        return f"The {count:,} rows that curation removed are counted here, and are not published."
+    if count := contents.removed_included:
+        return (
+            f"`rollouts` includes the {count:,} rows that curation removed: `removed` is true for "
+            "them. They are not in `sft` or `dpo`."
+        )
+    return ""

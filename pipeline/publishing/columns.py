@@ -1,0 +1,46 @@
+"""What a dataset card says of each column."""
+
+ROLLOUTS = {
+    "run_id, rollout_id, group_id": "unique across runs; a group is the answers to one task",
+    "task_id, task_hash, prompt_hash": "the task's own id; the key into tasks/; the prompt's hash",
+    "task_index, sample_index, group_size, group_seq": "the places of task, answer and group",
+    "env, level, ladder_level, round": "the environment; the task's and the ladder's level",
+    "source, parent_rollout_id": "how the answer came about, and the row that it was made from",
+    "prompt, task_prompt, variant": "the messages sampled from, and the plain ones if those "
+    "were primed",
+    "prefill, completion": "the reply, and the start of it that was given and is not trained on",
+    "answer, given_answer": "the right answer, and the one read from the reply",
+    "prompt_token_ids, completion_token_ids, logprobs, loss_mask": "the exact tokens and their "
+    "log-probabilities, if the engine gave them",
+    "engine, model, tokenizer_hash, temperature, top_p, top_k": "how it was sampled",
+    "logprobs_mode": "processed: after temperature, top-p and top-k; raw: before them",
+    "policy_id, version_start, version_end": "the policy, and its version at the first and last "
+    "token",
+    "finish_reason": "stop, or length at the token limit",
+    "status, error, format_error": "ok or a failure, which is no wrong answer; why a reply could "
+    "not be read",
+    "correct, score, score_kind": "the verdict: binary, graded from 0 to 1, or relative to the "
+    "group",
+    "reward, reward_parts": "the score after shaping, and its parts as JSON",
+    "pass_rate": "the group's mean score",
+    "kept, drop_reason": "whether the row is one for GRPO and DPO, and why not",
+    "removed": "curation removed the row, and nothing should be trained on it",
+    "inclusion_probability": "the chance that such a row was sampled",
+    "prompt_tokens, completion_tokens, latency_s, cost_usd, created_at": "what it took, and when",
+    "metadata": "the task's own small fields, as JSON",
+}
+CONFIGS = {
+    "rollouts": "every answer, with its verdict",
+    "sft": "messages: the prompt and an answer that passed, for supervised training",
+    "dpo": "prompt, chosen, rejected: a better and a worse answer from one group",
+}
+OTHER_TABLES = {
+    "tasks": "each task once",
+    "evals": "answers to held-out tasks, which are not for training",
+    "judgements": "each request to a judge or rewriter, and its reply",
+    "metrics": "measurements of sampling and training",
+}
+WHY_EMPTY = {
+    "sft": "no answer both passed and was finished",
+    "dpo": "no kept group has two answers with different scores",
+}

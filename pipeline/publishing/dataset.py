@@ -1,0 +1,114 @@
+"""Writes the files of a published run: a run folder that is also a Hub dataset."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+import pyarrow.parquet as pq
+
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.export import shapes
+from rollmill.pipeline.publishing.cards import About, Contents, dataset_card
+from rollmill.pipeline.publishing.columns import WHY_EMPTY
+from rollmill.pipeline.publishing.description import lineage, public_description, scrubber_for
+from rollmill.pipeline.publishing.origins import Origin, origins
+from rollmill.pipeline.publishing.remaking import remake
+from rollmill.pipeline.publishing.scrubbing import Scrubber
+from rollmill.pipeline.publishing.shards import Shards
+from rollmill.pipeline.publishing.tables import Selection, copy_tables
+from rollmill.pipeline.store.durable import write_json
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.frames import scan
+from rollmill.pipeline.store.journal import has_unsealed_rows
+from rollmill.pipeline.store.policies import saved_policies
+from rollmill.pipeline.store.query import named_queries
+from rollmill.pipeline.store.views import connect
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Written:
+    contents: Contents
+    origins: list[Origin]
+    with_a_key: list[str]
+    """The columns of prompts and replies in which one of this machine's keys stands."""
+
+
+def write_dataset(
+    run: RunFolder,
+    draft: Path,
+    name: str,
+    *,
+    licence: str | None,
+    selection: Selection,
+    shard_bytes: int,
+) -> Written:
+    if has_unsealed_rows(run.journal):
+        log.warning("%s is running or was killed: the rows it has now are published.", run.path)
+    descriptions = lineage(run)
+    scrubber = scrubber_for(descriptions, run.path)
+    copied = copy_tables(run, draft, scrubber, selection, shard_bytes)
+    if not (copy := RunFolder(draft)).parts("rollouts"):
+        raise InputError(f"There is nothing to publish: {_why_empty(run, copied.removed)}.")
+    write_json(copy.description_file, public_description(descriptions[-1], scrubber))
+    for config in WHY_EMPTY:
+        log.info("Writing the %s config", config)
+        with Shards(draft / config, shapes.SCHEMAS[config], shard_bytes) as shards:
+            for batch in shapes.batches([copy], config):
+                shards.add(batch)
+                shards.end_file_if_full()
+
+    found, made = origins(descriptions, scrubber), remake(descriptions, scrubber)
+    flags = " --include-removed" * selection.removed_rows + " --no-evals" * (not selection.evals)
+    flags += f" --license {licence}" * bool(licence)
+    about = About(name, licence, found, made.paragraphs(f"rollmill publish run {name}{flags}"))
+    rollouts = scan("rollouts", copy.parts("rollouts"))
+    removed, versions = (
+        rollouts.select(pl.col("removed").sum(), pl.col("version_end").max())
+        .collect(engine="streaming")
+        .row(0)
+    )
+    contents = Contents(
+        rows=_rows(draft),
+        funnel=_funnel(run, scrubber),
+        removed_left_out=copied.removed,
+        removed_included=removed,
+        judges=_judges(copy) or about.judges,
+        trained_policies=bool(versions or any(own.get("adapter_hash") for own in descriptions)),
+    )
+    for file, content in {**made.recipes, "README.md": dataset_card(about, contents)}.items():
+        (draft / file).write_text(content, encoding="utf-8")
+    return Written(contents, found, sorted(copied.with_a_key))
+
+
+def _why_empty(run: RunFolder, removed: int) -> str:
+    if removed:
+        return f"curation removed all {removed:,} rows of {run.path}"
+    hint = ". Add --policy to publish the policy that it trained" * bool(saved_policies(run))
+    return f"{run.path} has no rollouts{hint}"
+
+
+def _rows(draft: Path) -> dict[str, int]:
+    rows: Counter[str] = Counter()
+    for file in sorted(draft.rglob("*.parquet")):
+        rows[file.relative_to(draft).parts[0]] += pq.read_metadata(file).num_rows
+    return dict(rows)
+
+
+def _funnel(run: RunFolder, scrubber: Scrubber) -> tuple[list[str], list[list[Any]]]:
+    queries = named_queries()
+    with connect(run) as connection:
+        answer = connection.sql(queries.get("funnel") or queries["drop_reasons"])
+        return answer.columns, [
+            [scrubber.name(value) if isinstance(value, str) else value for value in row]
+            for row in answer.fetchall()
+        ]
+
+
+def _judges(copy: RunFolder) -> list[str]:
+    asked = scan("judgements", copy.parts("judgements")).filter(role="judge")
+    return sorted(asked.select("model").unique().collect(engine="streaming")["model"].drop_nulls())

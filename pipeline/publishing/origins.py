@@ -1,0 +1,118 @@
+"""The models and tasks that a run's data came from, with the licences that they state."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from huggingface_hub import metadata_load
+
+from rollmill.pipeline.publishing.hub import Kind, client
+from rollmill.pipeline.publishing.scrubbing import Scrubber, cached_model, is_path
+from rollmill.pipeline.recipe.files import Tree, lookup
+
+NOT_KNOWN = "not known"
+
+_HUB_NAME = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
+_COMMIT = re.compile("[0-9a-f]{40}")
+_OWN_TASKS = ("math", "code", "math-code", "philosophy", "humor")
+_PACKAGE_OF = {"letter-counting": "english-words", "reasoning-gym": "reasoning-gym"}
+
+
+@dataclass(frozen=True)
+class Origin:
+    role: str
+    name: str
+    revision: str | None = None
+    licence: str = NOT_KNOWN
+    is_on_hub: bool = False
+    is_folder: bool = False
+
+
+def origins(descriptions: Sequence[Tree], scrubber: Scrubber) -> list[Origin]:
+    found: list[Origin] = []
+    for description in descriptions:
+        if description.get("command") != "curate" or len(descriptions) == 1:
+            found += [*_models(description, scrubber), *_tasks(description["recipe"], scrubber)]
+    return list(dict.fromkeys(found))
+
+
+def model_origin(
+    role: str, name: str, revision: str | None, scrubber: Scrubber, *, is_served: bool = False
+) -> Origin:
+    """An endpoint's name for a model need not be the Hub's, so no card is looked up for it."""
+    if cached := cached_model(name):
+        return Origin(role, *cached, _stated(Path(name, "README.md"), scrubber), is_on_hub=True)
+    if is_path(name):
+        licence = NOT_KNOWN if is_served else _stated(Path(name, "README.md"), scrubber)
+        return Origin(role, scrubber.name(name), revision, licence, is_folder=True)
+    if is_served or (revision or "").startswith("local-"):
+        return Origin(role, scrubber.name(name), revision if revision != name else None)
+    return Origin(role, name, revision, _on_hub(name, "model", revision, scrubber), is_on_hub=True)
+
+
+def is_commit(revision: str | None) -> bool:
+    return bool(_COMMIT.fullmatch(revision or ""))
+
+
+def _models(description: Tree, scrubber: Scrubber) -> Iterator[Origin]:
+    for role in ("policy", "judge", "rewriter"):
+        settings = description["recipe"].get(role) or {}
+        if not (name := settings.get("model")):
+            continue
+        is_served, revision = settings.get("engine") == "openai", settings.get("revision")
+        if role == "policy" and not is_served:
+            revision = description.get("model_revision")
+            is_served = revision is None
+        title = "model" if role == "policy" else role
+        yield model_origin(title, name, revision, scrubber, is_served=is_served)
+
+
+def _tasks(recipe: Tree, scrubber: Scrubber) -> Iterator[Origin]:
+    env = lookup(recipe, "env.name") or ""
+    for role, field in (("tasks", "env.tasks"), ("evaluation tasks", "evaluation.file")):
+        if path := lookup(recipe, f"{field}.path"):
+            revision = lookup(recipe, f"{field}.revision")
+            if on_hub := _HUB_NAME.fullmatch(path):
+                licence = _on_hub(on_hub[1], "dataset", revision, scrubber)
+                yield Origin(role, on_hub[1], revision, licence, is_on_hub=True)
+            else:
+                yield Origin(
+                    role, scrubber.name(path), None, _stated(Path(path, "README.md"), scrubber)
+                )
+        elif role == "tasks" and (package := _PACKAGE_OF.get(env)):
+            yield Origin(role, f"generated with the package {package}", None, _of_package(package))
+        elif role == "tasks" and env in (*_OWN_TASKS, "infinite-math"):
+            yield Origin(role, f"rollmill's own for {env}", None, _of_package("rollmill"))
+        elif role == "tasks" and env:
+            yield Origin(role, f"those of the environment {scrubber.name(env)}")
+
+
+def _on_hub(name: str, kind: Kind, revision: str | None, scrubber: Scrubber) -> str:
+    try:
+        card = client().hf_hub_download(name, "README.md", repo_type=kind, revision=revision)
+    except Exception:  # no card, no access or no network, in many kinds
+        return NOT_KNOWN
+    return _stated(Path(card), scrubber)
+
+
+def _stated(card: Path, scrubber: Scrubber) -> str:
+    try:
+        stated = metadata_load(card) or {}
+    except Exception:  # no such file, or anything that YAML's parser raises
+        return NOT_KNOWN
+    licence = stated.get("license")
+    if licence == "other":
+        licence = stated.get("license_name") or licence
+    names = licence if isinstance(licence, list) else [licence]
+    return scrubber.message(", ".join(str(name) for name in names if name)) or NOT_KNOWN
+
+
+def _of_package(name: str) -> str:
+    try:
+        stated = metadata.metadata(name)
+    except metadata.PackageNotFoundError:
+        return NOT_KNOWN
+    licence = (stated.get("License-Expression") or stated.get("License") or "").strip()
+    return f"{licence.splitlines()[0]} (the package's)" if licence else NOT_KNOWN

@@ -1,0 +1,119 @@
+import json
+from pathlib import Path
+
+import pytest
+from huggingface_hub import DatasetCard
+
+from rollmill.pipeline.publishing.scrubbing import Scrubber
+from support.published import alter, alter_json, places_of
+from support.runs import read
+
+KEY, OTHER_KEY = "an-odd-key-0123456789", "sk-proj-" + "a1" * 16
+ERROR = (
+    f"{KEY} and {OTHER_KEY} at https://gateway.example.com/v1 or 10.1.2.3:8000: "
+    "no file '/srv/alice smith/x.json', nor /opt/alice/y.py"
+)
+PRIVATE = [KEY, OTHER_KEY, "gateway", "10.1.2.3", "127.0.0.1", "alice", "gpu-7", "my-team"]
+
+
+@pytest.fixture
+def judged(cli, new_server, monkeypatch):
+    """From a recipe, a task file and a reward function in a private folder, and two servers."""
+    monkeypatch.setenv("JUDGE_ACCESS", KEY)
+    (home := Path("alice home")).mkdir()
+    prompts = [{"prompt": f"Why {n}?", "from": "/home/alice/a b.txt"} for n in range(4)]
+    (home / "tasks.jsonl").write_text("\n".join(map(json.dumps, prompts)))
+    (home / "bonus.py").write_text("def short(completion):\n    return 0.0\n")
+    (home / "mine.yaml").write_text(
+        "extends: philosophy\n"
+        "env: {tasks: tasks.jsonl, shaping: [bonus.py:short], eval_share: 0, primed_share: 0}\n"
+        "judge: {api_key_env: JUDGE_ACCESS, extra_body: {headers: {Authorization: gateway-pass}}}\n"
+    )
+    policy, judge = new_server("/srv/alice/models/thinker"), new_server("/srv/alice/judge")
+    policy.reply = lambda prompt, rng: f"Because of {rng.random()}."
+    judge.reply = lambda prompt, rng: f"\\boxed{{{rng.choice('12')}}}"
+    cli(
+        *("generate", home / "mine.yaml", "--engine", "openai", "--groups", 4, "--group-size", 3),
+        *("--model", policy.model, "--base-url", policy.url, "--out", home / "run"),
+        *("--judge-model", judge.model, "--judge-url", judge.url),
+    )
+    return home / "run"
+
+
+def test_no_key_address_or_path_is_in_any_file(cli, judged):
+    def plant(description):
+        policy = description["recipe"]["policy"]
+        policy["server"] = {
+            "python": "/opt/alice/bin/python",
+            "env": {"HTTPS_PROXY": "gateway"},
+            "args": ["--host", "gateway", "--download-dir=/mnt/alice/hf", "--seed", "1"],
+        }
+        description["recipe"]["wandb"] = {"entity": "my-team"}
+        description["flags"]["fields"]["policy.server.env.PROXY"] = "gateway"
+        description["parents"] = [{"run_id": "gone", "path": "/home/alice/runs/first"}]
+        moved = {"field": "policy.base_url", "from": ["http://gpu-7:80/v1"], "to": []}
+        description["changes"] = [moved]
+
+    alter_json(judged / "run.json", plant)
+    noted = {"error": f"{ERROR} on gpu-7", "format_error": ERROR, "env": "/home/alice/env.py"}
+    alter(judged, "rollouts", lambda row: noted | {"drop_reason": "in /home/alice/test.csv"})
+    alter(judged, "judgements", lambda row: {"error": ERROR})
+    alter(judged, "metrics", lambda row: {"text": ERROR})
+    private = [*PRIVATE, Path.cwd()]
+    assert {word for word, _ in places_of(private, judged)} == set(private)
+
+    cli("publish", judged, "me/data", "--dry-run", "out")
+    assert places_of(private, "out") == []
+    assert read("out", "judgements") and read("out", "metrics")
+    row, recipe = read("out")[0], json.loads(Path("out/run.json").read_text())["recipe"]
+    assert (row["model"], json.loads(row["metadata"])["from"]) == ("thinker", "a b.txt")
+    assert row["format_error"] == (
+        "[key] and [key] at [address] or [address]: no file 'x.json', nor y.py"
+    )
+    assert recipe["policy"]["server"]["args"] == ["--download-dir=hf", "--seed", "1"]
+    assert recipe["env"]["shaping"][0]["function"] == "bonus.py:short"
+    card = DatasetCard.load("out/README.md")
+    assert "model-labelled" in card.data.tags and "rewards are model-labelled" in card.text
+
+
+def test_a_judgement_that_quotes_a_removed_row_stays_behind(cli, judged):
+    gone = read(judged)[0]
+    alter(judged, "rollouts", lambda row: {"removed": row["rollout_id"] == gone["rollout_id"]})
+    cli("publish", judged, "me/data", "--dry-run", "out")
+    assert places_of([gone["completion"]], "out") == []
+    others = [j for j in read(judged, "judgements") if gone["rollout_id"] not in j["rollout_ids"]]
+    assert len(read("out", "judgements")) == len(others) > 0
+
+
+def test_prompts_and_replies_stay_as_they_are_but_a_live_key_is_not_made_public(
+    cli, run, hub, monkeypatch
+):
+    link = json.dumps({"source": "https://example.org/a/b", "id": "test/algebra/1.json"})
+    prompt = [{"role": "user", "content": ERROR}]
+    data = {"completion": ERROR, "task_prompt": prompt, "metadata": link, "task_id": "Eval/1"}
+    alter(run, "rollouts", lambda row: data)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    warning = cli("publish", run, "me/data", "--dry-run", "out").err
+    assert "rollouts.completion, rollouts.task_prompt" in warning and KEY not in warning
+    assert read("out") == read(run)
+    assert "A key" in cli("publish", run, "me/data", "--public", code=2).message
+    assert not hub.repositories
+
+
+@pytest.mark.parametrize(
+    ("text", "public"),
+    [
+        (
+            "HTTPConnectionPool(host='box', port=80)",
+            "HTTPConnectionPool(host='[address]', port=80)",
+        ),
+        ("reach [::1]:8000, node3:8000 or db.internal", "reach [address], [address] or [address]"),
+        ("Authorization: Bearer abcdefgh1234", "Authorization: Bearer [key]"),
+        ('File "C:\\Users\\bob\\my env.py", in ~/a/b.py', 'File "my env.py", in b.py'),
+        ("in /home/bob", "in [path]"),
+        ("/c/hub/models--org--m/snapshots/" + "a" * 40, "org/m"),
+        *((text, text) for text in ["no </think> or </answer>", "1/2/3 and/or x.py:1234", "a/b"]),
+    ],
+)
+def test_the_usual_shapes_are_found_and_look_alikes_are_not(text, public):
+    assert Scrubber([], [], []).message(text) == public
