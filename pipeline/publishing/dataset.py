@@ -100,9 +100,8 @@ def _rows(draft: Path) -> dict[str, int]:
 
 
 def _funnel(run: RunFolder, scrubber: Scrubber) -> tuple[list[str], list[list[Any]]]:
-    queries = named_queries()
     with connect(run) as connection:
-        answer = connection.sql(queries.get("funnel") or queries["drop_reasons"])
+        answer = connection.sql(named_queries()["funnel"])
         return answer.columns, [
             [scrubber.name(value) if isinstance(value, str) else value for value in row]
             for row in answer.fetchall()

@@ -41,6 +41,11 @@ def lineage(folder: RunFolder) -> list[Tree]:
     return list(found.values())
 
 
+def has_known_parents(description: Tree, descriptions: Sequence[Tree]) -> bool:
+    known = {own["run_id"] for own in descriptions}
+    return all(parent["run_id"] in known for parent in description.get("parents", []))
+
+
 def scrubber_for(descriptions: Sequence[Tree], source: Path) -> Scrubber:
     keys = [value for name, value in os.environ.items() if _SECRET_NAME.search(name)]
     keys.append(get_token() or "")

@@ -90,7 +90,7 @@ class Repository:
         parent, present = head
         new = names_in(draft)
         stale = stale_names(name, present, self._ours(parent) if MANIFEST in present else (), new)
-        operations = [
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationAdd(file, draft / file) for file in new),
             *(CommitOperationDelete(file, is_folder=False) for file in stale),
         ]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from huggingface_hub import metadata_load
 
+from rollmill.pipeline.publishing.description import has_known_parents
 from rollmill.pipeline.publishing.hub import Kind, client
 from rollmill.pipeline.publishing.scrubbing import Scrubber, cached_model, is_path
 from rollmill.pipeline.recipe.files import Tree, lookup
@@ -33,8 +34,14 @@ class Origin:
 def origins(descriptions: Sequence[Tree], scrubber: Scrubber) -> list[Origin]:
     found: list[Origin] = []
     for description in descriptions:
-        if description.get("command") != "curate" or len(descriptions) == 1:
-            found += [*_models(description, scrubber), *_tasks(description["recipe"], scrubber)]
+        command = description.get("command")
+        if command in ("curate", "train") and has_known_parents(description, descriptions):
+            continue  # its data is theirs
+        found += _models(description, scrubber)
+        if command == "import":
+            found.append(Origin("imported file", scrubber.name(description["import"]["file"])))
+        else:
+            found += _tasks(description["recipe"], scrubber)
     return list(dict.fromkeys(found))
 
 
@@ -47,7 +54,7 @@ def model_origin(
     if is_path(name):
         licence = NOT_KNOWN if is_served else _stated(Path(name, "README.md"), scrubber)
         return Origin(role, scrubber.name(name), revision, licence, is_folder=True)
-    if is_served or (revision or "").startswith("local-"):
+    if is_served or not (is_commit(revision) or _HUB_NAME.fullmatch(name)):
         return Origin(role, scrubber.name(name), revision if revision != name else None)
     return Origin(role, name, revision, _on_hub(name, "model", revision, scrubber), is_on_hub=True)
 
@@ -111,8 +118,8 @@ def _stated(card: Path, scrubber: Scrubber) -> str:
 
 def _of_package(name: str) -> str:
     try:
-        stated = metadata.metadata(name)
+        stated = metadata.metadata(name).json
     except metadata.PackageNotFoundError:
         return NOT_KNOWN
-    licence = (stated.get("License-Expression") or stated.get("License") or "").strip()
+    licence = str(stated.get("license_expression") or stated.get("license") or "").strip()
     return f"{licence.splitlines()[0]} (the package's)" if licence else NOT_KNOWN

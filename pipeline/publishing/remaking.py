@@ -5,17 +5,20 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from rollmill.pipeline.publishing.description import public_description
+from rollmill.pipeline.publishing.description import has_known_parents, public_description
 from rollmill.pipeline.publishing.markdown import as_yaml, code
 from rollmill.pipeline.publishing.origins import is_commit
 from rollmill.pipeline.publishing.scrubbing import Scrubber
-from rollmill.pipeline.recipe.files import Tree, lookup, with_fields
+from rollmill.pipeline.recipe.files import Tree, lookup, parse_value, with_fields
 
-_FROM_A_RECIPE = ("run", "generate", "score", "evaluate")
-_ADDRESSES = {
-    "policy": "--base-url URL",
-    "judge": "--judge-url JUDGE_URL",
-    "rewriter": "--set rewriter.base_url=REWRITER_URL",
+_ADDRESS = {
+    "policy": ("--base-url", "URL"),
+    "judge": ("--judge-url", "JUDGE_URL"),
+    "rewriter": ("--set", "rewriter.base_url=REWRITER_URL"),
+}
+_ROLES = {
+    **dict.fromkeys(("run", "generate", "evaluate"), tuple(_ADDRESS)),
+    **dict.fromkeys(("score", "rescore"), ("judge",)),
 }
 
 
@@ -47,27 +50,32 @@ def remake(descriptions: Sequence[Tree], scrubber: Scrubber) -> Remake:
     for private in descriptions:
         public, folder = public_description(private, scrubber), folders[private["run_id"]]
         file, command = f"{folder.replace('run', 'recipe')}.yaml", public.get("command", "generate")
-        parents = [folders.get(p["run_id"], p["path"]) for p in public.get("parents", [])]
-        words, recipe = parents, None
-        if command in _FROM_A_RECIPE:
-            words, recipe = [file], _pinned(public)
-        elif command == "rescore":
-            words, recipe = [*parents, "--recipe", file], _pinned(public)
-        elif command == "train":
-            words = [*parents, *_set(public["flags"]["fields"])]
-        if recipe is not None:
+        parents = [folders.get(own["run_id"], own["path"]) for own in public.get("parents", [])]
+        recipe = _pinned(public)
+        match command:
+            case "train":
+                words = [*parents, *_set(public["flags"]["fields"])]
+            case "import":
+                words = _importing(public)
+            case "curate" | "rescore":
+                words = [*parents, "--recipe", file]
+            case _:
+                words = [file]
+        if command == "curate" and has_known_parents(private, descriptions):
+            recipe = {"curate": recipe["curate"]}
+        if file in words:
             made.recipes[file] = as_yaml(recipe)
-        roles = _ADDRESSES if command in ("run", "generate", "evaluate") else ["judge"]
-        served = [
-            _ADDRESSES[role]
-            for role in roles
-            if command in (*_FROM_A_RECIPE, "rescore")
-            and lookup(private, f"recipe.{role}.base_url")
-        ]
-        made.commands.append(
-            " ".join([shlex.join(["rollmill", command, *words]), *served, "--out", folder])
-        )
+        roles = _ROLES.get(command, ())
+        words += [w for r in roles if lookup(private, f"recipe.{r}.base_url") for w in _ADDRESS[r]]
+        made.commands.append(shlex.join(["rollmill", command, *words, "--out", folder]))
     return made
+
+
+def _importing(description: Tree) -> list[str]:
+    own = description["import"] | {"model": lookup(description, "recipe.policy.model")}
+    given = [key for key in ("model", "env", "correct_from", "temperature") if own[key] is not None]
+    flags = [word for key in given for word in (f"--{key.replace('_', '-')}", str(own[key]))]
+    return [own["file"], *flags, *["--skip-bad-lines"] * bool(lookup(own, "counts.skipped_lines"))]
 
 
 def _pinned(description: Tree) -> Tree:
@@ -78,7 +86,7 @@ def _pinned(description: Tree) -> Tree:
 
 def _set(fields: Tree) -> list[str]:
     def typed(value: object) -> str:
-        is_plain = isinstance(value, str) and not (value[:1] in "[{'\"-" or value[0].isdigit())
+        is_plain = isinstance(value, str) and parse_value(value) == value
         return str(value) if is_plain else json.dumps(value)
 
     return [word for name, value in fields.items() for word in ("--set", f"{name}={typed(value)}")]

@@ -17,7 +17,9 @@ _NAMED_KEY = re.compile(
     r"""\s*['"]?)[\w*.~+/=-]{8,}""",
     re.IGNORECASE,
 )
-_URL = re.compile(rf"\b(?!hf://)[a-z][a-z0-9+]{{1,15}}://(?:\[[\w:.%]+\]|{_NO_STOP})+", re.I)
+_URL = re.compile(
+    rf"\b(?!hf://)[a-z][a-z0-9+]{{1,15}}://(?=[\w/\[])(?:\[[\w:.%]+\]|{_NO_STOP})+", re.I
+)
 _NUMERIC_HOST = r"(?<![\w.])(?:localhost|\d{1,3}(?:\.\d{1,3}){3})(?!\.?\w)"
 _INNER_HOST = r"(?<![\w.-])[\w-]+(?:\.[\w-]+)*\.(?:internal|local|lan|corp|svc)(?!\.?\w)"
 _PRIVATE_URL = re.compile(
@@ -29,9 +31,8 @@ _HOST = re.compile(
     re.IGNORECASE,
 )
 _PATH_START = r"(?:(?:~\w*|\.\.?)/|/(?=[\w.@~-][^/\s]*/)|[A-Za-z]:\\|\\\\(?=\w+\\))"
-_PATH = re.compile(
-    rf"""(?<=['"]){_PATH_START}[^'"\n]*(?=['"])|(?<![\w/<.)\]\\~-]){_PATH_START}{_NO_STOP}*"""
-)
+_QUOTED_PATH = re.compile(rf"""(?<=['"]){_PATH_START}[^'"\n]*(?=['"])""")
+_PATH = re.compile(rf"(?<![\w/<.)\]\\~-]){_PATH_START}{_NO_STOP}*")
 _WHOLE_PATH = re.compile(r"(?:~\w*/|\.{0,2}/|[A-Za-z]:\\)[^\n]*")
 _PERSONAL_PATH = re.compile(
     r"(?<![\w/.])(?:/(?:home|Users|root|tmp|mnt|media|scratch|data|work|workspace|private|var)/"
@@ -68,15 +69,14 @@ class Scrubber:
         hosts = {host for url in urls for host in _hosts(url)}
         folders = {path.rstrip("/") for path in paths if path.rstrip("/").count("/") > 1}
         self._hosts = re.compile(rf"(?:\w+://)?(?<![\w-])(?:{_any(hosts)})(?![\w-]){_NO_STOP}*")
-        self._paths = re.compile(rf"(?:{_any(folders)})(?![\w-]){_NO_STOP}*")
+        self._paths = re.compile(rf"(?<![\w.])(?:{_any(folders)})(?![\w-]){_NO_STOP}*")
         self.signs = "|".join([_SIGNS, *map(_for_re2, sorted({*self.keys, *hosts}))])
         """An RE2 pattern. `field` changes no text that lacks it."""
 
     def known(self, text: str) -> str:
         """For prompts in a recipe, where a look-alike may be meant."""
-        for key in self.keys:
-            text = text.replace(key, KEY)
-        return self._paths.sub(_shortened, self._hosts.sub(ADDRESS, text))
+        text = self._hosts.sub(ADDRESS, self._without_keys(text))
+        return self._paths.sub(_named_if_file, text)
 
     def field(self, text: str) -> str:
         """For a task's own fields, where a public link is data. They may be JSON."""
@@ -91,7 +91,9 @@ class Scrubber:
 
     def message(self, text: str) -> str:
         """For errors and warnings, which may quote anything."""
-        text = _NAMED_KEY.sub(rf"\1{KEY}", _KEY.sub(KEY, self.known(_URL.sub(ADDRESS, text))))
+        text = self._without_keys(text)
+        text = self.known(_QUOTED_PATH.sub(_shortened, _URL.sub(ADDRESS, text)))
+        text = _NAMED_KEY.sub(rf"\1{KEY}", _KEY.sub(KEY, text))
         return _PATH.sub(_shortened, _HOST.sub(ADDRESS, text))
 
     def name(self, text: str) -> str:
@@ -101,6 +103,11 @@ class Scrubber:
         if re.fullmatch(r"[\w.-]+:\d{4}", text) and "." not in text:  # a tag, such as `model:2507`
             return self.known(_KEY.sub(KEY, text))
         return self.message(text)
+
+    def _without_keys(self, text: str) -> str:
+        for key in self.keys:
+            text = text.replace(key, KEY)
+        return text
 
     def _private(self, text: str) -> str:
         if _PERSONAL_PATH.match(text) and "\n" not in text:
@@ -128,6 +135,11 @@ def _hosts(url: str) -> list[str]:
 
 def _shortened(path: re.Match[str]) -> str:
     return last_part(path[0])
+
+
+def _named_if_file(path: re.Match[str]) -> str:
+    """A folder above a run may be named after its owner."""
+    return name if "." in (name := last_part(path[0])).strip(".") else PATH
 
 
 def _any(texts: Iterable[str]) -> str:

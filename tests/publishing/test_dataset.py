@@ -177,3 +177,17 @@ def test_bad_input_is_refused_and_nothing_is_overwritten(cli, run, hub):
     assert snapshot(".") == before and not hub.repositories
     next(Path(run, "rollouts").rglob("*.parquet")).write_bytes(b"PAR1 cut short")
     assert "Cannot read" in publish(cli, run, code=2).message
+
+
+def test_an_imported_run_names_its_file_and_command(cli, counter):
+    groups = [
+        {"tokens": [[5, 6, n], [5, 6, 9]], "masks": [[-100, -100, n], [-100, -100, 9]]}
+        | {"scores": [1.0, 0.0]}
+        for n in (7, 8)
+    ]
+    Path("groups.jsonl").write_text("\n".join(map(json.dumps, groups)))
+    cli("import", Path("groups.jsonl").absolute(), "--model", counter, "--out", "run")
+    publish(cli, "run")
+    assert f"rollmill import groups.jsonl --model {counter.name} --out run" in card()
+    assert len(load("out", "rollouts")["train"]) == 4
+    assert not places_of([counter.parent, Path.cwd()], "out")

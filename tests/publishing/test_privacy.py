@@ -31,7 +31,7 @@ def judged(cli, new_server, monkeypatch):
     )
     policy, judge = new_server("/srv/alice/models/thinker"), new_server("/srv/alice/judge")
     policy.reply = lambda prompt, rng: f"Because of {rng.random()}."
-    judge.reply = lambda prompt, rng: f"\\boxed{{{rng.choice('12')}}}"
+    judge.reply = lambda prompt, rng: f"\\boxed{{{rng.choice('AB')}}}"
     cli(
         *("generate", home / "mine.yaml", "--engine", "openai", "--groups", 4, "--group-size", 3),
         *("--model", policy.model, "--base-url", policy.url, "--out", home / "run"),

@@ -148,3 +148,5 @@ def test_what_is_on_the_hub_is_loaded_queried_and_trained_on(cli, hub, counter):
     place = "hf://datasets/me/data"
     finish(start("train", place, "--model", counter, "--out", "trained", env=hub.env))
     assert steps_of("trained")
+    asked = finish(start("query", place, "funnel", env=hub.env))
+    assert asked == cli("query", "run", "funnel").out
