@@ -1,0 +1,184 @@
+"""Checks of the sampled answers and of their rewards."""
+
+from rollmill.pipeline.report.database import Database
+from rollmill.pipeline.report.findings import Finding, Passed, Verdict, surely_above
+from rollmill.pipeline.report.wording import counted, percent, spaced
+from rollmill.pipeline.text import shortened
+
+_ENOUGH_GROUPS = 20
+_ENOUGH_ANSWERS = 30
+
+_WHEN_DROPPED = {
+    "too_easy": "Give harder tasks or a higher --level, or raise filter.max_pass_rate.",
+    "too_hard": "Give easier tasks or a lower --level, begin with a warm start, or lower "
+    "filter.min_pass_rate.",
+    "no_signal": "The answers of a group score alike. Raise --group-size or sampling.temperature.",
+    "too_stale": "Raise max_staleness, or sample fewer groups ahead of the trainer.",
+    "error": "Mend the errors first.",
+}
+_WHEN_FAILED = {
+    "prompt_too_long": "Shorten the prompts, or give the server a longer context.",
+    "request_failed": "Check the server, and lower policy.concurrency or raise policy.timeout_s.",
+    "request_refused": "The server's message says what it refuses.",
+    "no_content": "Raise sampling.max_tokens, or check the server's reasoning settings.",
+}
+
+
+def few_kept(database: Database) -> Verdict:
+    outcomes = {name: n for name, n in database.outcomes().items() if name != "removed"}
+    groups, kept = sum(outcomes.values()), outcomes.pop("kept", 0)
+    # An answer without a group was never meant for GRPO or DPO.
+    if groups < _ENOUGH_GROUPS or database.total("group_size", held_out=False) < 2:
+        return None
+    if not surely_above(0.7, groups - kept, groups):
+        return Passed(f"{percent(kept / groups)} of groups were kept")
+    reason, count = next(iter(outcomes.items()))
+    advice = _WHEN_DROPPED.get(reason, "The funnel lists every reason.")
+    return Finding(
+        "few_kept",
+        "problem",
+        f"Only {percent(kept / groups)} of groups were kept" if kept else "No group was kept",
+        f"GRPO and DPO can learn from {kept:,} of {groups:,} groups. The commonest reason for "
+        f"dropping one is “{spaced(reason)}” ({count:,}). SFT and KTO read dropped groups too.",
+        advice,
+        reason,
+    )
+
+
+def errors(database: Database) -> Verdict:
+    answers = database.total("answers")
+    failed = answers - database.total("scored")
+    if failed < 5 or not surely_above(0.02, failed, answers):
+        text = f"{percent(failed / max(1, answers))} of answers ended in an error"
+        return Passed(text) if answers >= _ENOUGH_ANSWERS else None
+    worst = database.named("errors")[0]
+    cause = f": {shortened(worst['commonest'], 300).rstrip('.')}" if worst["commonest"] else ""
+    return Finding(
+        "errors",
+        "problem",
+        f"{percent(failed / answers)} of answers ended in an error",
+        f"{failed:,} of {answers:,} answers have no score, and are left out of every pass rate. "
+        f"The commonest error is {worst['status']} ({worst['rollouts']:,}){cause}.",
+        _WHEN_FAILED.get(
+            worst["status"], "Mend the cause; rollmill rescore then scores the same samples again."
+        ),
+    )
+
+
+def cut_off(database: Database) -> Verdict:
+    cut, replies = database.total("cut_off"), database.total("with_finish_reason")
+    if replies < _ENOUGH_ANSWERS:
+        return None
+    title = f"{percent(cut / replies)} of replies were cut off"
+    if not surely_above(0.1, cut, replies):
+        return Passed(title)
+    return Finding(
+        "cut_off",
+        "problem",
+        title,
+        f"{cut:,} of {replies:,} replies reached the token limit. They seldom score, so the model "
+        "is taught to be brief as much as to be right.",
+        "Raise sampling.max_tokens, unless the replies loop. train.mask_cut_off keeps them out of "
+        "GRPO's loss.",
+    )
+
+
+def broken_format(database: Database) -> Verdict:
+    broken, scored = database.total("unreadable"), database.total("scored")
+    if scored < _ENOUGH_ANSWERS:
+        return None
+    title = f"{percent(broken / scored)} of replies broke the format"
+    if not surely_above(0.25, broken, scored):
+        return Passed(title)
+    return Finding(
+        "format",
+        "suspect",
+        title,
+        f"No answer could be read from {broken:,} of {scored:,} replies, so the score measures "
+        "the format more than the task.",
+        "Check the prompt and the chat template, set sampling.prefill, or begin with a warm start.",
+    )
+
+
+def collapse(database: Database) -> Verdict:
+    newest = [row for row in database.rows("commonest_answers") if row["tasks"] >= 8]
+    for row in newest:
+        if row["share"] >= max(0.9, row["gold_share"] + 0.2):
+            where = "policy {}'s held-out answers" if row["held_out"] else "round {}'s answers"
+            answer = "the same" if row["answer"] is None else f"“{row['answer']}”"
+            return Finding(
+                "collapse",
+                "problem",
+                "The model gives one answer to every task",
+                f"{percent(row['share'])} of {where.format(row['number'])} are {answer}, over "
+                f"{row['tasks']:,} tasks.",
+                "Go back to an earlier policy, and try a warm start, a lower "
+                "train.learning_rate, or train.kl_weight.",
+            )
+    return Passed("the newest answers have not collapsed") if newest else None
+
+
+def length_bias(database: Database) -> Verdict:
+    [effect] = database.rows("length_effect")
+    if effect["groups"] < _ENOUGH_GROUPS:
+        return None
+    if effect["correlation"] - effect["margin"] <= 0.3:
+        return Passed(f"reward's correlation with length is {effect['correlation']:+.2f}")
+    judged = database.total("judged", held_out=False)
+    return Finding(
+        "length_bias",
+        "suspect",
+        "Reward rises with length",
+        f"Within a group, reward's correlation with length averages {effect['correlation']:+.2f} "
+        f"(± {effect['margin']:.2f}, over {counted(effect['groups'], 'group')}). Training will "
+        "make the replies longer.",
+        "Read some groups: the scorer may be paying for padding. rollmill calibrate measures a "
+        "judge against labels."
+        if judged
+        else "Right answers may just need more working. If the extra text is padding, add a length "
+        "penalty under env.shaping.",
+        "kept",
+    )
+
+
+def position_bias(database: Database) -> Verdict:
+    [row] = database.rows("positions")
+    votes, first = row["votes"], row["first"]
+    if votes < _ENOUGH_ANSWERS:
+        return None
+    side, times = ("first", first) if 2 * first >= votes else ("second", votes - first)
+    if not surely_above(0.6, times, votes):
+        return Passed(f"the judge chose the first answer in {percent(first / votes)} of votes")
+    return Finding(
+        "position_bias",
+        "suspect",
+        f"The judge favours the answer shown {side}",
+        f"It chose that one in {percent(times / votes)} of {votes:,} votes, where a fair judge "
+        "would in half. Each pair is shown in both orders, so these votes cancel into ties and "
+        "teach nothing.",
+        "Use a stronger judge, and measure it with rollmill calibrate.",
+    )
+
+
+def judge_failures(database: Database) -> Verdict:
+    rows = [row for row in database.named("judge_requests") if row["role"] == "judge"]
+    requests = sum(row["requests"] for row in rows)
+    failed = sum(row["requests"] for row in rows if row["status"] != "ok")
+    if requests < _ENOUGH_ANSWERS:
+        return None
+    title = f"{percent(failed / requests)} of the judge's requests gave no verdict"
+    if not surely_above(0.1, failed, requests):
+        return Passed(title)
+    return Finding(
+        "judge_failures",
+        "suspect",
+        title,
+        f"{failed:,} of {requests:,} requests failed or could not be read.",
+        "Raise judge.max_tokens if its replies are cut off, or use a judge that keeps the format.",
+    )
+
+
+CHECKS = (
+    *(collapse, errors, few_kept, cut_off, broken_format),
+    *(length_bias, position_bias, judge_failures),
+)

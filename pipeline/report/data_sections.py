@@ -1,0 +1,161 @@
+"""The sections on what was sampled, what became of it, and what it cost."""
+
+from rollmill.pipeline.report.database import Database
+from rollmill.pipeline.report.parts import Chart, Colour, Section, Series, series, table
+from rollmill.pipeline.report.wording import counted, dollars, duration, percent, spaced, whole
+from rollmill.pipeline.text import shortened
+
+_OUTCOME_COLOURS: dict[str, Colour] = {
+    "kept": "main",
+    "too_easy": "good",
+    "too_hard": "warn",
+    "error": "bad",
+    "no_signal": "muted",
+}
+_VERDICT_COLOURS: dict[str, Colour] = {
+    "right": "good",
+    "wrong": "warn",
+    "other": "main",
+    "cut off": "bad",
+}
+
+
+def pass_rates(database: Database) -> Section | None:
+    rows = database.rows("pass_rates")
+    [overall] = [row for row in rows if row["per"] == "all"]
+    if not overall["groups"]:
+        return None
+    spread = database.rows("pass_rate_spread")
+    kept, dropped = ([row for row in spread if row["kept"] == side] for side in (True, False))
+    columns = [
+        series("Kept", kept, "score", "groups", colour="main"),
+        series("Dropped", dropped, "score", "groups", colour="muted"),
+    ]
+    charts = [Chart("Groups by pass rate", "columns", columns, "Pass rate", "percent", "whole")]
+    for per in ("round", "level"):
+        part = [row for row in rows if row["per"] == per and row[per] is not None]
+        if len(part) > 1:
+            line = [series("Pass rate", part, per, "pass_rate")]
+            title, axis = f"Pass rate by {per}", per.capitalize()
+            charts.append(
+                Chart(title, "lines" if per == "round" else "columns", line, axis, y_unit="percent")
+            )
+    summary = (
+        f"The pass rate is {percent(overall['pass_rate'])}: the mean score of a group, averaged "
+        f"over {counted(overall['groups'], 'group')}. Errors are left out."
+    )
+    return Section("pass-rates", "Pass rates", summary, charts)
+
+
+def funnel(database: Database) -> Section | None:
+    outcomes, removals = database.outcomes(), database.rows("removals")
+    if not outcomes:
+        return None
+    steps = {"answers": "Stored", "scored": "Scored", "remaining": "Not removed", "kept": "Kept"}
+    if not removals:
+        del steps["remaining"]
+    counts = [database.total(step, held_out=False) for step in steps]
+    charts = [
+        Chart("Answers at each step", "bars", [Series("Answers", list(steps.values()), counts)]),
+        _outcomes_chart(database),
+    ]
+    if removals:
+        reasons = [shortened(spaced(row["reason"]), 30) for row in removals]
+        bars = Series("Rows", reasons, [row["rows"] for row in removals], "second")
+        charts.append(Chart("Rows removed by curation", "bars", [bars]))
+    groups = sum(outcomes.values())
+    summary = (
+        f"{outcomes.get('kept', 0):,} of {counted(groups, 'group')} are kept for GRPO and DPO."
+    )
+    if removals:
+        summary += f" Curation removed {counted(sum(row['rows'] for row in removals), 'row')}."
+    return Section("funnel", "Funnel", summary, charts)
+
+
+def errors(database: Database) -> Section | None:
+    if not (rows := database.named("errors")):
+        return None
+    causes = table(
+        "By cause",
+        rows,
+        ("Status", "status", str),
+        ("Answers", "rollouts", whole),
+        ("Groups", "groups", whole),
+        ("Commonest message", "commonest", lambda text: shortened(text or "", 300)),
+    )
+    failed = counted(sum(row["rollouts"] for row in rows), "answer")
+    return Section("errors", "Errors", f"{failed} got no score.", tables=[causes])
+
+
+def lengths(database: Database) -> Section | None:
+    if not (spread := database.rows("length_spread")):
+        return None
+    unit, columns = database.length_unit, []
+    for verdict, colour in _VERDICT_COLOURS.items():
+        rows = [row for row in spread if row["verdict"] == verdict]
+        columns.append(series(verdict.capitalize(), rows, "length", "replies", colour=colour))
+    charts = [Chart("Replies by length", "columns", columns, unit.capitalize(), y_unit="whole")]
+    rounds = database.rows("lengths_by_round")
+    if len(rounds) > 1:
+        lines = [
+            series("Mean", rounds, "round", "mean"),
+            series("95th percentile", rounds, "round", "p95", colour="muted", style="dashed"),
+        ]
+        charts.append(Chart(f"Length by round, in {unit}", "lines", lines, "Round"))
+    last = rounds[-1]
+    when = f"In round {last['round']}, a" if len(rounds) > 1 else "A"
+    summary = (
+        f"{when} reply has {whole(last['mean'])} {unit} on average, and 95% have at most "
+        f"{whole(last['p95'])}."
+    )
+    return Section("lengths", "Lengths", summary, charts)
+
+
+def cost(database: Database) -> Section | None:
+    rows = database.rows("costs")
+    columns = [
+        ("Work", "work", str),
+        ("Replies", "replies", whole),
+        ("Prompt tokens", "prompt_tokens", whole),
+        ("Reply tokens", "completion_tokens", whole),
+        ("Time", "seconds", duration),
+        ("Dollars", "dollars", dollars),
+    ]
+    known = [column for column in columns if any(row[column[1]] is not None for row in rows)]
+    if len(known) <= 2:
+        return None
+    sentences = []
+    if tokens := total_tokens(database):
+        sentences.append(f"{tokens:,} tokens in all, counting a group's prompt once.")
+        if kept := database.outcomes().get("kept"):
+            sentences.append(f"That is {whole(tokens / kept)} for each kept group.")
+    if (spent := total_dollars(database)) is not None:
+        sentences.append(f"The requests that have a price cost {dollars(spent)}.")
+    return Section("cost", "Cost", " ".join(sentences), tables=[table("By work", rows, *known)])
+
+
+def total_tokens(database: Database) -> int:
+    rows = database.rows("costs")
+    return sum(row[kind] or 0 for row in rows for kind in ("prompt_tokens", "completion_tokens"))
+
+
+def total_dollars(database: Database) -> float | None:
+    priced = [row["dollars"] for row in database.rows("costs") if row["dollars"] is not None]
+    return sum(priced) if priced else None
+
+
+def _outcomes_chart(database: Database) -> Chart:
+    outcomes, rows = database.outcomes(), database.rows("outcomes")
+    sizes: dict[int, int] = {}
+    for row in rows:
+        sizes[row["round"]] = sizes.get(row["round"], 0) + row["groups"]
+    if len(sizes) == 1:
+        bars = Series("Groups", [spaced(name) for name in outcomes], list(outcomes.values()))
+        return Chart("Groups by outcome", "bars", [bars])
+    columns = []
+    for name in sorted(outcomes, key=lambda name: name != "kept"):
+        groups = {row["round"]: row["groups"] for row in rows if row["outcome"] == name}
+        shares = [{"round": n, "share": groups.get(n, 0) / size} for n, size in sizes.items()]
+        label, colour = spaced(name).capitalize(), _OUTCOME_COLOURS.get(name)
+        columns.append(series(label, shares, "round", "share", colour=colour))
+    return Chart("Groups by outcome", "columns", columns, "Round", y_unit="percent")

@@ -1,0 +1,31 @@
+-- Tokens, seconds and dollars of each kind of work. A group's prompt counts once.
+WITH requests AS (
+    SELECT 'Sampling' AS work, count(*) AS replies, max(prompt_tokens) AS prompt_tokens,
+           sum(completion_tokens) AS completion_tokens, sum(cost_usd) AS dollars
+    FROM rollouts WHERE source <> 'demonstration' GROUP BY hash(group_id)
+    UNION ALL
+    SELECT 'Evaluation', count(*), max(prompt_tokens), sum(completion_tokens), sum(cost_usd)
+    FROM evals GROUP BY hash(group_id)
+    UNION ALL
+    SELECT CASE role WHEN 'judge' THEN 'Judging' WHEN 'rewriter' THEN 'Rewriting' ELSE role END,
+           1, prompt_tokens, completion_tokens, cost_usd
+    FROM judgements
+), counted AS (
+    SELECT work, sum(replies)::BIGINT AS replies, sum(prompt_tokens)::BIGINT AS prompt_tokens,
+           sum(completion_tokens)::BIGINT AS completion_tokens, sum(dollars) AS dollars
+    FROM requests
+    GROUP BY work
+), timed AS (
+    SELECT CASE stage WHEN 'generate' THEN 'Sampling' ELSE 'Training' END AS work,
+           sum(seconds) AS seconds
+    FROM (
+        -- A resumed round adds its own time; a training's figure is its whole time.
+        SELECT stage, if(stage = 'train', arg_max(value, created_at), sum(value)) AS seconds
+        FROM metrics
+        WHERE name = 'seconds' AND stage IN ('generate', 'train')
+        GROUP BY run_id, stage, round, version
+    )
+    GROUP BY ALL
+)
+FROM counted FULL JOIN timed USING (work)
+ORDER BY list_position(['Sampling', 'Rewriting', 'Judging', 'Training', 'Evaluation'], work);
