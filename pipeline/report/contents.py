@@ -25,7 +25,7 @@ _SECTIONS = (
     (learning_sections.learning_curve, "a learning curve (no policy was evaluated)"),
     (learning_sections.ladder, "a ladder (the level never moved)"),
     (data_sections.pass_rates, "pass rates (no training group has an absolute score)"),
-    (data_sections.funnel, "a funnel (no group was sampled for training)"),
+    (data_sections.funnel, "a funnel (the run has no rollouts)"),
     (data_sections.errors, None),
     (data_sections.lengths, None),
     (learning_sections.training, None),

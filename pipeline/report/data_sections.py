@@ -1,6 +1,8 @@
 """The sections on what was sampled, what became of it, and what it cost."""
 
-from rollmill.pipeline.report.database import Database
+from collections.abc import Iterable
+
+from rollmill.pipeline.report.database import Database, Row
 from rollmill.pipeline.report.parts import Chart, Colour, Section, Series, series, table
 from rollmill.pipeline.report.wording import counted, dollars, duration, percent, spaced, whole
 from rollmill.pipeline.text import shortened
@@ -48,27 +50,23 @@ def pass_rates(database: Database) -> Section | None:
 
 
 def funnel(database: Database) -> Section | None:
-    outcomes, removals = database.outcomes(), database.rows("removals")
-    if not outcomes:
+    steps, outcomes = database.named("funnel"), database.outcomes()
+    if not steps[0]["remaining"]:
         return None
-    steps = {"answers": "Stored", "scored": "Scored", "remaining": "Not removed", "kept": "Kept"}
-    if not removals:
-        del steps["remaining"]
-    counts = [database.total(step, held_out=False) for step in steps]
-    charts = [
-        Chart("Answers at each step", "bars", [Series("Answers", list(steps.values()), counts)]),
-        _outcomes_chart(database),
+    labels = ["Stored"] + [
+        f"{'Curation' if row['stage'] == 'curation' else 'Filter'}: {spaced(row['step'])}"
+        for row in steps[1:]
     ]
-    if removals:
-        reasons = [shortened(spaced(row["reason"]), 30) for row in removals]
-        bars = Series("Rows", reasons, [row["rows"] for row in removals], "second")
-        charts.append(Chart("Rows removed by curation", "bars", [bars]))
-    groups = sum(outcomes.values())
-    summary = (
-        f"{outcomes.get('kept', 0):,} of {counted(groups, 'group')} are kept for GRPO and DPO."
-    )
-    if removals:
-        summary += f" Curation removed {counted(sum(row['rows'] for row in removals), 'row')}."
+    bars = Series("Rows", labels, [row["remaining"] for row in steps])
+    charts = [Chart("Rows left after each step", "bars", [bars])]
+    summary = f"{steps[-1]['remaining']:,} of {counted(steps[0]['remaining'], 'stored row')}"
+    if outcomes:
+        charts.append(_outcomes_chart(database))
+        groups = counted(sum(outcomes.values()), "sampled group")
+        summary += f", in {outcomes.get('kept', 0):,} of {groups},"
+    summary += " are kept for GRPO and DPO."
+    if removed := sum(row["dropped"] for row in steps if row["stage"] == "curation"):
+        summary += f" Curation removed {counted(removed, 'row')}."
     return Section("funnel", "Funnel", summary, charts)
 
 
@@ -127,15 +125,19 @@ def cost(database: Database) -> Section | None:
     sentences = []
     if tokens := total_tokens(database):
         sentences.append(f"{tokens:,} tokens in all, counting a group's prompt once.")
-        if kept := database.outcomes().get("kept"):
-            sentences.append(f"That is {whole(tokens / kept)} for each kept group.")
+    sampled = _tokens_of(row for row in rows if row["work"] == "Sampling")
+    if sampled and (kept := database.outcomes().get("kept")):
+        sentences.append(f"Sampling took {whole(sampled / kept)} for each kept group.")
     if (spent := total_dollars(database)) is not None:
         sentences.append(f"The requests that have a price cost {dollars(spent)}.")
     return Section("cost", "Cost", " ".join(sentences), tables=[table("By work", rows, *known)])
 
 
 def total_tokens(database: Database) -> int:
-    rows = database.rows("costs")
+    return _tokens_of(database.rows("costs"))
+
+
+def _tokens_of(rows: Iterable[Row]) -> int:
     return sum(row[kind] or 0 for row in rows for kind in ("prompt_tokens", "completion_tokens"))
 
 

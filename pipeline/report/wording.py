@@ -4,7 +4,11 @@ NOTHING = "–"
 
 
 def percent(share: float | None) -> str:
-    return NOTHING if share is None else f"{share:.1%}".replace(".0%", "%")
+    if share is None:
+        return NOTHING
+    if 0 < share < 0.0005:
+        return "under 0.1%"
+    return "over 99.9%" if 0.9995 <= share < 1 else f"{share:.1%}".replace(".0%", "%")
 
 
 def whole(number: float | None) -> str:

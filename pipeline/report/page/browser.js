@@ -122,13 +122,26 @@ function groupBody(group) {
   );
 }
 
+const sentencesOf = (group) => (group.prompt.at(-1)?.text ?? "").match(/[^]+?(?:[.?!]\s+|\n+|$)/g) ?? [];
+const promptsWith = new Map();
+for (const sentence of groups.flatMap((group) => [...new Set(sentencesOf(group))])) {
+  promptsWith.set(sentence, (promptsWith.get(sentence) ?? 0) + 1);
+}
+
+// Instructions that most prompts begin with would make every line of the list look the same.
+function previewOf(group) {
+  const sentences = sentencesOf(group);
+  const own = sentences.findIndex((sentence) => promptsWith.get(sentence) <= Math.max(1, groups.length / 3));
+  return (own > 0 ? "… " : "") + sentences.slice(Math.max(0, own)).join("").slice(0, 300);
+}
+
 function groupCard(group, open) {
   const card = element(
     "details", "group card",
     element(
       "summary", "",
       tag(spaced(group.outcome), OUTCOME_TONES[group.outcome]),
-      element("span", "ask", group.prompt.at(-1)?.text.slice(0, 300)),
+      element("span", "ask", previewOf(group)),
       detail(`round ${group.round}`, group.level !== null && `level ${group.level}`),
       element("span", "dots", ...group.answers.map((answer) => element("i", toneOf(answer)))),
     ),

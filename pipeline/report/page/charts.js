@@ -5,8 +5,8 @@ const TURNS = ["main", "second", "good", "warn", "bad", "muted"];
 const FORMATS = { percent: ".1~%", whole: ",d", number: ",.3~r" };
 
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
-// Plotly reads tags in labels.
-const literal = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
+// Plotly reads tags in labels, and makes room for a label of any length.
+const literal = (text) => text.slice(0, 40).replaceAll("&", "&amp;").replaceAll("<", "&lt;");
 
 async function loadPlotly() {
   const packed = atob(document.getElementById("plotly").textContent);
@@ -62,18 +62,19 @@ function layoutOf(chart, shown) {
     hoverlabel: { bgcolor: colour("card"), bordercolor: colour("line"), font: { color: colour("text") } },
   };
   if (chart.kind === "bars") {
-    const yaxis = { type: "category", autorange: "reversed", automargin: true };
+    const yaxis = { type: "category", autorange: "reversed", automargin: true, dtick: 1 };
     return { ...layout, bargap: 0.35, xaxis: { visible: false }, yaxis };
   }
   const xs = shown.flatMap((series) => series.x);
   const xaxis = { ...axisOf(chart.x_unit, xs), showgrid: false, title: { text: chart.x_title, standoff: 8 } };
   if (chart.x_unit === "whole" && Math.max(...xs) - Math.min(...xs) < 8) xaxis.dtick = 1;
-  if (chart.x_unit === "percent") xaxis.range = [Math.min(0, ...xs) - 0.06, Math.max(1, ...xs) + 0.06];
+  if (chart.x_unit === "percent") xaxis.autorangeoptions = { include: [0, 1] };
   const yaxis = { ...axisOf(chart.y_unit, shown.flatMap((series) => series.y)), rangemode: "tozero" };
   return { ...layout, xaxis, yaxis };
 }
 
 function draw(place, chart) {
+  if (chart.kind === "bars") place.style.height = `${Math.max(260, 26 * chart.series[0].x.length)}px`;
   const spare = TURNS.filter((name) => !chart.series.some((series) => series.colour === name));
   let turn = 0;
   const traces = chart.series.flatMap((series) => {

@@ -4,6 +4,8 @@ SELECT
     group_id,
     min(round) AS round,
     min(level) AS level,
+    count(*) AS size,
+    bool_or(score_kind = 'graded') AS graded,
     CASE
         WHEN bool_or(kept AND NOT removed) THEN 'kept'
         WHEN bool_and(removed) THEN 'removed'

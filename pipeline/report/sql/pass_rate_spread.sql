@@ -1,6 +1,11 @@
--- Groups by their mean score, to the nearest tenth.
-SELECT round(mean_score, 1) AS score, outcome = 'kept' AS kept, count(*) AS groups
-FROM report_groups
+-- Groups by their mean score, in steps that the usual group can take, and at most 20 of them.
+WITH scale AS (
+    SELECT coalesce(least(20, mode(size)), 1) AS size FROM report_groups
+), steps AS (
+    SELECT if(EXISTS (FROM report_groups WHERE graded), 10, size) AS steps FROM scale
+)
+SELECT round(mean_score * steps) / steps AS score, outcome = 'kept' AS kept, count(*) AS groups
+FROM report_groups, steps
 WHERE mean_score IS NOT NULL
 GROUP BY ALL
 ORDER BY ALL;
