@@ -1,18 +1,14 @@
 """Writes an export as Parquet or JSON Lines. Its files appear whole, or not at all."""
 
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-import polars as pl
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.export import shapes
 from rollmill.pipeline.export.choosing import Tally
+from rollmill.pipeline.export.draft import Draft
 from rollmill.pipeline.export.options import Options
 from rollmill.pipeline.export.parts import parts_of
 from rollmill.pipeline.export.reasons import why_empty
@@ -24,7 +20,6 @@ from rollmill.pipeline.store.sources import RunSource
 from rollmill.schemas.tables import SCHEMAS
 
 _SUFFIXES = (".parquet", ".jsonl")
-_ROW_GROUP_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -33,45 +28,6 @@ class Exported:
     """By split: `train`, and perhaps `validation`."""
     rows: dict[str, int]
     tally: Tally
-
-
-class _Draft:
-    def __init__(self, final: Path, format: str, cleanup: ExitStack) -> None:
-        self.path = final.with_name(f".{final.name}.{os.getpid()}.draft")
-        self.rows, self._format = 0, format
-        try:
-            final.parent.mkdir(parents=True, exist_ok=True)
-            self._stream = cleanup.enter_context(self.path.open("wb"))
-        except OSError as error:
-            raise InputError(f"Cannot write to --out {final}: {error.strerror}.") from error
-        cleanup.callback(self.path.unlink, missing_ok=True)
-        self._waiting: list[pa.Table] = []
-        self._waiting_bytes = 0
-        self._parquet = None
-        if final.suffix.lower() == ".parquet":
-            writer = pq.ParquetWriter(self._stream, shapes.SCHEMAS[format], compression="zstd")
-            self._parquet = cleanup.enter_context(writer)
-
-    def add(self, rows: pl.DataFrame) -> None:
-        self.rows += len(rows)
-        if self._parquet is None:
-            rows.select(shapes.SCHEMAS[self._format].names).write_ndjson(self._stream)
-        elif len(rows):
-            self._waiting.append(table := shapes.as_arrow(rows, self._format))
-            self._waiting_bytes += table.nbytes
-            if self._waiting_bytes >= _ROW_GROUP_BYTES:
-                self._write_row_group()
-
-    def finish(self) -> None:
-        if self._parquet is not None:
-            self._write_row_group()
-            self._parquet.close()
-        self._stream.close()
-
-    def _write_row_group(self) -> None:
-        if self._parquet is not None and self._waiting:
-            self._parquet.write_table(pa.concat_tables(self._waiting))
-        self._waiting, self._waiting_bytes = [], 0
 
 
 def write(
@@ -92,7 +48,7 @@ def write(
     total = sum(part.size() for part in parts_of(sources, "rollouts"))
     try:
         with ExitStack() as cleanup:
-            drafts = {name: _Draft(file, options.format, cleanup) for name, file in files.items()}
+            drafts = {name: Draft(file, options.format, cleanup) for name, file in files.items()}
             with Progress("Exporting", total, "rollouts") as progress:
                 tally = Tally(on_read=progress.update)
                 for rows in shapes.frames(sources, options, tally):

@@ -214,7 +214,7 @@ def test_a_file_is_replaced_only_on_request_and_only_by_a_whole_one(cli, monkeyp
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(files._Draft, "finish", full_disk)
+        patch.setattr(files.Draft, "finish", full_disk)
         assert "No space left" in cli(*command, "--overwrite", code=1).message
     Path("data/b.parquet").write_text("damaged")
     assert "b.parquet" in cli(*command, "--overwrite", code=2).message
