@@ -8,26 +8,30 @@ from rollmill.schemas.records import Rollout
 
 
 def mark_group(rows: Sequence[Rollout], settings: FilterSettings) -> None:
-    scores = [row.score for row in rows if row.status == "ok" and row.score is not None]
-    # A relative score says who won within the group, and nothing of how hard the task is.
-    has_rate = bool(scores) and rows[0].score_kind != "relative"
-    pass_rate = fsum(scores) / len(scores) if has_rate else None
-
-    if len(scores) < 2:
-        reason = "error" if len(scores) < len(rows) else "no_signal"
-    elif pass_rate is not None and pass_rate > settings.max_pass_rate:
-        reason = "too_easy"
-    elif pass_rate is not None and pass_rate < settings.min_pass_rate:
-        reason = "too_hard"
-    elif min(scores) == max(scores):
-        reason = "no_signal"
-    else:
-        reason = None
-
+    """Rows that curation removed keep their reason, and the group is judged without them."""
+    judged = [row for row in rows if not row.removed] or rows
+    scores = [row.score for row in judged if row.status == "ok" and row.score is not None]
+    pass_rate, reason = judge_group(scores, len(judged), rows[0].score_kind, settings)
     for row in rows:
         row.pass_rate = pass_rate
-        row.drop_reason = reason if row.status == "ok" else "error"
-        row.kept = row.drop_reason is None
+        if not row.removed:
+            row.drop_reason = reason if row.status == "ok" else "error"
+            row.kept = row.drop_reason is None
+
+
+def judge_group(
+    scores: Sequence[float], size: int, score_kind: str, settings: FilterSettings
+) -> tuple[float | None, str | None]:
+    """The pass rate, and any reason to drop the group. `size` also counts rows with no score."""
+    # A relative score says who won within the group, and nothing of how hard the task is.
+    pass_rate = fsum(scores) / len(scores) if scores and score_kind != "relative" else None
+    if len(scores) < 2:
+        return pass_rate, "error" if len(scores) < size else "no_signal"
+    if pass_rate is not None and pass_rate > settings.max_pass_rate:
+        return pass_rate, "too_easy"
+    if pass_rate is not None and pass_rate < settings.min_pass_rate:
+        return pass_rate, "too_hard"
+    return pass_rate, "no_signal" if min(scores) == max(scores) else None
 
 
 def mark_too_stale(rows: Sequence[Rollout], oldest_version: int) -> None:

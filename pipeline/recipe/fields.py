@@ -5,6 +5,7 @@ from typing import Self
 from pydantic import Field, NonNegativeInt, PositiveInt, SerializeAsAny, model_validator
 
 from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.recipe.curation import CurateSettings
 from rollmill.pipeline.recipe.engine import HelperSettings, PolicySettings, SamplingSettings
 from rollmill.pipeline.recipe.section import EnvSettings, Section, Share
 from rollmill.pipeline.recipe.training import TrainSettings, WarmStartSettings
@@ -115,6 +116,8 @@ class Recipe(Section):
     warm_start: WarmStartSettings = WarmStartSettings()
     train: TrainSettings = TrainSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+    curate: CurateSettings | None = None
+    """The steps of `rollmill curate`. No other command reads them."""
     wandb: WandbSettings | None = None
     labels: Source | None = None
     """Labelled pairs, for `calibrate` (`--labels`)."""

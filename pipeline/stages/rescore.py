@@ -34,7 +34,17 @@ def rescore(workspace: Workspace) -> Generated:
     stored = scan("rollouts", parent.parts("rollouts"))
     if not (total := stored.select(pl.col("group_seq").n_unique()).collect().item()):
         raise InputError(f"{parent.path} has no rollouts.")
+    envs = stored.select(pl.col("env").unique().sort()).collect().to_series()
+    if len(envs) > 1 and not (workspace.invocation.recipe or _resumes(workspace)):
+        raise InputError(
+            f"{parent.path} joins the environments {', '.join(envs)}, and its recipe scores only "
+            "one. Rescore its parents and curate them again, or give a --recipe that scores all."
+        )
     return regrade(workspace, _groups(workspace, parent), total)
+
+
+def _resumes(workspace: Workspace) -> bool:
+    return bool(workspace.folder.parts("rollouts"))
 
 
 def _groups(workspace: Workspace, parent: RunFolder) -> Iterator[Given]:
@@ -48,7 +58,7 @@ def _groups(workspace: Workspace, parent: RunFolder) -> Iterator[Given]:
             row.parent_rollout_id, row.rollout_id = row.rollout_id, f"{name}-{row.sample_index}"
             row.run_id, row.group_id = workspace.run_id, name
             row.env = short_name(workspace.recipe.env.name)
-        judged = all(row.status == "ok" or row.completion is None for row in rows)
+        judged = all(row.status == "ok" or row.completion is None or row.removed for row in rows)
         yield Given(tasks[position_of[rows[0].task_hash]], rows, same_judge and judged)
 
 

@@ -1,0 +1,1 @@
+"""Makes a new run from others, in which every removed row says why."""

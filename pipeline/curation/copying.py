@@ -1,0 +1,114 @@
+"""The parents' tables as those of the new run: new ids, and the ledger's decisions."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollmill.pipeline.curation.ledger import InStep, Ledger
+from rollmill.pipeline.curation.parents import Parent
+from rollmill.pipeline.progress import Progress
+from rollmill.schemas.tables import SCHEMAS
+
+_OUTCOMES = """
+SELECT seq, kept, removed, drop_reason, judged_again, pass_rate FROM outcomes ORDER BY place
+"""
+_IS_FIRST_TASK = """
+SELECT row_number() OVER (PARTITION BY task_hash ORDER BY _place) = 1 AS is_first
+FROM tasks ORDER BY _place
+"""
+_BRINGS_ITS_TASK = """
+SELECT first IS NOT NULL AS is_first FROM facts LEFT JOIN (
+    SELECT min(_place) AS first FROM rollouts ANTI JOIN tasks USING (task_hash) GROUP BY task_hash
+) ON place = first
+ORDER BY place
+"""
+_TASK_COLUMNS = [name for name in SCHEMAS["tasks"].names if name in SCHEMAS["rollouts"].names]
+
+
+class Copier:
+    def __init__(self, ledger: Ledger, run_id: str) -> None:
+        self._ledger, self._run_id = ledger, run_id
+        # Each run numbers its own policies, so the histories of several would read as one.
+        self._has_history = len(ledger.parents) == 1
+
+    def rollouts(self) -> Iterator[pa.RecordBatch]:
+        outcomes, done = InStep(self._ledger.stream(_OUTCOMES)), 0
+        with Progress("Writing", self._ledger.rows, "rollouts") as progress:
+            for parent, batch in self._batches("rollouts"):
+                own = outcomes.take(batch)
+                rate = own["pass_rate"].zip_with(own["judged_again"], pl.Series(batch["pass_rate"]))
+                marks = {name: own[name] for name in ("kept", "removed", "drop_reason")}
+                yield self._answers(parent, batch, group_seq=own["seq"], pass_rate=rate, **marks)
+                progress.update(done := done + len(batch))
+
+    def tasks(self) -> Iterator[pa.RecordBatch]:
+        """Each once. A dataset may come without them, and then its rollouts say what they know."""
+        firsts = InStep(self._ledger.stream(_IS_FIRST_TASK))
+        for _, batch in self._batches("tasks"):
+            yield self._changed(batch.filter(firsts.take(batch)["is_first"].to_numpy()))
+        if all(parent.rows("tasks") for parent in self._ledger.parents):
+            return
+        firsts = InStep(self._ledger.stream(_BRINGS_ITS_TASK))
+        for _, batch in self._batches("rollouts", _TASK_COLUMNS):
+            known = batch.filter(firsts.take(batch)["is_first"].to_numpy())
+            columns = [
+                known[field.name]
+                if field.name in _TASK_COLUMNS
+                else pa.nulls(len(known), field.type)
+                for field in SCHEMAS["tasks"]
+            ]
+            task = pa.record_batch(columns, schema=SCHEMAS["tasks"])
+            yield self._changed(task, split=pa.repeat("train", len(task)))
+
+    def judgements(self) -> Iterator[pa.RecordBatch]:
+        held_out = self._ledger.database.sql("SELECT DISTINCT group_id FROM evals").pl().to_series()
+        for parent, batch in self._batches("judgements"):
+            if not self._has_history:
+                batch = batch.filter(
+                    ~pl.Series(batch["group_id"]).is_in(held_out.implode()).to_numpy()
+                )
+            shown = pl.Series(batch["rollout_ids"]).list.eval(self._new_id(parent, pl.element()))
+            ids = self._new_ids(parent, batch, "judgement_id", "group_id")
+            yield self._changed(batch, rollout_ids=shown, **ids)
+
+    def evals(self) -> Iterator[pa.RecordBatch]:
+        if self._has_history:
+            yield from (self._answers(parent, batch) for parent, batch in self._batches("evals"))
+
+    def metrics(self) -> Iterator[pa.RecordBatch]:
+        """Those of an earlier curation are left to the caller, who counts again."""
+        if self._has_history:
+            for _, batch in self._batches("metrics"):
+                yield self._changed(batch.filter(pc.not_equal(batch["stage"], "curate")))
+
+    def _batches(
+        self, table: str, columns: list[str] | None = None
+    ) -> Iterator[tuple[Parent, pa.RecordBatch]]:
+        for parent in self._ledger.parents:
+            yield from ((parent, batch) for batch in parent.batches(table, columns or ()))
+
+    def _answers(self, parent: Parent, batch: pa.RecordBatch, **columns: Any) -> pa.RecordBatch:
+        ids = self._new_ids(parent, batch, "rollout_id", "group_id")
+        return self._changed(batch, parent_rollout_id=batch["rollout_id"], **ids, **columns)
+
+    def _new_ids(self, parent: Parent, batch: pa.RecordBatch, *names: str) -> dict[str, pl.Series]:
+        old = pl.DataFrame(batch.select(names))
+        return old.select(
+            self._new_id(parent, pl.col(name)).alias(name) for name in names
+        ).to_dict()
+
+    def _new_id(self, parent: Parent, old: pl.Expr) -> pl.Expr:
+        """From the old id alone, so that tables which refer to each other need no join."""
+        number = next(n for n, own in enumerate(self._ledger.parents) if own is parent)
+        own_part = old.str.strip_prefix(f"{parent.description['run_id']}-")
+        return pl.lit(f"{self._run_id}-{number}-") + own_part
+
+    def _changed(self, batch: pa.RecordBatch, **columns: Any) -> pa.RecordBatch:
+        for name, values in {"run_id": pa.repeat(self._run_id, len(batch)), **columns}.items():
+            array = values.rechunk().to_arrow() if isinstance(values, pl.Series) else values
+            field = batch.schema.field(name)
+            batch = batch.set_column(batch.schema.names.index(name), field, array.cast(field.type))
+        return batch
