@@ -1,6 +1,6 @@
 """Near-duplicate removal's rate, and its precision and recall against true Jaccard similarity.
 
-Replies are random words with the frequencies of natural text. A fifth are an edited copy of another,
+Replies are random words with the frequencies of natural text. A fifth are edited copies of others,
 anywhere in the run, with similarities from about 0.5 to 1, so near misses abound.
 """
 

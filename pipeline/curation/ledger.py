@@ -157,6 +157,7 @@ def open_ledger(parents: Sequence[Parent], scratch: Path) -> Iterator[Ledger]:
     with duckdb.connect(config=config) as database:
         try:
             database.execute("SET enable_progress_bar = false")
+            database.execute("SET enable_external_file_cache = false")
             yield Ledger(database, parents, scratch)
         except duckdb.Error as error:
             raise RollmillError(f"Curation failed: {error}") from error

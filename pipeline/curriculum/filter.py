@@ -1,6 +1,7 @@
 """Marks a group as kept or dropped. It reads `score`, never `reward`, and deletes nothing."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import fsum
 
 from rollmill.pipeline.recipe.fields import FilterSettings
@@ -8,15 +9,20 @@ from rollmill.schemas.records import Rollout
 
 
 def mark_group(rows: Sequence[Rollout], settings: FilterSettings) -> None:
-    """Rows that curation removed keep their reason, and the group is judged without them."""
-    judged = [row for row in rows if not row.removed] or rows
-    scores = [row.score for row in judged if row.status == "ok" and row.score is not None]
-    pass_rate, reason = judge_group(scores, len(judged), rows[0].score_kind, settings)
+    scores = [row.score for row in rows if row.status == "ok" and row.score is not None]
+    pass_rate, reason = judge_group(scores, len(rows), rows[0].score_kind, settings)
     for row in rows:
         row.pass_rate = pass_rate
-        if not row.removed:
-            row.drop_reason = reason if row.status == "ok" else "error"
-            row.kept = row.drop_reason is None
+        row.drop_reason = reason if row.status == "ok" else "error"
+        row.kept = row.drop_reason is None
+
+
+def mark_without_removed(rows: Sequence[Rollout], settings: FilterSettings) -> None:
+    """Rows that curation removed keep their reason, and the group is judged without them."""
+    judged = [row for row in rows if not row.removed] or [replace(row) for row in rows]
+    mark_group(judged, settings)
+    for row in rows:
+        row.pass_rate = judged[0].pass_rate
 
 
 def judge_group(

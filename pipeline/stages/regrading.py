@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from rollmill.pipeline.curriculum.filter import mark_group
+from rollmill.pipeline.curriculum.filter import mark_without_removed
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.stages.generate import Generated, summarise_round
@@ -53,7 +53,7 @@ def regrade(workspace: Workspace, groups: Iterator[Given], total: int) -> Genera
         def store(group: Group) -> None:
             nonlocal count
             if group.rows[0].source != "demonstration":
-                mark_group(group.rows, workspace.recipe.filter)
+                mark_without_removed(group.rows, workspace.recipe.filter)
             workspace.store_group(group.task, group.rows, [])
             count += 1
             progress.update(count)

@@ -170,7 +170,8 @@ def test_rescoring_revives_no_removed_row(cli, generate):
     generate("run", "--set", "filter.max_pass_rate=0.3", "--set", "filter.min_pass_rate=0")
     cli("curate", "run", *ODD, "--out", "new")
     cli("rescore", "new", "--set", "filter.max_pass_rate=1", "--out", "again")
-    assert len(groups := groups_of(read("again"))) == 6
+    groups = groups_of(read("again"))
+    assert len(groups) == 6
     for group in groups:
         assert {(r["removed"], r["kept"], r["drop_reason"]) for r in group[::2]} == {
             (True, False, "condition")
@@ -218,8 +219,9 @@ def test_no_trainer_reads_a_removed_row_and_training_starts_from_the_same_policy
     assert list(snapshot("new/policies").values()) == list(snapshot("run/policies").values())
 
     rows = pl.read_parquet("new/rollouts/*/*.parquet")
-    for algo, chosen in CHOSEN.items():
+    for chosen in CHOSEN.values():
         assert set(rows.filter(chosen)["sample_index"] % 2) == {1}
+    for algo in ("grpo", "dpo", "sft"):
         cli("train", "new", "--algo", algo, "--set", "train.epochs=1", "--out", algo)
         assert description(algo)["adapter_hash"] == description("run")["adapter_hash"]
     steps = json.loads(Path("sft/policies/0001/policy.json").read_text())["steps"]
