@@ -18,7 +18,7 @@ from rollmill.pipeline.publishing.dataset import Written, write_dataset
 from rollmill.pipeline.publishing.hub import Kind, Repository, checked_name
 from rollmill.pipeline.publishing.local import LocalFolder
 from rollmill.pipeline.publishing.manifest import names_in, write_manifest
-from rollmill.pipeline.publishing.origins import NOT_KNOWN, Origin
+from rollmill.pipeline.publishing.origins import NOT_KNOWN, Origin, model_flag
 from rollmill.pipeline.publishing.policy import policy_in, write_policy
 from rollmill.pipeline.publishing.tables import Selection
 from rollmill.pipeline.store.folder import RunFolder
@@ -153,6 +153,5 @@ def _about_sources(origins: list[Origin], *, is_policy: bool) -> list[Block]:
 
 
 def _next_steps(place: str, origins: list[Origin]) -> list[Block]:
-    model = " --model MODEL" * (not any(o.is_on_hub for o in origins if o.role == "model"))
-    lines = [f"query {place} pass_rate", f"train {place} --algo sft{model}"]
+    lines = [f"query {place} pass_rate", f"train {place} --algo sft{model_flag(origins)}"]
     return ["Next:", Commands([f"{program()} {line}" for line in lines])]

@@ -6,7 +6,7 @@ from typing import Any
 
 from rollmill.pipeline.publishing import columns
 from rollmill.pipeline.publishing.markdown import card, code, table, text
-from rollmill.pipeline.publishing.origins import NOT_KNOWN, Origin
+from rollmill.pipeline.publishing.origins import NOT_KNOWN, Origin, model_flag
 
 _SIZES = ("n<1K", "1K<n<10K", "10K<n<100K", "100K<n<1M", "1M<n<10M", "10M<n<100M", "100M<n<1B")
 _LOAD_WHOLE = """from transformers import AutoModelForCausalLM
@@ -58,6 +58,7 @@ def dataset_card(about: About, contents: Contents) -> str:
     }
     others = [(f"{t}/", rows[t], what) for t, what in columns.OTHER_TABLES.items() if t in rows]
     place = f"hf://datasets/{name}"
+    training = f"rollmill train {place} --algo sft{model_flag(about.origins)}"
     return card(
         metadata,
         [
@@ -76,7 +77,7 @@ def dataset_card(about: About, contents: Contents) -> str:
                 f'rows = load_dataset("{name}", "rollouts", split="train")',
             ),
             "The repository is also a run folder:",
-            code("sh", f"rollmill query {place} pass_rate\nrollmill train {place} --algo sft"),
+            code("sh", f"rollmill query {place} pass_rate\n{training}"),
             table(["folder", "rows", "holds"], others) if others else "",
             *_sources(about),
             "Some answers come from policies that were trained from this model; `policy_id` tells "
@@ -134,7 +135,7 @@ def _model_labelled(judges: Sequence[str]) -> str:
 
 def _sources(about: About) -> list[str]:
     rows = [(own.role, own.name, own.revision, own.licence) for own in about.origins]
-    own = f"Its licence is {text(about.licence)}." if about.licence else "It states no licence."
+    own = f"Published under {text(about.licence)}." if about.licence else "No licence is given."
     return [
         "## Sources and licences",
         table(["source", "name", "revision", "licence"], rows) if rows else "",

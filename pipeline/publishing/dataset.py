@@ -66,9 +66,13 @@ def write_dataset(
     flags = " --include-removed" * selection.removed_rows + " --no-evals" * (not selection.evals)
     flags += f" --license {licence}" * bool(licence)
     about = About(name, licence, found, made.paragraphs(f"rollmill publish run {name}{flags}"))
-    rollouts = scan("rollouts", copy.parts("rollouts"))
-    removed, versions = (
-        rollouts.select(pl.col("removed").sum(), pl.col("version_end").max())
+    removed, versions, may_be_judged = (
+        scan("rollouts", copy.parts("rollouts"))
+        .select(
+            pl.col("removed").sum(),
+            pl.col("version_end").max(),
+            (pl.col("correct").is_null() & pl.col("score").is_not_null()).any(),
+        )
         .collect(engine="streaming")
         .row(0)
     )
@@ -77,7 +81,7 @@ def write_dataset(
         funnel=_funnel(run, scrubber),
         removed_left_out=copied.removed,
         removed_included=removed,
-        judges=_judges(copy) or about.judges,
+        judges=_judges(copy) or (about.judges if may_be_judged else []),
         trained_policies=bool(versions or any(own.get("adapter_hash") for own in descriptions)),
     )
     for file, content in {**made.recipes, "README.md": dataset_card(about, contents)}.items():

@@ -59,6 +59,11 @@ def model_origin(
     return Origin(role, name, revision, _on_hub(name, "model", revision, scrubber), is_on_hub=True)
 
 
+def model_flag(found: Sequence[Origin]) -> str:
+    """What `rollmill train` needs where it cannot fetch the model that sampled."""
+    return " --model MODEL" * (not any(own.is_on_hub for own in found if own.role == "model"))
+
+
 def is_commit(revision: str | None) -> bool:
     return bool(_COMMIT.fullmatch(revision or ""))
 
@@ -66,7 +71,7 @@ def is_commit(revision: str | None) -> bool:
 def _models(description: Tree, scrubber: Scrubber) -> Iterator[Origin]:
     for role in ("policy", "judge", "rewriter"):
         settings = description["recipe"].get(role) or {}
-        if not (name := settings.get("model")):
+        if not (name := settings.get("model")) or _is_unused(role, description["recipe"]):
             continue
         is_served, revision = settings.get("engine") == "openai", settings.get("revision")
         if role == "policy" and not is_served:
@@ -74,6 +79,13 @@ def _models(description: Tree, scrubber: Scrubber) -> Iterator[Origin]:
             is_served = revision is None
         title = "model" if role == "policy" else role
         yield model_origin(title, name, revision, scrubber, is_served=is_served)
+
+
+def _is_unused(role: str, recipe: Tree) -> bool:
+    """A built-in recipe names its judge or rewriter even where a setting switches it off."""
+    if role == "judge":
+        return lookup(recipe, "env.scorer") in ("exact", "similarity")
+    return role == "rewriter" and lookup(recipe, "env.rewrite") is False
 
 
 def _tasks(recipe: Tree, scrubber: Scrubber) -> Iterator[Origin]:
