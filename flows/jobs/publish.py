@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from rollmill.flows.display import Block, Commands, Table
 from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.typed import program, shown
@@ -75,7 +77,7 @@ def job(
         write_manifest(draft)
         files = names_in(draft)
         size = sum((draft / file).stat().st_size for file in files)
-        amount = f"{len(files)} files, {size / 1e6:,.1f} MB"
+        amount = f"{len(files)} files, {tqdm.format_sizeof(size, 'B')}"
         if isinstance(place, LocalFolder):
             stale, figures["out"] = place.receive(draft), str(place.path)
             headline = f"Wrote the {kind} to {shown(place.path)}: {amount}. Nothing was uploaded."

@@ -191,3 +191,14 @@ def test_an_imported_run_names_its_file_and_command(cli, counter):
     assert f"rollmill import groups.jsonl --model {counter.name} --out run" in card()
     assert len(load("out", "rollouts")["train"]) == 4
     assert not places_of([counter.parent, Path.cwd()], "out")
+
+
+def test_held_out_tasks_can_be_left_out(cli, run, on_server):
+    cli("evaluate", *on_server, "--set", "evaluation.tasks=5", "--out", "tested")
+    Path("tested/evals").rename("run/evals")
+    next(Path("tested/tasks").iterdir()).rename("run/tasks/part-000009.parquet")
+    assert "--no-evals" in publish(cli, run).out
+    assert (len(read("out", "evals")), len(read("out", "tasks"))) == (5, 17)
+    publish(cli, run, "--no-evals")
+    assert not places_of([row["task_hash"] for row in read(run, "evals")], "out")
+    assert not Path("out/evals").exists() and len(read("out", "tasks")) == 12

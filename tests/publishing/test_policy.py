@@ -69,6 +69,11 @@ def test_a_whole_policy_loads_with_plain_transformers(cli, trained, counter):
     messages = [{"role": "user", "content": "abc"}]
     assert published.apply_chat_template(messages) == own.apply_chat_template(messages)
 
+    cli("merge", policy, "--out", "merged")
+    cli("publish", "merged", "me/policy", "--dry-run", "out")
+    assert places_of([counter.parent, Path.cwd()], "out") == []
+    assert "policy.json" not in files_of("out") and AutoModelForCausalLM.from_pretrained("out")
+
     Path("private").write_text("secret")
     (policy / "merges.txt").symlink_to(Path("private").absolute())
     assert "is a link" in cli("publish", policy, "me/policy", code=2).message
