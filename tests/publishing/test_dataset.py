@@ -202,3 +202,32 @@ def test_held_out_tasks_can_be_left_out(cli, run, on_server):
     publish(cli, run, "--no-evals")
     assert not places_of([row["task_hash"] for row in read(run, "evals")], "out")
     assert not Path("out/evals").exists() and len(read("out", "tasks")) == 12
+
+
+def test_a_curated_run_is_published_clean_with_all_its_steps(cli, run, server, monkeypatch):
+    leaked = read(run)[0]
+    Path("test-set.jsonl").write_text(json.dumps({"prompt": leaked["task_prompt"]}))
+    cli(
+        "curate",
+        run,
+        "--overlap",
+        "test-set.jsonl",
+        "--where",
+        "sample_index < 3",
+        "--out",
+        "clean",
+    )
+    stayed = [row for row in read("clean") if not row["removed"]]
+    assert 0 < len(stayed) < 36
+    publish(cli, "clean")
+    assert read("out") == stayed and "| curation | condition | 12 | 36 |" in card()
+    assert not places_of([leaked["task_hash"], Path.cwd(), server.url], "out")
+    cli("report", "out")
+
+    commands = card().partition("## To make it again\n\n```sh\n")[2].partition("\n```")[0]
+    Path("test-set.jsonl").rename("out/test-set.jsonl")
+    monkeypatch.chdir("out")
+    for command in commands.replace("URL", server.url).splitlines():
+        cli(*shlex.split(command)[1:])
+    again = [row["prompt_hash"] for row in read("run") if not row["removed"]]
+    assert sorted(again) == sorted(row["prompt_hash"] for row in stayed)

@@ -150,3 +150,5 @@ def test_what_is_on_the_hub_is_loaded_queried_and_trained_on(cli, hub, counter):
     assert steps_of("trained")
     asked = finish(start("query", place, "funnel", env=hub.env))
     assert asked == cli("query", "run", "funnel").out
+    finish(start("report", place, "--out", "report.html", env=hub.env))
+    assert read("run")[0]["group_id"] in Path("report.html").read_text()
