@@ -8,7 +8,13 @@ from typing import Any
 import duckdb
 
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.report import data_checks, data_sections, learning_checks, learning_sections
+from rollmill.pipeline.report import (
+    data_checks,
+    data_sections,
+    learning_checks,
+    learning_sections,
+    reward_checks,
+)
 from rollmill.pipeline.report.database import Database
 from rollmill.pipeline.report.findings import Finding, Passed, stored_warnings
 from rollmill.pipeline.report.parts import Section
@@ -19,6 +25,7 @@ from rollmill.pipeline.store.journal import segment_numbers
 from rollmill.pipeline.store.sources import RunSource
 from rollmill.pipeline.store.views import connect
 
+_CHECKS = (*data_checks.CHECKS, *reward_checks.CHECKS, *learning_checks.CHECKS)
 _SEVERITIES = ("problem", "suspect", "warning")
 # With what the page says in place of each, if it has no data.
 _SECTIONS = (
@@ -60,7 +67,7 @@ def gather(source: RunSource, *, groups: int, seed: int) -> Report:
     try:
         with connect(source) as connection:
             database = Database(connection)
-            verdicts = [check(database) for check in (*data_checks.CHECKS, *learning_checks.CHECKS)]
+            verdicts = [check(database) for check in _CHECKS]
             findings = [verdict for verdict in verdicts if isinstance(verdict, Finding)]
             findings += stored_warnings(database)
             sections = [(make(database), absence) for make, absence in _SECTIONS]

@@ -1,8 +1,14 @@
-"""Checks of the sampled answers and of their rewards."""
+"""Checks of the sampled answers."""
 
 from rollmill.pipeline.report.database import Database
-from rollmill.pipeline.report.findings import Finding, Passed, Verdict, surely_above
-from rollmill.pipeline.report.wording import counted, percent, spaced
+from rollmill.pipeline.report.findings import (
+    Finding,
+    Passed,
+    Verdict,
+    passed_unless_above,
+    surely_above,
+)
+from rollmill.pipeline.report.wording import percent, spaced
 from rollmill.pipeline.text import shortened
 
 _ENOUGH_GROUPS = 20
@@ -15,6 +21,7 @@ _WHEN_DROPPED = {
     "no_signal": "The answers of a group score alike. Raise --group-size or sampling.temperature.",
     "too_stale": "Raise max_staleness, or sample fewer groups ahead of the trainer.",
     "error": "Mend the errors first.",
+    "screened_out": "Their first answers agreed. Give tasks nearer to the model's level.",
 }
 _WHEN_FAILED = {
     "prompt_too_long": "Shorten the prompts, or give the server a longer context.",
@@ -31,7 +38,8 @@ def few_kept(database: Database) -> Verdict:
     if groups < _ENOUGH_GROUPS or database.total("group_size", held_out=False) < 2:
         return None
     if not surely_above(0.7, groups - kept, groups):
-        return Passed(f"{percent(kept / groups)} of groups were kept")
+        text = f"{percent(kept / groups)} of groups were kept"
+        return passed_unless_above(0.7, (groups - kept) / groups, text)
     reason, count = next(iter(outcomes.items()))
     advice = _WHEN_DROPPED.get(reason, "The funnel lists every reason.")
     return Finding(
@@ -39,7 +47,7 @@ def few_kept(database: Database) -> Verdict:
         "problem",
         f"Only {percent(kept / groups)} of groups were kept" if kept else "No group was kept",
         f"GRPO and DPO can learn from {kept:,} of {groups:,} groups. The commonest reason for "
-        f"dropping one is “{spaced(reason)}” ({count:,}). SFT and KTO read dropped groups too.",
+        f"dropping one is “{spaced(reason)}” ({count:,}).",
         advice,
         reason,
     )
@@ -48,9 +56,11 @@ def few_kept(database: Database) -> Verdict:
 def errors(database: Database) -> Verdict:
     answers = database.total("answers")
     failed = answers - database.total("scored")
+    if answers < _ENOUGH_ANSWERS and failed < 5:
+        return None
     if failed < 5 or not surely_above(0.02, failed, answers):
-        text = f"{percent(failed / max(1, answers))} of answers ended in an error"
-        return Passed(text) if answers >= _ENOUGH_ANSWERS else None
+        text = f"{percent(failed / answers)} of answers ended in an error"
+        return passed_unless_above(0.02, failed / answers, text)
     worst = database.named("errors")[0]
     cause = f": {shortened(worst['commonest'], 300).rstrip('.')}" if worst["commonest"] else ""
     return Finding(
@@ -71,7 +81,7 @@ def cut_off(database: Database) -> Verdict:
         return None
     title = f"{percent(cut / replies)} of replies were cut off"
     if not surely_above(0.1, cut, replies):
-        return Passed(title)
+        return passed_unless_above(0.1, cut / replies, title)
     return Finding(
         "cut_off",
         "problem",
@@ -89,7 +99,7 @@ def broken_format(database: Database) -> Verdict:
         return None
     title = f"{percent(broken / scored)} of replies broke the format"
     if not surely_above(0.25, broken, scored):
-        return Passed(title)
+        return passed_unless_above(0.25, broken / scored, title)
     return Finding(
         "format",
         "suspect",
@@ -118,67 +128,4 @@ def collapse(database: Database) -> Verdict:
     return Passed("the newest answers have not collapsed") if newest else None
 
 
-def length_bias(database: Database) -> Verdict:
-    [effect] = database.rows("length_effect")
-    if effect["groups"] < _ENOUGH_GROUPS:
-        return None
-    if effect["correlation"] - effect["margin"] <= 0.3:
-        return Passed(f"reward's correlation with length is {effect['correlation']:+.2f}")
-    judged = database.total("judged", held_out=False)
-    return Finding(
-        "length_bias",
-        "suspect",
-        "Reward rises with length",
-        f"Within a group, reward's correlation with length averages {effect['correlation']:+.2f} "
-        f"(± {effect['margin']:.2f}, over {counted(effect['groups'], 'group')}). Training will "
-        "make the replies longer.",
-        "Read some groups: the scorer may be paying for padding. rollmill calibrate measures a "
-        "judge against labels."
-        if judged
-        else "Right answers may just need more working. If the extra text is padding, add a length "
-        "penalty under env.shaping.",
-        "kept",
-    )
-
-
-def position_bias(database: Database) -> Verdict:
-    [row] = database.rows("positions")
-    votes, first = row["votes"], row["first"]
-    if votes < _ENOUGH_ANSWERS:
-        return None
-    side, times = ("first", first) if 2 * first >= votes else ("second", votes - first)
-    if not surely_above(0.6, times, votes):
-        return Passed(f"the judge chose the first answer in {percent(first / votes)} of votes")
-    return Finding(
-        "position_bias",
-        "suspect",
-        f"The judge favours the answer shown {side}",
-        f"It chose that one in {percent(times / votes)} of {votes:,} votes, where a fair judge "
-        "would in half. Each pair is shown in both orders, so these votes cancel into ties and "
-        "teach nothing.",
-        "Use a stronger judge, and measure it with rollmill calibrate.",
-    )
-
-
-def judge_failures(database: Database) -> Verdict:
-    rows = [row for row in database.named("judge_requests") if row["role"] == "judge"]
-    requests = sum(row["requests"] for row in rows)
-    failed = sum(row["requests"] for row in rows if row["status"] != "ok")
-    if requests < _ENOUGH_ANSWERS:
-        return None
-    title = f"{percent(failed / requests)} of the judge's requests gave no verdict"
-    if not surely_above(0.1, failed, requests):
-        return Passed(title)
-    return Finding(
-        "judge_failures",
-        "suspect",
-        title,
-        f"{failed:,} of {requests:,} requests failed or could not be read.",
-        "Raise judge.max_tokens if its replies are cut off, or use a judge that keeps the format.",
-    )
-
-
-CHECKS = (
-    *(collapse, errors, few_kept, cut_off, broken_format),
-    *(length_bias, position_bias, judge_failures),
-)
+CHECKS = (collapse, errors, few_kept, cut_off, broken_format)

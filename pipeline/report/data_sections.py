@@ -33,7 +33,10 @@ def pass_rates(database: Database) -> Section | None:
         series("Kept", kept, "score", "groups", colour="main"),
         series("Dropped", dropped, "score", "groups", colour="muted"),
     ]
-    charts = [Chart("Groups by pass rate", "columns", columns, "Pass rate", "percent", "whole")]
+    width = spread[0]["width"]
+    charts = [
+        Chart("Groups by pass rate", "columns", columns, "Pass rate", "percent", "whole", width)
+    ]
     for per in ("round", "level"):
         part = [row for row in rows if row["per"] == per and row[per] is not None]
         if len(part) > 1:
@@ -92,7 +95,8 @@ def lengths(database: Database) -> Section | None:
     for verdict, colour in _VERDICT_COLOURS.items():
         rows = [row for row in spread if row["verdict"] == verdict]
         columns.append(series(verdict.capitalize(), rows, "length", "replies", colour=colour))
-    charts = [Chart("Replies by length", "columns", columns, unit.capitalize(), y_unit="whole")]
+    axis, width = unit.capitalize(), spread[0]["width"]
+    charts = [Chart("Replies by length", "columns", columns, axis, "whole", "whole", width)]
     rounds = database.rows("lengths_by_round")
     if len(rounds) > 1:
         lines = [
@@ -152,7 +156,9 @@ def _outcomes_chart(database: Database) -> Chart:
     for row in rows:
         sizes[row["round"]] = sizes.get(row["round"], 0) + row["groups"]
     if len(sizes) == 1:
-        bars = Series("Groups", [spaced(name) for name in outcomes], list(outcomes.values()))
+        bars = Series(
+            "Groups", [spaced(name).capitalize() for name in outcomes], list(outcomes.values())
+        )
         return Chart("Groups by outcome", "bars", [bars])
     columns = []
     for name in sorted(outcomes, key=lambda name: name != "kept"):

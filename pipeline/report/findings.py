@@ -42,6 +42,11 @@ def surely_above(limit: float, times: int, of: int) -> bool:
     return of > 0 and wilson_interval(times / of, of)[0] > limit
 
 
+def passed_unless_above(limit: float, figure: float, text: str) -> Passed | None:
+    """A figure past its limit, but not surely so, is neither a finding nor a pass."""
+    return Passed(text) if figure <= limit else None
+
+
 def stored_warnings(database: Database) -> list[Finding]:
     """One for each kind, in the words of its last round."""
     findings = []

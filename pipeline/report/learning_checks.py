@@ -33,6 +33,33 @@ def regression(database: Database) -> Verdict:
     )
 
 
+def no_gain(database: Database) -> Verdict:
+    curve = sorted(database.newest_set("learning_curve"), key=lambda row: row["version"])
+    if len(curve) < 2 or min(curve[0]["tasks"], curve[-1]["tasks"]) < 2 * _ENOUGH_TASKS:
+        return None
+    first, last = curve[0], curve[-1]
+    movement = f"from {percent(first['accuracy'])} to {percent(last['accuracy'])}"
+    if last["accuracy"] > first["high"]:
+        return Passed(f"the held-out score rose {movement}")
+    moved_in_a_step = any(
+        row["verdict"] != "not distinguishable"
+        for row in database.named("comparison")
+        if (row["eval_set"], row["level"]) == (last["eval_set"], None)
+        and row["against"] != "opponent"
+    )
+    if moved_in_a_step or last["accuracy"] < first["low"]:
+        return None
+    return Finding(
+        "no_gain",
+        "suspect",
+        "Training has brought no measurable gain",
+        f"Between policies {first['version']} and {last['version']}, the score on "
+        f"{last['tasks']:,} held-out tasks went {movement}, which is within the noise.",
+        "Train on more kept groups or with a higher train.learning_rate. To measure a small gain, "
+        "raise evaluation.tasks.",
+    )
+
+
 def below_baseline(database: Database) -> Verdict:
     curve = database.newest_set("learning_curve")
     last = max(curve, key=lambda row: row["version"], default=None)
@@ -58,7 +85,8 @@ def lost_to_opponent(database: Database) -> Verdict:
     if not last or last["tasks"] < 20:
         return None
     if last["high"] >= 0.5:
-        return Passed(f"the win rate against the opponent is {percent(last['win_rate'])}")
+        text = f"the win rate against the opponent is {percent(last['win_rate'])}"
+        return Passed(text) if last["win_rate"] >= 0.5 else None
     return Finding(
         "lost_to_opponent",
         "problem",
@@ -93,4 +121,4 @@ def entropy_collapse(database: Database) -> Verdict:
     )
 
 
-CHECKS = (regression, lost_to_opponent, below_baseline, entropy_collapse)
+CHECKS = (regression, lost_to_opponent, no_gain, below_baseline, entropy_collapse)

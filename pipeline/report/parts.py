@@ -33,6 +33,7 @@ class Chart:
     x_title: str = ""
     x_unit: Literal["whole", "percent"] = "whole"
     y_unit: Literal["whole", "percent", "number"] = "number"
+    bin_width: float | None = None
 
 
 @dataclass(frozen=True)

@@ -142,6 +142,18 @@ def test_the_funnel_has_what_curation_removed(cli):
     assert data()["totals"] == {"kept": 7, "removed": 2, "too_easy": 1}
 
 
+def test_a_curated_run_and_its_published_dataset(cli, on_server, server):
+    server.reply = counts_with(0.5)
+    cli("generate", *on_server, "--groups", 6, "--group-size", 4, "--out", "first")
+    cli("curate", "first", "--where", "task_index > 1", "--out", "run")
+    cli("report", "run")
+    removed = sum(row["removed"] for row in read("run"))
+    assert plotted("Rows left after each step")["Rows"]["Curation: condition"] == 16
+    assert sum(bool(a["removed"]) for g in data()["groups"] for a in g["answers"]) == removed
+    cli("publish", "run", "me/data", "--dry-run", "data")
+    assert "funnel" in cli("report", "data", "--json").json()["sections"]
+
+
 def test_costs_add_up_over_sampling_judging_and_evaluation(cli):
     def priced(row):
         row.completion_tokens, row.cost_usd = 5, 0.25

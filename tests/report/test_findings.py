@@ -61,6 +61,7 @@ FAULTS = [
         lambda n: evaluation(0, 0.9, n) + evaluation(1, 0.4, n) + evaluation(2, 0.4, n),
         ["Policy 2 scores 40%", "policy 0 scored 90%"],
     ),
+    ("no_gain", lambda n: evaluation(0, 0.6, 2 * n) + evaluation(3, 0.6, 2 * n), ["0 and 3"]),
     ("below_baseline", lambda n: evaluation(0, 0.1, n), ["scores 10%", "scores 15%"]),
     ("lost_to_opponent", lambda n: duels(0.2, n), ["20%"]),
     ("entropy_collapse", lambda n: updates([1.0] * (n // 2) + [0.1] * (n // 2)), ["1 to 0.1"]),
@@ -88,6 +89,12 @@ def test_every_check_passes_a_healthy_run(cli):
     assert len(figures["passed"]) == len(set(NAMES) - {"lost_to_opponent"})
 
 
+def test_a_doubtful_figure_is_neither_found_nor_passed(cli):
+    figures = cli("report", write_run("run", votes(0.7, 30)), "--json").json()
+    assert figures["findings"] == []
+    assert figures["passed"] == ["0% of the judge's requests gave no verdict"]
+
+
 def always_one(row):
     row.answer = row.given_answer = "1"
 
@@ -104,7 +111,7 @@ def easy_tasks_are_long(row):
         pytest.param(groups(right=lambda t: 1 + t % 2 * 2, change=easy_tasks_are_long), id="long"),
         pytest.param(groups(right=lambda task: 1, size=1), id="a teacher's single answers"),
         pytest.param(updates([2.0] * 20 + [0.1] * 20, "sft"), id="the entropy of SFT"),
-        pytest.param(evaluation(0, 0.62) + evaluation(1, 0.6), id="a dip within the noise"),
+        pytest.param(evaluation(0, 0.3) + evaluation(1, 0.62) + evaluation(2, 0.6), id="a dip"),
     ],
 )
 def test_what_only_looks_like_a_fault(cli, rows):

@@ -105,8 +105,8 @@ function groupBody(group) {
   return element(
     "div", "body",
     group.earlier_messages > 0 && detail(`${whole(group.earlier_messages)} earlier messages are left out`),
-    ...group.prompt.map(({ role, text }) =>
-      folded("message", role, role !== "system" || holds(text), passage(text))),
+    ...group.prompt.map(({ role, text }, place) =>
+      folded("message", role, place === group.prompt.length - 1 || holds(text), passage(text))),
     group.gold !== null && element("div", "labels", detail("Right answer"), passage(group.gold)),
     element("div", "answers", ...group.answers.map(answerCard)),
     reasons.length > 0 && folded(
@@ -142,7 +142,7 @@ function groupCard(group, open) {
       "summary", "",
       tag(spaced(group.outcome), OUTCOME_TONES[group.outcome]),
       element("span", "ask", previewOf(group)),
-      detail(`round ${group.round}`, group.level !== null && `level ${group.level}`),
+      detail(group.outcome.startsWith("held out") ? `policy ${group.policy}` : `round ${group.round}`, group.level !== null && `level ${group.level}`),
       element("span", "dots", ...group.answers.map((answer) => element("i", toneOf(answer)))),
     ),
   );

@@ -20,9 +20,9 @@ async function loadPlotly() {
 function tracesOf(chart, series, tint) {
   const { x, y, low, high } = series;
   const base = { name: literal(series.name), x, y, marker: { color: tint } };
-  if (chart.kind === "columns") return [{ ...base, type: "bar" }];
+  if (chart.kind === "columns") return [{ ...base, type: "bar", width: chart.bin_width && chart.bin_width * 0.85 }];
   if (chart.kind === "bars") {
-    const labels = { texttemplate: "%{x:,}", textposition: "auto", hoverinfo: "skip" };
+    const labels = { texttemplate: "%{x:,}", textposition: "auto", insidetextfont: { color: colour("card") }, hoverinfo: "skip" };
     return [{ ...base, ...labels, type: "bar", orientation: "h", x: y, y: x.map(literal) }];
   }
   const dashed = series.style === "dashed";

@@ -13,7 +13,8 @@ WITH counted AS MATERIALIZED (
     FROM (SELECT length, sum(replies) OVER (ORDER BY length) / sum(replies) OVER () AS share FROM counted)
     WHERE share >= 0.999
 )
-SELECT least(length, top) // width * width AS length, verdict, sum(replies)::BIGINT AS replies
+SELECT least(length, top) // width * width + width // 2 AS length, width, verdict,
+       sum(replies)::BIGINT AS replies
 FROM counted, scale
 GROUP BY ALL
 ORDER BY ALL;

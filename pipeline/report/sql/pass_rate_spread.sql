@@ -4,7 +4,8 @@ WITH scale AS (
 ), steps AS (
     SELECT if(EXISTS (FROM report_groups WHERE graded), 10, size) AS steps FROM scale
 )
-SELECT round(mean_score * steps) / steps AS score, outcome = 'kept' AS kept, count(*) AS groups
+SELECT round(mean_score * steps) / steps AS score, 1 / steps AS width, outcome = 'kept' AS kept,
+       count(*) AS groups
 FROM report_groups, steps
 WHERE mean_score IS NOT NULL
 GROUP BY ALL
