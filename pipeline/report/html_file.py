@@ -6,14 +6,13 @@ import hashlib
 import os
 from dataclasses import asdict
 from datetime import UTC, datetime
-from importlib import resources
+from importlib import metadata, resources
 from pathlib import Path
 
 import jinja2
 import orjson
 from markupsafe import Markup
 
-from rollmill import __version__
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.report.contents import Report
 from rollmill.pipeline.store.durable import publish
@@ -63,7 +62,7 @@ def render(report: Report) -> str:
     )
     return environment.from_string(_asset("report.html")).render(
         report=report,
-        version=__version__,
+        version=metadata.version("rollmill"),
         written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         style=Markup(_asset("report.css")),
         scripts=[Markup(script) for script in scripts],
