@@ -57,6 +57,9 @@ def run(
     algo: Algo | None = None,
     max_staleness: int | None = None,
     no_train: bool | None = None,
+    budget_tokens: int | None = None,
+    budget_dollars: float | None = None,
+    budget_hours: float | None = None,
 ) -> Outcome:
     """Generate, train and evaluate, round after round."""
     with _opened("run", locals()) as workspace:
@@ -100,6 +103,9 @@ def generate(
     run_code_without_sandbox: bool | None = None,
     seed: int | None = None,
     set: dict[str, Any] | None = None,
+    budget_tokens: int | None = None,
+    budget_dollars: float | None = None,
+    budget_hours: float | None = None,
 ) -> Outcome:
     """Sample, score, filter and store groups of answers."""
     return _one_stage("generate", locals())
@@ -137,6 +143,9 @@ def evaluate(
     seed: int | None = None,
     set: dict[str, Any] | None = None,
     samples: int | None = None,
+    budget_tokens: int | None = None,
+    budget_dollars: float | None = None,
+    budget_hours: float | None = None,
 ) -> Outcome:
     """Measure a model or a policy on held-out tasks."""
     return _one_stage("evaluate", locals())

@@ -6,6 +6,7 @@ from typing import Any
 from rollmill.flows.display import Block, Commands, Table
 from rollmill.flows.typed import program, shown
 from rollmill.pipeline.stages.generate import Generated
+from rollmill.pipeline.stages.spending import Spent
 from rollmill.pipeline.stages.train import Trained
 from rollmill.pipeline.stages.workspace import Workspace
 
@@ -80,12 +81,21 @@ def next_steps(workspace: Workspace) -> list[Block]:
     if invocation.command == "generate" or not workspace.recipe.train.enabled:
         from_api = workspace.recipe.policy.engine == "openai"
         steps.append(f"train {run} --algo {'sft --model MODEL' if from_api else 'grpo'}")
-    where = f"The data is in {run}"
+    where = f"{_spending(workspace.meter.spent())}The data is in {run}"
     if policy.version and policy.folder:
         where += f"\nThe policy is in {shown(policy.folder)}"
         steps.append(f"evaluate {recipe} --policy {shown(policy.folder)} --seed 1")
         steps += [f"merge {shown(policy.folder)}"] * (invocation.command == "train")
     return [f"{where}\nTry next:", Commands([f"{program()} {step}" for step in steps])]
+
+
+def _spending(spent: Spent) -> str:
+    dollars = f" and {money(spent.dollars)}" if spent.dollars else ""
+    return f"The run has spent {spent.tokens:,.0f} tokens{dollars}.\n" if spent.tokens else ""
+
+
+def money(dollars: float) -> str:
+    return f"${dollars:,.2f}" if dollars >= 0.1 else f"${dollars:.5f}"
 
 
 def statistics_table(figures: dict[str, float]) -> Table:

@@ -20,7 +20,7 @@ _EXIT_CODES = """\
 start with:
   rollmill run quickstart
 
-exit codes: 0 done, 2 a fault in the input, 3 short of --keep, 1 anything else"""
+exit codes: 0 done, 2 a fault in the input, 3 a budget spent or short of --keep, 1 anything else"""
 
 
 def build_parser() -> _Parser:

@@ -14,6 +14,7 @@ from rollmill.flows.typed import shown
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.stages import evaluate, generate, rescore, score, train
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
+from rollmill.pipeline.stages.spending import BudgetSpentError
 from rollmill.pipeline.stages.workspace import Workspace, folder_for, open_workspace
 from rollmill.pipeline.store.folder import RunFolder
 
@@ -35,7 +36,13 @@ def saying_how_to_resume(folder: RunFolder) -> Iterator[None]:
 
 
 def generate_job(workspace: Workspace) -> Outcome:
-    result = generate.generate(workspace)
+    try:
+        result = generate.generate(workspace)
+    except BudgetSpentError as stop:
+        workspace.writer.seal()
+        result = generate.summarise_round(workspace, 0)
+        blocks = [*summaries.generated_blocks(result), *summaries.next_steps(workspace)]
+        return Outcome(blocks, asdict(result), str(stop))
     _require_a_verdict(workspace, result)
     shortfall = None
     if result.short_by:

@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from rollmill.pipeline.recipe.budget import Price
 from rollmill.pipeline.recipe.section import Section, Share
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
@@ -64,7 +65,13 @@ class EngineSettings(Section):
     api_key_env: str | None = None
     """The environment variable with the key. Default: `OPENAI_API_KEY` or `VLLM_API_KEY`."""
     concurrency: PositiveInt = 64
-    """Requests in flight, for each server."""
+    """The most requests in flight for each server. An overloaded one gets fewer."""
+    requests_per_minute: PositiveFloat | None = None
+    """Over all its servers, retries included."""
+    tokens_per_minute: PositiveFloat | None = None
+    """Over all its servers, prompts and replies."""
+    price: Price | None = None
+    """Dollars for a million `input` and `output` tokens."""
     timeout_s: PositiveFloat = 1800
     """The longest that one request may take."""
     retries: NonNegativeInt = 6

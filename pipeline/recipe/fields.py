@@ -5,6 +5,7 @@ from typing import Self
 from pydantic import Field, NonNegativeInt, PositiveInt, SerializeAsAny, model_validator
 
 from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.recipe.budget import BudgetSettings
 from rollmill.pipeline.recipe.curation import CurateSettings
 from rollmill.pipeline.recipe.engine import HelperSettings, PolicySettings, SamplingSettings
 from rollmill.pipeline.recipe.section import EnvSettings, Section, Share
@@ -118,6 +119,7 @@ class Recipe(Section):
     evaluation: EvaluationSettings = EvaluationSettings()
     curate: CurateSettings | None = None
     """The steps of `rollmill curate`. No other command reads them."""
+    budget: BudgetSettings = BudgetSettings()
     wandb: WandbSettings | None = None
     labels: Source | None = None
     """Labelled pairs, for `calibrate` (`--labels`)."""

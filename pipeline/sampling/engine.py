@@ -1,13 +1,15 @@
 """The interface of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from rollmill.pipeline.store.policies import Policy
 from rollmill.schemas.records import Message
+
+_CHARS_A_TOKEN = 3
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Request:
     count: int
     seed: int
     """Sample i is drawn with `seed + i`."""
+    before_sending: Callable[[], None] = lambda: None
+    """Called when any wait in a queue of ours is over. It may raise."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -35,6 +39,7 @@ class Sample:
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     latency_s: float | None = None
+    cost_usd: float | None = None
     policy_id: str | None = None
     version_start: int | None = None
     version_end: int | None = None
@@ -43,6 +48,19 @@ class Sample:
         """Every engine samples a reply wholly from one policy."""
         self.policy_id = policy.policy_id
         self.version_start = self.version_end = policy.version
+
+
+def tokens_used(request: Request, samples: Sequence[Sample]) -> tuple[int, int]:
+    """Of the prompt, which counts once, and of the replies. Estimated where no usage is given."""
+    prompt = samples[0].prompt_tokens if samples else None
+    if prompt is None:
+        prompt = sum(len(message["content"]) for message in request.messages) // _CHARS_A_TOKEN
+    return prompt, sum(
+        len(own.completion or "") // _CHARS_A_TOKEN
+        if own.completion_tokens is None
+        else own.completion_tokens
+        for own in samples
+    )
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,18 @@
 """Sorts a server's failures: try again, give up on this request, or stop the run."""
 
+import json
 import re
 import time
+from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
-
-import openai
+from typing import Any
 
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.sampling.engine import RequestError
 from rollmill.pipeline.text import shortened, storable
 
+_READ_BYTES = 1 << 20
+_OVERLOADED = (408, 429, 503, 504, 529)
 _NO_MONEY = re.compile(
     r"insufficient_quota|credit_balance_exhausted|spend_limit_exceeded|usage_limit_exceeded"
 )
@@ -26,36 +29,47 @@ class PassingError(Exception):
         self.retry_after_s = retry_after_s
 
 
+class OverloadError(PassingError):
+    """The server has more than it can do."""
+
+
 class UnreachableError(PassingError):
-    """No HTTP answer came at all."""
+    """No whole HTTP answer came."""
 
 
 class NotFoundError(InputError):
     """HTTP 404: a wrong address, or a model that the server does not have."""
 
 
-def classify(error: openai.APIError, url: str, key_variable: str, key: str | None) -> Exception:
-    if not isinstance(error, openai.APIStatusError):
-        if isinstance(error, openai.APITimeoutError):
-            return UnreachableError(f"{url} did not accept a connection in time")
-        cause = _without_key(str(error.__cause__ or "") or error.message, key)
-        return UnreachableError(f"cannot reach {url}: {cause}")
-
-    status = error.status_code
-    body = error.body if isinstance(error.body, dict) else {}
-    said = _without_key(str(body.get("message") or error.body or error.message), key)
+def classify(
+    status: int,
+    headers: Mapping[str, str],
+    content: bytes,
+    url: str,
+    key_variable: str,
+    key: str | None,
+) -> Exception:
+    text = content[:_READ_BYTES].decode(errors="replace")
+    body = _error_in(text)
+    said = without_key(str(body.get("message") or body or text), key)
     message = f"{url} answered {status}: {said}"
+    if status == 407:
+        return InputError(f"The proxy to {url} wants a password, or refused it (HTTP 407).")
     if status in (401, 403):
         # The server's own words are left out, as they often quote part of the key.
         fault = "refused the key in" if key else "wants a key, and there is none in"
         return InputError(f"{url} {fault} the environment variable {key_variable} (HTTP {status}).")
-    if status == 402 or _NO_MONEY.search(f"{error.type} {error.code}"):
+    if status == 402 or _NO_MONEY.search(f"{body.get('type')} {body.get('code')}"):
         return RollmillError(f"The account has no credit left. {message}")
     if status == 404:
         return NotFoundError(f"Check --model and --base-url. {message}")
-    if status in (408, 409, 429) or status >= 500:
-        return PassingError(message, _retry_after(error.response.headers.get("retry-after")))
-    too_long = status == 413 or _TOO_LONG.search(f"{error.code} {said}")
+    is_passing = status in (408, 409, 429) or status >= 500
+    if (told := headers.get("x-should-retry")) == "true" or (is_passing and told != "false"):
+        kind = OverloadError if status in _OVERLOADED else PassingError
+        return kind(message, _retry_after(headers))
+    if is_passing:
+        return RequestError("request_failed", message)
+    too_long = status == 413 or _TOO_LONG.search(f"{body.get('code')} {said}")
     return RequestError("prompt_too_long" if too_long else "request_refused", message)
 
 
@@ -63,17 +77,25 @@ def said_by_server(error: Exception) -> str:
     return str(error).split(" answered ", 1)[-1]
 
 
-def _without_key(text: str, key: str | None) -> str:
+def without_key(text: str, key: str | None) -> str:
     text = text.replace(key, "[key]") if key and len(key) >= 8 else text  # not a mere placeholder
     return shortened(storable(" ".join(text.split())), 400)
 
 
-def _retry_after(header: str | None) -> float | None:
-    if not header:
-        return None
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", header.strip()):
-        return float(header)
+def _error_in(text: str) -> dict[str, Any]:
     try:
-        return max(0.0, parsedate_to_datetime(header).timestamp() - time.time())
-    except ValueError:
+        body = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    body = body.get("error", body) if isinstance(body, dict) else None
+    return body if isinstance(body, dict) else {"message": body} if body else {}
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    for name, seconds in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value := headers.get(name, "").strip()):
+            return float(value) * seconds
+    try:
+        return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
+    except (ValueError, OverflowError):
         return None

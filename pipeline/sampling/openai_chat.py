@@ -5,11 +5,13 @@ import os
 import re
 from typing import Any
 
+from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from rollmill.pipeline.sampling.engine import Engine, Request, RequestError, Sample
 from rollmill.pipeline.sampling.http_faults import PassingError, UnreachableError, said_by_server
-from rollmill.pipeline.sampling.servers import Server, ServerPool, unreachable
+from rollmill.pipeline.sampling.server import Server
+from rollmill.pipeline.sampling.servers import ServerPool, unreachable
 from rollmill.pipeline.store.policies import Policy
 from rollmill.pipeline.text import storable
 
@@ -76,7 +78,7 @@ class OpenAIEngine(Engine):
                         raise
                     self._unsupported |= refused
 
-        samples = await self._pool.send(attempt)
+        samples = await self._pool.sample(request, attempt)
         if len(samples) == 1 < request.count:
             self._unsupported.add("n")  # ignored in silence: ask for the rest side by side
         for sample in samples:
@@ -147,6 +149,9 @@ def _sample(choice: dict[str, Any], prefill: str) -> Sample:
         raise ValueError(f"the server gave up on a reply: {finish_reason}")
 
     text = content or ""
+    if len(text) > limits.REPLY_CHARS:
+        why = f"the reply has {len(text):,} characters, and the limit is {limits.REPLY_CHARS:,}"
+        return Sample(status="reply_too_long", error=why, finish_reason=finish_reason)
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
         still_thinking = finish_reason == "length" and not text
         thinks_first = prefill.lower().startswith("<think>")

@@ -13,7 +13,8 @@ from rollmill.pipeline.sampling import vllm_replies as replies
 from rollmill.pipeline.sampling.cards import gpu_sets
 from rollmill.pipeline.sampling.engine import Launch, Request, RequestError, Sample
 from rollmill.pipeline.sampling.http_faults import NotFoundError, PassingError
-from rollmill.pipeline.sampling.servers import Server, ServerPool, unreachable
+from rollmill.pipeline.sampling.server import Server
+from rollmill.pipeline.sampling.servers import ServerPool, unreachable
 from rollmill.pipeline.sampling.token_engine import TokenEngine
 from rollmill.pipeline.sampling.vllm_adapters import Adapter
 from rollmill.pipeline.sampling.vllm_launch import start_server, vllm_python
@@ -54,7 +55,7 @@ class VllmEngine(TokenEngine):
 
     async def sample(self, request: Request) -> list[Sample]:
         prompt = self.format.prompt(request.messages, request.sampling.prefill)
-        return await self._pool.send(partial(self._attempt, request, prompt))
+        return await self._pool.sample(request, partial(self._attempt, request, prompt))
 
     async def sleep(self) -> None:
         if self._started:
@@ -88,8 +89,7 @@ class VllmEngine(TokenEngine):
                 await self._switch(policy)
                 return
             async with self._requests.closed():
-                for weights in self._weights.values():
-                    await weights.load(whole)
+                await self._pool.on_those_alive(lambda server: self._weights[server].load(whole))
                 await self._switch(policy)
 
     async def _switch(self, policy: Policy) -> None:
@@ -114,8 +114,10 @@ class VllmEngine(TokenEngine):
             await self._tell_all("/sleep?level=1")
 
     async def _tell_all(self, route: str) -> None:
-        for server in self._pool.servers:
+        async def tell(server: Server) -> None:
             await self._pool.send(lambda one: one.call(one.root + route, {}), only=server)
+
+        await self._pool.on_those_alive(tell)
 
     async def _attempt(
         self, request: Request, prompt: EncodedPrompt, server: Server
@@ -150,7 +152,8 @@ class VllmEngine(TokenEngine):
         try:
             choices = await server.ask("/completions", body, replies.read_choices)
         except PassingError:
-            self._raise_if_dead()
+            if all(own.exit_code() is not None for own in self._started):
+                self._raise_if_dead()
             raise
         except NotFoundError as error:
             if adapter is None:

@@ -8,7 +8,8 @@ from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.sampling.engine import RequestError
 from rollmill.pipeline.sampling.gate import Gate
 from rollmill.pipeline.sampling.http_faults import NotFoundError, PassingError, said_by_server
-from rollmill.pipeline.sampling.servers import Server, ServerPool
+from rollmill.pipeline.sampling.server import Server
+from rollmill.pipeline.sampling.servers import ServerPool
 from rollmill.pipeline.sampling.vllm_replies import served_models
 from rollmill.pipeline.store.policies import Policy
 
@@ -22,8 +23,7 @@ class Adapter:
         self._reloading = asyncio.Lock()
 
     async def load(self) -> None:
-        for server in self._pool.servers:
-            await self._pool.send(self._load_on, only=server)
+        await self._pool.on_those_alive(lambda server: self._pool.send(self._load_on, only=server))
 
     async def load_if_lost(self, server: Server) -> None:
         async with self._reloading:

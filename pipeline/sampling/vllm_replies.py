@@ -7,7 +7,7 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.chat_format import EncodedPrompt
 from rollmill.pipeline.recipe.engine import SamplingSettings
 from rollmill.pipeline.sampling.engine import Request
-from rollmill.pipeline.sampling.servers import Server
+from rollmill.pipeline.sampling.server import Server
 
 Choice = tuple[list[int], list[float], str]
 """Token ids, their log-probabilities, and the finish reason."""

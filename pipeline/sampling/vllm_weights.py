@@ -13,7 +13,8 @@ from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.identity import BaseModel, resolve_model
 from rollmill.pipeline.sampling.engine import Launch, RequestError
 from rollmill.pipeline.sampling.http_faults import NotFoundError, PassingError, said_by_server
-from rollmill.pipeline.sampling.servers import Server, ServerPool
+from rollmill.pipeline.sampling.server import Server
+from rollmill.pipeline.sampling.servers import ServerPool
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ class ServerWeights:
             await self._post("/collective_rpc", reload)
         except RequestError as error:
             cause = f"it did not load {source}, which it must see at that path: {error}"
-            raise RequestError(error.status, cause) from error
+            raise RequestError(error.status, cause) from error.__cause__
         await self._pool.send(_reset_prefix_cache, only=self._server)
         if folder is None:
             await self._post("/update_weight_version", {"new_version": _UNMARKED})

@@ -14,7 +14,7 @@ from rollmill.schemas import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
 
-_PACKAGES = ("rollmill", "transformers", "torch", "peft", "vllm", "openai", "pyarrow", "prefect")
+_PACKAGES = ("rollmill", "transformers", "torch", "peft", "vllm", "pyarrow", "prefect")
 _IDENTITIES = {
     "model_revision": "model",
     "tokenizer_hash": "tokenizer",

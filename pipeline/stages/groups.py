@@ -133,7 +133,7 @@ class GroupMaker:
         started = time.monotonic()
         try:
             request = Request(prompt or task.prompt, self.sampling, len(span), seed)
-            got = await self.engine.sample(request)
+            got = await self.workspace.meter.sample(self.engine, request)
         except RequestError as error:
             got = [Sample(status=error.status, error=str(error)) for _ in span]
             for failed in got:

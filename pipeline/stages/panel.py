@@ -11,6 +11,7 @@ from rollmill.pipeline.envs.task import Reply
 from rollmill.pipeline.hashing import stable_hash, stable_seed
 from rollmill.pipeline.recipe.engine import HelperSettings, SamplingSettings
 from rollmill.pipeline.sampling.engine import Engine, Request, RequestError, Sample
+from rollmill.pipeline.stages.spending import Meter
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.views import connect
 from rollmill.pipeline.store.writer import RunWriter
@@ -36,10 +37,12 @@ class Helpers:
         engines: Mapping[Role, Engine],
         folder: RunFolder,
         writer: RunWriter,
+        meter: Meter,
         run_id: str,
         seed: int,
     ) -> None:
         self.engines, self.writer, self.run_id, self.seed = engines, writer, run_id, seed
+        self.meter = meter
         self.replies: dict[str, Reply] = {}
         if engines:
             with connect(folder) as database:
@@ -108,8 +111,8 @@ class GroupPanel:
         seed = stable_seed(self.helpers.seed, prompt, question.vote, attempt)
         started = time.monotonic()
         try:
-            [sample] = await engine.sample(
-                Request(prompt, SamplingSettings(group_size=1, **own), 1, seed)
+            [sample] = await self.helpers.meter.sample(
+                engine, Request(prompt, SamplingSettings(group_size=1, **own), 1, seed)
             )
         except RequestError as error:
             sample = Sample(status=error.status, error=str(error))
@@ -132,5 +135,6 @@ class GroupPanel:
             temperature=settings.temperature,
             prompt_tokens=sample.prompt_tokens,
             completion_tokens=sample.completion_tokens,
+            cost_usd=sample.cost_usd,
             latency_s=time.monotonic() - started,
         )

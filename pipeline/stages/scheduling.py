@@ -9,12 +9,14 @@ from typing import TypeVar
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.stages.groups import Group
 from rollmill.pipeline.stages.scoring import first_cause
+from rollmill.pipeline.stages.spending import BudgetSpentError
 
 _Order = TypeVar("_Order")
 
 _UNFINISHED_PER_REQUEST = 4  # bounds memory when scoring is the slower side
 _MOST_FAILURES_IN_A_ROW = 32
 _LONGEST_OUTAGE_S = 60
+_STREAKS_REMEMBERED = 1 << 14
 
 
 async def make_groups(
@@ -28,6 +30,7 @@ async def make_groups(
     changed, streak = ask_again or asyncio.Event(), _FailureStreak()
     sampling = unfinished = 0
     numbers = itertools.count()
+    spent: Exception | None = None
 
     def on_sampled() -> None:
         nonlocal sampling
@@ -35,10 +38,14 @@ async def make_groups(
         changed.set()
 
     async def make(order: _Order, number: int) -> None:
-        nonlocal unfinished
-        group = await make_group(order, on_sampled)
-        on_group(group)
-        streak.observe(number, group)
+        nonlocal unfinished, spent
+        try:
+            group = await make_group(order, on_sampled)
+        except* BudgetSpentError as refusals:  # the groups that need nothing more still end
+            spent = first_cause(refusals)
+        else:
+            on_group(group)
+            streak.observe(number, group)
         unfinished -= 1
         changed.set()
 
@@ -46,19 +53,22 @@ async def make_groups(
         async with asyncio.TaskGroup() as groups:
             while True:
                 while (
-                    sampling < requests_in_flight
+                    spent is None
+                    and sampling < requests_in_flight
                     and unfinished < requests_in_flight * _UNFINISHED_PER_REQUEST
                     and (order := next_order(unfinished))
                 ):
                     sampling, unfinished = sampling + 1, unfinished + 1
                     groups.create_task(make(order, next(numbers)))
                 if not unfinished:
-                    return
+                    break
                 await changed.wait()
                 changed.clear()
     except ExceptionGroup as failures:
         first = first_cause(failures)
         raise first from first.__cause__
+    if spent is not None:
+        raise spent
 
 
 class _FailureStreak:
@@ -78,6 +88,9 @@ class _FailureStreak:
         after = self._streak_starting_at.pop(number + 1, 0)
         length = before + 1 + after
         self._streak_starting_at[number - before] = self._streak_ending_at[number + after] = length
+        for ends in (self._streak_starting_at, self._streak_ending_at):
+            if len(ends) > _STREAKS_REMEMBERED:
+                del ends[next(iter(ends))]
 
         row, outage_s = group.rows[0], 0.0
         if row.status in ("request_failed", "judge_error"):

@@ -96,6 +96,7 @@ def trained_in(workspace: Workspace, round_number: int) -> Trained | None:
 
 def _make_policy(workspace: Workspace, lesson: Lesson) -> None:
     require_torch("Training")
+    workspace.meter.check_time()
     start, folder = workspace.policy(), workspace.folder
     job = TrainingJob(
         files=lesson.files,
@@ -151,6 +152,8 @@ class _Watcher:
             _store_metrics(self._workspace, self._lesson.round, self._version, self._steps)
             self._steps = {}
         self._progress.update(report.done, details)
+        if report.done < report.total:
+            self._workspace.meter.check_time()
 
     def end_phase(self) -> None:
         if self._progress is not None and self._last is not None:

@@ -8,8 +8,6 @@ from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 
-import polars as pl
-
 from rollmill.pipeline.curriculum.ladder import reachable_levels
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.panel import Role
@@ -28,6 +26,7 @@ from rollmill.pipeline.stages.engines import Engines
 from rollmill.pipeline.stages.event_loop import EventLoop
 from rollmill.pipeline.stages.panel import Helpers
 from rollmill.pipeline.stages.scoring import Scorer
+from rollmill.pipeline.stages.spending import Meter, refuse_unpriced
 from rollmill.pipeline.stages.starting_policy import (
     copy_policy,
     inherited_policy,
@@ -38,9 +37,9 @@ from rollmill.pipeline.stages.tracking import Tracker
 from rollmill.pipeline.store import policies
 from rollmill.pipeline.store.durable import write_json
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.store.lock import claimed
 from rollmill.pipeline.store.policies import Policy
+from rollmill.pipeline.store.seen import SeenTasks
 from rollmill.pipeline.store.writer import RunWriter
 from rollmill.schemas.records import Metric, Rollout, TaskRecord
 
@@ -81,6 +80,7 @@ class Workspace:
             cleanup.callback(self.env.close)
             self.scorer = Scorer(self.env)
             roles |= self._checked_helpers()
+        refuse_unpriced(self.recipe.budget, roles)
         self.loop = EventLoop()
         cleanup.callback(self.loop.close)
         self._trains = trains = command == "run" and self.recipe.train.enabled
@@ -112,12 +112,16 @@ class Workspace:
             copy_policy(adapter, folder.policy(0))
         self.writer = RunWriter(folder)
         cleanup.callback(self.writer.close)
+        self.meter = Meter(self.recipe.budget, folder, self.writer, self.run_id, command in _SAMPLE)
+        cleanup.callback(self.meter.close)
         self.tracker = None
         if self.recipe.wandb is not None and command in (*_SAMPLE, "train"):
             self.tracker = Tracker(self.recipe, folder, self.run_id)
             cleanup.push(self.tracker.close)
         helpers = {role: self.engines.by_role[role] for role in _HELPERS if role in roles}
-        self.helpers = Helpers(helpers, folder, self.writer, self.run_id, self.recipe.seed)
+        self.helpers = Helpers(
+            helpers, folder, self.writer, self.meter, self.run_id, self.recipe.seed
+        )
 
     @cached_property
     def env(self) -> Environment:
@@ -149,6 +153,7 @@ class Workspace:
 
     def ready_engine(self, policy: Policy | None = None) -> Engine:
         """The policy's engine, with this or the newest policy. It readies the helpers too."""
+        self.meter.check()  # before a server is started for nothing
         newest, train = self.policy(), self.recipe.train
         adapters = filter(None, [newest.adapter, self._named_opponent.adapter])
         ranks = [policies.adapter_config(adapter)["r"] for adapter in adapters]
@@ -178,9 +183,7 @@ class Workspace:
 
     def store_group(self, task: TaskRecord, rows: Sequence[Rollout], held: list[str]) -> None:
         """The task is stored with the first group that has it."""
-        short_hash = int(task.task_hash[:15], 16)
-        is_new = short_hash not in self._stored_tasks
-        self._stored_tasks.add(short_hash)
+        is_new = self._stored_tasks.add(task.task_hash)
         self.writer.commit([task, *rows] if is_new else rows, release=held)
 
     def record(self, metrics: Sequence[Metric]) -> None:
@@ -213,9 +216,8 @@ class Workspace:
         ]
 
     @cached_property
-    def _stored_tasks(self) -> set[int]:
-        hashes = scan("tasks", self.folder.parts("tasks")).select(pl.col("task_hash").str.head(15))
-        return set(hashes.collect().to_series().str.to_integer(base=16))
+    def _stored_tasks(self) -> SeenTasks:
+        return SeenTasks(self.folder)
 
     @cached_property
     def _first_policy(self) -> Policy:

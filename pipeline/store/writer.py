@@ -55,9 +55,12 @@ class RunWriter:
         self._flusher = threading.Thread(target=self._flush_regularly, name="journal", daemon=True)
         self._flusher.start()
 
-    def commit(self, records: Iterable[Record], *, release: Iterable[str] = ()) -> None:
+    def commit(
+        self, records: Iterable[Record], *, release: Iterable[str] = (), unless_failed: bool = False
+    ) -> None:
         """Stores the records, and drops the held notes in `release`, all together or not at all."""
-        self._raise_failure()
+        if not unless_failed:
+            self._raise_failure()
         with self._queue_lock:
             self._records.extend(records)
             self._held_changes.update(dict.fromkeys(release))

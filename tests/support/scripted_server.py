@@ -34,7 +34,8 @@ def error(status, message, headers=None, **fields):
 class ScriptedServer:
     """`intercept(request, body)` may wait, and may return a response in place of the usual."""
 
-    def __init__(self, model="scripted", tokenizer=None):
+    def __init__(self, model="scripted", tokenizer=None, port=0):
+        self.port = port
         self.model, self.tokenizer = str(model), tokenizer
         self.reply = counts_with(0.5)
         self.intercept = None
@@ -80,8 +81,9 @@ class ScriptedServer:
         app.router.add_post(f"/{{route:{routes}}}", self._steer)
         self._runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
+        await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
+        self.port = self._runner.addresses[0][1]
+        self.url = f"http://127.0.0.1:{self.port}/v1"
 
     async def _models(self, request):
         cards = [{"id": self.model, "root": self.model, "max_model_len": 2048}]

@@ -41,6 +41,13 @@ def scoring(parser: Parser) -> None:
     )
 
 
+def budgets(parser: Parser) -> None:
+    for unit, kind in (("tokens", int), ("dollars", float), ("hours", float)):
+        parser.add_argument(
+            f"--budget-{unit}", type=kind, metavar="N", help=f"stop when the run has spent N {unit}"
+        )
+
+
 def as_json(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 

@@ -13,7 +13,15 @@ def add(command: shared.NewCommand) -> None:
         "letter-counting --rounds 100 --out runs/letters",
         "philosophy --algo dpo",
     )
-    shared.add(run, shared.recipe, shared.amounts, shared.engine, shared.scoring, shared.common)
+    shared.add(
+        run,
+        shared.recipe,
+        shared.amounts,
+        shared.engine,
+        shared.scoring,
+        shared.budgets,
+        shared.common,
+    )
     run.add_argument("--rounds", type=int, metavar="N", help="rounds, besides a warm start")
     run.add_argument("--algo", choices=_ALGOS, help="default: the recipe's")
     run.add_argument(
@@ -32,7 +40,26 @@ def add(command: shared.NewCommand) -> None:
         "letter-counting --engine openai --model gpt-4.1-mini --level 5 --groups 20",
     )
     shared.add(
-        generate, shared.recipe, shared.amounts, shared.engine, shared.scoring, shared.common
+        generate,
+        shared.recipe,
+        shared.amounts,
+        shared.engine,
+        shared.scoring,
+        shared.budgets,
+        shared.common,
+    )
+
+    estimate = command(
+        "estimate",
+        "sample a few groups, and project hours, cost and the share kept",
+        "letter-counting --keep 10000 --set budget.dollars_per_hour=2.5",
+        "math --engine openai --model NAME --set 'policy.price={input: 0.4, output: 1.6}'",
+    )
+    shared.add(estimate, shared.recipe, shared.amounts, shared.engine, shared.scoring)
+    shared.add(estimate, shared.budgets, shared.common, shared.as_json)
+    estimate.add_argument("--rounds", type=int, metavar="N", help="project N rounds (default: 1)")
+    estimate.add_argument(
+        "--sample", type=int, default=32, metavar="N", help="groups to sample now (default: 32)"
     )
 
     train = command(
@@ -66,7 +93,13 @@ def add(command: shared.NewCommand) -> None:
         "letter-counting --set evaluation.file=tasks.csv --json",
     )
     shared.add(
-        evaluate, shared.recipe, shared.engine, shared.scoring, shared.common, shared.as_json
+        evaluate,
+        shared.recipe,
+        shared.engine,
+        shared.scoring,
+        shared.budgets,
+        shared.common,
+        shared.as_json,
     )
     evaluate.add_argument(
         "--against", metavar="POLICY", help="compare, task by task, with this policy or `base`"
@@ -81,7 +114,7 @@ def add(command: shared.NewCommand) -> None:
         "math --tasks answers.jsonl",
         "philosophy --tasks answers.csv --judge-url http://localhost:8000/v1 --judge-model NAME",
     )
-    shared.add(score, shared.recipe, shared.scoring, shared.folder, shared.fields)
+    shared.add(score, shared.recipe, shared.scoring, shared.budgets, shared.folder, shared.fields)
 
     rescore = command(
         "rescore",
@@ -91,7 +124,7 @@ def add(command: shared.NewCommand) -> None:
     )
     rescore.add_argument("runs", nargs=1, metavar="RUN", help="a run folder")
     rescore.add_argument("--recipe", help="take env, judge and filter from this recipe")
-    shared.add(rescore, shared.small, shared.scoring, shared.folder, shared.fields)
+    shared.add(rescore, shared.small, shared.scoring, shared.budgets, shared.folder, shared.fields)
 
     validate = command(
         "validate", "check an environment without a model", "mine.yaml", "math --tasks sums.csv"
@@ -105,5 +138,11 @@ def add(command: shared.NewCommand) -> None:
     )
     calibrate.add_argument("--labels", required=True, metavar="FILE", help="the labelled pairs")
     shared.add(
-        calibrate, shared.recipe, shared.scoring, shared.folder, shared.fields, shared.as_json
+        calibrate,
+        shared.recipe,
+        shared.scoring,
+        shared.budgets,
+        shared.folder,
+        shared.fields,
+        shared.as_json,
     )
