@@ -12,7 +12,7 @@ run: install
 	$(BIN)/rollmill run quickstart
 
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-cuda: install
 	$(BIN)/pytest -m cuda tests/training/test_cuda.py

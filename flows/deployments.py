@@ -6,7 +6,7 @@ from prefect import Flow
 from prefect.deployments.runner import RunnerDeployment
 from prefect.types.entrypoint import EntrypointType
 
-from rollmill.flows import prefect_flows
+from rollmill.flows import dataset_flows, prefect_flows
 from rollmill.pipeline.recipe.files import built_in_recipes
 
 
@@ -15,6 +15,7 @@ def deployments() -> list[RunnerDeployment]:
     offered = [
         _deployment(prefect_flows.train, "train", "default", {}),
         _deployment(prefect_flows.run, "run-quickstart", "default", {"recipe": "quickstart"}),
+        *(_deployment(flow, flow.name, "default", {}) for flow in dataset_flows.FLOWS),
     ]
     for recipe in built_in_recipes().keys() - {"quickstart"}:
         for flow in (prefect_flows.generate, prefect_flows.run, prefect_flows.evaluate):

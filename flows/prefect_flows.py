@@ -3,19 +3,16 @@
 Parameters are the commands' flags, and `set` maps dotted recipe fields to values.
 """
 
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, Literal, TypeVar
 
 from prefect import flow, task
-from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
-from prefect.logging.handlers import APILogHandler
 
-from rollmill.flows import summaries
-from rollmill.flows.display import Block, as_markdown
+from rollmill.flows import prefect_ui, summaries
+from rollmill.flows.display import Block
 from rollmill.flows.evaluation_summaries import (
     evaluated_blocks,
     evaluated_figures,
@@ -189,22 +186,12 @@ def _stage(name: str, work: Callable[[], _T]) -> _T:
 
 
 def _publish(workspace: Workspace, name: str, blocks: list[Block]) -> None:
-    title = name.replace("-", " ").capitalize()
-    create_markdown_artifact(
-        f"# {title}\n\n{as_markdown(blocks)}",
-        key=f"rollmill-{workspace.run_id}-{name}",
-        description=as_markdown([f"{title}: {workspace.folder.path}"]),
-    )
+    prefect_ui.show(name, blocks, f"rollmill-{workspace.run_id}-{name}", workspace.folder.path)
 
 
 @contextmanager
 def _opened(command: str, parameters: Mapping[str, Any]) -> Iterator[Workspace]:
     invocation = invocation_of(command, parameters)
-    logger, to_prefect = logging.getLogger("rollmill"), APILogHandler()
-    logger.setLevel(logging.INFO)
-    logger.addHandler(to_prefect)
-    try:
-        with open_workspace(invocation, folder_for(parameters["out"], invocation)) as workspace:
-            yield workspace
-    finally:
-        logger.removeHandler(to_prefect)
+    folder = folder_for(parameters["out"], invocation)
+    with prefect_ui.logs_forwarded(), open_workspace(invocation, folder) as workspace:
+        yield workspace

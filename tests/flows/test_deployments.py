@@ -74,6 +74,14 @@ def test_the_gpu_deployment_is_full_size_and_takes_parameters(prefect, server):
     assert server.bodies[0]["max_completion_tokens"] == 15360
 
 
+def test_a_command_on_stored_runs_is_a_deployment(prefect, cli, on_server):
+    cli("generate", *on_server, "--groups", 3, "--out", prefect.home / "raw")
+    result = prefect.run("curate/default", runs=["raw"], out="clean", max_per_task=2)
+    assert result.returncode == 0, result.stdout + (prefect.home / "serve.log").read_text()
+    assert sum(not row["removed"] for row in read(prefect.home / "clean")) == 6
+    assert "rollmill-curate" in [artifact["key"] for artifact in prefect.list("artifacts")]
+
+
 def test_each_stage_is_a_task_and_each_round_leaves_an_artifact(prefect, counter):
     small = ["--set", "warm_start.demonstrations=16", "--set", "evaluation.tasks=10"]
     arguments = [*SHORT, "--model", counter, "--rounds", 1, "--groups", 8, *small]
@@ -86,7 +94,7 @@ def test_each_stage_is_a_task_and_each_round_leaves_an_artifact(prefect, counter
     wait_until(
         lambda: {task["name"] for task in prefect.list("task_runs")} - {"generate"} == expected
     )
-    pages = {a["key"].split("-", 2)[2]: a["data"] for a in prefect.list("artifacts")}
+    pages = {a["key"].split("-", 2)[-1]: a["data"] for a in prefect.list("artifacts")}
     assert "16 worked answers" in pages["round-0"]
     assert "Sampled 8 groups" in pages["round-1"] and "Trained policy 2 by GRPO" in pages["round-1"]
     assert "warm start" in pages["summary"]
