@@ -12,9 +12,10 @@ from rollmill.pipeline.recipe.resolving import Invocation
 from rollmill.pipeline.stages.evaluate import evaluate
 from rollmill.pipeline.stages.evaluation_results import Evaluated
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
+from rollmill.pipeline.stages.opening import open_workspace
 from rollmill.pipeline.stages.rounds import Rounds
 from rollmill.pipeline.stages.train import trained_in
-from rollmill.pipeline.stages.workspace import Workspace, open_workspace
+from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.durable import publish, write_json
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.frames import scan

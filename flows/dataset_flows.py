@@ -24,7 +24,7 @@ def _as_flow(name: str, attribute: str, job: Callable[..., Outcome]) -> Flow[...
         return outcome.unless_short()
 
     work.__module__, work.__name__ = __name__, attribute  # a deployment imports it by these
-    return flow(work, name=name, persist_result=False)
+    return flow(name=name, persist_result=False)(work)
 
 
 curate = _as_flow("curate", "curate", _curate.job)

@@ -23,8 +23,9 @@ from rollmill.flows.jobs.stages import JOBS
 from rollmill.flows.options import invocation_of
 from rollmill.pipeline.recipe.training import Algo
 from rollmill.pipeline.stages.generate import summarise_round
+from rollmill.pipeline.stages.opening import folder_for, open_workspace
 from rollmill.pipeline.stages.rounds import Rounds
-from rollmill.pipeline.stages.workspace import Workspace, folder_for, open_workspace
+from rollmill.pipeline.stages.workspace import Workspace
 
 _T = TypeVar("_T")
 

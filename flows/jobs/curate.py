@@ -11,7 +11,7 @@ from rollmill.pipeline.curation.choosing import choose_settings
 from rollmill.pipeline.curation.curate import curate
 from rollmill.pipeline.recipe.files import parse_value
 from rollmill.pipeline.recipe.resolving import Invocation
-from rollmill.pipeline.stages.workspace import folder_for
+from rollmill.pipeline.stages.opening import folder_for
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.query import named_queries
 from rollmill.pipeline.store.sources import open_sources

@@ -14,7 +14,7 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.resolving import resolve
 from rollmill.pipeline.stages.estimate import Range, Target, project
 from rollmill.pipeline.stages.generate import generate
-from rollmill.pipeline.stages.workspace import folder_for, open_workspace
+from rollmill.pipeline.stages.opening import folder_for, open_workspace
 
 
 def job(sample: int, **options: Any) -> Outcome:

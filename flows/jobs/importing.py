@@ -8,7 +8,7 @@ from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.typed import program, shown
 from rollmill.pipeline.importing.importer import Request, import_file
 from rollmill.pipeline.recipe.resolving import Invocation
-from rollmill.pipeline.stages.workspace import folder_for
+from rollmill.pipeline.stages.opening import folder_for
 
 _HAVE = {
     "with_text": "a prompt and a reply as text",

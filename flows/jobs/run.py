@@ -8,7 +8,7 @@ from rollmill.flows.jobs.stages import saying_how_to_resume
 from rollmill.flows.options import invocation_of
 from rollmill.flows.prefect_server import any_server
 from rollmill.pipeline.recipe.resolving import resolve
-from rollmill.pipeline.stages.workspace import folder_for
+from rollmill.pipeline.stages.opening import folder_for
 from rollmill.pipeline.store.lock import refuse_foreign
 
 

@@ -14,8 +14,9 @@ from rollmill.flows.typed import shown
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.stages import evaluate, generate, rescore, score, train
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
+from rollmill.pipeline.stages.opening import folder_for, open_workspace
 from rollmill.pipeline.stages.spending import BudgetSpentError
-from rollmill.pipeline.stages.workspace import Workspace, folder_for, open_workspace
+from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.folder import RunFolder
 
 

@@ -30,7 +30,8 @@ def read_group(row: Row, decoder: Decoder | None, correct_from: float | None) ->
     known = {row.column(name) for name in COLUMNS}
     own = {k: value for k, value in row.fields.items() if k not in known and value is not None}
 
-    rollouts, unused = [], []
+    rollouts: list[dict[str, Any]] = []
+    unused = []
     for place, verdict in enumerate(_verdicts(rewards, correct_from)):
         columns = _sequence(tokens[place], masks[place], logprobs[place], place)
         found, rest = _exchange(messages[place], place)

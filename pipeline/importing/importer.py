@@ -67,7 +67,7 @@ def import_file(request: Request, folder: RunFolder) -> dict[str, int]:
     with claimed(folder):
         content = fingerprint(source)
         decoder = Decoder(_model_name(request.model)) if request.model else None
-        identities = {
+        identities: dict[str, Any] = {
             "model_revision": decoder and decoder.model.revision,
             "tokenizer_hash": decoder and decoder.chat.tokenizer_hash,
             "template_hash": decoder and decoder.chat.template_hash,

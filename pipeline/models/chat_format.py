@@ -45,6 +45,7 @@ class ChatFormat:
         self._kwargs = settings.chat_template_kwargs
         self._render(_PROBE)
         self.tokenizer_hash = stable_hash(self._tokenizer.get_vocab())[:16]
+        self.vocabulary_size = len(self._tokenizer)
         self.template_hash = stable_hash(self._tokenizer.chat_template)[:16]
         self.end_of_turn = self._find_end_of_turn()
         self.stop_ids = frozenset({self.end_of_turn, *self._declared_stop_ids(model)})

@@ -1,6 +1,7 @@
 """The sections on what was sampled, what became of it, and what it cost."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from rollmill.pipeline.report.database import Database, Row
 from rollmill.pipeline.report.parts import Chart, Colour, Section, Series, series, table
@@ -115,7 +116,7 @@ def lengths(database: Database) -> Section | None:
 
 def cost(database: Database) -> Section | None:
     rows = database.rows("costs")
-    columns = [
+    columns: list[tuple[str, str, Callable[[Any], str]]] = [
         ("Work", "work", str),
         ("Replies", "replies", whole),
         ("Prompt tokens", "prompt_tokens", whole),

@@ -1,10 +1,8 @@
 """An open run: its folder, recipe, writer, environment and engine, shared by its stages."""
 
 import logging
-import secrets
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from datetime import datetime
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
@@ -37,7 +35,6 @@ from rollmill.pipeline.stages.tracking import Tracker
 from rollmill.pipeline.store import policies
 from rollmill.pipeline.store.durable import write_json
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.lock import claimed
 from rollmill.pipeline.store.policies import Policy
 from rollmill.pipeline.store.seen import SeenTasks
 from rollmill.pipeline.store.writer import RunWriter
@@ -47,21 +44,6 @@ log = logging.getLogger(__name__)
 
 _SAMPLE = ("run", "generate", "evaluate")
 _HELPERS: tuple[Role, ...] = ("judge", "rewriter")
-
-
-def folder_for(out: str | Path | None, invocation: Invocation) -> RunFolder:
-    if not out:
-        name = Path(invocation.recipe).stem or invocation.command
-        out = Path("runs", f"{name}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
-    return RunFolder(Path(out).expanduser().absolute())
-
-
-@contextmanager
-def open_workspace(invocation: Invocation, folder: RunFolder) -> Iterator["Workspace"]:
-    with claimed(folder), ExitStack() as cleanup:
-        workspace = Workspace(invocation, folder, cleanup)
-        yield workspace
-        workspace.save_description()
 
 
 class Workspace:

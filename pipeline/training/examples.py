@@ -111,6 +111,7 @@ class Examples:
             selection.refuse_unfit_for_grpo(
                 table, self._job.chat.tokenizer_hash, on_policy=self._settings.assume_on_policy
             )
+            selection.refuse_foreign_tokens(table, self._job.chat.vocabulary_size)
         # Sorted, as the stored order is that in which requests happened to finish.
         return table.sort("task_index", "group_id", "sample_index")
 

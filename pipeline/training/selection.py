@@ -65,6 +65,17 @@ def refuse_unfit_for_grpo(rows: pl.DataFrame, tokenizer_hash: str, *, on_policy:
             raise InputError(f"GRPO cannot use these rows: at least {count} of them {fault}.")
 
 
+def refuse_foreign_tokens(rows: pl.DataFrame, vocabulary_size: int) -> None:
+    """Rows that were imported without a model do not name their tokenizer."""
+    unnamed = rows.filter(pl.col("tokenizer_hash").is_null())
+    largest = pl.col("prompt_token_ids", "completion_token_ids").list.max().max()
+    if (token := unnamed.select(pl.max_horizontal(largest)).item() or 0) >= vocabulary_size:
+        raise InputError(
+            f"GRPO cannot use these rows: the model has no token {token}. Give the model that "
+            "sampled them as --model; or --algo sft or --algo dpo works on their text."
+        )
+
+
 def candidate_pairs(rows: pl.DataFrame, min_margin: float) -> pl.DataFrame:
     """Each group's best row against its worst, its second best against its second worst, and on.
 

@@ -12,8 +12,8 @@ from rollmill.flows.display import as_text
 from rollmill.flows.evaluation_summaries import milestone_blocks
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.recipe.resolving import Invocation
+from rollmill.pipeline.stages.opening import open_workspace
 from rollmill.pipeline.stages.rounds import Rounds
-from rollmill.pipeline.stages.workspace import open_workspace
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.query import named_queries
 from support.runs import read

@@ -34,6 +34,15 @@ OTHER_TASKS = [
         },
     },
 ]
+BEYOND_VERL = [
+    {"text": "Add.", "test_list": ["assert add(1, 2) == 3"]},
+    {
+        "prompt": "def f():\n    'One.'\n",
+        "test": "def check(c):\n    assert c() == 1",
+        "entry_point": "f",
+    },
+    {"prompt": "Name a root of x^2 = 4.", "solutions": ["2", "-2"]},
+]
 
 
 @pytest.fixture(autouse=True)
@@ -113,11 +122,11 @@ def stored(env, lines):
 @pytest.mark.parametrize("file", ["verl.parquet", "verl.jsonl"])
 def test_the_verl_reader_gets_the_same_prompts_answers_and_tests(cli, env, file):
     own = resources.files("rollmill.data").joinpath("math_code.jsonl").read_text().splitlines()
-    tasks = stored(env, [*map(json.loads, own), *OTHER_TASKS])
+    tasks = stored(env, [*map(json.loads, own), *OTHER_TASKS, *BEYOND_VERL])
     cli("export", "data", "--format", "verl", "--out", file, "--data-source", "mine")
 
     def essence(task):
-        return task.prompt, task.answer, (task.payload or {}).get("tests")
+        return task.prompt, task.answer, *map((task.payload or {}).get, ("tests", "golds"))
 
     assert list(map(essence, env.read_tasks(Source(path=file)))) == list(map(essence, tasks))
     exported = loaded(file)

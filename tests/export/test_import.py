@@ -169,6 +169,14 @@ def test_another_models_tokens_are_refused(cli, tiny_model):
     ):
         refusal = cli("import", write([group]), "--out", "run", "--model", tiny_model(), code=2)
         assert words in refusal.message and not Path("run").exists()
+    cli(
+        "import",
+        write([PLAIN | {key: value * 2 for key, value in large.items() if key != "scores"}]),
+        "--out",
+        "run",
+    )
+    flags = ("--model", tiny_model(), *settings(assume_on_policy=True))
+    assert "no token 128000" in cli("train", "run", *flags, code=2).message
 
 
 def test_a_letter_counting_dump_states_its_own_pass_rate(cli):
@@ -190,6 +198,8 @@ def test_a_letter_counting_dump_states_its_own_pass_rate(cli):
         ("banana_a", "letter-counting", 2, "3", True, 0.125, False),
         ("banana_a_n", "letter-counting", 2, '{"a": 3, "n": 2}', True, 0.5, False),
     ]
+    # 2 of 16, and 2 of 4.
+    assert cli("query", "run", "pass_rate", "--format", "json").json()[0]["pass_rate"] == 0.2
     assert cli("query", "run", "letters", "--format", "json").json()[0]["commonest"] == "a"
     flags = ("--format", "sft", "--out", "x.jsonl", "--json")
     assert cli("export", "run", *flags).json()["rows"] == {"train": 4}

@@ -6,8 +6,8 @@ from pathlib import Path
 import psutil
 
 from rollmill.pipeline.recipe.resolving import Invocation
+from rollmill.pipeline.stages.opening import open_workspace
 from rollmill.pipeline.stages.rounds import Rounds
-from rollmill.pipeline.stages.workspace import open_workspace
 from rollmill.pipeline.store.folder import RunFolder
 from support.runs import finish, groups_of, read, start, wait_until
 from support.scripted_server import counts_with

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rollmill import Environment, Task, Verdict
 from rollmill.pipeline.recipe.resolving import Invocation
+from rollmill.pipeline.stages.opening import open_workspace
 from rollmill.pipeline.stages.rounds import Rounds
-from rollmill.pipeline.stages.workspace import open_workspace
 from rollmill.pipeline.store.folder import RunFolder
 
 RECIPE = f"""

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic import ValidationError
+
 from rollmill.pipeline.envs.math_code.cells import as_list, as_object, as_text, nested
 from rollmill.pipeline.envs.math_code.judge_cases import judge_suite
 from rollmill.pipeline.envs.math_code.prompts import (
@@ -13,7 +15,7 @@ from rollmill.pipeline.envs.math_code.prompts import (
 from rollmill.pipeline.envs.math_code.python_tests import assert_suite, humaneval_suite
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.inputs.rows import BadRowError, Row
-from rollmill.pipeline.scoring.code.suites import CallSuite, Suite
+from rollmill.pipeline.scoring.code.suites import CallSuite, PythonSuite, Suite
 from rollmill.schemas.records import Message
 
 _TEST_COLUMNS = ("input_output", "test_list", "entry_point")
@@ -55,6 +57,11 @@ def code_task(row: Row, instruction: str) -> Task:
         elif not mentions(prompt, entry_point):
             prompt = followed_by(prompt, f"Name the function `{entry_point}`.")
         prompt = followed_by(prompt, instruction)
+    elif (tests := _verl_tests(row)) and tests.get("kind") == "python":  # from `rollmill export`
+        try:
+            suite = PythonSuite.model_validate(tests)
+        except ValidationError:
+            raise BadRowError("its tests of kind `python` need `cases` and `names`") from None
     elif tests := as_object(row.get("input_output"), "input_output") or _verl_tests(row):
         suite = judge_suite(tests)
         prompt = _judge_prompt(prompt, suite, _code(row.get("starter_code")), instruction)
@@ -91,7 +98,8 @@ def _judge_prompt(prompt: list[Message], suite: Suite, starter: str, ask: str) -
 
 def _verl_tests(row: Row) -> dict[str, Any] | None:
     tests = nested(as_object(row.get("reward_model"), "reward_model").get("ground_truth"))
-    return tests if isinstance(tests, dict) and "inputs" in tests else None
+    is_suite = isinstance(tests, dict) and ("inputs" in tests or tests.get("kind") == "python")
+    return tests if is_suite else None
 
 
 def _solution(row: Row) -> str:

@@ -34,6 +34,10 @@ def _stated_answers(row: Row) -> tuple[list[str], int]:
     """The texts that each hold a right answer, and how many words a bare one may have."""
     if listed := as_list(row.get("solutions"), "solutions"):
         return [_answer_text(item) for item in listed], _MOST_WORDS_IN_ANSWER
+    extra = nested(row.get("extra_info"))  # `rollmill export` puts further golds there
+    payload = nested(extra.get("payload")) if isinstance(extra, dict) else None
+    if isinstance(payload, dict) and (listed := as_list(payload.get("golds"), "golds")):
+        return [_answer_text(item) for item in listed], _MOST_WORDS_IN_ANSWER
     answer = row.get(*_ANSWER_COLUMNS)
     if answer is None:
         answer = as_object(row.get("reward_model"), "reward_model").get("ground_truth")
