@@ -162,6 +162,7 @@ def open_ledger(parents: Sequence[Parent], scratch: Path) -> Iterator[Ledger]:
         except duckdb.Error as error:
             raise RollmillError(f"Curation failed: {error}") from error
         except RuntimeError as error:  # how DuckDB passes on Ctrl-C
-            if isinstance(error.__cause__, KeyboardInterrupt):
+            if "Query interrupted" in str(error):
+                database.interrupt()  # or closing would wait for the other threads
                 raise KeyboardInterrupt from None
             raise

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import polars as pl
@@ -259,3 +260,19 @@ def test_bare_shards_must_hold_whole_rollouts_in_groups(cli, make_run):
     pl.DataFrame(rows).write_parquet("shards/train.parquet")
     cli("curate", "shards", "--out", "new")
     assert (len(read("new")), len(read("new", "tasks"))) == (6, 2)
+
+
+def test_a_stop_in_the_middle_of_a_query_is_one_message_and_leaves_nothing(cli, make_run):
+    make_run([("p", MIXED)])
+    # Not endless: DuckDB may finish the piece of work in hand before it hears a signal.
+    slow = "score > (SELECT sum(hash(range)) FROM range(1000000000))"
+    process = start("curate", "run", "--where", slow, "--out", "new")
+    try:
+        assert "Reading" in process.stderr.readline()
+        time.sleep(0.3)
+        process.terminate()
+        errors = process.communicate(timeout=120)[1]
+    finally:
+        process.kill()
+    assert (process.returncode, errors.strip()) == (1, "rollmill: Stopped.")
+    assert [path.name for path in Path().iterdir()] == ["run"]
