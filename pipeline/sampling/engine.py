@@ -78,6 +78,8 @@ class Launch:
     role: str = "policy"
     gpu_shares: Mapping[str, float] = field(default_factory=dict)
     """For each card that is shared, how much of its memory one server may take."""
+    adapter_tag: str | None = None
+    """Engines with the same one use one copy of an adapter on the servers that they share."""
 
 
 class RequestError(Exception):
@@ -123,6 +125,9 @@ class Engine(ABC):
 
     @abstractmethod
     async def close(self) -> None: ...
+
+    def share_limits(self, place: int, among: int) -> None:  # noqa: B027
+        """It is one of so many engines that use its servers, and takes its part of the limits."""
 
     def most_per_request(self, sampling: SamplingSettings) -> int:
         return sampling.group_size

@@ -85,6 +85,9 @@ class OpenAIEngine(Engine):
             sample.stamp(self.policy)
         return samples[: request.count]
 
+    def share_limits(self, place: int, among: int) -> None:
+        self._pool.share_limits(place, among)
+
     async def close(self) -> None:
         await self._pool.close()
 

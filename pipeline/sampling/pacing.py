@@ -10,7 +10,7 @@ class Pace:
     """Spread evenly, since providers enforce a minute's limit over much shorter spans."""
 
     def __init__(self, per_minute: float) -> None:
-        self._per_second = per_minute / 60
+        self._per_second = self._whole_per_second = per_minute / 60
         self._balance, self._counted_at = 0.0, time.monotonic()
         self._queue = asyncio.Lock()
 
@@ -19,6 +19,10 @@ class Pace:
         async with self._queue:
             while (owed := -self.spend(0)) > 0:
                 await asyncio.sleep(min(owed / self._per_second, _LONGEST_NAP_S))
+
+    def share(self, among: int) -> None:
+        self.spend(0)
+        self._per_second = self._whole_per_second / among
 
     def spend(self, amount: float) -> float:
         """A negative amount corrects an estimate. Returns the balance."""

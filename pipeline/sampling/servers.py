@@ -25,7 +25,7 @@ class ServerPool:
     def __init__(self, urls: list[str], settings: EngineSettings, key_variable: str) -> None:
         key_variable = settings.api_key_env or key_variable
         self.servers = [Server(url, key_variable, settings.timeout_s) for url in urls]
-        self._retries = settings.retries
+        self._retries, self._concurrency = settings.retries, settings.concurrency
         self._slots = Slots(self.servers, settings.concurrency)
         requests, tokens = settings.requests_per_minute, settings.tokens_per_minute
         self._requests = Pace(requests) if requests else None
@@ -67,6 +67,11 @@ class ServerPool:
             is_down = isinstance(end, RequestError) and isinstance(end.__cause__, UnreachableError)
             if end is not None and (all(ends) or not is_down):
                 raise end
+
+    def share_limits(self, place: int, among: int) -> None:
+        self._slots.resize(max(1, len(range(place, self._concurrency, among))))
+        for pace in filter(None, (self._tokens, self._requests)):
+            pace.share(among)
 
     async def close(self) -> None:
         await self._slots.close()

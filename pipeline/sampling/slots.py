@@ -58,6 +58,12 @@ class Slots:
         lane.in_flight -= 1
         self._serve_waiting()
 
+    def resize(self, most_each: int) -> None:
+        for lane in self._lanes:
+            lane.limit = max(1, lane.limit * most_each / self._most)
+        self._most = most_each
+        self._serve_waiting()
+
     def succeeded(self, lane: Lane) -> None:
         if lane.rests:
             log.info("%s is in use again.", lane.server.url)

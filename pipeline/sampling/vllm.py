@@ -61,6 +61,9 @@ class VllmEngine(TokenEngine):
         if self._started:
             await super().sleep()
 
+    def share_limits(self, place: int, among: int) -> None:
+        self._pool.share_limits(place, among)
+
     async def close(self) -> None:
         try:
             if not self._started:
@@ -93,7 +96,7 @@ class VllmEngine(TokenEngine):
                 await self._switch(policy)
 
     async def _switch(self, policy: Policy) -> None:
-        adapter = Adapter(policy, self._pool) if policy.adapter else None
+        adapter = Adapter(policy, self._pool, self._plan.adapter_tag) if policy.adapter else None
         try:
             if adapter:
                 await adapter.load()

@@ -15,9 +15,9 @@ from rollmill.pipeline.store.policies import Policy
 
 
 class Adapter:
-    def __init__(self, policy: Policy, pool: ServerPool) -> None:
+    def __init__(self, policy: Policy, pool: ServerPool, tag: str | None = None) -> None:
         # vLLM's prefix cache is keyed by the name, and other runs may share the server.
-        self.name = f"rollmill-{policy.policy_id}-{uuid.uuid4().hex[:8]}"
+        self.name = f"rollmill-{policy.policy_id}-{tag or uuid.uuid4().hex[:8]}"
         self.requests = Gate()
         self._folder, self._pool = policy.adapter, pool
         self._reloading = asyncio.Lock()

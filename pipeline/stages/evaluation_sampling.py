@@ -13,6 +13,7 @@ from rollmill.pipeline.stages.groups import Group, GroupMaker, Order
 from rollmill.pipeline.stages.panel import GroupPanel
 from rollmill.pipeline.stages.position import group_id
 from rollmill.pipeline.stages.scheduling import make_groups
+from rollmill.pipeline.stages.site import Site
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.policies import Policy
 from rollmill.pipeline.store.views import connect
@@ -59,14 +60,14 @@ class EvaluationSampler:
         if not gaps:
             return False
 
-        engine, waiting = workspace.ready_engine(policy), iter(gaps)
+        engine, waiting, workshop = workspace.ready_engine(policy), iter(gaps), workspace.workshop
         is_opponent = self.side == OPPONENT
         title = "Sampling the opponent" if is_opponent else f"Evaluating policy {self.side}"
         done = before = total - len(gaps)
         with Progress(title, total, "tasks", done=done) as progress:
 
             def make(gap: _Gap, on_sampled: Callable[[], None]) -> Awaitable[Group]:
-                return self._maker(engine, gap).make(self._order(gap), on_sampled)
+                return workshop.make(self._maker(engine, gap), self._order(gap), on_sampled)
 
             def store(group: Group) -> None:
                 nonlocal done, next_seq
@@ -79,8 +80,7 @@ class EvaluationSampler:
             def next_gap(_: int) -> _Gap | None:
                 return next(waiting, None)
 
-            in_flight = workspace.recipe.policy.requests_in_flight
-            workspace.loop.run(make_groups(make, next_gap, store, in_flight))
+            workspace.loop.run(make_groups(make, next_gap, store, workshop.capacity))
         workspace.writer.seal()
         return True
 
@@ -117,7 +117,7 @@ class EvaluationSampler:
             return row
 
         def scoring(
-            key: TaskKey, task: Task, replies: list[Reply], panel: GroupPanel
+            site: Site, key: TaskKey, task: Task, replies: list[Reply], panel: GroupPanel
         ) -> Awaitable[list[Verdict]]:
             assert own_scoring is not None
             numbers = [number_of[rollout_id] for rollout_id in panel.rollout_ids]

@@ -1,4 +1,8 @@
-"""Makes one group: its task, all its answers, and their verdicts."""
+"""Makes one group: its task, all its answers, and their verdicts.
+
+A group is begun where the run folder is, and may be finished on another machine. So an order, a
+draft and a maker's fields after `task_for` must survive pickling, and `finish` makes no task.
+"""
 
 import asyncio
 import dataclasses
@@ -14,13 +18,13 @@ from rollmill.pipeline.recipe.engine import SamplingSettings
 from rollmill.pipeline.sampling.engine import Engine, Request, RequestError, Sample
 from rollmill.pipeline.stages.panel import GroupPanel
 from rollmill.pipeline.stages.rows import reply_of, task_columns, task_record, verdict_columns
-from rollmill.pipeline.stages.workspace import Workspace
+from rollmill.pipeline.stages.site import Site
 from rollmill.schemas.records import Rollout, TaskRecord
 
 UNANSWERED = ("request_failed", "request_refused", "prompt_too_long")
 _SAMPLE_FIELDS = [field.name for field in dataclasses.fields(Sample)]
 
-Scoring = Callable[[TaskKey, Task, list[Reply], GroupPanel], Awaitable[list[Verdict]]]
+Scoring = Callable[[Site, TaskKey, Task, list[Reply], GroupPanel], Awaitable[list[Verdict]]]
 
 
 @dataclass(frozen=True)
@@ -42,17 +46,22 @@ class Group:
 
 
 @dataclass
-class _Draft:
+class Draft:
     group_id: str
     key: TaskKey
     task: Task
     samples: dict[int, Sample]
     held: list[str]
 
+    @property
+    def preparer(self) -> str:
+        """Every policy is evaluated on the same rewrite, so that belongs to the task."""
+        return f"task-{self.task.content_hash}" if self.key.split == "eval" else self.group_id
+
 
 @dataclass(frozen=True)
 class GroupMaker:
-    workspace: Workspace
+    site: Site
     engine: Engine
     sampling: SamplingSettings
     round: int
@@ -63,8 +72,17 @@ class GroupMaker:
     stream: str = "sampling"
     """Two makers with different streams give different answers from one policy."""
 
-    async def make(self, order: Order, on_sampled: Callable[[], None]) -> Group:
-        draft = self._resume(order)
+    def begin(self, order: Order, note_of: Callable[[str], Any]) -> Draft:
+        """With the answers that a killed process paid for, at the level that it asked them."""
+        key, samples, held = order.key, {}, []
+        for index in range(self.sampling.group_size):
+            if note := note_of(_rollout_id(order.group_id, index)):
+                key = dataclasses.replace(key, level=note["level"])
+                samples[index] = Sample(**note["sample"])
+                held.append(_rollout_id(order.group_id, index))
+        return Draft(order.group_id, key, self.task_for(key), samples, held)
+
+    async def finish(self, draft: Draft, on_sampled: Callable[[], None]) -> Group:
         await self._prepare(draft)
         while len(draft.samples) < self.sampling.group_size:
             async with asyncio.TaskGroup() as requests:
@@ -72,7 +90,7 @@ class GroupMaker:
                     requests.create_task(self._fetch(draft, span))
         on_sampled()
 
-        shared = task_columns(self.workspace.run_id, self.workspace.env, draft.task)
+        shared = task_columns(self.site.run_id, self.site.env, draft.task)
         constant = shared | self._group_columns(draft)
         rows = [
             self.new_row(
@@ -86,35 +104,23 @@ class GroupMaker:
             for index, sample in sorted(draft.samples.items())
             for primed in [index == self._primed_index(draft)]
         ]
-        await score_rows(self.workspace, draft.key, draft.task, rows, self.scoring)
+        await score_rows(self.site, draft.key, draft.task, rows, self.scoring)
         return Group(task_record(shared, draft.task, draft.key.split), rows, draft.held)
 
-    def _resume(self, order: Order) -> _Draft:
-        """With the answers that a killed process paid for, at the level that it asked them."""
-        key, samples, held = order.key, {}, []
-        for index in range(self.sampling.group_size):
-            if note := self.workspace.writer.take_resumed(_rollout_id(order.group_id, index)):
-                key = dataclasses.replace(key, level=note["level"])
-                samples[index] = Sample(**note["sample"])
-                held.append(_rollout_id(order.group_id, index))
-        return _Draft(order.group_id, key, self.task_for(key), samples, held)
-
-    async def _prepare(self, draft: _Draft) -> None:
-        # Every policy is evaluated on the same rewrite, so that belongs to the task.
+    async def _prepare(self, draft: Draft) -> None:
         held_out = draft.key.split == "eval"
-        owner = f"task-{draft.task.content_hash}" if held_out else draft.group_id
-        panel = GroupPanel(self.workspace.helpers, owner, self.round, recurs=held_out)
+        panel = GroupPanel(self.site.helpers, draft.preparer, self.round, recurs=held_out)
         try:
-            draft.task = await self.workspace.env.prepare(draft.task, draft.key, panel)
+            draft.task = await self.site.env.prepare(draft.task, draft.key, panel)
         except NoAnswerError as error:
             skipped = Sample(status=error.status, error=str(error))
             draft.samples = dict.fromkeys(range(self.sampling.group_size), skipped)
 
-    def _primed_index(self, draft: _Draft) -> int | None:
+    def _primed_index(self, draft: Draft) -> int | None:
         size = self.sampling.group_size
         return size - 1 if draft.task.primed_prompt and size > 1 else None
 
-    def _missing_spans(self, draft: _Draft) -> Iterator[range]:
+    def _missing_spans(self, draft: Draft) -> Iterator[range]:
         most, size = self.engine.most_per_request(self.sampling), self.sampling.group_size
         primed, start = self._primed_index(draft), 0
         while start < size:
@@ -126,28 +132,28 @@ class GroupMaker:
                 yield range(start, end)
             start = max(end, start + 1)
 
-    async def _fetch(self, draft: _Draft, span: range) -> None:
+    async def _fetch(self, draft: Draft, span: range) -> None:
         key, task = draft.key, draft.task
         seed = stable_seed(key.seed, key.split, key.index, self.stream) + span.start
         prompt = task.primed_prompt if span.start == self._primed_index(draft) else None
         started = time.monotonic()
         try:
             request = Request(prompt or task.prompt, self.sampling, len(span), seed)
-            got = await self.workspace.meter.sample(self.engine, request)
+            got = await self.site.meter.sample(self.engine, request)
         except RequestError as error:
             got = [Sample(status=error.status, error=str(error)) for _ in span]
             for failed in got:
                 failed.stamp(self.engine.policy)
-        stored_at_once = len(got) == self.sampling.group_size and self.workspace.env.scores_at_once
+        stored_at_once = len(got) == self.sampling.group_size and self.site.env.scores_at_once
         for index, sample in zip(span, got, strict=False):
             sample.latency_s = time.monotonic() - started
             draft.samples[index] = sample
             if not stored_at_once and sample.status not in UNANSWERED:
                 draft.held.append(_rollout_id(draft.group_id, index))
                 note = {"level": key.level, "sample": _columns(sample)}
-                self.workspace.writer.hold(draft.held[-1], note)
+                self.site.writer.hold(draft.held[-1], note)
 
-    def _group_columns(self, draft: _Draft) -> dict[str, Any]:
+    def _group_columns(self, draft: Draft) -> dict[str, Any]:
         return {
             "group_id": draft.group_id,
             "task_index": draft.key.index,
@@ -163,7 +169,7 @@ class GroupMaker:
 
 
 async def score_rows(
-    workspace: Workspace,
+    site: Site,
     key: TaskKey,
     task: Task,
     rows: list[Rollout],
@@ -171,15 +177,15 @@ async def score_rows(
 ) -> None:
     """Fills in the verdicts of those rows of one group that have a reply."""
     answered = [row for row in rows if row.completion is not None]
-    replies = [reply_of(row, workspace.recipe.sampling.max_tokens) for row in answered]
+    replies = [reply_of(row, site.recipe.sampling.max_tokens) for row in answered]
     ids = [row.rollout_id for row in answered]
-    panel = GroupPanel(workspace.helpers, rows[0].group_id, rows[0].round, ids)
+    panel = GroupPanel(site.helpers, rows[0].group_id, rows[0].round, ids)
     if scoring is not None and replies:
-        verdicts = await scoring(key, task, replies, panel)
+        verdicts = await scoring(site, key, task, replies, panel)
     else:
-        verdicts = await workspace.scorer.score(task, replies, panel)
+        verdicts = await site.scorer.score(task, replies, panel)
     for row in rows:
-        row.score_kind = workspace.env.score_kind
+        row.score_kind = site.env.score_kind
     for row, verdict in zip(answered, verdicts, strict=True):
         for name, value in verdict_columns(verdict).items():
             setattr(row, name, value)

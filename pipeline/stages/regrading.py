@@ -61,7 +61,7 @@ def regrade(workspace: Workspace, groups: Iterator[Given], total: int) -> Genera
         def next_group(_: int) -> Given | None:
             return next(waiting, None)
 
-        workspace.loop.run(make_groups(grade, next_group, store, _GROUPS_IN_FLIGHT))
+        workspace.loop.run(make_groups(grade, next_group, store, lambda: _GROUPS_IN_FLIGHT))
     workspace.writer.seal()
     return summarise_round(workspace, None)
 

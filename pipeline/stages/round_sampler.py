@@ -94,8 +94,8 @@ class RoundSampler:
         self._settle()
         self._changed.set()
         if self._task is None or (self._task.done() and not self._task.exception()):
-            in_flight = self._recipe.policy.requests_in_flight
-            work = make_groups(self._make, self._next_order, self._store, in_flight, self._changed)
+            capacity = self._workspace.workshop.capacity
+            work = make_groups(self._make, self._next_order, self._store, capacity, self._changed)
             self._task = asyncio.create_task(work)
 
     async def _wait_for(self, round: _Round) -> None:
@@ -164,7 +164,7 @@ class RoundSampler:
         assert self._engine is not None
         sampling, task_for = self._recipe.sampling, workspace.env.task
         maker = GroupMaker(workspace, self._engine, sampling, round.number, task_for)
-        group = await maker.make(order, sampled)
+        group = await workspace.workshop.make(maker, order, sampled)
         if all(row.status == "request_failed" for row in group.rows):
             self._failed.append((order.key.index, failed_tries + 1))
         return group

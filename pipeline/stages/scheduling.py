@@ -23,7 +23,7 @@ async def make_groups(
     make_group: Callable[[_Order, Callable[[], None]], Awaitable[Group]],
     next_order: Callable[[int], _Order | None],
     on_group: Callable[[Group], None],
-    requests_in_flight: int,
+    capacity: Callable[[], int],
     ask_again: asyncio.Event | None = None,
 ) -> None:
     """`next_order` is told how many groups are unfinished, and asked again as each one ends."""
@@ -54,8 +54,8 @@ async def make_groups(
             while True:
                 while (
                     spent is None
-                    and sampling < requests_in_flight
-                    and unfinished < requests_in_flight * _UNFINISHED_PER_REQUEST
+                    and sampling < (most := capacity())
+                    and unfinished < most * _UNFINISHED_PER_REQUEST
                     and (order := next_order(unfinished))
                 ):
                     sampling, unfinished = sampling + 1, unfinished + 1

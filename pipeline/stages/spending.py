@@ -8,6 +8,7 @@ import asyncio
 import dataclasses
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
@@ -58,31 +59,20 @@ def refuse_unpriced(budget: BudgetSettings, engines: Mapping[str, EngineSettings
             )
 
 
-class Meter:
-    def __init__(
-        self,
-        budget: BudgetSettings,
-        folder: RunFolder,
-        writer: RunWriter,
-        run_id: str,
-        samples: bool,
-    ) -> None:
-        self._budget, self._writer, self._run_id = budget, writer, run_id
-        noted = writer.take_resumed(_NOTE)
-        self._before = Spent(**noted) if noted else _stored(folder, run_id, samples=samples)
-        self._started, self._tokens, self._dollars = time.monotonic(), 0, 0.0
-        # A start that finds nothing to do, or fails before any work, leaves the folder alone.
-        self._has_worked = noted is not None
+class Till(ABC):
+    """Every request goes through one. A worker's passes its charges on to the run's meter."""
+
+    def __init__(self, budget: BudgetSettings) -> None:
+        self._budget = budget
         self._in_flight = 0
         self._idle = asyncio.Event()
-        self._closing = threading.Event()
-        self._clock = threading.Thread(target=self._note_regularly, name="meter", daemon=True)
-        self._clock.start()
 
-    def spent(self) -> Spent:
-        hours, before = (time.monotonic() - self._started) / 3600, self._before
-        dollars = self._dollars + hours * self._budget.dollars_per_hour
-        return Spent(before.tokens + self._tokens, before.dollars + dollars, before.hours + hours)
+    @abstractmethod
+    def charge(self, tokens: int, dollars: float) -> None: ...
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raises BudgetSpentError."""
 
     async def sample(self, engine: Engine, request: Request) -> list[Sample]:
         """A refusal waits for the requests in flight, so that it cancels none that is paid for."""
@@ -103,6 +93,45 @@ class Meter:
                 self._idle.set()
         await self._idle.wait()
         raise refusal
+
+    @property
+    def _is_limited(self) -> bool:
+        return bool(self._budget.tokens or self._budget.dollars or self._budget.hours)
+
+    def _price(self, settings: EngineSettings, request: Request, samples: list[Sample]) -> None:
+        prompt, replies = tokens_used(request, samples)
+        dollars = 0.0
+        if price := settings.price:
+            for sample in samples:
+                sample.cost_usd = price.of(prompt / len(samples), tokens_used(request, [sample])[1])
+            dollars = price.of(prompt, replies)
+        self.charge(prompt + replies, dollars)
+
+
+class Meter(Till):
+    def __init__(
+        self,
+        budget: BudgetSettings,
+        folder: RunFolder,
+        writer: RunWriter,
+        run_id: str,
+        samples: bool,
+    ) -> None:
+        super().__init__(budget)
+        self._writer, self._run_id = writer, run_id
+        noted = writer.take_resumed(_NOTE)
+        self._before = Spent(**noted) if noted else _stored(folder, run_id, samples=samples)
+        self._started, self._tokens, self._dollars = time.monotonic(), 0, 0.0
+        # A start that finds nothing to do, or fails before any work, leaves the folder alone.
+        self._has_worked = noted is not None
+        self._closing = threading.Event()
+        self._clock = threading.Thread(target=self._note_regularly, name="meter", daemon=True)
+        self._clock.start()
+
+    def spent(self) -> Spent:
+        hours, before = (time.monotonic() - self._started) / 3600, self._before
+        dollars = self._dollars + hours * self._budget.dollars_per_hour
+        return Spent(before.tokens + self._tokens, before.dollars + dollars, before.hours + hours)
 
     def charge(self, tokens: int, dollars: float) -> None:
         self._tokens += tokens
@@ -130,19 +159,6 @@ class Meter:
         self._clock.join()
         if self._has_worked:
             self._writer.commit(self._metrics(), release=[_NOTE], unless_failed=True)
-
-    @property
-    def _is_limited(self) -> bool:
-        return bool(self._budget.tokens or self._budget.dollars or self._budget.hours)
-
-    def _price(self, settings: EngineSettings, request: Request, samples: list[Sample]) -> None:
-        prompt, replies = tokens_used(request, samples)
-        dollars = 0.0
-        if price := settings.price:
-            for sample in samples:
-                sample.cost_usd = price.of(prompt / len(samples), tokens_used(request, [sample])[1])
-            dollars = price.of(prompt, replies)
-        self.charge(prompt + replies, dollars)
 
     def _note(self) -> None:
         self._writer.hold(_NOTE, vars(self.spent()))

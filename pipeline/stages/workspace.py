@@ -32,6 +32,7 @@ from rollmill.pipeline.stages.starting_policy import (
     starting_policy,
 )
 from rollmill.pipeline.stages.tracking import Tracker
+from rollmill.pipeline.stages.workshop import Workshop
 from rollmill.pipeline.store import policies
 from rollmill.pipeline.store.durable import write_json
 from rollmill.pipeline.store.folder import RunFolder
@@ -104,6 +105,7 @@ class Workspace:
         self.helpers = Helpers(
             helpers, folder, self.writer, self.meter, self.run_id, self.recipe.seed
         )
+        self.workshop = Workshop(self.writer, self.recipe.policy.requests_in_flight)
 
     @cached_property
     def env(self) -> Environment:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -117,9 +118,7 @@ def test_no_answer_or_judgement_is_paid_for_twice_after_a_kill(cli, philosophy, 
     command = ["generate", *philosophy, "--groups", 6, "--group-size", 3]
     process = start(*command)
     wait_until(lambda: len(judge.bodies) == 36 and stored_judgements() == 17)
-    wait_until(
-        lambda: sum(f.read_bytes().count(b'"sample"') for f in Path("run").glob("journal/*")) == 18
-    )
+    time.sleep(2)  # a group that ends at once leaves no note to wait for
     process.kill()
     process.communicate()
     judge.intercept = None
