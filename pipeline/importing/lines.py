@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollmill.pipeline import limits
 from rollmill.pipeline.inputs.rows import BadRowError
 
 _SMALL_FIELD_CHARS = 512
@@ -19,6 +20,11 @@ class Line:
     payload: dict[str, Any] = field(default_factory=dict)
     pass_rate: float | None = None
     """Where the file states one that the rollouts do not show."""
+
+    def __post_init__(self) -> None:
+        for place, rollout in enumerate(self.rollouts):
+            if fault := limits.reply_fault(rollout["completion"] or ""):
+                raise BadRowError(f"in rollout {place}, {fault}")
 
 
 def number(value: Any, name: str) -> float:

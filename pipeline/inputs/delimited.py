@@ -6,26 +6,27 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
+from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import KnownColumns
 from rollmill.pipeline.inputs.decoding import DAMAGE_CAUSE, DAMAGE_MARK, open_text
 from rollmill.pipeline.inputs.header import Cells, find_header
+from rollmill.pipeline.inputs.lines import NumberedLine, numbered_lines
 from rollmill.pipeline.inputs.records import DataFile, Record, Unreadable
 from rollmill.pipeline.inputs.table import read_table
 
 _DELIMITERS = ",;\t|"
 _LINES_SAMPLED = 200
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
-
-NumberedLine = tuple[int, str]
+_STRAY_QUOTE = 'a quote is not closed, or one inside a cell is not doubled ("")'
 
 
 def read_delimited(file: DataFile, known: KnownColumns) -> Iterator[Record | Unreadable]:
     csv.field_size_limit(2**31 - 1)  # The default, 128 kB, is less than some tasks' tests.
     with open_text(file) as text:
-        lines = enumerate(text, 1)
+        lines = numbered_lines(text)
         sample = list(islice(lines, _LINES_SAMPLED))
-        if sample and (declared := _SEP_LINE.fullmatch(sample[0][1])):
+        if sample and (declared := _SEP_LINE.fullmatch(sample[0][1] or "")):
             delimiter, sample = declared[1], sample[1:]
         else:
             delimiter = _choose_delimiter(sample, file.name, known)
@@ -70,33 +71,58 @@ def _split(
     numbered: Iterable[NumberedLine], name: str, delimiter: str, padded: bool
 ) -> Iterator[Cells | Unreadable]:
     """Splits lines into rows. A stray quote costs its own line, not those that it swallowed."""
-    unread = iter(numbered)
-    given_back: deque[NumberedLine] = deque()
-    taken: list[NumberedLine] = []
-
-    def take_lines() -> Iterator[str]:
-        while line := given_back.popleft() if given_back else next(unread, None):
-            taken.append(line)
-            yield line[1]
-
-    while True:
-        taken.clear()
-        reader = csv.reader(take_lines(), delimiter=delimiter, skipinitialspace=padded, strict=True)
+    lines = _Lines(numbered)
+    while first := lines.start_row():
+        number, line = first
+        where = f"{name}, line {number}"
+        if line is None:
+            yield Unreadable(limits.row_too_large(), where)
+            continue
+        reader = csv.reader(
+            lines.of_row(line), delimiter=delimiter, skipinitialspace=padded, strict=True
+        )
         try:
-            values: list[str] | None = next(reader)
-        except StopIteration:
-            return
+            values = next(reader)
         except csv.Error:
-            given_back.extendleft(reversed(taken[1:]))
+            lines.give_back()
             # Many programs write TSV with no quoting at all; a quote is then just a character.
-            line = taken[0][1].removesuffix("\n")
-            values = line.split("\t") if delimiter == "\t" and "\t" in line else None
-        where = f"{name}, line {taken[0][0]}"
-        if values is None:
-            yield Unreadable(
-                'a quote is not closed, or one inside a cell is not doubled ("")', where
-            )
-        elif any(DAMAGE_MARK in value for value in values):
+            if delimiter != "\t" or "\t" not in line:
+                too_large = f"{limits.row_too_large()}, or a quote is not closed"
+                yield Unreadable(too_large if lines.overflowed else _STRAY_QUOTE, where)
+                continue
+            values = line.removesuffix("\n").split("\t")
+        if any(DAMAGE_MARK in value for value in values):
             yield Unreadable(DAMAGE_CAUSE, where)
         else:
             yield Cells(values, where)
+
+
+class _Lines:
+    """Hands out a row's lines, and takes back all but the first of a broken row's."""
+
+    def __init__(self, numbered: Iterable[NumberedLine]) -> None:
+        self._unread = iter(numbered)
+        self._given_back: deque[NumberedLine] = deque()
+        self._further: list[NumberedLine] = []
+        self.overflowed = False
+
+    def start_row(self) -> NumberedLine | None:
+        self._further.clear()
+        self.overflowed = False
+        return self._given_back.popleft() if self._given_back else next(self._unread, None)
+
+    def of_row(self, first: str) -> Iterator[str]:
+        yield first
+        # A quote that is open into lines that were given back would break just as the last did.
+        if self._given_back:
+            return
+        size = len(first)
+        for number, line in self._unread:
+            self._further.append((number, line))
+            if line is None or (size := size + len(line)) - line.endswith("\n") > limits.ROW_CHARS:
+                self.overflowed = True
+                return
+            yield line
+
+    def give_back(self) -> None:
+        self._given_back.extend(self._further)

@@ -56,11 +56,13 @@ def refuse_rival_header(top: Sequence[Cells], header: int, known: KnownColumns) 
 def name_columns(header: Cells, known: KnownColumns) -> list[str]:
     """One distinct name a cell; empty where the header gives none."""
     names: list[str] = []
+    taken: set[str] = set()
     for position, cell in enumerate(header.values, 1):
         name = "" if is_blank(cell) else str(cell).strip()
-        if name and name in names:
+        if name and name in taken:
             if name in known:
                 raise InputError(f"{header.where}: two columns are named {name!r}. Rename one.")
             name = f"{name} (column {position})"
         names.append(name)
+        taken.add(name)
     return names

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError, as_input_error
 from rollmill.pipeline.inputs.locations import DatasetFolder, HubDataset
-from rollmill.pipeline.inputs.records import Record
+from rollmill.pipeline.inputs.records import Record, Unreadable
 from rollmill.pipeline.inputs.source import Source
-from rollmill.pipeline.inputs.values import json_fields
+from rollmill.pipeline.inputs.values import as_record, text_size
 
 _TIMEOUT_S = 30
 
@@ -30,7 +31,9 @@ def resolve_commit(dataset: HubDataset, source: Source) -> str:
     return str(info.sha)
 
 
-def read_dataset(location: HubDataset | DatasetFolder, source: Source) -> Iterator[Record]:
+def read_dataset(
+    location: HubDataset | DatasetFolder, source: Source
+) -> Iterator[Record | Unreadable]:
     if isinstance(location, HubDataset):
         path, commit = location.name, resolve_commit(location, source)
     else:
@@ -39,7 +42,10 @@ def read_dataset(location: HubDataset | DatasetFolder, source: Source) -> Iterat
     with _naming_failures(source):
         split, rows = _open_split(path, commit, source)
         for number, row in enumerate(rows, 1):
-            yield Record(json_fields(row), f"{source.path}, split {split}, row {number}")
+            record = as_record(row, f"{source.path}, split {split}, row {number}")
+            if isinstance(record, Record) and text_size(record.fields) > limits.ROW_CHARS:
+                record = Unreadable(limits.row_too_large(), record.where)
+            yield record
 
 
 def _open_split(path: str, commit: str | None, source: Source) -> tuple[str, Any]:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError
 
 _WINDOW = 1 << 16
@@ -51,8 +52,12 @@ class JsonCursor:
                     continue
                 self._move_to(error.pos)
                 raise self.invalid(error.msg.removesuffix(" at")) from error
-            except (ValueError, RecursionError) as error:
+            except RecursionError:
+                raise self._refusal(limits.row_too_deep()) from None
+            except ValueError as error:
                 raise self.invalid(str(error)) from error
+            if end - self._position > limits.ROW_CHARS:
+                raise self._refusal(limits.row_too_large())
             if end <= edge or not self._read_more():
                 text = self._window[self._position : end]
                 self._move_to(end)
@@ -77,7 +82,10 @@ class JsonCursor:
             yield key
 
     def invalid(self, cause: str) -> InputError:
-        return InputError(f"{self._name}, line {self._line}: not valid JSON ({cause}).")
+        return self._refusal(f"not valid JSON ({cause})")
+
+    def _refusal(self, cause: str) -> InputError:
+        return InputError(f"{self._name}, line {self._line}: {cause}.")
 
     def _take(self, allowed: str) -> str:
         found = self.peek()
@@ -91,8 +99,11 @@ class JsonCursor:
         self._position = position
 
     def _read_more(self) -> bool:
+        held = len(self._window) - self._position
+        if (room := limits.ROW_CHARS + 2 * _LONGEST_TOKEN - held) <= 0:
+            raise self._refusal(limits.row_too_large())
         # Doubling keeps the repeated attempts at one very large value linear in its size.
-        more = self._text.read(max(_WINDOW, len(self._window) - self._position))
+        more = self._text.read(min(room, max(_WINDOW, held)))
         if more:
             self._window, self._position = self._window[self._position :] + more, 0
         return bool(more)

@@ -4,12 +4,14 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import KnownColumns
 from rollmill.pipeline.inputs.decoding import DAMAGE_CAUSE, DAMAGE_MARK, open_text
 from rollmill.pipeline.inputs.json_cursor import JsonCursor
+from rollmill.pipeline.inputs.lines import numbered_lines
 from rollmill.pipeline.inputs.records import PLAIN_COLUMN, DataFile, Record, Unreadable
-from rollmill.pipeline.inputs.values import json_fields
+from rollmill.pipeline.inputs.values import as_record
 
 _LONGEST_LINE_PROBED = 1 << 22
 
@@ -37,8 +39,11 @@ def _is_one_value_a_line(file: DataFile, named_as_lines: bool) -> bool:
 
 def _read_lines(file: DataFile) -> Iterator[Record | Unreadable]:
     with open_text(file) as text:
-        for number, line in enumerate(text, 1):
+        for number, line in numbered_lines(text):
             where = f"{file.name}, line {number}"
+            if line is None:
+                yield Unreadable(limits.row_too_large(), where)
+                continue
             # Joined files have a byte-order mark at each joint.
             if not (line := line.strip().removeprefix("\ufeff")):
                 continue
@@ -47,7 +52,9 @@ def _read_lines(file: DataFile) -> Iterator[Record | Unreadable]:
             except json.JSONDecodeError as error:
                 cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
                 yield Unreadable(f"not valid JSON ({cause})", where)
-            except (ValueError, RecursionError) as error:
+            except RecursionError:
+                yield Unreadable(limits.row_too_deep(), where)
+            except ValueError as error:
                 yield Unreadable(f"not valid JSON ({error})", where)
             else:
                 yield _as_record(value, line, where)
@@ -128,7 +135,4 @@ def _as_record(value: Any, text: str, where: str) -> Record | Unreadable:
         value = {PLAIN_COLUMN: value}
     if not isinstance(value, dict):
         return Unreadable(f"a row must be a JSON object, not {text[:40]}", where)
-    try:
-        return Record(json_fields(value), where)
-    except RecursionError:
-        return Unreadable("it is nested too deeply", where)
+    return as_record(value, where)

@@ -1,23 +1,59 @@
 """Parquet, a batch at a time."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.inputs.records import DataFile, Record
-from rollmill.pipeline.inputs.values import json_fields
+from rollmill.pipeline.inputs.records import DataFile, Record, Unreadable
+from rollmill.pipeline.inputs.values import as_record
 
-_BATCH_ROWS = 256  # Rows with tests run to megabytes.
+_BATCH_ROWS = 256
+_BATCH_BYTES = 1 << 26  # Rows with tests run to megabytes.
 
 
-def read_parquet(file: DataFile) -> Iterator[Record]:
+def read_parquet(file: DataFile) -> Iterator[Record | Unreadable]:
     try:
         with pq.ParquetFile(file.path, buffer_size=1 << 20, pre_buffer=False) as parquet:
-            batches = parquet.iter_batches(_BATCH_ROWS, use_threads=False)
-            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
-            for number, row in enumerate(rows, 1):
-                yield Record(json_fields(row), f"{file.name}, row {number}")
+            for number, row in enumerate(_rows(parquet, file), 1):
+                where = f"{file.name}, row {number}"
+                yield Unreadable(_too_large(), where) if row is None else as_record(row, where)
     except (pa.ArrowException, ValueError, KeyError, OverflowError) as error:
         raise InputError(f"{file.name} cannot be read as Parquet: {error}") from error
+
+
+def _rows(parquet: pq.ParquetFile, file: DataFile) -> Iterator[dict[str, Any] | None]:
+    """None stands for a row beyond the limit."""
+    done = 0
+    for index in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(index)
+        mean_bytes = group.total_byte_size // group.num_rows if group.num_rows else 0
+        if mean_bytes <= limits.ROW_CHARS:
+            size = min(_BATCH_ROWS, _BATCH_BYTES // (mean_bytes + 1) + 1)
+            for batch in parquet.iter_batches(size, row_groups=[index], use_threads=False):
+                yield from _rows_of(batch)
+        elif group.num_rows == 1:
+            yield None
+        else:
+            raise InputError(
+                f"{file.name}, one or more of rows {done + 1} to {done + group.num_rows}: "
+                f"{_too_large()}."
+            )
+        done += group.num_rows
+
+
+def _rows_of(batch: pa.RecordBatch) -> Iterator[dict[str, Any] | None]:
+    if batch.nbytes <= limits.ROW_CHARS:
+        yield from batch.to_pylist(maps_as_pydicts="strict")
+    elif len(batch) == 1:
+        yield None
+    else:
+        for place in range(len(batch)):
+            yield from _rows_of(batch.slice(place, 1))
+
+
+def _too_large() -> str:
+    return f"it is larger than the limit for a row, {limits.ROW_CHARS:,} bytes"

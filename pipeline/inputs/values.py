@@ -5,9 +5,30 @@ import datetime
 import math
 from typing import Any
 
+from rollmill.pipeline import limits
+from rollmill.pipeline.inputs.records import Record, Unreadable
+
+
+class _TooDeepError(Exception):
+    pass
+
 
 def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
+
+
+def as_record(fields: dict[str, Any], where: str) -> Record | Unreadable:
+    try:
+        return Record(json_fields(fields), where)
+    except _TooDeepError:
+        return Unreadable(limits.row_too_deep(), where)
+
+
+def text_size(value: Any) -> int:
+    """The characters of a JSON value's texts, and one for each other value."""
+    if isinstance(value, dict | list):
+        return sum(map(text_size, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 1
 
 
 def json_fields(fields: dict[str, Any]) -> dict[str, Any]:
@@ -20,7 +41,8 @@ def json_fields(fields: dict[str, Any]) -> dict[str, Any]:
     return row
 
 
-def json_value(value: Any) -> Any:
+def json_value(value: Any, depth: int = 1) -> Any:
+    """`depth` counts the lists and objects around it, its row included."""
     match value:
         case str():
             return value if value.isascii() else _without_lone_surrogates(value)
@@ -30,10 +52,14 @@ def json_value(value: Any) -> Any:
             return None  # How pandas writes a missing value.
         case float():
             return value if math.isfinite(value) else str(value)
+        case dict() | list() | tuple() if depth >= limits.ROW_NESTING:
+            raise _TooDeepError
         case dict():
-            return {json_value(str(key)): json_value(item) for key, item in value.items()}
+            return {
+                json_value(str(key)): json_value(item, depth + 1) for key, item in value.items()
+            }
         case list() | tuple():
-            return [json_value(item) for item in value]
+            return [json_value(item, depth + 1) for item in value]
         case datetime.date() | datetime.time():
             return value.isoformat()
         case bytes():

@@ -11,11 +11,13 @@ from rollmill.pipeline.inputs.header import ROWS_SEARCHED, Cells
 from rollmill.pipeline.inputs.records import DataFile, Record, Unreadable
 from rollmill.pipeline.inputs.table import read_table
 from rollmill.pipeline.inputs.values import json_value
+from rollmill.pipeline.inputs.workbook_size import refuse_oversized
 
 
 def read_workbook(
     file: DataFile, known: KnownColumns, sheet: str | None
 ) -> Iterator[Record | Unreadable]:
+    refuse_oversized(file)
     try:
         # From a stream the library goes by the content, not by a suffix that may be wrong.
         with file.path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:

@@ -3,14 +3,21 @@
 import contextlib
 import difflib
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.recipe.bounded_yaml import (
+    BeyondLimitError,
+    BoundedLoader,
+    StrictLoader,
+    too_deep,
+)
 
 Tree = dict[str, Any]
 
@@ -33,21 +40,6 @@ PATH_FIELDS = (
 CODE_FIELDS = ("env.name", "env.rewards", "env.shaping")
 
 
-class _StrictLoader(yaml.SafeLoader):
-    """Refuses a repeated key, where PyYAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key '{key.value}' appears twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
 def built_in_recipes() -> dict[str, Path]:
     folder = Path(str(resources.files("rollmill"))) / "flows" / "recipes"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
@@ -65,11 +57,16 @@ def read_recipe(name: str, *, small: bool) -> Tree:
 
 def parse_value(text: str) -> Any:
     """The value of `--set`. Plain YAML would also take `no`, `007` and `Answer: ` for no text."""
+    if len(text) > limits.RECIPE_BYTES:
+        raise InputError(f"The value is longer than the limit, {limits.RECIPE_BYTES:,} characters.")
     if _NUMBER.fullmatch(text):
         return int(text) if text.lstrip("-").isdigit() else float(text)
     if text.startswith(("[", "{", "'", '"')) or text.lower() in ("null", "true", "false"):
-        with contextlib.suppress(yaml.YAMLError, ValueError, RecursionError):
-            return yaml.safe_load(text)
+        try:
+            with contextlib.suppress(yaml.YAMLError, ValueError, OverflowError):
+                return yaml.load(text, BoundedLoader)
+        except BeyondLimitError as error:
+            raise InputError(f"The value is refused, since {error}.") from None
     return text
 
 
@@ -84,6 +81,9 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Tree:
 def with_fields(tree: Tree, fields: Mapping[str, Any]) -> Tree:
     """The tree with dotted fields, such as `filter.min_pass_rate`, set."""
     for dotted, value in fields.items():
+        levels_left = limits.RECIPE_NESTING - dotted.count(".") - 1
+        if levels_left < 0 or limits.is_deeper(value, levels_left):
+            raise InputError(f"The setting {dotted:.60}: {too_deep()}.")
         if f"{dotted}.path" in PATH_FIELDS and isinstance(lookup(tree, dotted), dict):
             value = {"path": value} if isinstance(value, str) else value  # its options stay
         *sections, _ = keys = dotted.split(".")
@@ -108,12 +108,12 @@ def anchored(value: Any, folder: Path) -> Any:
     """The absolute path, if the value names a file, folder or glob in `folder`."""
     if not isinstance(value, str) or not value or "://" in value:
         return value
-    path = folder / Path(value).expanduser()
     is_glob = any(mark in value for mark in "*?[")
     try:
+        path = folder / Path(value).expanduser()
         found = path.exists() or (is_glob and any(Path("/").glob(str(path.absolute())[1:])))
-    except (OSError, ValueError):
-        found = False
+    except (OSError, ValueError, RuntimeError):  # the last, for the home of nobody
+        return value
     return str(path.resolve()) if found else value
 
 
@@ -132,6 +132,11 @@ def _read_with_parents(name: str, folder: Path, children: tuple[Path, ...]) -> T
     path = _locate(name, folder)
     if path in children:
         raise InputError(f"The recipe {path} extends itself.")
+    if len(children) > limits.RECIPE_PARENTS:
+        raise InputError(
+            f"The recipe {children[0]} extends too long a chain of recipes: "
+            f"the limit is {limits.RECIPE_PARENTS}."
+        )
     tree = _parse(path)
     for field in (*PATH_FIELDS, *(f"small.{field}" for field in PATH_FIELDS)):
         if isinstance(value := lookup(tree, field), str):
@@ -147,7 +152,8 @@ def _read_with_parents(name: str, folder: Path, children: tuple[Path, ...]) -> T
     if lookup(tree, "env.name") not in (None, lookup(inherited, "env.name")):
         # Another environment has other fields.
         inherited.pop("env", None)
-        (inherited.get("small") or {}).pop("env", None)
+        if isinstance(small := inherited.get("small"), dict):
+            small.pop("env", None)
     return merged(inherited, tree)
 
 
@@ -155,27 +161,36 @@ def _locate(name: str, folder: Path) -> Path:
     built_in = built_in_recipes()
     if name in built_in:
         return built_in[name]
-    if (path := folder / Path(name).expanduser()).is_file():
-        return path.resolve()
+    with contextlib.suppress(OSError, RuntimeError):  # too long a name, or the home of nobody
+        if (path := folder / Path(name).expanduser()).is_file():
+            return path.resolve()
     nearest = difflib.get_close_matches(name, built_in, n=1)
     hint = f" Did you mean {nearest[0]}?" if nearest else ""
     raise InputError(
-        f"There is no recipe file or built-in recipe '{name}'.{hint} "
+        f"There is no recipe file or built-in recipe '{name:.300}'.{hint} "
         f"Built in: {', '.join(built_in)}."
     )
 
 
 def _parse(path: Path) -> Tree:
     try:
-        content = path.read_bytes()
+        with path.open("rb") as stream:
+            content = stream.read(limits.RECIPE_BYTES + 1)
+        if len(content) > limits.RECIPE_BYTES:
+            raise InputError(
+                f"{path} is larger than the limit for a recipe, {limits.RECIPE_BYTES:,} bytes. "
+                "A file of tasks goes after --tasks."
+            )
         if not content.startswith((b"\xff\xfe", b"\xfe\xff")):  # PyYAML reads UTF-16 itself
             content = _as_utf8(content)
-        tree = yaml.load(content, _StrictLoader)
+        tree = yaml.load(content, StrictLoader)
+    except BeyondLimitError as error:
+        raise InputError(f"{path}, line {error.line}: {error}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(filter(None, [error.context, error.problem]))
         raise InputError(f"{path}{line}: this is not valid YAML: {cause}.") from error
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+    except (OSError, ValueError, OverflowError, yaml.YAMLError) as error:
         raise InputError(f"Cannot read the recipe {path}: {error}") from error
     if not isinstance(tree, dict) or not tree:
         raise InputError(f"{path} is not a recipe: it should hold `key: value` lines.")

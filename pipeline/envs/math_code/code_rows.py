@@ -97,7 +97,9 @@ def _judge_prompt(prompt: list[Message], suite: Suite, starter: str, ask: str) -
 
 
 def _verl_tests(row: Row) -> dict[str, Any] | None:
-    tests = nested(as_object(row.get("reward_model"), "reward_model").get("ground_truth"))
+    tests = nested(
+        as_object(row.get("reward_model"), "reward_model").get("ground_truth"), "ground_truth"
+    )
     is_suite = isinstance(tests, dict) and ("inputs" in tests or tests.get("kind") == "python")
     return tests if is_suite else None
 

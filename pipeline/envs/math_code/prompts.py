@@ -4,6 +4,7 @@ import re
 
 from rollmill.pipeline.envs.math_code.cells import as_text, nested
 from rollmill.pipeline.inputs.rows import BadRowError, Row
+from rollmill.pipeline.text import storable
 from rollmill.schemas.records import Message
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "text", "messages")
@@ -21,7 +22,9 @@ def read_prompt(row: Row) -> list[Message]:
     if isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns):
         if not all(isinstance(turn.get(key), str) for turn in turns for key in ("role", "content")):
             raise BadRowError("each message of the prompt needs a `role` and a text `content`")
-        messages: list[Message] = [{"role": t["role"], "content": t["content"]} for t in turns]
+        messages: list[Message] = [
+            {"role": storable(t["role"]), "content": storable(t["content"])} for t in turns
+        ]
     elif isinstance(value, list | dict):
         raise BadRowError("the prompt is neither text nor a list of messages")
     else:

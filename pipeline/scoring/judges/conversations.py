@@ -5,8 +5,10 @@ import json
 import re
 from typing import Any
 
+from rollmill.pipeline import limits
 from rollmill.pipeline.inputs.column_names import column_key
 from rollmill.pipeline.inputs.rows import BadRowError, Row
+from rollmill.pipeline.text import storable
 from rollmill.schemas.records import Message
 
 _TURN_COLUMNS = ("messages", "conversation", "conversations")
@@ -56,6 +58,8 @@ def turns_in(value: Any) -> list[Message] | None:
     """None if the value is no list of turns, nor one written out in a table's cell."""
     if isinstance(value, str) and _LIST_OF_OBJECTS.match(value) and _ROLE_KEY.search(value):
         value = _written_list(value)
+        if limits.is_deeper(value, limits.ROW_NESTING):
+            raise BadRowError(limits.row_too_deep("its conversation"))
     if not isinstance(value, list):
         return None
     if value and all(isinstance(turn, str) for turn in value):  # UltraChat: speakers alternate.
@@ -71,18 +75,20 @@ def text_of(value: Any, what: str) -> str:
     """Numbers count, since a workbook stores the answer 42 as one."""
     if not isinstance(value, str | int | float):
         raise BadRowError(f"its {what} is not text")
-    return str(value).replace("\r\n", "\n").strip()
+    return storable(str(value)).replace("\r\n", "\n").strip()
 
 
 def _written_list(text: str) -> Any:
     try:
         return json.loads(text, strict=False)
-    except (ValueError, RecursionError):
+    except RecursionError:
+        raise BadRowError(limits.row_too_deep("its conversation")) from None
+    except ValueError:
         pass
     try:
         # pandas writes Python's syntax, and NumPy leaves out the commas between items.
         return ast.literal_eval(re.sub(r"\}\r?\n \{", "}, {", text.strip()))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+    except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
         return None
 
 
