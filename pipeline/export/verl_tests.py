@@ -1,6 +1,7 @@
 """A code task's tests as verl's `ground_truth`. Values are copied as text, to stay exact."""
 
 import json
+import re
 from collections.abc import Iterator
 
 from pydantic import ValidationError
@@ -8,6 +9,7 @@ from pydantic import ValidationError
 from rollmill.pipeline.scoring.code.suites import CallSuite, StdinSuite, suite_from
 
 _SCANNER = json.JSONDecoder(parse_int=str, parse_float=str)
+_ITEM_START = re.compile(r"[^,\s\]]")
 
 
 def apart_from_tests(answer: str | None, payload: str | None) -> tuple[str | None, str | None]:
@@ -39,8 +41,7 @@ def _calls(suite: CallSuite) -> str:
 
 
 def _items(array: str) -> Iterator[str]:
-    rest = array.strip()[1:-1]
-    while rest := rest.lstrip(", \t\r\n"):
-        _, end = _SCANNER.raw_decode(rest)
-        yield rest[:end]
-        rest = rest[end:]
+    end = array.index("[") + 1
+    while item := _ITEM_START.search(array, end):
+        _, end = _SCANNER.raw_decode(array, item.start())
+        yield array[item.start() : end]

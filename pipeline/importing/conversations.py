@@ -15,7 +15,7 @@ _OPENING = re.compile(
     r"(?:<\|end_header_id\|>\n{0,2}|｜>|\n)"
 )
 _ENDS = r"<\|(?:eot_id|eom_id|end_of_text|im_end|endoftext)\|>|<end_of_turn>|<｜end▁of▁sentence｜>"
-_CLOSING = re.compile(rf"(?:(?:{_ENDS})\s*)+\Z")
+_END_MARKS = re.compile(rf"(?:(?:{_ENDS})\s*+)++")
 _BEGINNING = re.compile(r"<\|begin_of_text\|>|<bos>|<｜begin▁of▁sentence｜>")
 
 
@@ -54,11 +54,19 @@ def marked_turns(text: str) -> list[Message]:
     if not pieces:
         return []
     system = _BEGINNING.sub("", before).strip()
-    contents = (_CLOSING.sub("", piece) for piece in pieces[1::2])
+    contents = map(_without_end_marks, pieces[1::2])
     turns = [_turn(role, content) for role, content in zip(pieces[::2], contents, strict=True)]
     if turns[-1] == _turn("assistant", "") and any(t["role"] == "assistant" for t in turns[:-1]):
         turns.pop()  # the opening of a reply that never came
     return [_turn("system", system), *turns] if system else turns
+
+
+def _without_end_marks(content: str) -> str:
+    """A pattern that is tied to the end would be tried again from each mark of a long run."""
+    for run in _END_MARKS.finditer(content):
+        if run.end() == len(content):
+            return content[: run.start()]
+    return content
 
 
 def _turn(role: str, content: str) -> Message:

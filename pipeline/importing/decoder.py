@@ -12,6 +12,7 @@ from rollmill.schemas.records import Message
 _PROBE = "PROBE"
 _WORD = re.compile(r"\w{4,}")
 _ENOUGH_WORDS = 8
+_MOST_WORDS = 200  # each is sought in the whole text
 
 
 class Decoder:
@@ -36,7 +37,7 @@ class Decoder:
         if not self._text([highest := max(tokens)] * 2):
             fault = f"it has no token {highest}"
         elif not self._has_agreed and len(words := _WORD.findall(reply or "")) >= _ENOUGH_WORDS:
-            text = self._text(tokens)
+            text, words = self._text(tokens), words[:: len(words) // _MOST_WORDS + 1]
             self._has_agreed = 2 * sum(word in text for word in words) >= len(words)
             fault = None if self._has_agreed else "they do not decode to the text of `messages`"
         if fault:

@@ -10,7 +10,7 @@ from rollmill.pipeline.scoring.math.values import Algebra, same_value
 _UNORDERED = ("list", "set")
 _SEQUENCES = ("()", "[]", "vector")
 _COMPUTED = re.compile(r"\\(?:cup|cap|setminus|begin\{pmatrix)")
-_NAME = re.compile(r"(?:\\angle|\\?[a-zA-Z]+)+'*(?:_\{?\w+\}?)?(?:\^\{-1\})?(?:\([^()]*\))?")
+_NAME = re.compile(r"(?:\\?[a-zA-Z])++'*(?:_\{?\w+\}?)?(?:\^\{-1\})?(?:\([^()]*\))?")
 _NAMES = re.compile(r"\((?:[a-z](?:_\d)?,?)+\)")
 _INDEX = re.compile(r"[_^](?:\{[^{}]*\}|\w)|(?<=[a-zA-Z'}])\([^()]*\)")
 
