@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from rollmill.pipeline import limits
 from rollmill.pipeline.envs.from_rows import RowEnvironment
 from rollmill.pipeline.envs.spool import Spool
 from rollmill.pipeline.envs.task import Task
@@ -53,10 +54,12 @@ def _answered(task: Task, row: Row) -> _Answered:
         if all(column_key(own) != name for own in row.fields):
             raise BadRowError("it has no completion")
         completion = ""  # an empty reply is a reply
-    if isinstance(completion, list) and isinstance(completion[-1], dict):  # as TRL writes them
-        completion = completion[-1].get("content")
+    if isinstance(completion, list) and completion and isinstance(completion[-1], dict):
+        completion = completion[-1].get("content")  # as TRL writes them
     if not isinstance(completion, str | int | float):
         raise BadRowError("its completion is not text")
+    if fault := limits.reply_fault(str(completion)):
+        raise BadRowError(fault)
     return _Answered(task, storable(str(completion)), str(row.get("finish_reason") or "stop"))
 
 
