@@ -96,9 +96,13 @@ class _SetField(argparse.Action):
     def __call__(
         self, parser: Parser, namespace: argparse.Namespace, text: Any, option: str | None = None
     ) -> None:
+        from rollmill.pipeline.errors import InputError
         from rollmill.pipeline.recipe.files import parse_value
 
         name, equals, value = text.partition("=")
         if not equals or not all(name.split(".")):
             parser.error(f"--set takes FIELD=VALUE, such as sampling.temperature=0.7, not {text!r}")
-        namespace.set = {**(namespace.set or {}), name.strip(): parse_value(value)}
+        try:
+            namespace.set = {**(namespace.set or {}), name.strip(): parse_value(value)}
+        except InputError as error:
+            parser.error(f"--set {name:.60}: {error}")
