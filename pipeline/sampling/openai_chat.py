@@ -127,17 +127,21 @@ def _samples(reply: dict[str, Any], prefill: str) -> list[Sample]:
     if not samples:
         raise ValueError("no choices")
     usage = reply.get("usage") or {}
-    if isinstance(total := usage.get("completion_tokens"), int):
+    if (total := _count(usage.get("completion_tokens"))) is not None:
         # The endpoint counts a request's choices together: share the sum out by length.
         lengths = [len(sample.completion or "") + 1 for sample in samples]
         rest = sum(lengths)
         for sample, length in zip(samples, lengths, strict=True):
             sample.completion_tokens = total * length // rest
             total, rest = total - sample.completion_tokens, rest - length
-    if isinstance(prompt_tokens := usage.get("prompt_tokens"), int):
+    if (prompt_tokens := _count(usage.get("prompt_tokens"))) is not None:
         for sample in samples:
             sample.prompt_tokens = prompt_tokens
     return samples
+
+
+def _count(stated: object) -> int | None:
+    return stated if type(stated) is int and 0 <= stated < 2**31 else None
 
 
 def _sample(choice: dict[str, Any], prefill: str) -> Sample:
@@ -152,9 +156,6 @@ def _sample(choice: dict[str, Any], prefill: str) -> Sample:
         raise ValueError(f"the server gave up on a reply: {finish_reason}")
 
     text = content or ""
-    if len(text) > limits.REPLY_CHARS:
-        why = f"the reply has {len(text):,} characters, and the limit is {limits.REPLY_CHARS:,}"
-        return Sample(status="reply_too_long", error=why, finish_reason=finish_reason)
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
         still_thinking = finish_reason == "length" and not text
         thinks_first = prefill.lower().startswith("<think>")
@@ -165,5 +166,7 @@ def _sample(choice: dict[str, Any], prefill: str) -> Sample:
         lowered = text.lower()
         if "</think>" in lowered and "<think>" not in lowered:  # the template opened it
             text = "<think>" + text
+    if fault := limits.reply_fault(text):
+        return Sample(status="reply_too_long", error=fault, finish_reason=finish_reason)
     prefill = prefill if text.startswith(prefill) else ""
     return Sample(completion=storable(text), prefill=prefill, finish_reason=finish_reason)

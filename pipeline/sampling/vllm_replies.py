@@ -45,6 +45,10 @@ def read_choices(reply: dict[str, Any]) -> list[Choice]:
                 "--engine openai works with any compatible server."
             )
         token_ids = choice["token_ids"]
+        if not isinstance(token_ids, list) or not all(
+            type(token) is int and 0 <= token < 2**31 for token in token_ids
+        ):
+            raise ValueError("something other than token ids")
         logprobs = [float(value) for value in choice["logprobs"]["token_logprobs"]]
         if len(token_ids) != len(logprobs):
             raise ValueError("tokens and log-probabilities differ in number")
