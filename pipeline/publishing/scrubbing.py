@@ -68,7 +68,7 @@ class Scrubber:
         self.keys = sorted(set(keys), key=lambda key: (-len(key), key))
         hosts = {host for url in urls for host in _hosts(url)}
         folders = {path.rstrip("/") for path in paths if path.rstrip("/").count("/") > 1}
-        self._hosts = re.compile(rf"(?:\w+://)?(?<![\w-])(?:{_any(hosts)})(?![\w-]){_NO_STOP}*")
+        self._hosts = re.compile(rf"(?:\b\w+://)?(?<![\w-])(?:{_any(hosts)})(?![\w-]){_NO_STOP}*")
         self._paths = re.compile(rf"(?<![\w.])(?:{_any(folders)})(?![\w-]){_NO_STOP}*")
         self.signs = "|".join([_SIGNS, *map(_for_re2, sorted({*self.keys, *hosts}))])
         """An RE2 pattern. `field` changes no text that lacks it."""
