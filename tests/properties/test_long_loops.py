@@ -1,0 +1,64 @@
+"""Inputs so long that work which grew with their square would not end."""
+
+import json
+import runpy
+import unicodedata
+from pathlib import Path
+
+import pytest
+
+from rollmill.pipeline.envs.humor.likeness import similarity
+from rollmill.pipeline.export.verl_tests import apart_from_tests
+from rollmill.pipeline.importing.conversations import marked_turns
+from rollmill.pipeline.inputs.rows import read_rows
+from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.scoring.code.extraction import last_program
+from rollmill.pipeline.scoring.code.suites import CallSuite
+from rollmill.pipeline.scoring.math.comparison import equivalent
+from rollmill.pipeline.scoring.math.extraction import final_answer
+from rollmill.pipeline.scoring.thinking import after_thinking
+
+MATCHING = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "matching.py"))
+
+
+@pytest.mark.parametrize("name", MATCHING["MATCHERS"])
+def test_no_loop_makes_a_matcher_raise(name):
+    for loop in MATCHING["LOOPS"]:
+        for text in MATCHING["looping"](*loop, 5000):  # past Python's limits on digits and depth
+            MATCHING["match"](MATCHING["MATCHERS"][name], text)
+
+
+@pytest.mark.parametrize("unit", ["<think>", "\\boxed{", "```\n```\n", " ", "1", "answer is "])
+def test_an_answer_is_found_after_a_long_loop(unit):
+    loop = unit * (1_000_000 // len(unit)) + ("</think>" if unit == "<think>" else "\n")
+    assert after_thinking(f"{loop}</think>18") == "18"
+    assert final_answer(f"{loop}\\boxed{{18}}") == "18"
+    assert last_program(f"{loop}```python\npass\n```") == "pass\n"
+
+
+def test_a_reply_that_repeats_its_end_mark():
+    reply = "<|im_end|>\n" * 500_000 + "more"
+    assert marked_turns(f"<|im_start|>assistant\n{reply}<|im_end|>")[0]["content"] == reply
+
+
+def test_a_reply_of_combining_marks():
+    marks = "\u0315\u0300"
+    assert unicodedata.normalize("NFD", marks) != marks
+    assert 0 < similarity("A joke " + marks * 500_000, "A joke") < 1e-5
+
+
+def test_a_long_name_in_a_gold_equation():
+    assert not equivalent("x" * 80 + "+1 = 3", "3", lambda gold, answer: False)
+
+
+def test_a_call_with_many_arguments():
+    suite = CallSuite(function="f", cases=[(json.dumps(["x" * 40] * 300_000), ["1"])])
+    truth, _ = apart_from_tests(None, json.dumps({"tests": suite.model_dump()}))
+    assert json.loads(truth)["inputs"][0].count("\n") == 299_999
+
+
+def test_a_table_in_which_every_line_leaves_a_quote_open(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("prompt,answer\nWhy?,So.\n" + 'a","b\n' * 100_000)
+    source, skipped = Source(path=str(path), skip_bad_rows=True), []
+    rows = read_rows(source, lambda row: row.fields, expected=["prompt"], on_skip=skipped.append)
+    assert (list(rows), len(skipped)) == ([{"prompt": "Why?", "answer": "So."}], 100_000)

@@ -1,0 +1,197 @@
+"""What is read out of a model's reply."""
+
+import io
+import json
+import re
+import unicodedata
+from contextlib import suppress
+from fractions import Fraction
+
+import polars as pl
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from rollmill.pipeline.envs.humor.likeness import is_same, similarity
+from rollmill.pipeline.envs.infinite_math.worked_out import is_worked_out
+from rollmill.pipeline.envs.letter_counting.replies import FormatError, answer_text, parse_counts
+from rollmill.pipeline.envs.panel import UnreadableError
+from rollmill.pipeline.envs.task import Reply
+from rollmill.pipeline.export import replies
+from rollmill.pipeline.scoring.code.comparison import same_json, same_output
+from rollmill.pipeline.scoring.code.extraction import last_program
+from rollmill.pipeline.scoring.code.inside import plain_data
+from rollmill.pipeline.scoring.judges import pairwise, rubric
+from rollmill.pipeline.scoring.judges.boxes import BoxReader, find_boxes
+from rollmill.pipeline.scoring.judges.fences import fenced
+from rollmill.pipeline.scoring.math.brackets import split_outside
+from rollmill.pipeline.scoring.math.comparison import equivalent
+from rollmill.pipeline.scoring.math.extraction import final_answer, gold_answer, last_box
+from rollmill.pipeline.scoring.math.notation import tidy
+from rollmill.pipeline.scoring.math.numerals import plain_number
+from rollmill.pipeline.scoring.thinking import after_thinking
+from support.strategies import json_values, scalars, soup
+
+prose = soup("so", "we", " ", "\n", "7", ".", ",", "é")
+tags = soup("<think>", "</think>", "</THINK>", "<answer>", "</answer>", "3", " ", "\n", most=7)
+balanced = st.recursive(
+    soup("x", "1", "+", "\\{", "\\}", "\\pi ", most=3),
+    lambda inner: st.builds("{}{{{}}}".format, inner, inner),
+    max_leaves=5,
+)
+latex = soup(
+    *"{}()[]<>=,.^_/%$&|:-+ 012xem²√½٣",
+    *("\\frac", "\\sqrt", "\\text{", "\\pm", "\\cup", "\\ne", "\\in", "\\approx", "\\overline"),
+    *("\\begin{pmatrix}", "\\end{pmatrix}", "\\\\", "\\{", "\\}", " or ", " cm", "...", "0x", "pm"),
+)
+boxes = soup("\\boxed{", "boxed{", "}", "A", "B", "1", "9", "/", "-", " or ", "wit: ", "\n", '"')
+CRITERIA = [rubric.Criterion(name=name, question="?") for name in ("wit", "dry wit", "form")]
+
+
+def same_text(gold, answer):
+    return gold == answer
+
+
+@given(tags)
+def test_thinking_agrees_with_a_plain_reading_and_with_the_exports(text):
+    closed = text.lower().rfind("</think>")
+    rest = text if closed < 0 else text[closed + len("</think>") :]
+    assert after_thinking(text) == (None if "<think>" in rest else rest)
+    [stripped] = replies._stripped(pl.DataFrame({"completion": [text]}))["completion"]
+    assert stripped.strip() == rest.strip()
+
+
+@settings(max_examples=300)
+@given(st.builds("{}<think>{}</think><answer>3</answer>{}".format, tags, tags, tags) | tags)
+def test_the_letter_counting_format_agrees_with_its_grammar(text):
+    grammar = (
+        r"\s*(?:<think>(?:(?!</?think>).)*</think>\s*|(?!.*</?think>))"
+        r"<answer>((?:(?!</?(?:answer|think)>).)*)</answer>\s*"
+    )
+    expected, found = re.fullmatch(grammar, text, re.DOTALL | re.IGNORECASE), None
+    with suppress(FormatError):
+        found = answer_text(text, thinking_required=False)
+    assert found == (expected and expected[1].strip())
+
+
+@given(st.integers(-3, 10**8) | st.dictionaries(st.text(max_size=1), scalars) | json_values())
+def test_counts_come_back_and_nothing_else_passes(value):
+    counts = value.values() if isinstance(value, dict) else [value]
+    is_valid = all(type(n) is int and n >= 0 for n in counts)
+    try:
+        assert parse_counts(json.dumps(value)) == value and is_valid
+    except FormatError:
+        assert not is_valid or value >= 10**9
+
+
+@given(prose, balanced, balanced, prose)
+def test_the_last_box_comes_back_unless_it_is_cut_off(before, first, last, after):
+    text = f"{before}\\boxed{{{first}}}{before}\\boxed{{{last}"
+    assert last_box(f"{text}}}{after}") == last.strip()
+    assert final_answer(f"<think>{text}</think>{text}}}{after}") == (last.strip() or None)
+    assert final_answer(text + after) is None
+
+
+@given(prose, st.integers(), st.sampled_from(["The answer is {}.", "#### {}", "Answer: **{}**"]))
+def test_a_stated_answer_comes_back(before, number, statement):
+    assert final_answer(f"{before}\n{statement.format(number)}") == str(number)
+    assert gold_answer(f"{before}\n#### {number}") == str(number)
+
+
+@given(st.integers(0, 10**9), st.integers(1, 999))
+def test_each_notation_of_a_number_has_its_value(top, bottom):
+    for text in (
+        f"{top}/{bottom}",
+        f"$\\dfrac{{{top}}}{{{bottom}}}$",
+        f"\\frac{{{top:,}}}{{{bottom}}}",
+    ):
+        assert plain_number(tidy(text)) == Fraction(top, bottom)
+    assert plain_number(tidy(f"{top}.\\overline{{{bottom:03}}}")) == top + Fraction(bottom, 999)
+    assert is_worked_out(f"\\frac{{{top}}}{{{bottom}}}", "\\frac{1}{2}") == (
+        Fraction(top, bottom).denominator == bottom
+    )
+
+
+@given(st.lists(balanced.map("({},1]".format), min_size=1, max_size=4))
+def test_a_list_splits_only_outside_its_brackets(items):
+    items = [item.replace("\\{", "").replace("\\}", "") for item in items]
+    assert split_outside(", ".join(items), ",") == items
+
+
+@settings(max_examples=600)
+@given(latex, latex)
+def test_any_notation_is_compared_and_equals_itself(gold, answer):
+    assert equivalent(gold, answer, same_text) in (True, False)
+    assert is_worked_out(answer, gold) in (True, False)
+    assert equivalent(answer, answer, same_text) == bool(tidy(answer))
+
+
+code = st.lists(soup("x = 1", "    ", "'`'", "#", most=3), max_size=3).map("\n".join)
+fences = st.tuples(
+    prose, st.sampled_from(["```", "````", "~~~"]), st.sampled_from(["", "python", "sh"]), code
+)
+
+
+@given(st.lists(fences, max_size=3))
+def test_the_program_is_the_one_that_commonmark_finds(blocks):
+    text = "".join(
+        f"A{say}\n\n{mark}{label}\n{body}\n{mark}\n" for say, mark, label, body in blocks
+    )
+    found = [token for token in MarkdownIt().parse(text) if token.type == "fence"]
+    programs = [t.content.rstrip() + "\n" for t in found if t.info != "sh" and t.content.strip()]
+    assert last_program(text) == (programs[-1] if programs else None)
+
+
+@given(json_values(), st.lists(st.floats(-1e9, 1e9), min_size=1, max_size=4))
+def test_output_equals_itself_in_another_layout_and_nothing_longer(value, numbers):
+    assert same_json(json.dumps(value, indent=1), json.dumps(value), 0)
+    assert not same_json(json.dumps([value]), json.dumps(value), 1e-6)
+    given, expected = (" ".join(f"{n:.{places}f}" for n in numbers) for places in (9, 7))
+    assert same_output(f"{given} \r\n", expected, 1e-6)
+    assert not same_output(f"{given} 0", expected, 1e-6)
+
+
+@given(json_values(leaves=scalars | st.binary() | st.frozensets(scalars) | st.fractions()))
+def test_a_programs_value_crosses_to_its_tests(value):
+    plain_data.send(pipe := io.BytesIO(), (value, {1: value}))
+    assert plain_data.receive(io.BytesIO(pipe.getvalue())) == (value, {1: value})
+
+
+@given(boxes, prose, st.sampled_from("AB"), st.sampled_from(["{}", "\\text{{{}}}", "**{}**"]))
+def test_a_judges_verdict_comes_back(thought, reasons, letter, style):
+    reply = Reply(f"<think>{thought}</think>{reasons}\\boxed{{{style.format(letter)}}}")
+    assert BoxReader(pairwise._LETTER, [reasons]).verdict(reply) == letter
+
+
+@given(st.permutations(CRITERIA), st.lists(st.integers(-1, 4), min_size=3, max_size=3), prose)
+def test_a_rubrics_marks_come_back_if_they_are_on_its_scale(order, marks, reasons):
+    given = {criterion.name: mark for criterion, mark in zip(order, marks, strict=True)}
+    text = "\n".join(f"{reasons}\n**{name}**: \\boxed{{{mark}}}" for name, mark in given.items())
+    found = None
+    with suppress(UnreadableError):
+        found = rubric._read_all(CRITERIA, BoxReader(rubric._MARK, []), Reply(text))
+    assert found == (given if all(0 <= mark <= 3 for mark in marks) else None)
+
+
+@settings(max_examples=300)
+@given(boxes, boxes, st.booleans())
+def test_any_judges_reply_is_on_the_scale_or_unreadable(judged, text, cut_off):
+    with suppress(UnreadableError):
+        assert BoxReader(pairwise._LETTER, [judged]).verdict(Reply(text, cut_off)) in ("A", "B")
+    with suppress(UnreadableError):
+        marks = rubric._read_all(CRITERIA[:1], BoxReader(rubric._MARK, [judged]), Reply(text))
+        assert 0 <= marks["wit"] <= 3
+
+
+@settings(max_examples=300)
+@given(boxes)
+def test_fenced_text_holds_no_verdict(text):
+    for form in (pairwise._LETTER, rubric._MARK):
+        assert not list(find_boxes(fenced({"answer": text}, form), form))
+
+
+@given(soup("é", "e", " ", "각", "\n", "ệ").map("a{}".format), st.integers(1, 300))
+def test_a_joke_is_itself_however_its_accents_are_stored(text, times):
+    composed, decomposed = (unicodedata.normalize(form, text * times) for form in ("NFC", "NFD"))
+    assert is_same(composed, decomposed)
+    assert similarity(composed, decomposed) == 1

@@ -1,0 +1,128 @@
+import json
+import time
+from email.utils import formatdate
+
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rollmill.pipeline.errors import InputError, RollmillError
+from rollmill.pipeline.sampling import openai_chat, server
+from rollmill.pipeline.sampling.engine import RequestError
+from rollmill.pipeline.sampling.http_faults import PassingError, classify
+from rollmill.pipeline.sampling.vllm_replies import read_choices
+from rollmill.pipeline.store.journal import Destination, Frame, SegmentWriter, read_frames
+from support.strategies import damaged, json_values, soup
+
+KEY = "a-key-of-some-length"
+# Those that `Server.ask` turns into "an unreadable reply", which is asked for again.
+UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
+CHAT = {
+    "choices": [{"message": {"content": "So.", "reasoning": "Hm."}, "finish_reason": "stop"}],
+    "usage": {"completion_tokens": 3, "prompt_tokens": 5},
+}
+CHOICE = {
+    "index": 0,
+    "finish_reason": "stop",
+    "token_ids": [7],
+    "logprobs": {"token_logprobs": [0]},
+}
+
+
+def fault(status=429, headers=None, content=b""):
+    return classify(status, headers or {}, content, "the server", "THE_KEY", KEY)
+
+
+@given(json_values(leaves=st.text() | st.integers(-(2**63), 2**63) | st.just("\ud800")))
+def test_a_body_is_read_as_pythons_json_reads_it(value):
+    assert server._parse_json(json.dumps(value).encode()) == value
+
+
+@given(st.lists(st.text("ab \né"), min_size=1, max_size=4), st.integers(0, 10**6), st.booleans())
+def test_chat_replies_come_back_and_share_out_their_tokens(texts, tokens, thinks):
+    choices = [{"message": {"content": text, "reasoning": "Hm." * thinks}} for text in texts]
+    samples = openai_chat._samples({"choices": choices, "usage": {"completion_tokens": tokens}}, "")
+    assert [one.completion for one in samples] == ["<think>Hm.</think>" * thinks + t for t in texts]
+    assert sum(one.completion_tokens for one in samples) == tokens
+
+
+@settings(max_examples=300)
+@given(damaged(CHAT, json_values(("text", "content")) | st.sampled_from([-1, 2**70, True])))
+def test_a_damaged_chat_reply_is_storable_or_unreadable(reply):
+    try:
+        samples = openai_chat._samples(reply, "")
+    except UNREADABLE:
+        return
+    for sample in samples:
+        assert (sample.status == "ok") == isinstance(sample.completion, str)
+        for count in (sample.prompt_tokens, sample.completion_tokens):
+            assert count is None or (type(count) is int and 0 <= count < 2**31)
+
+
+@settings(max_examples=300)
+@given(damaged(CHOICE, json_values()))
+def test_a_damaged_vllm_reply_is_storable_or_unreadable(choice):
+    try:
+        [(token_ids, logprobs, _)] = read_choices({"choices": [choice]})
+    except (*UNREADABLE, InputError):
+        return
+    assert isinstance(token_ids, list) and len(token_ids) == len(logprobs)
+    assert all(type(token) is int and 0 <= token < 2**31 for token in token_ids)
+
+
+bodies = json_values(("error", "message", "code"), soup(KEY, " ", "\ud800", "x" * 300) | st.none())
+
+
+@given(st.integers(300, 599), bodies.map(json.dumps).map(str.encode) | st.binary())
+def test_any_error_body_gives_a_short_message_without_the_key(status, content):
+    error = fault(status, content=content)
+    assert isinstance(error, RollmillError | RequestError | PassingError)
+    assert KEY not in str(error) and len(str(error)) < 500 and str(error).encode()
+
+
+@given(st.integers(0, 10**6))
+def test_retry_after_comes_back_in_each_form(seconds):
+    date, started = formatdate(int(time.time()) + seconds, usegmt=True), time.time()
+    assert fault(headers={"retry-after": str(seconds)}).retry_after_s == seconds
+    in_ms = fault(headers={"retry-after-ms": f"{seconds}000"})
+    assert in_ms.retry_after_s == pytest.approx(seconds)
+    wait = fault(headers={"retry-after": date}).retry_after_s
+    assert seconds - 2 - (time.time() - started) <= wait <= seconds
+
+
+@settings(max_examples=300)
+@given(
+    soup("Mon, ", "31 ", "Feb ", "Dec ", "9999 ", "0 ", "23:59 ", "GMT", "-", ":", "9" * 30, ".")
+)
+def test_any_retry_after_is_a_wait_or_ignored(value):
+    wait = fault(headers={"retry-after": value}).retry_after_s
+    assert wait is None or wait >= 0
+
+
+def frame_of(texts, held):
+    batch = pa.record_batch({"text": pa.array(texts, pa.string())})
+    return Frame({Destination("rollouts", 0): batch}, {"note": held})
+
+
+frame_lists = st.lists(
+    st.builds(frame_of, st.lists(st.text()), json_values()), min_size=1, max_size=3
+)
+
+
+@given(frame_lists, st.data())
+def test_a_journal_gives_exactly_the_frames_before_any_damage(tmp_path_factory, frames, data):
+    path = tmp_path_factory.getbasetemp() / "000001.journal"
+    path.unlink(missing_ok=True)
+    writer, ends = SegmentWriter(path), []
+    for frame in frames:
+        writer.append(frame)
+        ends.append(writer.size)
+    writer.close()
+    assert list(read_frames(path)) == frames
+
+    sound, place = path.read_bytes(), data.draw(st.integers(0, ends[-1] - 1))
+    flipped = bytes([sound[place] ^ data.draw(st.integers(1, 255))])
+    for content in (sound[:place], sound[:place] + flipped + sound[place + 1 :]):
+        path.write_bytes(content)
+        assert list(read_frames(path)) == frames[: sum(end <= place for end in ends)]
