@@ -27,6 +27,7 @@ _FIELD_OF = {
     "judge_model": "judge.model",
     "against": "evaluation.against",
     "labels": "labels",
+    "screen": "screen.enabled",
     **{f"budget_{unit}": f"budget.{unit}" for unit in ("tokens", "dollars", "hours")},
 }
 

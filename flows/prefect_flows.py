@@ -22,8 +22,8 @@ from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.jobs.stages import JOBS
 from rollmill.flows.options import invocation_of
 from rollmill.pipeline.recipe.training import Algo
-from rollmill.pipeline.stages.generate import summarise_round
 from rollmill.pipeline.stages.opening import folder_for, open_workspace
+from rollmill.pipeline.stages.round_summary import summarise_round
 from rollmill.pipeline.stages.rounds import Rounds
 from rollmill.pipeline.stages.workspace import Workspace
 
@@ -58,6 +58,7 @@ def run(
     budget_tokens: int | None = None,
     budget_dollars: float | None = None,
     budget_hours: float | None = None,
+    screen: bool | None = None,
 ) -> Outcome:
     """Generate, train and evaluate, round after round."""
     with _opened("run", locals()) as workspace:
@@ -104,6 +105,7 @@ def generate(
     budget_tokens: int | None = None,
     budget_dollars: float | None = None,
     budget_hours: float | None = None,
+    screen: bool | None = None,
 ) -> Outcome:
     """Sample, score, filter and store groups of answers."""
     return _one_stage("generate", locals())

@@ -5,7 +5,7 @@ from typing import Any
 
 from rollmill.flows.display import Block, Commands, Table
 from rollmill.flows.typed import program, shown
-from rollmill.pipeline.stages.generate import Generated
+from rollmill.pipeline.stages.round_summary import Generated
 from rollmill.pipeline.stages.spending import Spent
 from rollmill.pipeline.stages.train import Trained
 from rollmill.pipeline.stages.workspace import Workspace

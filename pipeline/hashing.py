@@ -4,10 +4,12 @@ import hashlib
 import json
 from pathlib import Path
 
+_ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
+
 
 def stable_hash(*parts: object) -> str:
     """16 bytes, in hex, of any JSON-compatible values."""
-    text = json.dumps(parts, sort_keys=True, separators=(",", ":"))
+    text = _ENCODER.encode(parts)
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 

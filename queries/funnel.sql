@@ -21,7 +21,8 @@ WITH outcomes AS (
         list_position([
             'condition', 'pass_rate', 'eval_overlap', 'cut_off', 'too_long', 'looping',
             'copied_group', 'duplicate', 'near_duplicate', 'task_limit', 'balance',
-            'error', 'demonstration', 'too_easy', 'too_hard', 'no_signal', 'too_stale'
+            'error', 'demonstration', 'screened_out', 'too_easy', 'too_hard', 'no_signal',
+            'too_stale'
         ], step) AS step_place
     FROM outcomes
     GROUP BY stage, step

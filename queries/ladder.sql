@@ -1,11 +1,17 @@
 -- The ladder's path: each stay at a level, in order.
-WITH groups AS (
+WITH first_answers AS (
+    -- With screening, only the answers before any group could stop are an unbiased sample.
+    SELECT run_id, group_seq, avg(score) AS first_rate
+    FROM rollouts
+    WHERE sample_index < (SELECT min(group_size) FROM rollouts WHERE drop_reason = 'screened_out')
+    GROUP BY ALL
+), groups AS (
     SELECT
-        run_id, group_seq, round, level, pass_rate,
+        run_id, group_seq, round, level, coalesce(first_rate, pass_rate) AS pass_rate,
         -- ladder_level is the level after a group, so a move's cause is the last group of a stay.
         lag(ladder_level, 1, level) OVER (PARTITION BY run_id ORDER BY group_seq) AS stay_level,
         ladder_level
-    FROM rollouts
+    FROM rollouts LEFT JOIN first_answers USING (run_id, group_seq)
     WHERE sample_index = 0 AND ladder_level IS NOT NULL
 ), stays AS (
     SELECT

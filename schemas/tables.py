@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Annotated, Any, get_args, get_origin
 
+import orjson
 import pyarrow as pa
+import pyarrow.json
 
 from rollmill.schemas.records import EvalRollout, Judgement, Metric, Record, Rollout, TaskRecord
 
@@ -28,12 +29,20 @@ SCHEMAS: dict[str, pa.Schema] = {
     table: pa.schema([(field.name, _arrow_type(field.type)) for field in dataclasses.fields(kind)])
     for kind, table in TABLE_OF.items()
 }
+_PARSING = {
+    table: pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
+    for table, schema in SCHEMAS.items()
+}
 
 
 def to_arrow(table: str, records: Sequence[Record]) -> pa.RecordBatch:
-    schema = SCHEMAS[table]
-    columns = zip(*map(attrgetter(*schema.names), records), strict=True)
-    return pa.record_batch(
-        [pa.array(values, kind) for values, kind in zip(columns, schema.types, strict=True)],
-        schema=schema,
-    )
+    """By way of JSON: Arrow parses it without the GIL, and `pa.array` would import pandas.
+
+    A number that is not finite becomes null.
+    """
+    lines = bytearray()
+    for record in records:
+        lines += orjson.dumps(record, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
+    whole = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines))
+    parsed = pyarrow.json.read_json(pa.BufferReader(lines), whole, _PARSING[table])
+    return parsed.combine_chunks().to_batches()[0]

@@ -15,6 +15,7 @@ from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.stages import evaluate, generate, rescore, score, train
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
 from rollmill.pipeline.stages.opening import folder_for, open_workspace
+from rollmill.pipeline.stages.round_summary import Generated, summarise_round
 from rollmill.pipeline.stages.spending import BudgetSpentError
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.folder import RunFolder
@@ -41,7 +42,7 @@ def generate_job(workspace: Workspace) -> Outcome:
         result = generate.generate(workspace)
     except BudgetSpentError as stop:
         workspace.writer.seal()
-        result = generate.summarise_round(workspace, 0)
+        result = summarise_round(workspace, 0)
         blocks = [*summaries.generated_blocks(result), *summaries.next_steps(workspace)]
         return Outcome(blocks, asdict(result), str(stop))
     _require_a_verdict(workspace, result)
@@ -57,7 +58,7 @@ def generate_job(workspace: Workspace) -> Outcome:
     return Outcome(blocks, asdict(result), shortfall)
 
 
-def _require_a_verdict(workspace: Workspace, result: generate.Generated) -> None:
+def _require_a_verdict(workspace: Workspace, result: Generated) -> None:
     if result.groups and result.failed_rollouts == result.rollouts:
         run = shown(workspace.folder.path)
         raise RollmillError(

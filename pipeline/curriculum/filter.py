@@ -11,6 +11,8 @@ from rollmill.schemas.records import Rollout
 def mark_group(rows: Sequence[Rollout], settings: FilterSettings) -> None:
     scores = [row.score for row in rows if row.status == "ok" and row.score is not None]
     pass_rate, reason = judge_group(scores, len(rows), rows[0].score_kind, settings)
+    if any(row.drop_reason == "screened_out" for row in rows):  # too short for any filter to keep
+        reason = "screened_out"
     for row in rows:
         row.pass_rate = pass_rate
         row.drop_reason = reason if row.status == "ok" else "error"

@@ -42,11 +42,12 @@ class Environment(ABC):
 
     async def score_group(self, task: Task, replies: list[Reply], panel: Panel) -> list[Verdict]:
         """One verdict a reply. Override it to compare replies, or to ask a judge."""
+        distinct = dict.fromkeys(replies)
         if self.scores_at_once:
-            return [self._guarded_score(task, reply) for reply in replies]
-        distinct = list(dict.fromkeys(replies))
-        scoring = (asyncio.to_thread(self._guarded_score, task, reply) for reply in distinct)
-        verdicts = dict(zip(distinct, await asyncio.gather(*scoring), strict=True))
+            verdicts = {reply: self._guarded_score(task, reply) for reply in distinct}
+        else:
+            scoring = (asyncio.to_thread(self._guarded_score, task, reply) for reply in distinct)
+            verdicts = dict(zip(distinct, await asyncio.gather(*scoring), strict=True))
         return [verdicts[reply] for reply in replies]
 
     async def prepare(self, task: Task, key: TaskKey, panel: Panel) -> Task:

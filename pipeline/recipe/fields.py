@@ -27,6 +27,15 @@ class FilterSettings(Section):
         return self
 
 
+class ScreenSettings(Section):
+    enabled: bool = False
+    """Sample a few answers first, and stop groups that are unlikely to be kept (`--screen`)."""
+    first: int | None = Field(default=None, ge=2)
+    """How many. Default: a quarter of the group, and at least 2."""
+    finish_share: Share = Field(default=0.03, gt=0)
+    """The random share of the groups that is finished whatever their first answers are."""
+
+
 class CurriculumSettings(Section):
     level: PositiveInt | None = None
     """Pins the level (`--level`)."""
@@ -113,6 +122,7 @@ class Recipe(Section):
     rewriter: HelperSettings | None = None
     sampling: SamplingSettings = SamplingSettings()
     filter: FilterSettings = FilterSettings()
+    screen: ScreenSettings = ScreenSettings()
     curriculum: CurriculumSettings = CurriculumSettings()
     warm_start: WarmStartSettings = WarmStartSettings()
     train: TrainSettings = TrainSettings()

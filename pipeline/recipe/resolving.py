@@ -8,7 +8,7 @@ from typing import Any
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.requirements import has_device
 from rollmill.pipeline.recipe.engine import DECIDES_HELPER_REPLIES
-from rollmill.pipeline.recipe.fields import EvaluationSettings, Recipe
+from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.recipe.files import (
     CODE_FIELDS,
     PATH_FIELDS,
@@ -20,14 +20,14 @@ from rollmill.pipeline.recipe.files import (
     read_recipe,
     with_fields,
 )
-from rollmill.pipeline.recipe.training import ARRANGEMENTS, TrainSettings
+from rollmill.pipeline.recipe.training import ARRANGEMENTS
 from rollmill.pipeline.recipe.validation import validate_recipe
 from rollmill.pipeline.store.policies import base_model_of, find_policy
 from rollmill.pipeline.store.sources import RunSource, as_first_read
 
 # What decides the data. The model's weights, the policy and files are compared by content.
 _FROZEN = (
-    *("env", "seed", "sampling", "filter", "warm_start.demonstrations"),
+    *("env", "seed", "sampling", "filter", "screen", "warm_start.demonstrations"),
     *("policy.revision", "policy.chat_template_kwargs", "policy.extra_body"),
     *(f"{role}.{name}" for role in ("judge", "rewriter") for name in DECIDES_HELPER_REPLIES),
 )
@@ -177,8 +177,9 @@ def _refuse_frozen_changes(command: str, stored: Tree, recipe: Recipe) -> None:
     if not Path(recipe.policy.model).is_absolute():  # a folder may move; its content is compared
         frozen += ("policy.model.",)
     # A run from before a field existed was made as its default says.
-    for section, kind in (("train", TrainSettings), ("evaluation", EvaluationSettings)):
-        stored = stored | {section: kind().model_dump(mode="json") | stored[section]}
+    for section in ("train", "evaluation", "screen"):
+        defaults = Recipe.model_fields[section].default.model_dump(mode="json")
+        stored = stored | {section: defaults | stored.get(section, {})}
     changed = [
         f"its {name} is {old!r:.60}, not {new!r:.60}"
         for name, old, new in differences(stored, recipe.model_dump(mode="json"))

@@ -34,7 +34,7 @@ def pass_rates(database: Database) -> Section | None:
         series("Kept", kept, "score", "groups", colour="main"),
         series("Dropped", dropped, "score", "groups", colour="muted"),
     ]
-    width = spread[0]["width"]
+    width = spread[0]["width"] if spread else 1
     charts = [
         Chart("Groups by pass rate", "columns", columns, "Pass rate", "percent", "whole", width)
     ]

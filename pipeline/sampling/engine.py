@@ -23,7 +23,7 @@ class Request:
     """Called when any wait in a queue of ours is over. It may raise."""
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(kw_only=True)
 class Sample:
     """The columns of a rollout that the engine decides."""
 

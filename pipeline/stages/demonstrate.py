@@ -6,7 +6,7 @@ from rollmill.pipeline.curriculum.ladder import Ladder
 from rollmill.pipeline.envs.task import Reply, TaskKey
 from rollmill.pipeline.stages.panel import GroupPanel
 from rollmill.pipeline.stages.position import group_id, run_position
-from rollmill.pipeline.stages.rows import task_columns, task_record, verdict_columns
+from rollmill.pipeline.stages.rows import set_verdict, task_columns, task_record
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.schemas.records import Rollout
 
@@ -41,8 +41,8 @@ def demonstrate(workspace: Workspace, round_number: int) -> int:
             finish_reason="stop",
             score_kind=env.score_kind,
             **shared,
-            **verdict_columns(verdict),
         )
+        set_verdict(row, verdict)
         workspace.store_group(task_record(shared, task, key.split), [row], [])
     workspace.writer.seal()
     return recipe.warm_start.demonstrations

@@ -1,37 +1,20 @@
 """The generate stage: one round's groups, and what they came to."""
 
 import logging
-from dataclasses import dataclass
 
 import polars as pl
+import pyarrow as pa
 
 from rollmill.pipeline.recipe.engine import SamplingSettings
 from rollmill.pipeline.sampling.engine import Engine
 from rollmill.pipeline.stages import health
-from rollmill.pipeline.stages.groups import UNANSWERED
 from rollmill.pipeline.stages.position import run_position
 from rollmill.pipeline.stages.round_sampler import RoundSampler, makes_one_pass
-from rollmill.pipeline.stages.statistics import reply_statistics
+from rollmill.pipeline.stages.round_summary import Generated, summarise_round
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.frames import scan
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Generated:
-    """All that the round holds, also from before a resume."""
-
-    groups: int
-    kept: int
-    rollouts: int
-    failed_rollouts: int
-    pass_rate: float | None
-    dropped: dict[str, int]
-    level: int | None
-    statistics: dict[str, float]
-    short_by: int
-    """Kept groups that are missing to `keep`."""
 
 
 def generate(workspace: Workspace) -> Generated:
@@ -50,6 +33,7 @@ def close_round(workspace: Workspace, sampler: RoundSampler, number: int) -> Gen
     """Waits for the round's groups, seals them, and looks at their health."""
     seconds = sampler.close_round(number)
     workspace.writer.seal()
+    pa.default_memory_pool().release_unused()  # Polars has an allocator of its own
     result = summarise_round(workspace, number)
     metrics = scan("metrics", workspace.folder.parts("metrics"))
     recorded = metrics.filter(stage="generate", round=number).select(pl.len()).collect().item()
@@ -61,7 +45,7 @@ def close_round(workspace: Workspace, sampler: RoundSampler, number: int) -> Gen
             "pass_rate": result.pass_rate,
             "seconds": seconds,
             **result.statistics,
-            **health.check_answers(workspace, number, rows),
+            **health.check_answers(workspace, number),
         }
         version = rows.select(pl.col("version_start").max()).collect().item()
         workspace.record(workspace.metrics("generate", number, values, version=version))
@@ -91,38 +75,3 @@ def unfit_for_grpo(sampling: SamplingSettings, logprobs_mode: str | None) -> str
             "(start it with --logprobs-mode processed_logprobs)"
         )
     return None
-
-
-def summarise_round(workspace: Workspace, round_number: int | None) -> Generated:
-    """Of one round, or with None of all."""
-    rows = scan("rollouts", workspace.folder.parts("rollouts", round_number))
-    rows = rows.filter(pl.col("source") != "demonstration")
-    status = pl.col("status")
-    groups = (
-        rows.group_by("group_seq")
-        .agg(
-            rollouts=pl.len(),
-            failed=(status != "ok").sum(),
-            answered=(~status.is_in(UNANSWERED)).any(),
-            kept=pl.col("kept").any(),
-            reason=pl.when(status == "ok").then("drop_reason").max(),
-            pass_rate=pl.col("pass_rate").first(),
-            ladder_level=pl.col("ladder_level").first(),
-        )
-        .sort("group_seq")
-        .collect(engine="streaming")
-    )
-    answered = groups.filter("answered")
-    reasons = answered.filter(~pl.col("kept"))["reason"].fill_null("error")
-    kept = int(answered["kept"].sum())
-    return Generated(
-        groups=len(answered),
-        kept=kept,
-        rollouts=int(groups["rollouts"].sum()),
-        failed_rollouts=int(groups["failed"].sum()),
-        pass_rate=answered.select(pl.col("pass_rate").mean()).item(),
-        dropped=dict(reasons.value_counts(sort=True).iter_rows()),
-        level=groups["ladder_level"][-1] if len(groups) else None,
-        statistics=reply_statistics(rows, workspace.env),
-        short_by=0 if makes_one_pass(workspace) else max(0, (workspace.recipe.keep or 0) - kept),
-    )

@@ -11,18 +11,18 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollmill.pipeline.curriculum.screening import Plan
 from rollmill.pipeline.envs.panel import NoAnswerError
 from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
 from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.recipe.engine import SamplingSettings
 from rollmill.pipeline.sampling.engine import Engine, Request, RequestError, Sample
 from rollmill.pipeline.stages.panel import GroupPanel
-from rollmill.pipeline.stages.rows import reply_of, task_columns, task_record, verdict_columns
+from rollmill.pipeline.stages.rows import reply_of, set_verdict, task_columns, task_record
 from rollmill.pipeline.stages.site import Site
 from rollmill.schemas.records import Rollout, TaskRecord
 
 UNANSWERED = ("request_failed", "request_refused", "prompt_too_long")
-_SAMPLE_FIELDS = [field.name for field in dataclasses.fields(Sample)]
 
 Scoring = Callable[[Site, TaskKey, Task, list[Reply], GroupPanel], Awaitable[list[Verdict]]]
 
@@ -31,6 +31,7 @@ Scoring = Callable[[Site, TaskKey, Task, list[Reply], GroupPanel], Awaitable[lis
 class Order:
     group_id: str
     key: TaskKey
+    screening: Plan | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Draft:
     task: Task
     samples: dict[int, Sample]
     held: list[str]
+    screening: Plan | None = None
 
     @property
     def preparer(self) -> str:
@@ -80,32 +82,47 @@ class GroupMaker:
                 key = dataclasses.replace(key, level=note["level"])
                 samples[index] = Sample(**note["sample"])
                 held.append(_rollout_id(order.group_id, index))
-        return Draft(order.group_id, key, self.task_for(key), samples, held)
+        return Draft(order.group_id, key, self.task_for(key), samples, held, order.screening)
 
     async def finish(self, draft: Draft, on_sampled: Callable[[], None]) -> Group:
         await self._prepare(draft)
-        while len(draft.samples) < self.sampling.group_size:
-            async with asyncio.TaskGroup() as requests:
-                for span in self._missing_spans(draft):
-                    requests.create_task(self._fetch(draft, span))
-        on_sampled()
-
         shared = task_columns(self.site.run_id, self.site.env, draft.task)
-        constant = shared | self._group_columns(draft)
+        rows, plan = list[Rollout](), draft.screening
+        is_audited = plan is not None and plan.always_finishes(draft.key.seed, draft.key.index)
+        for count in (*(plan.looks if plan and not is_audited else ()), self.sampling.group_size):
+            await self._sample_up_to(draft, count)
+            if not rows:  # what follows is little, and must not keep the server idle while scored
+                on_sampled()
+            new = self._rows(draft, shared, range(len(rows), count))
+            await score_rows(self.site, draft.key, draft.task, new, self.scoring)
+            rows += new
+            if plan and _ends_here(plan, rows, len(draft.samples), is_audited=is_audited):
+                break
+        return Group(task_record(shared, draft.task, draft.key.split), rows, draft.held)
+
+    async def _sample_up_to(self, draft: Draft, count: int) -> None:
+        while spans := list(self._missing_spans(draft, count)):
+            if len(spans) == 1:
+                await self._fetch(draft, spans[0])
+                continue
+            async with asyncio.TaskGroup() as requests:
+                for span in spans:
+                    requests.create_task(self._fetch(draft, span))
+
+    def _rows(self, draft: Draft, shared: dict[str, Any], indices: range) -> list[Rollout]:
+        constant, primed = shared | self._group_columns(draft), self._primed_index(draft)
         rows = [
             self.new_row(
                 rollout_id=_rollout_id(draft.group_id, index),
                 sample_index=index,
-                prompt=draft.task.primed_prompt if primed else draft.task.prompt,
-                variant="primed" if primed else "plain",
                 **constant,
-                **_columns(sample),
+                **vars(draft.samples[index]),
             )
-            for index, sample in sorted(draft.samples.items())
-            for primed in [index == self._primed_index(draft)]
+            for index in indices
         ]
-        await score_rows(self.site, draft.key, draft.task, rows, self.scoring)
-        return Group(task_record(shared, draft.task, draft.key.split), rows, draft.held)
+        if primed in indices and draft.task.primed_prompt:
+            rows[-1].prompt, rows[-1].variant = draft.task.primed_prompt, "primed"
+        return rows
 
     async def _prepare(self, draft: Draft) -> None:
         held_out = draft.key.split == "eval"
@@ -120,12 +137,16 @@ class GroupMaker:
         size = self.sampling.group_size
         return size - 1 if draft.task.primed_prompt and size > 1 else None
 
-    def _missing_spans(self, draft: Draft) -> Iterator[range]:
-        most, size = self.engine.most_per_request(self.sampling), self.sampling.group_size
+    def _missing_spans(self, draft: Draft, size: int) -> Iterator[range]:
+        if len(draft.samples) == self.sampling.group_size:
+            return
+        most = self.engine.most_per_request(self.sampling)
         primed, start = self._primed_index(draft), 0
         while start < size:
             end = start
-            limit = min(start + most, primed if primed is not None and start < primed else size)
+            limit = min(
+                start + most, size, primed if primed is not None and start < primed else size
+            )
             while end < limit and end not in draft.samples:
                 end += 1
             if end > start:
@@ -145,17 +166,19 @@ class GroupMaker:
             for failed in got:
                 failed.stamp(self.engine.policy)
         stored_at_once = len(got) == self.sampling.group_size and self.site.env.scores_at_once
+        latency_s = time.monotonic() - started
         for index, sample in zip(span, got, strict=False):
-            sample.latency_s = time.monotonic() - started
+            sample.latency_s = latency_s
             draft.samples[index] = sample
             if not stored_at_once and sample.status not in UNANSWERED:
                 draft.held.append(_rollout_id(draft.group_id, index))
-                note = {"level": key.level, "sample": _columns(sample)}
+                note = {"level": key.level, "sample": vars(sample)}
                 self.site.writer.hold(draft.held[-1], note)
 
     def _group_columns(self, draft: Draft) -> dict[str, Any]:
         return {
             "group_id": draft.group_id,
+            "prompt": draft.task.prompt,
             "task_index": draft.key.index,
             "group_size": self.sampling.group_size,
             "round": self.round,
@@ -187,13 +210,23 @@ async def score_rows(
     for row in rows:
         row.score_kind = site.env.score_kind
     for row, verdict in zip(answered, verdicts, strict=True):
-        for name, value in verdict_columns(verdict).items():
-            setattr(row, name, value)
+        set_verdict(row, verdict)
+
+
+def _ends_here(plan: Plan, rows: list[Rollout], paid_for: int, *, is_audited: bool) -> bool:
+    """Marks the rows of a group that screening stops, or would have stopped."""
+    scores = [row.score for row in rows]
+    stops = not is_audited and paid_for == len(rows) and plan.stops_at(scores)
+    unanswered = paid_for == len(rows) and all(row.status in UNANSWERED for row in rows)
+    if stops or is_audited or unanswered:
+        for row in rows:
+            row.group_size, row.inclusion_probability = (
+                len(rows),
+                plan.inclusion_probability(scores),
+            )
+            row.drop_reason = "screened_out" if stops else None
+    return stops or unanswered
 
 
 def _rollout_id(group_id: str, index: int) -> str:
     return f"{group_id}-{index}"
-
-
-def _columns(sample: Sample) -> dict[str, Any]:
-    return {name: getattr(sample, name) for name in _SAMPLE_FIELDS}

@@ -1,10 +1,12 @@
 """Plain warnings that a run is not learning what it should. Each is logged, and stored."""
 
 import logging
+from collections import Counter
 
 import polars as pl
 
 from rollmill.pipeline.stages.workspace import Workspace
+from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.text import shortened
 from rollmill.pipeline.training.job import Measurements
 
@@ -13,6 +15,7 @@ log = logging.getLogger(__name__)
 _COLLAPSED_SHARE = 0.9
 _ABOVE_GOLD_SHARE = 0.2
 _ENOUGH_TASKS = 8
+_CANDIDATES = 16  # from each file, for the commonest answer of all
 # A token's mean |log ratio|. Rounding to bfloat16 alone gives about 0.02.
 _GAP_OF_ONE_MODEL = 0.1
 _GAP_OF_NEAR_POLICIES = 0.5
@@ -23,22 +26,29 @@ def warn(workspace: Workspace, round_number: int, name: str, text: str) -> None:
     workspace.record(workspace.metrics("warning", round_number, {name: text}))
 
 
-def check_answers(workspace: Workspace, round_number: int, rows: pl.LazyFrame) -> dict[str, float]:
+def check_answers(workspace: Workspace, round_number: int) -> dict[str, float]:
     """Returns the measurements that it went by."""
-    scored = rows.filter(status="ok")
-    overall = scored.select(
-        rows=pl.len(), tasks=pl.col("task_hash").n_unique(), reward=pl.col("reward").mean()
-    )
-    count, tasks, reward = overall.collect(engine="streaming").row(0)
+    count = tasks = rewards = 0
+    given, gold = Counter[str](), Counter[str]()
+    for file in workspace.folder.parts("rollouts", round_number):
+        scored = scan("rollouts", [file]).filter(status="ok")
+        own = scored.select(pl.len(), pl.col("task_hash").n_unique(), pl.col("reward").sum())
+        own_count, own_tasks, own_rewards = own.collect(engine="streaming").row(0)
+        count, tasks, rewards = count + own_count, max(tasks, own_tasks), rewards + own_rewards
+        given.update(_commonest(scored, pl.coalesce("given_answer", "completion")))
+        gold.update(_commonest(scored, pl.col("answer")))
     if not count:
         return {}
-    given = pl.coalesce("given_answer", "completion")
-    value, times = _commonest(scored, given)
-    share, gold_share = times / count, _commonest(scored, pl.col("answer"))[1] / count
+    [(value, times)] = given.most_common(1) or [("", 0)]
+    reward, share, gold_share = (
+        rewards / count,
+        times / count,
+        max(gold.values(), default=0) / count,
+    )
     if tasks >= _ENOUGH_TASKS and share >= max(_COLLAPSED_SHARE, gold_share + _ABOVE_GOLD_SHARE):
         text = (
             f"The answers have collapsed: {share:.0%} of those in round {round_number} are "
-            f"{shortened(value, 40)!r}, whatever the task. Try a warm start, a lower "
+            f"{shortened(value[:80].rstrip(), 40)!r}, whatever the task. Try a warm start, a lower "
             "train.learning_rate, or train.kl_weight."
         )
         warn(workspace, round_number, "collapse", text)
@@ -72,9 +82,9 @@ def gap_warning(update: Measurements) -> str | None:
     return None
 
 
-def _commonest(rows: pl.LazyFrame, values: pl.Expr) -> tuple[str, int]:
+def _commonest(rows: pl.LazyFrame, values: pl.Expr) -> Counter[str]:
     # By hash, so that long replies are not all held at once.
     hashed = rows.select(value=values).drop_nulls().group_by(pl.col("value").hash().alias("key"))
-    counts = hashed.agg(pl.col("value").str.head(80).first(), pl.len()).top_k(1, by="len")
-    found = counts.select("value", "len").collect(engine="streaming")
-    return found.row(0) if len(found) else ("", 0)
+    counts = hashed.agg(pl.col("value").str.head(80).first(), pl.len()).top_k(_CANDIDATES, by="len")
+    found = counts.collect(engine="streaming").iter_rows()
+    return Counter({f"{value:80}{key}": times for key, value, times in found})

@@ -11,13 +11,14 @@ import duckdb
 from rollmill.pipeline.curriculum.ladder import Ladder
 from rollmill.pipeline.stages.groups import UNANSWERED
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.journal import has_unsealed_rows
 from rollmill.pipeline.store.views import connect
 
 _GROUPS = f"""
 CREATE TEMP TABLE stored AS
 SELECT group_seq, any_value(task_index) AS task_index, any_value(round) AS round,
        any_value(level) AS level, any_value(ladder_level) AS ladder_level,
-       any_value(pass_rate) AS pass_rate, bool_or(kept) AS kept,
+       {{pass_rate}} AS pass_rate, bool_or(kept) AS kept,
        bool_or(status NOT IN {UNANSWERED}) AS answered,
        bool_and(status = 'request_failed') AS worth_retrying
 FROM rollouts GROUP BY group_seq
@@ -52,10 +53,15 @@ class Position:
     """Task indices without a stored answer, lowest first, each with its count of failed tries."""
 
 
-def run_position(folder: RunFolder, ladder: Ladder | None = None) -> Position:
-    """Also puts the ladder where the stored groups left it."""
+def run_position(
+    folder: RunFolder, ladder: Ladder | None = None, first: int | None = None
+) -> Position:
+    """Also puts the ladder where the stored groups, or their `first` answers, left it."""
+    if not folder.parts("rollouts") and not has_unsealed_rows(folder.journal):
+        return Position(defaultdict(Counts), 0, 0, zip(itertools.count(), itertools.repeat(0)))
     with connect(folder) as database:
-        database.execute(_GROUPS)
+        of_first = f"avg(score) FILTER (sample_index < {first})"
+        database.execute(_GROUPS.format(pass_rate=of_first if first else "any_value(pass_rate)"))
         if ladder is not None:
             _restore(ladder, database)
         return _position(database)

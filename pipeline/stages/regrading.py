@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from rollmill.pipeline.curriculum.filter import mark_without_removed
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.progress import Progress
-from rollmill.pipeline.stages.generate import Generated, summarise_round
 from rollmill.pipeline.stages.groups import Group, score_rows
+from rollmill.pipeline.stages.round_summary import Generated, summarise_round
 from rollmill.pipeline.stages.rows import task_columns, task_record
 from rollmill.pipeline.stages.scheduling import make_groups
 from rollmill.pipeline.stages.workspace import Workspace

@@ -14,9 +14,9 @@ from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.envs.user_code import short_name
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.engine import DECIDES_HELPER_REPLIES
-from rollmill.pipeline.stages.generate import Generated
 from rollmill.pipeline.stages.position import group_id
 from rollmill.pipeline.stages.regrading import Given, regrade
+from rollmill.pipeline.stages.round_summary import Generated
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.frames import scan

@@ -19,8 +19,8 @@ from rollmill.pipeline.sampling.engine import Engine
 from rollmill.pipeline.stages.groups import Group, GroupMaker, Order
 from rollmill.pipeline.stages.position import Counts, group_id, run_position
 from rollmill.pipeline.stages.scheduling import make_groups
+from rollmill.pipeline.stages.task_memory import TaskMemory
 from rollmill.pipeline.stages.workspace import Workspace
-from rollmill.pipeline.store.frames import scan
 
 log = logging.getLogger(__name__)
 
@@ -42,14 +42,10 @@ class RoundSampler:
     def __init__(self, workspace: Workspace, title: Callable[[int], str]) -> None:
         self._workspace, self._recipe, self._title = workspace, workspace.recipe, title
         self._ladder = Ladder(self._recipe.curriculum, workspace.env.levels)
-        self._at = run_position(workspace.folder, self._ladder)
+        self._memory = TaskMemory(workspace)
+        self._at = run_position(workspace.folder, self._ladder, self._memory.first)
         self._size = workspace.env.size("train")
         self._one_pass = makes_one_pass(workspace)
-        self._solved: set[str] = set()
-        if self._recipe.curriculum.retire_solved:
-            rows = scan("rollouts", workspace.folder.parts("rollouts"))
-            solved = rows.filter(pass_rate=1, source="sampled").select("task_hash").unique()
-            self._solved = set(solved.collect().to_series())
 
         self._rounds: dict[int, _Round] = {}
         self._failed: list[tuple[int, int]] = []
@@ -138,14 +134,16 @@ class RoundSampler:
             return None
         if round.progress is None:
             self._begin(round)
+        memory = self._memory
         for index, failed_tries in self._at.free:
             if self._one_pass and index >= (self._size or 0):
                 break
-            if not self._solved or not self._is_retired(index):
+            key = self._key(index)
+            if not (memory.may_retire and memory.is_retired(key)):
                 round.unfinished += 1
                 name = group_id(self._workspace.run_id, index, failed_tries)
-                return round, failed_tries, Order(name, self._key(index))
-            if self._size and all(map(self._is_retired, range(self._size))):
+                return round, failed_tries, Order(name, key, memory.plan_for(key))
+            if self._size and all(memory.is_retired(self._key(own)) for own in range(self._size)):
                 log.warning("Every task is solved and retired.")
                 break
         self._exhausted = True
@@ -174,9 +172,7 @@ class RoundSampler:
         round = self._rounds[rows[0].round]
         mark_group(rows, self._recipe.filter)
         mark_too_stale(rows, round.oldest_version)
-        if self._recipe.curriculum.retire_solved and rows[0].pass_rate == 1:
-            self._solved.add(rows[0].task_hash)
-        ladder.observe(rows[0].level, rows[0].pass_rate)
+        ladder.observe(rows[0].level, self._memory.observe(rows))
         for row in rows:
             row.group_seq, row.ladder_level = at.next_seq, ladder.level
         self._workspace.store_group(group.task, rows, group.held)
@@ -187,11 +183,14 @@ class RoundSampler:
         round.rollouts += len(rows) * group.answered
 
         assert round.progress is not None
+        round.progress.update(self._done(round), self._details(round))
+        self._settle()
+
+    def _details(self, round: _Round) -> str:
+        assert round.progress is not None
         details = f"{round.rollouts / round.progress.elapsed_s:.1f} rollouts/s"
         details += f", {round.kept / max(1, round.groups):.0%} kept"
-        details += f", level {ladder.level}" if ladder.level else ""
-        round.progress.update(self._done(round), details)
-        self._settle()
+        return details + (f", level {self._ladder.level}" if self._ladder.level else "")
 
     def _settle(self) -> None:
         for round in self._rounds.values():
@@ -206,9 +205,6 @@ class RoundSampler:
 
     def _key(self, index: int) -> TaskKey:
         return TaskKey(self._recipe.seed, "train", index, self._ladder.level)
-
-    def _is_retired(self, index: int) -> bool:
-        return self._workspace.env.task(self._key(index)).content_hash in self._solved
 
     def _limit(self) -> int:
         if self._one_pass and self._size:

@@ -14,8 +14,9 @@ from rollmill.pipeline.stages import evaluate, generate, health, train
 from rollmill.pipeline.stages.demonstrate import demonstrate
 from rollmill.pipeline.stages.evaluation_results import Evaluated, paired_gain, stored_evaluation
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
-from rollmill.pipeline.stages.generate import Generated
 from rollmill.pipeline.stages.round_sampler import RoundSampler
+from rollmill.pipeline.stages.round_summary import Generated, summarise_round
+from rollmill.pipeline.stages.task_memory import screener_for
 from rollmill.pipeline.stages.train import Lesson, Trained
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.frames import scan
@@ -45,6 +46,7 @@ class Rounds:
         self._first_sampled = int(self.trains and self._recipe.warm_start.demonstrations > 0)
         self.count = self._first_sampled + self._recipe.rounds
         self._ahead = 1
+        screener_for(workspace)  # refuses now, rather than after an evaluation is paid for
         if not self.trains:
             return
         require_torch("Training")
@@ -90,7 +92,7 @@ class Rounds:
     def generate(self, number: int) -> Generated:
         workspace = self._workspace
         if train.trained_in(workspace, number):  # its data is closed, whatever --groups is now
-            return generate.summarise_round(workspace, number)
+            return summarise_round(workspace, number)
         self._open_from(number)
         return generate.close_round(workspace, self._sampler, number)
 

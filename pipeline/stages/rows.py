@@ -9,6 +9,8 @@ from rollmill.pipeline.envs.user_code import short_name
 from rollmill.pipeline.text import storable
 from rollmill.schemas.records import Rollout, TaskRecord
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
+
 
 def task_columns(run_id: str, env: Environment, task: Task) -> dict[str, Any]:
     """Those that the task's own row shares with its rollouts."""
@@ -36,18 +38,14 @@ def reply_of(row: Rollout, max_tokens: int) -> Reply:
     return Reply(row.completion, row.finish_reason == "length", share_of_limit, row.prefill)
 
 
-def verdict_columns(verdict: Verdict) -> dict[str, Any]:
-    return {
-        "status": verdict.status,
-        "error": verdict.error and storable(verdict.error),
-        "correct": verdict.correct,
-        "score": verdict.score,
-        "reward": verdict.score if verdict.reward is None else verdict.reward,
-        "reward_parts": _json(verdict.reward_parts) if verdict.reward_parts else None,
-        "given_answer": verdict.given_answer and storable(verdict.given_answer),
-        "format_error": verdict.format_error,
-    }
+def set_verdict(row: Rollout, verdict: Verdict) -> None:
+    row.status, row.error = verdict.status, verdict.error and storable(verdict.error)
+    row.correct, row.score = verdict.correct, verdict.score
+    row.reward = verdict.score if verdict.reward is None else verdict.reward
+    row.reward_parts = _json(verdict.reward_parts) if verdict.reward_parts else None
+    row.given_answer = verdict.given_answer and storable(verdict.given_answer)
+    row.format_error = verdict.format_error
 
 
 def _json(value: object) -> str:
-    return storable(json.dumps(value, ensure_ascii=False, default=str))
+    return storable(_ENCODER.encode(value))

@@ -12,9 +12,9 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.inputs.column_names import column_key
 from rollmill.pipeline.inputs.rows import BadRowError, Row
-from rollmill.pipeline.stages.generate import Generated
 from rollmill.pipeline.stages.position import group_id
 from rollmill.pipeline.stages.regrading import Given, regrade
+from rollmill.pipeline.stages.round_summary import Generated
 from rollmill.pipeline.stages.rows import task_columns
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.text import storable

@@ -31,7 +31,9 @@ class Scorer:
             if isinstance(cause, NoAnswerError):
                 return [Verdict.failed(cause.status, str(cause))] * len(replies)
             return [Verdict.failed("scorer_error", describe_failure(cause))] * len(replies)
-        verdicts = [_checked(verdict) for verdict in verdicts]
+        distinct = {id(verdict): verdict for verdict in verdicts}
+        checked = {key: _checked(verdict) for key, verdict in distinct.items()}
+        verdicts = [checked[id(verdict)] for verdict in verdicts]
         if self._shaping:
             return await asyncio.to_thread(self._shaped, task, replies, verdicts)
         return verdicts

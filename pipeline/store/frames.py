@@ -10,5 +10,5 @@ from rollmill.schemas.tables import SCHEMAS
 
 def scan(table: str, files: Sequence[Path]) -> pl.LazyFrame:
     if not files:
-        return pl.DataFrame(SCHEMAS[table].empty_table()).lazy()
+        return pl.LazyFrame(schema=pl.Schema(SCHEMAS[table]))
     return pl.scan_parquet(list(files), glob=False, hive_partitioning=False)

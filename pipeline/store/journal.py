@@ -94,7 +94,8 @@ def _serialise(batch: pa.RecordBatch) -> pa.Buffer:
 def _parse(header: dict[str, Any], body: pa.Buffer) -> Frame:
     frame, offset = Frame(held=header["held"]), 0
     for table, round_number, size in header["batches"]:
-        stream = pa.ipc.open_stream(body.slice(offset, size))
+        # A copy, or a small table's batch would keep the whole frame in memory.
+        stream = pa.ipc.open_stream(body.slice(offset, size).to_pybytes())
         frame.batches[Destination(table, round_number)] = stream.read_next_batch()
         offset += size
     return frame

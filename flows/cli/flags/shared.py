@@ -58,6 +58,12 @@ def amounts(parser: Parser) -> None:
         "--keep", type=int, metavar="N", help="go on until N groups are kept, within --groups"
     )
     parser.add_argument("--group-size", type=int, metavar="G", help="answers to each task")
+    parser.add_argument(
+        "--screen",
+        action="store_true",
+        default=None,
+        help="stop a group after a few answers if it is unlikely to be kept",
+    )
 
 
 def engine(parser: Parser) -> None:

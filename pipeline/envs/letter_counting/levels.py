@@ -1,6 +1,7 @@
 """The ten levels, and how a text and its letters are drawn."""
 
 import random
+import re
 from functools import cache
 from string import ascii_lowercase
 from typing import Literal, Self
@@ -44,14 +45,14 @@ LEVELS = [
 
 
 @cache
-def _dictionary() -> list[str]:
-    words = get_english_words_set(["web2"], lower=True)
-    return [word for word in words if word.isascii() and word.isalpha()]
+def _dictionary() -> str:
+    """One text, in a tenth of the memory of a list."""
+    return "\n".join(get_english_words_set(["web2"], lower=True))
 
 
 @cache
 def word_pool(length: tuple[int, int], split: Split, eval_share: float) -> list[str]:
-    fitting = (word for word in _dictionary() if length[0] <= len(word) <= length[1])
+    fitting = re.findall(f"(?m)^[a-z]{{{length[0]},{length[1]}}}$", _dictionary())
     return sorted(word for word in fitting if split_of(word, eval_share) == split)
 
 

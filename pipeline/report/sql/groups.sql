@@ -12,10 +12,17 @@ SELECT
         ELSE coalesce(max(drop_reason) FILTER (status = 'ok' AND NOT removed), 'error')
     END AS outcome,
     avg(score) FILTER (status = 'ok' AND score_kind <> 'relative') AS mean_score,
+    -- With screening, only the answers before any group could stop are an unbiased sample,
+    -- and a finished group stands for those like it that were stopped.
+    avg(score) FILTER (
+        status = 'ok' AND score_kind <> 'relative' AND coalesce(sample_index < first, true)
+    ) AS fair_score,
+    if(bool_or(drop_reason = 'screened_out'), 0, 1 / min(inclusion_probability)) AS weight,
     -- Within a group, so that the task's difficulty does not pass for an effect of length.
     nullif(
         corr(reward, length) FILTER (status = 'ok' AND finish_reason IS DISTINCT FROM 'length'),
         'NaN'
     ) AS length_correlation
-FROM report_answers
+FROM report_answers,
+    (SELECT min(group_size) AS first FROM rollouts WHERE drop_reason = 'screened_out')
 GROUP BY group_id;

@@ -5,8 +5,8 @@ SELECT
     round,
     level,
     count(*) AS groups,
-    avg(mean_score) AS pass_rate
+    avg(fair_score) AS pass_rate
 FROM report_groups
-WHERE mean_score IS NOT NULL
+WHERE fair_score IS NOT NULL
 GROUP BY GROUPING SETS ((round), (level), ())
 ORDER BY ALL;

@@ -1,0 +1,84 @@
+"""What a round's stored groups came to. It reads one file at a time, so memory stays flat."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+from rollmill.pipeline.stages.groups import UNANSWERED
+from rollmill.pipeline.stages.round_sampler import makes_one_pass
+from rollmill.pipeline.stages.statistics import reply_statistics
+from rollmill.pipeline.stages.workspace import Workspace
+from rollmill.pipeline.store.frames import scan
+
+_SAMPLED = pl.col("source") != "demonstration"
+
+
+@dataclass(frozen=True)
+class Generated:
+    """All that the round holds, also from before a resume."""
+
+    groups: int
+    kept: int
+    rollouts: int
+    failed_rollouts: int
+    pass_rate: float | None
+    dropped: dict[str, int]
+    level: int | None
+    statistics: dict[str, float]
+    short_by: int
+    """Kept groups that are missing to `keep`."""
+
+
+def summarise_round(workspace: Workspace, round_number: int | None) -> Generated:
+    """Of one round, or with None of all."""
+    files = workspace.folder.parts("rollouts", round_number)
+    totals, dropped, rates = Counter[str](), Counter[str](), 0.0
+    newest: tuple[int, int | None] = (-1, None)
+    first = _answers_before_any_stop(files)
+    for file in files:
+        groups = _groups(scan("rollouts", [file]).filter(_SAMPLED), first)
+        answered = groups.filter("answered")
+        totals.update(groups.select("rollouts", "failed").sum().row(0, named=True))
+        totals.update(groups=len(answered), kept=int(answered["kept"].sum()))
+        totals.update(rated=answered["pass_rate"].count())
+        rates += float(answered["pass_rate"].sum())
+        dropped.update(answered.filter(~pl.col("kept"))["reason"].fill_null("error"))
+        if len(groups):
+            newest = max(newest, groups.select("group_seq", "ladder_level").row(-1))
+    keep = 0 if makes_one_pass(workspace) else workspace.recipe.keep or 0
+    return Generated(
+        groups=totals["groups"],
+        kept=totals["kept"],
+        rollouts=totals["rollouts"],
+        failed_rollouts=totals["failed"],
+        pass_rate=rates / totals["rated"] if totals["rated"] else None,
+        dropped=dict(dropped.most_common()),
+        level=newest[1],
+        statistics=reply_statistics(scan("rollouts", files).filter(_SAMPLED), workspace.env),
+        short_by=max(0, keep - totals["kept"]),
+    )
+
+
+def _answers_before_any_stop(files: Sequence[Path]) -> int | None:
+    stopped = scan("rollouts", files).filter(drop_reason="screened_out")
+    first: int | None = stopped.select(pl.col("group_size").min()).collect().item()
+    return first
+
+
+def _groups(rows: pl.LazyFrame, first: int | None) -> pl.DataFrame:
+    status, pass_rate = pl.col("status"), pl.col("pass_rate").first()
+    if first is not None:
+        pass_rate = pl.when(pl.col("sample_index") < first).then("score").mean()
+    groups = rows.group_by("group_seq").agg(
+        rollouts=pl.len(),
+        failed=(status != "ok").sum(),
+        answered=(~status.is_in(UNANSWERED)).any(),
+        kept=pl.col("kept").any(),
+        reason=pl.when(status == "ok").then("drop_reason").max(),
+        pass_rate=pass_rate,
+        ladder_level=pl.col("ladder_level").first(),
+    )
+    return groups.sort("group_seq").collect(engine="streaming")
