@@ -1,0 +1,1 @@
+"""The rows of `make bench`. Each module has `measure(repeats) -> Iterator[Row]`."""
