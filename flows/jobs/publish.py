@@ -97,10 +97,12 @@ def job(
 def _check(dry_run: str | Path | None, licence: str | None, shard_mb: float) -> None:
     if dry_run == "":  # an unset shell variable must not turn into an upload
         raise InputError("--dry-run needs the name of a folder.")
-    if licence is not None and not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", licence):
+    if licence is not None and not (
+        isinstance(licence, str) and re.fullmatch(r"[a-z0-9][a-z0-9.-]*", licence)
+    ):
         raise InputError(f"--license takes the Hub's id, such as apache-2.0, not '{licence}'.")
-    if not 0 < shard_mb < math.inf:
-        raise InputError("--shard-mb must be above 0.")
+    if not (isinstance(shard_mb, int | float) and 0 < shard_mb < math.inf):
+        raise InputError(f"--shard-mb must be above 0, not {shard_mb!r}.")
 
 
 @contextmanager

@@ -10,15 +10,31 @@ from typing import Any
 from huggingface_hub import get_token
 
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.publishing.scrubbing import KEY, Scrubber, cached_model, is_path, last_part
+from rollmill.pipeline.publishing.public_fields import listed_parts
+from rollmill.pipeline.publishing.scrubbing import (
+    ADDRESS,
+    KEY,
+    Scrubber,
+    cached_model,
+    is_path,
+    last_part,
+)
 from rollmill.pipeline.recipe.files import Tree, lookup
 from rollmill.pipeline.store.folder import RunFolder
 
 _SECRET_NAME = re.compile(
     r"(^|[-_.])(api[-_]?key|key|token|secret|password|authorization|credentials?)$", re.IGNORECASE
 )
+# Narrower, for any setting: an environment's `answer_key` or a template's `eos_token` is no secret.
+_SECRET_SETTING = re.compile(
+    r"(\.|\b(api|access|auth|hf|session)[-_]?|_(api|access|auth)_)token$"
+    r"|(api|access|secret|private)[-_]?key(_id)?$|(secret|password|credentials?)$",
+    re.IGNORECASE,
+)
+_ADDRESS_SETTING = re.compile(r"[-_.](host(name)?|addr|address|endpoint|url|uri)s?$", re.IGNORECASE)
+_PLACE_SETTING = re.compile(r"[_.](path|file|dir|folder|tasks|labels|overlap)$")
 _SHORTEST_KEY = 8
-_LEFT_OUT = re.compile(r"(^|\.)(base_url|api_key_env|wandb|server\.(python|env))(\.|$)")
+_LEFT_OUT = re.compile(r"(^|\.)(base_url|api_key_env|server\.(python|env))(\.|$)")
 _PROMPTS = re.compile(r"(^|\.)(chat_template|prefill|preference|criteria|\w+_instruction)(\.|$)")
 _ADDRESS_FLAG = re.compile(r"--[\w-]*(host|addr|address|url|endpoint|ip)(=|$)")
 
@@ -55,8 +71,8 @@ def scrubber_for(descriptions: Sequence[Tree], source: Path) -> Scrubber:
             keys.append(os.environ.get(text, ""))
         elif _is_secret(name):
             keys.append(text)
-        elif name.endswith("base_url"):
-            urls.append(text)
+        elif _is_address(name) and (text.startswith(("http://", "https://")) or "/" not in text):
+            urls.append(text if "/" in text else f"//{text}")
         elif is_path(text) and not _PROMPTS.search(name):
             paths += [text, str(Path(text).parent)]
     stripped = (key.strip() for key in keys)
@@ -64,7 +80,7 @@ def scrubber_for(descriptions: Sequence[Tree], source: Path) -> Scrubber:
 
 
 def public_description(description: Tree, scrubber: Scrubber) -> Tree:
-    public: Tree = _public(description, "", scrubber)
+    public: Tree = _public(listed_parts(description), "", scrubber)
     if name := public.get("recipe_name"):
         public["recipe_name"] = last_part(name)
     if cached := cached_model(lookup(description, "recipe.policy.model") or ""):
@@ -74,7 +90,12 @@ def public_description(description: Tree, scrubber: Scrubber) -> Tree:
 
 def _is_secret(name: str) -> bool:
     is_passed_on = "extra_body" in name or "server.env" in name
-    return is_passed_on and bool(_SECRET_NAME.search(name))
+    is_named = (_SECRET_NAME if is_passed_on else _SECRET_SETTING).search(name)
+    return bool(is_named) and ".columns." not in name
+
+
+def _is_address(name: str) -> bool:
+    return bool(_ADDRESS_SETTING.search(name)) and ".columns." not in name
 
 
 def _is_change(content: Tree) -> bool:
@@ -96,8 +117,7 @@ def _texts(content: Any, name: str) -> Iterator[tuple[str, str]]:
 
 def _public(content: Any, name: str, scrubber: Scrubber) -> Any:
     if _LEFT_OUT.search(name):
-        is_collection = isinstance(content, list | dict) and not name.endswith("wandb")
-        return type(content)() if is_collection else None
+        return type(content)() if isinstance(content, list | dict) else None
     if isinstance(content, dict) and _is_change(content):
         sides = {end: _public(content[end], content["field"], scrubber) for end in ("from", "to")}
         return content | sides
@@ -113,6 +133,10 @@ def _public(content: Any, name: str, scrubber: Scrubber) -> Any:
         return content
     if _is_secret(name):
         return KEY
+    if _is_address(name):
+        return ADDRESS
+    if _PLACE_SETTING.search(name):
+        return scrubber.place(content)
     return scrubber.known(content) if _PROMPTS.search(name) else scrubber.name(content)
 
 

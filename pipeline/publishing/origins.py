@@ -10,7 +10,7 @@ from huggingface_hub import metadata_load
 
 from rollmill.pipeline.publishing.description import has_known_parents
 from rollmill.pipeline.publishing.hub import Kind, client
-from rollmill.pipeline.publishing.scrubbing import Scrubber, cached_model, is_path
+from rollmill.pipeline.publishing.scrubbing import Scrubber, cached_model, is_hub_name, is_path
 from rollmill.pipeline.recipe.files import Tree, lookup
 
 NOT_KNOWN = "not known"
@@ -93,12 +93,12 @@ def _tasks(recipe: Tree, scrubber: Scrubber) -> Iterator[Origin]:
     for role, field in (("tasks", "env.tasks"), ("evaluation tasks", "evaluation.file")):
         if path := lookup(recipe, f"{field}.path"):
             revision = lookup(recipe, f"{field}.revision")
-            if on_hub := _HUB_NAME.fullmatch(path):
+            if (on_hub := _HUB_NAME.fullmatch(path)) and is_hub_name(on_hub[1]):
                 licence = _on_hub(on_hub[1], "dataset", revision, scrubber)
                 yield Origin(role, on_hub[1], revision, licence, is_on_hub=True)
             else:
                 yield Origin(
-                    role, scrubber.name(path), None, _stated(Path(path, "README.md"), scrubber)
+                    role, scrubber.place(path), None, _stated(Path(path, "README.md"), scrubber)
                 )
         elif role == "tasks" and (package := _PACKAGE_OF.get(env)):
             yield Origin(role, f"generated with the package {package}", None, _of_package(package))

@@ -50,7 +50,9 @@ def remake(descriptions: Sequence[Tree], scrubber: Scrubber) -> Remake:
     for private in descriptions:
         public, folder = public_description(private, scrubber), folders[private["run_id"]]
         file, command = f"{folder.replace('run', 'recipe')}.yaml", public.get("command", "generate")
-        parents = [folders.get(own["run_id"], own["path"]) for own in public.get("parents", [])]
+        parents = [
+            folders.get(own["run_id"], own.get("path", "RUN")) for own in public.get("parents", [])
+        ]
         recipe = _pinned(public)
         match command:
             case "train":

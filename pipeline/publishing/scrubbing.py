@@ -40,11 +40,18 @@ _PERSONAL_PATH = re.compile(
 )
 _HOME = re.compile(r"(?:/home|/Users|[A-Za-z]:\\Users)[/\\][^/\\]+")
 _HUB_CACHE = re.compile(r"models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})/?$")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*/?", re.ASCII)
+_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|[ct]sv|txt|parquet|xlsx?|gz|zst|py|ya?ml)$", re.I)
 _SIGNS = r"/|\\\\|\d\.\d+\.\d+\.\d|localhost|sk-|hf_|gh[pousr]_|AKIA|AIza"
 
 
 def is_path(text: str) -> bool:
     return bool(_WHOLE_PATH.fullmatch(text))
+
+
+def is_hub_name(text: str) -> bool:
+    """`OWNER/NAME`, which `folder/tasks.csv` only resembles."""
+    return bool(_HUB_NAME.fullmatch(text)) and not _DATA_FILE.search(text)
 
 
 def cached_model(path: str) -> tuple[str, str] | None:
@@ -103,6 +110,11 @@ class Scrubber:
         if re.fullmatch(r"[\w.-]+:\d{4}", text) and "." not in text:  # a tag, such as `model:2507`
             return self.known(_KEY.sub(KEY, text))
         return self.message(text)
+
+    def place(self, text: str) -> str:
+        """For a setting that names a file or a Hub dataset, so that a relative path is one too."""
+        is_local = "/" in text and "://" not in text and not is_hub_name(text)
+        return self.name(last_part(text) if is_local else text)
 
     def _without_keys(self, text: str) -> str:
         for key in self.keys:

@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 from huggingface_hub import DatasetCard
 
+from rollmill.pipeline.publishing.public_fields import OF_THE_RECIPE
 from rollmill.pipeline.publishing.scrubbing import Scrubber
+from rollmill.pipeline.recipe.fields import Recipe
 from support.published import alter, alter_json, places_of
 from support.runs import read
 
@@ -74,6 +76,31 @@ def test_no_key_address_or_path_is_in_any_file(cli, judged):
     assert recipe["env"]["shaping"][0]["function"] == "bonus.py:short"
     card = DatasetCard.load("out/README.md")
     assert "model-labelled" in card.data.tags and "rewards are model-labelled" in card.text
+
+
+def test_unknown_sections_and_settings_named_like_keys_or_addresses_stay_private(cli, run):
+    def plant(description):
+        recipe, fields = description["recipe"], description["flags"]["fields"]
+        recipe["backup"] = {"to": "acme-bucket/runs", "options": {"key": "acme-login"}}
+        fields["backup.to"] = description["node"] = "acme-box"
+        description["changes"] = [{"field": "backup.to", "from": "acme-old", "to": None}]
+        recipe["env"] |= {"api_key": "acme-pass-1", "grader_host": "acme-7", "answer_key": "gold"}
+        recipe["env"]["tasks"] = fields["env.tasks"] = {"path": "acme/tasks.jsonl"}
+        recipe["curate"] = {"overlap": [{"path": "acme/my sets/exam"}, {"path": "openai/gsm8k"}]}
+        recipe["policy"]["price"], recipe["budget"]["tokens"] = {"input": 1, "output": 2}, 5000
+
+    alter_json(Path(run, "run.json"), plant)
+    alter(run, "rollouts", lambda row: {"error": "acme-7 refused acme-pass-1"})
+    cli("publish", run, "me/data", "--dry-run", "out")
+    assert places_of(["acme"], "out") == []
+    recipe = json.loads(Path("out/run.json").read_text())["recipe"]
+    assert [own["path"] for own in recipe["curate"]["overlap"]] == ["exam", "openai/gsm8k"]
+    assert (recipe["env"]["answer_key"], recipe["env"]["tasks"]["path"]) == ("gold", "tasks.jsonl")
+    assert (recipe["policy"]["price"]["output"], recipe["budget"]["tokens"]) == (2, 5000)
+
+
+def test_every_section_of_a_recipe_is_published_or_meant_to_be_private():
+    assert Recipe.model_fields.keys() - OF_THE_RECIPE <= {"wandb", "mirror", "ray"}
 
 
 def test_a_judgement_that_quotes_a_removed_row_stays_behind(cli, judged):
