@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import difflib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -93,13 +93,13 @@ def command(name: str, /, *arguments: Place, **flags: Any) -> Result:
 
 def query(runs: Place | Sequence[Place], name_or_sql: str) -> pl.DataFrame:
     """Asks one run, or several, a named question or any SQL."""
-    import polars as pl
-
+    from rollmill.flows.query_frame import as_frame
     from rollmill.pipeline.store.query import query_table
     from rollmill.pipeline.store.sources import open_sources
 
-    places = [runs] if isinstance(runs, str | os.PathLike) else runs
-    return pl.DataFrame(query_table(open_sources(_plain(places)), name_or_sql))
+    if not isinstance(name_or_sql, str):
+        raise InputError(f"A query is a name or SQL, not {name_or_sql!r}.")
+    return as_frame(query_table(open_sources(_flat(_plain([runs]))), name_or_sql))
 
 
 def _call(name: str, /, *arguments: Any, **flags: Any) -> Result:
@@ -123,17 +123,28 @@ def _value(action: argparse.Action, value: Any) -> Any:
         if action.required:
             raise InputError(f"'{action.dest}' is missing.")
         return action.default
-    if action.choices and value not in action.choices:
-        raise InputError(f"{action.dest} is one of {', '.join(action.choices)}, not {value!r}.")
+    repeats = isinstance(action, argparse._AppendAction)
+    for own in value if repeats and isinstance(value, list) else [value]:
+        if action.choices and own not in list(action.choices):
+            raise InputError(f"{action.dest} is one of {', '.join(action.choices)}, not {own!r}.")
+    if action.nargs == 0 and value not in (True, False):  # `public="no"` must not mean yes
+        raise InputError(f"{action.dest} is True or False, not {value!r}.")
+    if action.dest == "set" and not isinstance(value, dict):
+        raise InputError(f"set is a map of dotted recipe fields, not {value!r}.")
+    if action.nargs and not action.option_strings and isinstance(value, list):
+        value = _flat(value)
     if isinstance(action.nargs, int) and action.nargs and len(value) != action.nargs:
         raise InputError(f"Give {action.nargs} {action.metavar}, not {len(value)}.")
-    repeats = isinstance(action, argparse._AppendAction)
     return [value] if repeats and not isinstance(value, list) else value
+
+
+def _flat(runs: list[Any]) -> list[Any]:
+    return [run for own in runs for run in (own if isinstance(own, list) else [own])]
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {name: _plain(item) for name, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

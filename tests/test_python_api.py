@@ -1,5 +1,6 @@
 import asyncio
 import json
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -64,3 +65,34 @@ def test_faults_are_raised_with_their_cause(scripted):
     with pytest.raises(rollmill.StoppedShortError, match="Only") as short:
         rollmill.generate("letter-counting", groups=2, keep=3, **scripted)
     assert "Sampled 2 groups" in short.value.summary
+
+
+def test_lists_stand_for_several_runs_and_for_repeated_flags(scripted):
+    runs = [rollmill.generate("letter-counting", groups=2, seed=n, **scripted) for n in (1, 2)]
+    clean = rollmill.curate(runs, balance=["level", "env"])
+    assert clean.figures["rollouts"] == 64
+    assert rollmill.export(runs, format="sft", out="a.jsonl").figures["rollouts"] == 64
+    with pytest.raises(rollmill.InputError, match="not 'round'"):
+        rollmill.curate(runs, balance=["level", "round"])
+
+
+def test_a_query_may_give_intervals_and_repeat_a_name(scripted):
+    made = rollmill.generate("letter-counting", groups=1, **scripted)
+    sql = "SELECT 1 AS a, 2 AS a, unnest([INTERVAL 36 HOUR, NULL, INTERVAL 2 DAY]) AS took"
+    frame = rollmill.query(made, sql)
+    assert frame.columns == ["a", "a_1", "took"]
+    assert list(frame["took"]) == [timedelta(hours=36), None, timedelta(days=2)]
+
+
+@pytest.mark.parametrize(
+    "flags", [{"public": "no"}, {"shard_mb": "5"}, {"license": 3}, {"include_removed": "false"}]
+)
+def test_a_value_of_the_wrong_kind_is_refused(cli, flags):
+    [(name, value)] = flags.items()
+    with pytest.raises(rollmill.InputError, match=f"{name[:5]}.* not '?{value}"):
+        rollmill.publish("run", "me/data", dry_run="out", **flags)
+
+
+def test_set_is_a_map(cli):
+    with pytest.raises(rollmill.InputError, match="map of dotted"):
+        rollmill.curate("run", set=["curate.looping=true"])
