@@ -36,6 +36,10 @@ def choose_settings(recipe: str | None, fields: Mapping[str, Any], stored: Any) 
     elif (section := stored) is None:
         log.info("No step is named, so these run: --cut-off --looping --copied-groups")
         section = _USUAL_STEPS
+    else:
+        log.info(
+            "No step is named, so those in the run's own recipe run. Any step's flag replaces them."
+        )
     section = _anchored(_validated(section, fields, recipe or "of this curation"), Path())
     settings = CurateSettings.model_validate(section)
     for option, step in _STEP_OF_OPTION.items():

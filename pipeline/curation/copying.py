@@ -9,15 +9,16 @@ import pyarrow.compute as pc
 
 from rollmill.pipeline.curation.ledger import InStep, Ledger
 from rollmill.pipeline.curation.parents import Parent
+from rollmill.pipeline.curation.payloads import GONE_BY_TASK, without_removed
 from rollmill.pipeline.progress import Progress
 from rollmill.schemas.tables import SCHEMAS
 
 _OUTCOMES = """
 SELECT seq, kept, removed, drop_reason, judged_again, pass_rate FROM outcomes ORDER BY place
 """
-_IS_FIRST_TASK = """
-SELECT row_number() OVER (PARTITION BY task_hash ORDER BY _place) = 1 AS is_first
-FROM tasks ORDER BY _place
+_OF_TASKS = f"""
+SELECT row_number() OVER (PARTITION BY task_hash ORDER BY _place) = 1 AS is_first, size, gone
+FROM tasks LEFT JOIN ({GONE_BY_TASK}) USING (task_hash) ORDER BY _place
 """
 _BRINGS_ITS_TASK = """
 SELECT first IS NOT NULL AS is_first FROM facts LEFT JOIN (
@@ -39,16 +40,19 @@ class Copier:
         with Progress("Writing", self._ledger.rows, "rollouts") as progress:
             for parent, batch in self._batches("rollouts"):
                 own = outcomes.take(batch)
-                rate = own["pass_rate"].zip_with(own["judged_again"], pl.Series(batch["pass_rate"]))
+                is_new = own["judged_again"] & ~_is_dumped(batch)
+                rate = own["pass_rate"].zip_with(is_new, pl.Series(batch["pass_rate"]))
                 marks = {name: own[name] for name in ("kept", "removed", "drop_reason")}
                 yield self._answers(parent, batch, group_seq=own["seq"], pass_rate=rate, **marks)
                 progress.update(done := done + len(batch))
 
     def tasks(self) -> Iterator[pa.RecordBatch]:
         """Each once. A dataset may come without them, and then its rollouts say what they know."""
-        firsts = InStep(self._ledger.stream(_IS_FIRST_TASK))
+        marks = InStep(self._ledger.stream(_OF_TASKS))
         for _, batch in self._batches("tasks"):
-            yield self._changed(batch.filter(firsts.take(batch)["is_first"].to_numpy()))
+            own = marks.take(batch)
+            changed = self._changed(batch, payload=without_removed(batch["payload"], own))
+            yield changed.filter(own["is_first"].to_numpy())
         if all(parent.rows("tasks") for parent in self._ledger.parents):
             return
         firsts = InStep(self._ledger.stream(_BRINGS_ITS_TASK))
@@ -112,3 +116,9 @@ class Copier:
             field = batch.schema.field(name)
             batch = batch.set_column(batch.schema.names.index(name), field, array.cast(field.type))
         return batch
+
+
+def _is_dumped(batch: pa.RecordBatch) -> pl.Series:
+    """A dump states its pass rate. Its rows cannot, as they are only the right answers."""
+    is_imported = pl.Series(batch["source"]).eq_missing("imported")
+    return is_imported & pl.Series(batch["completion_token_ids"].is_null())

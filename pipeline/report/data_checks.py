@@ -1,5 +1,6 @@
 """Checks of the sampled answers."""
 
+from rollmill.pipeline.collapse import ENOUGH_TASKS, has_collapsed
 from rollmill.pipeline.report.database import Database
 from rollmill.pipeline.report.findings import (
     Finding,
@@ -32,7 +33,7 @@ _WHEN_FAILED = {
 
 
 def few_kept(database: Database) -> Verdict:
-    outcomes = {name: n for name, n in database.outcomes().items() if name != "removed"}
+    outcomes = {row["outcome"]: row["groups"] for row in database.rows("filtered")}
     groups, kept = sum(outcomes.values()), outcomes.pop("kept", 0)
     # An answer without a group was never meant for GRPO or DPO.
     if groups < _ENOUGH_GROUPS or database.total("group_size", held_out=False) < 2:
@@ -111,9 +112,9 @@ def broken_format(database: Database) -> Verdict:
 
 
 def collapse(database: Database) -> Verdict:
-    newest = [row for row in database.rows("commonest_answers") if row["tasks"] >= 8]
+    newest = [row for row in database.rows("commonest_answers") if row["tasks"] >= ENOUGH_TASKS]
     for row in newest:
-        if row["share"] >= max(0.9, row["gold_share"] + 0.2):
+        if has_collapsed(row["tasks"], row["share"], row["gold_share"]):
             where = "policy {}'s held-out answers" if row["held_out"] else "round {}'s answers"
             answer = "the same" if row["answer"] is None else f"“{row['answer']}”"
             return Finding(

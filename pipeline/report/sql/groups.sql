@@ -11,12 +11,15 @@ SELECT
         WHEN bool_and(removed) THEN 'removed'
         ELSE coalesce(max(drop_reason) FILTER (status = 'ok' AND NOT removed), 'error')
     END AS outcome,
-    avg(score) FILTER (status = 'ok' AND score_kind <> 'relative') AS mean_score,
+    -- An imported dump holds only right answers, and states its pass rate.
+    bool_and(source = 'imported' AND score_kind = 'binary' AND completion_tokens IS NULL) AS dumped,
+    if(dumped, max(pass_rate), avg(score) FILTER (status = 'ok' AND score_kind <> 'relative'))
+        AS mean_score,
     -- With screening, only the answers before any group could stop are an unbiased sample,
     -- and a finished group stands for those like it that were stopped.
-    avg(score) FILTER (
+    if(dumped, max(pass_rate), avg(score) FILTER (
         status = 'ok' AND score_kind <> 'relative' AND coalesce(sample_index < first, true)
-    ) AS fair_score,
+    )) AS fair_score,
     if(bool_or(drop_reason = 'screened_out'), 0, 1 / min(inclusion_probability)) AS weight,
     -- Within a group, so that the task's difficulty does not pass for an effect of length.
     nullif(
