@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Name a Python that has vLLM, and `make test-vllm` installs none.
 ROLLMILL_VLLM_PYTHON ?= $(CURDIR)/.venv-vllm/bin/python
 
-.PHONY: install run test test-cuda test-vllm lint constraints
+.PHONY: install run test test-cuda test-vllm lint bench bench-gpu constraints
 
 install: .venv/installed
 
@@ -25,6 +25,14 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: install $(if $(findstring /.venv-vllm/,$(ROLLMILL_VLLM_PYTHON)),.venv-vllm/installed)
+	scripts/install-peers
+	ROLLMILL_VLLM_PYTHON="$(ROLLMILL_VLLM_PYTHON)" $(BIN)/python benchmarks/bench.py
+
+bench-gpu: install
+	$(BIN)/pip install --quiet --editable '.[vllm]'
+	$(BIN)/python benchmarks/bench_gpu.py
 
 # Pins what is installed now. Run it after an upgrade has passed the tests.
 constraints:

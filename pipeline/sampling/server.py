@@ -16,6 +16,7 @@ import orjson
 from rollmill import __version__
 from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.sampling.aside import aside_if
 from rollmill.pipeline.sampling.engine import RequestError
 from rollmill.pipeline.sampling.http_faults import (
     OverloadError,
@@ -28,6 +29,7 @@ from rollmill.pipeline.sampling.http_faults import (
 _T = TypeVar("_T")
 
 _CONNECT_TIMEOUT_S = 10
+_LONG_BYTES = 1 << 19
 _IDLE_CONNECTION_S = 4  # uvicorn, and so vLLM, closes one after 5
 _ACCOUNT_HEADERS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
 # A machine that is switched off sends no reset. These notice it in a minute, however long a reply.
@@ -75,7 +77,7 @@ class Server:
         """`read` takes the reply's JSON apart. A reply of another shape is a passing fault."""
         content = await self.call(path, body)
         try:
-            return read(_parse_json(content))
+            return await aside_if(len(content) > _LONG_BYTES, lambda: read(_parse_json(content)))
         except (
             ValueError,
             LookupError,

@@ -10,6 +10,7 @@ from rollmill.pipeline.models.chat_format import EncodedPrompt
 from rollmill.pipeline.processes.local_server import LocalServer
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from rollmill.pipeline.sampling import vllm_replies as replies
+from rollmill.pipeline.sampling.aside import aside_if
 from rollmill.pipeline.sampling.cards import gpu_sets
 from rollmill.pipeline.sampling.engine import Launch, Request, RequestError, Sample
 from rollmill.pipeline.sampling.http_faults import NotFoundError, PassingError
@@ -23,6 +24,7 @@ from rollmill.pipeline.store.policies import Policy
 
 _KEY_VARIABLE = "VLLM_API_KEY"
 _LAST_UNLOAD_S = 3
+_LONG_TOKENS = 4096
 
 
 class VllmEngine(TokenEngine):
@@ -134,7 +136,10 @@ class VllmEngine(TokenEngine):
                 if not self._started:  # ours is never restarted, nor shared
                     await weights.check()
                 if weights.holds(whole):
-                    return [self.sample_of(policy, prompt, *choice) for choice in choices]
+                    return await aside_if(
+                        sum(len(tokens) for tokens, _, _ in choices) > _LONG_TOKENS,
+                        lambda: [self.sample_of(policy, prompt, *choice) for choice in choices],
+                    )
         async with self._changing:
             if not weights.holds(self._whole):
                 async with self._requests.closed():

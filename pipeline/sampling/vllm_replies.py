@@ -49,7 +49,7 @@ def read_choices(reply: dict[str, Any]) -> list[Choice]:
             type(token) is int and 0 <= token < 2**31 for token in token_ids
         ):
             raise ValueError("something other than token ids")
-        logprobs = [float(value) for value in choice["logprobs"]["token_logprobs"]]
+        logprobs = list(map(float, choice["logprobs"]["token_logprobs"]))
         if len(token_ids) != len(logprobs):
             raise ValueError("tokens and log-probabilities differ in number")
         choices.append((token_ids, logprobs, choice["finish_reason"]))
