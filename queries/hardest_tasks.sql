@@ -1,6 +1,10 @@
 -- The 20 tasks with the lowest pass rate, and the commonest wrong answer to each.
 WITH hardest AS (
-    SELECT task_hash, avg(score) AS pass_rate, count(*) AS rollouts
+    -- An imported dump holds only right answers: each stands for 1 / pass_rate sampled ones.
+    SELECT task_hash, sum(score) / sum(
+        CASE WHEN source = 'imported' AND completion_tokens IS NULL AND rollouts.pass_rate > 0
+        THEN 1 / rollouts.pass_rate ELSE 1 END
+    ) AS pass_rate, count(*) AS rollouts
     FROM rollouts
     WHERE status = 'ok' AND source <> 'demonstration' AND score_kind <> 'relative'
     GROUP BY task_hash

@@ -128,6 +128,14 @@ def anchored_code(value: Any, folder: Path) -> Any:
     return value
 
 
+def _anchored_sources(value: Any, folder: Path) -> Any:
+    if isinstance(value, list):
+        return [_anchored_sources(source, folder) for source in value]
+    if isinstance(value, dict) and "path" in value:
+        return value | {"path": anchored(value["path"], folder)}
+    return anchored(value, folder)
+
+
 def _read_with_parents(name: str, folder: Path, children: tuple[Path, ...]) -> Tree:
     path = _locate(name, folder)
     if path in children:
@@ -141,6 +149,8 @@ def _read_with_parents(name: str, folder: Path, children: tuple[Path, ...]) -> T
     for field in (*PATH_FIELDS, *(f"small.{field}" for field in PATH_FIELDS)):
         if isinstance(value := lookup(tree, field), str):
             tree = with_fields(tree, {field: anchored(value, path.parent)})
+    if (sources := lookup(tree, "curate.overlap")) is not None:
+        tree["curate"] = tree["curate"] | {"overlap": _anchored_sources(sources, path.parent)}
     if isinstance(tree.get("env"), str):
         tree["env"] = {"name": tree["env"]}
     for field in CODE_FIELDS:

@@ -5,6 +5,7 @@ from collections import Counter
 
 import polars as pl
 
+from rollmill.pipeline.collapse import has_collapsed
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.text import shortened
@@ -12,9 +13,6 @@ from rollmill.pipeline.training.job import Measurements
 
 log = logging.getLogger(__name__)
 
-_COLLAPSED_SHARE = 0.9
-_ABOVE_GOLD_SHARE = 0.2
-_ENOUGH_TASKS = 8
 _CANDIDATES = 16  # from each file, for the commonest answer of all
 # A token's mean |log ratio|. Rounding to bfloat16 alone gives about 0.02.
 _GAP_OF_ONE_MODEL = 0.1
@@ -45,7 +43,7 @@ def check_answers(workspace: Workspace, round_number: int) -> dict[str, float]:
         times / count,
         max(gold.values(), default=0) / count,
     )
-    if tasks >= _ENOUGH_TASKS and share >= max(_COLLAPSED_SHARE, gold_share + _ABOVE_GOLD_SHARE):
+    if has_collapsed(tasks, share, gold_share):
         text = (
             f"The answers have collapsed: {share:.0%} of those in round {round_number} are "
             f"{shortened(value[:80].rstrip(), 40)!r}, whatever the task. Try a warm start, a lower "

@@ -63,3 +63,16 @@ def test_an_export_of_a_curated_run_beside_its_parent_warns(cli, dump):
     cli("curate", dump, "--exact-duplicates", "--out", "clean")
     assert "brings back" in cli("export", dump, "clean", "--format", "sft", "--out", "a.jsonl").err
     assert "brings back" not in cli("export", "clean", "--format", "sft", "--out", "b.jsonl").err
+
+
+def test_a_dumps_hardest_tasks_go_by_its_own_pass_rates(cli, dump):
+    rows = cli("query", dump, "hardest_tasks", "--format", "json").json()
+    assert [row["pass_rate"] for row in rows] == [0.125] * 12 + [0.5] * 8
+
+
+def test_an_evaluation_set_is_found_beside_the_recipe_that_names_it(cli, dump):
+    Path("sets").mkdir()
+    Path("sets/exam.jsonl").write_text('{"prompt": "Count 3."}\n')
+    Path("sets/base.yaml").write_text("curate: {overlap: [exam.jsonl]}")
+    Path("mine.yaml").write_text("extends: sets/base.yaml")
+    assert cli("curate", dump, "--recipe", "mine.yaml", "--json").json()["removed"] == 2
