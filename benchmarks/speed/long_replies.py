@@ -8,13 +8,19 @@ from unittest import mock
 
 import aiohttp
 import orjson
+from instant_server import instant_server
 
 import rollmill
-from instant_server import instant_server
 from rollmill.pipeline.stages import round_sampler
 from speed.rows import Row
 
-MODEL, TOKENS, GROUP_SIZE, GROUPS, IN_FLIGHT = "HuggingFaceTB/SmolLM2-135M-Instruct", 8000, 8, 96, 16
+MODEL, TOKENS, GROUP_SIZE, GROUPS, IN_FLIGHT = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    8000,
+    8,
+    96,
+    16,
+)
 
 
 async def watched(work):
@@ -41,7 +47,10 @@ def ours(url):
 
     fields = {"sampling.max_tokens": TOKENS, "policy.concurrency": IN_FLIGHT}
     flags = {"model": MODEL, "base_url": url, "groups": GROUPS, "group_size": GROUP_SIZE}
-    with tempfile.TemporaryDirectory() as out, mock.patch.object(round_sampler, "make_groups", timed):
+    with (
+        tempfile.TemporaryDirectory() as out,
+        mock.patch.object(round_sampler, "make_groups", timed),
+    ):
         run = rollmill.generate("letter-counting", level=1, set=fields, out=out, **flags)
         stored = rollmill.query(run, "SELECT sum(len(logprobs)) FROM rollouts").item()
     assert stored == GROUPS * GROUP_SIZE * TOKENS

@@ -30,8 +30,8 @@ ON_A_CPU = {
 }
 _PROMPTS = "SELECT task_index, prompt_token_ids FROM rollouts WHERE sample_index = 0 ORDER BY 1"
 _RATE = """
-SELECT sum(completion_tokens) / (SELECT value FROM metrics WHERE stage = 'generate' AND name = 'seconds')
-FROM rollouts
+SELECT (SELECT sum(completion_tokens) FROM rollouts) / value
+FROM metrics WHERE stage = 'generate' AND name = 'seconds'
 """
 
 

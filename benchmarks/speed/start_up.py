@@ -8,6 +8,7 @@ from pathlib import Path
 import measuring
 from instant_server import instant_server
 from long_runs import generate, seen_by
+
 from speed.rows import Row, medians
 
 

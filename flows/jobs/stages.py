@@ -19,6 +19,7 @@ from rollmill.pipeline.stages.round_summary import Generated, summarise_round
 from rollmill.pipeline.stages.spending import BudgetSpentError
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.lineage import warn_of_parents
 
 
 def one_stage(command: str, options: Mapping[str, Any]) -> Outcome:
@@ -68,6 +69,7 @@ def _require_a_verdict(workspace: Workspace, result: Generated) -> None:
 
 
 def train_job(workspace: Workspace) -> Outcome:
+    warn_of_parents(workspace.invocation.parents)
     result = train.train_on_parents(workspace)
     figures = asdict(result) | {"path": str(result.path)}
     return Outcome([*summaries.trained_blocks(result), *summaries.next_steps(workspace)], figures)

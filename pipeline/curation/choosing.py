@@ -36,6 +36,12 @@ def choose_settings(recipe: str | None, fields: Mapping[str, Any], stored: Any) 
     elif (section := stored) is None:
         log.info("No step is named, so these run: --cut-off --looping --copied-groups")
         section = _USUAL_STEPS
+    elif isinstance(section, dict) and (section.get("where") or section.get("overlap")):
+        # The run may be a stranger's, and both can read this machine's files.
+        raise InputError(
+            "The run's own `curate` section has SQL conditions or evaluation sets, which are only "
+            "used when you name them: give --recipe, or the steps' flags."
+        )
     else:
         log.info(
             "No step is named, so those in the run's own recipe run. Any step's flag replaces them."

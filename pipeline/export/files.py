@@ -17,6 +17,7 @@ from rollmill.pipeline.export.split import is_held_out
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.store.durable import publish
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.lineage import warn_of_parents
 from rollmill.pipeline.store.sources import RunSource
 from rollmill.schemas.tables import SCHEMAS
 
@@ -48,7 +49,7 @@ def write(
             "Remove it, give --validation, or choose another --out."
         )
 
-    _warn_of_parents(sources)
+    warn_of_parents(sources)
     total = sum(part.size() for part in parts_of(sources, "rollouts"))
     try:
         with ExitStack() as cleanup:
@@ -69,21 +70,6 @@ def write(
     except OSError as error:
         raise RollmillError(f"Cannot write {out}: {error.strerror or error}.") from error
     return Exported(files, counts, tally)
-
-
-def _warn_of_parents(sources: Sequence[RunSource]) -> None:
-    """`runs/*` easily names both."""
-    described = [(source.path, source.description()) for source in sources]
-    places = {own["run_id"]: path for path, own in described}
-    for path, own in described:
-        parents = own.get("parent_ids", []) if own.get("command") == "curate" else []
-        for parent in sorted(places.keys() & parents):
-            log.warning(
-                "%s was curated from %s, which brings back the removed rows and repeats the "
-                "others. Name only one of the two.",
-                path,
-                places[parent],
-            )
 
 
 def _refuse_unfit(file: Path, overwrite: bool) -> None:

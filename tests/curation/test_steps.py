@@ -241,3 +241,9 @@ def test_bad_settings_are_named(cli, make_run, flags, cause):
     make_run([("p", MIXED)])
     assert cause in cli("curate", "run", *flags, "--out", "new", code=2).message
     assert not Path("new").exists()
+
+
+def test_sql_that_a_run_brings_along_is_not_run_unasked(cli, make_run):
+    make_run([("q", [("a", 1), ("b", 0)])])
+    cli("curate", "run", "--where", "true", "--out", "theirs")
+    assert "only used when you name them" in cli("curate", "theirs", code=2).message
