@@ -28,6 +28,7 @@ _FIELD_OF = {
     "against": "evaluation.against",
     "labels": "labels",
     "screen": "screen.enabled",
+    "ray": "ray.address",
     **{f"budget_{unit}": f"budget.{unit}" for unit in ("tokens", "dollars", "hours")},
 }
 

@@ -59,6 +59,7 @@ def run(
     budget_dollars: float | None = None,
     budget_hours: float | None = None,
     screen: bool | None = None,
+    ray: str | None = None,
 ) -> Outcome:
     """Generate, train and evaluate, round after round."""
     with _opened("run", locals()) as workspace:
@@ -106,6 +107,7 @@ def generate(
     budget_dollars: float | None = None,
     budget_hours: float | None = None,
     screen: bool | None = None,
+    ray: str | None = None,
 ) -> Outcome:
     """Sample, score, filter and store groups of answers."""
     return _one_stage("generate", locals())
@@ -146,6 +148,7 @@ def evaluate(
     budget_tokens: int | None = None,
     budget_dollars: float | None = None,
     budget_hours: float | None = None,
+    ray: str | None = None,
 ) -> Outcome:
     """Measure a model or a policy on held-out tasks."""
     return _one_stage("evaluate", locals())

@@ -68,7 +68,7 @@ def describe(run_id: str, parents: Sequence[Parent], settings: CurateSettings) -
         "packages": {"python": platform.python_version(), "rollmill": __version__}
         | {name: metadata.version(name) for name in _PACKAGES},
         "recipe_name": first.get("recipe_name", ""),
-        "recipe": first["recipe"] | {"curate": settings.model_dump(mode="json")},
+        "recipe": first["recipe"] | {"curate": settings.model_dump(mode="json"), "ray": None},
         "flags": {"small": False, "fields": {f"curate.{k}": v for k, v in chosen.items()}},
         "changes": [],
     }

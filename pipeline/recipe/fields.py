@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, SerializeAsAny, model_v
 
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.recipe.budget import BudgetSettings
+from rollmill.pipeline.recipe.cluster import RaySettings
 from rollmill.pipeline.recipe.curation import CurateSettings
 from rollmill.pipeline.recipe.engine import HelperSettings, PolicySettings, SamplingSettings
 from rollmill.pipeline.recipe.section import EnvSettings, Section, Share
@@ -130,6 +131,7 @@ class Recipe(Section):
     curate: CurateSettings | None = None
     """The steps of `rollmill curate`. No other command reads them."""
     budget: BudgetSettings = BudgetSettings()
+    ray: RaySettings | None = None
     wandb: WandbSettings | None = None
     labels: Source | None = None
     """Labelled pairs, for `calibrate` (`--labels`)."""

@@ -1,8 +1,9 @@
 """A run's engines, the policy's and those of its judge and rewriter, and how they share GPUs."""
 
+import dataclasses
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -32,6 +33,7 @@ class Engines:
         take_turns: bool | None = None,
         overlaps: bool = False,
         whole_weights: bool = False,
+        create: Callable[[EngineSettings], Engine] | None = None,
     ) -> None:
         """`take_turns` of None means: if the trainer shares a CUDA card with an engine of ours."""
         self._loop, self._logs = loop, logs
@@ -41,7 +43,7 @@ class Engines:
         self._turn = threading.RLock()
         self.by_role: dict[str, Engine] = {}
         for role, own in settings.items():
-            self.by_role[role] = create_engine(own)
+            self.by_role[role] = (create or create_engine)(own)
             cleanup.callback(self._close, self.by_role[role])
 
     @cached_property
@@ -64,6 +66,14 @@ class Engines:
                 self._launched.add(role)
             self._loop.run(engine.wake() if engine.policy == policy else engine.use_policy(policy))
         return engine
+
+    def ready_as(self, plan: Launch, policy: Policy) -> None:
+        """For a worker: by the driver's plan, with this machine's logs and GPUs."""
+        if plan.role not in self._launched:
+            own = dataclasses.replace(plan, logs=self._logs, gpu_shares=self._gpu_shares())
+            self.by_role[plan.role].launch(own)
+            self._launched.add(plan.role)
+        self.ready(plan.role, policy)
 
     @contextmanager
     def asleep(self) -> Iterator[None]:

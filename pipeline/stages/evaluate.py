@@ -2,11 +2,13 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import polars as pl
 
-from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
+from rollmill.pipeline.envs.task import Reply, Task, Verdict
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.stages.evaluation_figures import Accuracy
 from rollmill.pipeline.stages.evaluation_results import (
@@ -18,6 +20,7 @@ from rollmill.pipeline.stages.evaluation_results import (
 from rollmill.pipeline.stages.evaluation_sampling import EvaluationSampler, NumberedScoring
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
 from rollmill.pipeline.stages.panel import GroupPanel
+from rollmill.pipeline.stages.site import Site
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.schemas.records import Metric
 
@@ -27,10 +30,10 @@ def evaluate(workspace: Workspace, held_out: EvaluationSet, round_number: int) -
     sampled, scoring, against = False, None, None
     if opponent is not None:
         is_relative = workspace.env.score_kind == "relative"
-        deferred = _left_for_the_duel if is_relative else None
+        deferred = (lambda _: _left_for_the_duel) if is_relative else None
         theirs = EvaluationSampler(workspace, held_out, round_number, OPPONENT, deferred)
         sampled = theirs.sample(opponent)
-        scoring, against = _duel(workspace, held_out) if is_relative else None, opponent.policy_id
+        scoring, against = _duels(workspace, held_out) if is_relative else None, opponent.policy_id
     ours = EvaluationSampler(workspace, held_out, round_number, policy.version, scoring, against)
     sampled |= ours.sample(policy)
 
@@ -78,38 +81,41 @@ def _estimates(part: Accuracy, samples: int) -> dict[str, float]:
 
 
 async def _left_for_the_duel(
-    key: TaskKey, task: Task, replies: dict[int, Reply], panel: GroupPanel
+    site: Site, task: Task, replies: dict[int, Reply], panel: GroupPanel
 ) -> list[Verdict]:
     return [Verdict(0.0)] * len(replies)
 
 
-def _duel(workspace: Workspace, held_out: EvaluationSet) -> NumberedScoring:
+def _duels(workspace: Workspace, held_out: EvaluationSet) -> Callable[[int], NumberedScoring]:
     """A relative score needs a second answer: the opponent's of the same task and number."""
     rows = evaluation_rows(workspace, held_out, OPPONENT).filter(status="ok")
     columns = ("rollout_id", "completion", pl.col("finish_reason") == "length")
     table = rows.select("task_index", "sample_index", *columns).collect()
-    opponents = {
-        (index, number): (rollout_id, Reply(text, cut_off))
-        for index, number, rollout_id, text, cut_off in table.iter_rows()
-    }
+    opponents: dict[int, dict[int, tuple[str, Reply]]] = defaultdict(dict)
+    for index, number, rollout_id, text, cut_off in table.iter_rows():
+        opponents[index][number] = rollout_id, Reply(text, cut_off)
+    return lambda index: partial(_duel, opponents[index])
 
-    async def scoring(
-        key: TaskKey, task: Task, replies: dict[int, Reply], panel: GroupPanel
-    ) -> list[Verdict]:
-        # A pair that comes twice is judged, and paid for, once.
-        by_pair: dict[tuple[Reply, Reply], asyncio.Task[list[Verdict]]] = {}
-        by_number = {}
-        async with asyncio.TaskGroup() as judging:
-            for our_id, (number, ours) in zip(panel.rollout_ids, replies.items(), strict=True):
-                if (key.index, number) not in opponents:
-                    continue
-                their_id, theirs = opponents[key.index, number]
-                if (ours, theirs) not in by_pair:
-                    own = dataclasses.replace(panel, rollout_ids=[our_id, their_id])
-                    verdicts = workspace.scorer.score(task, [ours, theirs], own)
-                    by_pair[ours, theirs] = judging.create_task(verdicts)
-                by_number[number] = by_pair[ours, theirs]
-        alone = Verdict.failed("request_failed", "the opponent gave no answer to this task")
-        return [by_number[n].result()[0] if n in by_number else alone for n in replies]
 
-    return scoring
+async def _duel(
+    opponents: dict[int, tuple[str, Reply]],
+    site: Site,
+    task: Task,
+    replies: dict[int, Reply],
+    panel: GroupPanel,
+) -> list[Verdict]:
+    # A pair that comes twice is judged, and paid for, once.
+    by_pair: dict[tuple[Reply, Reply], asyncio.Task[list[Verdict]]] = {}
+    by_number = {}
+    async with asyncio.TaskGroup() as judging:
+        for our_id, (number, ours) in zip(panel.rollout_ids, replies.items(), strict=True):
+            if number not in opponents:
+                continue
+            their_id, theirs = opponents[number]
+            if (ours, theirs) not in by_pair:
+                own = dataclasses.replace(panel, rollout_ids=[our_id, their_id])
+                verdicts = site.scorer.score(task, [ours, theirs], own)
+                by_pair[ours, theirs] = judging.create_task(verdicts)
+            by_number[number] = by_pair[ours, theirs]
+    alone = Verdict.failed("request_failed", "the opponent gave no answer to this task")
+    return [by_number[n].result()[0] if n in by_number else alone for n in replies]

@@ -19,8 +19,8 @@ from rollmill.pipeline.store.policies import Policy
 from rollmill.pipeline.store.views import connect
 from rollmill.schemas.records import EvalRollout
 
-NumberedScoring = Callable[[TaskKey, Task, dict[int, Reply], GroupPanel], Awaitable[list[Verdict]]]
-"""Is given a task's replies by their `sample_index`."""
+NumberedScoring = Callable[[Site, Task, dict[int, Reply], GroupPanel], Awaitable[list[Verdict]]]
+"""Is given a task's replies by their `sample_index`. It may be pickled, with all that it holds."""
 
 _STORED = """
 SELECT task_index, count(DISTINCT group_seq), max(group_seq),
@@ -49,8 +49,8 @@ class EvaluationSampler:
     held_out: EvaluationSet
     round: int
     side: int | str
-    scoring: NumberedScoring | None
-    """In place of the environment's own."""
+    scoring_of: Callable[[int], NumberedScoring] | None
+    """By a task's index, in place of the environment's own."""
     opponent_policy_id: str | None = None
 
     def sample(self, policy: Policy) -> bool:
@@ -107,12 +107,14 @@ class EvaluationSampler:
 
     def _maker(self, engine: Engine, gap: _Gap) -> GroupMaker:
         """Of a group that holds only the gap's answers, under their own numbers."""
-        held_out, own_scoring = self.held_out, self.scoring
+        held_out, own_scoring = self.held_out, self.scoring_of and self.scoring_of(gap.task_index)
+        # The next two functions may go to a worker, so they hold neither `self` nor `held_out`.
+        name, set_name, opponent = self._name, held_out.name, self.opponent_policy_id
         number_of: dict[str, int] = {}
 
         def new_row(**columns: Any) -> EvalRollout:
-            row = EvalRollout(eval_id=self._name, eval_set=held_out.name, **columns)
-            row.opponent_policy_id = self.opponent_policy_id
+            row = EvalRollout(eval_id=name, eval_set=set_name, **columns)
+            row.opponent_policy_id = opponent
             row.sample_index = number_of[row.rollout_id] = gap.sample_indices[row.sample_index]
             return row
 
@@ -121,7 +123,7 @@ class EvaluationSampler:
         ) -> Awaitable[list[Verdict]]:
             assert own_scoring is not None
             numbers = [number_of[rollout_id] for rollout_id in panel.rollout_ids]
-            return own_scoring(key, task, dict(zip(numbers, replies, strict=True)), panel)
+            return own_scoring(site, task, dict(zip(numbers, replies, strict=True)), panel)
 
         stream = OPPONENT if self.side == OPPONENT else "sampling"
         if len(gap.sample_indices) < held_out.samples:

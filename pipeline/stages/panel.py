@@ -11,10 +11,10 @@ from rollmill.pipeline.envs.task import Reply
 from rollmill.pipeline.hashing import stable_hash, stable_seed
 from rollmill.pipeline.recipe.engine import HelperSettings, SamplingSettings
 from rollmill.pipeline.sampling.engine import Engine, Request, RequestError, Sample
-from rollmill.pipeline.stages.spending import Meter
+from rollmill.pipeline.stages.site import Journal
+from rollmill.pipeline.stages.spending import Till
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.views import connect
-from rollmill.pipeline.store.writer import RunWriter
 from rollmill.pipeline.text import storable
 from rollmill.schemas.records import Judgement, Message
 
@@ -23,31 +23,36 @@ _T = TypeVar("_T")
 _ASK_AGAIN = "That could not be read: {cause}. Reply again, in exactly the form asked for."
 _QUOTED_CHARS = 600
 _OF_UNFINISHED_GROUPS = """
-SELECT judgement_id, reply, cut_off FROM judgements
+SELECT group_id, judgement_id, reply, cut_off FROM judgements
 WHERE reply IS NOT NULL
   AND group_id NOT IN (SELECT group_id FROM rollouts UNION SELECT group_id FROM evals)
 """
 
 
+HELPERS: tuple[Role, ...] = ("judge", "rewriter")
+
+Replies = dict[str, dict[str, Reply]]
+"""By the group or task that asked, and then by `judgement_id`."""
+
+
+@dataclass(frozen=True)
 class Helpers:
     """A run's judge and rewriter, and the replies that it may need again."""
 
-    def __init__(
-        self,
-        engines: Mapping[Role, Engine],
-        folder: RunFolder,
-        writer: RunWriter,
-        meter: Meter,
-        run_id: str,
-        seed: int,
-    ) -> None:
-        self.engines, self.writer, self.run_id, self.seed = engines, writer, run_id, seed
-        self.meter = meter
-        self.replies: dict[str, Reply] = {}
-        if engines:
-            with connect(folder) as database:
-                stored = database.execute(_OF_UNFINISHED_GROUPS).fetchall()
-            self.replies = {key: Reply(text, cut_off) for key, text, cut_off in stored}
+    engines: Mapping[Role, Engine]
+    writer: Journal
+    meter: Till
+    run_id: str
+    seed: int
+    replies: Replies
+
+
+def unfinished_replies(folder: RunFolder) -> Replies:
+    replies: Replies = {}
+    with connect(folder) as database:
+        for owner, key, text, cut_off in database.execute(_OF_UNFINISHED_GROUPS).fetchall():
+            replies.setdefault(owner, {})[key] = Reply(text, cut_off)
+    return replies
 
 
 @dataclass(frozen=True)
@@ -69,14 +74,14 @@ class GroupPanel:
             what = (question.role, question.kind, prompt, question.about, question.vote, attempt)
             key = stable_hash(self.group_id, *what)
             record = None
-            if (reply := self.helpers.replies.get(key)) is None:
+            if (reply := self.helpers.replies.get(self.group_id, {}).get(key)) is None:
                 record = await self._request(engine, settings, question, prompt, key, attempt)
                 if record.reply is None:
                     self.helpers.writer.commit([record])
                     raise NoAnswerError(f"{question.role}_error", record.error or record.status)
                 reply = Reply(record.reply, record.cut_off)
                 if self.recurs:
-                    self.helpers.replies[key] = reply
+                    self.helpers.replies.setdefault(self.group_id, {})[key] = reply
             try:
                 given = settings.prefill if reply.text.startswith(settings.prefill) else ""
                 verdict = read(replace(reply, prefill=given))

@@ -1,17 +1,26 @@
 """Where a run's groups are made. By default that is here, in the run's own process."""
 
 from collections.abc import Awaitable, Callable
+from typing import Protocol
 
 from rollmill.pipeline.stages.groups import Group, GroupMaker, Order
 from rollmill.pipeline.store.writer import RunWriter
 
 
-class Workshop:
+class Workshop(Protocol):
+    def capacity(self) -> int:
+        """How many groups may be sampled at once. On a cluster it changes."""
+
+    def make(
+        self, maker: GroupMaker, order: Order, on_sampled: Callable[[], None]
+    ) -> Awaitable[Group]: ...
+
+
+class LocalWorkshop:
     def __init__(self, writer: RunWriter, requests_in_flight: int) -> None:
         self._writer, self._requests_in_flight = writer, requests_in_flight
 
     def capacity(self) -> int:
-        """How many groups may be sampled at once. On a cluster it changes."""
         return self._requests_in_flight
 
     def make(

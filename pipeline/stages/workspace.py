@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
+from rollmill.pipeline.cluster.choosing import cluster_for
 from rollmill.pipeline.curriculum.ladder import reachable_levels
 from rollmill.pipeline.envs.base import Environment
-from rollmill.pipeline.envs.panel import Role
 from rollmill.pipeline.envs.registry import environment_class
 from rollmill.pipeline.envs.user_code import code_hash
 from rollmill.pipeline.errors import InputError
@@ -22,7 +22,7 @@ from rollmill.pipeline.sampling.engine import Engine
 from rollmill.pipeline.stages.description import describe
 from rollmill.pipeline.stages.engines import Engines
 from rollmill.pipeline.stages.event_loop import EventLoop
-from rollmill.pipeline.stages.panel import Helpers
+from rollmill.pipeline.stages.panel import HELPERS, Helpers, unfinished_replies
 from rollmill.pipeline.stages.scoring import Scorer
 from rollmill.pipeline.stages.spending import Meter, refuse_unpriced
 from rollmill.pipeline.stages.starting_policy import (
@@ -32,7 +32,7 @@ from rollmill.pipeline.stages.starting_policy import (
     starting_policy,
 )
 from rollmill.pipeline.stages.tracking import Tracker
-from rollmill.pipeline.stages.workshop import Workshop
+from rollmill.pipeline.stages.workshop import LocalWorkshop, Workshop
 from rollmill.pipeline.store import policies
 from rollmill.pipeline.store.durable import write_json
 from rollmill.pipeline.store.folder import RunFolder
@@ -44,7 +44,6 @@ from rollmill.schemas.records import Metric, Rollout, TaskRecord
 log = logging.getLogger(__name__)
 
 _SAMPLE = ("run", "generate", "evaluate")
-_HELPERS: tuple[Role, ...] = ("judge", "rewriter")
 
 
 class Workspace:
@@ -68,15 +67,18 @@ class Workspace:
         cleanup.callback(self.loop.close)
         self._trains = trains = command == "run" and self.recipe.train.enabled
         opposes_whole = "policy" in roles and policies.is_whole(self._opposing_folder)
+        trainer_devices = self.recipe.train.all_devices if trains else ()
+        cluster = cluster_for(self.recipe, trainer_devices) if command in _SAMPLE else None
         self.engines = Engines(
             roles,
             self.loop,
             cleanup,
             logs=folder.logs,
-            trainer_devices=self.recipe.train.all_devices if trains else (),
+            trainer_devices=() if cluster else trainer_devices,
             take_turns=self.recipe.take_turns,
             overlaps=trains and self.recipe.max_staleness > 0,
             whole_weights=opposes_whole or (trains and self.recipe.train.weights == "all"),
+            create=cluster.engine if cluster else None,
         )
 
         identities = self._model_identity()
@@ -101,11 +103,16 @@ class Workspace:
         if self.recipe.wandb is not None and command in (*_SAMPLE, "train"):
             self.tracker = Tracker(self.recipe, folder, self.run_id)
             cleanup.push(self.tracker.close)
-        helpers = {role: self.engines.by_role[role] for role in _HELPERS if role in roles}
+        helpers = {role: self.engines.by_role[role] for role in HELPERS if role in roles}
+        replies = unfinished_replies(folder) if helpers else {}
         self.helpers = Helpers(
-            helpers, folder, self.writer, self.meter, self.run_id, self.recipe.seed
+            helpers, self.writer, self.meter, self.run_id, self.recipe.seed, replies
         )
-        self.workshop = Workshop(self.writer, self.recipe.policy.requests_in_flight)
+        in_flight = self.recipe.policy.requests_in_flight
+        self.workshop: Workshop = cluster or LocalWorkshop(self.writer, in_flight)
+        if cluster:
+            cluster.open(self.run_id, self.engines.by_role, self.writer, self.meter, replies)
+            cleanup.callback(lambda: self.loop.run(cluster.close()))
 
     @cached_property
     def env(self) -> Environment:

@@ -72,6 +72,7 @@ class ScriptedServer:
     async def _start(self):
         app = web.Application(client_max_size=1 << 26)
         app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/health", self._models)
         app.router.add_post("/v1/chat/completions", self._sample)
         app.router.add_post("/v1/completions", self._sample)
         app.router.add_post("/v1/{verb:load|unload}_lora_adapter", self._adapter)

@@ -48,6 +48,12 @@ def budgets(parser: Parser) -> None:
         )
 
 
+def cluster(parser: Parser) -> None:
+    parser.add_argument(
+        "--ray", metavar="ADDRESS", help="sample and score on a Ray cluster: HOST:PORT, auto or off"
+    )
+
+
 def as_json(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 

@@ -20,6 +20,7 @@ def add(command: shared.NewCommand) -> None:
         shared.engine,
         shared.scoring,
         shared.budgets,
+        shared.cluster,
         shared.common,
     )
     run.add_argument("--rounds", type=int, metavar="N", help="rounds, besides a warm start")
@@ -46,6 +47,7 @@ def add(command: shared.NewCommand) -> None:
         shared.engine,
         shared.scoring,
         shared.budgets,
+        shared.cluster,
         shared.common,
     )
 
@@ -98,6 +100,7 @@ def add(command: shared.NewCommand) -> None:
         shared.engine,
         shared.scoring,
         shared.budgets,
+        shared.cluster,
         shared.common,
         shared.as_json,
     )

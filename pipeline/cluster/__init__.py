@@ -1,0 +1,1 @@
+"""Sampling and scoring on a Ray cluster. The run folder stays with the driver."""

@@ -1,0 +1,65 @@
+"""Real Ray nodes on loopback, which cannot see the driver's files."""
+
+import fcntl
+import json
+import os
+import socket
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from support.runs import wait_until
+
+ADDRESS = "127.0.0.1:6379"
+_RAY = str(Path(sys.executable).with_name("ray"))
+_SET_INTERFACE_FLAGS, _UP = 0x8914, 1
+_QUICK_TO_MISS_A_NODE = {"health_check_period_ms": 1000, "health_check_failure_threshold": 3}
+
+
+def enter_own_network():
+    here = str(Path("/proc/self/ns/net").readlink())
+    assert os.environ.get("OUTER_NETWORK", here) != here, "run tests/cluster/test_on_two_nodes.py"
+    with socket.socket() as own:
+        fcntl.ioctl(own, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+
+
+class Node:
+    """Number 1 is the head. Any other has processes of its own, which all die with it."""
+
+    def __init__(self, number, hidden):
+        self.name = f"node-{number}"
+        self.temp = Path(os.environ["RAY_TMPDIR"], self.name)
+        self.temp.mkdir()
+        command = [_RAY, "start", "--block", "--num-cpus=1", "--num-gpus=1"]
+        command += [f"--object-store-memory={80 << 20}", "--disable-usage-stats"]
+        command += [f"--min-worker-port={10 + number}000", f"--max-worker-port={10 + number}999"]
+        apart = ["unshare", "--mount"]
+        if number == 1:
+            command += ["--head", "--include-dashboard=false", "--port=6379"]
+            command += [f"--system-config={json.dumps(_QUICK_TO_MISS_A_NODE)}"]
+        else:
+            command += [f"--address={ADDRESS}", f"--node-ip-address=127.0.0.{10 + number}"]
+            apart += ["--pid", "--mount-proc", "--kill-child"]
+        hide = ["sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', hidden]
+        env = {"NODE": self.name, "TMPDIR": str(self.temp), "PYTHONUNBUFFERED": "1"}
+        env |= {"CUDA_VISIBLE_DEVICES": str(number)}
+        log = self.temp / "start.log"
+        with log.open("w") as output:
+            self._process = subprocess.Popen(
+                [*apart, *hide, *command], env=os.environ | env, stdout=output, stderr=output
+            )
+        wait_until(lambda: "runtime started" in log.read_text() or self._process.poll() is not None)
+        assert self._process.poll() is None, log.read_text()
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+
+def processes(word):
+    """Of this test's own namespace."""
+    listed = psutil.process_iter(["cmdline"])
+    return [own for own in listed if any(word in part for part in own.info["cmdline"] or ())]
