@@ -5,10 +5,10 @@ Parameters are the commands' flags, and `set` maps dotted recipe fields to value
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Literal, TypeVar
 
-from prefect import flow, task
+from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from rollmill.flows import prefect_ui, summaries
@@ -20,19 +20,23 @@ from rollmill.flows.evaluation_summaries import (
 )
 from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.jobs.stages import JOBS
+from rollmill.flows.operated import operated_flow
 from rollmill.flows.options import invocation_of
+from rollmill.flows.prefect_folders import take_over
+from rollmill.flows.prefect_keys import failures_without_keys
 from rollmill.pipeline.recipe.training import Algo
 from rollmill.pipeline.stages.opening import folder_for, open_workspace
 from rollmill.pipeline.stages.round_summary import summarise_round
 from rollmill.pipeline.stages.rounds import Rounds
 from rollmill.pipeline.stages.workspace import Workspace
+from rollmill.pipeline.store.frames import scan
 
 _T = TypeVar("_T")
 
 EngineName = Literal["embedded", "vllm", "openai"]
 
 
-@flow(name="run", persist_result=False)
+@operated_flow("run")
 def run(
     recipe: str = "quickstart",
     out: str | None = None,
@@ -63,11 +67,12 @@ def run(
 ) -> Outcome:
     """Generate, train and evaluate, round after round."""
     with _opened("run", locals()) as workspace:
-        plan, short = Rounds(workspace), []
+        plan = Rounds(workspace)
         if plan.evaluates_at_start():
             _stage("evaluate-start", lambda: plan.evaluate(0))
         for number in plan.unfinished():
-            short += [number] * _round(workspace, plan, number)
+            _round(workspace, plan, number)
+        short = _short_rounds(workspace)
         if plan.trains:
             milestones = plan.milestones()
             blocks = milestone_blocks(milestones)
@@ -84,7 +89,7 @@ def run(
     ).unless_short()
 
 
-@flow(name="generate", persist_result=False)
+@operated_flow("generate")
 def generate(
     recipe: str = "letter-counting",
     out: str | None = None,
@@ -113,7 +118,7 @@ def generate(
     return _one_stage("generate", locals())
 
 
-@flow(name="train", persist_result=False)
+@operated_flow("train")
 def train(
     runs: list[str],
     algo: Algo | None = None,
@@ -127,7 +132,7 @@ def train(
     return _one_stage("train", locals())
 
 
-@flow(name="evaluate", persist_result=False)
+@operated_flow("evaluate")
 def evaluate(
     recipe: str = "quickstart",
     out: str | None = None,
@@ -154,17 +159,16 @@ def evaluate(
     return _one_stage("evaluate", locals())
 
 
-def _round(workspace: Workspace, plan: Rounds, number: int) -> bool:
-    """Returns whether it was short of `keep`."""
+def _round(workspace: Workspace, plan: Rounds, number: int) -> None:
     blocks: list[Block] = []
-    short = False
     if plan.is_warm_start(number):
         count = _stage(f"round-{number}-demonstrate", lambda: plan.demonstrate(number))
         blocks.append(f"Stored {count:,} worked answers that the environment wrote.")
     else:
         generated = _stage(f"round-{number}-generate", lambda: plan.generate(number))
         blocks += summaries.generated_blocks(generated)
-        short = generated.short_by > 0
+        if generated.short_by:
+            workspace.record(workspace.metrics("round", number, {"short_by": generated.short_by}))
     if plan.trains:
         trained = _stage(f"round-{number}-train", lambda: plan.train(number))
         blocks += summaries.trained_blocks(trained) if trained else ["Nothing to learn from."]
@@ -173,20 +177,28 @@ def _round(workspace: Workspace, plan: Rounds, number: int) -> bool:
         blocks += evaluated_blocks(evaluated)
     _publish(workspace, f"round-{number}", blocks)
     plan.finish(number)
-    return short
+
+
+def _short_rounds(workspace: Workspace) -> list[int]:
+    """Those of earlier starts too, or a retry would turn a short run into a Completed one."""
+    metrics = scan("metrics", workspace.folder.parts("metrics"))
+    recorded = metrics.filter(stage="round", name="short_by").collect()["round"].unique().sort()
+    return [number for number in recorded if summarise_round(workspace, number).short_by]
 
 
 def _one_stage(command: str, parameters: Mapping[str, Any]) -> Outcome:
     with _opened(command, parameters) as workspace:
         outcome = _stage(command, lambda: JOBS[command](workspace))
         _publish(workspace, command, outcome.blocks)
-    return outcome.unless_short()
+    return replace(outcome, out=workspace.folder.path).unless_short()
 
 
 def _stage(name: str, work: Callable[[], _T]) -> _T:
-    @task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
+    # Only the flow is retried, which opens the folder and the engines anew.
+    @task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False, retries=0)
     def stage() -> _T:
-        return work()
+        with failures_without_keys():
+            return work()
 
     return stage()
 
@@ -199,5 +211,6 @@ def _publish(workspace: Workspace, name: str, blocks: list[Block]) -> None:
 def _opened(command: str, parameters: Mapping[str, Any]) -> Iterator[Workspace]:
     invocation = invocation_of(command, parameters)
     folder = folder_for(parameters["out"], invocation)
-    with prefect_ui.logs_forwarded(), open_workspace(invocation, folder) as workspace:
+    with open_workspace(invocation, folder) as workspace:
+        take_over(folder.path)
         yield workspace

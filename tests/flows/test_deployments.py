@@ -1,35 +1,24 @@
-"""Prefect's own commands, on a real Prefect server."""
+"""Prefect's own commands, on a real Prefect server, with a real worker and `rollmill serve`."""
 
-import json
+import asyncio
+import fcntl
 import os
-import subprocess
-import sys
-import urllib.request
+import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 from rollmill.pipeline.processes.local_server import LocalServer
-from support.runs import SHORT, SMALL_MODEL, finish, groups_of, read, start, wait_until
+from rollmill.pipeline.recipe.files import built_in_recipes
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.journal import has_unsealed_rows
+from support.prefect_server import PREFECT, Prefect
+from support.runs import ROLLMILL, SHORT, SMALL_MODEL, finish, groups_of, read, start, wait_until
+from support.scripted_server import error
 
-PREFECT = str(Path(sys.executable).with_name("prefect"))
-
-
-class Prefect:
-    def __init__(self, url, home):
-        self.url, self.home = f"{url}/api", home
-        self.env = {**os.environ, "PREFECT_API_URL": self.url, "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
-
-    def list(self, things):
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{self.url}/{things}/filter", b"{}", headers)
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
-            return json.load(reply)
-
-    def run(self, deployment, **parameters):
-        command = [PREFECT, "deployment", "run", deployment, "--params", json.dumps(parameters)]
-        command += ["--watch", "--watch-interval", "1", "--watch-timeout", "300"]
-        return subprocess.run(command, env=self.env, capture_output=True, text=True)
+PROJECT = Path(__file__).parents[2]
+WORKERS_KEY, BLOCKS_KEY, TYPED_KEY = "w0rkers0wn1key2abc", "bl0cks0wn1key2abcd", "typed1by2mistake3"
 
 
 @pytest.fixture(scope="module")
@@ -44,22 +33,67 @@ def prefect(tmp_path_factory):
     try:
         server.wait_until_ready("/api/health", 180)
         prefect = Prefect(server.url, home)
-        with (home / "serve.log").open("w") as log:
-            serving = start("serve", env=prefect.env, cwd=home, stdout=log, stderr=log)
-        try:
-            wait_until(lambda: any(d["status"] == "READY" for d in prefect.list("deployments")))
+        retries = {"PREFECT_FLOWS_DEFAULT_RETRIES": "1"}
+        with prefect.running([ROLLMILL, "serve"], home, **retries) as prefect.serving:
+            prefect.wait_for("deployments", lambda deployment: deployment["status"] == "READY")
             yield prefect
-        finally:
-            serving.kill()
-            serving.wait()
     finally:
         server.stop()
 
 
+@pytest.fixture(scope="module")
+def worker(prefect, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("worker")
+    command = [PREFECT, "worker", "start", "--pool", "rollmill", "--type", "process"]
+    with prefect.running(command, folder, OPENAI_API_KEY=WORKERS_KEY) as process:
+        prefect.wait_for("work_pools", lambda pool: pool["name"] == "rollmill")
+        prefect.command("deploy", "--all", cwd=PROJECT)
+        yield process
+
+
+@pytest.fixture
+def here(prefect):
+    """Flows in this process report to the shared server."""
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    with temporary_settings({PREFECT_API_URL: prefect.url}):
+        yield
+
+
+def on(server):
+    return {"engine": "openai", "base_url": server.url, "model": "scripted"}
+
+
+def stall_after(server, count):
+    first = len(server.bodies)
+
+    async def intercept(request, body):
+        if len(server.bodies) > first + count:
+            await asyncio.sleep(600)
+
+    server.intercept = intercept
+    return lambda: len(server.bodies) > first + count
+
+
+def folders_of(host, flow_run):
+    return list(Path(host.cwd(), "runs").glob(f"*-{flow_run[-8:]}"))
+
+
+def family(host):
+    """Without multiprocessing's tracker, which is the host's own."""
+    return [own for own in host.children(True) if "resource_tracker" not in str(own.cmdline())]
+
+
+def assert_no_key(prefect, worker, *keys):
+    output = Path(worker.cwd(), "output.log").read_bytes()
+    for key in keys:
+        assert key.encode() not in prefect.stored() + output
+
+
 def test_the_default_deployment_keeps_groups_with_no_further_set_up(prefect):
     result = prefect.run("generate-letter-counting/default")
-    assert result.returncode == 0, result.stdout + (prefect.home / "serve.log").read_text()
-    [run] = (prefect.home / "runs").iterdir()
+    assert result.returncode == 0, result.stdout + (prefect.home / "output.log").read_text()
+    [run] = (prefect.home / "runs").glob("letter-counting-*")
     groups = groups_of(read(run))
     assert (groups[0][0]["model"], groups[0][0]["engine"]) == (SMALL_MODEL, "embedded")
     kept = sum(group[0]["kept"] for group in groups)
@@ -68,8 +102,10 @@ def test_the_default_deployment_keeps_groups_with_no_further_set_up(prefect):
 
 
 def test_the_gpu_deployment_is_full_size_and_takes_parameters(prefect, server):
-    where = {"engine": "openai", "base_url": server.url, "model": "scripted"}
-    assert prefect.run("generate-letter-counting/gpu", out="api", groups=3, **where).returncode == 0
+    assert (
+        prefect.run("generate-letter-counting/gpu", out="api", groups=3, **on(server)).returncode
+        == 0
+    )
     assert [len(group) for group in groups_of(read(prefect.home / "api"))] == [16] * 3
     assert server.bodies[0]["max_completion_tokens"] == 15360
 
@@ -77,7 +113,7 @@ def test_the_gpu_deployment_is_full_size_and_takes_parameters(prefect, server):
 def test_a_command_on_stored_runs_is_a_deployment(prefect, cli, on_server):
     cli("generate", *on_server, "--groups", 3, "--out", prefect.home / "raw")
     result = prefect.run("curate/default", runs=["raw"], out="clean", max_per_task=2)
-    assert result.returncode == 0, result.stdout + (prefect.home / "serve.log").read_text()
+    assert result.returncode == 0, result.stdout + (prefect.home / "output.log").read_text()
     assert sum(not row["removed"] for row in read(prefect.home / "clean")) == 6
     assert "rollmill-curate" in [artifact["key"] for artifact in prefect.list("artifacts")]
 
@@ -99,3 +135,178 @@ def test_each_stage_is_a_task_and_each_round_leaves_an_artifact(prefect, counter
     assert "Sampled 8 groups" in pages["round-1"] and "Trained policy 2 by GRPO" in pages["round-1"]
     assert "warm start" in pages["summary"]
     assert any("Round 1, sampling" in entry["message"] for entry in prefect.list("logs"))
+
+
+def test_prefect_yaml_deploys_each_recipe_and_command_beside_those_served(prefect, worker):
+    flows = {flow["id"]: flow["name"] for flow in prefect.list("flows")}
+    pooled = {
+        (flows[own["flow_id"]], own["name"], own["parameters"].get("recipe"))
+        for own in prefect.list("deployments")
+        if own["work_pool_name"] == "rollmill"
+    }
+    recipes = built_in_recipes().keys() - {"quickstart"}
+    commands = ("train", "curate", "export", "import", "publish", "report")
+    assert pooled == {
+        ("run", "quickstart", "quickstart"),
+        *((flow, name, name) for flow in ("generate", "run", "evaluate") for name in recipes),
+        *((flow, "pool", None) for flow in commands),
+    }
+
+
+@pytest.mark.parametrize("deployment", ["generate/math", "generate-math/gpu"])
+def test_a_cancelled_flow_run_stops_cleanly_and_a_retry_resumes_it(
+    prefect, worker, server, cli, deployment
+):
+    host = worker if deployment == "generate/math" else prefect.serving
+    server.reply = lambda prompt, rng: r"\boxed{\sqrt{2} + \pi}"  # for a verifier process
+    is_stalled = stall_after(server, 3)
+    slowly = {"policy.concurrency": 1, "sampling.group_size": 2}
+    flow_run = prefect.submit(deployment, groups=6, set=slowly, **on(server))
+    wait_until(is_stalled)
+    [run] = folders_of(host, flow_run)
+    wait_until(lambda: has_unsealed_rows(RunFolder(run).journal))
+    wait_until(lambda: any("math.worker" in str(own.cmdline()) for own in family(host)))
+    processes = family(host)
+
+    prefect.command("flow-run", "cancel", flow_run)
+    assert prefect.ended(flow_run)["state_type"] == "CANCELLED"
+    assert not psutil.wait_procs(processes, 10)[1]
+    assert read(run) and not has_unsealed_rows(RunFolder(run).journal)
+    with (run / ".lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    server.intercept = None
+    if host is worker:  # whose retries the next test tries
+        cli("generate", "math", "--out", run)
+    else:
+        prefect.retry(flow_run)
+        assert prefect.ended(flow_run)["state_type"] == "COMPLETED"
+    assert folders_of(host, flow_run) == [run]
+    assert [len(group) for group in groups_of(read(run))] == [2] * 6
+    assert server.answered == 12
+
+
+def test_a_killed_flow_run_is_crashed_and_a_retry_resumes_it(prefect, worker, server):
+    is_stalled = stall_after(server, 3)
+    one_by_one = {"policy.concurrency": 1}
+    flow_run = prefect.submit("generate/letter-counting", groups=6, set=one_by_one, **on(server))
+    wait_until(is_stalled)
+    [run] = folders_of(worker, flow_run)
+    wait_until(lambda: has_unsealed_rows(RunFolder(run).journal))
+    for process in worker.children():
+        process.kill()
+    state = prefect.ended(flow_run)["state"]
+    assert state["type"] == "CRASHED" and "-9" in state["message"]
+
+    # The worker reports the crash twice, and its second report would hit a retry.
+    output = Path(worker.cwd(), "output.log")
+    wait_until(lambda: "flow_runs.worker - Check whether" in output.read_text())
+    server.intercept = None
+    prefect.command("flow-run", "retry", flow_run)
+    assert prefect.ended(flow_run)["state_type"] == "COMPLETED"
+    assert folders_of(worker, flow_run) == [run]
+    assert len(groups_of(read(run))) == 6 and server.answered < 2 * 6 * 16
+
+
+def test_a_failure_is_retried_in_its_folder_and_shows_no_key(prefect, worker, server, here):
+    from prefect.blocks.system import Secret
+
+    Secret(value=BLOCKS_KEY).save("teacher")
+    sent = set()
+
+    async def runs_dry_once(request, body):
+        sent.add(request.headers["Authorization"])
+        if len(server.bodies) == 4:
+            return error(402, f"Neither {BLOCKS_KEY} nor {WORKERS_KEY} has credit.")
+        return None
+
+    server.intercept = runs_dry_once
+    env = {"TEACHER": "{{ prefect.blocks.secret.teacher }}"}
+    env["PREFECT_FLOWS_DEFAULT_RETRY_DELAY_SECONDS"] = "0"
+    fields = {"policy.concurrency": 1, "policy.api_key_env": "TEACHER"}
+    flow_run = prefect.submit("generate/letter-counting", env, groups=6, set=fields, **on(server))
+    ended = prefect.ended(flow_run)
+    assert (ended["state_type"], ended["run_count"]) == ("COMPLETED", 2)
+    [run] = folders_of(worker, flow_run)
+    assert len(groups_of(read(run))) == 6 and server.answered < 9 * 16
+    assert sent == {f"Bearer {BLOCKS_KEY}"}
+    wait_until(lambda: b"Traceback" in prefect.stored() and b"has credit" in prefect.stored())
+    assert_no_key(prefect, worker, WORKERS_KEY, BLOCKS_KEY)
+
+
+def test_a_key_in_a_parameter_is_erased_and_bad_input_is_not_retried(prefect):
+    mistake = "in1a2parameter3"
+    fields = {"policy.extra_body": {"api_key": mistake}}
+    flow_run = prefect.submit("generate-letter-counting/gpu", set=fields)
+    ended = prefect.ended(flow_run)
+    assert (ended["state_type"], ended["run_count"]) == ("FAILED", 1)
+    assert "api_key would be stored with the run" in ended["state"]["message"]
+    wait_until(lambda: "replace the key" in str(prefect.logs(flow_run)))
+    assert mistake not in str([ended, prefect.logs(flow_run)])
+
+
+def test_rollmill_run_hands_prefect_no_key(prefect, worker, here, cli, on_server, monkeypatch):
+    monkeypatch.setenv("GATEWAY_TOKEN", TYPED_KEY)
+    flags = ["--no-train", "--groups", 2, "--set", f"policy.extra_body.gateway={TYPED_KEY}"]
+    cli("run", *on_server, *flags, "--out", "typed")
+    assert prefect.newest()["parameters"]["set"] == {"policy.extra_body.gateway": "[hidden-key]"}
+    assert_no_key(prefect, worker, TYPED_KEY)
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [({"budget_tokens": 200}, "budget of 200 tokens"), ({"keep": 5}, "Fewer groups were kept")],
+)
+def test_a_run_that_stops_short_fails_and_is_not_retried(
+    prefect, here, server, tmp_path, flags, cause
+):
+    from rollmill.flows.prefect_flows import run
+
+    server.reply = lambda prompt, rng: "<answer>999</answer>"
+    flags = flags | {"no_train": True, "groups": 6, "set": {"policy.concurrency": 1}}
+    for _ in ("start", "resume"):
+        retried = run.with_options(retries=2)
+        retried("letter-counting", str(tmp_path), **on(server), **flags, return_state=True)
+        ended = prefect.newest()
+        assert (ended["state_type"], ended["run_count"]) == ("FAILED", 1)
+        assert cause in ended["state"]["message"]
+
+
+def test_a_retried_command_on_stored_runs_keeps_its_folder(prefect, here, cli, on_server):
+    from prefect import get_client
+    from prefect.flow_engine import run_flow
+    from prefect.states import Pending
+
+    from rollmill.flows.dataset_flows import curate
+
+    cli("generate", *on_server, "--groups", 3, "--out", "raw")
+    first = curate("raw").out
+    with get_client(sync_client=True) as client:
+        client.set_flow_run_state(flow_run := prefect.newest()["id"], Pending(), force=True)
+        run_flow(curate, client.read_flow_run(flow_run), {"runs": "raw"})
+    assert prefect.newest()["run_count"] == 2
+    assert list(Path("runs").absolute().iterdir()) == [first]
+
+
+def test_a_workers_temporary_folder_is_refused(prefect, worker, server):
+    flow_run = prefect.submit("generate/math", in_temporary_folder=True, **on(server))
+    state = prefect.ended(flow_run)["state"]
+    assert state["type"] == "FAILED" and "job variable working_dir" in state["message"]
+    assert not server.bodies
+
+
+def test_rollmill_run_is_crashed_by_a_signal_or_else_when_its_folder_is_resumed(
+    prefect, server, on_server, tmp_path
+):
+    arguments = ["run", *on_server, "--no-train", "--groups", 9, "--out", tmp_path / "run"]
+    flow_runs = []
+    for sent in (signal.SIGKILL, signal.SIGTERM):
+        is_stalled = stall_after(server, 1)
+        process = start(*arguments, "--set", "policy.concurrency=1", env=prefect.env)
+        wait_until(is_stalled)
+        flow_runs.append(prefect.newest()["id"])
+        os.kill(process.pid, sent)
+        process.communicate(timeout=60)
+    killed, terminated = (prefect.ended(own)["state"] for own in flow_runs)
+    assert killed["type"] == terminated["type"] == "CRASHED"
+    assert "was killed" in killed["message"] and "termination signal" in terminated["message"]
