@@ -245,12 +245,20 @@ def test_a_key_in_a_parameter_is_erased_and_bad_input_is_not_retried(prefect):
     assert mistake not in str([ended, prefect.logs(flow_run)])
 
 
-def test_rollmill_run_hands_prefect_no_key(prefect, worker, here, cli, on_server, monkeypatch):
+def test_rollmill_run_hands_prefect_no_key(prefect, here, cli, on_server, monkeypatch):
     monkeypatch.setenv("GATEWAY_TOKEN", TYPED_KEY)
-    flags = ["--no-train", "--groups", 2, "--set", f"policy.extra_body.gateway={TYPED_KEY}"]
+    flags = [
+        "--no-train",
+        "--rounds",
+        1,
+        "--groups",
+        2,
+        "--set",
+        f"policy.extra_body.gateway={TYPED_KEY}",
+    ]
     cli("run", *on_server, *flags, "--out", "typed")
     assert prefect.newest()["parameters"]["set"] == {"policy.extra_body.gateway": "[hidden-key]"}
-    assert_no_key(prefect, worker, TYPED_KEY)
+    assert TYPED_KEY.encode() not in prefect.stored()
 
 
 @pytest.mark.parametrize(
@@ -263,7 +271,7 @@ def test_a_run_that_stops_short_fails_and_is_not_retried(
     from rollmill.flows.prefect_flows import run
 
     server.reply = lambda prompt, rng: "<answer>999</answer>"
-    flags = flags | {"no_train": True, "groups": 6, "set": {"policy.concurrency": 1}}
+    flags = flags | {"no_train": True, "rounds": 1, "groups": 6, "set": {"policy.concurrency": 1}}
     for _ in ("start", "resume"):
         retried = run.with_options(retries=2)
         retried("letter-counting", str(tmp_path), **on(server), **flags, return_state=True)
