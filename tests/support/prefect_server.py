@@ -39,7 +39,7 @@ class Prefect:
         return self.ask(f"{things}/filter", filters)
 
     def wait_for(self, things, is_wanted):
-        wait_until(lambda: time.sleep(1) or any(map(is_wanted, self.list(things, limit=1))))
+        wait_until(lambda: time.sleep(1) or any(map(is_wanted, self.list(things, limit=1))), 300)
 
     def command(self, *arguments, cwd=None):
         command = [PREFECT, "--no-prompt", *arguments]
