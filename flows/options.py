@@ -29,6 +29,7 @@ _FIELD_OF = {
     "labels": "labels",
     "screen": "screen.enabled",
     "ray": "ray.address",
+    "mirror": "mirror",
     **{f"budget_{unit}": f"budget.{unit}" for unit in ("tokens", "dollars", "hours")},
 }
 

@@ -64,6 +64,7 @@ def run(
     budget_hours: float | None = None,
     screen: bool | None = None,
     ray: str | None = None,
+    mirror: str | None = None,
 ) -> Outcome:
     """Generate, train and evaluate, round after round."""
     with _opened("run", locals()) as workspace:
@@ -113,6 +114,7 @@ def generate(
     budget_hours: float | None = None,
     screen: bool | None = None,
     ray: str | None = None,
+    mirror: str | None = None,
 ) -> Outcome:
     """Sample, score, filter and store groups of answers."""
     return _one_stage("generate", locals())
@@ -127,6 +129,7 @@ def train(
     policy: str | None = None,
     seed: int | None = None,
     set: dict[str, Any] | None = None,
+    mirror: str | None = None,
 ) -> Outcome:
     """Train a policy on the rollouts of stored runs or Hub datasets."""
     return _one_stage("train", locals())
@@ -154,6 +157,7 @@ def evaluate(
     budget_dollars: float | None = None,
     budget_hours: float | None = None,
     ray: str | None = None,
+    mirror: str | None = None,
 ) -> Outcome:
     """Measure a model or a policy on held-out tasks."""
     return _one_stage("evaluate", locals())

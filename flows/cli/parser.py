@@ -4,6 +4,7 @@ import argparse
 
 from rollmill import __version__
 from rollmill.flows.cli.flags import (
+    check,
     curate,
     export,
     importing,
@@ -53,6 +54,6 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
             allow_abbrev=False,  # an abbreviation would break when a later flag shares it
         )
 
-    for module in (stages, query, report, curate, export, importing, publish, serve):
+    for module in (stages, query, report, curate, export, importing, publish, check, serve):
         module.add(command)
     return parser, commands.choices

@@ -1,8 +1,15 @@
 """A whole recipe. docs/recipes.md lists these fields for users."""
 
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, SerializeAsAny, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SerializeAsAny,
+    model_validator,
+)
 
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.recipe.budget import BudgetSettings
@@ -11,6 +18,7 @@ from rollmill.pipeline.recipe.curation import CurateSettings
 from rollmill.pipeline.recipe.engine import HelperSettings, PolicySettings, SamplingSettings
 from rollmill.pipeline.recipe.section import EnvSettings, Section, Share
 from rollmill.pipeline.recipe.training import TrainSettings, WarmStartSettings
+from rollmill.pipeline.store.remote import mirror_url
 
 _GROUPS_PER_KEPT = 100
 
@@ -135,6 +143,8 @@ class Recipe(Section):
     wandb: WandbSettings | None = None
     labels: Source | None = None
     """Labelled pairs, for `calibrate` (`--labels`)."""
+    mirror: Annotated[str, AfterValidator(mirror_url)] | None = None
+    """A URL or folder that keeps a copy of the run, to resume and read from (`--mirror`)."""
 
     @property
     def group_limit(self) -> int:

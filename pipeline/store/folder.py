@@ -1,12 +1,16 @@
 """Where things lie in a run folder. Nothing stored refers to the folder's own path."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.store.durable import read_json
+from rollmill.pipeline.errors import InputError, as_input_error
+from rollmill.pipeline.store.manifest import DESCRIPTION, MANIFEST, DamagedRunError, refuse_damaged
 from rollmill.schemas import FORMAT_VERSION
+
+RESTORING = "restoring_from"
+"""A key of run.json, for as long as the folder is being filled from its mirror."""
 
 
 @dataclass(frozen=True)
@@ -20,16 +24,17 @@ class RunFolder:
             raise InputError(f"There is no folder {path}.")
         if not folder.is_run():
             raise InputError(f"{path} is not a run folder: it has no run.json.")
-        folder.description()
+        refuse_half_restored(folder.description(), folder.path)
+        refuse_damaged(folder.path)
         return folder
 
     @property
     def description_file(self) -> Path:
-        return self.path / "run.json"
+        return self.path / DESCRIPTION
 
     @property
     def manifest_file(self) -> Path:
-        return self.path / "manifest.json"
+        return self.path / MANIFEST
 
     @property
     def journal(self) -> Path:
@@ -52,7 +57,9 @@ class RunFolder:
 
     def description(self) -> dict[str, Any]:
         """The content of run.json."""
-        return checked_description(read_json(self.description_file), self.description_file)
+        with as_input_error(f"Cannot read {self.description_file}"):
+            text = self.description_file.read_bytes()
+        return parse_description(text, self.path)
 
     def policy(self, version: int) -> Path:
         return self.policies / f"{version:04d}"
@@ -71,15 +78,27 @@ class RunFolder:
         return sorted(self.path.glob(f"rollouts/{rounds}/*.parquet"))
 
 
-def checked_description(content: dict[str, Any], file: Path | str) -> dict[str, Any]:
-    version = content.get("format_version")
+def parse_description(text: bytes, run: Path | str) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise DamagedRunError(run, DESCRIPTION, f"is damaged ({error})") from error
+    version = content.get("format_version") if isinstance(content, dict) else None
     if not isinstance(version, int):
-        raise InputError(f"{file} was not written by rollmill.")
+        raise DamagedRunError(run, DESCRIPTION, "was not written by rollmill")
     if version > FORMAT_VERSION:
         raise InputError(
-            f"{file} has format {version}, and this rollmill reads formats up to "
+            f"{run}/{DESCRIPTION} has format {version}, and this rollmill reads formats up to "
             f"{FORMAT_VERSION}. Upgrade rollmill to open it."
         )
     if not (isinstance(content.get("recipe"), dict) and "run_id" in content):
-        raise InputError(f"{file} is damaged: it lacks its recipe or its run's id.")
-    return content
+        raise DamagedRunError(run, DESCRIPTION, "is damaged: it lacks its recipe or its run's id")
+    return dict(content)
+
+
+def refuse_half_restored(description: dict[str, Any], run: Path | str) -> None:
+    if RESTORING in description:
+        raise InputError(
+            f"{run} is only partly restored from {description[RESTORING]}. Repeat the command "
+            "that began it."
+        )

@@ -88,7 +88,9 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except duckdb.Error as error:
-        raise InputError(f"The query failed: {error}") from error
+        is_of_a_file = re.search(r"\.parquet|TProtocol|ZSTD|[Cc]orrupt", str(error))
+        hint = "\n`rollmill check RUN` finds a damaged file." if is_of_a_file else ""
+        raise InputError(f"The query failed: {error}{hint}") from error
 
 
 def _sql_for(text: str) -> str:

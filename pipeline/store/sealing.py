@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollmill.pipeline.hashing import file_sha256
-from rollmill.pipeline.store.durable import publish, read_json, sync, write_json
+from rollmill.pipeline.store.durable import publish, sync, write_json
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import Destination, read_frames, segment_path
+from rollmill.pipeline.store.manifest import manifest_in
 from rollmill.schemas.tables import SCHEMAS
 
 _ROW_GROUP_BYTES = 16 << 20
@@ -45,9 +46,7 @@ class _Draft:
 
 
 def read_manifest(folder: RunFolder) -> dict[str, Any]:
-    if not folder.manifest_file.exists():
-        return {"files": {}}
-    return read_json(folder.manifest_file)
+    return manifest_in(folder.path)
 
 
 def seal_segment(folder: RunFolder, number: int) -> None:
@@ -81,7 +80,8 @@ def seal_segment(folder: RunFolder, number: int) -> None:
 
 
 def last_sealed_segment(folder: RunFolder) -> int:
-    names = [Path(name) for name in read_manifest(folder)["files"]]
+    manifest = read_manifest(folder)
+    names = [Path(name) for name in (*manifest["files"], *manifest.get("set_aside", {}))]
     names += [path for table in SCHEMAS for path in folder.parts(table)]
     numbers = (path.stem.removeprefix("part-") for path in names)
     return max((int(number) for number in numbers if number.isdecimal()), default=0)

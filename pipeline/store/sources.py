@@ -1,11 +1,13 @@
 """Where stored rows lie: run folders, and datasets of their Parquet files."""
 
-import json
+import atexit
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -19,7 +21,15 @@ from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.inputs.hub import resolve_commit
 from rollmill.pipeline.inputs.locations import HubDataset
 from rollmill.pipeline.inputs.source import Source
-from rollmill.pipeline.store.folder import RunFolder, checked_description
+from rollmill.pipeline.store.folder import RunFolder, parse_description
+from rollmill.pipeline.store.manifest import (
+    DESCRIPTION,
+    MANIFEST,
+    DamagedRunError,
+    Manifest,
+    refuse_wrong_size,
+)
+from rollmill.pipeline.store.remote import Remote, is_url
 
 _HUB = "hf://datasets/"
 _HUB_NAME = re.compile(r"([\w.-]+/[\w.-]+)(?:@(.+?))?/?")
@@ -74,8 +84,8 @@ class Dataset:
     def _description(self) -> dict[str, Any]:
         files = self.rollout_files()
         if "run.json" in self.names:
-            with opened(where := f"{self.path}/run.json") as stream:
-                return checked_description(json.load(stream), where)
+            with opened(f"{self.path}/run.json") as stream:
+                return parse_description(stream.read(), self.path)
         run_id = stable_hash([file.name for file in files])[:16]
         return {"run_id": run_id, **_described_by_rows(files)}
 
@@ -89,15 +99,61 @@ class Dataset:
             return f"{stable_hash(size, stream.read().hex())}/{name}"
 
 
+@dataclass(frozen=True, kw_only=True)
+class MirroredRun(Dataset):
+    """A run at a URL, as its manifest listed it at one moment."""
+
+    stored: dict[str, Any] = field(compare=False)
+    manifest: Manifest = field(compare=False)
+
+    @classmethod
+    def at(cls, url: str) -> "MirroredRun":
+        remote = Remote(url)
+        if (description := remote.description()) is None:
+            raise InputError(f"There is no run at {remote.url}: it has no {DESCRIPTION}.")
+        manifest, sizes = remote.manifest(), remote.sizes()
+        if manifest is None and any(name.endswith(".parquet") for name in sizes):
+            raise DamagedRunError(remote.url, MANIFEST, "is missing")
+        manifest = manifest or {"files": {}}
+        for name, entry in manifest["files"].items():
+            refuse_wrong_size(remote.url, name, entry, sizes.get(name))
+        names = tuple(sorted(manifest["files"]))
+        return cls(remote.url, names, stored=description, manifest=manifest)
+
+    def rollout_files(self) -> list[RolloutFile]:
+        own = (name for name in self.names if name.startswith("rollouts/"))
+        return [RolloutFile(f"{self.stored['run_id']}/{n}", f"{self.path}/{n}") for n in own]
+
+    def description(self) -> dict[str, Any]:
+        return self.stored
+
+    @cached_property
+    def starting_policy(self) -> Path | None:
+        """A copy that lasts as long as this process."""
+        listed = self.manifest.get("mirrored", {}).items()
+        if not (files := {n: own for n, own in listed if n.startswith("policies/0000/")}):
+            return None
+        scratch = Path(tempfile.mkdtemp(prefix="rollmill-policy-"))
+        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+        for name, entry in files.items():
+            if not Remote(self.path).fetch(name, entry, scratch / name):
+                raise DamagedRunError(self.path, name, "is damaged or missing")
+        return RunFolder(scratch).policy(0)
+
+
 RunSource = RunFolder | Dataset
 
 
 def open_source(text: str) -> RunSource:
     if text.startswith("hf://"):
         return _on_the_hub(text)
+    if is_url(text):
+        return MirroredRun.at(text)
     path = Path(text).expanduser().absolute()
     if RunFolder(path).is_run() or not path.is_dir():
         return RunFolder.existing(text)
+    if (path / MANIFEST).is_file() and (path / "journal").is_dir():
+        raise DamagedRunError(path, DESCRIPTION, "is missing")
     names = (file.relative_to(path).as_posix() for file in path.rglob("*.parquet"))
     return Dataset(str(path), tuple(sorted(names)))
 
@@ -123,8 +179,9 @@ def table_files(source: RunSource, table: str) -> list[str]:
 
 def remote_file_systems(sources: Sequence[RunSource]) -> list[Any]:
     """The fsspec file systems that their locations need."""
-    on_the_hub = any(str(source.path).startswith(_HUB) for source in sources)
-    return [_hub_files()] if on_the_hub else []
+    urls = {path.partition(":")[0]: path for own in sources if is_url(path := str(own.path))}
+    urls.pop("file", None)  # DuckDB reads these itself
+    return [_hub_files() if url.startswith(_HUB) else Remote(url).files for url in urls.values()]
 
 
 def as_first_read(source: RunSource, earlier_paths: Sequence[str]) -> RunSource:
@@ -193,6 +250,10 @@ def opened(location: str) -> Iterator[IO[bytes]]:
         if location.startswith(_HUB):
             with _hub_files().open(location, "rb") as remote:
                 yield remote
+        elif is_url(location):
+            parent, _, name = location.rpartition("/")
+            with Remote(parent).open(name) as stored:
+                yield stored
         else:
             with Path(location).open("rb") as local:
                 yield local

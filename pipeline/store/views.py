@@ -52,6 +52,21 @@ def connect(*sources: RunSource, bounded: bool = True) -> duckdb.DuckDBPyConnect
     return connection
 
 
+def connect_files(source: RunSource, names: dict[str, list[str]]) -> duckdb.DuckDBPyConnection:
+    """Views of only these files of each table. The column `file` is a row's place in that list."""
+    connection = _new_connection(bounded=True)
+    for system in remote_file_systems([source]):
+        connection.register_filesystem(system)
+    for table, own in names.items():
+        files = ", ".join(_quoted(glob.escape(f"{source.path}/{name}")) for name in own)
+        rows = f"file_index AS file FROM read_parquet([{files}], hive_partitioning = false)"
+        if not own:
+            connection.register(f"_no_{table}", SCHEMAS[table].empty_table())
+            rows = f"0 AS file FROM _no_{table}"
+        connection.execute(f"CREATE VIEW {table} AS SELECT *, {rows}")
+    return connection
+
+
 def _new_connection(*, bounded: bool) -> duckdb.DuckDBPyConnection:
     spill = Path(tempfile.gettempdir(), f"rollmill-spill-{uuid.uuid4().hex}")  # DuckDB removes it
     connection = duckdb.connect(

@@ -85,12 +85,20 @@ def common(parser: Parser) -> None:
     parser.add_argument(
         "--policy", metavar="DIR", help="a policy to start from, or a run for its newest"
     )
-    add(parser, folder, fields)
+    add(parser, folder, mirror, fields)
 
 
 def folder(parser: Parser) -> None:
     parser.add_argument(
         "--out", metavar="DIR", help="the run folder; the same one resumes (default: under runs/)"
+    )
+
+
+def mirror(parser: Parser) -> None:
+    parser.add_argument(
+        "--mirror",
+        metavar="URL",
+        help="keep a copy here, such as s3://BUCKET/NAME; resume from it if --out is gone",
     )
 
 

@@ -117,7 +117,15 @@ def add(command: shared.NewCommand) -> None:
         "math --tasks answers.jsonl",
         "philosophy --tasks answers.csv --judge-url http://localhost:8000/v1 --judge-model NAME",
     )
-    shared.add(score, shared.recipe, shared.scoring, shared.budgets, shared.folder, shared.fields)
+    shared.add(
+        score,
+        shared.recipe,
+        shared.scoring,
+        shared.budgets,
+        shared.folder,
+        shared.mirror,
+        shared.fields,
+    )
 
     rescore = command(
         "rescore",
@@ -127,7 +135,15 @@ def add(command: shared.NewCommand) -> None:
     )
     rescore.add_argument("runs", nargs=1, metavar="RUN", help="a run folder")
     rescore.add_argument("--recipe", help="take env, judge and filter from this recipe")
-    shared.add(rescore, shared.small, shared.scoring, shared.budgets, shared.folder, shared.fields)
+    shared.add(
+        rescore,
+        shared.small,
+        shared.scoring,
+        shared.budgets,
+        shared.folder,
+        shared.mirror,
+        shared.fields,
+    )
 
     validate = command(
         "validate", "check an environment without a model", "mine.yaml", "math --tasks sums.csv"
@@ -146,6 +162,7 @@ def add(command: shared.NewCommand) -> None:
         shared.scoring,
         shared.budgets,
         shared.folder,
+        shared.mirror,
         shared.fields,
         shared.as_json,
     )

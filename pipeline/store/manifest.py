@@ -1,0 +1,101 @@
+"""manifest.json, and the quick look at its files that every command takes before it reads them.
+
+`files` has each sealed file, and `set_aside` those that a repair took out, whose names are never
+used again. A mirror's manifest also has `mirrored`, its policies and checkpoints.
+"""
+
+import hashlib
+import json
+import shlex
+from collections.abc import Collection
+from pathlib import Path
+from typing import IO, Any
+
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.hashing import file_sha256
+from rollmill.schemas.tables import SCHEMAS
+
+MANIFEST = "manifest.json"
+DESCRIPTION = "run.json"
+TRAINING_FOLDERS = ("policies", "checkpoints")
+_QUICKLY_HASHED_BYTES = 128 << 20
+
+Entry = dict[str, Any]
+Manifest = dict[str, dict[str, Entry]]
+
+
+class DamagedRunError(InputError):
+    def __init__(self, run: Path | str, name: str, fault: str) -> None:
+        super().__init__(
+            f"Cannot read {run}: {name} {fault}. `rollmill check {shlex.quote(str(run))}` lists "
+            "the damage, and says what --repair can do."
+        )
+        self.fault = fault
+
+
+def parse_manifest(content: bytes, run: Path | str) -> Manifest:
+    """Its names become paths, so none may lead out of the run."""
+    try:
+        manifest: Manifest = json.loads(content)
+        is_sound = (
+            _is_listing(manifest["files"], SCHEMAS)
+            and _is_listing(manifest.get("mirrored", {}), TRAINING_FOLDERS)
+            and _is_listing(manifest.get("published", {}), None)
+            and all(isinstance(own, dict) for own in manifest.get("set_aside", {}).values())
+        )
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        is_sound = False
+    if not is_sound:
+        raise DamagedRunError(run, MANIFEST, "is damaged")
+    return manifest
+
+
+def manifest_in(run: Path) -> Manifest:
+    try:
+        return parse_manifest((run / MANIFEST).read_bytes(), run)
+    except FileNotFoundError:
+        return {"files": {}}
+    except OSError as error:
+        raise DamagedRunError(run, MANIFEST, f"cannot be read ({error.strerror})") from error
+
+
+def entry_of(stream: IO[bytes]) -> Entry:
+    digest, size = hashlib.sha256(), 0
+    while block := stream.read(8 << 20):
+        digest.update(block)
+        size += len(block)
+    return {"bytes": size, "sha256": digest.hexdigest()}
+
+
+def refuse_wrong_size(run: Path | str, name: str, entry: Entry, size: int | None) -> None:
+    if size != entry["bytes"]:
+        raise DamagedRunError(run, name, "is missing" if size is None else "is damaged")
+
+
+def refuse_damaged(run: Path, *, thorough: bool = False) -> None:
+    """Every file's size, and the checksums of those last written to, as far as that is quick."""
+    files, written = manifest_in(run)["files"], {}
+    try:
+        for name, entry in files.items():
+            status = (run / name).stat() if (run / name).is_file() else None
+            refuse_wrong_size(run, name, entry, status.st_size if status else None)
+            written[name] = status.st_mtime_ns if status else 0
+        left = _QUICKLY_HASHED_BYTES
+        for name in sorted(files, key=written.__getitem__, reverse=True):
+            if (left := left - files[name]["bytes"]) < 0 and not thorough:
+                break
+            if file_sha256(run / name) != files[name]["sha256"]:
+                raise DamagedRunError(run, name, "is damaged")
+    except OSError as error:
+        raise DamagedRunError(run, name, f"cannot be read ({error.strerror})") from error
+
+
+def _is_listing(listing: dict[str, Entry], folders: Collection[str] | None) -> bool:
+    return all(
+        (folders is None or name.partition("/")[0] in folders)
+        and not {"", ".", ".."}.intersection(name.split("/"))
+        and "\0" not in name
+        and isinstance(entry["bytes"], int)
+        and isinstance(entry["sha256"], str)
+        for name, entry in listing.items()
+    )

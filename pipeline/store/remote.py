@@ -1,0 +1,152 @@
+"""A run at a URL, through fsspec. Credentials and endpoints come from the environment."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.hashing import file_sha256
+from rollmill.pipeline.store.durable import publish
+from rollmill.pipeline.store.folder import parse_description
+from rollmill.pipeline.store.manifest import DESCRIPTION, MANIFEST, Entry, Manifest, parse_manifest
+
+_URL = re.compile(r"([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
+_WITH_CREDENTIALS = re.compile(r"://[^/]*:.*@|\?")
+_WHOLE_OR_NOTHING = ("s3", "s3a", "gs", "gcs", "az", "abfs")
+_BLOCK_BYTES = 16 << 20
+
+
+class StoreError(InputError):
+    """The store did not answer, or refused. It may do better later."""
+
+
+def is_url(text: str) -> bool:
+    return bool(_URL.match(text))
+
+
+def mirror_url(text: str) -> str:
+    """Its one spelling. No message repeats the text, which may hold a key."""
+    if not text.strip():
+        raise InputError("A mirror is a URL such as s3://BUCKET/NAME, or a folder.")
+    if not (match := _URL.match(text)) and "://" not in text:
+        return f"file://{Path(text).expanduser().resolve()}"
+    if _WITH_CREDENTIALS.search(text):
+        raise InputError(
+            "A mirror's URL is stored, so it may hold no password and no `?`. Give credentials "
+            "in the environment, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
+    if not match or "::" in text or match[1].lower() in ("http", "https", "hf"):
+        raise InputError(
+            "A mirror is a plain URL of a store, such as s3://BUCKET/NAME. An S3 server's "
+            "address goes in AWS_ENDPOINT_URL, and `rollmill publish` writes to the Hub."
+        )
+    if not (place := text[match.end() :].rstrip("/")):
+        raise InputError(f"{text} names no place: add a bucket or a folder.")
+    protocol = match[1].lower()
+    return mirror_url(place) if protocol == "file" else f"{protocol}://{place}"
+
+
+class Remote:
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        self.url = mirror_url(url)
+        self.protocol = self.url.partition(":")[0]
+        options: dict[str, Any] = {"use_listings_cache": False}
+        self._put_options = {}
+        if self.protocol in ("s3", "s3a"):
+            # Parquet asks for exact ranges, and the default parts would take 500 MB of memory.
+            options |= {"default_cache_type": "none", "max_concurrency": 2}
+            # Some servers answer a range with the checksum of the whole object.
+            options["config_kwargs"] = {"response_checksum_validation": "when_required"}
+            self._put_options = {"chunksize": _BLOCK_BYTES}
+        try:
+            with self._explained(passing=ImportError):
+                self.files, self._root = fsspec.url_to_fs(self.url, **options)
+        except ImportError as error:
+            remedy = "pip install 'rollmill[s3]'" if self._put_options else error
+            raise InputError(f"{self.protocol}:// needs another package: {remedy}") from error
+
+    def sizes(self) -> dict[str, int]:
+        """Of all that lies there, by name."""
+        with self._explained(), suppress(FileNotFoundError):
+            found = self.files.find(self._root, detail=True)
+            names = {path.removeprefix(f"{self._root}/"): own for path, own in found.items()}
+            return {name: own["size"] for name, own in names.items() if name and name[-1] != "/"}
+        return {}
+
+    def read(self, name: str) -> bytes | None:
+        with self._explained(), suppress(FileNotFoundError):
+            return bytes(self.files.cat_file(self._path(name)))
+        return None
+
+    def open(self, name: str) -> IO[bytes]:
+        stream: IO[bytes] = self.files.open(self._path(name), "rb")
+        return stream
+
+    def description(self) -> dict[str, Any] | None:
+        content = self.read(DESCRIPTION)
+        return None if content is None else parse_description(content, self.url)
+
+    def manifest(self) -> Manifest | None:
+        content = self.read(MANIFEST)
+        return None if content is None else parse_manifest(content, self.url)
+
+    def fetch(self, name: str, entry: Entry, target: Path) -> bool:
+        """Returns whether the store had a good copy. `target` appears whole, or not at all."""
+        draft = target.with_name(f".{target.name}.draft")
+        try:
+            with self._explained(), suppress(FileNotFoundError), self.open(name) as stream:
+                draft.parent.mkdir(parents=True, exist_ok=True)
+                with draft.open("wb") as local:
+                    shutil.copyfileobj(stream, local, _BLOCK_BYTES)
+                if file_sha256(draft) == entry["sha256"]:
+                    publish(draft, target)
+                    return True
+            return False
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def write(self, name: str, content: object) -> None:
+        with self._replacing(name) as path:
+            self.files.pipe_file(path, json.dumps(content, indent=2).encode() + b"\n")
+
+    def put(self, name: str, file: Path) -> None:
+        with self._replacing(name) as path:
+            self.files.put_file(str(file), path, **self._put_options)
+
+    def remove(self, name: str) -> None:
+        with self._explained(), suppress(FileNotFoundError):
+            self.files.rm_file(self._path(name))
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    @contextmanager
+    def _replacing(self, name: str) -> Iterator[str]:
+        final = self._path(name)
+        with self._explained():
+            if self.protocol in _WHOLE_OR_NOTHING:
+                yield final
+                return
+            parent, _, own = final.rpartition("/")
+            self.files.makedirs(parent, exist_ok=True)
+            yield (draft := f"{parent}/.{own}.draft")
+            if self.protocol == "file":
+                publish(Path(draft), Path(final))
+            else:
+                self.files.mv(draft, final)
+
+    @contextmanager
+    def _explained(self, passing: type[Exception] = InputError) -> Iterator[None]:
+        try:
+            yield
+        except passing:
+            raise
+        except Exception as error:  # each store's client has its own kinds
+            cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+            raise StoreError(f"Cannot use {self.url}: {cause}.") from error

@@ -1,0 +1,58 @@
+"""A run that the first release made. Never make it again: every later release must open it.
+
+It is `rollmill run recipe.yaml`, killed in its second round as four answers awaited the judge.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from rollmill.pipeline.recipe.resolving import Invocation
+from rollmill.pipeline.stages.opening import open_workspace
+from rollmill.pipeline.stages.rounds import Rounds
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.journal import read_frames
+from support.rounds import play
+from support.runs import read
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
+ROWS = {"tasks": 3, "evals": 2, "judgements": 6, "rollouts": 4, "metrics": 35}
+
+
+@pytest.fixture(autouse=True)
+def copied(cli):
+    shutil.copytree(FIXTURE, ".", dirs_exist_ok=True)
+
+
+def test_it_is_checked_queried_and_exported_whole(cli):
+    figures = cli("check", "run", "--json").json()
+    assert figures["policies"] == 1 and figures["rows"] == ROWS
+    for table, rows in ROWS.items():
+        [found] = cli(
+            "query", "run", f"SELECT count(*) AS n FROM {table}", "--format", "json"
+        ).json()
+        assert found["n"] >= rows if table == "metrics" else found["n"] == rows
+    cli("export", "run", "--format", "dpo", "--out", "pairs.jsonl")
+    pairs = [json.loads(line) for line in Path("pairs.jsonl").read_text().splitlines()]
+    best = {row["completion"] for row in read("run") if row["score"] > 0}
+    assert len(pairs) == 2 and {pair["chosen"][0]["content"] for pair in pairs} == best
+
+
+def test_it_resumes_with_its_held_answers_and_its_policy(cli, new_server):
+    frames = (
+        frame for path in Path("run/journal").glob("*.journal") for frame in read_frames(path)
+    )
+    held = {key: note["sample"] for frame in frames for key, note in frame.held.items() if note}
+    judge = new_server("judge")
+    judge.reply = lambda prompt, rng: r"\boxed{A}"
+    invocation = Invocation("run", "recipe.yaml", fields={"judge.base_url": [judge.url]})
+    with open_workspace(invocation, RunFolder(Path("run").absolute())) as workspace:
+        play(Rounds(workspace))
+
+    second = {row["rollout_id"]: row for row in read("run") if row["round"] == 1}
+    assert len(held) == 4 and second.keys() == held.keys()
+    for key, sample in held.items():  # the latency shows that it was not sampled again
+        assert all(second[key][name] == sample[name] for name in ("completion", "latency_s"))
+    assert cli("check", "run", "--json").json()["rows"]["rollouts"] == 8
