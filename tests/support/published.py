@@ -6,6 +6,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rollmill.pipeline.hashing import file_sha256
+
 
 def files_of(folder):
     paths = (path for path in Path(folder).rglob("*") if path.is_file())
@@ -35,6 +37,10 @@ def alter(run, table, change):
         rows = [row | (change(row) or {}) for row in old.to_pylist()]
         schema = old.schema.with_metadata({"written_to": str(file.absolute())})
         pq.write_table(pa.Table.from_pylist(rows, schema), file)
+        manifest = json.loads(Path(run, "manifest.json").read_text())
+        entry = manifest["files"][file.relative_to(run).as_posix()]
+        entry.update(bytes=file.stat().st_size, sha256=file_sha256(file))
+        Path(run, "manifest.json").write_text(json.dumps(manifest))
 
 
 def alter_json(file, change):
