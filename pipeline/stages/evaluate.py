@@ -22,6 +22,7 @@ from rollmill.pipeline.stages.evaluation_set import EvaluationSet
 from rollmill.pipeline.stages.panel import GroupPanel
 from rollmill.pipeline.stages.site import Site
 from rollmill.pipeline.stages.workspace import Workspace
+from rollmill.pipeline.store.frames import scan
 from rollmill.schemas.records import Metric
 
 
@@ -43,7 +44,9 @@ def evaluate(workspace: Workspace, held_out: EvaluationSet, round_number: int) -
         raise RollmillError(
             f"No evaluation task got a verdict. The last error: {failure.collect().item()}"
         )
-    if sampled:
+    metrics = scan("metrics", workspace.folder.parts("metrics"))
+    recorded = metrics.filter(stage="evaluate", version=policy.version).head(1).collect()
+    if sampled or recorded.is_empty():  # a kill may have come right after the last answer
         workspace.record(_metrics(workspace, result, round_number))
     return result
 
