@@ -1,6 +1,7 @@
 """Makes one policy from another and a set of Parquet files. Every process of a team runs this."""
 
 import itertools
+import sqlite3
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -40,6 +41,11 @@ def train(job: TrainingJob, team: Team, report: Reporter) -> None:
             "The trainer ran out of memory; the rollouts are safe. Lower "
             "train.micro_batch_tokens, set train.gradient_checkpointing, or choose a free "
             "train.device, and repeat the command."
+        ) from error
+    except sqlite3.OperationalError as error:
+        raise RollmillError(
+            f"Cannot save to {job.checkpoint_folder}: {error}. If the disk is full, free some "
+            "room. The same command resumes."
         ) from error
     finally:
         release_memory()
