@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.processes import watchdog
+from rollmill.pipeline.processes.forks import kept_from_forks
 
 _TAIL_LINES = 25
 
@@ -28,6 +29,8 @@ class Child:
                 env={**os.environ, **env},
                 start_new_session=True,  # Ctrl-C is for us, who then stop it in good order
             )
+        assert self._process.stdin is not None
+        self._lifeline = kept_from_forks(self._process.stdin)
 
     def exit_code(self) -> int | None:
         return self._process.poll()
@@ -37,8 +40,7 @@ class Child:
             raise self._failure(f"ended with exit code {code}")
 
     def stop(self) -> None:
-        assert self._process.stdin is not None
-        self._process.stdin.close()
+        self._lifeline.close()
         self._process.wait()
 
     def _failure(self, what: str) -> RollmillError:

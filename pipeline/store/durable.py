@@ -1,12 +1,33 @@
 """File operations that a crash or a power cut leaves either done or not done."""
 
+import errno
 import json
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.errors import InputError, RollmillError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def full_disk_explained(folder: Path | None = None) -> Iterator[None]:
+    """`folder` is the run that is being written, if there is one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        place = error.filename or folder
+        advice = " What was stored is safe: free some room, and the same command resumes."
+        raise RollmillError(
+            f"Cannot write{f' to {place}' * bool(place)}: {os.strerror(error.errno)}."
+            + advice * bool(folder)
+        ) from error
 
 
 def sync(path: Path) -> None:
@@ -37,7 +58,12 @@ def remove(folder: Path) -> None:
 
 def write_json(path: Path, content: object) -> None:
     draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(json.dumps(content, indent=2) + "\n")
+    try:
+        draft.write_text(json.dumps(content, indent=2) + "\n")
+    except OSError:
+        with suppress(OSError):
+            draft.unlink()
+        raise
     publish(draft, path)
 
 

@@ -1,11 +1,16 @@
 """One process at a time writes a run folder. The kernel frees the lock when its holder dies."""
 
 import fcntl
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
 
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.processes.forks import kept_from_forks
+from rollmill.pipeline.store.durable import full_disk_explained
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import segment_numbers
 from rollmill.pipeline.store.policies import saved_policies
@@ -35,21 +40,29 @@ def claimed(folder: RunFolder) -> Iterator[None]:
     folder_is_new = not folder.path.exists()
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
-        lock = (folder.path / _LOCK_FILE).open("a")
+        lock = kept_from_forks((folder.path / _LOCK_FILE).open("a"))
     except OSError as error:
         raise InputError(f"Cannot write to --out {folder.path}: {error.strerror}.") from error
     with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another rollmill is working in {folder.path}.") from None
+        if not _takes(lock):
+            raise InputError(f"Another rollmill is working in {folder.path}.")
         run_is_new = not folder.is_run()
         try:
-            yield
+            with full_disk_explained(folder.path):
+                yield
         except BaseException:
             if run_is_new and not _has_data(folder):
                 _undo(folder, remove_folder=folder_is_new)
             raise
+
+
+def _takes(lock: IO[str]) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # A failed start may have removed this file meanwhile, and a lock on it would bar no one.
+        return os.path.samestat(os.fstat(lock.fileno()), Path(lock.name).stat())
+    except (BlockingIOError, FileNotFoundError):
+        return False
 
 
 def _has_data(folder: RunFolder) -> bool:

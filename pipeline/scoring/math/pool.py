@@ -9,6 +9,8 @@ import sys
 import threading
 import time
 
+from rollmill.pipeline.processes.forks import kept_from_forks
+
 _START_LIMIT_S = 120
 
 
@@ -25,7 +27,7 @@ class _Worker:
         self._timeout_s = timeout_s
         self._ready = False
         lifeline, held_end = os.pipe()
-        self._lifeline = os.fdopen(held_end, "wb")
+        self._lifeline = kept_from_forks(os.fdopen(held_end, "wb"))
         # -P: a user's own `random.py` in the working folder must not shadow the library's.
         command = [sys.executable, "-P", "-m", f"{__package__}.worker"]
         try:
