@@ -1,13 +1,16 @@
 """The entry point: runs a command, and turns its failure into one message and an exit code."""
 
 import os
-import signal
 import sys
 from collections.abc import Sequence
+from threading import Event
+from typing import Any
 
 from rollmill.flows.cli.parser import build_parser
 from rollmill.flows.console import progress_shown
 from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.processes import stopping
+from rollmill.pipeline.store.durable import full_disk_explained
 from rollmill.pipeline.text import printable
 
 
@@ -23,13 +26,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return 2
 
-    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # `serve` gives the flows that it runs their own time to stop.
+    with stopping.on_signals((lambda: None) if command == "serve" else _give_up) as stop_asked:
+        return _exit_code(command, options, stop_asked)
+
+
+def _exit_code(command: str, options: dict[str, Any], stop_asked: Event) -> int:
     try:
         from rollmill.flows.cli.commands import execute
 
-        with progress_shown():
-            execute(command, options)
-        sys.stdout.flush()
+        with full_disk_explained():
+            with progress_shown():
+                execute(command, options)
+            sys.stdout.flush()
     except RollmillError as error:
         if error.summary:
             print(error.summary, flush=True)
@@ -40,6 +49,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    finally:
-        signal.signal(signal.SIGTERM, on_terminate)
+    except Exception:
+        if not stop_asked.is_set():
+            raise
+        # DuckDB, and an extension that is being imported, turn Ctrl-C into an error of their own.
+        print("\nrollmill: Stopped.", file=sys.stderr)
+        return 1
     return 0
+
+
+def _give_up() -> None:
+    try:  # not through sys.stderr, whose lock the stuck thread may hold
+        os.write(2, b"\nrollmill: Stopped, without waiting for work that would not end.\n")
+    finally:
+        os._exit(1)
