@@ -11,6 +11,7 @@ from typing import Any
 
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.identity import BaseModel, resolve_model
+from rollmill.pipeline.processes.stopping import worth_waiting_for
 from rollmill.pipeline.sampling.engine import Launch, RequestError
 from rollmill.pipeline.sampling.http_faults import NotFoundError, PassingError, said_by_server
 from rollmill.pipeline.sampling.server import Server
@@ -86,7 +87,8 @@ class ServerWeights:
         if self._taken:
             return
         try:
-            await asyncio.wait_for(self.load(None), _RESTORE_TIMEOUT_S)
+            with worth_waiting_for():
+                await asyncio.wait_for(self.load(None), _RESTORE_TIMEOUT_S)
         except (TimeoutError, RequestError, RollmillError) as error:
             log.warning(
                 "%s may still answer as %s with this run's weights: restart it. (%s)",
