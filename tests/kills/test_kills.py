@@ -1,0 +1,71 @@
+"""A few of the kills of benchmarks/kills.py. The campaign checks the folder after each."""
+
+import pytest
+
+from support.kill_campaign import AT_RANDOM, NeverReachedError
+from support.kill_checks import BrokenPromiseError
+from support.kill_scenarios import Counting, Judged, Rounds, Training
+
+DELETING = "a sealed segment is deleted, before"
+
+
+def killed_at(campaign, *steps):
+    for where in steps:
+        campaign.kill(where, wait_s=2.5)
+    campaign.finish()
+    assert campaign.kills.total() >= len(steps)
+    return campaign.counted
+
+
+def test_kills_while_journalling_and_sealing(campaign):
+    counted = killed_at(
+        campaign(Counting),
+        "run.json, half written",
+        "a frame, half written",
+        "a frame, ending in zeros",
+        "a resume deletes an old segment, after",
+        "Parquet, without its footer",
+        "rollouts are moved in, after",
+        "the manifest, half written",
+        AT_RANDOM,
+    )
+    assert counted["ladder_moves"] > 2 and counted["lost"]
+
+
+def test_kills_while_judging(campaign):
+    steps = ("the judge is asked, after", "judgements are moved in, after", AT_RANDOM)
+    assert killed_at(campaign(Judged), *steps)["in_flight"]
+
+
+def test_kills_while_checkpointing_give_the_weights_of_an_unbroken_training(campaign):
+    steps = ("a checkpoint, half written", "a checkpoint is read", "a policy, half written")
+    assert killed_at(campaign(Training), *steps)["policies"]
+
+
+def test_kills_between_the_stages_of_a_round(campaign):
+    counted = killed_at(
+        campaign(Rounds, slow_share=0),
+        "an evaluation is sealed",
+        "a policy is moved in, after",
+        "a policy is loaded, after",
+    )
+    assert counted["policies"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "steps", "noticed"),
+    [
+        ("journals_rarely", [AT_RANDOM], "before a kill was paid for again"),
+        ("seals_again_under_a_new_number", [DELETING], "stored twice"),
+        ("forgets_the_ladder", [DELETING] * 4, "the ladder is at"),
+        ("forgets_what_was_spent", [DELETING], "spending is"),
+    ],
+)
+def test_a_planted_fault_is_noticed(campaign, fault, steps, noticed):
+    with pytest.raises(BrokenPromiseError, match=noticed):
+        killed_at(campaign(Counting, f"support.kill_planted:{fault}", slow_share=0), *steps)
+
+
+def test_a_step_that_is_never_reached_fails(campaign):
+    with pytest.raises(NeverReachedError):
+        campaign(Counting, slow_share=0).kill("a verdict is read")

@@ -1,0 +1,144 @@
+"""A script: imports rollmill once, and then runs each command that it is sent in a forked process.
+
+It adopts whatever a command leaves running, so it can tell whether anything outlives a run.
+"""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import json
+import os
+import pkgutil
+import resource
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import psutil
+
+from support.kill_steps import STEPS, arm
+
+REACHED = "The step was reached at "
+_PR_SET_CHILD_SUBREAPER = 36
+_ORPHANS_END_WITHIN_S = 10
+_SEAL_BYTES = 1 << 17
+
+
+def rounds_without_prefect(**options):
+    """The stages of `rollmill run`, in the flow's order."""
+    from rollmill.flows.jobs.outcome import Outcome
+    from rollmill.flows.options import invocation_of
+    from rollmill.pipeline.stages.opening import folder_for, open_workspace
+    from rollmill.pipeline.stages.rounds import Rounds
+
+    invocation = invocation_of("run", options)
+    with open_workspace(invocation, folder_for(options["out"], invocation)) as workspace:
+        plan = Rounds(workspace)
+        if plan.evaluates_at_start():
+            plan.evaluate(0)
+        for number in plan.unfinished():
+            plan.demonstrate(number) if plan.is_warm_start(number) else plan.generate(number)
+            plan.train(number)
+            if plan.evaluates_after(number):
+                plan.evaluate(number)
+            plan.finish(number)
+    return Outcome([], {})
+
+
+def skip_prefect():
+    importlib.import_module("rollmill.flows.jobs.run").job = rounds_without_prefect
+
+
+def _fill_disk(ballast):
+    if ballast is None:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+        return
+    with contextlib.suppress(OSError), Path(ballast).open("ab", buffering=0) as file:
+        while True:
+            file.write(bytes(1 << 16))
+
+
+def _live(order):
+    from rollmill.flows.cli.main import main
+    from rollmill.pipeline.store.writer import RunWriter
+
+    def happen():
+        os.write(2, f"\n{REACHED}{time.monotonic()}\n".encode())
+        if order["fills_disk"]:
+            _fill_disk(order["ballast"])
+        else:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    assert "seal_bytes" in RunWriter.__init__.__kwdefaults__
+    RunWriter.__init__.__kwdefaults__["seal_bytes"] = _SEAL_BYTES
+    for patch in order["patches"]:
+        pkgutil.resolve_name(patch)()
+    if order["step"]:
+        arm(STEPS[order["step"]], order["nth"], order["share"], happen)
+    elif order["fills_disk"]:
+        happen()
+    return main(order["command"])
+
+
+def _fork(order):
+    reading, writing = os.pipe()
+    if pid := os.fork():
+        os.close(writing)
+        return pid, reading
+    code = 70
+    try:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(writing, 1)
+        os.dup2(writing, 2)
+        code = _live(order)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
+
+
+def _survivors():
+    deadline = time.monotonic() + _ORPHANS_END_WITHIN_S
+    with contextlib.suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                time.sleep(0.02)
+        left = psutil.Process().children(recursive=True)
+        names = [" ".join(process.cmdline()) for process in left]
+        for process in left:
+            process.kill()
+        return names
+    return []
+
+
+def _load_word_lists():
+    """Once, and not in each of hundreds of processes."""
+    from rollmill.pipeline.envs.letter_counting.environment import LetterCounting
+    from rollmill.pipeline.envs.task import TaskKey
+
+    env = LetterCounting(LetterCounting.Settings(name="letter-counting"))
+    for level in range(1, 5):
+        env.task(TaskKey(0, "train", 0, level))
+
+
+def serve(modules):
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    for name in modules:
+        importlib.import_module(name)
+    _load_word_lists()
+    gc.freeze()  # or each fork would copy these pages on its first collection
+    print("{}", flush=True)
+    for line in sys.stdin:
+        pid, output = _fork(json.loads(line))
+        print(json.dumps({"pid": pid}), flush=True)
+        with os.fdopen(output, errors="replace") as pipe:
+            said = pipe.read()
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        print(json.dumps({"code": code, "output": said, "survivors": _survivors()}), flush=True)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1:])
