@@ -54,6 +54,26 @@ class Odd(Environment):
     def score(self, task, reply):
         return Verdict(sum(reply.text.encode()) % 2)
 """
+JUDGED = """
+from rollmill import Environment, Task, Verdict
+from rollmill.pipeline.envs.panel import Question
+
+
+class Judged(Environment):
+    def task(self, key):
+        return Task(f"{key.split} {key.index}")
+
+    def roles(self):
+        return {"judge"}
+
+    def demonstration(self, task, prefill):
+        return f"{prefill}yes"
+
+    async def score_group(self, task, replies, panel):
+        question = Question("judge", "rubric", task.prompt)
+        score = await panel.ask(question, lambda reply: float(reply.text))
+        return [Verdict(score, True)] * len(replies)
+"""
 
 
 class Nodes:
@@ -259,6 +279,24 @@ def test_each_policy_reaches_every_workers_own_vllm(cli, own_vllm, nodes):
         cards.add(card)
     assert cards == {"gpu1", f"gpu{nodes.second.name[-1]}"}
     assert_nothing_is_left(nodes)
+
+
+def test_workers_share_one_copy_of_an_adapter_and_judge_a_warm_start(cli, tiny_model, new_server):
+    from support.tiny_models import make_tokenizer
+
+    vllm, judge = new_server(tiny_model(), make_tokenizer()), new_server("the-judge")
+    vllm.reply = judge.reply = lambda prompt, rng: "1"
+    Path("judged.py").write_text(JUDGED)
+    fields = {"env.name": "judged.py", "ray.address": ADDRESS, "warm_start.demonstrations": 4}
+    fields["policy"] = {"engine": "vllm", "model": str(tiny_model()), "base_url": vllm.url}
+    fields["judge"] = {"engine": "openai", "model": "the-judge", "base_url": judge.url}
+    with rounds.opened("run", fields) as plan:
+        assert plan.demonstrate(0) == len(judge.bodies) == 4
+        plan.train(0)
+        plan.generate(1)
+        assert list(vllm.adapters.values()) == [str(Path("run/policies/0001").absolute())]
+    assert {row["version_start"] for row in read("run") if row["round"] == 1} == {1}
+    assert not vllm.adapters
 
 
 def test_the_embedded_engine_samples_from_whole_weights(cli, tiny_model):
