@@ -1,5 +1,6 @@
 """What the command line does with a command's parsed flags."""
 
+import gc
 import json
 import logging
 import os
@@ -14,6 +15,8 @@ log = logging.getLogger(__name__)
 
 Options = dict[str, Any]
 
+# At the usual 700, rows on their way to the journal set off collections of every module's objects.
+_OBJECTS_A_COLLECTION = 20_000
 _DEFAULT_PREFECT_URL = "http://127.0.0.1:4200/api"
 
 
@@ -24,6 +27,7 @@ def execute(command: str, options: Options) -> None:
         _serve(options)
     else:
         as_json = options.pop("json", False)
+        gc.set_threshold(_OBJECTS_A_COLLECTION)
         outcome = perform(command, options)
         print(json.dumps(outcome.figures, indent=2) if as_json else as_text(outcome.blocks))
 

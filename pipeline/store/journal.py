@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import orjson
 import pyarrow as pa
 
 from rollmill.pipeline.store.durable import sync
@@ -57,7 +58,7 @@ class SegmentWriter:
     def append(self, frame: Frame) -> None:
         streams = [_serialise(batch) for batch in frame.batches.values()]
         sizes = [[*key, len(stream)] for key, stream in zip(frame.batches, streams, strict=True)]
-        header = json.dumps({"batches": sizes, "held": frame.held}).encode()
+        header = _as_json({"batches": sizes, "held": frame.held})
         body = b"".join(streams)
         checksum = zlib.crc32(body, zlib.crc32(header))
         unwritten = memoryview(_PREFIX.pack(len(header), len(body), checksum) + header + body)
@@ -82,6 +83,13 @@ def read_frames(path: Path) -> Iterator[Frame]:
             if zlib.crc32(body, zlib.crc32(header)) != checksum:
                 return
             yield _parse(json.loads(header), pa.py_buffer(body))
+
+
+def _as_json(header: dict[str, Any]) -> bytes:
+    try:  # the standard library would hold the GIL for a second over many long replies
+        return orjson.dumps(header)
+    except orjson.JSONEncodeError:  # a lone surrogate
+        return json.dumps(header).encode()
 
 
 def _serialise(batch: pa.RecordBatch) -> pa.Buffer:

@@ -52,8 +52,6 @@ class RunWriter:
         self._sealer = ThreadPoolExecutor(1, thread_name_prefix="sealer")
         self._last_seal: Future[None] | None = None
         self._recover()
-        # Arrow's first conversion imports pandas, which would hold up the first paid answers.
-        pa.array([0], pa.int64())
         self._resumed = dict(self._held)
         self._closing = threading.Event()
         self._flusher = threading.Thread(target=self._flush_regularly, name="journal", daemon=True)
