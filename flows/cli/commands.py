@@ -9,7 +9,7 @@ from typing import Any
 
 from rollmill.flows.display import as_text
 from rollmill.flows.jobs.dispatch import perform
-from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.errors import InputError, RollmillError
 
 log = logging.getLogger(__name__)
 
@@ -27,18 +27,28 @@ def execute(command: str, options: Options) -> None:
         _serve(options)
     else:
         as_json = options.pop("json", False)
+<<<<<<< HEAD
         gc.set_threshold(_OBJECTS_A_COLLECTION)
         outcome = perform(command, options)
+=======
+        try:
+            outcome = perform(command, options)
+        except RollmillError as error:
+            if as_json and (figures := getattr(error, "figures", None)):
+                error.summary = json.dumps(figures, indent=2)
+            raise
+>>>>>>> bd153b0 (Wire the mirror into training, derived runs and the command line)
         print(json.dumps(outcome.figures, indent=2) if as_json else as_text(outcome.blocks))
 
 
 def _query(options: Options) -> None:
     from rollmill.flows.cli.query_output import print_answer, print_names
     from rollmill.pipeline.store.query import is_sql, run_query
+    from rollmill.pipeline.store.remote import is_url
     from rollmill.pipeline.store.sources import open_sources
 
     *runs, last = options["words"]
-    names_a_run = last.startswith("hf://") or (is_sql(last) and _has_description(last))
+    names_a_run = is_url(last) or (is_sql(last) and _has_description(last))
     if not runs or names_a_run:
         open_sources([*runs, last])
         print_names()

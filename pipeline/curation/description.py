@@ -14,7 +14,6 @@ from rollmill.pipeline.inputs.rows import fingerprint
 from rollmill.pipeline.recipe.curation import CurateSettings
 from rollmill.pipeline.recipe.files import Tree, lookup
 from rollmill.pipeline.stages.starting_policy import inherited_policy
-from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.policies import weights_hash
 from rollmill.schemas import FORMAT_VERSION
 
@@ -37,8 +36,6 @@ def run_id_of(parents: Sequence[Parent], settings: CurateSettings) -> str:
 
 def starting_policy(first: Parent) -> Path | None:
     """Training on the new run starts where training on its parents would."""
-    if not isinstance(first.source, RunFolder):
-        return None
     return inherited_policy(first.source, first.description["model_revision"])
 
 
@@ -68,7 +65,8 @@ def describe(run_id: str, parents: Sequence[Parent], settings: CurateSettings) -
         "packages": {"python": platform.python_version(), "rollmill": __version__}
         | {name: metadata.version(name) for name in _PACKAGES},
         "recipe_name": first.get("recipe_name", ""),
-        "recipe": first["recipe"] | {"curate": settings.model_dump(mode="json"), "ray": None},
+        "recipe": first["recipe"]
+        | {"curate": settings.model_dump(mode="json"), "ray": None, "mirror": None},
         "flags": {"small": False, "fields": {f"curate.{k}": v for k, v in chosen.items()}},
         "changes": [],
     }

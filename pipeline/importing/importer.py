@@ -107,7 +107,7 @@ def _model_name(model: str) -> str:
 def _stored_description(folder: RunFolder, wanted: dict[str, Any]) -> dict[str, Any] | None:
     if not folder.is_run():
         return None
-    stored = folder.description()
+    stored = RunFolder.existing(folder.path).description()
     if stored["command"] != "import":
         raise another_run(f"it was made by `rollmill {stored['command']}`")
     for key, words in _SAME_ON_RESUMING.items():

@@ -11,7 +11,7 @@ _OF_THE_RUN = {
 OF_THE_RECIPE = {
     *("env", "seed", "groups", "keep", "rounds", "max_staleness", "take_turns"),
     *("policy", "judge", "rewriter", "sampling", "filter", "screen", "curriculum"),
-    *("warm_start", "train", "evaluation", "curate", "budget", "labels"),
+    *("warm_start", "train", "evaluation", "curate", "budget", "labels", "seal_after_s"),
 }
 
 

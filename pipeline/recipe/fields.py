@@ -145,6 +145,8 @@ class Recipe(Section):
     """Labelled pairs, for `calibrate` (`--labels`)."""
     mirror: Annotated[str, AfterValidator(mirror_url)] | None = None
     """A URL or folder that keeps a copy of the run, to resume and read from (`--mirror`)."""
+    seal_after_s: float = Field(default=300, gt=0)
+    """The longest that finished work waits in the journal, which no mirror has."""
 
     @property
     def group_limit(self) -> int:

@@ -137,7 +137,7 @@ def _base_tree(full: Invocation, stored: Tree | None) -> Tree:
 
 def _recipe_for_rescoring(full: Invocation) -> Tree:
     """How the samples were made stays the parent's; another recipe brings scorer and filter."""
-    tree = full.parents[0].description()["recipe"] | {"budget": {}, "ray": None}
+    tree = full.parents[0].description()["recipe"] | {"budget": {}, "ray": None, "mirror": None}
     if full.recipe:
         other = read_recipe(full.recipe, small=full.small)
         tree |= {"env": other.get("env"), "judge": other.get("judge")}

@@ -20,14 +20,15 @@ SELECT group_seq, any_value(task_index) AS task_index, any_value(round) AS round
        any_value(level) AS level, any_value(ladder_level) AS ladder_level,
        {{pass_rate}} AS pass_rate, bool_or(kept) AS kept,
        bool_or(status NOT IN {UNANSWERED}) AS answered,
-       bool_and(status = 'request_failed') AS worth_retrying
+       bool_and(status = 'request_failed') AS worth_retrying,
+       coalesce(try_cast(regexp_extract(any_value(group_id), 'r([0-9]+)$', 1) AS INT), 0) AS try
 FROM rollouts GROUP BY group_seq
 """
 _COUNTS = """
 SELECT round, count(*) FILTER (answered), count(*) FILTER (kept) FROM stored GROUP BY round
 """
 _GAPS = """
-SELECT range, count(task_index) FROM range(?) LEFT JOIN stored ON task_index = range
+SELECT range, coalesce(max(try) + 1, 0) FROM range(?) LEFT JOIN stored ON task_index = range
 GROUP BY range HAVING coalesce(bool_and(worth_retrying), true) ORDER BY range
 """
 _SINCE_LAST_MOVE = """

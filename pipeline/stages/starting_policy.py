@@ -10,6 +10,7 @@ from rollmill.pipeline.recipe.files import Tree
 from rollmill.pipeline.store import policies
 from rollmill.pipeline.store.durable import publish, remove
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.sources import MirroredRun, RunSource
 
 
 def starting_policy(
@@ -29,9 +30,11 @@ def loadable_policy(settings: PolicySettings, path: str) -> Path:
     return policies.find_policy(path)
 
 
-def inherited_policy(parent: RunFolder, model_revision: str | None) -> Path | None:
+def inherited_policy(parent: RunSource, model_revision: str | None) -> Path | None:
     """Rows that were sampled from a policy are best learnt from by that policy."""
     same_model = parent.description()["model_revision"] == model_revision
+    if not isinstance(parent, RunFolder):
+        return parent.starting_policy if same_model and isinstance(parent, MirroredRun) else None
     if not (same_model and (policy := parent.policy(0)).exists()):
         return None
     if link := next(filter(Path.is_symlink, [policy, *policy.iterdir()]), None):

@@ -85,7 +85,7 @@ class Workspace:
         adapter = None
         if command in (*_SAMPLE, "train"):
             adapter = starting_policy(self._settings, folder, stored)
-        if invocation.parents and isinstance(parent := invocation.parents[0], RunFolder):
+        for parent in invocation.parents[:1]:
             adapter = adapter or inherited_policy(parent, identities["model_revision"])
         identities |= self._other_identities(adapter)
         self._description = describe(self.invocation, self.recipe, identities, stored)
@@ -95,7 +95,7 @@ class Workspace:
             self.save_description()
         if adapter is not None and not folder.policy(0).exists():
             copy_policy(adapter, folder.policy(0))
-        self.writer = RunWriter(folder)
+        self.writer = RunWriter(folder, seal_after_s=self.recipe.seal_after_s)
         cleanup.callback(self.writer.close)
         self.meter = Meter(self.recipe.budget, folder, self.writer, self.run_id, command in _SAMPLE)
         cleanup.callback(self.meter.close)

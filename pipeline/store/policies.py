@@ -8,7 +8,7 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import file_sha256, stable_hash
 from rollmill.pipeline.models.identity import BaseModel
 from rollmill.pipeline.store.durable import read_json
-from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.folder import RunFolder, refuse_half_restored
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 RECORD_FILE = "policy.json"
@@ -82,6 +82,7 @@ def find_policy(path: str | Path) -> Path:
     """The policy in this folder; for a run folder, its newest one."""
     found = Path(path).expanduser().absolute()
     if (folder := RunFolder(found)).is_run():
+        refuse_half_restored(folder.description(), path)
         saved = saved_policies(folder)
         if not saved:
             raise InputError(f"The run {path} has not trained a policy yet.")

@@ -11,8 +11,6 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import pyarrow as pa
-
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import (

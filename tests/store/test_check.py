@@ -92,6 +92,7 @@ def test_a_damaged_file_is_named_and_its_groups_are_made_again(cli, generate, se
     damage(file)
     left = file.exists() and file.read_bytes()
     assert name in cli("check", "run", code=1).out
+    assert cli("check", "run", "--json", code=1).json()["problems"][0]["file"] == name
     export = ["export", "run", "--format", "sft", "--out", "sft.jsonl"]
     for command in (generate, ["query", "run", "pass_rate"], export, ["rescore", "run"]):
         message = cli(*command, code=2).message
@@ -194,7 +195,9 @@ def test_every_command_refuses_a_newer_format(cli, generate):
     Path("run/run.json").write_text('{"format_version": 2}')
     before = snapshot("run")
     commands = [generate, ["run", *generate[1:]], ["query", "run", "pass_rate"]]
-    commands += [[name, "run"] for name in ("check", "train", "rescore", "curate", "report")]
+    commands += [
+        [name, "run"] for name in ("check", "train", "rescore", "curate", "report", "merge")
+    ]
     commands += [["check", "run", "--repair"], ["publish", "run", "me/data", "--dry-run", "out"]]
     commands += [["export", "run", "--format", "sft", "--out", "sft.jsonl"]]
     for command in commands:

@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import json
 import os
@@ -13,7 +14,7 @@ from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.mirror import Mirror
 from rollmill.pipeline.store.remote import Remote
 from support.object_store import SECRET, ObjectStore
-from support.runs import read, snapshot
+from support.runs import read, snapshot, start, wait_until
 from support.training import settings, weights_of
 
 FIRST = "rollouts/round-0000/part-000001.parquet"
@@ -227,3 +228,33 @@ def test_a_url_with_a_key_or_inside_the_run_is_refused(cli, generate):
             assert "environment" in message and "hunter2" not in message
     assert "apart" in cli(*generate[:-1], "run/copy", "--out", "run", code=2).message
     assert not Path("run").exists()
+
+
+def test_a_lost_machine_loses_only_what_was_not_sealed(cli, generate, url, server):
+    async def hang(request, body):
+        if len(server.bodies) > 5:
+            await asyncio.sleep(200)
+
+    server.intercept = hang
+    command = [*generate, "--groups", 8, "--out", "run", "--set", "seal_after_s=0.3"]
+    process = start(*command, "--set", "policy.concurrency=1")
+    try:
+        wait_until(lambda: server.answered == 20 and Remote(url).manifest())
+        wait_until(lambda: len(ids(cli, url)) == 20)
+    finally:
+        process.kill()
+        process.communicate()
+    shutil.rmtree("run")
+    server.intercept = None
+    cli(*command)
+    assert server.answered == 32 == cli("check", url, "--json").json()["rows"]["rollouts"]
+
+
+def test_a_derived_run_has_no_mirror_and_none_is_published(cli, generate, url):
+    cli(*generate, "--groups", 2, "--out", "run")
+    cli("rescore", "run", "--out", "rescored")
+    cli("curate", "run", "--out", "curated")
+    cli("publish", "run", "me/data", "--dry-run", "published")
+    for file in ("rescored/run.json", "curated/run.json", "published/run.json"):
+        assert url not in Path(file).read_text()
+    assert url not in Path("published/README.md").read_text()
