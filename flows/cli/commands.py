@@ -27,17 +27,13 @@ def execute(command: str, options: Options) -> None:
         _serve(options)
     else:
         as_json = options.pop("json", False)
-<<<<<<< HEAD
         gc.set_threshold(_OBJECTS_A_COLLECTION)
-        outcome = perform(command, options)
-=======
         try:
             outcome = perform(command, options)
         except RollmillError as error:
             if as_json and (figures := getattr(error, "figures", None)):
                 error.summary = json.dumps(figures, indent=2)
             raise
->>>>>>> bd153b0 (Wire the mirror into training, derived runs and the command line)
         print(json.dumps(outcome.figures, indent=2) if as_json else as_text(outcome.blocks))
 
 

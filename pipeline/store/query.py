@@ -15,7 +15,7 @@ import pyarrow as pa
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.sources import RunSource
-from rollmill.pipeline.store.views import connect
+from rollmill.pipeline.store.views import connect, quoted
 
 
 @dataclass
@@ -59,8 +59,8 @@ def _prepared(
     sql = _sql_for(name_or_sql.strip())
     if is_sql(name_or_sql) or len(sources) == 1:
         connection = connect(*sources, bounded=False)
-        runs = [{"run_id": run.description()["run_id"], "run": _name(run)} for run in sources]
-        connection.register("runs", pa.Table.from_pylist(runs))
+        runs = (f"({quoted(run.description()['run_id'])}, {quoted(_name(run))})" for run in sources)
+        connection.execute(f"CREATE VIEW runs (run_id, run) AS VALUES {', '.join(runs)}")
         return connection, sql
     answers = []
     for source in sources:

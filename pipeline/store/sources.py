@@ -11,16 +11,12 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
-import polars as pl
 import pyarrow.parquet as pq
 
 from rollmill.pipeline.errors import InputError, as_input_error
 from rollmill.pipeline.hashing import stable_hash
-from rollmill.pipeline.inputs.hub import resolve_commit
-from rollmill.pipeline.inputs.locations import HubDataset
-from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.store.folder import RunFolder, parse_description
 from rollmill.pipeline.store.manifest import (
     DESCRIPTION,
@@ -30,6 +26,9 @@ from rollmill.pipeline.store.manifest import (
     refuse_wrong_size,
 )
 from rollmill.pipeline.store.remote import Remote, is_url
+
+if TYPE_CHECKING:
+    import polars as pl
 
 _HUB = "hf://datasets/"
 _HUB_NAME = re.compile(r"([\w.-]+/[\w.-]+)(?:@(.+?))?/?")
@@ -44,8 +43,10 @@ class RolloutFile:
     """The same after its run has moved."""
     location: str
 
-    def batches(self, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
+    def batches(self, columns: Sequence[str]) -> Iterator["pl.DataFrame"]:
         """Only these columns are read, also from the Hub, and nothing is kept on disk."""
+        import polars as pl
+
         with opened(self.location) as stream:
             file = pq.ParquetFile(stream)
             if missing := [name for name in columns if name not in file.schema_arrow.names]:
@@ -206,6 +207,10 @@ def rollout_files(source: RunSource, round_number: int | None = None) -> list[Ro
 
 def _on_the_hub(text: str) -> Dataset:
     from huggingface_hub import HfApi
+
+    from rollmill.pipeline.inputs.hub import resolve_commit
+    from rollmill.pipeline.inputs.locations import HubDataset
+    from rollmill.pipeline.inputs.source import Source
 
     if not (match := _HUB_NAME.fullmatch(text.removeprefix(_HUB))):
         raise InputError(f"{text} is not of the form {_HUB}OWNER/NAME, perhaps with @REVISION.")

@@ -43,9 +43,11 @@ def connect(*sources: RunSource, bounded: bool = True) -> duckdb.DuckDBPyConnect
         unsealed = [batch for part, batch in journalled[table] if part not in sealed]
         selects = []
         if sealed:
-            files = ", ".join(_quoted(glob.escape(file)) for file in sealed)
+            files = ", ".join(quoted(glob.escape(file)) for file in sealed)
             selects.append(f"FROM read_parquet([{files}], hive_partitioning = false)")
-        if unsealed or not sealed:
+        if not unsealed and not sealed:
+            selects.append(_no_rows(schema))
+        if unsealed:
             connection.register(f"_journalled_{table}", pa.Table.from_batches(unsealed, schema))
             selects.append(f"FROM _journalled_{table}")
         connection.execute(f"CREATE VIEW {table} AS {' UNION ALL '.join(selects)}")
@@ -58,11 +60,10 @@ def connect_files(source: RunSource, names: dict[str, list[str]]) -> duckdb.Duck
     for system in remote_file_systems([source]):
         connection.register_filesystem(system)
     for table, own in names.items():
-        files = ", ".join(_quoted(glob.escape(f"{source.path}/{name}")) for name in own)
+        files = ", ".join(quoted(glob.escape(f"{source.path}/{name}")) for name in own)
         rows = f"file_index AS file FROM read_parquet([{files}], hive_partitioning = false)"
         if not own:
-            connection.register(f"_no_{table}", SCHEMAS[table].empty_table())
-            rows = f"0 AS file FROM _no_{table}"
+            rows = f"0 AS file FROM ({_no_rows(SCHEMAS[table])})"
         connection.execute(f"CREATE VIEW {table} AS SELECT *, {rows}")
     return connection
 
@@ -81,5 +82,19 @@ def _new_connection(*, bounded: bool) -> duckdb.DuckDBPyConnection:
     return connection
 
 
-def _quoted(text: str) -> str:
+def _no_rows(schema: pa.Schema) -> str:
+    """Registering an empty Arrow table would import pandas, a third of a query's start-up."""
+    columns = (f'NULL::{_sql_type(own.type)} AS "{own.name}"' for own in schema)
+    return f"SELECT {', '.join(columns)} WHERE false"
+
+
+def _sql_type(kind: pa.DataType) -> str:
+    if pa.types.is_list(kind):
+        return f"{_sql_type(kind.value_type)}[]"
+    if pa.types.is_struct(kind):
+        return f"STRUCT({', '.join(f'{own.name} {_sql_type(own.type)}' for own in kind)})"
+    return "TIMESTAMPTZ" if pa.types.is_timestamp(kind) else str(kind)
+
+
+def quoted(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"

@@ -8,6 +8,7 @@ import duckdb
 import pytest
 
 from rollmill.pipeline.store.query import named_queries
+from rollmill.pipeline.store.views import connect
 from rollmill.schemas.tables import SCHEMAS
 from support.runs import finish, groups_of, read, start
 from support.scripted_server import counts_with
@@ -105,3 +106,10 @@ def test_a_dataset_on_the_hub_answers_as_its_folder_does(cli, ask, hub):
     for query in ("pass_rate", sql):
         process = start("query", "hf://datasets/me/data", query, "--format", "json", env=hub.env)
         assert json.loads(finish(process)) == ask(query)
+
+
+@pytest.mark.parametrize("table", SCHEMAS)
+def test_a_table_without_rows_has_the_types_of_one_with_them(table):
+    plain = duckdb.connect()
+    plain.register(table, SCHEMAS[table].empty_table())
+    assert connect().sql(f"FROM {table}").types == plain.sql(f"FROM {table}").types

@@ -114,21 +114,10 @@ def _survivors():
     return []
 
 
-def _load_word_lists():
-    """Once, and not in each of hundreds of processes."""
-    from rollmill.pipeline.envs.letter_counting.environment import LetterCounting
-    from rollmill.pipeline.envs.task import TaskKey
-
-    env = LetterCounting(LetterCounting.Settings(name="letter-counting"))
-    for level in range(1, 5):
-        env.task(TaskKey(0, "train", 0, level))
-
-
 def serve(modules):
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     for name in modules:
         importlib.import_module(name)
-    _load_word_lists()
     gc.freeze()  # or each fork would copy these pages on its first collection
     print("{}", flush=True)
     for line in sys.stdin:
