@@ -14,6 +14,7 @@ import orjson
 from aiohttp import web
 
 VARIETY = 64
+SLOWER = 20
 
 
 @contextlib.contextmanager
@@ -55,15 +56,24 @@ def token_reply(count: int, tokens: int) -> bytes:
 
 
 async def serve(options) -> None:
-    numbers, rng, seen = itertools.count(), random.Random(0), {}
+    numbers, seen = itertools.count(), {}
+
+    async def wait():
+        """Slow replies are evenly spaced, so that any stretch of a run has its share of them."""
+        waits, share = seen.setdefault("waits", []), options.slow_share
+        is_slow = int((len(waits) + 1) * share) > int(len(waits) * share)
+        seconds = options.latency * (SLOWER if is_slow else 1)
+        waits.append((time.time(), seconds))
+        await asyncio.sleep(seconds)
 
     async def sample(request):
         body = orjson.loads(await request.read())
+        if body.get("messages") == []:  # Curator's probe for rate limits, while it starts
+            raise web.HTTPBadRequest
         count = body.get("n") or 1
         seen.setdefault("first", time.time())
         if options.latency:
-            is_slow = rng.random() < options.slow_share
-            await asyncio.sleep(options.latency * (20 if is_slow else 1))
+            await wait()
         if "messages" in body:
             reply = chat_reply(count, next(numbers) % VARIETY)
         else:
