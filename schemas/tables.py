@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Annotated, Any, get_args, get_origin
 
 import orjson
@@ -29,6 +30,7 @@ SCHEMAS: dict[str, pa.Schema] = {
     table: pa.schema([(field.name, _arrow_type(field.type)) for field in dataclasses.fields(kind)])
     for kind, table in TABLE_OF.items()
 }
+_LONGEST_LINE = 1 << 19  # Arrow's parser refuses one of a megabyte
 _PARSING = {
     table: pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
     for table, schema in SCHEMAS.items()
@@ -36,13 +38,19 @@ _PARSING = {
 
 
 def to_arrow(table: str, records: Sequence[Record]) -> pa.RecordBatch:
-    """By way of JSON: Arrow parses it without the GIL, and `pa.array` would import pandas.
-
-    A number that is not finite becomes null.
-    """
+    """By way of JSON: Arrow parses it without the GIL, and `pa.array` would import pandas."""
     lines = bytearray()
     for record in records:
-        lines += orjson.dumps(record, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
+        line = orjson.dumps(record, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
+        if len(line) > _LONGEST_LINE:
+            return _by_column(SCHEMAS[table], records)
+        lines += line
     whole = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines))
     parsed = pyarrow.json.read_json(pa.BufferReader(lines), whole, _PARSING[table])
     return parsed.combine_chunks().to_batches()[0]
+
+
+def _by_column(schema: pa.Schema, records: Sequence[Record]) -> pa.RecordBatch:
+    columns = zip(*map(attrgetter(*schema.names), records), strict=True)
+    arrays = [pa.array(values, kind) for values, kind in zip(columns, schema.types, strict=True)]
+    return pa.record_batch(arrays, schema=schema)

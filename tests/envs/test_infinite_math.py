@@ -188,7 +188,10 @@ def test_the_prefill_is_left_open(env, tiny_model):
 
 
 def pass_rate_and_reason(verdicts):
-    rows = [SimpleNamespace(**vars(verdict), score_kind="binary") for verdict in verdicts]
+    rows = [
+        SimpleNamespace(**vars(verdict), score_kind="binary", drop_reason=None)
+        for verdict in verdicts
+    ]
     mark_group(rows, recipe().filter)
     return rows[0].pass_rate, rows[0].drop_reason
 

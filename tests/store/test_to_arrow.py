@@ -1,0 +1,34 @@
+from dataclasses import asdict
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollmill.schemas.records import Rollout
+from rollmill.schemas.tables import to_arrow
+
+NAMES = ("run_id", "rollout_id", "group_id", "task_id", "task_hash", "prompt_hash", "env")
+COUNTS = ("task_index", "sample_index", "group_size", "round")
+
+
+def rollout(text, **columns):
+    prompt = [{"role": "user", "content": text}]
+    needed = dict.fromkeys(NAMES, "2026-01-01") | dict.fromkeys(COUNTS, 1)
+    return Rollout(prompt=prompt, task_prompt=[], completion=text, **needed | columns)
+
+
+@given(
+    text=st.text(),
+    reward=st.floats(allow_nan=False, allow_infinity=False),
+    logprobs=st.none() | st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False)),
+    task_index=st.integers(-(2**63), 2**63 - 1),
+)
+def test_every_value_is_stored_exactly(text, reward, logprobs, task_index):
+    row = rollout(text, reward=reward, logprobs=logprobs, task_index=task_index)
+    assert to_arrow("rollouts", [row]).to_pylist() == [asdict(row)]
+
+
+@pytest.mark.parametrize("length", [250_000, 600_000, 5_000_000])
+def test_rows_of_any_size_are_stored(length):
+    rows = [rollout("short"), *[rollout("x" * length)] * 5]
+    assert to_arrow("rollouts", rows).to_pylist() == [asdict(row) for row in rows]
