@@ -12,7 +12,11 @@ BAND = FilterSettings(min_pass_rate=0.2, max_pass_rate=0.8)
 def marked(scores, settings=BAND, kind="binary"):
     rows = [
         SimpleNamespace(
-            score=score, reward=place, score_kind=kind, status="crashed" if score is None else "ok"
+            drop_reason=None,
+            score=score,
+            reward=place,
+            score_kind=kind,
+            status="crashed" if score is None else "ok",
         )
         for place, score in enumerate(scores)
     ]

@@ -7,7 +7,7 @@ from typing import Any
 from rollmill.flows.display import Block, Commands, Table
 from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.typed import program, shown
-from rollmill.pipeline.curation.choosing import choose_settings
+from rollmill.pipeline.curation.choosing import choose_settings, pending_section
 from rollmill.pipeline.curation.curate import curate
 from rollmill.pipeline.recipe.files import parse_value
 from rollmill.pipeline.recipe.resolving import Invocation
@@ -69,7 +69,12 @@ def job(
     }
     flags = {f"curate.{name}": value for name, value in steps.items() if value is not None}
     sources, folder = open_sources(_several(runs)), folder_for(out, Invocation("curate"))
-    stored = (folder if folder.is_run() else sources[0]).description()["recipe"].get("curate")
+
+    def stored() -> Any:
+        if folder.is_run():  # it is only compared with, never run
+            return folder.description()["recipe"].get("curate")
+        return pending_section(sources[0].description())
+
     settings = choose_settings(str(recipe) if recipe else None, {**(set or {}), **flags}, stored)
     curate(sources, settings, folder)
     return _outcome(folder)

@@ -1,7 +1,7 @@
 """Works out a curation's settings from a recipe, flags, and what the runs have stored."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,24 @@ _STEP_OF_OPTION = {
 }
 
 
-def choose_settings(recipe: str | None, fields: Mapping[str, Any], stored: Any) -> CurateSettings:
-    """`fields` have dotted names. `stored` is the section to use if nothing names a step."""
+def pending_section(description: Mapping[str, Any]) -> Any:
+    """What a run's own recipe asks for, unless that has been done."""
+    section = (
+        None if description.get("command") == "curate" else description["recipe"].get("curate")
+    )
+    if isinstance(section, dict) and (section.get("where") or section.get("overlap")):
+        # The run may be a stranger's, and both can read this machine's files.
+        raise InputError(
+            "The run's own `curate` section has SQL conditions or evaluation sets, which are only "
+            "used when you name them: give --recipe, or the steps' flags."
+        )
+    return section
+
+
+def choose_settings(
+    recipe: str | None, fields: Mapping[str, Any], stored: Callable[[], Any]
+) -> CurateSettings:
+    """`fields` have dotted names. `stored` gives the section to use if nothing names a step."""
     fields = {_own_name(name): value for name, value in fields.items()}
     section: Any
     if recipe is not None:
@@ -33,15 +49,9 @@ def choose_settings(recipe: str | None, fields: Mapping[str, Any], stored: Any) 
         section = _anchored(_validated(section, {}, recipe), Path(recipe).expanduser().parent)
     elif fields.keys() - {"curate.seed"}:
         section = {}
-    elif (section := stored) is None:
+    elif (section := stored()) is None:
         log.info("No step is named, so these run: --cut-off --looping --copied-groups")
         section = _USUAL_STEPS
-    elif isinstance(section, dict) and (section.get("where") or section.get("overlap")):
-        # The run may be a stranger's, and both can read this machine's files.
-        raise InputError(
-            "The run's own `curate` section has SQL conditions or evaluation sets, which are only "
-            "used when you name them: give --recipe, or the steps' flags."
-        )
     else:
         log.info(
             "No step is named, so those in the run's own recipe run. Any step's flag replaces them."

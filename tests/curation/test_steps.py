@@ -245,5 +245,7 @@ def test_bad_settings_are_named(cli, make_run, flags, cause):
 
 def test_sql_that_a_run_brings_along_is_not_run_unasked(cli, make_run):
     make_run([("q", [("a", 1), ("b", 0)])])
-    cli("curate", "run", "--where", "true", "--out", "theirs")
-    assert "only used when you name them" in cli("curate", "theirs", code=2).message
+    description = json.loads(Path("run/run.json").read_text())
+    description["recipe"]["curate"] = {"where": "true"}
+    Path("run/run.json").write_text(json.dumps(description))
+    assert "only used when you name them" in cli("curate", "run", code=2).message
