@@ -37,7 +37,8 @@ class ObjectStore:
     def start(self):
         command = [self._program, "serve", "s3", self.bucket.parent, "--config", os.devnull]
         command += ["--addr", f"127.0.0.1:{self._port}", "--auth-key", f"{KEY},{SECRET}"]
-        command += ["--dir-cache-time", "0s", "--cache-dir", self._folder / "cache"]
+        # Tests also change its files directly. At 0s, rclone spins.
+        command += ["--dir-cache-time", "20ms", "--cache-dir", self._folder / "cache"]
         self._process = subprocess.Popen(command, stderr=subprocess.DEVNULL, env={})
         wait_until(self._answers)
 
