@@ -69,7 +69,7 @@ def test_what_a_killed_run_spent_still_counts(cli, command, server):
 
     server.intercept = hang
     process = start(*command, "--groups", 100, "--budget-tokens", 11 * GROUP_TOKENS)
-    note = b'"tokens": %d' % (10 * GROUP_TOKENS)
+    note = b'"tokens":%d' % (10 * GROUP_TOKENS)
     wait_until(lambda: any(note in file.read_bytes() for file in Path("run").glob("journal/*")))
     process.kill()
     process.communicate()
