@@ -51,6 +51,16 @@ def resolve_model(name: str, revision: str | None) -> BaseModel:
     return BaseModel(name, Path(config).parent.name)  # the cache is snapshots/COMMIT/config.json
 
 
+def files_of(model: BaseModel) -> Path:
+    """The folder of a model that has been loaded."""
+    if model.hub_revision is None:
+        return Path(model.name)
+
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(model.name, "config.json", revision=model.revision)).parent
+
+
 def _fingerprint(folder: Path) -> str:
     """Reads a few MB of each weights file, as hashing a large model whole takes minutes."""
     digest = hashlib.sha256((folder / "config.json").read_bytes())

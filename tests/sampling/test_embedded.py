@@ -81,6 +81,28 @@ def test_one_logit_that_is_not_a_number_is_an_error(sampling):
         drawing.draw_tokens(logits, [SamplingSettings(**sampling)] * 2, [[0.5], [0.5]])
 
 
+@pytest.mark.parametrize("vocabulary", [100, 256, 1000])
+def test_a_chance_draws_the_token_of_a_running_sum_and_never_an_impossible_one(vocabulary):
+    torch.manual_seed(0)
+    logits = torch.randn(vocabulary)
+    logits[:3] = logits[40:90] = logits[120:300] = logits[-2:] = -torch.inf
+    chances = [0.0, 1 - 2**-53, *torch.rand(500).tolist()]
+    [drawn] = drawing.draw_tokens(logits[None], [SamplingSettings()], [chances])
+    ends = logits.double().softmax(0).cumsum(0)
+    points = torch.tensor(chances, dtype=torch.float64) * ends[-1]
+    assert [token for token, _ in drawn] == torch.searchsorted(ends, points, right=True).tolist()
+    assert all(logprob > -torch.inf for _, logprob in drawn)
+
+
+def test_the_cache_grows_no_larger_than_its_answers_can_fill(tiny_model):
+    decoder = Decoder(load_plain(tiny_model()), frozenset(), 4096)
+    decoder.waiting.append(job([1, 2], 16, max_tokens=40))
+    for _ in range(39):
+        decoder.step()
+    rows, _, width, _ = decoder._batch._layers[0].buffers[0].shape
+    assert rows == 16 and width <= 42
+
+
 def test_greedy_answers_are_those_of_transformers(tiny_model):
     network, prompt = load_plain(tiny_model()), [4, 5, 6, 7]
     expected = network.generate(

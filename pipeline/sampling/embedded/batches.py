@@ -1,7 +1,7 @@
 """The KV cache of the sequences being decoded, one row each. Both kinds return next logits."""
 
 import inspect
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from transformers import Cache, DynamicCache, DynamicLayer
@@ -12,11 +12,18 @@ from rollmill.pipeline.models.prefix_tree import PrefixTree, attention_bias, sup
 _PREFILL_TOKENS = 1024  # a tree's mask grows with the square of this
 
 
+class Room(NamedTuple):
+    """The most that the batch can grow to, until more prompts join."""
+
+    rows: int
+    width: int
+
+
 class Batch(Protocol):
     joinable: bool
     """Whether prompts can be added while others are being decoded."""
 
-    def add(self, prompts: list[list[int]]) -> torch.Tensor:
+    def add(self, prompts: list[list[int]], room: Room) -> torch.Tensor:
         """Appends one row a prompt."""
 
     def advance(self, parents: list[int], tokens: list[int]) -> torch.Tensor:
@@ -45,12 +52,12 @@ class _SlotLayer(DynamicLayer):
         self.positions_B = torch.zeros(0, dtype=torch.long)
         self.width = 0
 
-    def reserve(self, rows: int, width: int) -> None:
+    def reserve(self, rows: int, width: int, room: Room) -> None:
         for index, old in enumerate(self.buffers):
             old_rows, heads, old_width, depth = old.shape
             if rows > old_rows or width > old_width:
-                new_rows = old_rows if rows <= old_rows else rows + rows // 4
-                new_width = old_width if width <= old_width else width + max(16, width // 4)
+                new_rows = _grown(old_rows, rows, rows // 4, room.rows)
+                new_width = _grown(old_width, width, max(16, width // 4), room.width)
                 self.buffers[index] = old.new_zeros(new_rows, heads, new_width, depth)
                 self.buffers[index][:old_rows, :, :old_width] = old
 
@@ -66,6 +73,10 @@ class _SlotLayer(DynamicLayer):
 
     def get_seq_length(self) -> int:
         return self.width - 1
+
+
+def _grown(size: int, needed: int, spare: int, most: int) -> int:
+    return size if needed <= size else max(needed, min(most, needed + spare))
 
 
 def _parts(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -84,9 +95,10 @@ class SlotBatch:
     def clear(self) -> None:
         self._layers: list[_SlotLayer] = []
         self._lengths: list[int] = []
+        self._room = Room(0, 0)
 
-    def add(self, prompts: list[list[int]]) -> torch.Tensor:
-        logits = []
+    def add(self, prompts: list[list[int]], room: Room) -> torch.Tensor:
+        self._room, logits = room, []
         tree, paths = PrefixTree(), list[list[int]]()
         for prompt in prompts:
             if paths and len(tree) + tree.growth(prompt) > _PREFILL_TOKENS:
@@ -104,7 +116,7 @@ class SlotBatch:
         self._lengths = [self._lengths[parent] + 1 for parent in parents]
         width = max(self._lengths)
         for layer in self._layers:
-            layer.reserve(len(parents), width)
+            layer.reserve(len(parents), width, self._room)
             layer.positions_B, layer.width = positions_B, width
             for buffer in layer.buffers if moved else ():
                 buffer[targets, :, :width] = buffer[sources, :, :width]
@@ -135,7 +147,7 @@ class SlotBatch:
         computed_layers: list[Any] = cache.layers
         self._layers = self._layers or [_SlotLayer(layer) for layer in computed_layers]
         for layer, computed in zip(self._layers, computed_layers, strict=True):
-            layer.reserve(len(self._lengths), width)
+            layer.reserve(len(self._lengths), width, self._room)
             for buffer, part in zip(layer.buffers, _parts(computed), strict=True):
                 buffer[first : len(self._lengths), :, :width] = part[0][:, nodes_BT].transpose(0, 1)
         return logits[0]
@@ -154,7 +166,7 @@ class SinglePromptBatch:
         self._cache: Any = None
         self._rows = 1
 
-    def add(self, prompts: list[list[int]]) -> torch.Tensor:
+    def add(self, prompts: list[list[int]], room: Room) -> torch.Tensor:
         return self._forward(prompts)
 
     def advance(self, parents: list[int], tokens: list[int]) -> torch.Tensor:

@@ -14,7 +14,7 @@ import torch
 from rollmill.pipeline.models.loading import Network
 from rollmill.pipeline.models.prefix_tree import PrefixTree
 from rollmill.pipeline.recipe.engine import SamplingSettings
-from rollmill.pipeline.sampling.embedded.batches import batch_for
+from rollmill.pipeline.sampling.embedded.batches import Room, batch_for
 from rollmill.pipeline.sampling.embedded.drawing import Drawn, draw_tokens
 
 _PROMPT_TOKENS_A_STEP = 2048  # so that many long prompts keep neither answers nor Ctrl-C waiting
@@ -103,7 +103,11 @@ class Decoder:
             joining.add(job.prompt)
             self._rows.append(_Row(self.waiting.popleft(), job.answers))
         if joined := self._rows[running:]:
-            logits_BV = self._batch.add([row.job.prompt for row in joined])
+            room = Room(
+                sum(len(row.answers) for row in self._rows),
+                max(row.job.most_tokens for row in self._rows),
+            )
+            logits_BV = self._batch.add([row.job.prompt for row in joined], room)
             self._logits_BV = torch.cat([self._logits_BV, logits_BV]) if running else logits_BV
 
     def _extend(self, index: int, drawn: Drawn) -> list[_Row]:

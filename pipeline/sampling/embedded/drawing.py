@@ -8,7 +8,9 @@ import torch
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.recipe.engine import SamplingSettings
 
-_LOGITS_AT_ONCE = 1 << 23  # 64 MB in float64
+_LOGITS_AT_ONCE = 1 << 23
+_IN_CPU_CACHE = 1 << 19
+_BLOCK = 128
 
 Drawn = list[tuple[int, float]]
 """A token and its log-probability, for each answer that shares a row."""
@@ -21,7 +23,8 @@ def draw_tokens(
     alike: dict[object, list[int]] = defaultdict(list)
     for row, own in enumerate(settings):
         alike[own.temperature, own.top_k, own.top_p].append(row)
-    size = max(1, _LOGITS_AT_ONCE // logits_BV.shape[1])
+    at_once = min(_LOGITS_AT_ONCE, _IN_CPU_CACHE) if logits_BV.is_cpu else _LOGITS_AT_ONCE
+    size = max(1, at_once // logits_BV.shape[1])
     drawn: dict[int, Drawn] = {}
     for rows in alike.values():
         for start in range(0, len(rows), size):
@@ -41,13 +44,30 @@ def _draw_alike(
     if sampling.temperature == 0:
         tokens_BA = logprobs_BV.argmax(-1, keepdim=True).expand(-1, most)
     else:
-        cumulative_BV = logprobs_BV.exp().cumsum(-1, dtype=torch.float64)
-        chances_BA = cumulative_BV.new_tensor([row + [0.0] * (most - len(row)) for row in chances])
-        tokens_BA = torch.searchsorted(
-            cumulative_BV, chances_BA * cumulative_BV[:, -1:], right=True
-        )
+        padded = [row + [0.0] * (most - len(row)) for row in chances]
+        chances_BA = torch.tensor(padded, dtype=torch.float64, device=logprobs_BV.device)
+        tokens_BA = _tokens_at(logprobs_BV.exp(), chances_BA)
     rows = zip(chances, tokens_BA.tolist(), logprobs_BV.gather(-1, tokens_BA).tolist(), strict=True)
     return [list(zip(tokens, values, strict=True))[: len(own)] for own, tokens, values in rows]
+
+
+def _tokens_at(probabilities_BV: torch.Tensor, chances_BA: torch.Tensor) -> torch.Tensor:
+    """First a block of tokens, then one in it: a running sum over all of them is slow."""
+    if missing := -probabilities_BV.shape[1] % _BLOCK:
+        probabilities_BV = torch.nn.functional.pad(probabilities_BV, (0, missing))
+    blocks_BNK = probabilities_BV.reshape(len(chances_BA), -1, _BLOCK)
+    blocks_BA, chances_BA = _place_of(chances_BA, blocks_BNK.sum(-1))
+    chosen_BAK = blocks_BNK.take_along_dim(blocks_BA[..., None], 1)
+    within_BA1, _ = _place_of(chances_BA[..., None], chosen_BAK)
+    return blocks_BA * _BLOCK + within_BA1[..., 0]
+
+
+def _place_of(chances: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The weight that each chance falls on, which is never 0, and how far into it."""
+    ends = weights.cumsum(-1, dtype=torch.float64)
+    points = chances.clamp(0, 1 - 1e-15) * ends[..., -1:]
+    places = torch.searchsorted(ends, points, right=True)
+    return places, 1 - (ends.gather(-1, places) - points) / weights.gather(-1, places)
 
 
 def _distribution(logits_BV: torch.Tensor, sampling: SamplingSettings) -> torch.Tensor:

@@ -15,6 +15,7 @@ from rollmill.pipeline.models.loading import (
     release_memory,
 )
 from rollmill.pipeline.recipe.engine import EngineSettings
+from rollmill.pipeline.sampling.embedded.adapters import Adaptable, merges_exactly
 from rollmill.pipeline.sampling.embedded.decoder import Answer, Decoder, Job
 from rollmill.pipeline.sampling.engine import Request, Sample
 from rollmill.pipeline.sampling.token_engine import TokenEngine
@@ -30,6 +31,7 @@ class EmbeddedEngine(TokenEngine):
         super().__init__(settings)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="decoder")
         self._decoder: Decoder | None = None
+        self._adaptable: Adaptable | None = None
         self._closing = False
 
     async def sample(self, request: Request) -> list[Sample]:
@@ -51,28 +53,39 @@ class EmbeddedEngine(TokenEngine):
     async def close(self) -> None:
         self._closing = True
         await asyncio.to_thread(self._thread.shutdown, cancel_futures=True)
-        self._decoder = None
+        self._decoder = self._adaptable = None
 
     async def _serve(self, policy: Policy) -> None:
         async with self._requests.closed():
-            await self._free_memory()
-            loading = self._thread.submit(self._load, policy)
-            self._decoder, self.policy = await asyncio.wrap_future(loading), policy
+            if not await self._adapt_to(policy):
+                await self._free_memory()
+                loading = self._thread.submit(self._load, policy)
+                self._decoder, self._adaptable = await asyncio.wrap_future(loading)
+            self.policy = policy
+
+    async def _adapt_to(self, policy: Policy) -> bool:
+        decoder, adaptable = self._decoder, self._adaptable
+        self._decoder = self._adaptable = None  # a change that fails halfway must serve nothing
+        if adaptable is None or policy.whole:
+            return False
+        if await asyncio.wrap_future(self._thread.submit(adaptable.change_to, policy.adapter)):
+            self._decoder, self._adaptable = decoder, adaptable
+        return self._decoder is not None
 
     async def _free_memory(self) -> None:
-        self._decoder = None
+        self._decoder = self._adaptable = None
         await asyncio.wrap_future(self._thread.submit(release_memory))
 
-    def _load(self, policy: Policy) -> Decoder:
+    def _load(self, policy: Policy) -> tuple[Decoder, Adaptable | None]:
         model = policy.model_to_load(self.base)
         network = load_network(model, self.settings.device, self.settings.dtype)
-        if policy.adapter is not None:
-            adapted = attach_adapter(network, policy.adapter, trainable=False)
-            # Merging is faster, but in 16 bits it would round a small update away.
-            exact = network.dtype == torch.float32
+        adaptable = None if policy.whole else Adaptable(network, self.base)
+        if adaptable and policy.adapter and not adaptable.change_to(policy.adapter):
+            adapted, adaptable = attach_adapter(network, policy.adapter, trainable=False), None
+            exact = merges_exactly(network)
             network = adapted.merge_and_unload() if exact else adapted.get_base_model()
         self.context_length = context_length(network)
-        return Decoder(network.eval(), self.format.stop_ids, self.settings.batch_tokens)
+        return Decoder(network.eval(), self.format.stop_ids, self.settings.batch_tokens), adaptable
 
     def _decode_all(self, decoder: Decoder) -> None:
         # Requests come in bursts, and prompts that join together share their prefix.
