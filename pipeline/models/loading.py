@@ -1,5 +1,6 @@
 """Loads weights onto a device."""
 
+import ctypes
 import gc
 from pathlib import Path
 from typing import Any
@@ -72,7 +73,13 @@ def _context_length(config: Any) -> int | None:
 
 
 def release_memory() -> None:
-    """Hands freed GPU memory back, for a vLLM that shares the card."""
+    """Hands freed memory back, for a sampler that shares the card or the machine."""
     gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps freed activations
+        trim(0)
+    release_gpu_cache()
+
+
+def release_gpu_cache() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

@@ -3,7 +3,8 @@
 Each node attends to its ancestors only, so every sequence sees what it would see alone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -43,16 +44,31 @@ class PrefixTree:
             path.append(parent := node)
         return path
 
+    def branches(self) -> list[list[int]]:
+        """The path to each leaf."""
+        paths = []
+        for leaf in sorted(set(range(len(self))) - set(self._parents)):
+            path = [leaf]
+            while (parent := self._parents[path[-1]]) >= 0:
+                path.append(parent)
+            paths.append(path[::-1])
+        return paths
+
+    def nodes(self, network: Network) -> dict[str, torch.Tensor]:
+        return {
+            "input_ids": torch.tensor([self._tokens], device=network.device),
+            "position_ids": torch.tensor([self._depths], device=network.device),
+        }
+
     def inputs(self, network: Network) -> dict[str, torch.Tensor]:
-        inputs = {"input_ids": torch.tensor([self._tokens], device=network.device)}
+        inputs = self.nodes(network)
         if self._depths[-1] == len(self) - 1:  # one chain needs no mask, and gets faster kernels
-            return inputs
+            return {"input_ids": inputs["input_ids"]}
         visible_NN = torch.eye(len(self), dtype=torch.bool)
         rows = visible_NN.numpy()
         for node, parent in enumerate(self._parents):
             if parent >= 0:
                 rows[node] |= rows[parent]
-        inputs["position_ids"] = torch.tensor([self._depths], device=network.device)
         inputs["attention_mask"] = attention_bias(visible_NN[None, None], network)
         return inputs
 
@@ -62,7 +78,6 @@ def attention_bias(visible: torch.Tensor, network: Network) -> torch.Tensor:
     return bias.masked_fill_(~visible.to(network.device), torch.finfo(network.dtype).min)
 
 
-@torch.no_grad()
 def supports_trees(network: Network) -> bool:
     """False for windowed, recurrent and ALiBi models, which a mask and positions cannot steer."""
     config = network.config.get_text_config()
@@ -71,13 +86,18 @@ def supports_trees(network: Network) -> bool:
             return False
     elif any(getattr(config, name, None) for name in _WINDOW_FIELDS):
         return False
+    return steered_by(network, PrefixTree.inputs)
 
+
+@torch.no_grad()
+def steered_by(network: Network, inputs: Callable[[PrefixTree, Network], dict[str, Any]]) -> bool:
+    """Whether a tree, given in this way, has the logits of a plain pass."""
     tree = PrefixTree()
     tree.add([5, 6, *range(20, 32)])
     path = tree.add(second := [5, 6, 7, 8, 9])
     alone = network(input_ids=torch.tensor([second], device=network.device), use_cache=False)
     try:
-        together = network(**tree.inputs(network), use_cache=False)
+        together = network(**inputs(tree, network), use_cache=False)
     except (RuntimeError, ValueError, TypeError, IndexError):
         return False
     return agree(together.logits[0, path], alone.logits[0], network.dtype)

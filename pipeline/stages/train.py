@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_seed
@@ -21,10 +22,13 @@ from rollmill.pipeline.training import checkpoints
 from rollmill.pipeline.training.job import Measurements, Report, TrainingJob
 from rollmill.pipeline.training.launch import launch
 from rollmill.pipeline.training.schedule import Stretch
+from rollmill.pipeline.training.shelf import Shelf
 
 log = logging.getLogger(__name__)
 
 _BySteps = dict[int | None, Mapping[str, float | str]]
+
+_shelves: WeakKeyDictionary[Workspace, Shelf] = WeakKeyDictionary()
 
 _WHY_DROPPED = "`rollmill query RUN drop_reasons` says why groups were dropped; try --algo sft"
 _LACKS = {
@@ -111,6 +115,7 @@ def _make_policy(workspace: Workspace, lesson: Lesson) -> None:
         stretch=lesson.stretch,
         policy_folder=folder.policy(start.version + 1),
         checkpoint_folder=folder.checkpoints,
+        shelf=_shelf_of(workspace),
     )
     job = checkpoints.resumed_or_new(job)
     if checkpoint := checkpoints.newest(folder.checkpoints):
@@ -121,6 +126,16 @@ def _make_policy(workspace: Workspace, lesson: Lesson) -> None:
             launch(job, watcher.hear, folder.logs)
     finally:
         watcher.end_phase()
+
+
+def _shelf_of(workspace: Workspace) -> Shelf | None:
+    """None where a sampler needs the trainer's memory back, or the trainer's processes end."""
+    if workspace.engines.takes_turns or workspace.recipe.train.devices:
+        return None
+    if workspace not in _shelves:
+        _shelves[workspace] = shelf = Shelf()
+        workspace.at_exit(shelf.clear)
+    return _shelves[workspace]
 
 
 class _Watcher:

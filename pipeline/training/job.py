@@ -11,6 +11,7 @@ from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.store.policies import Policy
 from rollmill.pipeline.store.sources import RolloutFile
 from rollmill.pipeline.training.schedule import Stretch
+from rollmill.pipeline.training.shelf import Shelf
 
 Measurements = dict[str, float]
 
@@ -31,6 +32,8 @@ class TrainingJob:
     stretch: Stretch
     policy_folder: Path
     checkpoint_folder: Path
+    shelf: Shelf | None = None
+    """Given only if the learner may stay in memory after the training."""
 
 
 @dataclass(frozen=True)

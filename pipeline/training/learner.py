@@ -36,6 +36,10 @@ class Learner:
             self.parameters.values(), betas=(0.9, 0.99), foreach=job.settings.weights == "lora"
         )
 
+    def go_on(self, job: TrainingJob) -> None:
+        """With a job of the same settings, which starts from the policy that this one wrote."""
+        self._job = job
+
     def step(self, rate: float, loss: float) -> float:
         """Returns the gradient's norm before clipping."""
         settings = self._job.settings

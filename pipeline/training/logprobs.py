@@ -7,7 +7,9 @@ from torch.utils.checkpoint import checkpoint
 
 from rollmill.pipeline.models.loading import Network
 from rollmill.pipeline.models.prefix_tree import agree, supports_trees
+from rollmill.pipeline.models.row_attention import enable_row_attention
 from rollmill.pipeline.training.micro_batches import MicroBatch
+from rollmill.pipeline.training.token_logprobs import token_logprobs
 
 _LOGITS_AT_ONCE = 1 << 26  # 256 MB in float32
 
@@ -19,6 +21,7 @@ class Scorer(torch.nn.Module):
         super().__init__()
         self.network, self._compute_in = network, compute_in
         self.takes_trees = supports_trees(network)
+        self._row_attention = self.takes_trees and enable_row_attention(network)
         self._vocabulary = network.config.get_text_config().vocab_size
         self._body_output = self._separable_output()
 
@@ -31,7 +34,7 @@ class Scorer(torch.nn.Module):
     def _logprobs(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
         network, device = self.network, self.network.device
         tokens_T = torch.tensor([t for e in batch.examples for t in e.completion], device=device)
-        inputs, places = batch.inputs(network)
+        inputs, places = batch.inputs(network, row_attention=self._row_attention)
         places_U, rows_T = torch.tensor(places, device=device).unique(return_inverse=True)
         if self._body_output:
             outputs = network.get_decoder()(**inputs, use_cache=False).last_hidden_state
@@ -46,7 +49,8 @@ class Scorer(torch.nn.Module):
         for start in range(0, len(places_U), size):
             here_T = (rows_T >= start) & (rows_T < start + size)
             chunk = (states_U[start : start + size], rows_T[here_T] - start, tokens_T[here_T])
-            if len(places_U) > size and torch.is_grad_enabled():
+            # The backward pass starts with the last chunk, so that one may stay in memory.
+            if start + size < len(places_U) and torch.is_grad_enabled():
                 result = checkpoint(self._pick, *chunk, temperature, use_reentrant=False)
             else:
                 result = self._pick(*chunk, temperature)
@@ -57,9 +61,7 @@ class Scorer(torch.nn.Module):
         self, states_U: torch.Tensor, rows_T: torch.Tensor, tokens_T: torch.Tensor, heat: float
     ) -> tuple[torch.Tensor, torch.Tensor]:
         logits_UV = self._head(states_U, self._body_output) if self._body_output else states_U
-        logprobs_UV = (logits_UV.float() / heat).log_softmax(-1)
-        entropy_U = torch.special.entr(logprobs_UV.detach().exp()).sum(-1)
-        return logprobs_UV[rows_T, tokens_T], entropy_U[rows_T]
+        return token_logprobs(logits_UV, rows_T, tokens_T, heat)
 
     def _head(self, states_U: torch.Tensor, body_output: Any) -> torch.Tensor:
         """The model's own code with its body skipped, as some scale or cap their logits."""
@@ -67,10 +69,10 @@ class Scorer(torch.nn.Module):
         body.forward = lambda *_, **__: body_output(last_hidden_state=states_U[None])
         try:
             unread = torch.zeros(1, len(states_U), dtype=torch.long, device=states_U.device)
-            logits_UV: torch.Tensor = self.network(input_ids=unread, use_cache=False).logits[0]
+            logits_1UV: torch.Tensor = self.network(input_ids=unread, use_cache=False).logits
         finally:
             del body.forward
-        return logits_UV
+        return logits_1UV.squeeze(0)  # an index would copy them all in the backward pass
 
     @torch.no_grad()
     def _separable_output(self) -> type | None:

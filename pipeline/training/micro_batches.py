@@ -1,36 +1,66 @@
-"""Cuts an update into forward passes of about so many tokens."""
+"""Cuts an update into forward passes of about so many tokens, and lays each out as is cheapest."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
 from rollmill.pipeline.models.loading import Network
 from rollmill.pipeline.models.prefix_tree import PrefixTree
+from rollmill.pipeline.models.row_attention import row_attention_inputs
 from rollmill.pipeline.training.examples import Example, Unit
+
+# Beyond this, the rows' copies of queries, keys and values would take too much memory.
+_MOST_ROW_TOKENS_A_NODE = 4
+# Below this, a tree saves less than its mask costs.
+_LEAST_ROW_TOKENS_A_NODE = 1.25
 
 
 class MicroBatch:
-    """Examples of one temperature, as a prefix tree or as padded rows."""
+    """Examples of one temperature, and the most tokens that a pass is meant to have.
 
-    def __init__(self, examples: list[Example], *, as_tree: bool) -> None:
-        self.examples, self._as_tree = examples, as_tree
+    Without a budget they are padded rows. With one they may be a prefix tree.
+    """
 
-    def inputs(self, network: Network) -> tuple[dict[str, torch.Tensor], list[int]]:
+    def __init__(self, examples: list[Example], *, tree_budget: int | None) -> None:
+        self.examples, self._budget = examples, tree_budget
+
+    def inputs(
+        self, network: Network, *, row_attention: bool = False
+    ) -> tuple[dict[str, Any], list[int]]:
         """With, for each completion token, the flat position whose output predicts it."""
         sequences = [_sequence(example) for example in self.examples]
-        paths: Sequence[Sequence[int]]
-        if self._as_tree:
-            tree = PrefixTree()
-            paths = [tree.add(sequence) for sequence in sequences]
-            inputs = tree.inputs(network)
-        else:
-            # Padding that follows a sequence needs no mask, since the model is causal.
-            width = max(map(len, sequences))
-            paths = [range(i * width, i * width + len(row)) for i, row in enumerate(sequences)]
-            rows = [sequence + [0] * (width - len(sequence)) for sequence in sequences]
-            inputs = {"input_ids": torch.tensor(rows, device=network.device)}
+        inputs, paths = self._as_tree(sequences, network, row_attention) or _as_rows(
+            sequences, network
+        )
         ends = zip(paths, self.examples, strict=True)
         return inputs, [place for path, own in ends for place in path[len(own.prompt) - 1 :]]
+
+    def _as_tree(
+        self, sequences: list[list[int]], network: Network, row_attention: bool
+    ) -> tuple[dict[str, Any], Sequence[Sequence[int]]] | None:
+        """None where plain rows cost less."""
+        if self._budget is None:
+            return None
+        tree, width = PrefixTree(), max(map(len, sequences))
+        paths = [tree.add(sequence) for sequence in sequences]
+        rows, nodes, plain = len(tree.branches()), len(tree), len(sequences) * width
+        if rows == 1:
+            return tree.inputs(network), paths
+        if row_attention and rows * width <= _MOST_ROW_TOKENS_A_NODE * nodes and nodes < plain:
+            return row_attention_inputs(tree, network), paths
+        saves_little = plain <= min(self._budget, _LEAST_ROW_TOKENS_A_NODE * nodes)
+        return None if saves_little or nodes > self._budget else (tree.inputs(network), paths)
+
+
+def _as_rows(
+    sequences: list[list[int]], network: Network
+) -> tuple[dict[str, Any], Sequence[Sequence[int]]]:
+    """Padding that follows a sequence needs no mask, since the model is causal."""
+    width = max(map(len, sequences))
+    paths = [range(i * width, i * width + len(row)) for i, row in enumerate(sequences)]
+    rows = [sequence + [0] * (width - len(sequence)) for sequence in sequences]
+    return {"input_ids": torch.tensor(rows, device=network.device)}, paths
 
 
 def in_tree_order(units: Sequence[Unit]) -> list[Unit]:
@@ -39,9 +69,9 @@ def in_tree_order(units: Sequence[Unit]) -> list[Unit]:
 
 
 def micro_batches(units: Sequence[Unit], budget: int, *, trees: bool) -> Iterator[MicroBatch]:
-    """A unit over the budget goes alone, as rows: a tree's mask grows with its square."""
+    """A unit over the budget goes alone."""
     examples: list[Example] = []
-    tree, width = PrefixTree(), 0
+    tree, width, tree_budget = PrefixTree(), 0, budget if trees else None
     for unit in in_tree_order(units):
         sequences = [_sequence(example) for example in unit]
         if trees:
@@ -49,14 +79,14 @@ def micro_batches(units: Sequence[Unit], budget: int, *, trees: bool) -> Iterato
         else:
             size = max(width, *map(len, sequences)) * (len(examples) + len(unit))
         if examples and (size > budget or unit[0].temperature != examples[0].temperature):
-            yield MicroBatch(examples, as_tree=trees and len(tree) <= budget)
+            yield MicroBatch(examples, tree_budget=tree_budget)
             examples, tree, width = [], PrefixTree(), 0
         examples += unit
         width = max(width, *map(len, sequences))
         for sequence in sequences if trees else ():
             tree.add(sequence)
     if examples:
-        yield MicroBatch(examples, as_tree=trees and len(tree) <= budget)
+        yield MicroBatch(examples, tree_budget=tree_budget)
 
 
 def _sequence(example: Example) -> list[int]:

@@ -11,6 +11,7 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.models.identity import BaseModel
 from rollmill.pipeline.models.loading import Network, attach_adapter, choose_dtype, load_network
+from rollmill.pipeline.training.fused_lora import fuse_lora_layers
 from rollmill.pipeline.training.job import TrainingJob, refuse_unfit_start
 from rollmill.pipeline.training.logprobs import Scorer
 from rollmill.pipeline.training.team import Team
@@ -35,6 +36,7 @@ def policy_scorer(job: TrainingJob, team: Team) -> tuple[Scorer, Any]:
         model = network if settings.weights == "all" else _with_new_adapter(network, job)
     # No dropout, or the ratio to the sampler's probabilities would be noise.
     model.eval()
+    fuse_lora_layers(network)
     scorer = Scorer(network, compute_in)
     if settings.gradient_checkpointing:
         _recompute_layers(network)

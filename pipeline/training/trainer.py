@@ -12,7 +12,11 @@ import torch
 from safetensors import SafetensorError
 
 from rollmill.pipeline.errors import RollmillError
-from rollmill.pipeline.models.loading import declared_context_length, release_memory
+from rollmill.pipeline.models.loading import (
+    declared_context_length,
+    release_gpu_cache,
+    release_memory,
+)
 from rollmill.pipeline.store.durable import publish, write_json
 from rollmill.pipeline.store.policies import RECORD_FILE, Policy
 from rollmill.pipeline.training import checkpoints
@@ -28,11 +32,14 @@ from rollmill.pipeline.training.schedule import learning_rate
 from rollmill.pipeline.training.team import Spread, Team
 
 # A process with less to do than another runs this, since all must take part in every pass.
-_FILLER = MicroBatch([Example([1], [1], [False])], as_tree=False)
+_FILLER = MicroBatch([Example([1], [1], [False])], tree_budget=None)
+# To hand the host's memory back and fetch it again takes a second or two.
+_SHORT_TRAINING_S = 20
 
 
 def train(job: TrainingJob, team: Team, report: Reporter) -> None:
     """Saves the policy, unless the files hold nothing to learn from."""
+    started = time.monotonic()
     try:
         with closing(RecordedLogprobs(job.checkpoint_folder)) as recorded:
             _Trainer(job, team, recorded, report).train()
@@ -48,7 +55,10 @@ def train(job: TrainingJob, team: Team, report: Reporter) -> None:
             "room. The same command resumes."
         ) from error
     finally:
-        release_memory()
+        if job.shelf and job.shelf.is_full and time.monotonic() - started < _SHORT_TRAINING_S:
+            release_gpu_cache()
+        else:
+            release_memory()
 
 
 class _Trainer:
@@ -81,7 +91,14 @@ class _Trainer:
                 self._save_checkpoint(learner, steps)
                 last_saved = time.monotonic()
             self._report(Report("", len(steps), total, steps[-1], checkpointed=saves))
-        self._save_policy(learner, steps)
+        policy_id = self._save_policy(learner, steps)
+        if self._job.shelf and self._settings.weights == "lora" and not self._needs_reference:
+            self._job.shelf.put((policy_id, self._settings), learner)
+
+    @property
+    def _needs_reference(self) -> bool:
+        settings = self._settings
+        return settings.algo == "dpo" or (settings.algo == "grpo" and settings.kl_weight > 0)
 
     def _count_updates(self) -> list[int]:
         total, read = len(self._job.files) * self._settings.epochs, itertools.count()
@@ -100,18 +117,22 @@ class _Trainer:
 
     def _ready_learner(self, total: int) -> Learner:
         job, settings, team = self._job, self._settings, self._team
+        learner = job.shelf.take((job.start.policy_id, settings)) if job.shelf else None
         if self._checkpoint:
             learner = Learner(job, team)
             learner.restore(self._checkpoint.path)
             return learner
         torch.manual_seed(job.seed)
-        if settings.algo == "dpo" or (settings.algo == "grpo" and settings.kl_weight):
+        if self._needs_reference:
             scorer = reference_scorer(job, team)
             self._record("reference", scorer, team.spread(scorer), skip=0)
             del scorer  # the two models are never in memory together
             release_memory()
-        learner = Learner(job, team)
-        learner.inherit_optimizer()
+        if learner:
+            learner.go_on(job)
+        else:
+            learner = Learner(job, team)
+            learner.inherit_optimizer()
         if settings.algo == "grpo" and total > 1:
             # The first update's own pass gives its values, unless a later epoch needs them too.
             self._record("proximal", learner.scorer, learner.spread, skip=settings.epochs == 1)
@@ -167,15 +188,16 @@ class _Trainer:
                 checkpoint = checkpoints.Checkpoint(draft, steps, seconds, self._counts)
                 checkpoints.finish(checkpoint, self._settings.keep_checkpoints)
 
-    def _save_policy(self, learner: Learner, steps: list[Measurements]) -> None:
-        """The folder appears whole or not at all."""
-        job, version = self._job, self._job.start.version + 1
+    def _save_policy(self, learner: Learner, steps: list[Measurements]) -> str | None:
+        """The folder appears whole or not at all. The process that wrote it returns its id."""
+        job, version, policy_id = self._job, self._job.start.version + 1, None
         with self._draft_in(job.policy_folder.parent) as draft:
             learner.write_policy(draft)
             if self._team.rank == 0:
+                policy_id = Policy.of(version, job.base.revision, draft).policy_id
                 record = {
                     "version": version,
-                    "policy_id": Policy.of(version, job.base.revision, draft).policy_id,
+                    "policy_id": policy_id,
                     "round": job.round,
                     "algo": self._settings.algo,
                     "parent_policy_id": job.start.policy_id,
@@ -184,6 +206,7 @@ class _Trainer:
                 }
                 write_json(draft / RECORD_FILE, record)
                 publish(draft, job.policy_folder)
+        return policy_id
 
     @contextmanager
     def _draft_in(self, folder: Path) -> Iterator[Path]:

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from rollmill.pipeline.training import logprobs
+from rollmill.pipeline.models import row_attention
+from rollmill.pipeline.training import logprobs, token_logprobs
 from rollmill.pipeline.training.examples import Example
 from rollmill.pipeline.training.logprobs import Scorer
 from rollmill.pipeline.training.micro_batches import micro_batches
@@ -48,3 +49,84 @@ def test_a_micro_batch_fills_its_budget_and_stays_within_it(tiny_model, trees, p
     batches = list(micro_batches(UNITS, 30, trees=trees))
     assert max(batch.inputs(network)[0]["input_ids"].numel() for batch in batches) <= 30
     assert len(batches) == passes
+
+
+def forked(prompt_tokens, reply_tokens, replies):
+    """Of unequal lengths. Two are the same, and the last is the start of another."""
+    prompt = [*range(1, prompt_tokens + 1)]
+    own = [[*range(100 + i, 100 + reply_tokens + i % 2 + i)] for i in range(replies)]
+    return [(Example(prompt, r, [True] * len(r)),) for r in [*own, own[0], own[1][:2]]]
+
+
+def layout_of(inputs):
+    if "tree_rows" in inputs:
+        return "row attention"
+    return "mask" if "attention_mask" in inputs else "rows"
+
+
+UNRELATED = [(Example([first] * 9, [5, 6, 7], [True] * 3),) for first in (1, 2, 3)]
+
+
+@pytest.mark.parametrize("longest_in_strips", [0, 1024])
+@pytest.mark.parametrize("architecture", ["llama", "qwen", "gpt2"])
+@pytest.mark.parametrize(
+    ("units", "attention", "layout"),
+    [
+        (forked(10, 30, 4), "sdpa", "row attention"),
+        (forked(10, 30, 4), "eager", "mask"),
+        (forked(60, 3, 8), "sdpa", "mask"),
+        (UNRELATED, "sdpa", "rows"),
+        (UNRELATED, "eager", "rows"),
+    ],
+)
+def test_the_layout_that_pays_is_chosen_and_gives_the_plain_gradients(
+    tiny_model, monkeypatch, architecture, units, attention, layout, longest_in_strips
+):
+    monkeypatch.setattr(row_attention, "_STRIP", 16)
+    monkeypatch.setattr(row_attention, "_LONGEST_IN_STRIPS", longest_in_strips)
+    network, plain_network = (load_plain(tiny_model(architecture)) for _ in range(2))
+    network.set_attn_implementation(attention)
+    scorer, given = Scorer(network), []
+    network.get_decoder().register_forward_pre_hook(
+        lambda *call: given.append(call[-1]), with_kwargs=True
+    )
+    [batch] = micro_batches(units, 1000, trees=scorer.takes_trees)
+    values = scorer(batch)[0]
+    expected = [plain_logprobs(plain_network, e.prompt, e.completion) for e in batch.examples]
+
+    assert layout_of(given[0]) == layout
+    torch.testing.assert_close(values, torch.cat(expected), atol=1e-4, rtol=0)
+    weights = torch.linspace(-1, 1, len(values)) / len(values)
+    ours = torch.autograd.grad(values @ weights, list(network.parameters()))
+    plain = torch.autograd.grad(torch.cat(expected) @ weights, list(plain_network.parameters()))
+    torch.testing.assert_close(ours, plain, atol=1e-5, rtol=1e-3)
+
+
+def test_a_model_that_keeps_the_rows_from_its_attention_gets_a_mask(tiny_model):
+    network = load_plain(tiny_model())
+    network.model.layers[1].self_attn.register_forward_pre_hook(
+        lambda _, args, options: (args, options | {"tree_rows": None}), with_kwargs=True
+    )
+    [batch] = micro_batches(forked(10, 30, 4), 1000, trees=True)
+    expected = [plain_logprobs(network, e.prompt, e.completion) for e in batch.examples]
+    torch.testing.assert_close(Scorer(network)(batch)[0], torch.cat(expected), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_token_logprobs_and_entropy_are_those_of_a_softmax(monkeypatch, dtype):
+    monkeypatch.setattr(token_logprobs, "_IN_CPU_CACHE", 100)  # two rows at a time
+    torch.manual_seed(0)
+    logits = (30 * torch.rand(5, 50) + 200).to(dtype)
+    logits[:, 7] = -torch.inf
+    logits.requires_grad_()
+    rows, tokens = torch.tensor([0, 0, 0, 2, 4]), torch.tensor([3, 3, 9, 1, 49])
+    pulls = torch.randn(5)
+    values, entropy = token_logprobs.token_logprobs(logits, rows, tokens, 0.7)
+    expected = (logits.double() / 0.7).log_softmax(-1)
+
+    torch.testing.assert_close(values, expected[rows, tokens].float())
+    torch.testing.assert_close(entropy, torch.special.entr(expected.exp()).sum(-1)[rows].float())
+    ours, plain = (
+        torch.autograd.grad(own.float() @ pulls, logits) for own in (values, expected[rows, tokens])
+    )
+    torch.testing.assert_close(ours, plain)

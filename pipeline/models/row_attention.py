@@ -1,0 +1,101 @@
+"""A prefix tree whose attention alone is computed as padded rows.
+
+It needs no mask, whose cost is the square of the tree's size. All other layers still see each
+node once.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn.functional import embedding, scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from rollmill.pipeline.models.loading import Network
+from rollmill.pipeline.models.prefix_tree import PrefixTree, steered_by
+
+_PLAIN, _NAME = "sdpa", "tree_rows"
+_STRIP, _LONGEST_IN_STRIPS = 96, 1024
+
+
+class _Rows:
+    def __init__(self, paths: Sequence[list[int]], nodes: int, device: torch.device) -> None:
+        width = max(map(len, paths))
+        padded = [path + [0] * (width - len(path)) for path in paths]
+        places = [0] * nodes
+        for row, path in enumerate(paths):
+            for column, node in enumerate(path):
+                places[node] = row * width + column
+        self._nodes_BT = torch.tensor(padded, device=device)
+        self._places_1N = torch.tensor([places], device=device)
+
+    def from_nodes(self, states_1HND: torch.Tensor) -> torch.Tensor:
+        return _taken(states_1HND.squeeze(0).transpose(0, 1), self._nodes_BT).transpose(1, 2)
+
+    def to_nodes(self, states_BTHD: torch.Tensor) -> torch.Tensor:
+        return _taken(states_BTHD.flatten(0, 1), self._places_1N)
+
+
+def _taken(states_NHD: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """Unlike that of indexing, this one's gradient is always summed in the same order."""
+    taken: torch.Tensor = embedding(places, states_NHD.flatten(1))
+    return taken.unflatten(-1, states_NHD.shape[1:])  # type: ignore[no-any-return]
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    tree_rows: _Rows | None = None,
+    **options: Any,
+) -> Any:
+    is_tree = tree_rows is not None or attention_mask is not None
+    if tree_rows is not None:
+        query, key, value = map(tree_rows.from_nodes, (query, key, value))
+        attention_mask = None
+    if is_tree and query.is_cpu and query.shape[2] == key.shape[2] <= _LONGEST_IN_STRIPS:
+        output = _in_strips(query, key, value, attention_mask, options.get("scaling"))
+    else:
+        plain = AttentionInterface()[_PLAIN]
+        output, _ = plain(module, query, key, value, attention_mask, **options)
+    return tree_rows.to_nodes(output) if tree_rows else output, None
+
+
+def _in_strips(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    scale: float | None,
+) -> torch.Tensor:
+    """No token sees a later one, yet for short rows the CPU's kernel computes the whole square."""
+    if mask is None:
+        mask = query.new_full((query.shape[2],) * 2, -torch.inf).triu_(1)
+    strips, end = [], 0
+    for strip in query.split(_STRIP, 2):
+        start, end = end, end + strip.shape[2]
+        seen = key[:, :, :end], value[:, :, :end], mask[..., start:end, :end]
+        strips.append(scaled_dot_product_attention(strip, *seen, scale=scale, enable_gqa=True))
+    return torch.cat([strip.transpose(1, 2) for strip in strips], 1)
+
+
+def row_attention_inputs(tree: PrefixTree, network: Network) -> dict[str, Any]:
+    # Given a mask of four dimensions, the model builds none of its own.
+    unread = torch.zeros(1, 1, 1, 1, dtype=network.dtype, device=network.device)
+    rows = _Rows(tree.branches(), len(tree), network.device)
+    return tree.nodes(network) | {"attention_mask": unread, "tree_rows": rows}
+
+
+def enable_row_attention(network: Network) -> bool:
+    """For a model that supports trees. False if its attention cannot be replaced."""
+    if network.config._attn_implementation != _PLAIN or not network.is_backend_compatible():
+        return False
+    AttentionInterface.register(_NAME, _attend)
+    AttentionMaskInterface.register(_NAME, AttentionMaskInterface()[_PLAIN])
+    network.set_attn_implementation(_NAME)
+    works = steered_by(network, row_attention_inputs) and steered_by(network, PrefixTree.inputs)
+    if not works:
+        network.set_attn_implementation(_PLAIN)
+    return works
