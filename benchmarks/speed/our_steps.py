@@ -1,0 +1,79 @@
+"""rollmill's side: a step is a round of the real `run` flow, which is held between rounds."""
+
+from unittest import mock
+
+import polars as pl
+
+import rollmill
+from rollmill.pipeline.stages.rounds import Rounds
+from rollmill.pipeline.stages.train import trained_in
+from speed import model_work
+from speed.model_turns import Turns
+from speed.model_work import Work
+
+
+def fields_of(work: Work) -> dict[str, object]:
+    fields = {
+        "env.name": "speed.mixed_letters:MixedLetters",
+        "env.thinking": "optional",
+        "filter.min_pass_rate": 0,
+        "filter.max_pass_rate": 1,
+        "sampling.max_tokens": work.max_tokens,
+        "sampling.prefill": model_work.PREFILL,
+        "train.enabled": work.trains,
+        "train.batch_size": work.rollouts,
+        "train.learning_rate": model_work.LEARNING_RATE,
+        "train.lora_rank": model_work.LORA_RANK,
+        "train.lora_alpha": model_work.LORA_ALPHA,
+        "take_turns": False,
+    }
+    for section in ("policy", "train"):
+        fields |= {f"{section}.device": work.device, f"{section}.dtype": "float32"}
+    if work.micro_batch_tokens:
+        fields["train.micro_batch_tokens"] = work.micro_batch_tokens
+    return fields
+
+
+def main(turns: Turns) -> None:
+    work = turns.work
+
+    def load_first(plan: Rounds) -> bool:
+        engine = plan._workspace.engines.by_role["policy"]
+        if work.fills_limit:
+            engine.format.stop_ids = frozenset()
+        plan._workspace.ready_engine()
+        turns.loaded()
+        return False
+
+    def finish_and_wait(plan: Rounds, number: int, finish=Rounds.finish) -> None:
+        finish(plan, number)
+        workspace = plan._workspace
+        workspace.ready_engine()  # the step ends when the new policy can be sampled from
+        turns.stop_clock()
+        rows = pl.read_parquet(workspace.folder.parts("rollouts", number))
+        if work.trains:
+            [update] = trained_in(workspace, number).steps
+            assert update["rollouts"] == len(rows)
+        turns.report(rows["prompt_token_ids"].to_list(), rows["completion_tokens"].sum())
+
+    with mock.patch.multiple(
+        Rounds,
+        evaluates_at_start=load_first,
+        evaluates_after=lambda *_: False,
+        finish=finish_and_wait,
+    ):
+        rollmill.run(
+            "letter-counting",
+            small=True,
+            model=work.model,
+            rounds=work.steps,
+            groups=work.groups,
+            group_size=model_work.GROUP_SIZE,
+            level=model_work.LEVEL,
+            seed=model_work.SEED,
+            set=fields_of(work),
+        )
+
+
+if __name__ == "__main__":
+    main(Turns())
