@@ -28,7 +28,7 @@ lint: install
 
 bench: install $(if $(findstring /.venv-vllm/,$(ROLLMILL_VLLM_PYTHON)),.venv-vllm/installed)
 	scripts/install-peers
-	ROLLMILL_VLLM_PYTHON="$(ROLLMILL_VLLM_PYTHON)" $(BIN)/python benchmarks/bench.py
+	ROLLMILL_VLLM_PYTHON="$(ROLLMILL_VLLM_PYTHON)" $(BIN)/python benchmarks/bench.py $(ARGS)
 
 bench-gpu: install
 	$(BIN)/pip install --quiet --editable '.[vllm]'

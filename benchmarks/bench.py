@@ -56,12 +56,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", choices=PARTS, default=PARTS, help="others are kept")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--long-groups", type=int, default=8, help="in the long GRPO step")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     for part in options.only:
         print(f"Measuring {part}", file=sys.stderr, flush=True)
-        rows = importlib.import_module(f"speed.{part}").measure(options.repeats)
+        size = {"groups": options.long_groups} if part == "long_grpo_step" else {}
+        rows = importlib.import_module(f"speed.{part}").measure(options.repeats, **size)
         (options.out / f"{part}.json").write_text(json.dumps([*map(dataclasses.asdict, rows)]))
     files = [file for part in PARTS if (file := options.out / f"{part}.json").exists()]
     rows = [Row(**own) for file in files for own in json.loads(file.read_text())]
