@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from rollmill.flows.display import Block, Commands, Table
@@ -11,10 +10,10 @@ from rollmill.flows.options import invocation_of
 from rollmill.flows.summaries import money, percent
 from rollmill.flows.typed import program, shown
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.recipe.resolving import resolve
 from rollmill.pipeline.stages.estimate import Range, Target, project
 from rollmill.pipeline.stages.generate import generate
 from rollmill.pipeline.stages.opening import folder_for, open_workspace
+from rollmill.pipeline.stages.round_sampler import group_limit
 
 
 def job(sample: int, **options: Any) -> Outcome:
@@ -22,14 +21,10 @@ def job(sample: int, **options: Any) -> Outcome:
     if sample < 2:
         raise InputError("--sample must be 2 or more.")
     asked = invocation_of("generate", options)
-    recipe, folder = resolve(asked, None)[1], folder_for(options["out"], asked)
-    first = replace(asked, fields=asked.fields | {"groups": sample, "keep": None})
-    with open_workspace(first, folder) as workspace:
-        target = Target(recipe.group_limit, recipe.keep, options["rounds"] or 1)
-        size = workspace.env.size("train")
-        if size and not ({"groups", "keep", "rounds"} & asked.fields.keys()):  # one pass
-            target = replace(target, groups=min(size, recipe.groups or size))
-        generate(workspace)
+    folder = folder_for(options["out"], asked)
+    with open_workspace(asked, folder) as workspace:
+        target = Target(group_limit(workspace), workspace.recipe.keep, options["rounds"] or 1)
+        generate(workspace, most=sample)
         found = project(workspace, target)
 
     styles: dict[str, Callable[[float], str]] = {
@@ -45,8 +40,7 @@ def job(sample: int, **options: Any) -> Outcome:
     notes = "Training and evaluation are not counted, nor that the ladder and the policy move."
     if found.dollars is None:
         notes += "\nFor a cost, set policy.price or budget.dollars_per_hour."
-    flags = f"--groups {target.groups}" + (f" --keep {target.keep}" if target.keep else "")
-    go_on = f"{program()} generate {shlex.quote(asked.recipe)} {flags} --out {shown(folder.path)}"
+    go_on = f"{program()} generate {shlex.quote(asked.recipe)} --out {shown(folder.path)}"
     blocks: list[Block] = [
         f"From {found.sampled_groups} groups, for {aim}:",
         Table(["", "likely", "low", "high"], rows),

@@ -45,6 +45,15 @@ class Server:
         if self._key and not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"The key in {key_variable} has characters that no key has.")
         self._proxy = _proxy_for(self.url)
+        # Not on the session, whose headers aiohttp also sends to a proxy, before TLS begins.
+        headers = {
+            "Authorization": f"Bearer {self._key or 'none'}",
+            "Accept": "application/json",
+            "Content-Type": "application/json",
+            "User-Agent": f"rollmill/{__version__}",
+        }
+        headers |= {name: os.environ[v] for name, v in _ACCOUNT_HEADERS.items() if v in os.environ}
+        self._headers = headers
 
     async def call(self, path: str, body: dict[str, Any] | None = None) -> bytes:
         """`path` follows `url`, unless it is a whole address. With a body, it is a POST."""
@@ -53,7 +62,9 @@ class Server:
         try:
             async with (
                 asyncio.timeout(2 * _CONNECT_TIMEOUT_S if body is None else self._timeout_s),
-                self._session.request(method, address, data=content, proxy=self._proxy) as reply,
+                self._session.request(
+                    method, address, data=content, headers=self._headers, proxy=self._proxy
+                ) as reply,
             ):
                 content = await self._read(reply)
         except aiohttp.ConnectionTimeoutError:
@@ -105,19 +116,11 @@ class Server:
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
-        headers = {
-            "Authorization": f"Bearer {self._key or 'none'}",
-            "Accept": "application/json",
-            "Content-Type": "application/json",
-            "User-Agent": f"rollmill/{__version__}",
-        }
-        headers |= {name: os.environ[v] for name, v in _ACCOUNT_HEADERS.items() if v in os.environ}
         connector = aiohttp.TCPConnector(
             limit=0, keepalive_timeout=_IDLE_CONNECTION_S, socket_factory=_watched_socket
         )
         return aiohttp.ClientSession(
             connector=connector,
-            headers=headers,
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
         )

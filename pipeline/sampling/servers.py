@@ -2,10 +2,11 @@
 
 import asyncio
 import random
+import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.sampling.engine import Request, RequestError, Sample, tokens_used
 from rollmill.pipeline.sampling.http_faults import PassingError, UnreachableError
@@ -19,6 +20,8 @@ FIRST_BACKOFF_S = 0.5
 _LONGEST_BACKOFF_S = 30
 _LONGEST_RETRY_AFTER_S = 600
 _WEIGHT_OF_NEWEST = 0.1
+_SLOW_FAILURE_S = 20
+LEAST_PATIENCE_S = 60
 
 
 class ServerPool:
@@ -31,6 +34,8 @@ class ServerPool:
         self._requests = Pace(requests) if requests else None
         self._tokens = Pace(tokens) if tokens else None
         self._turn = asyncio.Lock()
+        self._slow_s = min(settings.timeout_s, _SLOW_FAILURE_S)
+        self._hung_since: float | None = None
         self._tokens_an_answer: float | None = None
 
     async def sample(
@@ -38,12 +43,13 @@ class ServerPool:
     ) -> list[Sample]:
         failures, last = 0, None
         while True:
-            lane = await self._slots.take(avoid=last)
+            lane, started = await self._slots.take(avoid=last), time.monotonic()
             try:
                 return await self._try(request, attempt, lane)
             except PassingError as error:
                 fault, last = error, lane
                 self._slots.failed(lane, fault)
+                self._stop_if_hung(fault, time.monotonic() - started)
             finally:
                 self._slots.give_back(lane)
             failures += 1
@@ -93,7 +99,19 @@ class ServerPool:
             if self._tokens:
                 self._tokens.spend(used - reserved)
         self._slots.succeeded(lane)
+        self._hung_since = None
         return samples
+
+    def _stop_if_hung(self, fault: PassingError, took_s: float) -> None:
+        """Timeouts leave a server one slot, through which all retries would queue for days."""
+        if took_s < self._slow_s:
+            return
+        self._hung_since = self._hung_since or time.monotonic()
+        hung_s = time.monotonic() - self._hung_since
+        if hung_s > max(LEAST_PATIENCE_S, (self._retries + 1) * took_s):
+            raise RollmillError(
+                f"Stopped, since no request has ended well in {hung_s:.0f} s: {fault}"
+            )
 
     async def _paced(self, request: Request) -> float:
         """Returns the tokens that it set aside: the usual, or the most until that is known."""

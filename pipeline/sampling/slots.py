@@ -11,7 +11,6 @@ from rollmill.pipeline.sampling.engine import RequestError
 from rollmill.pipeline.sampling.http_faults import (
     OverloadError,
     PassingError,
-    UnreachableError,
 )
 from rollmill.pipeline.sampling.server import Server
 
@@ -67,6 +66,10 @@ class Slots:
     def succeeded(self, lane: Lane) -> None:
         if lane.rests:
             log.info("%s is in use again.", lane.server.url)
+            lane.limit = self._most
+        if lane.resting:
+            lane.resting.cancel()
+            lane.resting = None
         lane.failures_in_a_row = lane.rests = 0
         lane.limit = min(self._most, lane.limit + _SLOTS_A_SUCCESS)
 
@@ -118,10 +121,10 @@ class Slots:
             lane.rests += 1
             try:
                 await lane.server.call("/models")
-            except (UnreachableError, OverloadError):
+            except PassingError:
                 continue
-            except (PassingError, RequestError, RollmillError):
+            except (RequestError, RollmillError):
                 pass  # it is there; many endpoints and keys cannot list models
             break
-        lane.resting = None
+        lane.resting, lane.limit = None, 1  # one request shows whether it really works
         self._serve_waiting()

@@ -26,7 +26,7 @@ SELECT kept, coalesce(sampled.tokens, 0) + coalesce(helped.tokens, 0),
        coalesce(sampled.seconds, 0) + coalesce(helped.seconds, 0)
 FROM sampled LEFT JOIN helped USING (group_id)
 """
-_SAMPLING_SECONDS = "SELECT max(value) FROM metrics WHERE stage = 'generate' AND name = 'seconds'"
+_SAMPLING_SECONDS = "SELECT sum(value) FROM metrics WHERE stage = 'generate' AND name = 'seconds'"
 
 
 class Range(NamedTuple):

@@ -3,7 +3,6 @@
 import logging
 
 import polars as pl
-import pyarrow as pa
 
 from rollmill.pipeline.recipe.engine import SamplingSettings
 from rollmill.pipeline.sampling.engine import Engine
@@ -17,14 +16,14 @@ from rollmill.pipeline.store.frames import scan
 log = logging.getLogger(__name__)
 
 
-def generate(workspace: Workspace) -> Generated:
+def generate(workspace: Workspace, most: int | None = None) -> Generated:
     def ready() -> Engine:
         engine = workspace.ready_engine()
         if cause := unfit_for_grpo(workspace.recipe.sampling, engine.logprobs_mode):
             log.warning("GRPO will refuse these rows, as %s. They still suit SFT and DPO.", cause)
         return engine
 
-    sampler = RoundSampler(workspace, lambda _: "Sampling")
+    sampler = RoundSampler(workspace, lambda _: "Sampling", most)
     sampler.open({0: 0}, ready)
     return close_round(workspace, sampler, 0)
 
@@ -33,7 +32,6 @@ def close_round(workspace: Workspace, sampler: RoundSampler, number: int) -> Gen
     """Waits for the round's groups, seals them, and looks at their health."""
     seconds = sampler.close_round(number)
     workspace.writer.seal()
-    pa.default_memory_pool().release_unused()  # Polars has an allocator of its own
     result = summarise_round(workspace, number)
     metrics = scan("metrics", workspace.folder.parts("metrics"))
     recorded = metrics.filter(stage="generate", round=number).select(pl.len()).collect().item()

@@ -37,6 +37,7 @@ def regrade(workspace: Workspace, groups: Iterator[Given], total: int) -> Genera
         workspace.ready_helpers()
 
     async def grade(given: Given, on_sampled: Callable[[], None]) -> Group:
+        workspace.meter.check_time()
         if not given.keeps_verdicts:
             key = TaskKey(workspace.recipe.seed, "train", given.rows[0].task_index)
             parts = _by_own_task(given, workspace.env.score_kind)
@@ -55,6 +56,7 @@ def regrade(workspace: Workspace, groups: Iterator[Given], total: int) -> Genera
             if group.rows[0].source != "demonstration":
                 mark_without_removed(group.rows, workspace.recipe.filter)
             workspace.store_group(group.task, group.rows, [])
+            workspace.meter.count_time()
             count += 1
             progress.update(count)
 

@@ -39,13 +39,17 @@ class _Round:
 
 
 class RoundSampler:
-    def __init__(self, workspace: Workspace, title: Callable[[int], str]) -> None:
+    def __init__(
+        self, workspace: Workspace, title: Callable[[int], str], most: int | None = None
+    ) -> None:
+        """`most` stops a round after so many groups, without changing what the run is to do."""
+        self._most = most
         self._workspace, self._recipe, self._title = workspace, workspace.recipe, title
         self._ladder = Ladder(self._recipe.curriculum, workspace.env.levels)
         self._memory = TaskMemory(workspace)
         self._at = run_position(workspace.folder, self._ladder, self._memory.first)
         self._size = workspace.env.size("train")
-        self._one_pass = makes_one_pass(workspace)
+        self._one_pass, self._group_limit = makes_one_pass(workspace), group_limit(workspace)
 
         self._rounds: dict[int, _Round] = {}
         self._failed: list[tuple[int, int]] = []
@@ -207,9 +211,16 @@ class RoundSampler:
         return TaskKey(self._recipe.seed, "train", index, self._ladder.level)
 
     def _limit(self) -> int:
-        if self._one_pass and self._size:
-            return min(self._size, self._recipe.groups or self._size)
-        return self._recipe.group_limit
+        return min(self._group_limit, self._most or self._group_limit)
+
+
+def group_limit(workspace: Workspace) -> int:
+    recipe, size = workspace.recipe, workspace.env.size("train")
+    return (
+        min(size, recipe.groups or size)
+        if size and makes_one_pass(workspace)
+        else recipe.group_limit
+    )
 
 
 def makes_one_pass(workspace: Workspace) -> bool:

@@ -152,7 +152,10 @@ class Meter(Till):
     def check_time(self) -> None:
         """For work that costs no tokens."""
         self.check("hours", *["dollars"] * bool(self._budget.dollars_per_hour))
-        self._has_worked |= self.spent().tokens > 0
+
+    def count_time(self) -> None:
+        """Once such work has got somewhere."""
+        self._has_worked = True
 
     def close(self) -> None:
         self._closing.set()

@@ -12,12 +12,16 @@ _Z_95 = 1.959964
 
 def reply_statistics(rows: pl.LazyFrame, env: Environment) -> dict[str, float]:
     scored = pl.col("status") == "ok"
-    fault = pl.col("format_error").filter(scored)
+    fault = pl.col("format_error")
+
+    def share_of_scored(test: pl.Expr) -> pl.Expr:
+        return pl.when(scored).then(test.fill_null(False)).mean()
+
     common = rows.select(
         error_rate=(~scored).mean(),
-        think_format_error_rate=fault.eq_missing("think").mean(),
-        answer_format_error_rate=(~fault.is_in(["think", "cut_off"])).fill_null(False).mean(),
-        cut_off_rate=pl.col("finish_reason").filter(scored).eq_missing("length").mean(),
+        think_format_error_rate=share_of_scored(fault == "think"),
+        answer_format_error_rate=share_of_scored((fault != "think") & (fault != "cut_off")),
+        cut_off_rate=share_of_scored(pl.col("finish_reason") == "length"),
         mean_completion_tokens=pl.col("completion_tokens").mean(),
     )
     figures = common.collect(engine="streaming").row(0, named=True)

@@ -160,6 +160,7 @@ class _Watcher:
             self._progress = Progress(title, report.total, report.unit, done=report.done)
         self._last, details = report, ""
         if measured := report.measurements:
+            self._workspace.meter.count_time()
             self._note(report.done - 1, measured)
             rate = self._rollouts / self._progress.elapsed_s
             details = f"{rate:.1f} rollouts/s, loss {measured['loss']:.3f}"

@@ -77,6 +77,7 @@ def seal_segment(folder: RunFolder, number: int) -> None:
         write_json(folder.manifest_file, manifest)
     segment.unlink()
     sync(folder.journal)
+    pa.default_memory_pool().release_unused()  # or freed gaps add up over a long run
 
 
 def last_sealed_segment(folder: RunFolder) -> int:

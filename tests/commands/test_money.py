@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from support.runs import groups_of, read, start, wait_until
+from support.runs import SHORT, groups_of, read, start, wait_until
 from support.scripted_server import counts_with
 
 PRICE = ["--set", "policy.price={input: 1000, output: 2000}"]
@@ -115,3 +115,27 @@ def test_an_estimate_with_no_kept_group_or_price_says_what_it_can(cli, on_server
     assert (figures["groups"]["likely"], figures["kept_groups"]["likely"]) == (1000, 0)
     assert figures["tokens"]["likely"] == pytest.approx(1000 * GROUP_TOKENS)
     assert figures["dollars"] is None
+
+
+def test_an_estimate_samples_no_more_than_the_run_and_leaves_its_aim(cli, on_server, server):
+    server.reply = lambda *_: r"\boxed{1}"
+    Path("tasks.csv").write_text("prompt,answer\n" + "".join(f"Say {n}.,{n}\n" for n in range(9)))
+    flags = ["math", *on_server[1:], "--tasks", "tasks.csv", "--set", "env.eval_share=0", "--json"]
+    figures = cli("estimate", *flags, "--out", "whole").json()
+    assert figures["sampled_groups"] == figures["groups"]["likely"] == 9
+    cli("estimate", *flags, "--sample", 4, "--out", "run")
+    cli("generate", "math", "--out", "run")
+    assert sorted(group[0]["answer"] for group in groups_of(read("run"))) == list("012345678")
+
+
+def test_the_embedded_engine_takes_no_waiting_request_beyond_a_budget(cli, counter):
+    one_at_a_time = ["--model", counter, "--set", "policy.batch_tokens=1", "--groups", 40]
+    cli("generate", *SHORT, *one_at_a_time, "--budget-tokens", 1, "--out", "run", code=3)
+    assert 1 <= len(groups_of(read("run"))) < 10
+
+
+def test_time_is_counted_where_no_token_is(cli, on_server, tiny_model):
+    cli("generate", *on_server, "--groups", 2, "--level", 1, "--out", "data")
+    cli("rescore", "data", "--budget-hours", 1e-9, "--out", "again", code=3)
+    cli("train", "data", "--algo", "sft", "--model", tiny_model(), "--out", "run")
+    assert spent(cli)["tokens"] == 0 < spent(cli)["hours"]

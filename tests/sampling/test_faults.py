@@ -1,6 +1,8 @@
 import asyncio
 import itertools
 import random
+import socketserver
+import threading
 import time
 
 import openai
@@ -8,7 +10,7 @@ import pytest
 from aiohttp import web
 
 from rollmill.pipeline import limits
-from rollmill.pipeline.sampling import pacing, slots
+from rollmill.pipeline.sampling import pacing, servers, slots
 from support.runs import groups_of, read
 from support.scripted_server import error
 
@@ -204,3 +206,45 @@ def test_the_environments_proxy_is_used(generate, server, new_server, monkeypatc
     monkeypatch.setenv("no_proxy", "127.0.0.1" if bypassed else "example.invalid")
     generate(1)
     assert (len(server.bodies), passwords) == ((1, []) if bypassed else (0, ["Basic YTpi"]))
+
+
+def test_a_proxy_never_sees_the_key_of_an_https_server(cli, server, monkeypatch):
+    heard = []
+
+    class Proxy(socketserver.BaseRequestHandler):
+        def handle(self):
+            heard.append(self.request.recv(65536).decode())
+            self.request.sendall(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{proxy.server_address[1]}")
+        monkeypatch.setenv("no_proxy", "example.invalid")
+        monkeypatch.setenv("OPENAI_API_KEY", "sk-secret-0123456789")
+        where = ["--model", "scripted", "--base-url", server.url.replace("http", "https")]
+        result = cli("generate", "letter-counting", "--engine", "openai", *where, code=2)
+        proxy.shutdown()
+    assert "the proxy" in result.message
+    assert heard[0].startswith("CONNECT") and "sk-secret" not in "".join(heard)
+
+
+def test_a_hung_server_stops_the_run(generate, server, monkeypatch):
+    monkeypatch.setattr(servers, "LEAST_PATIENCE_S", 0)
+    server.intercept = lambda request, body: hang(request)
+    assert "did not answer in time" in generate(64, code=1, timeout_s=0.2).message
+    assert len(server.bodies) < 64 + 20
+
+
+def test_a_server_that_only_seems_to_be_back_gets_one_request_at_a_time(
+    generate, server, new_server, monkeypatch
+):
+    monkeypatch.setattr(slots, "FIRST_REST_S", 0.02)
+    broken = new_server()
+
+    async def slow(request, body):
+        await asyncio.sleep(0.3)
+
+    server.intercept, broken.intercept = slow, lambda request, body: FAULTS["500"](request)
+    generate(32, "--base-url", broken.url, "--group-size", 2, concurrency=8)
+    assert [row["status"] for row in read("run")] == ["ok"] * 64
+    assert len(broken.bodies) < 8 + 4 + 12

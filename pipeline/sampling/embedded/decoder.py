@@ -6,6 +6,7 @@ when they end. Each answer has its own random stream, so its batch-mates don't c
 
 import random
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -34,6 +35,8 @@ class Job:
     sampling: SamplingSettings
     max_tokens: int
     answers: list[Answer]
+    before_joining: Callable[[], None] = lambda: None
+    """It may raise, which ends the job."""
     done: Future[None] = field(default_factory=Future)
 
     @property
@@ -64,6 +67,8 @@ class Decoder:
     @torch.inference_mode()
     def step(self) -> None:
         self._admit()
+        if not self._rows:
+            return
         drawn = draw_tokens(
             self._logits_BV,
             [row.job.sampling for row in self._rows],
@@ -97,6 +102,11 @@ class Decoder:
         joining = PrefixTree()
         while self.waiting and len(joining) < _PROMPT_TOKENS_A_STEP:
             job = self.waiting[0]
+            try:
+                job.before_joining()
+            except Exception as refusal:
+                _settle(self.waiting.popleft(), refusal)
+                continue
             answers, width = answers + len(job.answers), max(width, job.most_tokens)
             if self._rows and (not self._batch.joinable or answers * width > self._batch_tokens):
                 break

@@ -41,7 +41,7 @@ class EmbeddedEngine(TokenEngine):
             if self._decoder is None:
                 raise RollmillError("The embedded engine has no policy, as the last did not load.")
             policy, limit = self.policy, self.reply_limit(prompt, request.sampling.max_tokens)
-            job = Job(prompt.token_ids, request.sampling, limit, answers)
+            job = Job(prompt.token_ids, request.sampling, limit, answers, request.before_sending)
             self._decoder.waiting.append(job)
             self._thread.submit(self._decode_all, self._decoder)
             await asyncio.wrap_future(job.done)
