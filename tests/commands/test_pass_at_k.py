@@ -128,8 +128,9 @@ def test_one_answer_a_task_keeps_the_sets_name_and_its_figures(evaluate):
 
 def test_only_the_answers_that_failed_are_asked_again(evaluate, server):
     async def some_fail(request, body):
-        first_of_a_task = body["n"] == 4 and len(server.bodies) > 2
-        return None if first_of_a_task or len(server.bodies) % 2 else error(500, "oops")
+        place = sum(own["n"] == body["n"] for own in server.bodies)
+        fails = place == 2 if body["n"] == 4 else place % 2  # one whole task, and half the top-ups
+        return error(500, "oops") if fails else None
 
     def numbered(prompt, rng):
         return counts_with(1)(prompt, rng).replace("so", str(rng.random()), 1)
