@@ -38,6 +38,7 @@ def main(turns: Turns) -> None:
     work = turns.work
 
     def load_first(plan: Rounds) -> bool:
+        plan._ahead = 0  # or, with no training, the next round would be sampled off the clock
         engine = plan._workspace.engines.by_role["policy"]
         if work.fills_limit:
             engine.format.stop_ids = frozenset()

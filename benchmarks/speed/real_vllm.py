@@ -22,11 +22,16 @@ from speed.rows import Row, medians
 
 ON_A_CPU = {
     "policy.dtype": "float32",
-    "policy.server.args": ["--max-model-len", "1024", "--enforce-eager"],
+    # On a CPU, vLLM 0.32 crashes when it splits the prompt of a seeded request.
+    "policy.server.args": [
+        "--max-model-len=1024",
+        "--enforce-eager",
+        "--no-enable-chunked-prefill",
+    ],
     "policy.server.env.VLLM_CPU_KVCACHE_SPACE": "2",
     "sampling.max_tokens": 32,
     "sampling.prefill": "<think>",
-    "groups": 16,
+    "groups": 4,
 }
 _PROMPTS = "SELECT task_index, prompt_token_ids FROM rollouts WHERE sample_index = 0 ORDER BY 1"
 _RATE = """
@@ -67,6 +72,7 @@ def compare(repeats, fields, *, small, during_ours=contextlib.nullcontext):
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as cleanup:
         server = start_server(recipe.policy, model, None, Launch(Path(scratch)))
         cleanup.callback(server.stop)
+        cleanup.callback(server.raise_if_dead)  # with the end of its log
         server.wait_until_ready("/health", recipe.policy.server.start_timeout_s)
         folders, prompts = (Path(scratch, f"run-{n}") for n in itertools.count()), []
 

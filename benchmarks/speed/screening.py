@@ -43,7 +43,7 @@ def row(work, samples, target, note=""):
     ours = [cost([own for own, _ in screened(groups, n)]) for n, groups in enumerate(samples)]
     costs = statistics.median(ours), statistics.median(map(cost, samples))
     work = f"Rollouts a kept group, {work}"
-    return Row(work, costs[0], "", "no screening", costs[1], target, True, note)
+    return Row(work, costs[0], "rollouts", "no screening", costs[1], target, True, note)
 
 
 def bias():
