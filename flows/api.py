@@ -68,7 +68,7 @@ def curate(*runs: Place, **flags: Any) -> Result:
 
 def export(*runs: Place, **flags: Any) -> Result:
     """Writes the rows in a trainer's shape."""
-    return command("export", *runs, **flags)
+    return _call("export", runs, **flags)
 
 
 def publish(run: Place, name: str, /, **flags: Any) -> Result:
@@ -78,7 +78,7 @@ def publish(run: Place, name: str, /, **flags: Any) -> Result:
 
 def report(run: Place, **flags: Any) -> Result:
     """Writes one HTML page about a run."""
-    return command("report", run, **flags)
+    return _call("report", run, **flags)
 
 
 def command(name: str, /, *arguments: Place, **flags: Any) -> Result:

@@ -23,6 +23,7 @@ import pyarrow as pa
 from rollmill.pipeline.curation.parents import Parent
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.progress import Progress
+from rollmill.pipeline.store.views import quoted
 from rollmill.schemas.tables import SCHEMAS
 
 MEMORY_LIMIT = "600MB"
@@ -115,8 +116,7 @@ class Ledger:
         files = [(n, part) for n, own in enumerate(self.parents) for part in own.parts[table]]
         if files:
             starts = list(itertools.accumulate((part.rows for _, part in files), initial=0))
-            paths = (glob.escape(str(part.path)).replace("'", "''") for _, part in files)
-            listed = ", ".join(f"'{path}'" for path in paths)
+            listed = ", ".join(quoted(glob.escape(str(part.path))) for _, part in files)
             file = "file_index::BIGINT + 1"
             select = f"""
                 SELECT *, {starts}[{file}] + file_row_number AS _place,

@@ -1,6 +1,5 @@
 """Writes an export as Parquet or JSON Lines. Its files appear whole, or not at all."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -20,8 +19,6 @@ from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.lineage import warn_of_parents
 from rollmill.pipeline.store.sources import RunSource
 from rollmill.schemas.tables import SCHEMAS
-
-log = logging.getLogger(__name__)
 
 _SUFFIXES = (".parquet", ".jsonl")
 
