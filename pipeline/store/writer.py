@@ -1,7 +1,8 @@
 """The one writer of a run folder.
 
 `commit` returns at once. A thread journals what has gathered four times a second, and another
-seals full segments, so neither the disk nor Parquet encoding holds up sampling.
+seals full segments, so neither the disk nor Parquet encoding holds up sampling. No caller's thread
+writes, since Ctrl-C is raised in the main one at any moment, and would tear a frame.
 """
 
 import threading
@@ -47,6 +48,7 @@ class RunWriter:
         self._first_row_at: float | None = None
         self._failure: Exception | None = None
 
+        self._on_request = ThreadPoolExecutor(1, thread_name_prefix="journal")
         self._sealer = ThreadPoolExecutor(1, thread_name_prefix="sealer")
         self._last_seal: Future[None] | None = None
         self._recover()
@@ -76,7 +78,7 @@ class RunWriter:
 
     def seal(self) -> None:
         """Returns when everything committed so far is in Parquet."""
-        self._flush(seal_now=True)
+        self._on_request.submit(self._flush, seal_now=True).result()
         if self._last_seal is not None:
             self._last_seal.result()
         self._raise_failure()
@@ -87,6 +89,7 @@ class RunWriter:
         try:
             self.seal()
         finally:
+            self._on_request.shutdown()
             self._sealer.shutdown()
             if self._segment is not None:
                 self._segment.close()
@@ -137,9 +140,6 @@ class RunWriter:
                     self._last_seal = self._sealer.submit(self._seal, full)
             except Exception as error:
                 self._failure = error
-            except BaseException:
-                self._failure = InterruptedError("a write was interrupted")
-                raise
 
     def _journal_queue(self) -> None:
         with self._queue_lock:

@@ -1,6 +1,9 @@
 import errno
 import json
+import os
 import shutil
+import signal
+import threading
 
 import pytest
 
@@ -118,3 +121,20 @@ def test_held_notes_outlive_sealing_until_they_are_released(folder):
     writer.close()
     assert steps_in(folder) == [1, 2]
     assert not any(folder.journal.iterdir())
+
+
+def test_ctrl_c_in_the_middle_of_a_write_loses_nothing(folder, monkeypatch):
+    def interrupted_once(descriptor):
+        monkeypatch.undo()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        os.fsync(descriptor)
+
+    monkeypatch.setattr("rollmill.pipeline.store.writer._FLUSH_INTERVAL_S", 60)
+    writer = RunWriter(folder)
+    writer.commit(metrics(1))
+    monkeypatch.setattr(os, "fsync", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        writer.seal()
+    writer.commit(metrics(2))
+    writer.close()
+    assert steps_in(folder) == [1, 2]
