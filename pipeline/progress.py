@@ -3,13 +3,14 @@
 import logging
 import sys
 import time
+from collections.abc import Callable
 from typing import Self
 
 from tqdm import tqdm
 
 log = logging.getLogger(__name__)
 
-_LINE_EVERY_S = 10
+_BAR_EVERY_S, _LINE_EVERY_S = 0.1, 10
 _ENOUGH_FOR_A_PACE = 20
 _BAR = "{desc} {bar} {n_fmt}/{total_fmt} {unit}{postfix}"
 
@@ -18,7 +19,7 @@ class Progress:
     def __init__(self, title: str, total: int, unit: str, *, done: int = 0) -> None:
         self._title, self._total, self._unit = title, total, unit
         self._done = self._done_before = done
-        self._details = ""
+        self._details: str | Callable[[], str] = ""
         self._started = self._last_line = time.monotonic()
         self._bar = None
         if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
@@ -31,6 +32,7 @@ class Progress:
                 leave=False,
                 dynamic_ncols=True,
                 miniters=0,
+                mininterval=0,
             )
         else:
             log.info("%s: %d/%d %s", title, done, total, unit)
@@ -51,11 +53,14 @@ class Progress:
     def elapsed_s(self) -> float:
         return max(time.monotonic() - self._started, 1e-9)
 
-    def update(self, done: int, details: str = "") -> None:
-        step, self._done, self._details = done - self._done, done, details
+    def update(self, done: int, details: str | Callable[[], str] = "") -> None:
+        """Details that are a function are worked out only when they are shown."""
+        self._done, self._details = done, details
         if self._bar is not None:
-            self._bar.set_postfix_str(_joined(details, self._time_left()), refresh=False)
-            self._bar.update(step)
+            if done >= self._total or time.monotonic() - self._last_line >= _BAR_EVERY_S:
+                self._last_line = time.monotonic()
+                self._bar.set_postfix_str(self._described(self._time_left()), refresh=False)
+                self._bar.update(done - self._bar.n)
         elif time.monotonic() - self._last_line >= _LINE_EVERY_S:
             self._line(self._time_left())
 
@@ -69,7 +74,10 @@ class Progress:
     def _line(self, timing: str) -> None:
         self._last_line = time.monotonic()
         count = f"{self._done}/{self._total} {self._unit}"
-        log.info("%s: %s", self._title, _joined(count, self._details, timing))
+        log.info("%s: %s", self._title, _joined(count, self._described(timing)))
+
+    def _described(self, timing: str) -> str:
+        return _joined(self._details() if callable(self._details) else self._details, timing)
 
 
 def _joined(*parts: str) -> str:

@@ -1,12 +1,13 @@
 """One record type a table. Field order and annotations define the Arrow schema.
 
 Every file of a table must have the same columns, so a change here is a new format version.
-docs/run-folder.md says what each column means.
+docs/run-folder.md says what each column means. Records have no slots, since a `__dict__` is
+copied and serialised several times as fast.
 """
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Annotated
+from typing import Annotated, Any, Self
 
 import pyarrow as pa
 
@@ -31,7 +32,7 @@ def _now() -> datetime:
     return datetime.now(UTC)
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(kw_only=True)
 class Rollout:
     """One answer to one task."""
 
@@ -99,8 +100,14 @@ class Rollout:
     created_at: Moment = field(default_factory=_now)
     metadata: Text = "{}"
 
+    def with_columns(self, columns: dict[str, Any]) -> Self:
+        """As `dataclasses.replace`, unchecked and in a twentieth of the time."""
+        row = object.__new__(type(self))
+        row.__dict__ = self.__dict__ | columns
+        return row
 
-@dataclass(slots=True, kw_only=True)
+
+@dataclass(kw_only=True)
 class EvalRollout(Rollout):
     """One answer to a held-out task."""
 
@@ -109,7 +116,7 @@ class EvalRollout(Rollout):
     opponent_policy_id: Text | None = None
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(kw_only=True)
 class TaskRecord:
     """A task, with the data that is too bulky to repeat in each of its rollouts."""
 
@@ -127,7 +134,7 @@ class TaskRecord:
     payload: Text | None = None
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(kw_only=True)
 class Judgement:
     """One request to a model other than the policy, and its reply."""
 
@@ -155,7 +162,7 @@ class Judgement:
     created_at: Moment = field(default_factory=_now)
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(kw_only=True)
 class Metric:
     """One named measurement of a stage."""
 

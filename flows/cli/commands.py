@@ -1,6 +1,5 @@
 """What the command line does with a command's parsed flags."""
 
-import gc
 import json
 import logging
 import os
@@ -15,8 +14,6 @@ log = logging.getLogger(__name__)
 
 Options = dict[str, Any]
 
-# At the usual 700, rows on their way to the journal set off collections of every module's objects.
-_OBJECTS_A_COLLECTION = 20_000
 _DEFAULT_PREFECT_URL = "http://127.0.0.1:4200/api"
 
 
@@ -27,7 +24,6 @@ def execute(command: str, options: Options) -> None:
         _serve(options)
     else:
         as_json = options.pop("json", False)
-        gc.set_threshold(_OBJECTS_A_COLLECTION)
         try:
             outcome = perform(command, options)
         except RollmillError as error:

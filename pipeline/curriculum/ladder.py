@@ -45,7 +45,7 @@ class Ladder:
         if self.level is None or level != self.level or pass_rate is None:
             return
         self._pass_rates.append(pass_rate)
-        if len(self._pass_rates) < self._settings.groups_to_move:
+        if len(self._levels) == 1 or len(self._pass_rates) < self._settings.groups_to_move:
             return
         # Rounded, so that an average exactly at a threshold is not tipped over by float error.
         average = round(fsum(self._pass_rates) / len(self._pass_rates), 9)

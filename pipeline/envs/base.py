@@ -42,13 +42,14 @@ class Environment(ABC):
 
     async def score_group(self, task: Task, replies: list[Reply], panel: Panel) -> list[Verdict]:
         """One verdict a reply. Override it to compare replies, or to ask a judge."""
-        distinct = dict.fromkeys(replies)
+        distinct: dict[Reply, int] = {}
+        places = [distinct.setdefault(reply, len(distinct)) for reply in replies]
         if self.scores_at_once:
-            verdicts = {reply: self._guarded_score(task, reply) for reply in distinct}
+            verdicts = [self._guarded_score(task, reply) for reply in distinct]
         else:
             scoring = (asyncio.to_thread(self._guarded_score, task, reply) for reply in distinct)
-            verdicts = dict(zip(distinct, await asyncio.gather(*scoring), strict=True))
-        return [verdicts[reply] for reply in replies]
+            verdicts = await asyncio.gather(*scoring)
+        return [verdicts[place] for place in places]
 
     async def prepare(self, task: Task, key: TaskKey, panel: Panel) -> Task:
         """A last change before sampling, such as another model's rewrite or a primed prompt."""

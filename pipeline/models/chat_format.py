@@ -1,6 +1,7 @@
 """Messages to token ids and back, the same for every engine and for the trainer. No torch."""
 
 import contextlib
+import itertools
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from rollmill.pipeline.text import storable
 from rollmill.schemas.records import Message
 
 _OPEN_THINK = re.compile(r"<think>\s*\Z", re.IGNORECASE)
+_MANY_TOKENS = 256
 _PROBE = [{"role": "user", "content": "Hello"}]
 
 
@@ -34,6 +36,7 @@ class ChatFormat:
             )
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot load the tokenizer of {model.name}: {error}") from error
+        self._backend = _decoding_backend(self._tokenizer)
         self.own_template = settings.chat_template
         if settings.chat_template:
             self._tokenizer.chat_template = settings.chat_template
@@ -71,6 +74,8 @@ class ChatFormat:
         """Only the stop token is left out, since some models' think tags are special tokens."""
         if token_ids and token_ids[-1] in self.stop_ids:
             token_ids = token_ids[:-1]
+        if self._backend and len(token_ids) > _MANY_TOKENS:  # unlike `decode`, it frees the GIL
+            return str(self._backend.decode_batch([token_ids], skip_special_tokens=False)[0])
         return storable(self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
 
     def save_tokenizer(self, folder: Path) -> None:
@@ -117,3 +122,14 @@ class ChatFormat:
             declared = config.eos_token_id
         listed = declared if isinstance(declared, list) else [declared]
         return [token for token in (*listed, self._tokenizer.eos_token_id) if token is not None]
+
+
+def _decoding_backend(tokenizer: Any) -> Any:
+    """The Rust tokenizer inside, unless there is none or its class decodes in a way of its own."""
+    from transformers import TokenizersBackend
+
+    subclasses = itertools.takewhile(
+        lambda kind: kind is not TokenizersBackend, type(tokenizer).mro()
+    )
+    has_own_way = any({"decode", "_decode"} & vars(kind).keys() for kind in subclasses)
+    return None if has_own_way else tokenizer.backend_tokenizer

@@ -1,6 +1,5 @@
 """One server's HTTP. It reads the environment as OpenAI's SDK does, at a fraction of its cost."""
 
-import asyncio
 import json
 import os
 import socket
@@ -11,11 +10,13 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import aiohttp
+import msgspec
 import orjson
 
 from rollmill import __version__
 from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.lockstep import let_others_catch_up
 from rollmill.pipeline.sampling.aside import aside_if
 from rollmill.pipeline.sampling.engine import RequestError
 from rollmill.pipeline.sampling.http_faults import (
@@ -31,6 +32,11 @@ _T = TypeVar("_T")
 _CONNECT_TIMEOUT_S = 10
 _LONG_BYTES = 1 << 19
 _IDLE_CONNECTION_S = 4  # uvicorn, and so vLLM, closes one after 5
+_HEADERS = {
+    "Accept": "application/json",
+    "Content-Type": "application/json",
+    "User-Agent": f"rollmill/{__version__}",
+}
 _ACCOUNT_HEADERS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
 # A machine that is switched off sends no reset. These notice it in a minute, however long a reply.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
@@ -40,32 +46,33 @@ class Server:
     def __init__(self, url: str, key_variable: str, timeout_s: float) -> None:
         self.url = url.rstrip("/") if urlsplit(url).path.strip("/") else url.rstrip("/") + "/v1"
         self.root = self.url.removesuffix("/v1")
-        self._key_variable, self._timeout_s = key_variable, timeout_s
+        self._key_variable, self._timeout = key_variable, _within(timeout_s)
         self._key = os.environ.get(key_variable, "").strip() or None
         if self._key and not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"The key in {key_variable} has characters that no key has.")
         self._proxy = _proxy_for(self.url)
         # Not on the session, whose headers aiohttp also sends to a proxy, before TLS begins.
-        headers = {
-            "Authorization": f"Bearer {self._key or 'none'}",
-            "Accept": "application/json",
-            "Content-Type": "application/json",
-            "User-Agent": f"rollmill/{__version__}",
+        self._secrets = {
+            name: os.environ[v] for name, v in _ACCOUNT_HEADERS.items() if v in os.environ
         }
-        headers |= {name: os.environ[v] for name, v in _ACCOUNT_HEADERS.items() if v in os.environ}
-        self._headers = headers
+        self._secrets["Authorization"] = f"Bearer {self._key or 'none'}"
 
     async def call(self, path: str, body: dict[str, Any] | None = None) -> bytes:
         """`path` follows `url`, unless it is a whole address. With a body, it is a POST."""
         address = self.url + path if path.startswith("/") else path
-        method, content = ("GET", None) if body is None else ("POST", orjson.dumps(body))
+        if body is None:
+            method, data, timeout = "GET", None, _within(2 * _CONNECT_TIMEOUT_S)
+        else:
+            method, data, timeout = "POST", aiohttp.BytesPayload(orjson.dumps(body)), self._timeout
         try:
-            async with (
-                asyncio.timeout(2 * _CONNECT_TIMEOUT_S if body is None else self._timeout_s),
-                self._session.request(
-                    method, address, data=content, headers=self._headers, proxy=self._proxy
-                ) as reply,
-            ):
+            async with self._session.request(
+                method,
+                address,
+                data=data,
+                headers=self._secrets,
+                proxy=self._proxy,
+                timeout=timeout,
+            ) as reply:
                 content = await self._read(reply)
         except aiohttp.ConnectionTimeoutError:
             raise UnreachableError(f"{self.url} did not accept a connection in time") from None
@@ -84,11 +91,16 @@ class Server:
             raise classify(reply.status, reply.headers, content, self.url, *key)
         return content
 
-    async def ask(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], _T]) -> _T:
+    async def ask(
+        self, path: str, body: dict[str, Any] | None, read: Callable[[Any], _T], shape: Any = Any
+    ) -> _T:
         """`read` takes the reply's JSON apart. A reply of another shape is a passing fault."""
         content = await self.call(path, body)
+        await let_others_catch_up()
         try:
-            return await aside_if(len(content) > _LONG_BYTES, lambda: read(_parse_json(content)))
+            return await aside_if(
+                len(content) > _LONG_BYTES, lambda: read(_parse_json(content, shape))
+            )
         except (
             ValueError,
             LookupError,
@@ -122,8 +134,12 @@ class Server:
         return aiohttp.ClientSession(
             connector=connector,
             cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
+            headers=_HEADERS,
         )
+
+
+def _within(seconds: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_TIMEOUT_S)
 
 
 def _proxy_for(url: str) -> str | None:
@@ -152,8 +168,8 @@ def _watched_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return own
 
 
-def _parse_json(content: bytes) -> Any:
+def _parse_json(content: bytes, shape: Any = Any) -> Any:
     try:
-        return orjson.loads(content)
-    except orjson.JSONDecodeError:  # orjson refuses lone surrogates and -Infinity
-        return json.loads(content.decode(errors="replace"))
+        return msgspec.json.decode(content, type=shape)
+    except ValueError:  # it refuses lone surrogates and -Infinity
+        return msgspec.convert(json.loads(content.decode(errors="replace")), shape)

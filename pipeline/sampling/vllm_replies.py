@@ -1,7 +1,9 @@
 """What is sent to vLLM's /completions and /models, and how their replies are read."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.chat_format import EncodedPrompt
@@ -34,25 +36,36 @@ def sampling_fields(request: Request) -> dict[str, Any]:
     }
 
 
-def read_choices(reply: dict[str, Any]) -> list[Choice]:
+class _Logprobs(msgspec.Struct):
+    token_logprobs: list[float]
+
+
+class _Choice(msgspec.Struct):
+    index: int
+    finish_reason: str | None
+    token_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]] | None = None
+    logprobs: _Logprobs | None = None
+
+
+class Completion(msgspec.Struct):
+    """The rest of a reply is skipped unbuilt: it has a string and a dictionary for every token."""
+
+    choices: list[_Choice]
+
+
+def read_choices(reply: Completion) -> list[Choice]:
     choices = []
-    for choice in sorted(reply["choices"], key=lambda choice: choice["index"]):
-        if choice["finish_reason"] not in ("stop", "length"):
-            raise ValueError(f"the server gave up on a reply: {choice['finish_reason']}")
-        if choice.get("token_ids") is None:
+    for choice in sorted(reply.choices, key=lambda choice: choice.index):
+        if choice.finish_reason not in ("stop", "length"):
+            raise ValueError(f"the server gave up on a reply: {choice.finish_reason}")
+        if choice.token_ids is None:
             raise InputError(
                 "The server returns no token ids, so it is not vLLM or is too old. "
                 "--engine openai works with any compatible server."
             )
-        token_ids = choice["token_ids"]
-        if not isinstance(token_ids, list) or not all(
-            type(token) is int and 0 <= token < 2**31 for token in token_ids
-        ):
-            raise ValueError("something other than token ids")
-        logprobs = list(map(float, choice["logprobs"]["token_logprobs"]))
-        if len(token_ids) != len(logprobs):
+        if choice.logprobs is None or len(choice.token_ids) != len(choice.logprobs.token_logprobs):
             raise ValueError("tokens and log-probabilities differ in number")
-        choices.append((token_ids, logprobs, choice["finish_reason"]))
+        choices.append((choice.token_ids, choice.logprobs.token_logprobs, choice.finish_reason))
     if not choices:
         raise ValueError("no choices")
     return choices

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
 
 from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
 from rollmill.pipeline.progress import Progress
@@ -17,7 +16,7 @@ from rollmill.pipeline.stages.site import Site
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.policies import Policy
 from rollmill.pipeline.store.views import connect
-from rollmill.schemas.records import EvalRollout
+from rollmill.schemas.records import EvalRollout, Rollout
 
 NumberedScoring = Callable[[Site, Task, dict[int, Reply], GroupPanel], Awaitable[list[Verdict]]]
 """Is given a task's replies by their `sample_index`. It may be pickled, with all that it holds."""
@@ -112,8 +111,8 @@ class EvaluationSampler:
         name, set_name, opponent = self._name, held_out.name, self.opponent_policy_id
         number_of: dict[str, int] = {}
 
-        def new_row(**columns: Any) -> EvalRollout:
-            row = EvalRollout(eval_id=name, eval_set=set_name, **columns)
+        def recast(plain: Rollout) -> EvalRollout:
+            row = EvalRollout(eval_id=name, eval_set=set_name, **vars(plain))
             row.opponent_policy_id = opponent
             row.sample_index = number_of[row.rollout_id] = gap.sample_indices[row.sample_index]
             return row
@@ -134,7 +133,7 @@ class EvaluationSampler:
             held_out.sampling.model_copy(update={"group_size": len(gap.sample_indices)}),
             self.round,
             lambda key: held_out.tasks[key.index],
-            new_row,
+            recast,
             scoring if own_scoring else None,
             stream,
         )

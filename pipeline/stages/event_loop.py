@@ -13,6 +13,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+import uvloop
+
 _T = TypeVar("_T")
 _THREADS = min(32, (os.cpu_count() or 1) + 4)  # asyncio's own choice
 
@@ -52,7 +54,7 @@ def _settle(future: Future[_T], call: Callable[[], _T]) -> None:
 
 class EventLoop:
     def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         self._loop.set_default_executor(_DaemonThreads())
         self._thread = threading.Thread(target=self._loop.run_forever, name="loop", daemon=True)
         self._thread.start()

@@ -15,6 +15,7 @@ from rollmill.pipeline.curriculum.screening import Plan
 from rollmill.pipeline.envs.panel import NoAnswerError
 from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
 from rollmill.pipeline.hashing import stable_seed
+from rollmill.pipeline.lockstep import let_others_catch_up
 from rollmill.pipeline.recipe.engine import SamplingSettings
 from rollmill.pipeline.sampling.engine import Engine, Request, RequestError, Sample
 from rollmill.pipeline.stages.panel import GroupPanel
@@ -68,7 +69,8 @@ class GroupMaker:
     sampling: SamplingSettings
     round: int
     task_for: Callable[[TaskKey], Task]
-    new_row: Callable[..., Rollout] = Rollout
+    recast: Callable[[Rollout], Rollout] | None = None
+    """Makes each new row one of another table."""
     scoring: Scoring | None = None
     """In place of the environment's own."""
     stream: str = "sampling"
@@ -87,17 +89,21 @@ class GroupMaker:
     async def finish(self, draft: Draft, on_sampled: Callable[[], None]) -> Group:
         await self._prepare(draft)
         shared = task_columns(self.site.run_id, self.site.env, draft.task)
+        await let_others_catch_up()
         rows, plan = list[Rollout](), draft.screening
         is_audited = plan is not None and plan.always_finishes(draft.key.seed, draft.key.index)
         for count in (*(plan.looks if plan and not is_audited else ()), self.sampling.group_size):
             await self._sample_up_to(draft, count)
             if not rows:  # what follows is little, and must not keep the server idle while scored
                 on_sampled()
+            await let_others_catch_up()
             new = self._rows(draft, shared, range(len(rows), count))
+            await let_others_catch_up()
             await score_rows(self.site, draft.key, draft.task, new, self.scoring)
             rows += new
             if plan and _ends_here(plan, rows, len(draft.samples), is_audited=is_audited):
                 break
+        await let_others_catch_up()
         return Group(task_record(shared, draft.task, draft.key.split), rows, draft.held)
 
     async def _sample_up_to(self, draft: Draft, count: int) -> None:
@@ -110,19 +116,13 @@ class GroupMaker:
                     requests.create_task(self._fetch(draft, span))
 
     def _rows(self, draft: Draft, shared: dict[str, Any], indices: range) -> list[Rollout]:
-        constant, primed = shared | self._group_columns(draft), self._primed_index(draft)
-        rows = [
-            self.new_row(
-                rollout_id=_rollout_id(draft.group_id, index),
-                sample_index=index,
-                **constant,
-                **vars(draft.samples[index]),
-            )
-            for index in indices
-        ]
-        if primed in indices and draft.task.primed_prompt:
+        common = Rollout(**shared, **self._group_columns(draft), rollout_id="", sample_index=0)
+        rows = [common.with_columns(vars(draft.samples[index])) for index in indices]
+        for index, row in zip(indices, rows, strict=True):
+            row.rollout_id, row.sample_index = _rollout_id(draft.group_id, index), index
+        if draft.task.primed_prompt and self._primed_index(draft) in indices:
             rows[-1].prompt, rows[-1].variant = draft.task.primed_prompt, "primed"
-        return rows
+        return list(map(self.recast, rows)) if self.recast else rows
 
     async def _prepare(self, draft: Draft) -> None:
         held_out = draft.key.split == "eval"
@@ -200,7 +200,8 @@ async def score_rows(
 ) -> None:
     """Fills in the verdicts of those rows of one group that have a reply."""
     answered = [row for row in rows if row.completion is not None]
-    replies = [reply_of(row, site.recipe.sampling.max_tokens) for row in answered]
+    max_tokens, score_kind = site.recipe.sampling.max_tokens, site.env.score_kind
+    replies = [reply_of(row, max_tokens) for row in answered]
     ids = [row.rollout_id for row in answered]
     panel = GroupPanel(site.helpers, rows[0].group_id, rows[0].round, ids)
     if scoring is not None and replies:
@@ -208,7 +209,7 @@ async def score_rows(
     else:
         verdicts = await site.scorer.score(task, replies, panel)
     for row in rows:
-        row.score_kind = site.env.score_kind
+        row.score_kind = score_kind
     for row, verdict in zip(answered, verdicts, strict=True):
         set_verdict(row, verdict)
 

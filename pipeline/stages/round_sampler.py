@@ -33,6 +33,7 @@ class _Round:
     oldest_version: int = 0
     unfinished: int = 0
     rollouts: int = 0
+    maker: GroupMaker | None = None
     progress: Progress | None = None
     seconds: float | None = None
     complete: asyncio.Event = field(default_factory=asyncio.Event)
@@ -155,18 +156,19 @@ class RoundSampler:
         return None
 
     def _begin(self, round: _Round) -> None:
-        keep = self._recipe.keep
+        workspace, keep = self._workspace, self._recipe.keep
+        assert self._engine is not None
+        sampling, task_for = self._recipe.sampling, workspace.env.task
+        round.maker = GroupMaker(workspace, self._engine, sampling, round.number, task_for)
         total, unit = (keep, "kept") if keep else (self._limit(), "groups")
         round.progress = Progress(self._title(round.number), total, unit, done=self._done(round))
         if self._failed:  # a task whose request failed comes up again in the next round
             self._at.free, self._failed = itertools.chain(sorted(self._failed), self._at.free), []
 
     async def _make(self, ordered: tuple[_Round, int, Order], sampled: Callable[[], None]) -> Group:
-        (round, failed_tries, order), workspace = ordered, self._workspace
-        assert self._engine is not None
-        sampling, task_for = self._recipe.sampling, workspace.env.task
-        maker = GroupMaker(workspace, self._engine, sampling, round.number, task_for)
-        group = await workspace.workshop.make(maker, order, sampled)
+        round, failed_tries, order = ordered
+        assert round.maker is not None
+        group = await self._workspace.workshop.make(round.maker, order, sampled)
         if all(row.status == "request_failed" for row in group.rows):
             self._failed.append((order.key.index, failed_tries + 1))
         return group
@@ -182,12 +184,12 @@ class RoundSampler:
         self._workspace.store_group(group.task, rows, group.held)
         at.next_seq += 1
         round.unfinished -= 1
-        round.groups += group.answered
+        round.groups += (answered := group.answered)
         round.kept += any(row.kept for row in rows)
-        round.rollouts += len(rows) * group.answered
+        round.rollouts += len(rows) * answered
 
         assert round.progress is not None
-        round.progress.update(self._done(round), self._details(round))
+        round.progress.update(self._done(round), lambda: self._details(round))
         self._settle()
 
     def _details(self, round: _Round) -> str:

@@ -59,12 +59,14 @@ class SegmentWriter:
         streams = [_serialise(batch) for batch in frame.batches.values()]
         sizes = [[*key, len(stream)] for key, stream in zip(frame.batches, streams, strict=True)]
         header = _as_json({"batches": sizes, "held": frame.held})
-        body = b"".join(streams)
-        checksum = zlib.crc32(body, zlib.crc32(header))
-        unwritten = memoryview(_PREFIX.pack(len(header), len(body), checksum) + header + body)
-        self.size += len(unwritten)
-        while unwritten:
-            unwritten = unwritten[self._file.write(unwritten) :]
+        checksum = zlib.crc32(header)
+        for stream in streams:
+            checksum = zlib.crc32(stream, checksum)
+        prefix = _PREFIX.pack(len(header), sum(map(len, streams)), checksum)
+        for piece in (prefix + header, *streams):  # to join them would hold the GIL
+            self.size += len(unwritten := memoryview(piece))
+            while unwritten:
+                unwritten = unwritten[self._file.write(unwritten) :]
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
@@ -73,7 +75,13 @@ class SegmentWriter:
 
 def read_frames(path: Path) -> Iterator[Frame]:
     """Every whole frame. A segment is never reopened, so a torn frame can only be its last."""
+    return (frame for frame, _ in frames_from(path, 0))
+
+
+def frames_from(path: Path, offset: int) -> Iterator[tuple[Frame, int]]:
+    """Each with the offset of the next."""
     with path.open("rb") as file:
+        file.seek(offset)
         end = os.fstat(file.fileno()).st_size
         while len(prefix := file.read(_PREFIX.size)) == _PREFIX.size:
             header_size, body_size, checksum = _PREFIX.unpack(prefix)
@@ -82,7 +90,7 @@ def read_frames(path: Path) -> Iterator[Frame]:
             header, body = file.read(header_size), file.read(body_size)
             if zlib.crc32(body, zlib.crc32(header)) != checksum:
                 return
-            yield _parse(json.loads(header), pa.py_buffer(body))
+            yield _parse(json.loads(header), pa.py_buffer(body)), file.tell()
 
 
 def _as_json(header: dict[str, Any]) -> bytes:

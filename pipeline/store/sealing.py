@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from rollmill.pipeline.hashing import file_sha256
 from rollmill.pipeline.store.durable import publish, sync, write_json
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.journal import Destination, read_frames, segment_path
+from rollmill.pipeline.store.journal import Destination, frames_from, segment_path
 from rollmill.pipeline.store.manifest import manifest_in
 from rollmill.schemas.tables import SCHEMAS
 
@@ -25,6 +25,7 @@ class _Draft:
 
     def __init__(self, path: Path, table: str) -> None:
         self.path = path
+        path.unlink(missing_ok=True)  # a writer that failed may still have it open
         self._writer = pq.ParquetWriter(path, SCHEMAS[table], compression="zstd")
         self._waiting: list[pa.RecordBatch] = []
         self._waiting_bytes = 0
@@ -49,16 +50,32 @@ def read_manifest(folder: RunFolder) -> dict[str, Any]:
     return manifest_in(folder.path)
 
 
-def seal_segment(folder: RunFolder, number: int) -> None:
-    segment = segment_path(folder.journal, number)
-    drafts: dict[Destination, _Draft] = {}
-    for frame in read_frames(segment):
-        for destination, batch in frame.batches.items():
-            if destination not in drafts:
-                path = folder.journal / f"{destination.table}-{destination.round}.draft"
-                drafts[destination] = _Draft(path, destination.table)
-            drafts[destination].add(batch)
+class Sealing:
+    """Of one segment, which may still grow until `finish`. A folder has one going on at a time."""
 
+    def __init__(self, folder: RunFolder, number: int) -> None:
+        self._folder, self._number = folder, number
+        self._segment, self._offset = segment_path(folder.journal, number), 0
+        self._drafts: dict[Destination, _Draft] = {}
+
+    def catch_up(self) -> None:
+        for frame, end in frames_from(self._segment, self._offset):
+            self._offset = end
+            for destination, batch in frame.batches.items():
+                if destination not in self._drafts:
+                    path = self._folder.journal / f"{destination.table}-{destination.round}.draft"
+                    self._drafts[destination] = _Draft(path, destination.table)
+                self._drafts[destination].add(batch)
+
+    def finish(self) -> None:
+        self.catch_up()
+        _publish_all(self._folder, self._number, self._drafts)
+        self._segment.unlink()
+        sync(self._folder.journal)
+        pa.default_memory_pool().release_unused()  # or freed gaps add up over a long run
+
+
+def _publish_all(folder: RunFolder, number: int, drafts: dict[Destination, _Draft]) -> None:
     manifest = read_manifest(folder)
     # In the schemas' order, so that a reader who sees a rollout also sees its task.
     for destination in sorted(drafts, key=lambda key: list(SCHEMAS).index(key.table)):
@@ -75,9 +92,6 @@ def seal_segment(folder: RunFolder, number: int) -> None:
         }
     if drafts:
         write_json(folder.manifest_file, manifest)
-    segment.unlink()
-    sync(folder.journal)
-    pa.default_memory_pool().release_unused()  # or freed gaps add up over a long run
 
 
 def last_sealed_segment(folder: RunFolder) -> int:

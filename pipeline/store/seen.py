@@ -1,5 +1,7 @@
 """A set of hashes in 8 bytes each, so that a long run's memory hardly grows."""
 
+from bisect import bisect_left
+
 import numpy as np
 import pyarrow.parquet as pq
 
@@ -24,8 +26,8 @@ class SeenTasks:
         key = _key(task_hash)
         if key in self._recent:
             return False
-        place = self._sorted.searchsorted(np.uint64(key))
-        if place < len(self._sorted) and int(self._sorted[place]) == key:
+        keys = self._sorted.data  # NumPy's own search would give up the GIL
+        if (place := bisect_left(keys, key)) < len(keys) and keys[place] == key:
             return False
         self._recent.add(key)
         if len(self._recent) >= max(_LEAST_TO_MERGE, len(self._sorted) >> 6):

@@ -1,15 +1,16 @@
 """The one writer of a run folder.
 
 `commit` returns at once. A thread journals what has gathered four times a second, and another
-seals full segments, so neither the disk nor Parquet encoding holds up sampling. No caller's thread
-writes, since Ctrl-C is raised in the main one at any moment, and would tear a frame.
+turns segments into Parquet as they grow, so that neither sampling nor a round's end waits for them.
+No caller's thread writes, since Ctrl-C may be raised in it, and would tear a frame.
 """
 
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import groupby
 from typing import Any
 
 from rollmill.pipeline.errors import RollmillError
@@ -22,11 +23,12 @@ from rollmill.pipeline.store.journal import (
     segment_numbers,
     segment_path,
 )
-from rollmill.pipeline.store.sealing import last_sealed_segment, seal_segment
+from rollmill.pipeline.store.sealing import Sealing, last_sealed_segment
 from rollmill.schemas.records import Record, Rollout
-from rollmill.schemas.tables import TABLE_OF, to_arrow
+from rollmill.schemas.tables import TABLE_OF, Encoded, batch_of, encoded
 
 _FLUSH_INTERVAL_S = 0.25
+_DRAFT_BYTES = 8 << 20
 
 
 class RunWriter:
@@ -39,7 +41,7 @@ class RunWriter:
         self._seal_bytes, self._seal_after_s = seal_bytes, seal_after_s
 
         self._queue_lock = threading.Lock()
-        self._records: list[Record] = []
+        self._rows: list[tuple[tuple[str, int | None], Encoded]] = []
         self._held_changes: dict[str, Any] = {}
 
         self._journal_lock = threading.Lock()
@@ -63,8 +65,10 @@ class RunWriter:
         """Stores the records, and drops the held notes in `release`, all together or not at all."""
         if not unless_failed:
             self._raise_failure()
+        # Now, while they are in the CPU's cache, and so that their memory serves the next ones.
+        rows = [(key, encoded(list(own))) for key, own in groupby(records, _table_and_round)]
         with self._queue_lock:
-            self._records.extend(records)
+            self._rows += rows
             self._held_changes.update(dict.fromkeys(release))
 
     def hold(self, key: str, note: object) -> None:
@@ -106,13 +110,14 @@ class RunWriter:
         self._number = max([last_sealed_segment(self._folder), *left_behind])
         self._start_segment()
         for number in left_behind:
-            seal_segment(self._folder, number)
+            Sealing(self._folder, number).finish()
 
     def _start_segment(self) -> None:
         if self._segment is not None:
             self._segment.close()
         self._number += 1
         self._segment = SegmentWriter(segment_path(self._folder.journal, self._number))
+        self._sealing, self._drafted_bytes = Sealing(self._folder, self._number), 0
         self._first_row_at = None
         if self._held:  # the segment that has them is about to be deleted
             self._segment.append(Frame(held=self._held))
@@ -135,30 +140,32 @@ class RunWriter:
             try:
                 self._journal_queue()
                 if self._first_row_at is not None and (seal_now or self._segment_is_due()):
-                    full = self._number
+                    full = self._sealing
                     self._start_segment()
-                    self._last_seal = self._sealer.submit(self._seal, full)
+                    self._last_seal = self._sealer.submit(self._guarded, full.finish)
+                elif self._segment and self._segment.size - self._drafted_bytes >= _DRAFT_BYTES:
+                    self._drafted_bytes = self._segment.size
+                    self._sealer.submit(self._guarded, self._sealing.catch_up)
             except Exception as error:
                 self._failure = error
 
     def _journal_queue(self) -> None:
         with self._queue_lock:
-            records, self._records = self._records, []
+            rows, self._rows = self._rows, []
             changes, self._held_changes = self._held_changes, {}
         changes = {
             key: note for key, note in changes.items() if note is not None or key in self._held
         }
-        if not records and not changes:
+        if not rows and not changes:
             return
-        by_destination: dict[Destination, list[Record]] = defaultdict(list)
-        for record in records:
-            round_number = record.round if type(record) is Rollout else None
-            by_destination[Destination(TABLE_OF[type(record)], round_number)].append(record)
-        batches = {key: to_arrow(key.table, rows) for key, rows in by_destination.items()}
+        parts: dict[Destination, list[Encoded]] = defaultdict(list)
+        for key, part in rows:
+            parts[Destination(*key)].append(part)
+        batches = {key: batch_of(key.table, own) for key, own in parts.items()}
         assert self._segment is not None
         self._segment.append(Frame(batches, changes))
         self._apply(changes)
-        if records and self._first_row_at is None:
+        if rows and self._first_row_at is None:
             self._first_row_at = time.monotonic()
 
     def _segment_is_due(self) -> bool:
@@ -166,11 +173,11 @@ class RunWriter:
         age = time.monotonic() - self._first_row_at
         return self._segment.size >= self._seal_bytes or age >= self._seal_after_s
 
-    def _seal(self, number: int) -> None:
+    def _guarded(self, sealing_step: Callable[[], None]) -> None:
         if self._failure is not None:  # segments leave in order, or released notes would return
             return
         try:
-            seal_segment(self._folder, number)
+            sealing_step()
         except Exception as error:
             self._failure = error
 
@@ -180,3 +187,7 @@ class RunWriter:
                 f"Cannot write to {self._folder.path}: {self._failure}. What was stored is safe, "
                 "and the same command resumes."
             ) from self._failure
+
+
+def _table_and_round(record: Record) -> tuple[str, int | None]:
+    return TABLE_OF[type(record)], record.round if type(record) is Rollout else None

@@ -11,7 +11,7 @@ from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.sampling import openai_chat, server
 from rollmill.pipeline.sampling.engine import RequestError
 from rollmill.pipeline.sampling.http_faults import PassingError, classify
-from rollmill.pipeline.sampling.vllm_replies import read_choices
+from rollmill.pipeline.sampling.vllm_replies import Completion, read_choices
 from rollmill.pipeline.store.journal import Destination, Frame, SegmentWriter, read_frames
 from support.strategies import damaged, json_values, soup
 
@@ -64,7 +64,8 @@ def test_a_damaged_chat_reply_is_storable_or_unreadable(reply):
 @given(damaged(CHOICE, json_values()))
 def test_a_damaged_vllm_reply_is_storable_or_unreadable(choice):
     try:
-        [(token_ids, logprobs, _)] = read_choices({"choices": [choice]})
+        reply = server._parse_json(json.dumps({"choices": [choice]}).encode(), Completion)
+        [(token_ids, logprobs, _)] = read_choices(reply)
     except (*UNREADABLE, InputError):
         return
     assert isinstance(token_ids, list) and len(token_ids) == len(logprobs)

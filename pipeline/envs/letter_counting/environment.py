@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
@@ -10,7 +9,12 @@ from pydantic import Field
 from rollmill.pipeline.envs.from_rows import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.letter_counting import rows
 from rollmill.pipeline.envs.letter_counting.levels import LEVELS, Level, draw_letters, draw_text
-from rollmill.pipeline.envs.letter_counting.replies import FormatError, answer_text, parse_counts
+from rollmill.pipeline.envs.letter_counting.replies import (
+    FormatError,
+    answer_text,
+    as_json,
+    parse_counts,
+)
 from rollmill.pipeline.envs.task import Reply, Split, Task, TaskKey, Verdict
 from rollmill.pipeline.inputs.rows import Row
 from rollmill.pipeline.recipe.section import Share
@@ -62,7 +66,7 @@ class LetterCounting(RowEnvironment):
         rules = rules.format(how=_THINK_FIRST if self._must_think else "Reply")
         return Task(
             prompt=[{"role": "user", "content": f"{rules}\n{question}"}],
-            answer=json.dumps(counts if len(letters) > 1 else counts[letters[0]]),
+            answer=as_json(counts if len(letters) > 1 else counts[letters[0]]),
             level=key.level,
             metadata={"text": text, "letters": letters},
         )
@@ -78,7 +82,7 @@ class LetterCounting(RowEnvironment):
             return Verdict(0.0, correct=False, format_error=error.part)
         if _letters_of(given) != _letters_of(gold):
             return Verdict(0.0, correct=False, format_error="answer")
-        return Verdict(float(given == gold), correct=given == gold, given_answer=json.dumps(given))
+        return Verdict(float(given == gold), correct=given == gold, given_answer=as_json(given))
 
     def demonstration(self, task: Task, prefill: str) -> str:
         answer = f"<answer>{task.answer}</answer>"

@@ -3,8 +3,8 @@
 import json
 import re
 
-_THINK_TAG = re.compile(r"</?think>", re.IGNORECASE)
-ANSWER_TAG = re.compile(r"</?answer>", re.IGNORECASE)
+_THINK_TAG = re.compile(r"<(/?)think>", re.IGNORECASE)
+ANSWER_TAG = re.compile(r"<(/?)answer>", re.IGNORECASE)
 _COUNT = re.compile(r"0|[1-9][0-9]{0,8}")
 _LONGEST_ANSWER = 10_000
 
@@ -46,10 +46,13 @@ def parse_counts(text: str) -> Counts:
     return counts
 
 
+def as_json(counts: Counts) -> str:
+    return json.dumps(counts) if isinstance(counts, dict) else str(counts)
+
+
 def _leading_block(text: str, tag: re.Pattern[str], name: str) -> tuple[str, str]:
     """The content of the text's only such block, which must open it, and what follows."""
-    pieces = tag.split(text, maxsplit=3)
-    in_order = [found.lower() for found in tag.findall(text)] == [f"<{name}>", f"</{name}>"]
-    if not in_order or pieces[0].strip():
+    pieces = tag.split(text, maxsplit=3)  # text, and between it each tag's slash or none
+    if pieces[1::2] != ["", "/"] or pieces[0].strip():
         raise FormatError(name)
-    return pieces[1], pieces[2]
+    return pieces[2], pieces[4]

@@ -17,6 +17,7 @@ from rollmill.pipeline.models.loading import (
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.sampling.embedded.adapters import Adaptable, merges_exactly
 from rollmill.pipeline.sampling.embedded.decoder import Answer, Decoder, Job
+from rollmill.pipeline.sampling.embedded.narrow_products import use_narrow_products
 from rollmill.pipeline.sampling.engine import Request, Sample
 from rollmill.pipeline.sampling.token_engine import TokenEngine
 from rollmill.pipeline.store.policies import Policy
@@ -84,6 +85,7 @@ class EmbeddedEngine(TokenEngine):
             adapted, adaptable = attach_adapter(network, policy.adapter, trainable=False), None
             exact = merges_exactly(network)
             network = adapted.merge_and_unload() if exact else adapted.get_base_model()
+        use_narrow_products(network)
         self.context_length = context_length(network)
         return Decoder(network.eval(), self.format.stop_ids, self.settings.batch_tokens), adaptable
 
