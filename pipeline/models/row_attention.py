@@ -4,7 +4,7 @@ It needs no mask, whose cost is the square of the tree's size. All other layers 
 node once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from rollmill.pipeline.models.prefix_tree import PrefixTree, steered_by
 
 _PLAIN, _NAME = "sdpa", "tree_rows"
 _STRIP, _LONGEST_IN_STRIPS = 96, 1024
+_TREE_STRIP = 64
 
 
 class _Rows:
@@ -49,36 +50,64 @@ def _attend(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     tree_rows: _Rows | None = None,
+    attend: Callable[..., torch.Tensor] | None = None,
     **options: Any,
 ) -> Any:
-    is_tree = tree_rows is not None or attention_mask is not None
+    """`attend` stands in for all of it, where the caller has laid the keys out in its own way."""
+    scale, length = options.get("scaling"), query.shape[2]
+    if attend is not None:
+        return attend(query, key, value, scale), None
     if tree_rows is not None:
         query, key, value = map(tree_rows.from_nodes, (query, key, value))
         attention_mask = None
-    if is_tree and query.is_cpu and query.shape[2] == key.shape[2] <= _LONGEST_IN_STRIPS:
-        output = _in_strips(query, key, value, attention_mask, options.get("scaling"))
+    if tree_rows and query.is_cpu and query.shape[2] <= _LONGEST_IN_STRIPS:
+        output = _rows_in_strips(query, key, value, scale)
+    elif (
+        query.is_cpu
+        and attention_mask is not None
+        and attention_mask.shape == (1, 1, length, length)
+    ):
+        output = _tree_in_strips(query, key, value, attention_mask, scale)
     else:
         plain = AttentionInterface()[_PLAIN]
         output, _ = plain(module, query, key, value, attention_mask, **options)
     return tree_rows.to_nodes(output) if tree_rows else output, None
 
 
-def _in_strips(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    mask: torch.Tensor | None,
-    scale: float | None,
+def _rows_in_strips(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
 ) -> torch.Tensor:
     """No token sees a later one, yet for short rows the CPU's kernel computes the whole square."""
-    if mask is None:
-        mask = query.new_full((query.shape[2],) * 2, -torch.inf).triu_(1)
+    mask = query.new_full((query.shape[2],) * 2, -torch.inf).triu_(1)
     strips, end = [], 0
     for strip in query.split(_STRIP, 2):
         start, end = end, end + strip.shape[2]
-        seen = key[:, :, :end], value[:, :, :end], mask[..., start:end, :end]
+        seen = key[:, :, :end], value[:, :, :end], mask[start:end, :end]
         strips.append(scaled_dot_product_attention(strip, *seen, scale=scale, enable_gqa=True))
     return torch.cat([strip.transpose(1, 2) for strip in strips], 1)
+
+
+def _tree_in_strips(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor,
+    scale: float | None,
+) -> torch.Tensor:
+    """Neighbouring nodes have few ancestors between them, and no other key need be looked at."""
+    masks = mask.split(_TREE_STRIP, 2)
+    hidden = False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
+    seen = [(own[0, 0].amax(0) > hidden).nonzero()[:, 0] for own in masks]
+    keys, values = (
+        _taken(part[0].transpose(0, 1), torch.cat(seen)[None])
+        .transpose(1, 2)
+        .split(list(map(len, seen)), 2)
+        for part in (key, value)
+    )
+    masks = tuple(own[..., columns] for own, columns in zip(masks, seen, strict=True))
+    strips = zip(query.split(_TREE_STRIP, 2), keys, values, masks, strict=True)
+    attended = (scaled_dot_product_attention(*own, scale=scale, enable_gqa=True) for own in strips)
+    return torch.cat([strip.transpose(1, 2) for strip in attended], 1)
 
 
 def row_attention_inputs(tree: PrefixTree, network: Network) -> dict[str, Any]:

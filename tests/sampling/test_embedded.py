@@ -9,6 +9,7 @@ from rollmill.pipeline.models.prefix_tree import supports_trees
 from rollmill.pipeline.recipe.engine import SamplingSettings
 from rollmill.pipeline.sampling.embedded import drawing
 from rollmill.pipeline.sampling.embedded.decoder import Answer, Decoder, Job
+from rollmill.pipeline.sampling.embedded.narrow_products import use_narrow_products
 from support.runs import SMALL_MODEL, read
 from support.tiny_models import ARCHITECTURES, largest_logprob_gap, load_plain, plain_logprobs
 
@@ -34,20 +35,20 @@ def decode(network, jobs, *, stop_ids=STOP_IDS, batch_tokens=4096, join_every=0)
     return [[answer.token_ids for answer in each.answers] for each in jobs]
 
 
-def varied_jobs():
+def varied_jobs(opening=3):
+    """After a long opening, a group shares one slot of the cache."""
     rng = random.Random(0)
-    return [
-        job([1, 2, 3, *rng.choices(range(256), k=rng.randint(0, 40))], 6, 10 * i, temperature=0.4)
-        for i in range(8)
-    ]
+    ends = [rng.choices(range(256), k=rng.randint(0, 40)) * bool(i) for i in range(8)]
+    return [job([*range(opening), *end], 6, 10 * i, temperature=0.4) for i, end in enumerate(ends)]
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("join_every", [0, 3])
-def test_logprobs_are_those_of_a_plain_forward_pass(tiny_model, architecture, join_every):
-    network, jobs = load_plain(tiny_model(architecture)), varied_jobs()
+@pytest.mark.parametrize("opening", [3, 30])
+def test_logprobs_are_those_of_a_plain_forward_pass(tiny_model, architecture, join_every, opening):
+    network, jobs = load_plain(tiny_model(architecture)), varied_jobs(opening)
     assert supports_trees(network) == (architecture != "windowed")
-    decode(network, jobs, join_every=join_every)
+    decode(load_plain(tiny_model(architecture)), jobs, join_every=join_every)
     for each in jobs:
         for answer in each.answers:
             expected = plain_logprobs(network, each.prompt, answer.token_ids, 0.4)
@@ -56,9 +57,44 @@ def test_logprobs_are_those_of_a_plain_forward_pass(tiny_model, architecture, jo
     assert {a.finish_reason for each in jobs for a in each.answers} == {"stop", "length"}
 
 
-def test_an_answer_does_not_depend_on_its_batch(tiny_model):
-    network = load_plain(tiny_model())
-    assert decode(network, varied_jobs()) == decode(network, varied_jobs(), batch_tokens=1)
+@pytest.mark.parametrize("opening", [3, 30])
+def test_an_answer_does_not_depend_on_its_batch(tiny_model, opening):
+    together, alone = (
+        decode(load_plain(tiny_model()), varied_jobs(opening), batch_tokens=most)
+        for most in (4096, 1)
+    )
+    assert together == alone
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen", "gpt2"])
+def test_short_replies_keep_their_prompt_in_the_cache_once(tiny_model, architecture):
+    decoder = Decoder(load_plain(tiny_model(architecture)), frozenset(), 4096)
+    decoder.waiting.extend(job([first] * 60, 16, max_tokens=5) for first in (1, 2))
+    for _ in range(4):
+        decoder.step()
+    slots, _, width, _ = decoder._batch._layers[0].buffers[0].shape
+    assert len(decoder._rows) > 16 and slots == 2 and width <= 60 + 16 * 5
+
+
+def test_long_replies_wait_for_a_batch_of_their_own(tiny_model):
+    decoder = Decoder(load_plain(tiny_model()), frozenset(), 4096)
+    short, long = job([1] * 30, 4, max_tokens=3), job([2, 3], 4, max_tokens=30)
+    decoder.waiting.extend([short, long])
+    for _ in range(5):
+        decoder.step()
+    assert short.done.done() and len(long.answers[0].token_ids) == 2
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen"])
+def test_narrow_products_give_the_logits_of_the_usual_ones(tiny_model, architecture):
+    network, plain = (load_plain(tiny_model(architecture)) for _ in range(2))
+    for module, same in zip(network.modules(), plain.modules(), strict=True):
+        if getattr(module, "bias", None) is not None:  # they start as zeros
+            same.bias.data = module.bias.data = torch.linspace(-1, 1, len(module.bias))
+    use_narrow_products(network)
+    for rows in (1, 3, 8, 13, 200):
+        tokens = torch.arange(rows)[:, None]
+        torch.testing.assert_close(network(tokens).logits, plain(tokens).logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("logits_at_once", [1, 1000, 1 << 23])

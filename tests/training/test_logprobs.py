@@ -83,6 +83,7 @@ def test_the_layout_that_pays_is_chosen_and_gives_the_plain_gradients(
     tiny_model, monkeypatch, architecture, units, attention, layout, longest_in_strips
 ):
     monkeypatch.setattr(row_attention, "_STRIP", 16)
+    monkeypatch.setattr(row_attention, "_TREE_STRIP", 7)
     monkeypatch.setattr(row_attention, "_LONGEST_IN_STRIPS", longest_in_strips)
     network, plain_network = (load_plain(tiny_model(architecture)) for _ in range(2))
     network.set_attn_implementation(attention)

@@ -1,13 +1,16 @@
-"""The KV cache of the sequences being decoded, one row each. Both kinds return next logits."""
+"""The KV cache of the sequences being decoded, one slot each. Both kinds return next logits."""
 
 import inspect
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from transformers import Cache, DynamicCache, DynamicLayer
 
 from rollmill.pipeline.models.loading import Network
-from rollmill.pipeline.models.prefix_tree import PrefixTree, attention_bias, supports_trees
+from rollmill.pipeline.models.prefix_tree import PrefixTree, attention_bias
+
+_T = TypeVar("_T")
 
 _PREFILL_TOKENS = 1024  # a tree's mask grows with the square of this
 
@@ -15,7 +18,7 @@ _PREFILL_TOKENS = 1024  # a tree's mask grows with the square of this
 class Room(NamedTuple):
     """The most that the batch can grow to, until more prompts join."""
 
-    rows: int
+    slots: int
     width: int
 
 
@@ -32,10 +35,6 @@ class Batch(Protocol):
     def clear(self) -> None: ...
 
 
-def batch_for(network: Network) -> Batch:
-    return SlotBatch(network) if supports_trees(network) else SinglePromptBatch(network)
-
-
 def _cache_argument(network: Network) -> str:
     """transformers is renaming it, one architecture at a time."""
     parameters = inspect.signature(network.forward).parameters
@@ -43,40 +42,60 @@ def _cache_argument(network: Network) -> str:
     return next(newer_names, "past_key_values")
 
 
+class _Places(NamedTuple):
+    """Where a step's rows write, and the part of the buffers that is then in use."""
+
+    slots_B: torch.Tensor
+    columns_B: torch.Tensor
+    slots: int
+    width: int
+
+
 class _SlotLayer(DynamicLayer):
-    """Rows of unequal length in one buffer, so that a step writes one column and copies none."""
+    """Slots of unequal length in one buffer, so that a step writes its tokens and copies none."""
+
+    places: _Places
 
     def __init__(self, like: DynamicLayer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.buffers = [part.new_zeros(0, part.shape[1], 0, part.shape[3]) for part in _parts(like)]
-        self.positions_B = torch.zeros(0, dtype=torch.long)
-        self.width = 0
 
-    def reserve(self, rows: int, width: int, room: Room) -> None:
+    def reserve(self, slots: int, width: int, room: Room) -> None:
         for index, old in enumerate(self.buffers):
-            old_rows, heads, old_width, depth = old.shape
-            if rows > old_rows or width > old_width:
-                new_rows = _grown(old_rows, rows, rows // 4, room.rows)
+            old_slots, heads, old_width, depth = old.shape
+            if slots > old_slots or width > old_width:
+                new_slots = _grown(old_slots, slots, slots // 4, room.slots)
                 new_width = _grown(old_width, width, max(16, width // 4), room.width)
-                self.buffers[index] = old.new_zeros(new_rows, heads, new_width, depth)
-                self.buffers[index][:old_rows, :, :old_width] = old
+                self.buffers[index] = old.new_zeros(new_slots, heads, new_width, depth)
+                self.buffers[index][:old_slots, :, :old_width] = old
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        rows = len(self.positions_B)
-        every_row_B = torch.arange(rows, device=key_states.device)
+        slots_B, columns_B, slots, width = self.places
         for buffer, new in zip(self.buffers, (key_states, value_states), strict=True):
-            buffer[every_row_B, :, self.positions_B] = new[:, :, 0]
-        keys, values = (buffer[:rows, :, : self.width] for buffer in self.buffers)
+            buffer[slots_B, :, columns_B] = new[:, :, 0]
+        keys, values = (buffer[:slots, :, :width] for buffer in self.buffers)
         return keys, values
 
     def get_seq_length(self) -> int:
-        return self.width - 1
+        return self.places.width - 1
 
 
 def _grown(size: int, needed: int, spare: int, most: int) -> int:
     return size if needed <= size else max(needed, min(most, needed + spare))
+
+
+def with_fewest_moves(items: list[_T], place_of: Callable[[_T], int]) -> list[_T]:
+    """An order in which most keep their old place, and so its cache with no copy."""
+    placed: dict[int, _T] = {}
+    displaced = []
+    for item in items:
+        if (place := place_of(item)) < len(items) and place not in placed:
+            placed[place] = item
+        else:
+            displaced.append(item)
+    return [placed[place] if place in placed else displaced.pop() for place in range(len(items))]
 
 
 def _parts(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -108,27 +127,46 @@ class SlotBatch:
         return torch.cat([*logits, self._prefill(tree, paths)])
 
     def advance(self, parents: list[int], tokens: list[int]) -> torch.Tensor:
-        network, device = self._network, self._network.device
-        moved = [row for row, parent in enumerate(parents) if row != parent]
-        targets = torch.tensor(moved, dtype=torch.long, device=device)
-        sources = torch.tensor([parents[row] for row in moved], dtype=torch.long, device=device)
-        positions_B = torch.tensor([self._lengths[parent] for parent in parents], device=device)
-        self._lengths = [self._lengths[parent] + 1 for parent in parents]
-        width = max(self._lengths)
+        positions = [self._lengths[parent] for parent in parents]
+        self._rearrange(parents, [position + 1 for position in positions])
+        every_column_T = torch.arange(max(self._lengths))
+        visible_BT = every_column_T <= torch.tensor(positions)[:, None]
+        mask = attention_bias(visible_BT[:, None, None], self._network)
+        return self._step(tokens, positions, range(len(tokens)), positions, attention_mask=mask)
+
+    def _rearrange(self, sources: list[int], lengths: list[int]) -> None:
+        """Slot i becomes a copy of the old slot `sources[i]`, with room for this length."""
+        self._lengths, width = lengths, max(lengths)
+        moved = [slot for slot, source in enumerate(sources) if slot != source]
+        targets, origins = self._tensor(moved), self._tensor([sources[slot] for slot in moved])
         for layer in self._layers:
-            layer.reserve(len(parents), width, self._room)
-            layer.positions_B, layer.width = positions_B, width
+            layer.reserve(len(sources), width, self._room)
             for buffer in layer.buffers if moved else ():
-                buffer[targets, :, :width] = buffer[sources, :, :width]
-        visible_BT = torch.arange(width, device=device) <= positions_B[:, None]
-        logits: torch.Tensor = network(
-            input_ids=torch.tensor(tokens, device=device)[:, None],
-            position_ids=positions_B[:, None],
-            attention_mask=attention_bias(visible_BT[:, None, None], network),
+                buffer[targets, :, :width] = buffer[origins, :, :width]
+
+    def _step(
+        self,
+        tokens: list[int],
+        positions: list[int],
+        slots: Sequence[int],
+        columns: list[int],
+        **attention: Any,
+    ) -> torch.Tensor:
+        used = len(self._lengths), max(self._lengths)
+        places = _Places(self._tensor(slots), self._tensor(columns), *used)
+        for layer in self._layers:
+            layer.places = places
+        logits: torch.Tensor = self._network(
+            input_ids=self._tensor(tokens)[:, None],
+            position_ids=self._tensor(positions)[:, None],
             use_cache=True,
+            **attention,
             **{self._cache_argument: Cache(layers=list(self._layers))},
         ).logits
         return logits[:, -1]
+
+    def _tensor(self, numbers: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(numbers, dtype=torch.long, device=self._network.device)
 
     def _prefill(self, tree: PrefixTree, paths: list[list[int]]) -> torch.Tensor:
         network, cache = self._network, DynamicCache()

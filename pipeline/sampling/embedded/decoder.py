@@ -13,12 +13,22 @@ from dataclasses import dataclass, field
 import torch
 
 from rollmill.pipeline.models.loading import Network
-from rollmill.pipeline.models.prefix_tree import PrefixTree
+from rollmill.pipeline.models.prefix_tree import PrefixTree, supports_trees
+from rollmill.pipeline.models.row_attention import enable_row_attention
 from rollmill.pipeline.recipe.engine import SamplingSettings
-from rollmill.pipeline.sampling.embedded.batches import Room, batch_for
+from rollmill.pipeline.sampling.embedded.batches import (
+    Batch,
+    Room,
+    SinglePromptBatch,
+    SlotBatch,
+    with_fewest_moves,
+)
 from rollmill.pipeline.sampling.embedded.drawing import Drawn, draw_tokens
+from rollmill.pipeline.sampling.embedded.group_batch import GroupBatch, takes_groups
 
 _PROMPT_TOKENS_A_STEP = 2048  # so that many long prompts keep neither answers nor Ctrl-C waiting
+# A group's longest replies together, over its prompt: to start a GroupBatch, and to join one.
+_SHORT_REPLIES, _NOT_LONG_REPLIES = 4, 8
 
 
 @dataclass
@@ -44,6 +54,10 @@ class Job:
         """Of one answer, with its prompt."""
         return len(self.prompt) + self.max_tokens
 
+    @property
+    def most_reply_tokens(self) -> int:
+        return len(self.answers) * self.max_tokens
+
 
 @dataclass
 class _Row:
@@ -54,7 +68,11 @@ class _Row:
 
 class Decoder:
     def __init__(self, network: Network, stop_ids: frozenset[int], batch_tokens: int) -> None:
-        self._batch = batch_for(network)
+        has_trees = supports_trees(network)
+        self._by_row: Batch = SlotBatch(network) if has_trees else SinglePromptBatch(network)
+        shares = has_trees and enable_row_attention(network) and takes_groups(network)
+        self._by_group = GroupBatch(network) if shares else None
+        self._batch: Batch = self._by_row
         self._stop_ids, self._batch_tokens = stop_ids, batch_tokens
         self._rows: list[_Row] = []
         self._logits_BV = torch.empty(0)
@@ -78,7 +96,7 @@ class Decoder:
         for row in self._rows:
             if all(answer.finish_reason for answer in row.job.answers):
                 _settle(row.job)
-        self._rows = _with_fewest_moves(continuing)
+        self._rows = with_fewest_moves(continuing, lambda row: row.parent)
         if not self._rows:
             self._batch.clear()
             return
@@ -95,11 +113,7 @@ class Decoder:
         self._batch.clear()
 
     def _admit(self) -> None:
-        """Every row is as wide as the widest, so that is what each answer counts for."""
-        running = len(self._rows)
-        answers = sum(len(row.answers) for row in self._rows)
-        width = max((row.job.most_tokens for row in self._rows), default=0)
-        joining = PrefixTree()
+        running, joining = len(self._rows), PrefixTree()
         while self.waiting and len(joining) < _PROMPT_TOKENS_A_STEP:
             job = self.waiting[0]
             try:
@@ -107,18 +121,33 @@ class Decoder:
             except Exception as refusal:
                 _settle(self.waiting.popleft(), refusal)
                 continue
-            answers, width = answers + len(job.answers), max(width, job.most_tokens)
-            if self._rows and (not self._batch.joinable or answers * width > self._batch_tokens):
+            if not self._rows:
+                is_short = job.most_reply_tokens <= _SHORT_REPLIES * len(job.prompt)
+                shares = is_short and len(job.answers) > 1
+                self._batch = self._by_group if self._by_group and shares else self._by_row
+            elif not self._fits(_Row(job, job.answers)):
                 break
             joining.add(job.prompt)
             self._rows.append(_Row(self.waiting.popleft(), job.answers))
         if joined := self._rows[running:]:
-            room = Room(
-                sum(len(row.answers) for row in self._rows),
-                max(row.job.most_tokens for row in self._rows),
-            )
+            room = self._room(self._batch, self._rows)
             logits_BV = self._batch.add([row.job.prompt for row in joined], room)
             self._logits_BV = torch.cat([self._logits_BV, logits_BV]) if running else logits_BV
+
+    def _fits(self, row: _Row) -> bool:
+        """Also as separate rows, since that is what bounds the logits."""
+        is_long = row.job.most_reply_tokens > _NOT_LONG_REPLIES * len(row.job.prompt)
+        if not self._batch.joinable or (is_long and self._batch is self._by_group):
+            return False
+        rooms = (self._room(batch, [*self._rows, row]) for batch in {self._batch, self._by_row})
+        return all(room.slots * room.width <= self._batch_tokens for room in rooms)
+
+    def _room(self, batch: Batch, rows: list[_Row]) -> Room:
+        """Every slot is as wide as the widest."""
+        if batch is self._by_group:
+            widths = {id(row.job): len(row.job.prompt) + row.job.most_reply_tokens for row in rows}
+            return Room(len(widths), max(widths.values()))
+        return Room(sum(len(row.answers) for row in rows), max(row.job.most_tokens for row in rows))
 
     def _extend(self, index: int, drawn: Drawn) -> list[_Row]:
         """Adds a token to each of the row's answers, and returns the rows that go on."""
@@ -134,18 +163,6 @@ class Decoder:
             else:
                 forks.setdefault(token, _Row(row.job, [], index)).answers.append(answer)
         return list(forks.values())
-
-
-def _with_fewest_moves(rows: list[_Row]) -> list[_Row]:
-    """Orders the rows so that most keep their parent's place, and its cache with no copy."""
-    placed: dict[int, _Row] = {}
-    displaced = []
-    for row in rows:
-        if row.parent < len(rows) and row.parent not in placed:
-            placed[row.parent] = row
-        else:
-            displaced.append(row)
-    return [placed.get(place) or displaced.pop() for place in range(len(rows))]
 
 
 def _settle(job: Job, error: BaseException | None = None) -> None:
