@@ -15,6 +15,7 @@ from prefect.context import FlowRunContext
 from prefect.states import Crashed
 
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.paths import expanded
 
 _LABEL = "rollmill.folder"
 _WORKERS_OWN = re.compile(r"tmp\w{8}prefect")  # as the process worker names it
@@ -30,7 +31,7 @@ def folder_of(flow_run: FlowRun, name: str) -> str:
 
 
 def refuse_vanishing(place: str | Path) -> None:
-    path = Path(place).expanduser().resolve()
+    path = expanded(place).resolve()
     if any(map(_WORKERS_OWN.fullmatch, path.parts)):
         raise InputError(
             f"{path} is in the worker's temporary folder, which is deleted when the flow run ends. "

@@ -8,8 +8,15 @@ from speed.rows import Row
 
 
 def measure(repeats: int, device: str = "cpu") -> Iterator[Row]:
-    work = Work(repeats, trains=True, device=device, peer_batch=8 if device == "cpu" else 64)
-    ours, theirs = side_by_side(work)
+    peer_batch, micro_batch_tokens = (8, 1024) if device == "cpu" else (64, 4096)
+    work = Work(
+        1 + repeats,
+        trains=True,
+        device=device,
+        peer_batch=peer_batch,
+        micro_batch_tokens=micro_batch_tokens,
+    )
+    ours, theirs = side_by_side(work, warm_ups=1)  # in which we load the trainer's model
     yield Row(
         "A GRPO step on 8 groups of 8, short replies",
         ours["seconds"],

@@ -21,7 +21,7 @@ Figures = dict[str, float]
 _MARK = "turn: "
 
 
-def side_by_side(work: Work) -> tuple[Figures, Figures]:
+def side_by_side(work: Work, warm_ups: int = 0) -> tuple[Figures, Figures]:
     """Our figures and the peer's: the medians of the steps, and the peak of memory."""
     with ExitStack() as cleanup:
         sides = [_Side(name, work, cleanup) for name in ("our_steps", "peer_steps")]
@@ -32,7 +32,7 @@ def side_by_side(work: Work) -> tuple[Figures, Figures]:
         same = ["rollouts", "prompt_token_sum", *["reply_tokens"] * work.fills_limit]
         if any(ours[name] != theirs[name] for name in same) or ours["rollouts"] != work.rollouts:
             raise RuntimeError(f"The two sides did different work: {ours} and {theirs}")
-    ours, theirs = map(_summary, zip(*turns, strict=True))
+    ours, theirs = map(_summary, zip(*turns[warm_ups:], strict=True))
     return ours, theirs
 
 

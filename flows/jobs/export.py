@@ -9,6 +9,7 @@ from rollmill.flows.typed import shown
 from rollmill.pipeline.export.files import Exported, write
 from rollmill.pipeline.export.options import Options
 from rollmill.pipeline.export.reasons import counted
+from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.store.sources import open_sources
 
 _UNITS = {"dpo": "pair", "grpo": "prompt", "verl": "prompt", "atropos": "group"}
@@ -51,7 +52,7 @@ def job(
         data_source=data_source,
     )
     sources = open_sources([runs] if isinstance(runs, str | Path) else runs)
-    done = write(sources, Path(out).expanduser().absolute(), options, overwrite=overwrite)
+    done = write(sources, expanded(out).absolute(), options, overwrite=overwrite)
     figures = {
         "format": format,
         "rollouts": done.tally.read,

@@ -15,6 +15,7 @@ from rollmill.flows.display import Block, Commands, Table
 from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.typed import program, shown
 from rollmill.pipeline.errors import InputError, RollmillError
+from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.publishing.columns import WHY_EMPTY
 from rollmill.pipeline.publishing.dataset import Written, write_dataset
 from rollmill.pipeline.publishing.hub import Kind, Repository, checked_name
@@ -47,7 +48,7 @@ def job(
     nothing is uploaded. Rows that curation removed are left out unless `include_removed`, and
     `no_evals` leaves out the held-out tasks. `license` is the Hub's id of your own licence.
     """
-    name, source = checked_name(name), Path(run).expanduser().absolute()
+    name, source = checked_name(name), expanded(run).absolute()
     _check(dry_run, license, shard_mb)
     is_policy = policy or any((source / f"{own}config.json").is_file() for own in ("", "adapter_"))
     if is_policy and (include_removed or no_evals):

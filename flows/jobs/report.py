@@ -6,6 +6,7 @@ from rollmill.flows.display import Block
 from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.typed import shown
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.report import html_file
 from rollmill.pipeline.report.contents import gather, name_of
 from rollmill.pipeline.store.sources import open_source
@@ -28,7 +29,7 @@ def job(
         )
     source = open_source(str(run))
     default = f"{name_of(source).replace('/', '-')}-report.html"
-    file = Path(out or default).expanduser().absolute()
+    file = expanded(out or default).absolute()
     html_file.check_destination(file)
     if file.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out} must end in .html, for a browser to open it.")

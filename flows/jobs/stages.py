@@ -41,22 +41,24 @@ def saying_how_to_resume(folder: RunFolder) -> Iterator[None]:
 def generate_job(workspace: Workspace) -> Outcome:
     try:
         result = generate.generate(workspace)
+        _require_a_verdict(workspace, result)
+        shortfall = _shortfall(workspace, result)
     except BudgetSpentError as stop:
         workspace.writer.seal()
-        result = summarise_round(workspace, 0)
-        blocks = [*summaries.generated_blocks(result), *summaries.next_steps(workspace)]
-        return Outcome(blocks, asdict(result), str(stop))
-    _require_a_verdict(workspace, result)
-    shortfall = None
+        result, shortfall = summarise_round(workspace, 0), str(stop)
+    blocks = [*summaries.generated_blocks(result), *summaries.next_steps(workspace)]
+    return Outcome(blocks, asdict(result), shortfall)
+
+
+def _shortfall(workspace: Workspace, result: Generated) -> str | None:
     if result.short_by:
-        shortfall = (
+        return (
             f"Only {result.kept} of the {workspace.recipe.keep} groups asked for were kept within "
             f"{result.groups} sampled. The same --out with a higher --groups goes on."
         )
-    elif left := generate.tasks_left_by_failures(workspace):
-        shortfall = f"The requests for {left} tasks failed. The same --out tries them again."
-    blocks = [*summaries.generated_blocks(result), *summaries.next_steps(workspace)]
-    return Outcome(blocks, asdict(result), shortfall)
+    if left := generate.tasks_left_by_failures(workspace):
+        return f"The requests for {left} tasks failed. The same --out tries them again."
+    return None
 
 
 def _require_a_verdict(workspace: Workspace, result: Generated) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from rollmill.pipeline.curation.steps import chosen_steps
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.recipe.curation import CurateSettings
 from rollmill.pipeline.recipe.files import Tree, anchored, read_recipe, with_fields
 from rollmill.pipeline.recipe.validation import validate_recipe
@@ -46,7 +47,7 @@ def choose_settings(
     if recipe is not None:
         if (section := read_recipe(recipe, small=False).get("curate")) is None:
             raise InputError(f"The recipe {recipe} has no `curate:` section.")
-        section = _anchored(_validated(section, {}, recipe), Path(recipe).expanduser().parent)
+        section = _anchored(_validated(section, {}, recipe), expanded(recipe).parent)
     elif fields.keys() - {"curate.seed"}:
         section = {}
     elif (section := stored()) is None:

@@ -21,6 +21,7 @@ from rollmill.pipeline.importing.reading import read_lines
 from rollmill.pipeline.importing.rows import new_tasks, rollouts_of
 from rollmill.pipeline.inputs.rows import fingerprint
 from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.recipe.resolving import Invocation, another_run
 from rollmill.pipeline.stages.description import describe
@@ -100,7 +101,7 @@ def import_file(request: Request, folder: RunFolder) -> dict[str, int]:
 
 
 def _model_name(model: str) -> str:
-    folder = Path(model).expanduser()
+    folder = expanded(model)
     return str(folder.absolute()) if folder.is_dir() else model
 
 

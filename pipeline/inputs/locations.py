@@ -10,6 +10,7 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.formats import SUFFIXES, Format, format_by_name
 from rollmill.pipeline.inputs.records import DataFile
 from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.paths import expanded
 
 _HUB_PREFIX = "hf://datasets/"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -54,7 +55,7 @@ def _locate(source: Source) -> list[DataFile] | DatasetFolder | HubDataset:
                 "Choose a part of it with `config`, `split` and `revision`."
             )
         return HubDataset(name)
-    path = Path(os.path.expanduser(source.path))  # noqa: PTH111 (pathlib raises on `~nobody`)
+    path = expanded(source.path)
     if path.is_file():
         return [DataFile(path, path.name)]
     if path.is_dir():

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.identity import BaseModel
 
 Network = Any  # a transformers causal language model, of any architecture
+
+_OMP_PAUSE_SOFT = 1
 
 
 def choose_device(name: str) -> torch.device:
@@ -83,3 +86,15 @@ def release_memory() -> None:
 def release_gpu_cache() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+
+
+def release_threads() -> None:
+    """Ends the calling thread's OpenMP workers, which torch starts again when it needs them.
+
+    While there are more of them than cores, those of every thread sleep between two operations
+    where they would spin. A sampler beside a trainer's idle workers loses a fifth of its speed.
+    """
+    if pause := sys.platform == "linux" and getattr(
+        ctypes.CDLL(None), "omp_pause_resource_all", None
+    ):
+        pause(_OMP_PAUSE_SOFT)

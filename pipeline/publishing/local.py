@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.publishing.manifest import MANIFEST, names_in, published_names, stale_names
 from rollmill.pipeline.store.durable import publish, write_json
 
@@ -13,7 +14,7 @@ _ENTRANCES = ("README.md", "run.json", "config.json", "adapter_config.json")
 
 class LocalFolder:
     def __init__(self, path: Path, source: Path) -> None:
-        self.path = path.expanduser().resolve()
+        self.path = expanded(path).resolve()
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"--dry-run {path} is a file, and a folder is needed.")
         if self.path.is_relative_to(source.resolve()):

@@ -12,6 +12,7 @@ import yaml
 
 from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.recipe.bounded_yaml import (
     BeyondLimitError,
     BoundedLoader,
@@ -110,7 +111,7 @@ def anchored(value: Any, folder: Path) -> Any:
         return value
     is_glob = any(mark in value for mark in "*?[")
     try:
-        path = folder / Path(value).expanduser()
+        path = folder / expanded(value)
         found = path.exists() or (is_glob and any(Path("/").glob(str(path.absolute())[1:])))
     except (OSError, ValueError, RuntimeError):  # the last, for the home of nobody
         return value
@@ -172,7 +173,7 @@ def _locate(name: str, folder: Path) -> Path:
     if name in built_in:
         return built_in[name]
     with contextlib.suppress(OSError, RuntimeError):  # too long a name, or the home of nobody
-        if (path := folder / Path(name).expanduser()).is_file():
+        if (path := folder / expanded(name)).is_file():
             return path.resolve()
     nearest = difflib.get_close_matches(name, built_in, n=1)
     hint = f" Did you mean {nearest[0]}?" if nearest else ""

@@ -43,9 +43,11 @@ class ServerPool:
     ) -> list[Sample]:
         failures, last = 0, None
         while True:
-            lane, started = await self._slots.take(avoid=last), time.monotonic()
+            lane = await self._slots.take(avoid=last)
             try:
-                return await self._try(request, attempt, lane)
+                reserved = await self._paced(request) if self._requests or self._tokens else 0.0
+                started = time.monotonic()
+                return await self._try(request, attempt, lane, reserved)
             except PassingError as error:
                 fault, last = error, lane
                 self._slots.failed(lane, fault)
@@ -84,9 +86,12 @@ class ServerPool:
         await asyncio.gather(*(server.close() for server in self.servers))
 
     async def _try(
-        self, request: Request, attempt: Callable[[Server], Awaitable[list[Sample]]], lane: Lane
+        self,
+        request: Request,
+        attempt: Callable[[Server], Awaitable[list[Sample]]],
+        lane: Lane,
+        reserved: float,
     ) -> list[Sample]:
-        reserved = await self._paced(request) if self._requests or self._tokens else 0.0
         used = 0
         try:
             request.before_sending()

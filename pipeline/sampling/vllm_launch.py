@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.identity import BaseModel
+from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.processes.local_server import HOST, LocalServer
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.sampling.cards import cards_of_server
@@ -27,7 +28,7 @@ _ENVIRONMENT = {
 
 def vllm_python(settings: EngineSettings) -> str:
     if named := settings.server.python or os.environ.get("ROLLMILL_VLLM_PYTHON"):
-        if found := shutil.which(Path(named).expanduser()):
+        if found := shutil.which(expanded(named)):
             return found
         raise InputError(f"There is no Python at {named} to run vLLM with.")
     if find_spec("vllm") is None:

@@ -94,16 +94,17 @@ class GroupMaker:
         is_audited = plan is not None and plan.always_finishes(draft.key.seed, draft.key.index)
         for count in (*(plan.looks if plan and not is_audited else ()), self.sampling.group_size):
             await self._sample_up_to(draft, count)
-            if not rows:  # what follows is little, and must not keep the server idle while scored
-                on_sampled()
             await let_others_catch_up()
             new = self._rows(draft, shared, range(len(rows), count))
             await let_others_catch_up()
+            # What follows is little, and must not keep the server idle while scored. A group that
+            # is scored at once still reaches the ladder before the next one is begun.
+            if not rows:
+                on_sampled()
             await score_rows(self.site, draft.key, draft.task, new, self.scoring)
             rows += new
             if plan and _ends_here(plan, rows, len(draft.samples), is_audited=is_audited):
                 break
-        await let_others_catch_up()
         return Group(task_record(shared, draft.task, draft.key.split), rows, draft.held)
 
     async def _sample_up_to(self, draft: Draft, count: int) -> None:

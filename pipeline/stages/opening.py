@@ -14,6 +14,7 @@ from polars.exceptions import PanicException, PolarsError
 
 from rollmill.pipeline.envs.task import TaskKey
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.recipe.resolving import Invocation, resolve
 from rollmill.pipeline.stages.rows import task_columns, task_record
 from rollmill.pipeline.stages.workspace import Workspace
@@ -35,7 +36,7 @@ def folder_for(out: str | Path | None, invocation: Invocation) -> RunFolder:
     if not out:
         name = Path(invocation.recipe).stem or invocation.command
         out = Path("runs", f"{name}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
-    return RunFolder(Path(out).expanduser().absolute())
+    return RunFolder(expanded(out).absolute())
 
 
 @contextmanager

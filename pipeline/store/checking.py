@@ -1,13 +1,14 @@
 """Verifies a run, in a folder or at a URL. It takes no lock, so the run may be going on."""
 
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.store import check_rows
 from rollmill.pipeline.store.check_policies import policy_faults, versions_in
@@ -49,7 +50,7 @@ def run_to_check(text: str) -> RunSource:
         source = open_source(text)
     elif is_url(text):
         source = Dataset((remote := Remote(text)).url, tuple(remote.sizes()))
-    elif (path := Path(text).expanduser().absolute()).is_dir():
+    elif (path := expanded(text).absolute()).is_dir():
         source = RunFolder(path)
     else:
         raise InputError(f"There is no folder {text}.")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.pipeline.errors import InputError, as_input_error
+from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.store.manifest import DESCRIPTION, MANIFEST, DamagedRunError, refuse_damaged
 from rollmill.schemas import FORMAT_VERSION
 
@@ -19,7 +20,7 @@ class RunFolder:
 
     @classmethod
     def existing(cls, path: str | Path) -> "RunFolder":
-        folder = cls(Path(path).expanduser().absolute())
+        folder = cls(expanded(path).absolute())
         if not folder.path.exists():
             raise InputError(f"There is no folder {path}.")
         if not folder.is_run():

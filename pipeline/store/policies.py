@@ -7,6 +7,7 @@ from typing import Any
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import file_sha256, stable_hash
 from rollmill.pipeline.models.identity import BaseModel
+from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.store.durable import read_json
 from rollmill.pipeline.store.folder import RunFolder, refuse_half_restored
 
@@ -80,7 +81,7 @@ def remove_old_optimizer(folder: RunFolder, version: int) -> None:
 
 def find_policy(path: str | Path) -> Path:
     """The policy in this folder; for a run folder, its newest one."""
-    found = Path(path).expanduser().absolute()
+    found = expanded(path).absolute()
     if (folder := RunFolder(found)).is_run():
         refuse_half_restored(folder.description(), path)
         saved = saved_policies(folder)

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import file_sha256
+from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.store.durable import publish
 from rollmill.pipeline.store.folder import parse_description
 from rollmill.pipeline.store.manifest import DESCRIPTION, MANIFEST, Entry, Manifest, parse_manifest
@@ -33,7 +34,7 @@ def mirror_url(text: str) -> str:
     if not text.strip():
         raise InputError("A mirror is a URL such as s3://BUCKET/NAME, or a folder.")
     if not (match := _URL.match(text)) and "://" not in text:
-        return f"file://{Path(text).expanduser().resolve()}"
+        return f"file://{expanded(text).resolve()}"
     if _WITH_CREDENTIALS.search(text):
         raise InputError(
             "A mirror's URL is stored, so it may hold no password and no `?`. Give credentials "

@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 
 from rollmill.pipeline.errors import InputError, as_input_error
 from rollmill.pipeline.hashing import stable_hash
+from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.store.folder import RunFolder, parse_description
 from rollmill.pipeline.store.manifest import (
     DESCRIPTION,
@@ -150,7 +151,7 @@ def open_source(text: str) -> RunSource:
         return _on_the_hub(text)
     if is_url(text):
         return MirroredRun.at(text)
-    path = Path(text).expanduser().absolute()
+    path = expanded(text).absolute()
     if RunFolder(path).is_run() or not path.is_dir():
         return RunFolder.existing(text)
     if (path / MANIFEST).is_file() and (path / "journal").is_dir():

@@ -16,6 +16,7 @@ from rollmill.pipeline.models.loading import (
     declared_context_length,
     release_gpu_cache,
     release_memory,
+    release_threads,
 )
 from rollmill.pipeline.store.durable import publish, write_json
 from rollmill.pipeline.store.policies import RECORD_FILE, Policy
@@ -55,6 +56,7 @@ def train(job: TrainingJob, team: Team, report: Reporter) -> None:
             "room. The same command resumes."
         ) from error
     finally:
+        release_threads()
         if job.shelf and job.shelf.is_full and time.monotonic() - started < _SHORT_TRAINING_S:
             release_gpu_cache()
         else:

@@ -13,6 +13,7 @@ from rollmill.pipeline.models.loading import (
     context_length,
     load_network,
     release_memory,
+    release_threads,
 )
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.sampling.embedded.adapters import Adaptable, merges_exactly
@@ -102,3 +103,5 @@ class EmbeddedEngine(TokenEngine):
             decoder.fail_all(RollmillError(f"The device ran out of memory: {advice}."))
         except Exception as error:
             decoder.fail_all(error)
+        finally:
+            release_threads()
