@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import json
 from datetime import timedelta
 from pathlib import Path
@@ -19,6 +20,36 @@ def in_a_running_loop(work):
         return work()
 
     return asyncio.run(cell())
+
+
+def test_a_users_coroutine_gets_the_subprocesses_of_plain_asyncio(scripted, server):
+    Path("own.py").write_text("""
+import asyncio
+from asyncio.subprocess import PIPE
+from rollmill import Environment, Task, Verdict
+
+class Own(Environment):
+    def task(self, key):
+        return Task(f"{key.split} {key.index}")
+
+    async def score_group(self, task, replies, panel):
+        cat = await asyncio.create_subprocess_exec(
+            "cat", "/dev/stdin", stdin=PIPE, stdout=PIPE, process_group=0
+        )
+        return [Verdict(await cat.communicate(b"42") == (b"42", None))] * len(replies)
+""")
+    Path("own.yaml").write_text("env: {name: own.py}\npolicy: {model: scripted}\n")
+    server.reply = lambda prompt, rng: "an answer"
+    thresholds = gc.get_threshold()
+    rollmill.generate("own.yaml", groups=1, group_size=2, out="run", **scripted)
+    assert [row["score"] for row in read("run")] == [1, 1]
+    assert gc.get_threshold() == thresholds
+
+
+@pytest.mark.parametrize("command", ["report", "export --format sft --out a.jsonl", "check"])
+def test_the_home_of_nobody_is_a_folder_that_is_not_there(cli, command):
+    name, *flags = command.split()
+    assert "~nobody-at-all" in cli(name, "~nobody-at-all/run", *flags, code=2).message
 
 
 def test_the_public_names_exist_and_are_in_the_manual():

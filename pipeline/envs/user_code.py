@@ -66,3 +66,9 @@ def _run_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def has_own_coroutines(env: object) -> bool:
+    """Whether it has, from outside rollmill, one of the methods that the event loop awaits."""
+    own = (kind for kind in type(env).mro() if not kind.__module__.startswith("rollmill."))
+    return any({"score_group", "prepare"} & vars(kind).keys() for kind in own)

@@ -16,7 +16,7 @@ from rollmill.pipeline.models.prefix_tree import PrefixTree, steered_by
 
 _PLAIN, _NAME = "sdpa", "tree_rows"
 _STRIP, _LONGEST_IN_STRIPS = 96, 1024
-_TREE_STRIP = 64
+_TREE_STRIP, _MOST_COPIES_A_NODE = 64, 4
 
 
 class _Rows:
@@ -60,51 +60,58 @@ def _attend(
     if tree_rows is not None:
         query, key, value = map(tree_rows.from_nodes, (query, key, value))
         attention_mask = None
-    if tree_rows and query.is_cpu and query.shape[2] <= _LONGEST_IN_STRIPS:
-        output = _rows_in_strips(query, key, value, scale)
-    elif (
-        query.is_cpu
-        and attention_mask is not None
-        and attention_mask.shape == (1, 1, length, length)
-    ):
-        output = _tree_in_strips(query, key, value, attention_mask, scale)
+    is_one_tree = attention_mask is not None and attention_mask.shape == (1, 1, length, length)
+    if is_one_tree and query.is_cpu and (seen := _few_ancestors(attention_mask)):
+        output = _among_ancestors(query, key, value, attention_mask, seen, scale)
+    elif (tree_rows or is_one_tree) and query.is_cpu and query.shape[2] <= _LONGEST_IN_STRIPS:
+        output = _in_strips(query, key, value, attention_mask, scale)
     else:
         plain = AttentionInterface()[_PLAIN]
         output, _ = plain(module, query, key, value, attention_mask, **options)
     return tree_rows.to_nodes(output) if tree_rows else output, None
 
 
-def _rows_in_strips(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
+def _in_strips(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    scale: float | None,
 ) -> torch.Tensor:
     """No token sees a later one, yet for short rows the CPU's kernel computes the whole square."""
-    mask = query.new_full((query.shape[2],) * 2, -torch.inf).triu_(1)
+    if mask is None:
+        mask = query.new_full((query.shape[2],) * 2, -torch.inf).triu_(1)
     strips, end = [], 0
     for strip in query.split(_STRIP, 2):
         start, end = end, end + strip.shape[2]
-        seen = key[:, :, :end], value[:, :, :end], mask[start:end, :end]
+        seen = key[:, :, :end], value[:, :, :end], mask[..., start:end, :end]
         strips.append(scaled_dot_product_attention(strip, *seen, scale=scale, enable_gqa=True))
     return torch.cat([strip.transpose(1, 2) for strip in strips], 1)
 
 
-def _tree_in_strips(
+def _few_ancestors(mask: Any) -> list[torch.Tensor] | None:
+    """The nodes that each strip sees. None if copies of them all would take too much memory."""
+    hidden = False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
+    seen = [(own.amax(0) > hidden).nonzero()[:, 0] for own in mask[0, 0].split(_TREE_STRIP)]
+    return seen if sum(map(len, seen)) <= _MOST_COPIES_A_NODE * mask.shape[2] else None
+
+
+def _among_ancestors(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    mask: torch.Tensor,
+    mask: Any,
+    seen: list[torch.Tensor],
     scale: float | None,
 ) -> torch.Tensor:
     """Neighbouring nodes have few ancestors between them, and no other key need be looked at."""
-    masks = mask.split(_TREE_STRIP, 2)
-    hidden = False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
-    seen = [(own[0, 0].amax(0) > hidden).nonzero()[:, 0] for own in masks]
     keys, values = (
         _taken(part[0].transpose(0, 1), torch.cat(seen)[None])
         .transpose(1, 2)
         .split(list(map(len, seen)), 2)
         for part in (key, value)
     )
-    masks = tuple(own[..., columns] for own, columns in zip(masks, seen, strict=True))
+    masks = (own[..., nodes] for own, nodes in zip(mask.split(_TREE_STRIP, 2), seen, strict=True))
     strips = zip(query.split(_TREE_STRIP, 2), keys, values, masks, strict=True)
     attended = (scaled_dot_product_attention(*own, scale=scale, enable_gqa=True) for own in strips)
     return torch.cat([strip.transpose(1, 2) for strip in attended], 1)

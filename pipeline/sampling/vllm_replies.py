@@ -37,7 +37,7 @@ def sampling_fields(request: Request) -> dict[str, Any]:
 
 
 class _Logprobs(msgspec.Struct):
-    token_logprobs: list[float]
+    token_logprobs: list[float | None] | None = None
 
 
 class _Choice(msgspec.Struct):
@@ -63,9 +63,10 @@ def read_choices(reply: Completion) -> list[Choice]:
                 "The server returns no token ids, so it is not vLLM or is too old. "
                 "--engine openai works with any compatible server."
             )
-        if choice.logprobs is None or len(choice.token_ids) != len(choice.logprobs.token_logprobs):
-            raise ValueError("tokens and log-probabilities differ in number")
-        choices.append((choice.token_ids, choice.logprobs.token_logprobs, choice.finish_reason))
+        logprobs: Any = choice.logprobs and choice.logprobs.token_logprobs
+        if logprobs is None or None in logprobs or len(choice.token_ids) != len(logprobs):
+            raise ValueError("not one log-probability for each token")
+        choices.append((choice.token_ids, logprobs, choice.finish_reason))
     if not choices:
         raise ValueError("no choices")
     return choices

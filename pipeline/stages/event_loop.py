@@ -6,6 +6,7 @@ whose own loop is running, or in the main thread, where Ctrl-C arrives.
 
 import asyncio
 import os
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -53,8 +54,10 @@ def _settle(future: Future[_T], call: Callable[[], _T]) -> None:
 
 
 class EventLoop:
-    def __init__(self) -> None:
-        self._loop = uvloop.new_event_loop()
+    def __init__(self, *, only_ours: bool = False) -> None:
+        """uvloop is faster, but its subprocesses differ from those that a user's code expects."""
+        has_streams = sys.__stdin__ and sys.__stdout__ and sys.__stderr__  # or libuv aborts
+        self._loop = (uvloop if only_ours and has_streams else asyncio).new_event_loop()
         self._loop.set_default_executor(_DaemonThreads())
         self._thread = threading.Thread(target=self._loop.run_forever, name="loop", daemon=True)
         self._thread.start()

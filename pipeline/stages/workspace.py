@@ -10,7 +10,7 @@ from rollmill.pipeline.cluster.choosing import cluster_for
 from rollmill.pipeline.curriculum.ladder import reachable_levels
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.registry import environment_class
-from rollmill.pipeline.envs.user_code import code_hash
+from rollmill.pipeline.envs.user_code import code_hash, has_own_coroutines
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.rows import fingerprint
 from rollmill.pipeline.models.chat_format import ChatFormat
@@ -63,7 +63,7 @@ class Workspace:
             self.scorer = Scorer(self.env)
             roles |= self._checked_helpers()
         refuse_unpriced(self.recipe.budget, roles)
-        self.loop = EventLoop()
+        self.loop = EventLoop(only_ours=command != "train" and not has_own_coroutines(self.env))
         cleanup.callback(self.loop.close)
         self._trains = trains = command == "run" and self.recipe.train.enabled
         opposes_whole = "policy" in roles and policies.is_whole(self._opposing_folder)

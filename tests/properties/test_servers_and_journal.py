@@ -72,6 +72,13 @@ def test_a_damaged_vllm_reply_is_storable_or_unreadable(choice):
     assert all(type(token) is int and 0 <= token < 2**31 for token in token_ids)
 
 
+@pytest.mark.parametrize("logprobs", [None, {"content": []}, {"token_logprobs": [None]}])
+def test_another_kind_of_server_is_told_from_vllm_whatever_its_logprobs(logprobs):
+    content = json.dumps({"choices": [{"index": 0, "finish_reason": "stop", "logprobs": logprobs}]})
+    with pytest.raises(InputError, match="--engine openai"):
+        read_choices(server._parse_json(content.encode(), Completion))
+
+
 bodies = json_values(("error", "message", "code"), soup(KEY, " ", "\ud800", "x" * 300) | st.none())
 
 

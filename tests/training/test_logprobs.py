@@ -67,7 +67,7 @@ def layout_of(inputs):
 UNRELATED = [(Example([first] * 9, [5, 6, 7], [True] * 3),) for first in (1, 2, 3)]
 
 
-@pytest.mark.parametrize("longest_in_strips", [0, 1024])
+@pytest.mark.parametrize(("longest_in_strips", "copies"), [(0, 0), (1024, 0), (1024, 100)])
 @pytest.mark.parametrize("architecture", ["llama", "qwen", "gpt2"])
 @pytest.mark.parametrize(
     ("units", "attention", "layout"),
@@ -80,10 +80,11 @@ UNRELATED = [(Example([first] * 9, [5, 6, 7], [True] * 3),) for first in (1, 2, 
     ],
 )
 def test_the_layout_that_pays_is_chosen_and_gives_the_plain_gradients(
-    tiny_model, monkeypatch, architecture, units, attention, layout, longest_in_strips
+    tiny_model, monkeypatch, architecture, units, attention, layout, longest_in_strips, copies
 ):
     monkeypatch.setattr(row_attention, "_STRIP", 16)
     monkeypatch.setattr(row_attention, "_TREE_STRIP", 7)
+    monkeypatch.setattr(row_attention, "_MOST_COPIES_A_NODE", copies)
     monkeypatch.setattr(row_attention, "_LONGEST_IN_STRIPS", longest_in_strips)
     network, plain_network = (load_plain(tiny_model(architecture)) for _ in range(2))
     network.set_attn_implementation(attention)
@@ -101,6 +102,24 @@ def test_the_layout_that_pays_is_chosen_and_gives_the_plain_gradients(
     ours = torch.autograd.grad(values @ weights, list(network.parameters()))
     plain = torch.autograd.grad(torch.cat(expected) @ weights, list(plain_network.parameters()))
     torch.testing.assert_close(ours, plain, atol=1e-5, rtol=1e-3)
+
+
+def test_a_long_prompt_is_not_kept_again_for_every_strip_of_its_tree(tiny_model, monkeypatch):
+    def kept_bytes(strip):
+        monkeypatch.setattr(row_attention, "_TREE_STRIP", strip)
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            scorer(batch)
+        return sum(storages.values())
+
+    scorer = Scorer(load_plain(tiny_model()))
+    [batch] = micro_batches(forked(120, 3, 8), 1000, trees=True)
+    assert kept_bytes(2) < 1.5 * kept_bytes(1000)
 
 
 def test_a_model_that_keeps_the_rows_from_its_attention_gets_a_mask(tiny_model):

@@ -19,18 +19,19 @@ def use_narrow_products(network: Network) -> None:
         return
     for layer in network.modules() if torch.backends.mkl.is_available() else ():
         if type(layer) is torch.nn.Linear:
-            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+            # Not the layer itself, which would then outlive its engine until a collection.
+            layer.forward = partial(_forward, layer.weight, layer.bias)  # type: ignore[method-assign]
 
 
-def _forward(layer: torch.nn.Linear, states: torch.Tensor) -> torch.Tensor:
+def _forward(weight: torch.Tensor, bias: torch.Tensor | None, states: torch.Tensor) -> torch.Tensor:
     states_NI = states.reshape(-1, states.shape[-1])
     if not 0 < (rows := len(states_NI)) <= _MOST_ROWS:
-        return torch.nn.functional.linear(states, layer.weight, layer.bias)
+        return torch.nn.functional.linear(states, weight, bias)
     if missing := _fast_count(rows) - rows:
         states_NI = torch.constant_pad_nd(states_NI, (0, 0, 0, missing))
-    output_NO = torch.mm(layer.weight, states_NI.T).T[:rows].contiguous()
-    if layer.bias is not None:
-        output_NO += layer.bias
+    output_NO = torch.mm(weight, states_NI.T).T[:rows].contiguous()
+    if bias is not None:
+        output_NO += bias
     return output_NO.view(*states.shape[:-1], -1)
 
 
