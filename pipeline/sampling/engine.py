@@ -12,7 +12,7 @@ from rollmill.schemas.records import Message
 _CHARS_A_TOKEN = 3
 
 
-@dataclass(frozen=True)
+@dataclass
 class Request:
     messages: list[Message]
     sampling: SamplingSettings

@@ -65,15 +65,15 @@ class Server:
         else:
             method, data, timeout = "POST", aiohttp.BytesPayload(orjson.dumps(body)), self._timeout
         try:
-            async with self._session.request(
+            reply = await self._session.request(
                 method,
                 address,
                 data=data,
                 headers=self._secrets,
                 proxy=self._proxy,
                 timeout=timeout,
-            ) as reply:
-                content = await self._read(reply)
+            )
+            content = await self._read(reply)
         except aiohttp.ConnectionTimeoutError:
             raise UnreachableError(f"{self.url} did not accept a connection in time") from None
         except aiohttp.ClientHttpProxyError as error:  # its own text holds the proxy's address
@@ -117,13 +117,20 @@ class Server:
             await self._session.close()
 
     async def _read(self, reply: aiohttp.ClientResponse) -> bytes:
+        """The connection goes back to its pool at the reply's end, and is closed short of it."""
         chunks, size = [], 0
-        while not reply.content.at_eof():
-            chunks.append(await reply.content.readany())
-            size += len(chunks[-1])
-            if max(size, reply.content_length or 0) > limits.RESPONSE_BYTES:
-                message = f"{self.url} sent more than {limits.RESPONSE_BYTES >> 20} MiB at once"
-                raise RequestError("reply_too_long", message)
+        try:
+            while not reply.content.at_eof():
+                chunks.append(await reply.content.readany())
+                size += len(chunks[-1])
+                if max(size, reply.content_length or 0) > limits.RESPONSE_BYTES:
+                    most = f"{limits.RESPONSE_BYTES >> 20} MiB"
+                    raise RequestError(
+                        "reply_too_long", f"{self.url} sent more than {most} at once"
+                    )
+        except BaseException:
+            reply.close()
+            raise
         return b"".join(chunks)
 
     @cached_property

@@ -28,14 +28,14 @@ UNANSWERED = ("request_failed", "request_refused", "prompt_too_long")
 Scoring = Callable[[Site, TaskKey, Task, list[Reply], GroupPanel], Awaitable[list[Verdict]]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Order:
     group_id: str
     key: TaskKey
     screening: Plan | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Group:
     task: TaskRecord
     rows: list[Rollout]
@@ -92,19 +92,23 @@ class GroupMaker:
         await let_others_catch_up()
         rows, plan = list[Rollout](), draft.screening
         is_audited = plan is not None and plan.always_finishes(draft.key.seed, draft.key.index)
+        is_quick = plan is None and self.scoring is None and self.site.env.scores_at_once
         for count in (*(plan.looks if plan and not is_audited else ()), self.sampling.group_size):
             await self._sample_up_to(draft, count)
             await let_others_catch_up()
             new = self._rows(draft, shared, range(len(rows), count))
             await let_others_catch_up()
-            # What follows is little, and must not keep the server idle while scored. A group that
-            # is scored at once still reaches the ladder before the next one is begun.
-            if not rows:
+            if not (
+                rows or is_quick
+            ):  # what follows is little, and the server must not wait for it
                 on_sampled()
             await score_rows(self.site, draft.key, draft.task, new, self.scoring)
             rows += new
             if plan and _ends_here(plan, rows, len(draft.samples), is_audited=is_audited):
                 break
+        if is_quick:  # only now, so that it reaches the ladder before the next group is begun
+            await let_others_catch_up()
+            on_sampled()
         return Group(task_record(shared, draft.task, draft.key.split), rows, draft.held)
 
     async def _sample_up_to(self, draft: Draft, count: int) -> None:
@@ -118,8 +122,9 @@ class GroupMaker:
 
     def _rows(self, draft: Draft, shared: dict[str, Any], indices: range) -> list[Rollout]:
         common = Rollout(**shared, **self._group_columns(draft), rollout_id="", sample_index=0)
-        rows = [common.with_columns(vars(draft.samples[index])) for index in indices]
-        for index, row in zip(indices, rows, strict=True):
+        rows = []
+        for index in indices:
+            rows.append(row := common.with_columns(vars(draft.samples[index])))
             row.rollout_id, row.sample_index = _rollout_id(draft.group_id, index), index
         if draft.task.primed_prompt and self._primed_index(draft) in indices:
             rows[-1].prompt, rows[-1].variant = draft.task.primed_prompt, "primed"

@@ -55,7 +55,7 @@ def unfinished_replies(folder: RunFolder) -> Replies:
     return replies
 
 
-@dataclass(frozen=True)
+@dataclass
 class GroupPanel:
     helpers: Helpers
     group_id: str
