@@ -28,7 +28,7 @@ from rollmill.schemas.records import Record, Rollout
 from rollmill.schemas.tables import TABLE_OF, Encoded, batch_of, encoded
 
 _FLUSH_INTERVAL_S = 0.25
-_DRAFT_BYTES = 8 << 20
+_PARTS_OF_A_SEGMENT = 16  # each goes into the Parquet drafts as soon as it is full
 
 
 class RunWriter:
@@ -117,7 +117,7 @@ class RunWriter:
             self._segment.close()
         self._number += 1
         self._segment = SegmentWriter(segment_path(self._folder.journal, self._number))
-        self._sealing, self._drafted_bytes = Sealing(self._folder, self._number), 0
+        self._sealing, self._drafted_parts = Sealing(self._folder, self._number), 0
         self._first_row_at = None
         if self._held:  # the segment that has them is about to be deleted
             self._segment.append(Frame(held=self._held))
@@ -143,8 +143,8 @@ class RunWriter:
                     full = self._sealing
                     self._start_segment()
                     self._last_seal = self._sealer.submit(self._guarded, full.finish)
-                elif self._segment and self._segment.size - self._drafted_bytes >= _DRAFT_BYTES:
-                    self._drafted_bytes = self._segment.size
+                elif self._drafted_parts < (parts := self._filled_parts()):
+                    self._drafted_parts = parts
                     self._sealer.submit(self._guarded, self._sealing.catch_up)
             except Exception as error:
                 self._failure = error
@@ -167,6 +167,10 @@ class RunWriter:
         self._apply(changes)
         if rows and self._first_row_at is None:
             self._first_row_at = time.monotonic()
+
+    def _filled_parts(self) -> int:
+        assert self._segment is not None
+        return self._segment.size * _PARTS_OF_A_SEGMENT // self._seal_bytes
 
     def _segment_is_due(self) -> bool:
         assert self._segment is not None and self._first_row_at is not None

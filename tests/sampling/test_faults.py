@@ -235,6 +235,19 @@ def test_a_hung_server_stops_the_run(generate, server, monkeypatch):
     assert len(server.bodies) < 64 + 20
 
 
+def test_the_wait_for_a_limit_does_not_make_a_failing_server_look_hung(
+    generate, server, monkeypatch
+):
+    async def first_ones_fail(request, body):
+        return await FAULTS["500"](request) if len(server.bodies) <= 6 else None
+
+    monkeypatch.setattr(servers, "LEAST_PATIENCE_S", 0)
+    monkeypatch.setattr(servers, "_SLOW_FAILURE_S", 0.4)
+    server.intercept = first_ones_fail
+    generate(1, retries=1, requests_per_minute=120)
+    assert read("run")[-1]["status"] == "ok"
+
+
 def test_a_server_that_only_seems_to_be_back_gets_one_request_at_a_time(
     generate, server, new_server, monkeypatch
 ):

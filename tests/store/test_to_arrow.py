@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollmill.schemas.records import Rollout
-from rollmill.schemas.tables import to_arrow
+from rollmill.schemas.tables import batch_of, encoded, to_arrow
 
 NAMES = ("run_id", "rollout_id", "group_id", "task_id", "task_hash", "prompt_hash", "env")
 COUNTS = ("task_index", "sample_index", "group_size", "round")
@@ -26,6 +26,12 @@ def rollout(text, **columns):
 def test_every_value_is_stored_exactly(text, reward, logprobs, task_index):
     row = rollout(text, reward=reward, logprobs=logprobs, task_index=task_index)
     assert to_arrow("rollouts", [row]).to_pylist() == [asdict(row)]
+
+
+def test_long_and_short_groups_keep_their_order_in_one_batch():
+    groups = [[rollout(text)] * 2 for text in ("a", "b", "x" * 600_000, "c")]
+    batch = batch_of("rollouts", [encoded(group) for group in groups])
+    assert batch.to_pylist() == [asdict(row) for group in groups for row in group]
 
 
 @pytest.mark.parametrize("length", [250_000, 600_000, 5_000_000])

@@ -105,6 +105,21 @@ def test_a_failure_at_any_step_of_sealing_leaves_every_row_once(folder, monkeypa
     assert len(json.loads(folder.manifest_file.read_text())["files"]) == 1
 
 
+def test_a_segment_that_is_drafted_as_it_grows_gives_every_row_once(folder, monkeypatch):
+    monkeypatch.setattr(sealing, "_ROW_GROUP_BYTES", 1)
+    writer = RunWriter(folder, seal_bytes=1 << 20)
+    writer.commit(metrics(*range(2000)))
+    wait_until(lambda: any(folder.journal.glob("*.draft")))
+    writer.commit(metrics(*range(2000, 4000)))
+    wait_until(lambda: journalled(folder) == 4000)
+    killed = as_if_killed(folder)
+    assert not folder.parts("metrics")
+    writer.close()
+    RunWriter(killed).close()
+    assert steps_in(folder) == steps_in(killed) == list(range(4000))
+    assert not any(folder.journal.iterdir()) and not any(killed.journal.iterdir())
+
+
 def test_held_notes_outlive_sealing_until_they_are_released(folder):
     writer = RunWriter(folder)
     writer.hold("a", {"paid": 1})
