@@ -7,6 +7,7 @@ import torch
 from peft.tuners import lora
 
 from rollmill.pipeline.models.loading import Network
+from rollmill.pipeline.models.products import product
 
 _ADAPTER = "default"
 
@@ -50,16 +51,16 @@ class _LoraLinear(torch.autograd.Function):
         bias_O: torch.Tensor | None,
         scale: float,
     ) -> torch.Tensor:
-        low_NR = (states_NI @ down_RI.T).mul_(scale)
+        low_NR = product(states_NI, down_RI).mul_(scale)
         ctx.scale = scale
         ctx.save_for_backward(states_NI, low_NR, down_RI, up_OR, weight_OI)
-        return torch.nn.functional.linear(states_NI, weight_OI, bias_O).addmm_(low_NR, up_OR.T)
+        return product(states_NI, weight_OI, bias_O).addmm_(low_NR, up_OR.T)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         states_NI, low_NR, down_RI, up_OR, weight_OI = ctx.saved_tensors
         [pull_NO] = gradients
-        pull_NR, pull_NI = (pull_NO @ up_OR).mul_(ctx.scale), None
+        pull_NR, pull_NI = product(pull_NO, up_OR.T).mul_(ctx.scale), None
         if ctx.needs_input_grad[0]:
-            pull_NI = (pull_NO @ weight_OI).addmm_(pull_NR, down_RI)
+            pull_NI = product(pull_NO, weight_OI.T).addmm_(pull_NR, down_RI)
         return pull_NI, pull_NR.T @ states_NI, (low_NR.T @ pull_NO).T, None, None, None

@@ -11,6 +11,7 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.models.identity import BaseModel
 from rollmill.pipeline.models.loading import Network, attach_adapter, choose_dtype, load_network
+from rollmill.pipeline.models.products import use_onednn_in_training
 from rollmill.pipeline.training.fused_lora import fuse_lora_layers
 from rollmill.pipeline.training.job import TrainingJob, refuse_unfit_start
 from rollmill.pipeline.training.logprobs import Scorer
@@ -46,9 +47,12 @@ def policy_scorer(job: TrainingJob, team: Team) -> tuple[Scorer, Any]:
 def _load(model: BaseModel, job: TrainingJob, team: Team) -> tuple[Network, torch.dtype | None]:
     """Weights that learn are float32, as 16 bits would round a small update away."""
     dtype = choose_dtype(job.settings.dtype, team.device)
-    if job.settings.weights == "lora" or dtype == "float32":
-        return load_network(model, str(team.loading_device), dtype), None
-    return load_network(model, str(team.loading_device), "float32"), getattr(torch, dtype)
+    if job.settings.weights == "all" and dtype != "float32":
+        return load_network(model, str(team.loading_device), "float32"), getattr(torch, dtype)
+    network = load_network(model, str(team.loading_device), dtype)
+    if team.device.type == "cpu":
+        use_onednn_in_training(network)
+    return network, None
 
 
 def _with_new_adapter(network: Network, job: TrainingJob) -> Any:

@@ -7,11 +7,16 @@ import torch
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.models.prefix_tree import supports_trees
 from rollmill.pipeline.recipe.engine import SamplingSettings
-from rollmill.pipeline.sampling.embedded import drawing
+from rollmill.pipeline.sampling.embedded import drawing, narrow_products
 from rollmill.pipeline.sampling.embedded.decoder import Answer, Decoder, Job
-from rollmill.pipeline.sampling.embedded.narrow_products import use_narrow_products
 from support.runs import SMALL_MODEL, read
-from support.tiny_models import ARCHITECTURES, largest_logprob_gap, load_plain, plain_logprobs
+from support.tiny_models import (
+    ARCHITECTURES,
+    largest_logprob_gap,
+    load_plain,
+    plain_logprobs,
+    with_biases,
+)
 
 STOP_IDS = frozenset(range(0, 256, 8))  # so that random replies end at many lengths
 
@@ -85,16 +90,20 @@ def test_long_replies_wait_for_a_batch_of_their_own(tiny_model):
     assert short.done.done() and len(long.answers[0].token_ids) == 2
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen"])
-def test_narrow_products_give_the_logits_of_the_usual_ones(tiny_model, architecture):
-    network, plain = (load_plain(tiny_model(architecture)) for _ in range(2))
-    for module, same in zip(network.modules(), plain.modules(), strict=True):
-        if getattr(module, "bias", None) is not None:  # they start as zeros
-            same.bias.data = module.bias.data = torch.linspace(-1, 1, len(module.bias))
-    use_narrow_products(network)
+@pytest.mark.parametrize("prepare", [with_biases, lambda network: network])
+def test_narrow_products_give_the_logits_of_the_usual_ones(
+    tiny_model, either_cpu, monkeypatch, prepare
+):
+    monkeypatch.setattr(narrow_products, "_MOST_PACKED_BYTES", 40_000)  # some layers, and not all
+    network, plain = (prepare(load_plain(tiny_model())) for _ in range(2))
+    narrow_products.use_narrow_products(network)
     for rows in (1, 3, 8, 13, 200):
         tokens = torch.arange(rows)[:, None]
-        torch.testing.assert_close(network(tokens).logits, plain(tokens).logits, atol=1e-4, rtol=0)
+        with torch.no_grad():
+            for own in (network, plain):  # as merging an adapter does
+                own.model.layers[0].self_attn.v_proj.weight.mul_(1.5)
+            logits, expected = network(tokens).logits, plain(tokens).logits
+        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("logits_at_once", [1, 1000, 1 << 23])

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from rollmill.pipeline.training.fused_lora import fuse_lora_layers
-from support.tiny_models import load_plain, plain_logprobs
+from support.tiny_models import load_plain, plain_logprobs, with_biases
 
 
 @pytest.mark.parametrize(
@@ -15,12 +15,9 @@ from support.tiny_models import load_plain, plain_logprobs
         ({"bias": "all"}, False),
     ],
 )
-def test_values_and_gradients_are_those_of_peft(tiny_model, options, is_fused):
+def test_values_and_gradients_are_those_of_peft(tiny_model, either_cpu, options, is_fused):
     torch.manual_seed(0)
-    network = load_plain(tiny_model())
-    for module in network.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.bias = torch.nn.Parameter(0.1 * torch.randn(module.out_features))
+    network = with_biases(load_plain(tiny_model()))
     config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options)
     model = peft.get_peft_model(network, config).eval()
     learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
