@@ -57,7 +57,7 @@ def test_kills_between_the_stages_of_a_round(campaign):
     [
         ("journals_rarely", [AT_RANDOM], "before a kill was paid for again"),
         ("seals_again_under_a_new_number", [DELETING], "stored twice"),
-        ("forgets_the_ladder", [DELETING] * 4, "the ladder is at"),
+        ("resumes_at_another_level", [DELETING], "the ladder is at"),
         ("forgets_what_was_spent", [DELETING], "spending is"),
     ],
 )

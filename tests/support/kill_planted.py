@@ -9,8 +9,10 @@ def journals_rarely():
     writer._FLUSH_INTERVAL_S = 60
 
 
-def forgets_the_ladder():
-    Ladder.restore = lambda *_: None
+def resumes_at_another_level():
+    # Two levels off, which no single move makes right. The start level is sometimes the true one.
+    restore = Ladder.restore
+    Ladder.restore = lambda self, level, _: restore(self, level + (2 if level < 3 else -2), [])
 
 
 def forgets_what_was_spent():
