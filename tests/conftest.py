@@ -43,6 +43,7 @@ def either_cpu(request, monkeypatch):
     from rollmill.pipeline.models import products
 
     monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: request.param)
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"cpu_name": "AMD EPYC"})
     monkeypatch.setattr(products, "_LEAST_MULTIPLICATIONS", 1)
     products.prefers_onednn.cache_clear()
     yield

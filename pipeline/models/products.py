@@ -18,7 +18,8 @@ _LEAST_MULTIPLICATIONS, _LEAST_ROWS = 1 << 21, 32
 @cache
 def prefers_onednn() -> bool:
     is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return is_wide and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    is_amd = str(torch.cpu.get_capabilities().get("cpu_name")).startswith("AMD")
+    return is_wide and is_amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def product(

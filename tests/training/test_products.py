@@ -22,3 +22,8 @@ def test_values_and_gradients_are_those_of_plain_layers(tiny_model, either_cpu, 
         found = results()
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     assert any("mkldnn" in event.name for event in profile.events()) == prefers_onednn()
+
+
+def test_intels_processors_stay_with_mkl(either_cpu, monkeypatch):
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"cpu_name": "Intel Xeon Gold 6248"})
+    assert not prefers_onednn()
