@@ -9,12 +9,13 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 PATIENCE_S = 10
 _SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 _excuses: set[object] = set()
+_interrupters: set[Callable[[], None]] = set()
 _forking = threading.local()
 _is_listening = False
 
@@ -53,6 +54,16 @@ def worth_waiting_for() -> Iterator[None]:
         _excuses.remove(excuse)
 
 
+@contextmanager
+def interrupted_by(interrupt: Callable[[], None]) -> Iterator[None]:
+    """Around native work that is deaf to signals. After a stop, another thread calls this."""
+    _interrupters.add(interrupt)
+    try:
+        yield
+    finally:
+        _interrupters.discard(interrupt)
+
+
 def _listen(
     reading: int, asked: threading.Event, ended: threading.Event, when_overdue: Callable[[], None]
 ) -> None:
@@ -62,6 +73,9 @@ def _listen(
         asked.set()
         deadline = time.monotonic() + PATIENCE_S
         while not ended.wait(0.1):
+            for interrupt in _interrupters.copy():
+                with suppress(Exception):  # its work may have ended meanwhile
+                    interrupt()
             if _excuses:
                 deadline = time.monotonic() + PATIENCE_S
             elif time.monotonic() > deadline:

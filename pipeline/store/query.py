@@ -13,6 +13,7 @@ import duckdb
 import pyarrow as pa
 
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.processes.stopping import interrupted_by
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.sources import RunSource
 from rollmill.pipeline.store.views import connect, quoted
@@ -36,7 +37,8 @@ def named_queries() -> dict[str, str]:
 def run_query(sources: Sequence[RunSource], name_or_sql: str) -> Answer:
     with _explained():
         connection, sql = _prepared(sources, name_or_sql)
-        connection.execute(sql)
+        with interrupted_by(connection.interrupt):
+            connection.execute(sql)
     return Answer([column[0] for column in connection.description or []], _rows(connection))
 
 
@@ -72,7 +74,7 @@ def _prepared(
 
 
 def _rows(connection: duckdb.DuckDBPyConnection) -> Iterator[tuple[Any, ...]]:
-    with _explained(), connection:
+    with _explained(), connection, interrupted_by(connection.interrupt):
         while connection.description and (rows := connection.fetchmany(2048)):
             yield from rows
 
@@ -87,6 +89,8 @@ def _name(source: RunSource) -> str:
 def _explained() -> Iterator[None]:
     try:
         yield
+    except duckdb.InterruptException:
+        raise KeyboardInterrupt from None
     except duckdb.Error as error:
         is_of_a_file = re.search(r"\.parquet|TProtocol|ZSTD|[Cc]orrupt", str(error))
         hint = "\n`rollmill check RUN` finds a damaged file." if is_of_a_file else ""

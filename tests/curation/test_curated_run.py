@@ -264,9 +264,8 @@ def test_bare_shards_must_hold_whole_rollouts_in_groups(cli, make_run):
 
 def test_a_stop_in_the_middle_of_a_query_is_one_message_and_leaves_nothing(cli, make_run):
     make_run([("p", MIXED)])
-    # Not endless: DuckDB may finish the piece of work in hand before it hears a signal.
-    slow = "score > (SELECT sum(hash(range)) FROM range(1000000000))"
-    process = start("curate", "run", "--where", slow, "--out", "new")
+    endless = "score > (SELECT sum(hash(range)) FROM range(1000000000000000))"
+    process = start("curate", "run", "--where", endless, "--out", "new")
     try:
         assert "Reading" in process.stderr.readline()
         time.sleep(0.3)
