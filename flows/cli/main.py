@@ -50,7 +50,7 @@ def _exit_code(command: str, options: dict[str, Any], stop_asked: Event) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception:
-        if not stop_asked.is_set():
+        if not stop_asked.wait(0.5):  # the thread that listens may hear it after this one
             raise
         # DuckDB, and an extension that is being imported, turn Ctrl-C into an error of their own.
         print("\nrollmill: Stopped.", file=sys.stderr)

@@ -22,9 +22,8 @@ import pyarrow as pa
 
 from rollmill.pipeline.curation.parents import Parent
 from rollmill.pipeline.errors import InputError, RollmillError
-from rollmill.pipeline.processes.stopping import interrupted_by
 from rollmill.pipeline.progress import Progress
-from rollmill.pipeline.store.views import quoted
+from rollmill.pipeline.store.views import quoted, stoppable
 from rollmill.schemas.tables import SCHEMAS
 
 MEMORY_LIMIT = "600MB"
@@ -155,17 +154,11 @@ def open_ledger(parents: Sequence[Parent], scratch: Path) -> Iterator[Ledger]:
         "autoinstall_known_extensions": False,
         "autoload_known_extensions": False,
     }
-    with duckdb.connect(config=config) as database, interrupted_by(database.interrupt):
+    with duckdb.connect(config=config) as database:
         try:
-            database.execute("SET enable_progress_bar = false")
-            database.execute("SET enable_external_file_cache = false")
-            yield Ledger(database, parents, scratch)
-        except duckdb.InterruptException:
-            raise KeyboardInterrupt from None
+            with stoppable(database):
+                database.execute("SET enable_progress_bar = false")
+                database.execute("SET enable_external_file_cache = false")
+                yield Ledger(database, parents, scratch)
         except duckdb.Error as error:
             raise RollmillError(f"Curation failed: {error}") from error
-        except RuntimeError as error:  # how DuckDB passes on Ctrl-C
-            if "Query interrupted" in str(error):
-                database.interrupt()  # or closing would wait for the other threads
-                raise KeyboardInterrupt from None
-            raise

@@ -30,7 +30,8 @@ def on_signals(when_overdue: Callable[[], None]) -> Iterator[threading.Event]:
     os.set_blocking(writing, False)
     ended = threading.Event()
     arguments = (reading, asked, ended, when_overdue)
-    threading.Thread(target=_listen, args=arguments, name="signals", daemon=True).start()
+    listener = threading.Thread(target=_listen, args=arguments, name="signals", daemon=True)
+    listener.start()
     wakeup_before = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
     handler_before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     _is_listening = True
@@ -42,6 +43,8 @@ def on_signals(when_overdue: Callable[[], None]) -> Iterator[threading.Event]:
         signal.signal(signal.SIGTERM, handler_before)
         signal.set_wakeup_fd(wakeup_before)
         os.close(writing)
+        if asked.is_set():  # Python aborts if it exits while a daemon thread is in native code
+            listener.join(PATIENCE_S)
 
 
 @contextmanager
@@ -73,14 +76,18 @@ def _listen(
         asked.set()
         deadline = time.monotonic() + PATIENCE_S
         while not ended.wait(0.1):
-            for interrupt in _interrupters.copy():
-                with suppress(Exception):  # its work may have ended meanwhile
-                    interrupt()
+            _interrupt_all()
             if _excuses:
                 deadline = time.monotonic() + PATIENCE_S
             elif time.monotonic() > deadline:
                 when_overdue()
     os.close(reading)
+
+
+def _interrupt_all() -> None:
+    for interrupt in _interrupters.copy():
+        with suppress(Exception):  # its work may have ended meanwhile
+            interrupt()
 
 
 def _before_fork() -> None:

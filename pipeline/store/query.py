@@ -13,10 +13,9 @@ import duckdb
 import pyarrow as pa
 
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.processes.stopping import interrupted_by
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.sources import RunSource
-from rollmill.pipeline.store.views import connect, quoted
+from rollmill.pipeline.store.views import connect, quoted, stoppable
 
 
 @dataclass
@@ -37,7 +36,7 @@ def named_queries() -> dict[str, str]:
 def run_query(sources: Sequence[RunSource], name_or_sql: str) -> Answer:
     with _explained():
         connection, sql = _prepared(sources, name_or_sql)
-        with interrupted_by(connection.interrupt):
+        with stoppable(connection):
             connection.execute(sql)
     return Answer([column[0] for column in connection.description or []], _rows(connection))
 
@@ -45,7 +44,7 @@ def run_query(sources: Sequence[RunSource], name_or_sql: str) -> Answer:
 def query_table(sources: Sequence[RunSource], name_or_sql: str) -> pa.Table:
     with _explained():
         connection, sql = _prepared(sources, name_or_sql)
-        with connection:
+        with connection, stoppable(connection):
             answer = connection.sql(sql)
             return pa.table({}) if answer is None else answer.to_arrow_table()
 
@@ -74,7 +73,7 @@ def _prepared(
 
 
 def _rows(connection: duckdb.DuckDBPyConnection) -> Iterator[tuple[Any, ...]]:
-    with _explained(), connection, interrupted_by(connection.interrupt):
+    with _explained(), connection, stoppable(connection):
         while connection.description and (rows := connection.fetchmany(2048)):
             yield from rows
 
@@ -89,8 +88,6 @@ def _name(source: RunSource) -> str:
 def _explained() -> Iterator[None]:
     try:
         yield
-    except duckdb.InterruptException:
-        raise KeyboardInterrupt from None
     except duckdb.Error as error:
         is_of_a_file = re.search(r"\.parquet|TProtocol|ZSTD|[Cc]orrupt", str(error))
         hint = "\n`rollmill check RUN` finds a damaged file." if is_of_a_file else ""

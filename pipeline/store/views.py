@@ -6,11 +6,13 @@ import os
 import tempfile
 import uuid
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import duckdb
 import pyarrow as pa
 
+from rollmill.pipeline.processes.stopping import interrupted_by
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import read_frames, segment_numbers, segment_path
 from rollmill.pipeline.store.sources import RunSource, remote_file_systems, table_files
@@ -66,6 +68,21 @@ def connect_files(source: RunSource, names: dict[str, list[str]]) -> duckdb.Duck
             rows = f"0 AS file FROM ({_no_rows(SCHEMAS[table])})"
         connection.execute(f"CREATE VIEW {table} AS SELECT *, {rows}")
     return connection
+
+
+@contextlib.contextmanager
+def stoppable(connection: duckdb.DuckDBPyConnection) -> Iterator[None]:
+    """A stop ends the query in hand and raises KeyboardInterrupt, whichever thread hears first."""
+    try:
+        with interrupted_by(connection.interrupt):
+            yield
+    except duckdb.InterruptException:
+        raise KeyboardInterrupt from None
+    except RuntimeError as error:  # how DuckDB passes on Ctrl-C
+        if "Query interrupted" in str(error):
+            connection.interrupt()  # or closing would wait for the other threads
+            raise KeyboardInterrupt from None
+        raise
 
 
 def _new_connection(*, bounded: bool) -> duckdb.DuckDBPyConnection:
