@@ -2,7 +2,6 @@ import csv
 import io
 import json
 import shutil
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import pytest
 from rollmill.pipeline.store.query import named_queries
 from rollmill.pipeline.store.views import connect
 from rollmill.schemas.tables import SCHEMAS
-from support.runs import finish, groups_of, read, start, wait_until
+from support.runs import finish, groups_of, read, start, stop_once_busy, wait_until
 from support.scripted_server import counts_with
 
 
@@ -120,11 +119,5 @@ def test_a_table_without_rows_has_the_types_of_one_with_them(table):
 def test_a_stop_ends_an_endless_query(ask):
     endless = "SELECT sum(hash(range)) FROM range(1000000000000000)"
     process = start("query", "run", f"COPY (SELECT 1) TO 'begun.csv'; {endless}")
-    try:
-        wait_until(Path("begun.csv").exists)
-        time.sleep(0.3)
-        process.terminate()
-        errors = process.communicate(timeout=120)[1]
-    finally:
-        process.kill()
-    assert (process.returncode, errors.strip()) == (1, "rollmill: Stopped.")
+    ending = stop_once_busy(process, lambda: wait_until(Path("begun.csv").exists))
+    assert ending == (1, "rollmill: Stopped.")

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import threading
-import time
 from pathlib import Path
 
 import polars as pl
@@ -21,7 +20,7 @@ from rollmill.pipeline.training.selection import CHOSEN
 from rollmill.schemas.records import Rollout
 from rollmill.schemas.tables import SCHEMAS
 from support.dataset_hub import COMMIT, DatasetHub
-from support.runs import finish, groups_of, read, snapshot, start, wait_until
+from support.runs import finish, groups_of, read, snapshot, start, stop_once_busy, wait_until
 from support.scripted_server import counts_with
 
 MIXED = [("right", 1), ("wrong", 0), ("right", 1)]
@@ -266,12 +265,6 @@ def test_a_stop_in_the_middle_of_a_query_is_one_message_and_leaves_nothing(cli, 
     make_run([("p", MIXED)])
     endless = "score > (SELECT sum(hash(range)) FROM range(1000000000000000))"
     process = start("curate", "run", "--where", endless, "--out", "new")
-    try:
-        assert "Reading" in process.stderr.readline()
-        time.sleep(0.3)
-        process.terminate()
-        errors = process.communicate(timeout=120)[1]
-    finally:
-        process.kill()
-    assert (process.returncode, errors.strip()) == (1, "rollmill: Stopped.")
+    ending = stop_once_busy(process, lambda: "Reading" in process.stderr.readline())
+    assert ending == (1, "rollmill: Stopped.")
     assert [path.name for path in Path().iterdir()] == ["run"]

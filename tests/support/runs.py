@@ -45,6 +45,18 @@ def finish(process, timeout_s=300):
     return output
 
 
+def stop_once_busy(process, has_begun):
+    """Sends SIGTERM a moment into the work. Gives the exit code and the rest of stderr."""
+    try:
+        assert has_begun()
+        time.sleep(0.3)
+        process.terminate()
+        errors = process.communicate(timeout=120)[1]
+    finally:
+        process.kill()
+    return process.returncode, errors.strip()
+
+
 def wait_until(condition, timeout_s=120):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
