@@ -260,13 +260,14 @@ def test_one_budget_holds_for_all_workers_and_the_run_resumes_without_ray(cli, o
     assert len(read("run")) == server.answered == 800
 
 
-def test_each_policy_reaches_every_workers_own_vllm(cli, own_vllm, nodes):
+def test_each_policy_reaches_every_workers_own_vllm(cli, own_vllm, nodes, caplog):
+    caplog.set_level("INFO", "rollmill")
     Path("letter.py").write_text(VARIED_SCORES)
     fields = own_vllm | {"env.name": "letter.py", "ray.address": ADDRESS, "rounds": 3}
     fields |= {"sampling.max_tokens": 64, "groups": 6, "policy.concurrency": 3}
     with rounds.opened("run", fields) as plan:
         rounds.play(plan, [0])
-        wait_until(lambda: len(vllms()) == 2)
+        wait_until(lambda: len(vllms()) == 2 and "ready, which makes 2" in caplog.text)
         rounds.play(plan, [1, 2])
     cards = set()
     for row in read("run"):
