@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import time
-import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,7 +19,14 @@ _FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
 
 class Prefect:
     def __init__(self, url, home):
+        # Prefect reads its settings on import, which must come after the tests have set them.
+        from prefect.client.base import PrefectHttpxSyncClient
+
         self.url, self.home = f"{url}/api", home
+        # It asks again after a 503, which the server sends whenever two writes meet in SQLite.
+        self._client = PrefectHttpxSyncClient(
+            base_url=self.url, trust_env=False, timeout=120, headers={"Connection": "close"}
+        )
         self.env = {
             **os.environ,
             "PREFECT_API_URL": self.url,
@@ -29,11 +35,7 @@ class Prefect:
         }
 
     def ask(self, path, body=None):
-        data = None if body is None else json.dumps(body).encode()
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{self.url}/{path}", data, headers)
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
-            return json.load(reply)
+        return self._client.request("GET" if body is None else "POST", path, json=body).json()
 
     def list(self, things, **filters):
         return self.ask(f"{things}/filter", filters)
