@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import threading
 from dataclasses import dataclass
 
@@ -19,6 +20,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # `pytest &` starts with Ctrl-C ignored, and the commands under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if "not cuda" in config.option.markexpr:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # these tests' tolerances are float32's
 

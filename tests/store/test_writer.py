@@ -138,14 +138,12 @@ def test_held_notes_outlive_sealing_until_they_are_released(folder):
     assert not any(folder.journal.iterdir())
 
 
-def test_ctrl_c_in_the_middle_of_a_write_loses_nothing(folder, monkeypatch, request):
+def test_ctrl_c_in_the_middle_of_a_write_loses_nothing(folder, monkeypatch):
     def interrupted_once(descriptor):
         monkeypatch.undo()
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         os.fsync(descriptor)
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # `pytest &` ignores it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     monkeypatch.setattr("rollmill.pipeline.store.writer._FLUSH_INTERVAL_S", 60)
     writer = RunWriter(folder)
     writer.commit(metrics(1))
