@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Name a Python that has vLLM, and `make test-vllm` installs none.
 ROLLMILL_VLLM_PYTHON ?= $(CURDIR)/.venv-vllm/bin/python
 
-.PHONY: install run test test-cuda test-vllm lint bench bench-gpu constraints
+.PHONY: install run test test-cuda test-vllm lint check-package bench bench-gpu constraints
 
 install: .venv/installed
 
@@ -25,6 +25,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-package:
+	scripts/check-package wheel $(PYTHON)
 
 bench: install $(if $(findstring /.venv-vllm/,$(ROLLMILL_VLLM_PYTHON)),.venv-vllm/installed)
 	scripts/install-peers
