@@ -25,6 +25,7 @@ TRAINING = (
     "rollmill.pipeline.training.trainer",
     "transformers.models.llama.modeling_llama",
 )
+THREADS = 1
 _PATIENCE_S = 300
 _ON_TMPFS = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=32m tmpfs "$0" && exec "$@"']
 
@@ -50,7 +51,7 @@ class Launcher:
         self.has_tmpfs = small_disk and _works([*mount, "true"])
         paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
         own = {"PYTHONPATH": os.pathsep.join(paths), "PREFECT_HOME": str(Path(folder, "prefect"))}
-        own |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(folder)}
+        own |= {"OMP_NUM_THREADS": str(THREADS), "CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(folder)}
         own |= {"PREFECT_API_URL": "", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
         self._parent = subprocess.Popen(
             [*mount * self.has_tmpfs, sys.executable, "-m", "support.kill_parent", *modules],

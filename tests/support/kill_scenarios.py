@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from support import kill_checks as checks
-from support.kill_launcher import SAMPLING, TRAINING
+from support.kill_launcher import SAMPLING, THREADS, TRAINING
 from support.kill_ledger import Ledger, LedgerServer
 from support.kill_steps import CHECKPOINTING, JOURNALLING, JUDGING, LOADING, SCORING, SEALING
 from support.runs import read
@@ -156,6 +156,8 @@ class Training(Scenario):
     modules, steps, samples, longest_wait_s = TRAINING, CHECKPOINTING, False, 1
 
     def _command(self):
+        import torch
+
         from rollmill.flows.jobs.dispatch import perform
         from support.tiny_models import make_model
         from support.training import settings, stale_rows, write_rows
@@ -164,7 +166,12 @@ class Training(Scenario):
         write_rows(data / "rows.parquet", stale_rows(make_model(self.folder / "model"), groups=6))
         fields = {"batch_size": 4, "epochs": 2, "checkpoint_every_s": 0, "device": "cpu"}
         named = {f"train.{name}": value for name, value in fields.items()}
-        perform("train", {"runs": [str(data)], "out": self._unbroken, "set": named})
+        usual = torch.get_num_threads()
+        torch.set_num_threads(THREADS)  # as the killed ones have: another count rounds otherwise
+        try:
+            perform("train", {"runs": [str(data)], "out": self._unbroken, "set": named})
+        finally:
+            torch.set_num_threads(usual)
         return ["train", data, *settings(**fields)]
 
     def check(self, run):
