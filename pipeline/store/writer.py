@@ -1,7 +1,8 @@
 """The one writer of a run folder.
 
-`commit` returns at once. A thread journals what has gathered four times a second, and another
-turns segments into Parquet as they grow, so that neither sampling nor a round's end waits for them.
+`commit` returns at once. A thread journals what has gathered four times a second, or sooner if it
+is much. Another turns segments into Parquet as they grow, so that neither sampling nor a round's
+end waits for them.
 No caller's thread writes, since Ctrl-C may be raised in it, and would tear a frame.
 """
 
@@ -28,6 +29,7 @@ from rollmill.schemas.records import Record, Rollout
 from rollmill.schemas.tables import TABLE_OF, Encoded, batch_of, encoded
 
 _FLUSH_INTERVAL_S = 0.25
+_FLUSH_BYTES = 4 << 20  # a frame takes several times its size in each thread that handles it
 _PARTS_OF_A_SEGMENT = 16  # each goes into the Parquet drafts as soon as it is full
 
 
@@ -42,6 +44,8 @@ class RunWriter:
 
         self._queue_lock = threading.Lock()
         self._rows: list[tuple[tuple[str, int | None], Encoded]] = []
+        self._queued_bytes = 0
+        self._flush_is_due = threading.Event()
         self._held_changes: dict[str, Any] = {}
 
         self._journal_lock = threading.Lock()
@@ -70,6 +74,9 @@ class RunWriter:
         with self._queue_lock:
             self._rows += rows
             self._held_changes.update(dict.fromkeys(release))
+            self._queued_bytes += sum(len(part) for _, part in rows if isinstance(part, bytes))
+            if self._queued_bytes >= _FLUSH_BYTES:
+                self._flush_is_due.set()
 
     def hold(self, key: str, note: object) -> None:
         """Keeps a JSON-compatible note on unfinished work until a commit releases it."""
@@ -89,6 +96,7 @@ class RunWriter:
 
     def close(self) -> None:
         self._closing.set()
+        self._flush_is_due.set()
         self._flusher.join()
         try:
             self.seal()
@@ -130,7 +138,9 @@ class RunWriter:
                 self._held[key] = note
 
     def _flush_regularly(self) -> None:
-        while not self._closing.wait(_FLUSH_INTERVAL_S):
+        while not self._closing.is_set():
+            self._flush_is_due.wait(_FLUSH_INTERVAL_S)
+            self._flush_is_due.clear()
             self._flush()
 
     def _flush(self, *, seal_now: bool = False) -> None:
@@ -151,7 +161,7 @@ class RunWriter:
 
     def _journal_queue(self) -> None:
         with self._queue_lock:
-            rows, self._rows = self._rows, []
+            rows, self._rows, self._queued_bytes = self._rows, [], 0
             changes, self._held_changes = self._held_changes, {}
         changes = {
             key: note for key, note in changes.items() if note is not None or key in self._held

@@ -138,6 +138,17 @@ def test_held_notes_outlive_sealing_until_they_are_released(folder):
     assert not any(folder.journal.iterdir())
 
 
+def test_many_rows_are_journalled_without_waiting_for_the_clock(folder, monkeypatch):
+    monkeypatch.setattr("rollmill.pipeline.store.writer._FLUSH_INTERVAL_S", 3600)
+    monkeypatch.setattr("rollmill.pipeline.store.writer._FLUSH_BYTES", 1000)
+    writer = RunWriter(folder)
+    for total in (100, 200):
+        writer.commit(metrics(*range(total - 100, total)))
+        wait_until(lambda total=total: journalled(folder) == total)
+    writer.close()
+    assert steps_in(folder) == list(range(200))
+
+
 def test_ctrl_c_in_the_middle_of_a_write_loses_nothing(folder, monkeypatch):
     def interrupted_once(descriptor):
         monkeypatch.undo()
