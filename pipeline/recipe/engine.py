@@ -23,6 +23,8 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 # Set through `extra_body`, these would make the stored rows describe other sampling than was done.
 _OWN_FIELDS = {"model", "messages", "prompt", "n", "stream", "temperature", "top_p", "top_k"}
 _SECRET_NAME = re.compile(r"(api|access)[-_]?key|secret|password|(^|[-_])token$", re.IGNORECASE)
+_VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*")
+_AZURE_QUERY = re.compile(r"(api-version=[\w.-]+)?")
 
 
 def _refuse_secrets(names: Iterable[str]) -> None:
@@ -64,6 +66,8 @@ class EngineSettings(Section):
     """One server or several. Without any, `vllm` starts its own and `openai` uses OpenAI's."""
     api_key_env: str | None = None
     """The environment variable with the key. Default: `OPENAI_API_KEY` or `VLLM_API_KEY`."""
+    headers: dict[str, str] = {}
+    """More HTTP headers: for each name, the environment variable that holds its value."""
     concurrency: PositiveInt = 64
     """The most requests in flight for each server. An overloaded one gets fewer."""
     requests_per_minute: PositiveFloat | None = None
@@ -101,10 +105,10 @@ class EngineSettings(Section):
     @classmethod
     def _are_addresses(cls, urls: list[str]) -> list[str]:
         for parts in map(urlsplit, urls):
-            if parts.username or parts.password or parts.query:
+            if parts.username or parts.password or not _AZURE_QUERY.fullmatch(parts.query):
                 raise ValueError(
-                    "an address is stored with the run, so it cannot hold a password or a query; "
-                    "put the key in an environment variable"
+                    "an address is stored with the run, so it cannot hold a password or a query "
+                    "other than api-version; put the key in an environment variable"
                 )
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
                 raise ValueError(f"'{parts.geturl()}' is no address like http://localhost:8000/v1")
@@ -113,9 +117,22 @@ class EngineSettings(Section):
     @field_validator("api_key_env")
     @classmethod
     def _is_variable_name(cls, name: str | None) -> str | None:
-        if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+        if name is not None and not _VARIABLE.fullmatch(name):
             raise ValueError("give the upper-case name of an environment variable, not the key")
         return name
+
+    @field_validator("headers")
+    @classmethod
+    def _are_variable_names(cls, headers: dict[str, str]) -> dict[str, str]:
+        for name, variable in headers.items():
+            if not re.fullmatch(r"[\w-]+", name, re.ASCII):
+                raise ValueError("a header's name has only letters, digits and hyphens")
+            if not _VARIABLE.fullmatch(variable):
+                raise ValueError(
+                    f"for {name}, give the upper-case name of an environment variable, "
+                    "not the value: a recipe is stored with the run"
+                )
+        return headers
 
     @model_validator(mode="after")
     def _fits_engine(self) -> Self:

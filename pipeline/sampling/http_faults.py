@@ -8,8 +8,8 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from rollmill.pipeline.errors import InputError, RollmillError
+from rollmill.pipeline.sampling.endpoint import Endpoint
 from rollmill.pipeline.sampling.engine import RequestError
-from rollmill.pipeline.text import shortened, storable
 
 _READ_BYTES = 1 << 20
 _OVERLOADED = (408, 429, 503, 504, 529)
@@ -42,16 +42,12 @@ class NotFoundError(InputError):
 
 
 def classify(
-    status: int,
-    headers: Mapping[str, str],
-    content: bytes,
-    url: str,
-    key_variable: str,
-    key: str | None,
+    status: int, headers: Mapping[str, str], content: bytes, endpoint: Endpoint
 ) -> Exception:
+    url, key_variable, key = endpoint.url, endpoint.key_variable, endpoint.key
     text = content[:_READ_BYTES].decode(errors="replace")
     body = _error_in(text)
-    said = without_key(str(body.get("message") or body or text), key)
+    said = endpoint.without_secrets(str(body.get("message") or body or text))
     message = f"{url} answered {status}: {said}"
     if status == 407:
         return InputError(f"The proxy to {url} wants a password, or refused it (HTTP 407).")
@@ -75,11 +71,6 @@ def classify(
 
 def said_by_server(error: Exception) -> str:
     return str(error).split(" answered ", 1)[-1]
-
-
-def without_key(text: str, key: str | None) -> str:
-    text = text.replace(key, "[key]") if key and len(key) >= 8 else text  # not a mere placeholder
-    return shortened(storable(" ".join(text.split())), 400)
 
 
 def _error_in(text: str) -> dict[str, Any]:

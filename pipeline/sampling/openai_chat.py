@@ -32,8 +32,8 @@ class OpenAIEngine(Engine):
     def __init__(self, settings: EngineSettings) -> None:
         super().__init__(settings)
         self.revision = settings.model
-        urls = settings.base_url or [os.environ.get("OPENAI_BASE_URL") or _OPENAI_URL]
         key_variable = settings.api_key_env or _KEY_VARIABLE
+        urls = settings.base_url or [_default_url(key_variable)]
         if urls == [_OPENAI_URL] and not os.environ.get(key_variable):
             raise InputError(
                 f"OpenAI's API needs a key in the environment variable {key_variable}. "
@@ -113,6 +113,14 @@ class OpenAIEngine(Engine):
             body["messages"] = [*request.messages, {"role": "assistant", "content": prefill}]
             body |= {"continue_final_message": True, "add_generation_prompt": False}
         return body | self.settings.extra_body
+
+
+def _default_url(key_variable: str) -> str:
+    """Where the SDK's variables describe both OpenAI and Azure, OPENAI_API_TYPE chooses."""
+    named, azure = os.environ.get("OPENAI_BASE_URL"), os.environ.get("AZURE_OPENAI_ENDPOINT")
+    has_openai = named or (os.environ.get(key_variable) and not key_variable.startswith("AZURE_"))
+    kind = os.environ.get("OPENAI_API_TYPE") or ("openai" if has_openai else "azure")
+    return azure if azure and kind == "azure" else named or _OPENAI_URL
 
 
 def _refused_fields(error: RequestError, body: dict[str, Any]) -> set[str]:

@@ -26,8 +26,7 @@ LEAST_PATIENCE_S = 60
 
 class ServerPool:
     def __init__(self, urls: list[str], settings: EngineSettings, key_variable: str) -> None:
-        key_variable = settings.api_key_env or key_variable
-        self.servers = [Server(url, key_variable, settings.timeout_s) for url in urls]
+        self.servers = [Server(url, settings, key_variable) for url in urls]
         self._retries, self._concurrency = settings.retries, settings.concurrency
         self._slots = Slots(self.servers, settings.concurrency)
         requests, tokens = settings.requests_per_minute, settings.tokens_per_minute

@@ -158,9 +158,7 @@ class VllmEngine(TokenEngine):
             **self.settings.extra_body,
         }
         try:
-            choices = await server.ask(
-                "/completions", body, replies.read_choices, replies.Completion
-            )
+            choices = await server.ask("/completions", body, replies.read_choices)
         except PassingError:
             if all(own.exit_code() is not None for own in self._started):
                 self._raise_if_dead()

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any
 
-import msgspec
+from pydantic import BaseModel, Field
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.chat_format import EncodedPrompt
@@ -36,26 +36,20 @@ def sampling_fields(request: Request) -> dict[str, Any]:
     }
 
 
-class _Logprobs(msgspec.Struct):
+class _Logprobs(BaseModel, strict=True):
     token_logprobs: list[float | None] | None = None
 
 
-class _Choice(msgspec.Struct):
+class _Choice(BaseModel, strict=True):
     index: int
     finish_reason: str | None
-    token_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]] | None = None
+    token_ids: list[Annotated[int, Field(ge=0, lt=2**31)]] | None = None
     logprobs: _Logprobs | None = None
 
 
-class Completion(msgspec.Struct):
-    """The rest of a reply is skipped unbuilt: it has a string and a dictionary for every token."""
-
-    choices: list[_Choice]
-
-
-def read_choices(reply: Completion) -> list[Choice]:
+def read_choices(reply: Any) -> list[Choice]:
     choices = []
-    for choice in sorted(reply.choices, key=lambda choice: choice.index):
+    for choice in sorted(map(_Choice.model_validate, reply["choices"]), key=lambda own: own.index):
         if choice.finish_reason not in ("stop", "length"):
             raise ValueError(f"the server gave up on a reply: {choice.finish_reason}")
         if choice.token_ids is None:

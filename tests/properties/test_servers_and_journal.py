@@ -8,16 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollmill.pipeline.errors import InputError, RollmillError
-from rollmill.pipeline.sampling import openai_chat, server
+from rollmill.pipeline.recipe.engine import EngineSettings
+from rollmill.pipeline.sampling import openai_chat
+from rollmill.pipeline.sampling.endpoint import Endpoint
 from rollmill.pipeline.sampling.engine import RequestError
 from rollmill.pipeline.sampling.http_faults import PassingError, classify
-from rollmill.pipeline.sampling.vllm_replies import Completion, read_choices
+from rollmill.pipeline.sampling.server import UNREADABLE
+from rollmill.pipeline.sampling.vllm_replies import read_choices
 from rollmill.pipeline.store.journal import Destination, Frame, SegmentWriter, read_frames
 from support.strategies import damaged, json_values, soup
 
 KEY = "a-key-of-some-length"
-# Those that `Server.ask` turns into "an unreadable reply", which is asked for again.
-UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 CHAT = {
     "choices": [{"message": {"content": "So.", "reasoning": "Hm."}, "finish_reason": "stop"}],
     "usage": {"completion_tokens": 3, "prompt_tokens": 5},
@@ -31,12 +32,9 @@ CHOICE = {
 
 
 def fault(status=429, headers=None, content=b""):
-    return classify(status, headers or {}, content, "the server", "THE_KEY", KEY)
-
-
-@given(json_values(leaves=st.text() | st.integers(-(2**63), 2**63) | st.just("\ud800")))
-def test_a_body_is_read_as_pythons_json_reads_it(value):
-    assert server._parse_json(json.dumps(value).encode()) == value
+    endpoint = Endpoint("http://localhost", EngineSettings(model="any"), "THE_KEY")
+    endpoint.key = KEY
+    return classify(status, headers or {}, content, endpoint)
 
 
 @given(st.lists(st.text("ab \né"), min_size=1, max_size=4), st.integers(0, 10**6), st.booleans())
@@ -64,8 +62,7 @@ def test_a_damaged_chat_reply_is_storable_or_unreadable(reply):
 @given(damaged(CHOICE, json_values()))
 def test_a_damaged_vllm_reply_is_storable_or_unreadable(choice):
     try:
-        reply = server._parse_json(json.dumps({"choices": [choice]}).encode(), Completion)
-        [(token_ids, logprobs, _)] = read_choices(reply)
+        [(token_ids, logprobs, _)] = read_choices({"choices": [choice]})
     except (*UNREADABLE, InputError):
         return
     assert isinstance(token_ids, list) and len(token_ids) == len(logprobs)
@@ -74,9 +71,9 @@ def test_a_damaged_vllm_reply_is_storable_or_unreadable(choice):
 
 @pytest.mark.parametrize("logprobs", [None, {"content": []}, {"token_logprobs": [None]}])
 def test_another_kind_of_server_is_told_from_vllm_whatever_its_logprobs(logprobs):
-    content = json.dumps({"choices": [{"index": 0, "finish_reason": "stop", "logprobs": logprobs}]})
+    reply = {"choices": [{"index": 0, "finish_reason": "stop", "logprobs": logprobs}]}
     with pytest.raises(InputError, match="--engine openai"):
-        read_choices(server._parse_json(content.encode(), Completion))
+        read_choices(reply)
 
 
 bodies = json_values(("error", "message", "code"), soup(KEY, " ", "\ud800", "x" * 300) | st.none())

@@ -1,11 +1,8 @@
 import asyncio
 import itertools
 import random
-import socketserver
-import threading
 import time
 
-import openai
 import pytest
 from aiohttp import web
 
@@ -176,56 +173,6 @@ def test_an_endless_reply_is_refused(generate, server, monkeypatch, limit, value
     server.reply = lambda *_: "x" * (3000 if len(server.bodies) == 1 else 10)
     generate(2, "--group-size", 1, concurrency=1)
     assert [row["status"] for row in read("run")] == ["reply_too_long", "ok"]
-
-
-def test_requests_carry_what_the_sdks_do(generate, server, monkeypatch):
-    for name in ("API_KEY", "ORG_ID", "PROJECT_ID"):
-        monkeypatch.setenv(f"OPENAI_{name}", name.lower())
-    names = ("Authorization", "OpenAI-Organization", "OpenAI-Project", "Content-Type", "Accept")
-    seen = []
-
-    async def note(request, body):
-        seen.append([request.path, *(request.headers[name] for name in names)])
-
-    server.intercept = note
-    generate(1)
-    with openai.OpenAI(base_url=server.url) as client:
-        client.chat.completions.create(**server.bodies[0])
-    assert seen[0] == seen[1] and server.bodies[0] == server.bodies[1]
-
-
-@pytest.mark.parametrize("bypassed", [False, True])
-def test_the_environments_proxy_is_used(generate, server, new_server, monkeypatch, bypassed):
-    proxy, passwords = new_server(), []
-
-    async def note(request, body):
-        passwords.append(request.headers["Proxy-Authorization"])
-
-    proxy.intercept = note
-    monkeypatch.setenv("http_proxy", f"http://a:b@127.0.0.1:{proxy.port}")
-    monkeypatch.setenv("no_proxy", "127.0.0.1" if bypassed else "example.invalid")
-    generate(1)
-    assert (len(server.bodies), passwords) == ((1, []) if bypassed else (0, ["Basic YTpi"]))
-
-
-def test_a_proxy_never_sees_the_key_of_an_https_server(cli, server, monkeypatch):
-    heard = []
-
-    class Proxy(socketserver.BaseRequestHandler):
-        def handle(self):
-            heard.append(self.request.recv(65536).decode())
-            self.request.sendall(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
-
-    with socketserver.TCPServer(("127.0.0.1", 0), Proxy) as proxy:
-        threading.Thread(target=proxy.serve_forever, daemon=True).start()
-        monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{proxy.server_address[1]}")
-        monkeypatch.setenv("no_proxy", "example.invalid")
-        monkeypatch.setenv("OPENAI_API_KEY", "sk-secret-0123456789")
-        where = ["--model", "scripted", "--base-url", server.url.replace("http", "https")]
-        result = cli("generate", "letter-counting", "--engine", "openai", *where, code=2)
-        proxy.shutdown()
-    assert "the proxy" in result.message
-    assert heard[0].startswith("CONNECT") and "sk-secret" not in "".join(heard)
 
 
 def test_a_hung_server_stops_the_run(generate, server, monkeypatch):

@@ -34,8 +34,8 @@ def error(status, message, headers=None, **fields):
 class ScriptedServer:
     """`intercept(request, body)` may wait, and may return a response in place of the usual."""
 
-    def __init__(self, model="scripted", tokenizer=None, port=0):
-        self.port = port
+    def __init__(self, model="scripted", tokenizer=None, port=0, unix_socket=None):
+        self.port, self.unix_socket = port, unix_socket
         self.model, self.tokenizer = str(model), tokenizer
         self.reply = counts_with(0.5)
         self.intercept = None
@@ -74,6 +74,7 @@ class ScriptedServer:
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._models)
         app.router.add_post("/v1/chat/completions", self._sample)
+        app.router.add_post("/openai/{azure:.+}/chat/completions", self._sample)
         app.router.add_post("/v1/completions", self._sample)
         app.router.add_post("/v1/{verb:load|unload}_lora_adapter", self._adapter)
         app.router.add_get("/weight_info", self._weight_info)
@@ -82,6 +83,10 @@ class ScriptedServer:
         app.router.add_post(f"/{{route:{routes}}}", self._steer)
         self._runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
         await self._runner.setup()
+        if self.unix_socket:
+            await web.UnixSite(self._runner, self.unix_socket).start()
+            self.url = f"unix:{self.unix_socket}"
+            return
         await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
         self.port = self._runner.addresses[0][1]
         self.url = f"http://127.0.0.1:{self.port}/v1"

@@ -1,0 +1,123 @@
+"""Where a server is and what it is told of us, and the `openai` SDK's client for that."""
+
+import os
+import socket
+import urllib.request
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+import httpx2
+import openai
+
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.proxies import is_loopback
+from rollmill.pipeline.recipe.engine import EngineSettings
+from rollmill.pipeline.text import shortened, storable
+
+CONNECT_TIMEOUT_S = 10
+
+_UNIX, _UNIX_ROOT = "unix:", "http://localhost"
+_AZURE_HOSTS = tuple(
+    f".{service}.azure.{domain}"
+    for service in ("openai", "cognitiveservices", "services.ai")
+    for domain in ("com", "us", "cn")
+)
+_AZURE_KEY, _AZURE_TOKEN = "AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"
+_SHORTEST_SECRET = 8  # a shorter value is a mere placeholder
+# The slots bound the connections. uvicorn, and so vLLM, closes an idle one after 5 s.
+_LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=4)
+# A machine that is switched off sends no reset. These notice it in a minute, however long a reply.
+_KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), value)
+    for name, value in {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}.items()
+    if hasattr(socket, name)
+]
+
+
+class Endpoint:
+    """`address` is a `base_url`, or `unix:PATH` for a server of ours on a Unix socket."""
+
+    def __init__(self, address: str, settings: EngineSettings, key_variable: str) -> None:
+        self._socket = address.removeprefix(_UNIX) if address.startswith(_UNIX) else None
+        parts = urlsplit(_UNIX_ROOT if self._socket else address)
+        self._host, self._scheme = parts.hostname or "", parts.scheme
+        self._query = dict(parse_qsl(parts.query))
+        path = parts.path.rstrip("/").removesuffix("/chat/completions")
+        azure_host = urlsplit(os.environ.get("AZURE_OPENAI_ENDPOINT", "")).netloc
+        is_azure = settings.engine == "openai" and (
+            "api-version" in self._query
+            or self._host.endswith(_AZURE_HOSTS)
+            or parts.netloc == azure_host
+        )
+        # Azure's older API has a version, and the model in its path. Its newer is OpenAI's.
+        self._azure_version = None
+        if is_azure:
+            version = self._query.get("api-version") or os.environ.get("OPENAI_API_VERSION")
+            path = path or ("/openai" if version else "/openai/v1")
+            if path.endswith("/openai") or "/deployments/" in path:
+                self._azure_version = version
+            names = (_AZURE_TOKEN, _AZURE_KEY, key_variable)
+            key_variable = next(filter(os.environ.get, names), _AZURE_KEY)
+        self._base_url = f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
+        self.url = f"{address}/v1" if self._socket else self._base_url
+        self.key_variable = settings.api_key_env or key_variable
+        self.key = _header_value(self.key_variable)
+        self._headers = {name: _header_value(own) for name, own in settings.headers.items()}
+        if unset := [settings.headers[name] for name, own in self._headers.items() if not own]:
+            raise InputError(
+                f"`headers` names the environment variable {unset[0]}, which is unset."
+            )
+
+    @property
+    def is_proxied(self) -> bool:
+        named = urllib.request.getproxies().keys() & {self._scheme, "all"}
+        return bool(named) and not (
+            is_loopback(self._host) or urllib.request.proxy_bypass(self._host)
+        )
+
+    def target(self, path: str) -> str:
+        """A path after `url`, or a whole address, as the client takes it."""
+        return path.replace(_UNIX + self._socket, _UNIX_ROOT, 1) if self._socket else path
+
+    def without_secrets(self, text: str) -> str:
+        """A server's words, fit to be shown and stored."""
+        for value in (self.key, *self._headers.values()):
+            if len(secret := value.rpartition(" ")[2]) >= _SHORTEST_SECRET:  # after any `Bearer`
+                text = text.replace(secret, "[key]")
+        return shortened(storable(" ".join(text.split())), 400)
+
+    def client(self) -> openai.AsyncOpenAI:
+        options: dict[str, Any] = {
+            "base_url": self._base_url,
+            "default_query": self._query,
+            "default_headers": self._headers,
+            "http_client": self._http_client(),
+            "timeout": openai.Timeout(None, connect=CONNECT_TIMEOUT_S),
+            "max_retries": 0,  # the pool's retries keep to the limits, and go to another server
+        }
+        key = self.key or "none"
+        if self._azure_version is None:
+            return openai.AsyncOpenAI(api_key=key, **options)
+        options["azure_ad_token" if self.key_variable == _AZURE_TOKEN else "api_key"] = key
+        return openai.AsyncAzureOpenAI(api_version=self._azure_version, **options)
+
+    def _http_client(self) -> httpx2.AsyncClient:
+        if self.is_proxied:
+            try:
+                return openai.DefaultAsyncHttpxClient(limits=_LIMITS)
+            except (ImportError, ValueError, httpx2.InvalidURL) as error:
+                cause = error if isinstance(error, ImportError) else "its address is not understood"
+                raise InputError(
+                    f"The environment's proxy cannot be used for {self.url}: {cause}"
+                ) from None  # the address may hold a password
+        # A client that is given its transport reads no proxy from the environment.
+        options = None if self._socket else _KEEP_ALIVE
+        direct = httpx2.AsyncHTTPTransport(limits=_LIMITS, uds=self._socket, socket_options=options)
+        return openai.DefaultAsyncHttpxClient(transport=direct)
+
+
+def _header_value(variable: str) -> str:
+    value = os.environ.get(variable, "").strip()
+    if not (value.isascii() and value.isprintable()):
+        raise InputError(f"The key in {variable} has characters that no key has.")
+    return value
