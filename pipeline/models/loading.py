@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging as transformers_logging
 
 from rollmill.pipeline.errors import InputError
@@ -48,6 +49,30 @@ def load_network(model: BaseModel, device_name: str, dtype_name: str) -> Network
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the model {model.name}: {error}") from error
     return network.to(device).eval()
+
+
+def meta_network(model: BaseModel, dtype_name: str = "float32") -> Network:
+    """The modules and shapes that `load_network` would give. Only the config is read."""
+    try:
+        config = AutoConfig.from_pretrained(model.name, **model.loading_options)
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(
+                config, dtype=getattr(torch, dtype_name), trust_remote_code=False
+            )
+    except (OSError, ValueError) as error:
+        cause = str(error).partition("\n")[0]  # the rest lists every architecture
+        raise InputError(f"Cannot load the model {model.name}: {cause}") from error
+
+
+def is_quantised(network: Network) -> bool:
+    configs = network.config, network.config.get_text_config()
+    return any(getattr(config, "quantization_config", None) for config in configs)
+
+
+def decoder_layers(network: Network) -> list[torch.nn.Module]:
+    """Of the language model, so without those of a vision tower."""
+    modules = network.get_decoder().modules()
+    return [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
 
 
 def attach_adapter(network: Network, adapter: Path, *, trainable: bool) -> PeftModel:
