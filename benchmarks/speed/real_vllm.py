@@ -14,9 +14,10 @@ import rollmill
 from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.models.chat_format import ChatFormat
 from rollmill.pipeline.models.identity import resolve_model
+from rollmill.pipeline.processes.local_server import HOST, LocalServer
 from rollmill.pipeline.recipe.resolving import Invocation, resolve
 from rollmill.pipeline.sampling.engine import Launch, Request
-from rollmill.pipeline.sampling.vllm_launch import start_server
+from rollmill.pipeline.sampling.vllm_launch import vllm_command
 from rollmill.pipeline.sampling.vllm_replies import sampling_fields
 from speed.rows import Row, medians
 
@@ -70,7 +71,14 @@ def compare(repeats, fields, *, small, during_ours=contextlib.nullcontext):
     model = resolve_model(recipe.policy.model, None)
     stop_ids = sorted(ChatFormat(model, recipe.policy).stop_ids)
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as cleanup:
-        server = start_server(recipe.policy, model, None, Launch(Path(scratch)))
+        # On a port, as a user's server is, so that both clients and every repeat can use it.
+        command, env = vllm_command(recipe.policy, model, None, Launch(Path(scratch)))
+        server = LocalServer(
+            "vLLM",
+            lambda port: [*command, "--host", HOST, "--port", str(port)],
+            log=Path(scratch, "vllm.log"),
+            env=env,
+        )
         cleanup.callback(server.stop)
         cleanup.callback(server.raise_if_dead)  # with the end of its log
         server.wait_until_ready("/health", recipe.policy.server.start_timeout_s)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from rollmill.pipeline.recipe.cluster import RaySettings
 from rollmill.pipeline.recipe.engine import EngineSettings
+from rollmill.pipeline.recipe.server_args import ServerArgs
+from rollmill.pipeline.sampling.cards import starts_vllm
 
 Roles = Mapping[str, EngineSettings]
 Node = Mapping[str, float]
@@ -46,7 +48,7 @@ def on_cards(roles: Roles, cards: Sequence[str]) -> dict[str, EngineSettings]:
     for role, own in roles.items():
         if own.engine == "embedded" and own.device.startswith("cuda"):
             own = own.model_copy(update={"device": "cuda"})
-        elif _starts_vllm(own):
+        elif starts_vllm(own):
             its = dict.fromkeys(given[name] for name in _first_server(own) if given) or cards
             env = {k: v for k, v in own.server.env.items() if k != "CUDA_VISIBLE_DEVICES"}
             changes = {"gpus": [",".join(its)] if its else [], "env": env}
@@ -55,20 +57,19 @@ def on_cards(roles: Roles, cards: Sequence[str]) -> dict[str, EngineSettings]:
     return placed
 
 
-def _starts_vllm(settings: EngineSettings) -> bool:
-    return settings.engine == "vllm" and not settings.base_url
-
-
 def _needs_a_gpu(settings: EngineSettings, *, has_gpus: bool) -> bool:
     if settings.engine == "embedded":
         return settings.device.startswith("cuda") or (settings.device == "auto" and has_gpus)
-    return _starts_vllm(settings)
+    return starts_vllm(settings)
 
 
 def _first_server(settings: EngineSettings) -> list[str]:
-    return "".join(settings.server.gpus[:1]).replace(",", " ").split()
+    if named := "".join(settings.server.gpus[:1]).replace(",", " ").split():
+        return named
+    count = ServerArgs(settings.server.args).gpu_count()
+    return list(map(str, range(count))) if count > 1 else []
 
 
 def _named_cards(roles: Roles) -> list[str]:
-    servers = [own for own in roles.values() if _starts_vllm(own)]
+    servers = [own for own in roles.values() if starts_vllm(own)]
     return list(dict.fromkeys(name for own in servers for name in _first_server(own)))

@@ -15,14 +15,21 @@ _TAIL_LINES = 25
 
 class Child:
     def __init__(
-        self, name: str, command: Sequence[str], *, log: Path, env: Mapping[str, str]
+        self,
+        name: str,
+        command: Sequence[str],
+        *,
+        log: Path,
+        env: Mapping[str, str],
+        scratch: Path | None = None,
     ) -> None:
+        """The folder `scratch` is removed when the process ends, even if we were killed."""
         self._name, self._log = name, log
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as output:
             self._log_start = output.tell()
             self._process = subprocess.Popen(
-                [sys.executable, "-I", watchdog.__file__, *command],
+                [sys.executable, "-I", watchdog.__file__, scratch or "", *command],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,

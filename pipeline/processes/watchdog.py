@@ -1,10 +1,12 @@
 """A script: runs a command, and ends its whole process group when standard input closes.
 
 The kernel closes that pipe however the parent dies, so this works after `kill -9` too.
+Its first argument is a folder to remove once the command has ended, or is empty.
 """
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -44,4 +46,9 @@ def main(command: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    _, scratch, *arguments = sys.argv
+    try:
+        sys.exit(main(arguments))
+    finally:
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)

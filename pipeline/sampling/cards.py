@@ -3,7 +3,10 @@
 import os
 from importlib.util import find_spec
 
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.models import gpus
 from rollmill.pipeline.recipe.engine import EngineSettings
+from rollmill.pipeline.recipe.server_args import TENSOR_PARALLEL, ServerArgs
 
 HOST_MEMORY = "cpu"
 """Stands for a card where the device is the CPU or MPS."""
@@ -18,19 +21,41 @@ def card_of_device(device: str) -> str:
     return _visible_card(int(index) if index.isdecimal() else 0)
 
 
-def cards_of_server(settings: EngineSettings, gpus: str | None) -> list[str]:
-    """`gpus` is one entry of `server.gpus`."""
-    named = settings.server.env.get(_VISIBLE, gpus)
-    return _names(named) if named else [_visible_card(0)]
+def cards_of_server(settings: EngineSettings, entry: str | None) -> list[str]:
+    """`entry` is one of `server.gpus`."""
+    args = ServerArgs(settings.server.args)
+    count = args.gpu_count()
+    named = _names(settings.server.env.get(_VISIBLE, entry) or "")
+    if entry is not None and TENSOR_PARALLEL not in args.names:
+        count *= max(1, len(named) // count)  # tensor parallelism takes the rest
+    return named[:count] or [_visible_card(index) for index in range(count)]
+
+
+def refuse_too_few_cards(role: str, settings: EngineSettings) -> None:
+    count = ServerArgs(settings.server.args).gpu_count()
+    visible = _names(os.environ.get(_VISIBLE, "")) or [gpu.index for gpu in gpus.find_gpus()]
+    for entry in gpu_sets(settings):
+        named = _names(settings.server.env.get(_VISIBLE, entry) or "")
+        if 0 < len(found := named or visible) < count:
+            together = ",".join(map(str, range(count)))
+            raise InputError(
+                f"{role}.server.args asks for a server on {count} GPUs, and it has "
+                f"{len(found)} ({','.join(found)}). Lower the parallel size there, or name "
+                f'enough GPUs in one entry of {role}.server.gpus, as in ["{together}"].'
+            )
 
 
 def cards_of_engine(settings: EngineSettings) -> list[str]:
     """Once for each copy of the model that rollmill itself puts there."""
     if settings.engine == "embedded":
         return [card_of_device(settings.device)]
-    if settings.engine == "vllm" and not settings.base_url:
-        return [card for gpus in gpu_sets(settings) for card in cards_of_server(settings, gpus)]
+    if starts_vllm(settings):
+        return [card for entry in gpu_sets(settings) for card in cards_of_server(settings, entry)]
     return []
+
+
+def starts_vllm(settings: EngineSettings) -> bool:
+    return settings.engine == "vllm" and not settings.base_url
 
 
 def gpu_sets(settings: EngineSettings) -> list[str | None]:

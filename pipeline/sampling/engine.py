@@ -78,6 +78,10 @@ class Launch:
     role: str = "policy"
     gpu_shares: Mapping[str, float] = field(default_factory=dict)
     """For each card that is shared, how much of its memory one server may take."""
+    server_args: Sequence[str] | None = None
+    """In place of its own `server.args`, for a server that several roles use."""
+    of_policy: "Launch | None" = None
+    """In a judge's or rewriter's: the policy's, which decides if they can use one server."""
     adapter_tag: str | None = None
     """Engines with the same one use one copy of an adapter on the servers that they share."""
 
@@ -101,6 +105,9 @@ class Engine(ABC):
     def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings
         self.policy = Policy(0, "")
+
+    def share_servers(self, other: "Engine") -> None:  # noqa: B027
+        """Before either is launched: both use the servers that the first of them starts."""
 
     def launch(self, plan: Launch) -> None:  # noqa: B027
         """Starts any process that the engine needs. `close` ends it, whatever happened here."""

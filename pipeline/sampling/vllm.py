@@ -7,18 +7,17 @@ from functools import partial
 
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.chat_format import EncodedPrompt
-from rollmill.pipeline.processes.local_server import LocalServer
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
+from rollmill.pipeline.recipe.server_args import ServerArgs
 from rollmill.pipeline.sampling import vllm_replies as replies
 from rollmill.pipeline.sampling.aside import aside_if
-from rollmill.pipeline.sampling.cards import gpu_sets
-from rollmill.pipeline.sampling.engine import Launch, Request, RequestError, Sample
+from rollmill.pipeline.sampling.engine import Engine, Launch, Request, RequestError, Sample
 from rollmill.pipeline.sampling.http_faults import NotFoundError, PassingError
 from rollmill.pipeline.sampling.server import Server
 from rollmill.pipeline.sampling.servers import ServerPool, unreachable
 from rollmill.pipeline.sampling.token_engine import TokenEngine
 from rollmill.pipeline.sampling.vllm_adapters import Adapter
-from rollmill.pipeline.sampling.vllm_launch import start_server, vllm_python
+from rollmill.pipeline.sampling.vllm_launch import OwnServers, vllm_python
 from rollmill.pipeline.sampling.vllm_weights import ServerWeights
 from rollmill.pipeline.store.policies import Policy
 
@@ -34,22 +33,23 @@ class VllmEngine(TokenEngine):
         if not settings.base_url:
             vllm_python(settings)  # refuses before anything is downloaded
         super().__init__(settings)
-        self._started: list[LocalServer] = []
+        self._own = OwnServers()
         self._pool = ServerPool(settings.base_url, settings, _KEY_VARIABLE)
         self._weights: dict[Server, ServerWeights] = {}
         self._whole = self.policy.whole  # kept, as the policy's folder may be removed while in use
         self._adapter: Adapter | None = None
         self._unloading: set[asyncio.Task[None]] = set()
 
+    def share_servers(self, other: Engine) -> None:
+        assert isinstance(other, VllmEngine)
+        self._own = other._own
+
     def launch(self, plan: Launch) -> None:
         self._plan = plan
         if self.settings.base_url:
             return
-        for gpus in gpu_sets(self.settings):
-            self._started.append(start_server(self.settings, self.base, gpus, plan))
-        for server in self._started:
-            server.wait_until_ready("/health", self.settings.server.start_timeout_s)
-        urls = [server.url for server in self._started]
+        self._own.start(self.settings, self.base, plan)
+        urls = [server.url for server in self._own.started]
         self._pool = ServerPool(urls, self.settings, _KEY_VARIABLE)
 
     def most_per_request(self, sampling: SamplingSettings) -> int:
@@ -60,7 +60,7 @@ class VllmEngine(TokenEngine):
         return await self._pool.sample(request, partial(self._attempt, request, prompt))
 
     async def sleep(self) -> None:
-        if self._started:
+        if self._own.started:
             await super().sleep()
 
     def share_limits(self, place: int, among: int) -> None:
@@ -68,7 +68,7 @@ class VllmEngine(TokenEngine):
 
     async def close(self) -> None:
         try:
-            if not self._started:
+            if not self._own.started:
                 self._retire(self._adapter)
                 if self._unloading:
                     await asyncio.wait(self._unloading, timeout=_LAST_UNLOAD_S)
@@ -76,17 +76,19 @@ class VllmEngine(TokenEngine):
         finally:
             for task in self._unloading:
                 task.cancel()
-            stopping = (asyncio.to_thread(server.stop) for server in self._started)
+            stopping = (asyncio.to_thread(server.stop) for server in self._own.started)
             await asyncio.gather(self._pool.close(), *stopping)
 
     async def _serve(self, policy: Policy) -> None:
         with self._explained("be made ready to sample"):
+            if self._own.is_asleep:
+                await self._tell_all("/wake_up")
+                self._own.is_asleep = False
+            self._own.users.add(self)
             if self.logprobs_mode is None:
                 await self._inspect_servers()
-            if self._asleep:
-                await self._tell_all("/wake_up")
-                if policy == self.policy:
-                    return
+            if self._asleep and policy == self.policy:
+                return
             whole = policy.whole
             # In a batch with adapters, vLLM on a CPU gives the base's requests the last slot's.
             leaves_adapters = self._adapter and not policy.adapter
@@ -114,9 +116,13 @@ class VllmEngine(TokenEngine):
             task.add_done_callback(self._unloading.discard)
 
     async def _free_memory(self) -> None:
+        self._own.users.discard(self)
+        if self._own.users or self._own.is_asleep:  # the last to finish its requests does it
+            return
         # Level 1 keeps the weights and adapters in host memory, so they wake as they were.
         with self._explained("give the GPU to the trainer"):
             await self._tell_all("/sleep?level=1")
+        self._own.is_asleep = True
 
     async def _tell_all(self, route: str) -> None:
         async def tell(server: Server) -> None:
@@ -133,7 +139,7 @@ class VllmEngine(TokenEngine):
             if weights.holds(whole):
                 async with adapter.requests.passing() if adapter else contextlib.nullcontext():
                     choices = await self._complete(request, prompt, adapter, server)
-                if not self._started:  # ours is never restarted, nor shared
+                if not self._own.started:  # ours is never restarted, and no other run can reach it
                     await weights.check()
                 if weights.holds(whole):
                     return await aside_if(
@@ -160,7 +166,7 @@ class VllmEngine(TokenEngine):
         try:
             choices = await server.ask("/completions", body, replies.read_choices)
         except PassingError:
-            if all(own.exit_code() is not None for own in self._started):
+            if all(own.exit_code() is not None for own in self._own.started):
                 self._raise_if_dead()
             raise
         except NotFoundError as error:
@@ -189,6 +195,8 @@ class VllmEngine(TokenEngine):
         if len(modes) > 1:
             raise InputError("The servers differ in --logprobs-mode: start them all alike.")
         self.logprobs_mode = modes.pop()
+        if self._own.started:  # one that other roles use may allow more
+            lengths.append(ServerArgs(self.settings.server.args).context())
         self.context_length = min(filter(None, lengths), default=None)
 
     @contextlib.contextmanager
@@ -200,5 +208,5 @@ class VllmEngine(TokenEngine):
             raise RollmillError(f"vLLM could not {aim}: {error}") from error
 
     def _raise_if_dead(self) -> None:
-        for server in self._started:
+        for server in self._own.started:
             server.raise_if_dead()

@@ -1,8 +1,8 @@
 """A run's engines, the policy's and those of its judge and rewriter, and how they share GPUs."""
 
 import dataclasses
+import logging
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -10,13 +10,19 @@ from pathlib import Path
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.engine import EngineSettings
-from rollmill.pipeline.sampling.cards import HOST_MEMORY, card_of_device, cards_of_engine
+from rollmill.pipeline.recipe.server_args import ServerArgs
+from rollmill.pipeline.sampling.cards import (
+    HOST_MEMORY,
+    card_of_device,
+    cards_of_engine,
+    starts_vllm,
+)
 from rollmill.pipeline.sampling.engine import Engine, Launch, create_engine
 from rollmill.pipeline.stages.event_loop import EventLoop
+from rollmill.pipeline.stages.placement import Placement
 from rollmill.pipeline.store.policies import Policy
 
-_GPU_MEMORY_TO_SHARE = 0.9
-_KEPT_BY_AN_IDLE_TRAINER = 0.05  # its CUDA context
+log = logging.getLogger(__name__)
 
 
 class Engines:
@@ -35,14 +41,21 @@ class Engines:
         whole_weights: bool = False,
         create: Callable[[EngineSettings], Engine] | None = None,
     ) -> None:
-        """`take_turns` of None means: if the trainer shares a CUDA card with an engine of ours."""
-        self._loop, self._logs = loop, logs
+        """`take_turns` of None means: if the trainer shares a CUDA card with an engine of ours.
+
+        `create` makes engines that run on other machines.
+        """
+        self._loop, self._are_remote = loop, create is not None
         self._trainer_devices = trainer_devices
-        self._take_turns, self._overlaps, self._whole_weights = take_turns, overlaps, whole_weights
+        self._take_turns = take_turns
+        self._needs = Launch(logs, overlaps=overlaps, whole_weights=whole_weights)
+        """The policy's."""
         self._launched: set[str] = set()
         self._turn = threading.RLock()
         self.by_role: dict[str, Engine] = {}
         for role, own in settings.items():
+            if starts_vllm(own):
+                ServerArgs(own.server.args).refuse_unsafe()
             self.by_role[role] = (create or create_engine)(own)
             cleanup.callback(self._close, self.by_role[role])
 
@@ -53,27 +66,42 @@ class Engines:
         cards = self._trainer_cards - {HOST_MEMORY}
         return any(cards.intersection(own) for own in self._cards.values())
 
-    def ready(self, role: str, policy: Policy | None = None, rank: int | None = None) -> Engine:
-        """`rank` is the highest of any adapter that the engine will be given.
+    def expect(self, policy: Policy, rank: int | None = None) -> None:
+        """Before any engine is ready. `rank` is the highest of any adapter that will be given."""
+        if not self._launched:
+            self._needs = dataclasses.replace(
+                self._needs,
+                adapter_rank=rank or self._needs.adapter_rank,
+                whole_weights=self._needs.whole_weights or policy.whole is not None,
+            )
 
-        Requests may be in flight. While another thread is in `asleep`, this waits for it.
-        """
+    def ready(self, role: str, policy: Policy | None = None) -> Engine:
+        """Requests may be in flight. While another thread is in `asleep`, this waits for it."""
         engine = self.by_role[role]
         policy = policy or Policy.of(0, engine.revision, None)
         with self._turn:
+            if role == "policy":
+                self.expect(policy)
             if role not in self._launched:
-                engine.launch(self._plan(role, policy, rank))
+                engine.launch(self._plans[role])
                 self._launched.add(role)
             self._loop.run(engine.wake() if engine.policy == policy else engine.use_policy(policy))
         return engine
 
     def ready_as(self, plan: Launch, policy: Policy) -> None:
         """For a worker: by the driver's plan, with this machine's logs and GPUs."""
-        if plan.role not in self._launched:
-            own = dataclasses.replace(plan, logs=self._logs, gpu_shares=self._gpu_shares())
-            self.by_role[plan.role].launch(own)
-            self._launched.add(plan.role)
+        self._needs = dataclasses.replace(
+            plan.of_policy or plan, logs=self._needs.logs, adapter_tag=plan.adapter_tag
+        )
         self.ready(plan.role, policy)
+
+    def gpu_shares(self) -> dict[str, float]:
+        """For each card that is shared, how much of its memory the engines take together."""
+        taken: dict[str, float] = {}
+        for shares in self._placement().shares.values():
+            for card, share in shares.items():
+                taken[card] = taken.get(card, 0) + share
+        return taken
 
     @contextmanager
     def asleep(self) -> Iterator[None]:
@@ -98,19 +126,32 @@ class Engines:
     def _sleeps(self, role: str) -> bool:
         return self.takes_turns and not self._trainer_cards.isdisjoint(self._cards[role])
 
-    def _plan(self, role: str, policy: Policy, rank: int | None) -> Launch:
-        whole_weights = role == "policy" and (self._whole_weights or policy.whole is not None)
-        if whole_weights:
+    def _placement(self) -> Placement:
+        engines = {} if self._are_remote else self.by_role
+        return Placement(engines, self._needs, self._trainer_cards, takes_turns=self.takes_turns)
+
+    @cached_property
+    def _plans(self) -> dict[str, Launch]:
+        """Of all roles at once, so that none starts unless all fit."""
+        if self._needs.whole_weights and "policy" in self.by_role:
             self._refuse_shared_server()
-        return Launch(
-            self._logs,
-            adapter_rank=rank,
-            overlaps=self._overlaps,
-            whole_weights=whole_weights,
-            sleeps=self._sleeps(role),
-            role=role,
-            gpu_shares=self._gpu_shares(),
-        )
+        placement, plans = self._placement(), {}
+        placement.refuse_what_does_not_fit()
+        for role, engine in self.by_role.items():
+            host = placement.hosts.get(role, role)
+            if host != role:
+                log.info("The %s is the same model as the %s, and uses its vLLM.", role, host)
+                engine.share_servers(self.by_role[host])
+            needs = self._needs if host == "policy" else Launch(self._needs.logs)
+            plans[role] = dataclasses.replace(
+                needs,
+                role=role,
+                sleeps=self._sleeps(role),
+                gpu_shares=placement.shares.get(host, {}),
+                server_args=placement.server_args.get(host),
+                of_policy=None if role == "policy" else self._needs,
+            )
+        return plans
 
     def _refuse_shared_server(self) -> None:
         servers = {
@@ -124,17 +165,6 @@ class Engines:
                     f"The {role} uses the policy's server, so it would answer with the trained "
                     "weights too. Give it a server of its own, or train a LoRA adapter."
                 )
-
-    def _gpu_shares(self) -> dict[str, float]:
-        users = Counter(card for own in self._cards.values() for card in own)
-        shares = {}
-        for card, count in users.items():
-            trains = card in self._trainer_cards
-            if trains and self.takes_turns:
-                shares[card] = (_GPU_MEMORY_TO_SHARE - _KEPT_BY_AN_IDLE_TRAINER) / count
-            elif count + trains > 1:
-                shares[card] = _GPU_MEMORY_TO_SHARE / (count + trains)
-        return shares
 
     def _close(self, engine: Engine) -> None:
         self._loop.run(engine.close())

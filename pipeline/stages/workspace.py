@@ -145,15 +145,14 @@ class Workspace:
     def ready_engine(self, policy: Policy | None = None) -> Engine:
         """The policy's engine, with this or the newest policy. It readies the helpers too."""
         self.meter.check()  # before a server is started for nothing
-        newest, train = self.policy(), self.recipe.train
-        adapters = filter(None, [newest.adapter, self._named_opponent.adapter])
-        ranks = [policies.adapter_config(adapter)["r"] for adapter in adapters]
-        ranks += [train.lora_rank] * (self._trains and train.weights == "lora")
-        engine = self.engines.ready("policy", policy or newest, max(ranks, default=None))
+        self._expect_policies()
+        engine = self.engines.ready("policy", policy or self.policy())
         self.ready_helpers()
         return engine
 
     def ready_helpers(self) -> None:
+        if "policy" in self.engines.by_role:  # a helper may start the server that it will use
+            self._expect_policies()
         for role in self.helpers.engines:
             self.engines.ready(role)
         self.save_description()  # only now, so that a mistyped address is not stored
@@ -225,6 +224,13 @@ class Workspace:
         if against is None or against in ("base", self._settings.model):
             return None
         return loadable_policy(self._settings, against)
+
+    def _expect_policies(self) -> None:
+        newest, train = self.policy(), self.recipe.train
+        adapters = filter(None, [newest.adapter, self._named_opponent.adapter])
+        ranks = [policies.adapter_config(adapter)["r"] for adapter in adapters]
+        ranks += [train.lora_rank] * (self._trains and train.weights == "lora")
+        self.engines.expect(newest, max(ranks, default=None))
 
     def _checked_helpers(self) -> dict[str, EngineSettings]:
         command, roles = self.invocation.command, self.env.roles()

@@ -12,8 +12,8 @@ from rollmill.pipeline.recipe.engine import EngineSettings
 NODES = [{"CPU": 32, "GPU": 8}, {"CPU": 16, "GPU": 3}, {"CPU": 16}]
 
 
-def vllm(*gpus):
-    return EngineSettings(engine="vllm", model="m", server={"gpus": gpus})
+def vllm(*gpus, args=()):
+    return EngineSettings(engine="vllm", model="m", server={"gpus": gpus, "args": args})
 
 
 @pytest.mark.parametrize(
@@ -22,6 +22,7 @@ def vllm(*gpus):
         ({"policy": vllm()}, 1, 11),
         ({"policy": vllm("0", "1", "2")}, 1, 11),
         ({"policy": vllm("0,1")}, 2, 5),
+        ({"policy": vllm(args=["-tp", "2"])}, 2, 5),
         ({"policy": vllm("0,1"), "judge": vllm("2")}, 3, 3),
         ({"policy": vllm(), "judge": vllm()}, 1, 11),
         ({"policy": EngineSettings(model="m")}, 1, 11),

@@ -107,19 +107,23 @@ def test_a_server_that_dies_has_its_last_lines_shown_and_its_log_kept(cli, count
     assert "exit code 1" in result.message and "| CUDA out of memory" in result.message
     gpus, *command = json.loads(Path("run/logs/vllm-0.log").read_text().splitlines()[0])
     given = dict(zip(command[1::2], command[2::2], strict=True))
-    assert (gpus, given["--tensor-parallel-size"], given["--host"]) == ("2,3", "2", "127.0.0.1")
+    assert (gpus, given["--tensor-parallel-size"]) == ("2,3", "2")
+    assert not {"--host", "--port"} & given.keys() and not Path(given["--uds"]).parent.exists()
     assert given["--max-model-len"] == "16384"
     cli("generate", *SHORT, "--model", counter, "--groups", 1, "--out", "run")
 
 
 @pytest.mark.parametrize("end", ["kill", "terminate"])
-def test_a_started_server_and_its_children_end_with_the_run(counter, tmp_path, end):
+def test_a_started_server_and_its_children_end_with_the_run(counter, tmp_path, monkeypatch, end):
     pids = tmp_path / "pids"
     python = stand_in(
         tmp_path,
         "child = subprocess.Popen(['sleep', '200'])\n"
+        "import socket; socket.socket(socket.AF_UNIX).bind(sys.argv[-1])\n"
         f"open({str(pids)!r}, 'w').write(f'{{os.getpid()}} {{child.pid}}')\ntime.sleep(200)",
     )
+    (long := tmp_path / ("long" * 30)).mkdir()  # no socket's path could start with it
+    monkeypatch.setenv("TMPDIR", str(long))
     process = start(
         "generate", "letter-counting", "--model", counter, "--set", python, cwd=tmp_path
     )
@@ -127,9 +131,12 @@ def test_a_started_server_and_its_children_end_with_the_run(counter, tmp_path, e
         psutil.Process(int(pid))
         for pid in wait_until(lambda: pids.exists() and pids.read_text().split())
     ]
+    folder = Path(started[0].cmdline()[-1]).parent
+    assert folder.stat().st_mode & 0o777 == 0o700
+    assert started[0].environ()["VLLM_RPC_BASE_PATH"] == str(folder)
     getattr(process, end)()
     process.communicate()
-    wait_until(lambda: not any(map(is_alive, started)), 30)
+    wait_until(lambda: not any(map(is_alive, started)) and not folder.exists(), 30)
 
 
 def is_alive(process):

@@ -30,5 +30,5 @@ class Server(ScriptedServer):
 
 
 core = Tokenizer.from_file(f"{argument('--model')}/tokenizer.json")
-Server(argument("--model"), port=int(argument("--port")))
+Server(argument("--model"), unix_socket=argument("--uds"))
 time.sleep(1200)
