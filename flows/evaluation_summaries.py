@@ -18,12 +18,13 @@ _IN_WORDS = {
 }
 
 
-def evaluated_blocks(result: Evaluated) -> list[Block]:
+def evaluated_blocks(result: Evaluated, trained_on: int = 0) -> list[Block]:
     overall = result.overall
     each = f", with {result.samples} answers to each" * (result.samples > 1)
     lines = [
         f"{_MEASURE_OF[result.kind].capitalize()}: {overall.accuracy:.1%} on {overall.tasks:,} "
-        f"held-out tasks{each} (95% interval {_span(overall.interval)}).",
+        f"{'held-out ' * (not trained_on)}tasks{each} (95% interval {_span(overall.interval)}).",
+        *[f"{trained_on:,} of the tasks are in this policy's training data."] * bool(trained_on),
         _against_constant(overall),
         *_against_opponent(result),
         *_left_out(result),

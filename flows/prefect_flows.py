@@ -25,6 +25,7 @@ from rollmill.flows.options import invocation_of
 from rollmill.flows.prefect_folders import take_over
 from rollmill.flows.prefect_keys import failures_without_keys
 from rollmill.pipeline.recipe.training import Algo
+from rollmill.pipeline.stages.coverage import coverage_of
 from rollmill.pipeline.stages.opening import folder_for, open_workspace
 from rollmill.pipeline.stages.round_summary import summarise_round
 from rollmill.pipeline.stages.rounds import Rounds
@@ -82,7 +83,9 @@ def run(
         else:
             generated = summarise_round(workspace, None)
             blocks, figures = summaries.generated_blocks(generated), asdict(generated)
-        blocks += summaries.next_steps(workspace)
+        tasks = coverage_of(workspace)
+        blocks += [summaries.coverage_text(tasks), *summaries.next_steps(workspace)]
+        figures["tasks"] = asdict(tasks)
         _publish(workspace, "summary", blocks)
     shortfall = f"Fewer groups were kept than asked for, in round {', '.join(map(str, short))}."
     return Outcome(

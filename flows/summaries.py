@@ -5,6 +5,7 @@ from typing import Any
 
 from rollmill.flows.display import Block, Commands, Table
 from rollmill.flows.typed import program, shown
+from rollmill.pipeline.stages.coverage import Coverage
 from rollmill.pipeline.stages.round_summary import Generated
 from rollmill.pipeline.stages.spending import Spent
 from rollmill.pipeline.stages.train import Trained
@@ -30,6 +31,17 @@ def generated_blocks(result: Generated, verb: str = "Sampled") -> list[Block]:
     if result.failed_rollouts:
         text += f"\n{result.failed_rollouts:,} rollouts failed; the query `errors` says why."
     return [text, statistics_table(result.statistics)]
+
+
+def coverage_text(tasks: Coverage) -> str:
+    counts = {name: getattr(tasks, name) for name in ("done", "failed", "repeated", "left")}
+    listed = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count is not None)
+    text = f"Tasks: {listed}" + (f", of {tasks.total:,}." if tasks.total else ".")
+    if tasks.held_out:
+        text += f" {tasks.held_out:,} more are held out (env.eval_share)."
+    if tasks.bad_rows:
+        text += f" {tasks.bad_rows:,} bad rows were skipped."
+    return text
 
 
 def trained_blocks(result: Trained) -> list[Block]:

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from rollmill.flows.cli.main import main
+from rollmill.pipeline.recipe import command_defaults
 from rollmill.pipeline.sampling import servers
 from support.dataset_hub import DatasetHub
 from support.scripted_server import ScriptedServer
@@ -37,6 +38,8 @@ def own_environment(tmp_path_factory):
         patch.setenv("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
         patch.setenv("WANDB_MODE", "offline")
         patch.setenv("DO_NOT_TRACK", "1")
+        # Tests are seeded. A command in a process of its own needs `--seed` for that.
+        patch.setattr(command_defaults, "draw_seed", lambda: 0)
         yield
 
 

@@ -10,10 +10,10 @@ from rollmill.flows.options import invocation_of
 from rollmill.flows.summaries import money, percent
 from rollmill.flows.typed import program, shown
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.stages.estimate import Range, Target, project
+from rollmill.pipeline.stages.coverage import target_of
+from rollmill.pipeline.stages.estimate import Range, project
 from rollmill.pipeline.stages.generate import generate
 from rollmill.pipeline.stages.opening import folder_for, open_workspace
-from rollmill.pipeline.stages.round_sampler import group_limit
 
 
 def job(sample: int, **options: Any) -> Outcome:
@@ -23,9 +23,9 @@ def job(sample: int, **options: Any) -> Outcome:
     asked = invocation_of("generate", options)
     folder = folder_for(options["out"], asked)
     with open_workspace(asked, folder) as workspace:
-        target = Target(group_limit(workspace), workspace.recipe.keep, options["rounds"] or 1)
+        target, rounds = target_of(workspace), options["rounds"] or 1
         generate(workspace, most=sample)
-        found = project(workspace, target)
+        found = project(workspace, target, rounds)
 
     styles: dict[str, Callable[[float], str]] = {
         "share_kept": percent,
@@ -36,7 +36,7 @@ def job(sample: int, **options: Any) -> Outcome:
     ranges: dict[str, Range] = {name: own for name in styles if (own := getattr(found, name))}
     rows = [[name.replace("_", " "), *map(styles[name], own)] for name, own in ranges.items()]
     aim = f"{target.keep:,} kept groups" if target.keep else f"{target.groups:,} groups"
-    aim += f", {target.rounds} times" * (target.rounds > 1)
+    aim += f", {rounds} times" * (rounds > 1)
     notes = "Training and evaluation are not counted, nor that the ladder and the policy move."
     if found.dollars is None:
         notes += "\nFor a cost, set policy.price or budget.dollars_per_hour."

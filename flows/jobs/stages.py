@@ -13,6 +13,7 @@ from rollmill.flows.options import invocation_of
 from rollmill.flows.typed import shown
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.stages import evaluate, generate, rescore, score, train
+from rollmill.pipeline.stages.coverage import coverage_of
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
 from rollmill.pipeline.stages.opening import folder_for, open_workspace
 from rollmill.pipeline.stages.round_summary import Generated, summarise_round
@@ -46,8 +47,14 @@ def generate_job(workspace: Workspace) -> Outcome:
     except BudgetSpentError as stop:
         workspace.writer.seal()
         result, shortfall = summarise_round(workspace, 0), str(stop)
-    blocks = [*summaries.generated_blocks(result), *summaries.next_steps(workspace)]
-    return Outcome(blocks, asdict(result), shortfall)
+    tasks = coverage_of(workspace)
+    covered = summaries.coverage_text(tasks)
+    if tasks.total and tasks.left and not shortfall:
+        flags = f"--groups {tasks.total}" + " --set keep=null" * bool(workspace.recipe.keep)
+        covered += f" The same --out with {flags} does the rest."
+    blocks = [covered, *summaries.generated_blocks(result)]
+    figures = asdict(result) | {"tasks": asdict(tasks)}
+    return Outcome([*blocks, *summaries.next_steps(workspace)], figures, shortfall)
 
 
 def _shortfall(workspace: Workspace, result: Generated) -> str | None:
@@ -78,10 +85,12 @@ def train_job(workspace: Workspace) -> Outcome:
 
 
 def evaluate_job(workspace: Workspace) -> Outcome:
-    result = evaluate.evaluate(workspace, EvaluationSet(workspace.recipe, workspace.env), 0)
+    held_out = EvaluationSet(workspace.recipe, workspace.env)
+    result = evaluate.evaluate(workspace, held_out, 0)
     where = {"model": workspace.recipe.policy.model, "out": str(workspace.folder.path)}
-    figures = evaluated_figures(result) | where
-    return Outcome([*evaluated_blocks(result), *summaries.next_steps(workspace)], figures)
+    figures = evaluated_figures(result) | where | {"trained_on": held_out.trained_on}
+    blocks = evaluated_blocks(result, held_out.trained_on)
+    return Outcome([*blocks, *summaries.next_steps(workspace)], figures)
 
 
 def score_job(workspace: Workspace) -> Outcome:

@@ -181,3 +181,5 @@ class SamplingSettings(Section):
     """The longest reply."""
     prefill: str = ""
     """Text that every reply starts with, and that the model continues."""
+    seed: int | None = None
+    """Decides the replies. Default: the recipe's `seed` if that is set, else drawn for the run."""

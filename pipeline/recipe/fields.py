@@ -115,9 +115,9 @@ class WandbSettings(Section):
 class Recipe(Section):
     env: SerializeAsAny[EnvSettings]
     seed: int = 0
-    """Decides the tasks, the sampling and the training order."""
+    """Decides the tasks and the training order, and the sampling too if it is set."""
     groups: PositiveInt | None = None
-    """Groups to sample; in `run`, each round. Default: 64, or 100 times `keep`."""
+    """Groups to sample; in `run`, each round. Default: a whole file, 64, or 100 times `keep`."""
     keep: PositiveInt | None = None
     """Stop sampling once this many groups are kept."""
     rounds: PositiveInt = 1

@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -46,8 +46,9 @@ def built_in_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def read_recipe(name: str, *, small: bool) -> Tree:
-    tree = _read_with_parents(name, Path(), ())
+def read_recipe(name: str, *, small: bool, own_only: Collection[str] = ()) -> Tree:
+    """The keys in `own_only` are taken from the user's files, and from no built-in recipe."""
+    tree = _read_with_parents(name, Path(), (), own_only)
     overlay = tree.pop("small", None)
     if not small:
         return tree
@@ -137,7 +138,9 @@ def _anchored_sources(value: Any, folder: Path) -> Any:
     return anchored(value, folder)
 
 
-def _read_with_parents(name: str, folder: Path, children: tuple[Path, ...]) -> Tree:
+def _read_with_parents(
+    name: str, folder: Path, children: tuple[Path, ...], own_only: Collection[str]
+) -> Tree:
     path = _locate(name, folder)
     if path in children:
         raise InputError(f"The recipe {path} extends itself.")
@@ -147,6 +150,10 @@ def _read_with_parents(name: str, folder: Path, children: tuple[Path, ...]) -> T
             f"the limit is {limits.RECIPE_PARENTS}."
         )
     tree = _parse(path)
+    if name in built_in_recipes():
+        for key in own_only:
+            tree.pop(key, None)
+            tree.get("small", {}).pop(key, None)
     for field in (*PATH_FIELDS, *(f"small.{field}" for field in PATH_FIELDS)):
         if isinstance(value := lookup(tree, field), str):
             tree = with_fields(tree, {field: anchored(value, path.parent)})
@@ -159,7 +166,7 @@ def _read_with_parents(name: str, folder: Path, children: tuple[Path, ...]) -> T
             tree = with_fields(tree, {field: anchored_code(value, path.parent)})
     if (parent := tree.pop("extends", None)) is None:
         return tree
-    inherited = _read_with_parents(str(parent), path.parent, (*children, path))
+    inherited = _read_with_parents(str(parent), path.parent, (*children, path), own_only)
     if lookup(tree, "env.name") not in (None, lookup(inherited, "env.name")):
         # Another environment has other fields.
         inherited.pop("env", None)

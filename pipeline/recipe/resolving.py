@@ -7,6 +7,7 @@ from typing import Any
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.requirements import has_device
+from rollmill.pipeline.recipe.command_defaults import with_command_defaults
 from rollmill.pipeline.recipe.engine import DECIDES_HELPER_REPLIES
 from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.recipe.files import (
@@ -93,6 +94,7 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
         raise InputError(f"{full.parents[0].path} does not name a model: give --model.")
     name = full.recipe or f"of {full.parents[0].path}"
     recipe = validate_recipe(tree, name, with_environment=full.command != "train")
+    recipe = with_command_defaults(recipe, full.command, full.fields, stored and stored["recipe"])
     if stored is not None:
         _refuse_frozen_changes(full.command, stored["recipe"], recipe)
     return full, recipe
@@ -132,7 +134,11 @@ def _base_tree(full: Invocation, stored: Tree | None) -> Tree:
         and (full.recipe, full.small) == (stored["recipe_name"], stored["flags"]["small"])
     ):
         return dict(stored["recipe"])  # a later release may have changed the built-in one
-    return read_recipe(full.recipe, small=full.small)
+    tree = read_recipe(full.recipe, small=full.small)
+    if full.command == "generate" and lookup(with_fields(tree, full.fields), "env.tasks"):
+        # A built-in recipe's amounts size a round of training, and are no limit on a user's file.
+        return read_recipe(full.recipe, small=full.small, own_only=("groups", "keep"))
+    return tree
 
 
 def _recipe_for_rescoring(full: Invocation) -> Tree:

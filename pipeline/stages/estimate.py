@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.stages.coverage import Target
 from rollmill.pipeline.stages.groups import UNANSWERED
 from rollmill.pipeline.stages.statistics import wilson_interval
 from rollmill.pipeline.stages.workspace import Workspace
@@ -40,14 +41,6 @@ class Range(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Target:
-    groups: int
-    """The most, each round."""
-    keep: int | None
-    rounds: int
-
-
-@dataclass(frozen=True)
 class Projection:
     sampled_groups: int
     share_kept: Range
@@ -59,7 +52,7 @@ class Projection:
     """None without prices."""
 
 
-def project(workspace: Workspace, target: Target) -> Projection:
+def project(workspace: Workspace, target: Target, rounds: int) -> Projection:
     """Ranges multiply their parts' 95% intervals, so they are somewhat wider than 95%."""
     with connect(workspace.folder) as database:
         groups = database.execute(_GROUPS).fetchall()
@@ -77,9 +70,9 @@ def project(workspace: Workspace, target: Target) -> Projection:
             *(min(target.groups, keep / own) if own else target.groups for own in shares)
         )
         kept_groups = Range(*(min(keep, own) for own in kept_groups))
-    total, recipe = needed.times(target.rounds), workspace.recipe
+    total, recipe = needed.times(rounds), workspace.recipe
 
-    hours = _round_hours(needed, _mean(seconds), took_s, len(kept), workspace).times(target.rounds)
+    hours = _round_hours(needed, _mean(seconds), took_s, len(kept), workspace).times(rounds)
     spent = workspace.meter.spent()
     # Rows cannot show that a prompt was sent several times, and the run's total does.
     for_tokens = _mean(tokens) if sum(tokens) else Range(1, 1, 1)
@@ -91,7 +84,7 @@ def project(workspace: Workspace, target: Target) -> Projection:
         len(kept),
         share,
         total,
-        kept_groups.times(target.rounds),
+        kept_groups.times(rounds),
         total.times(for_tokens),
         hours,
         Range(*map(sum, zip(by_token, by_hour, strict=True))) if is_priced else None,

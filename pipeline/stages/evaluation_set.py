@@ -1,11 +1,17 @@
 """The held-out tasks: generated level by level, or read from a file."""
 
+from pathlib import Path
+
+import polars as pl
+
 from rollmill.pipeline.curriculum.ladder import reachable_levels
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.frames import scan
 
 _DEFAULT_TASKS = 500
 
@@ -33,6 +39,29 @@ class EvaluationSet:
         several = [self.samples] if self.samples > 1 else []  # stored runs keep their names
         self.name = stable_hash(contents, settings.temperature, settings.against, *several)[:8]
         """The same for two evaluations whose results can be compared task by task."""
+        self.trained_on = _trained_on(self.tasks, recipe.policy.adapter)
+        if self.trained_on and settings.file is None and getattr(recipe.env, "tasks", None):
+            raise InputError(
+                f"{self.trained_on:,} of the {len(self.tasks):,} tasks that env.eval_share would "
+                "hold out are in this policy's training data. Give other tasks as evaluation.file; "
+                "or set env.eval_share when you generate, to keep them out of training."
+            )
+
+
+def _trained_on(tasks: list[Task], policy: str | None) -> int:
+    """As far as the policy's run, and those that it learnt from, are still on this disk."""
+    if policy is None:
+        return 0
+    place = Path(policy)
+    run = next((r for r in map(RunFolder, [place, place.parent.parent]) if r.is_run()), None)
+    if run is None:
+        return 0
+    runs = [run, *(RunFolder(Path(parent["path"])) for parent in run.description()["parents"])]
+    prompts = [task.prompt_hash for task in tasks]
+    rows = scan("rollouts", [part for own in runs for part in own.parts("rollouts")])
+    shared = rows.filter(pl.col("prompt_hash").is_in(prompts), ~pl.col("removed"))
+    seen = set(shared.select("prompt_hash").unique().collect().to_series())
+    return sum(prompt in seen for prompt in prompts)
 
 
 def _refuse_greedy_sampling(recipe: Recipe) -> None:

@@ -7,8 +7,9 @@ import polars as pl
 from rollmill.pipeline.recipe.engine import SamplingSettings
 from rollmill.pipeline.sampling.engine import Engine
 from rollmill.pipeline.stages import health
+from rollmill.pipeline.stages.coverage import target_of
 from rollmill.pipeline.stages.position import run_position
-from rollmill.pipeline.stages.round_sampler import RoundSampler, makes_one_pass
+from rollmill.pipeline.stages.round_sampler import RoundSampler
 from rollmill.pipeline.stages.round_summary import Generated, summarise_round
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.frames import scan
@@ -56,8 +57,14 @@ def close_round(workspace: Workspace, sampler: RoundSampler, number: int) -> Gen
 
 
 def tasks_left_by_failures(workspace: Workspace) -> int:
-    """In one pass over a file, no other task takes the place of one whose request failed."""
-    return run_position(workspace.folder).to_retry if makes_one_pass(workspace) else 0
+    """Those of a file whose request failed, and whose place no other task could take."""
+    target = target_of(workspace)
+    if target.end is None:
+        return 0
+    position = run_position(workspace.folder)
+    answered, kept = position.groups[0]
+    is_met = answered >= target.groups or (target.keep is not None and kept >= target.keep)
+    return 0 if is_met else position.to_retry
 
 
 def unfit_for_grpo(sampling: SamplingSettings, logprobs_mode: str | None) -> str | None:

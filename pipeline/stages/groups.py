@@ -161,7 +161,7 @@ class GroupMaker:
 
     async def _fetch(self, draft: Draft, span: range) -> None:
         key, task = draft.key, draft.task
-        seed = stable_seed(key.seed, key.split, key.index, self.stream) + span.start
+        seed = stable_seed(self.sampling.seed, key.split, key.index, self.stream) + span.start
         prompt = task.primed_prompt if span.start == self._primed_index(draft) else None
         started = time.monotonic()
         try:

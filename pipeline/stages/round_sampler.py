@@ -16,6 +16,7 @@ from rollmill.pipeline.curriculum.ladder import Ladder
 from rollmill.pipeline.envs.task import TaskKey
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.sampling.engine import Engine
+from rollmill.pipeline.stages.coverage import target_of
 from rollmill.pipeline.stages.groups import Group, GroupMaker, Order
 from rollmill.pipeline.stages.position import Counts, group_id, run_position
 from rollmill.pipeline.stages.scheduling import make_groups
@@ -50,7 +51,8 @@ class RoundSampler:
         self._memory = TaskMemory(workspace)
         self._at = run_position(workspace.folder, self._ladder, self._memory.first)
         self._size = workspace.env.size("train")
-        self._one_pass, self._group_limit = makes_one_pass(workspace), group_limit(workspace)
+        self._target = target_of(workspace)
+        self._end = self._target.end
 
         self._rounds: dict[int, _Round] = {}
         self._failed: list[tuple[int, int]] = []
@@ -141,7 +143,7 @@ class RoundSampler:
             self._begin(round)
         memory = self._memory
         for index, failed_tries in self._at.free:
-            if self._one_pass and index >= (self._size or 0):
+            if self._end is not None and index >= self._end:
                 break
             key = self._key(index)
             if not (memory.may_retire and memory.is_retired(key)):
@@ -151,6 +153,8 @@ class RoundSampler:
             if self._size and all(memory.is_retired(self._key(own)) for own in range(self._size)):
                 log.warning("Every task is solved and retired.")
                 break
+            if self._end is not None and self._end != self._size:
+                self._end += 1  # a retired task uses up none of the further passes asked for
         self._exhausted = True
         self._settle()
         return None
@@ -213,20 +217,4 @@ class RoundSampler:
         return TaskKey(self._recipe.seed, "train", index, self._ladder.level)
 
     def _limit(self) -> int:
-        return min(self._group_limit, self._most or self._group_limit)
-
-
-def group_limit(workspace: Workspace) -> int:
-    recipe, size = workspace.recipe, workspace.env.size("train")
-    return (
-        min(size, recipe.groups or size)
-        if size and makes_one_pass(workspace)
-        else recipe.group_limit
-    )
-
-
-def makes_one_pass(workspace: Workspace) -> bool:
-    """`generate` goes through a file again only if the user's own flags ask for that much."""
-    invocation = workspace.invocation
-    asked = {"groups", "keep"} & invocation.fields.keys()
-    return invocation.command == "generate" and not asked and bool(workspace.env.size("train"))
+        return min(self._target.groups, self._most or self._target.groups)

@@ -8,7 +8,6 @@ from pathlib import Path
 import polars as pl
 
 from rollmill.pipeline.stages.groups import UNANSWERED
-from rollmill.pipeline.stages.round_sampler import makes_one_pass
 from rollmill.pipeline.stages.statistics import reply_statistics
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.frames import scan
@@ -48,7 +47,9 @@ def summarise_round(workspace: Workspace, round_number: int | None) -> Generated
         dropped.update(answered.filter(~pl.col("kept"))["reason"].fill_null("error"))
         if len(groups):
             newest = max(newest, groups.select("group_seq", "ladder_level").row(-1))
-    keep = 0 if makes_one_pass(workspace) else workspace.recipe.keep or 0
+    keep, invocation = workspace.recipe.keep or 0, workspace.invocation
+    if invocation.command == "generate" and not {"groups", "keep"} & invocation.fields.keys():
+        keep *= not workspace.env.size("train")  # a recipe's `keep` asks for no more than one pass
     return Generated(
         groups=totals["groups"],
         kept=totals["kept"],

@@ -48,7 +48,7 @@ class Scenario:
             server.stop()
 
     def _command(self):
-        recipe = {"keep": None, **self._recipe()}
+        recipe = {"keep": None, "seed": 0, **self._recipe()}
         recipe["sampling"] = {"group_size": self.group_size, "max_tokens": 64}
         (self.folder / "recipe.yaml").write_text(json.dumps(recipe))
         return [self.verb, self.folder / "recipe.yaml", "--groups", self.by_round[-1]]

@@ -32,6 +32,8 @@ def snapshot(folder):
 
 
 def start(*arguments, **options):
+    if arguments[0] in ("run", "generate", "evaluate"):
+        arguments = (arguments[0], "--seed=0", *arguments[1:])
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([ROLLMILL, *map(str, arguments)], **(pipes | options))
 

@@ -1,0 +1,78 @@
+"""How much of its tasks a run is to sample, and how much of them it has."""
+
+from dataclasses import dataclass
+
+from rollmill.pipeline.stages.groups import UNANSWERED
+from rollmill.pipeline.stages.workspace import Workspace
+from rollmill.pipeline.store.views import connect
+
+# A file's first pass has the indices below its size. Generated tasks repeat only by chance.
+_COVERAGE = f"""
+WITH sampled AS (
+    SELECT task_index, any_value(task_hash) AS task_hash, bool_or(status = 'ok') AS scored,
+           bool_or(status NOT IN {UNANSWERED}) AS answered
+    FROM rollouts WHERE source <> 'demonstration' GROUP BY task_index
+), marked AS (
+    SELECT answered, bool_or(scored) OVER same_task AS done,
+           task_index >= coalesce($size, min(task_index) OVER same_task + 1) AS again
+    FROM sampled WINDOW same_task AS (PARTITION BY task_hash)
+)
+SELECT count(*) FILTER (NOT again AND done), count(*) FILTER (NOT again AND NOT done),
+       count(*) FILTER (again AND answered), count(*) FILTER (answered)
+FROM marked
+"""
+
+
+@dataclass(frozen=True)
+class Target:
+    """What each round is to sample."""
+
+    groups: int
+    """The most."""
+    keep: int | None
+    end: int | None
+    """The task index to stop at, so that no task is paid for again in place of a failed one."""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    total: int | None
+    """None where tasks are generated without end."""
+    done: int
+    """With at least one verdict."""
+    failed: int
+    repeated: int
+    """Groups of a task that had one before."""
+    left: int | None
+    """None where only the share kept will tell."""
+    held_out: int
+    bad_rows: int
+
+
+def target_of(workspace: Workspace) -> Target:
+    """`generate` goes through a file again only if the user's own flags ask for that much."""
+    recipe, flags, size = workspace.recipe, workspace.invocation.fields, workspace.env.size("train")
+    if workspace.invocation.command != "generate" or not size:
+        return Target(recipe.group_limit, recipe.keep, None)
+    if flags.get("groups"):
+        return Target(recipe.group_limit, recipe.keep, max(size, recipe.group_limit))
+    if flags.get("keep"):
+        return Target(recipe.group_limit, recipe.keep, None)
+    return Target(min(size, recipe.groups or size), recipe.keep, size)
+
+
+def coverage_of(workspace: Workspace) -> Coverage:
+    env, target = workspace.env, target_of(workspace)
+    size = env.size("train")
+    with connect(workspace.folder) as database:
+        [(done, failed, repeated, answered)] = database.execute(
+            _COVERAGE, {"size": size}
+        ).fetchall()
+    left = None
+    if size:
+        left = size - done - failed
+    elif not target.keep:
+        rounds = workspace.recipe.rounds if workspace.invocation.command == "run" else 1
+        left = max(0, target.groups * rounds - answered)
+    held_out = (size and env.size("eval")) or 0
+    return Coverage(size, done, failed, repeated, left, held_out, getattr(env, "skipped", 0))
