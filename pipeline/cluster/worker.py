@@ -20,8 +20,8 @@ from rollmill.pipeline.cluster.user_files import relocated
 from rollmill.pipeline.cluster.worker_engines import WorkerEngines
 from rollmill.pipeline.envs.registry import environment_class
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.recipe.validation import validate_recipe
-from rollmill.pipeline.stages.event_loop import EventLoop
 from rollmill.pipeline.stages.panel import HELPERS, Helpers
 from rollmill.pipeline.stages.scoring import Scorer
 

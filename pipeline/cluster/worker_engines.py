@@ -10,8 +10,8 @@ from rollmill.pipeline.cluster.demand import is_shared, on_cards
 from rollmill.pipeline.cluster.messages import Models, identity_of
 from rollmill.pipeline.cluster.parcels import Parcel, unpack
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.stages.engines import Engines
-from rollmill.pipeline.stages.event_loop import EventLoop
 from rollmill.pipeline.store.policies import Policy
 
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.recipe.server_args import ServerArgs
 from rollmill.pipeline.sampling.cards import (
@@ -18,7 +19,6 @@ from rollmill.pipeline.sampling.cards import (
     starts_vllm,
 )
 from rollmill.pipeline.sampling.engine import Engine, Launch, create_engine
-from rollmill.pipeline.stages.event_loop import EventLoop
 from rollmill.pipeline.stages.placement import Placement
 from rollmill.pipeline.store.policies import Policy
 

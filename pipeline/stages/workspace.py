@@ -12,6 +12,7 @@ from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.registry import environment_class
 from rollmill.pipeline.envs.user_code import code_hash, has_own_coroutines
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.inputs.rows import fingerprint
 from rollmill.pipeline.models.chat_format import ChatFormat
 from rollmill.pipeline.models.identity import BaseModel, resolve_model
@@ -21,7 +22,6 @@ from rollmill.pipeline.recipe.resolving import Invocation, resolve
 from rollmill.pipeline.sampling.engine import Engine
 from rollmill.pipeline.stages.description import describe
 from rollmill.pipeline.stages.engines import Engines
-from rollmill.pipeline.stages.event_loop import EventLoop
 from rollmill.pipeline.stages.panel import HELPERS, Helpers, unfinished_replies
 from rollmill.pipeline.stages.scoring import Scorer
 from rollmill.pipeline.stages.spending import Meter, refuse_unpriced

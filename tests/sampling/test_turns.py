@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.models import gpus
 from rollmill.pipeline.models.memory import ServingMemory
 from rollmill.pipeline.recipe.engine import EngineSettings
@@ -17,7 +18,6 @@ from rollmill.pipeline.sampling import cards, vllm_launch
 from rollmill.pipeline.sampling.engine import Launch
 from rollmill.pipeline.stages import placement
 from rollmill.pipeline.stages.engines import Engines
-from rollmill.pipeline.stages.event_loop import EventLoop
 from rollmill.pipeline.store.policies import Policy
 from support.runs import wait_until
 from support.swaps import random_policy, request

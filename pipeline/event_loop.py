@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -59,7 +60,7 @@ class EventLoop:
         has_streams = sys.__stdin__ and sys.__stdout__ and sys.__stderr__  # or libuv aborts
         self._loop = (uvloop if only_ours and has_streams else asyncio).new_event_loop()
         self._loop.set_default_executor(_DaemonThreads())
-        self._thread = threading.Thread(target=self._loop.run_forever, name="loop", daemon=True)
+        self._thread = threading.Thread(target=self._run_forever, name="loop", daemon=True)
         self._thread.start()
 
     def run(self, work: Coroutine[Any, Any, _T]) -> _T:
@@ -86,3 +87,9 @@ class EventLoop:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+
+    def _run_forever(self) -> None:
+        """`sys.exit` in a coroutine leaves the loop, and its caller would wait for ever."""
+        while True:
+            with suppress(SystemExit):
+                return self._loop.run_forever()
