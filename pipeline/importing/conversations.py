@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,14 +38,20 @@ def exchange_of(turns: list[Message]) -> Exchange:
     return Exchange(turns)
 
 
-def read_turns(value: Any, name: str) -> list[Message]:
+def read_turns(value: Any, name: str, also_kept: Collection[str] = ()) -> list[Message]:
+    """A run stores a message's role and text, so one that has more is refused."""
     if not isinstance(value, list):
         raise BadRowError(f"{name} is not a list of messages")
     turns = []
     for turn in value:
         if not (isinstance(turn, dict) and isinstance(turn.get("role"), str)):
             raise BadRowError(f"{name} has a message without a `role`")
-        turns.append(_turn(turn["role"], _text(turn.get("content"))))
+        if extra := _extra_key(turn, ("role", "content", *also_kept)):
+            raise BadRowError(
+                f"{name} has a message with `{extra:.40}`, and only a message's `role` and text "
+                "`content` can be stored"
+            )
+        turns.append(_turn(turn["role"], _text(turn.get("content"), name)))
     return turns
 
 
@@ -74,13 +81,29 @@ def _turn(role: str, content: str) -> Message:
     return {"role": _ROLES.get(name, name), "content": content}
 
 
-def _text(content: Any) -> str:
+def _extra_key(fields: dict[str, Any], kept: Collection[str]) -> str | None:
+    """Clients write every key of their schema, so an empty one does not count."""
+    filled = (key for key, value in fields.items() if value not in (None, "", [], {}))
+    return next((key for key in filled if key not in kept), None)
+
+
+def _text(content: Any, name: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if isinstance(content, list) and all(_is_text_part(part) for part in content):
         return "".join(part["text"] for part in content)
+    if isinstance(content, list) and any(map(_is_part, content)):
+        raise BadRowError(
+            f"{name} has a message with a part that is not plain text, such as a tool call or an "
+            "image, which cannot be stored"
+        )
     return json.dumps(content, ensure_ascii=False)
 
 
+def _is_part(part: Any) -> bool:
+    return isinstance(part, dict) and ("type" in part or "text" in part)
+
+
 def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
+    is_text = isinstance(part, dict) and isinstance(part.get("text"), str)
+    return is_text and not _extra_key(part, ("type", "text"))

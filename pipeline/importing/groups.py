@@ -40,7 +40,8 @@ def read_group(row: Row, decoder: Decoder | None, correct_from: float | None) ->
             decoder.check(tokens[place], found.reply, row.where)
             if found.reply is None:
                 found, rest = decoder.exchange(prompt, reply), None
-        columns |= {"task_prompt": found.prompt, "completion": found.reply, "metadata": {}}
+        columns |= {"task_prompt": found.prompt, "completion": found.reply}
+        columns["metadata"] = _message_rewards(messages[place])
         rollouts.append(columns | verdict | {"prompt_hash": stable_hash(found.prompt or prompt)})
         unused.append(rest or found.later or None)
 
@@ -126,6 +127,13 @@ def _of_the_reply(logprobs: Any, start: int, length: int, name: str) -> list[flo
     return values
 
 
+def _message_rewards(messages: Any) -> dict[str, Any]:
+    """In Atropos a message may have a `reward` of its own."""
+    listed = messages if isinstance(messages, list) else [messages]
+    rewards = [turn.get("reward") for turn in listed if isinstance(turn, dict)]
+    return {"message_rewards": rewards} if any(own is not None for own in rewards) else {}
+
+
 def _exchange(messages: Any, place: int) -> tuple[Exchange, Any]:
     """Also gives back a whole text in which the reply cannot be told from the prompt."""
     if not messages:
@@ -133,7 +141,7 @@ def _exchange(messages: Any, place: int) -> tuple[Exchange, Any]:
     whole = messages
     if not isinstance(messages, str):
         listed = [messages] if isinstance(messages, dict) else messages
-        turns = read_turns(listed, f"`messages`[{place}]")
+        turns = read_turns(listed, f"`messages`[{place}]", also_kept=["reward"])
         if [turn["role"] for turn in turns] != ["user"]:
             return exchange_of(turns), None
         whole = turns[0]["content"]

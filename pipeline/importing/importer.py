@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import polars as pl
+from pydantic import ValidationError
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.importing.decoder import Decoder
@@ -51,6 +52,8 @@ class Request:
     correct_from: float | None = None
     temperature: float | None = None
     skip_bad_lines: bool = False
+    encoding: str | None = None
+    split: str | None = None
 
     def __post_init__(self) -> None:
         if not self.file:
@@ -64,7 +67,12 @@ class Request:
 
 def import_file(request: Request, folder: RunFolder) -> dict[str, int]:
     """Gives the counts that run.json holds once the import is whole."""
-    source = Source(path=request.file)
+    try:
+        source = Source(path=request.file, encoding=request.encoding, split=request.split)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = fault["msg"].removeprefix("Value error, ")
+        raise InputError(f"--{fault['loc'][0]}: {cause}.") from None
     with claimed(folder):
         content = fingerprint(source)
         decoder = Decoder(_model_name(request.model)) if request.model else None

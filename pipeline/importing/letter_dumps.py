@@ -42,6 +42,8 @@ def _rollout(given: dict[str, Any], name: str) -> dict[str, Any]:
         if not (level.is_integer() and 0 <= level < 2**31):
             raise BadRowError(f"the `difficulty_level` of {name} is {level}, which is no level")
     metadata = {key: value for key, value in given.items() if key not in _READ}
+    if found.later:
+        metadata["unused_messages"] = found.later
     if "target_letters" in metadata:
         metadata["letters"] = metadata.pop("target_letters")
     return {

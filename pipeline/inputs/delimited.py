@@ -9,11 +9,11 @@ from itertools import chain, islice
 from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import KnownColumns
-from rollmill.pipeline.inputs.decoding import DAMAGE_CAUSE, DAMAGE_MARK, open_text
 from rollmill.pipeline.inputs.header import Cells, find_header
 from rollmill.pipeline.inputs.lines import NumberedLine, numbered_lines
 from rollmill.pipeline.inputs.records import DataFile, Record, Unreadable
 from rollmill.pipeline.inputs.table import read_table
+from rollmill.pipeline.inputs.text_files import DAMAGE_CAUSE, DAMAGE_MARK, open_text
 
 _DELIMITERS = ",;\t|"
 _LINES_SAMPLED = 200
@@ -34,7 +34,8 @@ def read_delimited(file: DataFile, known: KnownColumns) -> Iterator[Record | Unr
         header, _ = _try_delimiter(sample, delimiter, known, padded=False)
         padded = len(header) > 1 and all(cell[:1] in ("", " ") for cell in header[1:])
         padded = padded and any(header[1:])
-        yield from read_table(_split(chain(sample, lines), file.name, delimiter, padded), known)
+        rows = _split(chain(sample, lines), file.name, delimiter, padded)
+        yield from read_table(rows, known, delimiter)
 
 
 def _choose_delimiter(sample: list[NumberedLine], name: str, known: KnownColumns) -> str:

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from enum import Enum, auto
 from pathlib import PurePath
 
@@ -13,6 +14,7 @@ from rollmill.pipeline.inputs.json_rows import read_json
 from rollmill.pipeline.inputs.plain_text import has_table_header, read_plain_text
 from rollmill.pipeline.inputs.records import DataFile, Record, Unreadable
 from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.inputs.text_files import encoding_of
 
 
 class Format(Enum):
@@ -50,7 +52,7 @@ def format_by_name(path: PurePath) -> Format | None:
 def naming_read_failures(file: DataFile) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{file.name} cannot be read: {cause}") from error
 
@@ -73,11 +75,11 @@ def find_format(file: DataFile) -> Format:
 
 def read_file(file: DataFile, source: Source, known: KnownColumns) -> Iterator[Record | Unreadable]:
     kind = find_format(file)
-    if source.split is not None and kind is not Format.JSON:
-        raise InputError(f"`split` is for datasets and JSON objects; {file.name} has no splits.")
     if source.sheet is not None and kind is not Format.WORKBOOK:
         raise InputError(f"`sheet` is for workbooks; {file.name} has no sheets.")
     with naming_read_failures(file):
+        if kind not in (Format.PARQUET, Format.WORKBOOK):
+            file = replace(file, encoding=source.encoding or encoding_of(file))
         match kind:
             case Format.JSON_LINES | Format.JSON:
                 as_lines = kind is Format.JSON_LINES

@@ -13,6 +13,18 @@ ROWS_SEARCHED = 50
 
 
 @dataclass(frozen=True)
+class Doubtful:
+    """A sheet's cell that shows one thing and stores another. It is refused in a known column."""
+
+    stored: Any
+    address: str
+    cause: str
+
+    def __str__(self) -> str:
+        return str(self.stored)
+
+
+@dataclass(frozen=True)
 class Cells:
     """A row of a CSV file or a sheet, before its cells have names."""
 

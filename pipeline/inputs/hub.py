@@ -2,10 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
 from typing import Any
+
+from yaml import YAMLError
 
 from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError, as_input_error
+from rollmill.pipeline.inputs.dataset_splits import Purpose, dataset_splits
 from rollmill.pipeline.inputs.locations import DatasetFolder, HubDataset
 from rollmill.pipeline.inputs.records import Record, Unreadable
 from rollmill.pipeline.inputs.source import Source
@@ -32,42 +37,53 @@ def resolve_commit(dataset: HubDataset, source: Source) -> str:
 
 
 def read_dataset(
-    location: HubDataset | DatasetFolder, source: Source
+    location: HubDataset | DatasetFolder, source: Source, purpose: Purpose
 ) -> Iterator[Record | Unreadable]:
+    if source.sheet is not None:
+        raise InputError(f"`sheet` is for workbooks; {source.path} is read as a dataset.")
     if isinstance(location, HubDataset):
         path, commit = location.name, resolve_commit(location, source)
     else:
         # Absolute, or a folder called `json` would be taken for the loader of that name.
         path, commit = str(location.path.absolute()), None
     with _naming_failures(source):
-        split, rows = _open_split(path, commit, source)
-        for number, row in enumerate(rows, 1):
-            record = as_record(row, f"{source.path}, split {split}, row {number}")
-            if isinstance(record, Record) and text_size(record.fields) > limits.ROW_CHARS:
-                record = Unreadable(limits.row_too_large(), record.where)
-            yield record
+        for split, rows in _open_splits(path, commit, source, purpose):
+            for number, row in enumerate(rows, 1):
+                record = as_record(row, f"{source.path}, split {split}, row {number}")
+                if isinstance(record, Record) and text_size(record.fields) > limits.ROW_CHARS:
+                    record = Unreadable(limits.row_too_large(), record.where)
+                yield record
 
 
-def _open_split(path: str, commit: str | None, source: Source) -> tuple[str, Any]:
+def has_card_with_splits(folder: Path) -> bool:
+    """Then the card says which files are test rows, whatever their names."""
+    if not (card := folder / "README.md").is_file():
+        return False
+    from huggingface_hub import metadata_load
+
+    try:
+        return bool((metadata_load(card) or {}).get("configs"))
+    except (ValueError, YAMLError):  # someone's notes
+        return False
+
+
+def _open_splits(
+    path: str, commit: str | None, source: Source, purpose: Purpose
+) -> Iterator[tuple[str, Any]]:
     import datasets
 
-    builder = datasets.load_dataset_builder(path, source.config, revision=commit)
+    options = {"encoding": source.encoding} if source.encoding else {}
+    load = partial(datasets.load_dataset_builder, path, source.config, revision=commit, **options)
+    builder = load()
     splits = builder.as_streaming_dataset()
-    names = [str(name) for name in splits]
-    split = names[0] if source.split is None and len(names) == 1 else source.split
-    if split is None or split not in names:
-        problem = "has several splits" if split is None else f"has no split {split!r}"
-        raise InputError(f"{source.path} {problem}. Set `split` to one of: {', '.join(names)}.")
-    if builder.name != "csv" or builder.info.features is not None:
-        return split, splits[split]
-
-    # Left to guess types, `datasets` turns 007 into 7 and the word "None" into null.
-    columns: dict[str, Any] = next(iter(splits[split]), {})
-    as_text = datasets.Features({name: datasets.Value("string") for name in columns})
-    builder = datasets.load_dataset_builder(
-        path, source.config, revision=commit, features=as_text, keep_default_na=False
-    )
-    return split, builder.as_streaming_dataset(split)
+    for split in dataset_splits([str(name) for name in splits], source, purpose):
+        if builder.name != "csv" or builder.info.features is not None:
+            yield split, splits[split]
+            continue
+        # Left to guess types, `datasets` turns 007 into 7 and the word "None" into null.
+        columns: dict[str, Any] = next(iter(splits[split]), {})
+        as_text = datasets.Features({name: datasets.Value("string") for name in columns})
+        yield split, load(features=as_text, keep_default_na=False).as_streaming_dataset(split)
 
 
 def _naming_failures(source: Source) -> AbstractContextManager[None]:

@@ -7,10 +7,10 @@ from typing import Any
 from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import KnownColumns
-from rollmill.pipeline.inputs.decoding import DAMAGE_CAUSE, DAMAGE_MARK, open_text
 from rollmill.pipeline.inputs.json_cursor import JsonCursor
 from rollmill.pipeline.inputs.lines import numbered_lines
 from rollmill.pipeline.inputs.records import PLAIN_COLUMN, DataFile, Record, Unreadable
+from rollmill.pipeline.inputs.text_files import DAMAGE_CAUSE, DAMAGE_MARK, open_text
 from rollmill.pipeline.inputs.values import as_record
 
 _LONGEST_LINE_PROBED = 1 << 22

@@ -9,7 +9,7 @@ from pathlib import Path
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.formats import SUFFIXES, Format, format_by_name
 from rollmill.pipeline.inputs.records import DataFile
-from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.inputs.source import ALL_SPLITS, Source
 from rollmill.pipeline.paths import expanded
 
 _HUB_PREFIX = "hf://datasets/"
@@ -41,8 +41,6 @@ def locate(source: Source) -> list[DataFile] | DatasetFolder | HubDataset:
         raise InputError(f"`revision` is for Hub datasets, and {source.path} is local.")
     if source.config is not None and isinstance(location, list):
         raise InputError(f"`config` is for datasets; {source.path} has no configs.")
-    if source.sheet is not None and not isinstance(location, list):
-        raise InputError(f"`sheet` is for workbooks; {source.path} is read as a dataset.")
     return location
 
 
@@ -60,7 +58,7 @@ def _locate(source: Source) -> list[DataFile] | DatasetFolder | HubDataset:
         return [DataFile(path, path.name)]
     if path.is_dir():
         files = _files_in_folder(path)
-        if source.config is None and source.split is None:
+        if source.config is None and source.split in (None, ALL_SPLITS):
             return _refuse_stray_text(files, source)
         return DatasetFolder(path, files)
     if path.exists():

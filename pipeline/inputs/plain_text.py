@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from rollmill.pipeline import limits
 from rollmill.pipeline.inputs.column_names import KnownColumns
-from rollmill.pipeline.inputs.decoding import DAMAGE_CAUSE, DAMAGE_MARK, open_text
 from rollmill.pipeline.inputs.lines import numbered_lines
 from rollmill.pipeline.inputs.records import PLAIN_COLUMN, DataFile, Record, Unreadable
+from rollmill.pipeline.inputs.text_files import DAMAGE_CAUSE, DAMAGE_MARK, open_text
 
 _LONGEST_HEADER = 1 << 22
 

@@ -6,19 +6,60 @@ from itertools import chain
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import KnownColumns, column_key, list_names
+from rollmill.pipeline.inputs.dataset_splits import (
+    Purpose,
+    default_files,
+    default_rows,
+    files_of_split,
+    rows_of_split,
+)
 from rollmill.pipeline.inputs.formats import Format, format_by_name, read_file
-from rollmill.pipeline.inputs.hub import read_dataset
-from rollmill.pipeline.inputs.locations import locate
-from rollmill.pipeline.inputs.records import Record, Unreadable
-from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.inputs.hub import has_card_with_splits, read_dataset
+from rollmill.pipeline.inputs.locations import DatasetFolder, HubDataset, locate
+from rollmill.pipeline.inputs.records import DataFile, Record, Unreadable
+from rollmill.pipeline.inputs.source import ALL_SPLITS, Source
+from rollmill.pipeline.paths import expanded
 
 
-def read_records(source: Source, known: KnownColumns) -> Iterator[Record | Unreadable]:
-    location = locate(source)
-    if not isinstance(location, list):
-        yield from _checked(partial(read_dataset, location, source), source.path, source)
-        return
-    for file in location:
+def read_records(
+    source: Source, known: KnownColumns, purpose: Purpose = None
+) -> Iterator[Record | Unreadable]:
+    location, folder = locate(source), expanded(source.path)
+    if isinstance(location, list) and source.split is None and has_card_with_splits(folder):
+        location = DatasetFolder(folder, location)
+    unsplit = source.model_copy(update={"split": None})
+
+    if isinstance(location, HubDataset | DatasetFolder):
+        if tables := _tables_of_split(location, source):
+            return _read_files(tables, unsplit, known)
+        rows = partial(read_dataset, location, source, purpose)
+        read = partial(_checked, rows, source.path, source)
+        return read() if source.split else default_rows(read, source, purpose)
+    if source.split is None:
+        files = default_files(location, source, purpose)
+        return default_rows(partial(_read_files, files, source, known), source, purpose)
+    if source.split == ALL_SPLITS:
+        return _read_files(location, unsplit, known)
+    if files := files_of_split(location, source):
+        return _read_files(files, unsplit, known)
+    if all(format_by_name(file.path) is Format.JSON for file in location):
+        return _read_files(location, source, known)  # `split` is the key of an array
+    return rows_of_split(_read_files(location, unsplit, known), source)
+
+
+def _tables_of_split(location: HubDataset | DatasetFolder, source: Source) -> list[DataFile]:
+    """`datasets` knows neither workbooks nor CSV files as spreadsheets save them."""
+    if isinstance(location, HubDataset) or source.config or has_card_with_splits(location.path):
+        return []
+    files = files_of_split(location.files, source)
+    formats = {format_by_name(file.path) for file in files}
+    return files if formats <= {Format.DELIMITED, Format.WORKBOOK} else []
+
+
+def _read_files(
+    files: list[DataFile], source: Source, known: KnownColumns
+) -> Iterator[Record | Unreadable]:
+    for file in files:
         # Programs that write Parquet in shards leave some empty; other empty files are mishaps.
         is_shard = format_by_name(file.path) is Format.PARQUET
         read = partial(read_file, file, source, known)

@@ -13,12 +13,15 @@ class DataFile:
     path: Path
     name: str
     """What messages call the file."""
+    encoding: str = "utf-8"
 
 
 @dataclass(frozen=True)
 class Record:
     fields: dict[str, Any]
     where: str
+    delimiter: str | None = None
+    """That of its file, if it has one."""
 
 
 @dataclass(frozen=True)

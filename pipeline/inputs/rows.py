@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import KnownColumns, column_key, list_names
-from rollmill.pipeline.inputs.decoding import open_bytes
-from rollmill.pipeline.inputs.formats import (
-    naming_read_failures,
-)
+from rollmill.pipeline.inputs.dataset_splits import Purpose
+from rollmill.pipeline.inputs.decimal_marks import doubtful, with_decimal_points
+from rollmill.pipeline.inputs.formats import naming_read_failures
 from rollmill.pipeline.inputs.hub import resolve_commit
 from rollmill.pipeline.inputs.locations import DatasetFolder, HubDataset, locate
 from rollmill.pipeline.inputs.reading import read_records
 from rollmill.pipeline.inputs.records import DataFile, Unreadable
-from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.inputs.source import ALL_SPLITS, Source
+from rollmill.pipeline.inputs.text_files import open_bytes
 from rollmill.pipeline.inputs.values import is_blank
 
 T = TypeVar("T")
@@ -35,6 +35,9 @@ class Row:
     """Such as "tasks.csv, line 12"."""
     columns: Mapping[str, str] = field(default_factory=dict)
     """The source's mapping from our names to the file's."""
+    decimal: str | None = None
+    """The source's decimal mark, if the user gave one."""
+    delimiter: str | None = None
 
     def get(self, *names: str) -> Any | None:
         """The value of the first name that has one, whatever its case, spaces, `_` and `-`."""
@@ -61,6 +64,19 @@ class Row:
                 return filled[0]
         return None
 
+    def with_decimal_points(self, answer: str) -> str:
+        """A numeric answer from this row, as the verifier reads numbers."""
+        if self.decimal == ",":
+            return with_decimal_points(answer)
+        if self.decimal is None and doubtful(answer, self.delimiter):
+            # No bad row: skipping it would leave the file's other answers in the same doubt.
+            raise InputError(
+                f"{self.where}: the answer {answer!r:.60} could mean "
+                f"{with_decimal_points(answer):.60}. If the file has decimal commas, set `decimal` "
+                'to "," (--set env.tasks.decimal=,); otherwise to ".".'
+            )
+        return answer
+
     @cached_property
     def _filled_columns(self) -> dict[str, list[str]]:
         by_key: dict[str, list[str]] = {}
@@ -75,21 +91,24 @@ def read_rows(
     parse: Callable[[Row], T],
     *,
     expected: Collection[str] = (),
+    purpose: Purpose = None,
     on_skip: Callable[[str], None] | None = None,
 ) -> Iterator[T]:
     """Streams `parse` of every row: at least one, or else an InputError that says why.
 
     `expected` lists the column names that the caller recognises; they locate the header, the
-    delimiter and the sheet. With `source.skip_bad_rows`, `on_skip` is told of each row left out.
+    delimiter and the sheet. `purpose` picks the split, where the source names none. With
+    `source.skip_bad_rows`, `on_skip` is told of each row left out.
     """
     known = KnownColumns([*expected, *source.columns.values()])
     any_usable, first_problem = False, None
-    for record in read_records(source, known):
+    for record in read_records(source, known, purpose):
         if isinstance(record, Unreadable):
             cause = record.cause
         else:
+            row = Row(record.fields, record.where, source.columns, source.decimal, record.delimiter)
             try:
-                parsed = parse(Row(record.fields, record.where, source.columns))
+                parsed = parse(row)
             except BadRowError as refusal:
                 cause = str(refusal).removesuffix(".")
                 if expected and not known.count_in(record.fields):
@@ -127,7 +146,8 @@ def fingerprint(source: Source) -> str:
         content = {file.name: _digest(file) for file in files}
     else:
         content = [_digest(file) for file in location]
-    identity = json.dumps([content, source.config, source.split, source.sheet])
+    split = None if source.split == ALL_SPLITS else source.split
+    identity = json.dumps([content, source.config, split, source.sheet])
     return hashlib.sha256(identity.encode()).hexdigest()
 
 

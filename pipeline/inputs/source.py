@@ -1,8 +1,10 @@
 """Where rows come from, as a recipe states it."""
 
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+ALL_SPLITS = "all"
 
 
 class Source(BaseModel):
@@ -16,15 +18,29 @@ class Source(BaseModel):
     config: str | None = None
     """The configuration of a dataset."""
     split: str | None = None
-    """The split of a dataset, or the key of the array in a JSON object that holds several."""
+    """A split, `all`, or the key of an array in a JSON object. Default: what the use calls for."""
     revision: str | None = None
     """The branch, tag or commit of a Hub dataset."""
     sheet: str | None = None
     """The sheet of a workbook."""
+    encoding: str | None = None
+    """That of text files, such as `windows-1250`. Default: detected."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark in math answers. Needed where an answer such as `2,5` leaves doubt."""
     columns: dict[str, str] = {}
     """Our name for a column -> the file's name for it."""
     skip_bad_rows: bool = False
     """Leave out rows that cannot be used, instead of stopping at the first."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            if name is not None:
+                "".encode(name)
+        except (LookupError, ValueError):
+            raise ValueError(f"{name!r} is no encoding, such as utf-8 or windows-1250") from None
+        return name
 
     @model_validator(mode="before")
     @classmethod

@@ -8,6 +8,7 @@ from rollmill.pipeline.inputs.column_names import KnownColumns
 from rollmill.pipeline.inputs.header import (
     ROWS_SEARCHED,
     Cells,
+    Doubtful,
     find_header,
     name_columns,
     refuse_rival_header,
@@ -21,7 +22,7 @@ _NUMBER = re.compile(r"[-+\d.,\s]+")
 
 
 def read_table(
-    rows: Iterator[Cells | Unreadable], known: KnownColumns
+    rows: Iterator[Cells | Unreadable], known: KnownColumns, delimiter: str | None = None
 ) -> Iterator[Record | Unreadable]:
     first_rows = list(islice(rows, ROWS_SEARCHED))
     while first_rows and not any(map(_holds_something, first_rows)):
@@ -46,7 +47,7 @@ def read_table(
         elif following is None and _is_total(row):
             yield Unreadable("it looks like a row of totals", row.where)
         else:
-            yield _name_cells(row, names, width, known)
+            yield _name_cells(row, names, width, known, delimiter)
 
 
 def _holds_something(row: Cells | Unreadable) -> bool:
@@ -59,7 +60,7 @@ def _is_total(row: Cells) -> bool:
 
 
 def _name_cells(
-    row: Cells, names: list[str], width: int, known: KnownColumns
+    row: Cells, names: list[str], width: int, known: KnownColumns, delimiter: str | None
 ) -> Record | Unreadable:
     count = len(row.values)
     if count < width or (count != len(names) and row.extent > width):
@@ -72,6 +73,10 @@ def _name_cells(
     for position, (name, value) in enumerate(zip_longest(names, row.values), 1):
         if isinstance(value, str) and _FORMULA_ERROR.fullmatch(value) and name in known:
             return Unreadable(f"{name!r} holds the spreadsheet error {value}", row.where)
+        if isinstance(value, Doubtful):
+            if name in known:
+                return Unreadable(f"{name!r}, in cell {value.address}, {value.cause}", row.where)
+            value = value.stored
         if name or not is_blank(value):
             fields[name or f"column {position}"] = value
-    return Record(fields, row.where)
+    return Record(fields, row.where, delimiter)

@@ -1,7 +1,6 @@
 """Excel and OpenDocument workbooks."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
@@ -10,7 +9,7 @@ from rollmill.pipeline.inputs.column_names import KnownColumns, column_key
 from rollmill.pipeline.inputs.header import ROWS_SEARCHED, Cells
 from rollmill.pipeline.inputs.records import DataFile, Record, Unreadable
 from rollmill.pipeline.inputs.table import read_table
-from rollmill.pipeline.inputs.values import json_value
+from rollmill.pipeline.inputs.workbook_cells import as_shown, number_formats
 from rollmill.pipeline.inputs.workbook_size import refuse_oversized
 
 
@@ -26,9 +25,14 @@ def read_workbook(
             place = file.name if len(book.sheet_names) == 1 else f"{file.name}, sheet {title!r}"
     except CalamineError as error:
         raise InputError(f"{file.name} cannot be read as a workbook: {error}") from error
+    is_all_text = all(isinstance(value, str) for values in grid for value in values)
+    formats = {} if is_all_text else number_formats(file, title)
     rows = (
-        Cells([_as_typed(value) for value in values], f"{place}, row {number}")
-        for number, values in enumerate(grid, 1)
+        Cells(
+            [as_shown(value, row, column, formats) for column, value in enumerate(values, 1)],
+            f"{place}, row {row}",
+        )
+        for row, values in enumerate(grid, 1)
     )
     yield from read_table(rows, known)
 
@@ -60,14 +64,3 @@ def _choose_sheet(book: CalamineWorkbook, known: KnownColumns, file: DataFile) -
             "Choose one with `sheet`."
         )
     return tables[0]
-
-
-def _as_typed(value: Any) -> Any:
-    """A spreadsheet keeps every number as a float, and shows 15 digits of it."""
-    if isinstance(value, float):
-        if value.is_integer() and abs(value) <= 2**53:
-            return int(value)
-        value = float(f"{value:.15g}")
-    elif isinstance(value, str):
-        value = value.replace("\r\n", "\n")
-    return json_value(value)

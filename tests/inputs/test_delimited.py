@@ -91,7 +91,6 @@ def test_unnamed_and_repeated_columns_are_kept(write, fields):
         (b"a,b,c", "the header has 2 cells and this row has 3"),
         (b"a", "the header has 2 cells and this row has 1"),
         (b'"open,1', "a quote is not closed"),
-        (b"caf\xe9,1", "it has bytes that do not fit"),
         (b"a,#DIV/0!", "'answer' holds the spreadsheet error #DIV/0!"),
     ],
 )
@@ -111,10 +110,6 @@ def test_a_broken_row_costs_only_itself(line, cause, write, read, fields):
         ("prompt,prompt\na,b\n", "two columns are named 'prompt'"),
         ("prompt,kind\nhello,x\nanswer,id\nbye,y\n", "line 1 and .* line 3 could be the header"),
         ("prompt,answer\na,1\nTotal,1\n", "line 3: it looks like a row of totals"),
-        ("prompt\nСколько будет\n".encode("cp1251"), "Save it as UTF-8"),
-        ("prompt\n一加一等于几\n".encode("gbk"), "Save it as UTF-8"),
-        ("prompt\nこんにちは、テスト\n".encode("shift_jis"), "Save it as UTF-8"),
-        ("prompt\ncafé\n".encode("mac_roman"), "Save it as UTF-8"),
     ],
 )
 def test_an_ambiguous_file_stops(content, message, write, read):

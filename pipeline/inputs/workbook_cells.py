@@ -1,0 +1,174 @@
+"""A sheet's cells as the user sees them. calamine gives their values, but not their formats."""
+
+import datetime
+import io
+import math
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from decimal import Decimal
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any
+from xml.etree import ElementTree
+
+import openpyxl
+import xlrd
+from openpyxl.utils import get_column_letter
+
+from rollmill.pipeline.inputs.header import Doubtful
+from rollmill.pipeline.inputs.records import DataFile
+from rollmill.pipeline.inputs.values import json_value
+
+_Coded = tuple[tuple[int, int], str]
+"""A cell's row and column, from 1, and Excel's code for its format."""
+
+_AS_TEXT = "format the cell as text and type it again"
+_LITERAL = re.compile(r'"[^"]*"|\[[^\]]*\]|[_*].|\\[^- ]|\\')
+_FRACTION = re.compile(r"([#0?] +)?[#0?]+ */ *(?:([1-9]\d*)|([#0?]+))")
+_TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
+_OFFICE = "{urn:oasis:names:tc:opendocument:xmlns:office:1.0}"
+
+
+def as_shown(
+    value: Any, row: int, column: int, formats: Mapping[tuple[int, int], str] | None
+) -> Any:
+    """`formats` is None where they could not be read."""
+    if isinstance(value, str | bool):
+        return json_value(value.replace("\r\n", "\n") if isinstance(value, str) else value)
+    code = None if formats is None else formats.get((row, column), "")
+    if isinstance(value, int | float):
+        stored = _as_typed(value)
+        shown, doubt = _number(stored, code)
+    else:
+        stored = json_value(value)
+        is_day = type(value) is datetime.date
+        is_as_stored = is_day and _symbols(code or "", 0).lower() == "yyyy-mm-dd"
+        what = "date" if isinstance(value, datetime.date) else "time"
+        shown = stored
+        doubt = None if is_as_stored else f"is the {what} {stored}, which may not be what was typed"
+    if doubt is None:
+        return shown
+    return Doubtful(stored, f"{get_column_letter(column)}{row}", f"{doubt}; {_AS_TEXT}")
+
+
+def _as_typed(value: float) -> Any:
+    """A spreadsheet keeps every number as a float, and shows 15 digits of it."""
+    if float(value).is_integer() and abs(value) <= 2**53:
+        return int(value)
+    return json_value(float(f"{value:.15g}"))
+
+
+def _number(value: Any, code: str | None) -> tuple[Any, str | None]:
+    """What the cell shows, and the reason to doubt it, if there is one."""
+    if code is None and isinstance(value, float):
+        return value, f"holds {value}, and this kind of workbook hides whether as a percentage"
+    if not code or not isinstance(value, int | float):
+        return value, None
+    symbols = _symbols(code, int(value < 0))
+    rounded = f"holds {value} but shows it rounded"
+    if fraction := _FRACTION.search(symbols):
+        mixed, fixed, digits = fraction.groups()
+        exact = Fraction(value).limit_denominator(int(fixed or "9" * len(digits)))
+        if not math.isclose(exact, value, rel_tol=1e-12):
+            return value, rounded
+        if exact.denominator == 1:
+            return value, None
+        whole, part = divmod(abs(exact), 1)
+        return f"{'-' * (value < 0)}{whole} {part}" if mixed and whole else str(exact), None
+    if "e" in symbols.lower() or not re.search("[#0?]", symbols):  # General, scientific or text
+        return value, None
+    if re.search(r"[#0?],+(?![#0?,])", symbols):
+        return value, f"holds {value} but shows it in thousands"
+    number = Decimal(repr(value)).scaleb(2 * ("%" in symbols)).normalize()
+    places = len(re.findall("[#0?]", symbols.partition(".")[2]))
+    if -int(number.as_tuple().exponent) > places:
+        return value, rounded
+    if "%" in symbols:
+        return f"{number:f}%", None
+    if not symbols.strip("0") and len(str(value)) < len(symbols):  # as for 007
+        return str(value).zfill(len(symbols)), None
+    return value, None
+
+
+@lru_cache(maxsize=256)
+def _symbols(code: str, section: int) -> str:
+    """Without colours, padding and literal text. The second section is for negative numbers."""
+    sections = _LITERAL.sub("", code).split(";")
+    return sections[min(section, len(sections) - 1)]
+
+
+def number_formats(file: DataFile, title: str) -> dict[tuple[int, int], str] | None:
+    """None for .xlsb, which has no library that reads formats, and for damaged styles."""
+    read = _of_xls
+    try:
+        if zipfile.is_zipfile(file.path):
+            with zipfile.ZipFile(file.path) as archive:
+                read = _of_ods if "content.xml" in archive.namelist() else _of_xlsx
+        return {cell: code for cell, code in read(file, title) if code != "General"}
+    except Exception:  # each library has many kinds of its own
+        return None
+
+
+def _of_xlsx(file: DataFile, title: str) -> Iterator[_Coded]:
+    with (
+        file.path.open("rb") as stream,
+        warnings.catch_warnings(action="ignore"),  # of features that it would not write back
+        closing(openpyxl.load_workbook(stream, read_only=True, data_only=True)) as book,
+    ):
+        sheet = book[title]
+        sheet.reset_dimensions()  # some programs state them wrongly
+        for cells in sheet.iter_rows():
+            for cell in cells:
+                if cell.value is not None and not isinstance(cell.value, str):
+                    yield (cell.row, cell.column), cell.number_format
+
+
+def _of_xls(file: DataFile, title: str) -> Iterator[_Coded]:
+    with xlrd.open_workbook(file.path, formatting_info=True, logfile=io.StringIO()) as book:
+        sheet = book.sheet_by_name(title)
+        for row in range(sheet.nrows):
+            for column, cell in enumerate(sheet.row(row), 1):
+                if cell.ctype in (xlrd.XL_CELL_NUMBER, xlrd.XL_CELL_DATE):
+                    key = book.xf_list[cell.xf_index].format_key
+                    yield (row + 1, column), book.format_map[key].format_str
+
+
+def _of_ods(file: DataFile, title: str) -> Iterator[_Coded]:
+    with zipfile.ZipFile(file.path) as archive, archive.open("content.xml") as content:
+        is_wanted, row = False, 1
+        for event, element in ElementTree.iterparse(content, ("start", "end")):
+            if event == "start" and element.tag == f"{_TABLE}table":
+                is_wanted = element.get(f"{_TABLE}name") == title
+            elif event == "end" and element.tag == f"{_TABLE}table-row":
+                if is_wanted:
+                    rows = range(row, row := row + _repeats(element, "rows"))
+                    for column, code in _of_ods_row(element):
+                        yield from (((own, column), code) for own in rows)
+                element.clear()
+
+
+def _of_ods_row(row: ElementTree.Element) -> Iterator[tuple[int, str]]:
+    """OpenDocument stores the text that a cell shows, from which a code follows."""
+    column = 1
+    for cell in row:
+        columns = range(column, column := column + _repeats(cell, "columns"))
+        kind = cell.get(f"{_OFFICE}value-type")
+        shown = "".join("".join(line.itertext()) for line in cell.findall("{*}p")).strip()
+        if kind == "percentage":
+            code = re.sub(r"\d", "0", shown.replace(",", ".")) or "0%"
+        elif kind == "float" and "/" in shown:
+            code = re.sub(r"\d", "?", shown)
+        elif kind == "float" and re.fullmatch(r"-?\d+([.,]\d\d?)?|0\d+", shown):
+            code = re.sub(r"\d", "0", shown.replace(",", "."))
+        elif kind == "date" and shown == cell.get(f"{_OFFICE}date-value"):
+            code = "yyyy-mm-dd"
+        else:
+            continue
+        yield from ((own, code) for own in columns)
+
+
+def _repeats(element: ElementTree.Element, what: str) -> int:
+    return int(element.get(f"{_TABLE}number-{what}-repeated", "1"))
