@@ -27,6 +27,8 @@ def job(
     correct_from: float | None = None,
     temperature: float | None = None,
     skip_bad_lines: bool = False,
+    encoding: str | None = None,
+    split: str | None = None,
 ) -> Outcome:
     """Makes a run of Atropos's group files or letter-counting dumps.
 
@@ -39,6 +41,8 @@ def job(
             the rollouts of a group.
         temperature: That of the sampling, which GRPO needs to know.
         skip_bad_lines: Leave them out, instead of stopping at the first.
+        encoding: That of the files, such as `windows-1250`. Default: detected.
+        split: `train`, `validation`, `test` or `all`, where the files are of several splits.
     """
     request = Request(
         file=str(file),
@@ -47,6 +51,8 @@ def job(
         correct_from=correct_from,
         temperature=temperature,
         skip_bad_lines=skip_bad_lines,
+        encoding=encoding or None,
+        split=split or None,
     )
     folder = folder_for(out, Invocation("import"))
     try:

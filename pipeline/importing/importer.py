@@ -41,6 +41,7 @@ _SAME_ON_RESUMING = {
     "env": "--env",
     "correct_from": "--correct-from",
     "temperature": "--temperature",
+    "encoding": "--encoding",
 }
 
 
@@ -84,7 +85,10 @@ def import_file(request: Request, folder: RunFolder) -> dict[str, int]:
             "code_hashes": [],
             "tasks_hash": content,
         }
-        own = {name: getattr(request, name) for name in ("env", "correct_from", "temperature")}
+        own = {
+            name: getattr(request, name)
+            for name in ("env", "correct_from", "temperature", "encoding")
+        }
         description = _stored_description(folder, identities | own)
         if description and description["import"]["counts"]:
             log.info("%s holds this import already.", folder.path)
@@ -120,7 +124,7 @@ def _stored_description(folder: RunFolder, wanted: dict[str, Any]) -> dict[str, 
     if stored["command"] != "import":
         raise another_run(f"it was made by `rollmill {stored['command']}`")
     for key, words in _SAME_ON_RESUMING.items():
-        if (stored | stored["import"])[key] != wanted[key]:
+        if (stored | stored["import"]).get(key) != wanted[key]:
             raise another_run(f"it was imported with another {words}")
     return stored
 

@@ -28,6 +28,7 @@ _Coded = tuple[tuple[int, int], str]
 _AS_TEXT = "format the cell as text and type it again"
 _LITERAL = re.compile(r'"[^"]*"|\[[^\]]*\]|[_*].|\\[^- ]|\\')
 _FRACTION = re.compile(r"([#0?] +)?[#0?]+ */ *(?:([1-9]\d*)|([#0?]+))")
+_DURATION = re.compile(r"-?PT\d+H\d+M[\d.]+S")  # as calamine gives those of OpenDocument
 _TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 _OFFICE = "{urn:oasis:names:tc:opendocument:xmlns:office:1.0}"
 
@@ -36,7 +37,7 @@ def as_shown(
     value: Any, row: int, column: int, formats: Mapping[tuple[int, int], str] | None
 ) -> Any:
     """`formats` is None where they could not be read."""
-    if isinstance(value, str | bool):
+    if isinstance(value, bool) or (isinstance(value, str) and not _DURATION.fullmatch(value)):
         return json_value(value.replace("\r\n", "\n") if isinstance(value, str) else value)
     code = None if formats is None else formats.get((row, column), "")
     if isinstance(value, int | float):

@@ -14,6 +14,7 @@ from support.training import settings, steps_of
 REAL = Path(__file__).parents[2].parent / "shared" / "data" / "atropos-groups.jsonl"
 PROMPT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2 + 2?"}]
 PLAIN = {"tokens": [[1, 2, 3], [1, 2, 4]], "masks": [[-100, 2, 3], [-100, 2, 4]], "scores": [1, 0]}
+CALL = {"type": "function", "function": {"name": "add", "arguments": '{"a": 2, "b": 2}'}}
 TEMPLATES = {
     "llama": "<|begin_of_text|><|start_header_id|>system<|end_header_id|>\n\nBe brief.<|eot_id|>"
     "<|start_header_id|>user<|end_header_id|>\n\n2 + 2?<|eot_id|>"
@@ -228,6 +229,46 @@ def test_a_bad_line_is_named_and_leaves_no_run(cli, change, words):
     assert not Path("run").exists()
     figures = cli("import", file, "--out", "run", "--skip-bad-lines", "--json").json()
     assert (figures["groups"], figures["skipped_lines"]) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [
+        ({"content": None, "tool_calls": [CALL]}, "`tool_calls`"),
+        ({"content": "4", "reasoning_content": "Two and two."}, "`reasoning_content`"),
+        ({"content": [{"type": "text", "text": "4"}, {"type": "tool_use"}]}, "not plain text"),
+    ],
+)
+def test_a_message_that_cannot_be_stored_whole_is_refused(cli, reply, words):
+    turns = [*PROMPT, {"role": "assistant"} | reply]
+    dump = {"rollouts": [{"conversation": turns, "score": 1}]}
+    for line in (PLAIN | {"messages": [turns] * 2}, dump):
+        assert words in cli("import", write([line]), "--out", "run", code=2).message
+
+
+def test_empty_keys_are_no_fault_and_rewards_and_later_turns_are_kept(cli):
+    reply = {"role": "assistant", "content": "4", "tool_calls": [], "refusal": None}
+    thanks = {"role": "user", "content": "Thanks."}
+    group = PLAIN | {"messages": [[*PROMPT, reply | {"reward": 0.5}], [*PROMPT, reply]]}
+    dump = {"rollouts": [{"conversation": [*PROMPT, reply, thanks], "score": 1}]}
+    cli("import", write([group, dump]), "--out", "run")
+    assert [json.loads(row["metadata"]) for row in read("run")] == [
+        {"message_rewards": [None, None, 0.5]},
+        {},
+        {"unused_messages": [thanks]},
+    ]
+
+
+def test_the_encoding_and_the_split_can_be_named(cli):
+    Path("data").mkdir()
+    for split in ("train", "test"):
+        turns = [*PROMPT, {"role": "assistant", "content": f"Łódź {split}"}]
+        line = json.dumps(PLAIN | {"messages": [turns] * 2}, ensure_ascii=False)
+        Path(f"data/{split}.jsonl").write_text(line, encoding="cp852")
+    assert "several splits" in cli("import", "data", "--out", "run", code=2).message
+    assert "--encoding: 'x'" in cli("import", "data", "--encoding", "x", code=2).message
+    cli("import", "data", "--out", "run", "--split", "train", "--encoding", "cp852")
+    assert [row["completion"] for row in read("run")] == ["Łódź train"] * 2
 
 
 def test_an_interrupted_import_resumes_and_a_whole_one_stays(cli, monkeypatch):

@@ -21,10 +21,11 @@ def write(tmp_path):
 def read():
     """Reads a path into rows. Giving a list as `skipped` turns skipping on."""
 
-    def read(path, *, expected=EXPECTED, skipped=None, **options):
+    def read(path, *, expected=EXPECTED, skipped=None, purpose=None, **options):
         source = Source(path=str(path), skip_bad_rows=skipped is not None, **options)
         on_skip = None if skipped is None else skipped.append
-        return list(read_rows(source, lambda row: row, expected=expected, on_skip=on_skip))
+        how = {"expected": expected, "on_skip": on_skip, "purpose": purpose}
+        return list(read_rows(source, lambda row: row, **how))
 
     return read
 

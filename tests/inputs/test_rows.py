@@ -90,8 +90,9 @@ def test_a_fault_in_parse_is_not_blamed_on_the_file(write):
         ("t.jsonl", "version https://git-lfs.github.com/spec/v1\n", {}, "Git LFS pointer"),
         *(
             ("t.csv", "prompt\na\n", {option: "x"}, f"`{option}` is for")
-            for option in ("split", "sheet", "config", "revision")
+            for option in ("sheet", "config", "revision")
         ),
+        ("t.csv", "prompt\na\n", {"split": "x"}, "`split` is 'x', but .* has no splits"),
     ],
 )
 def test_an_unusable_source_names_the_cause(name, content, options, message, write, read):

@@ -22,5 +22,7 @@ def add(command: shared.NewCommand) -> None:
         help="a group file's scores from this one up are right (default: they only rank a group)",
     )
     flag("--temperature", type=float, metavar="T", help="that of the sampling, for GRPO")
+    flag("--encoding", metavar="NAME", help="such as utf-8 or windows-1250 (default: detected)")
+    flag("--split", metavar="NAME", help="train, validation, test or all, if there are several")
     flag("--skip-bad-lines", action="store_true", help="leave them out, instead of stopping")
     shared.as_json(importing)
