@@ -9,7 +9,7 @@ import polars as pl
 
 from rollmill.pipeline.curation.ledger import Ledger
 from rollmill.pipeline.curation.words import Hashes, Indices, Words
-from rollmill.pipeline.envs.math_code.prompts import PROMPT_COLUMNS, read_prompt
+from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS, read_question
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.rows import Row, read_rows
 from rollmill.pipeline.inputs.source import Source
@@ -97,7 +97,9 @@ def _ngrams(sources: Sequence[Source], size: int) -> Iterator[pl.DataFrame]:
 
 
 def _asked(row: Row) -> str:
-    return "\n".join(turn["content"] for turn in read_prompt(row) if turn["role"] == "user")
+    """Without passage or options, which other questions share, or another set words anew."""
+    turns = read_question(row)[1].turns
+    return "\n".join(turn["content"] for turn in turns if turn["role"] == "user")
 
 
 def _warn(problem: str) -> None:

@@ -12,10 +12,13 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import Field
 
 from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS
 from rollmill.pipeline.envs.splits import shuffled_position, split_of
 from rollmill.pipeline.envs.spool import Spool
 from rollmill.pipeline.envs.task import Split, Task, TaskKey
+from rollmill.pipeline.envs.unused_columns import UnusedColumns
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.column_names import list_names
 from rollmill.pipeline.inputs.rows import Row, read_rows
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.recipe.section import EnvSettings
@@ -73,6 +76,7 @@ class RowEnvironment(Environment):
     ) -> Iterator[_T]:
         """`finish` may read `more_columns`, and may refuse the row too."""
         known = (*self.columns, *ID_COLUMNS, *more_columns)
+        unused = UnusedColumns()
 
         def parse(row: Row) -> _T:
             task, own_id = self.task_from(row), row.get(*ID_COLUMNS)
@@ -81,12 +85,18 @@ class RowEnvironment(Environment):
                 id=task.id or (None if own_id is None else str(own_id).strip()),
                 metadata=small_fields(row, known) | task.metadata,
             )
-            return finish(complete, row)
+            finished = finish(complete, row)
+            unused.note(row, complete)
+            return finished
 
         before = self.skipped
         yield from read_rows(source, parse, expected=known, on_skip=self._skip)
         if self.skipped > before:
             log.warning("Skipped %d bad rows of %s.", self.skipped - before, source.path)
+        unused.refuse_a_mistyped_name(source)
+        unused.refuse_a_missing_part(source)
+        if names := unused.names():
+            log.info("Columns of %s that are not used: %s", source.path, list_names(names))
 
     def _skip(self, message: str) -> None:
         self.skipped += 1
@@ -111,7 +121,9 @@ def _task_alone(task: Task, row: Row) -> Task:
 
 
 def small_fields(row: Row, known: tuple[str, ...]) -> dict[str, Any]:
-    used = {row.column(name) for name in known}
+    """But for those that the task holds already."""
+    unsent = {row.column(name) for name in PROMPT_COLUMNS} - row.used
+    used = {row.column(name) for name in known} - unsent
     return {
         name: value
         for name, value in row.fields.items()

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, cast
 
+from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash, stable_seed
 from rollmill.schemas.records import Message
 
 Split = Literal["train", "eval"]
+_MESSAGE_KEYS = ("role", "content")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,9 @@ class Task:
     def __post_init__(self) -> None:
         if isinstance(text := cast(object, self.prompt), str):  # short for one user message
             object.__setattr__(self, "prompt", [{"role": "user", "content": text}])
+        for messages in (self.prompt, self.original_prompt, self.primed_prompt):
+            for message in messages or ():
+                _refuse_unstorable(message)
         for name in ("answer", "id"):  # a user's environment may well give numbers
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, str(value))
@@ -54,6 +59,22 @@ class Task:
     @cached_property
     def content_hash(self) -> str:
         return stable_hash(self.prompt_hash, self.answer, self.id, self.level, self.payload)
+
+
+def _refuse_unstorable(message: object) -> None:
+    """The model would see what the stored prompt lacks."""
+    if not isinstance(message, dict) or "role" not in message or "content" not in message:
+        fault = f"the message {message!r:.60}"
+    elif extra := [k for k, v in message.items() if k not in _MESSAGE_KEYS and v is not None]:
+        fault = f"a message with `{extra[0]}`"
+    elif not isinstance(message["content"], str | None):
+        fault = "a message whose content is not text"
+    else:
+        return
+    raise InputError(
+        f"A task's prompt has {fault}. Only a `role` and a text `content` can be stored, so a "
+        "message must have just those."
+    )
 
 
 @dataclass(frozen=True)

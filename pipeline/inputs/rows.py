@@ -2,9 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from rollmill.pipeline.errors import InputError
@@ -15,12 +17,13 @@ from rollmill.pipeline.inputs.formats import naming_read_failures
 from rollmill.pipeline.inputs.hub import resolve_commit
 from rollmill.pipeline.inputs.locations import DatasetFolder, HubDataset, locate
 from rollmill.pipeline.inputs.reading import read_records
-from rollmill.pipeline.inputs.records import DataFile, Unreadable
+from rollmill.pipeline.inputs.records import DataFile, Record, Unreadable
 from rollmill.pipeline.inputs.source import ALL_SPLITS, Source
 from rollmill.pipeline.inputs.text_files import open_bytes
 from rollmill.pipeline.inputs.values import is_blank
 
 T = TypeVar("T")
+Traits = Callable[["Row"], Iterable[str]]
 
 
 class BadRowError(InputError):
@@ -38,11 +41,35 @@ class Row:
     decimal: str | None = None
     """The source's decimal mark, if the user gave one."""
     delimiter: str | None = None
+    file: "RowsFile | None" = field(default=None, compare=False)
+    used: set[str] = field(default_factory=set, compare=False)
+    """The columns whose values were asked for."""
+
+    @property
+    def source(self) -> Source | None:
+        return self.file.source if self.file else None
 
     def get(self, *names: str) -> Any | None:
         """The value of the first name that has one, whatever its case, spaces, `_` and `-`."""
         column = self.column(*names)
-        return None if column is None else self.fields[column]
+        return None if column is None else self.take(column)
+
+    def take(self, column: str) -> Any:
+        self.used.add(column)
+        return self.fields[column]
+
+    def is_mapped(self, *names: str) -> bool:
+        return bool(self.columns) and any(name in KnownColumns(self.columns) for name in names)
+
+    def unmapped_columns(self) -> list[str]:
+        """Those with a value, to which `columns` gives no use."""
+        mapped = {column_key(theirs) for theirs in self.columns.values()}
+        filled = self._filled_columns.items()
+        return [name for key, names in filled if key not in mapped for name in names]
+
+    def tally(self, traits: Traits) -> Counter[str]:
+        """How many rows of the whole source have each trait, for what one row leaves in doubt."""
+        return self.file.tally(traits) if self.file else Counter(traits(self))
 
     def column(self, *names: str) -> str | None:
         """The key of `fields` that `get` reads. If any name is mapped, only mapped names count."""
@@ -83,7 +110,30 @@ class Row:
         for name, value in self.fields.items():
             if not is_blank(value):
                 by_key.setdefault(column_key(name), []).append(name)
+        for name in self.source.ignore_columns if self.source else ():
+            by_key.pop(column_key(name), None)
         return by_key
+
+
+@dataclass(frozen=True)
+class RowsFile:
+    """What the rows of one reading share."""
+
+    source: Source
+    records: Callable[[], Iterator[Record | Unreadable]]
+    _tallies: dict[Traits, Counter[str]] = field(default_factory=dict)
+
+    def row(self, record: Record) -> Row:
+        columns, decimal = self.source.columns, self.source.decimal
+        return Row(record.fields, record.where, columns, decimal, record.delimiter, self)
+
+    def tally(self, traits: Traits) -> Counter[str]:
+        if traits not in self._tallies:
+            counts = self._tallies[traits] = Counter[str]()
+            for record in self.records():
+                with suppress(BadRowError):  # the reading proper reports it
+                    counts.update(traits(self.row(record)) if isinstance(record, Record) else ())
+        return self._tallies[traits]
 
 
 def read_rows(
@@ -101,12 +151,13 @@ def read_rows(
     `source.skip_bad_rows`, `on_skip` is told of each row left out.
     """
     known = KnownColumns([*expected, *source.columns.values()])
+    file = RowsFile(source, partial(read_records, source, known, purpose))
     any_usable, first_problem = False, None
-    for record in read_records(source, known, purpose):
+    for record in file.records():
         if isinstance(record, Unreadable):
             cause = record.cause
         else:
-            row = Row(record.fields, record.where, source.columns, source.decimal, record.delimiter)
+            row = file.row(record)
             try:
                 parsed = parse(row)
             except BadRowError as refusal:

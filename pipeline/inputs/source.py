@@ -29,6 +29,10 @@ class Source(BaseModel):
     """The decimal mark in math answers. Needed where an answer such as `2,5` leaves doubt."""
     columns: dict[str, str] = {}
     """Our name for a column -> the file's name for it."""
+    ignore_columns: list[str] = []
+    """Columns that are no part of the task, whatever their names suggest."""
+    choice_answer: Literal["letter", "text", "index0", "index1"] | None = None
+    """How an answer names one of its options. Default: as the file's rows show."""
     skip_bad_rows: bool = False
     """Leave out rows that cannot be used, instead of stopping at the first."""
 

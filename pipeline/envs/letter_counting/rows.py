@@ -4,22 +4,22 @@ import json
 import re
 
 from rollmill.pipeline.envs.letter_counting.replies import ANSWER_TAG, FormatError, parse_counts
+from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS, read_prompt
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 
-COLUMNS = ("Prompt", "question", "Answer", "DifficultyLevel")
+COLUMNS = (*PROMPT_COLUMNS, "Answer", "DifficultyLevel")
 _WHOLE_NUMBER = re.compile(r"0*([0-9]{1,9})(?:[.,]0{1,2})?")  # a spreadsheet may write 3 as 3.0
 
 
 def task_from(row: Row, *, thinking_required: bool) -> Task:
-    prompt, answer = row.get("Prompt", "question"), row.get("Answer")
-    if prompt is None or answer is None:
-        raise BadRowError(f"it has no {'Prompt' if prompt is None else 'Answer'}")
-    if not isinstance(prompt, str):
-        raise BadRowError("its Prompt is not text")
+    *earlier, asked = read_prompt(row, keep_line_ends=True).turns
+    if (answer := row.get("Answer")) is None:
+        raise BadRowError("it has no Answer")
     gold = _gold(answer)
-    content = _with_format_rules(prompt.strip(), gold, thinking_required)
-    return Task([{"role": "user", "content": content}], gold, _level(row.get("DifficultyLevel")))
+    content = _with_format_rules(asked["content"], gold, thinking_required)
+    prompt = [*earlier, {"role": "user", "content": content}]
+    return Task(prompt, gold, _level(row.get("DifficultyLevel")))
 
 
 def _gold(answer: object) -> str:

@@ -6,13 +6,8 @@ from pydantic import ValidationError
 
 from rollmill.pipeline.envs.math_code.cells import as_list, as_object, as_text, nested
 from rollmill.pipeline.envs.math_code.judge_cases import judge_suite
-from rollmill.pipeline.envs.math_code.prompts import (
-    PROMPT_COLUMNS,
-    followed_by,
-    mentions,
-    read_prompt,
-)
 from rollmill.pipeline.envs.math_code.python_tests import assert_suite, humaneval_suite
+from rollmill.pipeline.envs.prompts import followed_by, mentions, read_prompt, read_question
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.scoring.code.suites import CallSuite, PythonSuite, Suite
@@ -29,32 +24,31 @@ CODE_COLUMNS = (
 
 def is_code(row: Row) -> bool:
     """By the row's `task` or `ability` if that says so, else by whether it has tests."""
-    stated = as_text(row.get("task") or row.get("ability")).strip().lower()
-    if stated in ("math", "code"):
-        return stated == "code"
+    column = row.column("task") or row.column("ability")
+    if column and as_text(row.fields[column]).strip().lower() in ("math", "code"):
+        return as_text(row.take(column)).strip().lower() == "code"
     return row.get(*_TEST_COLUMNS) is not None or _verl_tests(row) is not None
 
 
 def code_task(row: Row, instruction: str) -> Task:
-    prompt, solution = read_prompt(row), _solution(row)
+    asked, solution = row.fields[read_question(row)[0]], _solution(row)
     suite: Suite
     if asserts := [as_text(test).strip() for test in as_list(row.get("test_list"), "test_list")]:
         preamble = [*as_list(row.get("test_imports"), "test_imports"), row.get("test_setup_code")]
         suite = assert_suite(asserts, "\n".join(map(as_text, filter(None, preamble))), solution)
         # Nothing else names the function. The other tests stay unseen.
-        prompt = followed_by(prompt, f"It must pass tests such as:\n{asserts[0]}", instruction)
-    elif row.get("test") is not None and row.get("entry_point") is not None:
-        start, entry_point = (
-            _code(row.get(*PROMPT_COLUMNS)),
-            as_text(row.get("entry_point")).strip(),
+        prompt = followed_by(
+            read_prompt(row).turns, f"It must pass tests such as:\n{asserts[0]}", instruction
         )
+    elif row.get("test") is not None and row.get("entry_point") is not None:
+        start, entry_point = _code(asked), as_text(row.get("entry_point")).strip()
         suite = humaneval_suite(start, _code(row.get("test")), entry_point)
         if suite.stub:
             asked = f"Complete this Python function.\n\n{fenced(start)}"
-            prompt = [{"role": "user", "content": asked}]
+            prompt = read_prompt(row, question=asked).turns
             if solution.lstrip("\n")[:1].isspace():
                 solution = f"{start.rstrip()}\n{solution}"
-        elif not mentions(prompt, entry_point):
+        elif not mentions(prompt := read_prompt(row).turns, entry_point):
             prompt = followed_by(prompt, f"Name the function `{entry_point}`.")
         prompt = followed_by(prompt, instruction)
     elif (tests := _verl_tests(row)) and tests.get("kind") == "python":  # from `rollmill export`
@@ -62,9 +56,11 @@ def code_task(row: Row, instruction: str) -> Task:
             suite = PythonSuite.model_validate(tests)
         except ValidationError:
             raise BadRowError("its tests of kind `python` need `cases` and `names`") from None
+        prompt = read_prompt(row).turns
     elif tests := as_object(row.get("input_output"), "input_output") or _verl_tests(row):
         suite = judge_suite(tests)
-        prompt = _judge_prompt(prompt, suite, _code(row.get("starter_code")), instruction)
+        starter = _code(row.get("starter_code"))
+        prompt = _judge_prompt(read_prompt(row).turns, suite, starter, instruction)
     else:
         raise BadRowError(
             "it has no tests: `input_output`, `test_list`, or `test` with `entry_point`"

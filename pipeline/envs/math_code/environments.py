@@ -10,10 +10,11 @@ from pydantic import Field, PositiveFloat
 from rollmill.pipeline.envs.from_rows import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.math_code.code_rows import CODE_COLUMNS, code_task, fenced, is_code
 from rollmill.pipeline.envs.math_code.math_rows import MATH_COLUMNS, math_task
-from rollmill.pipeline.envs.math_code.prompts import PROMPT_COLUMNS
+from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS
 from rollmill.pipeline.envs.task import Reply, Task, Verdict
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.rows import BadRowError, Row
+from rollmill.pipeline.scoring import choices
 from rollmill.pipeline.scoring.code.limits import Limits
 from rollmill.pipeline.scoring.code.suites import suite_from
 from rollmill.pipeline.scoring.code.verifier import CodeVerifier
@@ -102,6 +103,8 @@ class MathCode(RowEnvironment):
             verdict = Verdict(0.0, correct=False, format_error="cut_off")
         elif "tests" in payload:
             verdict = self._code.check(reply.text, suite_from(payload["tests"]))
+        elif picked := self._multiple_choice(task, reply):
+            verdict = picked
         else:
             golds = payload.get("golds") or [task.answer or ""]
             verdict = self._math.check(reply.text, golds, require_box=self.settings.require_box)
@@ -109,6 +112,25 @@ class MathCode(RowEnvironment):
             return verdict
         unscaled = (1 if verdict.correct else -1) - self.settings.reward_bias
         return dataclasses.replace(verdict, reward=unscaled * self.settings.reward_scaling)
+
+    def _multiple_choice(self, task: Task, reply: Reply) -> Verdict | None:
+        """None unless the prompt lists options, and the gold is one of them."""
+        options = choices.options_in_prompt(task.prompt[-1]["content"]) if task.prompt else {}
+        golds = (task.payload or {}).get("golds") or [task.answer or ""]
+        right = [letter for gold in golds for letter in choices.right_letters(gold, options)]
+        if not right:
+            return None
+        failures = []
+
+        def same(option: str, answer: str) -> bool:
+            verdict = self._math.check(f"\\boxed{{{answer}}}", [option])
+            if verdict.status != "ok":
+                failures.append(verdict)
+            return bool(verdict.correct)
+
+        boxed = self.settings.require_box
+        verdict = choices.check(reply.text, options, right, same, require_box=boxed)
+        return failures[0] if failures and not verdict.correct else verdict
 
     def demonstration(self, task: Task, prefill: str) -> str:
         payload = task.payload or {}

@@ -3,10 +3,12 @@
 import re
 from typing import Any
 
+from rollmill.pipeline.envs.choices import Choices, read_answer, read_choices
 from rollmill.pipeline.envs.math_code.cells import as_list, as_object, as_text, nested
-from rollmill.pipeline.envs.math_code.prompts import followed_by, mentions, read_prompt
+from rollmill.pipeline.envs.prompts import ASK_FOR_A_LETTER, followed_by, mentions, read_prompt
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.inputs.rows import BadRowError, Row
+from rollmill.pipeline.scoring.choices import right_letters
 from rollmill.pipeline.scoring.math.extraction import gold_answer
 
 _ANSWER_COLUMNS = ("answer", "final_answer", "expected_answer", "ground_truth")
@@ -19,15 +21,28 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d(T[\d:.]+)?")
 
 
 def math_task(row: Row, instruction: str) -> Task:
-    prompt = read_prompt(row)
+    asked, choices = read_prompt(row), read_choices(row)
+    prompt = asked.with_options(choices, ASK_FOR_A_LETTER)
+    option = choices and _right_option(row, choices, is_listed=prompt == asked.turns)
     if not mentions(prompt, "\\boxed", "####"):
         prompt = followed_by(prompt, instruction)
-    stated, most_words = _stated_answers(row)
+    stated, most_words = ([option], _MOST_WORDS_IN_ANSWER) if option else _stated_answers(row)
     golds = list(dict.fromkeys(_gold(text, most_words) for text in stated))
     payload: dict[str, Any] = {"golds": golds} if len(golds) > 1 else {}
     if solution := _worked_solution(row, stated, golds):
         payload["solution"] = solution
     return Task(prompt, golds[0], payload=payload or None)
+
+
+def _right_option(row: Row, choices: Choices, *, is_listed: bool) -> str | None:
+    """Its letter. None where the row's own answer needs no translation, or there is none."""
+    letters = read_answer(row, choices)
+    if len(letters) > 1:
+        raise BadRowError(f"options {', '.join(letters)} are all right, and a reply picks one")
+    own = row.get(*_ANSWER_COLUMNS) if is_listed else None
+    if own is not None and letters == right_letters(gold_answer(as_text(own)), choices.options):
+        return None
+    return letters[0] if letters else None
 
 
 def _stated_answers(row: Row) -> tuple[list[str], int]:
@@ -41,6 +56,8 @@ def _stated_answers(row: Row) -> tuple[list[str], int]:
     answer = row.get(*_ANSWER_COLUMNS)
     if answer is None:
         answer = as_object(row.get("reward_model"), "reward_model").get("ground_truth")
+    if answer is None and row.column("solution") is None:
+        answer = row.get("target", "correct_answer")
     # Texts in a list are alternatives, but [1, 2] is an interval.
     items = nested(answer)
     if isinstance(items, list) and all(isinstance(item, str) for item in items):

@@ -10,12 +10,12 @@ from pydantic import Field, PositiveInt
 
 from rollmill.pipeline.envs.from_rows import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.panel import NoAnswerError, Panel, Role
+from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS, read_conversation
 from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.rows import Row
 from rollmill.pipeline.recipe.section import Share
 from rollmill.pipeline.scoring.judges.asking import check_judge
-from rollmill.pipeline.scoring.judges.conversations import PROMPT_COLUMNS, read_conversation
 from rollmill.pipeline.scoring.judges.pairwise import PairwiseJudge
 from rollmill.schemas.records import Message
 

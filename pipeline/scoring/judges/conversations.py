@@ -1,4 +1,4 @@
-"""Reads a row's prompt, whether it is plain text or a conversation in one of the usual shapes."""
+"""Reads a conversation in any of the usual shapes."""
 
 import ast
 import json
@@ -7,46 +7,25 @@ from typing import Any
 
 from rollmill.pipeline import limits
 from rollmill.pipeline.inputs.column_names import column_key
-from rollmill.pipeline.inputs.rows import BadRowError, Row
+from rollmill.pipeline.inputs.rows import BadRowError
 from rollmill.pipeline.text import storable
 from rollmill.schemas.records import Message
-
-_TURN_COLUMNS = ("messages", "conversation", "conversations")
-_TEXT_COLUMNS = ("prompt", "question", "instruction", "input", "query", "text")
-_SYSTEM_COLUMNS = ("system", "system_prompt")
-PROMPT_COLUMNS = (*_TURN_COLUMNS, *_TEXT_COLUMNS, *_SYSTEM_COLUMNS)
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "bard", "bing"), "assistant"),
 }
+_OPENAI_ROLES = ("system", "developer", "user", "assistant", "tool")
+# What chat templates and APIs read. Other keys, such as WildChat's `language`, are notes on a turn.
+_CALL_KEYS = ("tool_calls", "tool_call_id", "function_call")
+_OTHER_KEYS = ("name", "reasoning_content", "reasoning", "thinking", "tools", "functions", "images")
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _ROLE_KEY = re.compile(r"""["'](role|from)["']\s*:""", re.IGNORECASE)
 
 
-def read_conversation(row: Row) -> tuple[list[Message], str | None]:
-    """The turns up to the user's last, and the assistant's answer to it if the row has one."""
-    column = row.column(*_TURN_COLUMNS, *_TEXT_COLUMNS)
-    if column is None:
-        raise BadRowError("it has no prompt or conversation")
-    turns = turns_in(row.fields[column])
-    if turns is None:
-        text = text_of(row.fields[column], column)
-        if column_key(column) in _TURN_COLUMNS and text.startswith(("[", "{")):
-            raise BadRowError(f"its {column} is not a readable list of turns")
-        # In Alpaca's rows, `input` is what the instruction is about.
-        if column_key(column) == "instruction" and (subject := row.get("input")) is not None:
-            text += "\n\n" + text_of(subject, "input")
-        turns = [{"role": "user", "content": text}]
-    prompt, answer = cut_at_user(turns)
-    if (system := row.get(*_SYSTEM_COLUMNS)) is not None and prompt[0]["role"] != "system":
-        prompt.insert(0, {"role": "system", "content": text_of(system, "system prompt")})
-    return prompt, answer
-
-
 def cut_at_user(turns: list[Message]) -> tuple[list[Message], str | None]:
-    asked = [n for n, turn in enumerate(turns, 1) if turn["role"] == "user" and turn["content"]]
+    asked = [n for n, t in enumerate(turns, 1) if t["role"] == "user" and t["content"].strip()]
     if not asked:
         raise BadRowError("its conversation has no user turn with any text")
     rest = turns[asked[-1] :]
@@ -54,8 +33,11 @@ def cut_at_user(turns: list[Message]) -> tuple[list[Message], str | None]:
     return turns[: asked[-1]], answer or None
 
 
-def turns_in(value: Any) -> list[Message] | None:
-    """None if the value is no list of turns, nor one written out in a table's cell."""
+def turns_in(value: Any, *, tidy: bool = True) -> list[Message] | None:
+    """None if the value is no list of turns, nor one written out in a table's cell.
+
+    Unless `tidy`, turns in OpenAI's shape stay exactly as they are.
+    """
     if isinstance(value, str) and _LIST_OF_OBJECTS.match(value) and _ROLE_KEY.search(value):
         value = _written_list(value)
         if limits.is_deeper(value, limits.ROW_NESTING):
@@ -67,8 +49,11 @@ def turns_in(value: Any) -> list[Message] | None:
             {"role": "assistant" if place % 2 else "user", "content": text}
             for place, text in enumerate(value)
         ]
-    turns = [_turn(turn, number) for number, turn in enumerate(value, 1)]
-    return [turn for turn in turns if turn["content"] or turn["role"] != "system"]
+    turns = [_turn(turn, number, tidy) for number, turn in enumerate(value, 1)]
+    asked = max((n for n, turn in enumerate(turns, 1) if turn["role"] == "user"), default=0)
+    for number, turn in enumerate(value[:asked], 1):
+        _refuse_keys(turn, number, _OTHER_KEYS)
+    return [turn for turn in turns if turn["content"] or turn["role"] != "system" or not tidy]
 
 
 def text_of(value: Any, what: str) -> str:
@@ -92,9 +77,20 @@ def _written_list(text: str) -> Any:
         return None
 
 
-def _turn(turn: Any, number: int) -> Message:
+def _refuse_keys(turn: dict[str, Any], number: int, keys: tuple[str, ...]) -> None:
+    for key in keys:
+        if turn.get(key):
+            raise BadRowError(
+                f"turn {number} has `{key}`, and only a turn's role and text can be sent and stored"
+            )
+
+
+def _turn(turn: Any, number: int, tidy: bool) -> Message:
     if not isinstance(turn, dict):
         raise BadRowError(f"turn {number} is not an object with a role and content")
+    _refuse_keys(turn, number, _CALL_KEYS)
+    if not tidy and turn.get("role") in _OPENAI_ROLES and isinstance(turn.get("content"), str):
+        return {"role": turn["role"], "content": storable(turn["content"])}
     fields = {column_key(str(key)): value for key, value in turn.items() if value is not None}
     speaker = fields.get("role", fields.get("from"))
     if (role := _ROLES.get(str(speaker).strip().casefold())) is None:

@@ -6,16 +6,11 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 
+from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS, read_prompt
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.rows import BadRowError, Row, read_rows
 from rollmill.pipeline.inputs.source import Source
-from rollmill.pipeline.scoring.judges.conversations import (
-    PROMPT_COLUMNS,
-    cut_at_user,
-    read_conversation,
-    text_of,
-    turns_in,
-)
+from rollmill.pipeline.scoring.judges.conversations import cut_at_user, text_of, turns_in
 from rollmill.schemas.records import Message
 
 log = logging.getLogger(__name__)
@@ -51,7 +46,8 @@ def read_labels(source: Source) -> list[LabelledPair]:
             first, second = sides[::label]
         if first[0] and second[0] and first[0] != second[0]:
             raise BadRowError("its two answers follow different conversations")
-        return LabelledPair(first[0] or read_conversation(row)[0], first[1], second[1], label)
+        prompt = first[0] or read_prompt(row, judged=True).turns
+        return LabelledPair(prompt, first[1], second[1], label)
 
     skipped: list[str] = []
     pairs = list(read_rows(source, parse, expected=_COLUMNS, on_skip=skipped.append))
