@@ -7,6 +7,7 @@ WITH hardest AS (
     ) AS pass_rate, count(*) AS rollouts
     FROM rollouts
     WHERE status = 'ok' AND source <> 'demonstration' AND score_kind <> 'relative'
+        AND task_hash <> repeat('0', 32)  -- all the tasks that a dataset leaves out
     GROUP BY task_hash
     ORDER BY pass_rate, rollouts DESC, task_hash
     LIMIT 20
@@ -18,7 +19,7 @@ SELECT
     hardest.rollouts,
     any_value(answer) AS answer,
     mode(given_answer) FILTER (NOT correct) AS commonest_wrong,
-    right(any_value(task_prompt)[-1].content, 60) AS prompt_ends
+    right(any_value(task_prompt[-1].content), 60) AS prompt_ends
 FROM hardest JOIN rollouts USING (task_hash)
 GROUP BY task_hash, hardest.pass_rate, hardest.rollouts
 ORDER BY hardest.pass_rate, hardest.rollouts DESC, task_hash;

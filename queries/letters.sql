@@ -5,8 +5,12 @@ WITH asked AS (
         group_id,
         length(metadata ->> 'text') AS text_length,
         unnest(from_json(metadata -> 'letters', '["VARCHAR"]')) AS letter
-    FROM rollouts
-    WHERE env = 'letter-counting' AND sample_index = 0 AND source <> 'demonstration'
+    FROM (
+        SELECT level, group_id, arg_min(metadata, sample_index) AS metadata
+        FROM rollouts
+        WHERE env = 'letter-counting' AND source <> 'demonstration' AND metadata <> '{}'
+        GROUP BY ALL
+    )
 ), tasks AS (
     SELECT level, count(*) AS tasks, avg(text_length) AS mean_length,
            min(text_length) AS shortest, max(text_length) AS longest

@@ -42,6 +42,8 @@ def job(
     ]
     if not blocks:
         blocks.append("Nothing looks wrong." if report.passed else "Too little data to judge.")
+    if report.curation:
+        blocks.insert(0, report.curation)
     if report.in_progress:
         blocks.append("The run is in progress, or was stopped. Repeat this command for newer rows.")
     size = file.stat().st_size

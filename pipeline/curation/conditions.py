@@ -7,10 +7,20 @@ import duckdb
 from rollmill.pipeline.curation.ledger import Ledger
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.curation import CurateSettings
+from rollmill.pipeline.store.sampled import HAS_PASS_RATE, POLICY, SAMPLES
 
 log = logging.getLogger(__name__)
 
 _TOKENS = "coalesce(completion_tokens, len(completion_token_ids))"
+# Removed rows were sampled too, so they count.
+_OUTSIDE_BAND = f"""
+SELECT _place FROM (SELECT *, {POLICY} AS policy FROM rollouts) SEMI JOIN (
+    SELECT prompt_hash, {POLICY} AS policy, round(sum(score) / sum({SAMPLES}), 9) AS rate
+    FROM rollouts WHERE {HAS_PASS_RATE} GROUP BY ALL
+    HAVING rate < round($low::DOUBLE, 9) OR rate > round($high::DOUBLE, 9)
+) USING (prompt_hash, policy)
+WHERE source <> 'demonstration' AND score_kind <> 'relative'
+"""
 
 
 def check(ledger: Ledger, condition: str) -> duckdb.DuckDBPyRelation:
@@ -42,11 +52,8 @@ def remove_by_condition(ledger: Ledger, reason: str, settings: CurateSettings) -
 def remove_outside_band(ledger: Ledger, reason: str, settings: CurateSettings) -> None:
     if ledger.count("SELECT count(*) FROM facts WHERE score_kind = 'relative'"):
         log.warning("Groups that were judged in pairs have no pass rate, so the band leaves them.")
-    ledger.remove(
-        reason,
-        "SELECT _place FROM rollouts WHERE pass_rate < $low OR pass_rate > $high",
-        {"low": settings.min_pass_rate, "high": settings.max_pass_rate},
-    )
+    band = {"low": settings.min_pass_rate, "high": settings.max_pass_rate}
+    ledger.remove(reason, _OUTSIDE_BAND, band)
 
 
 def remove_cut_off(ledger: Ledger, reason: str, settings: CurateSettings) -> None:

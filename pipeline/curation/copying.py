@@ -1,20 +1,27 @@
 """The parents' tables as those of the new run: new ids, and the ledger's decisions."""
 
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import Any
 
 import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rollmill.pipeline.curation.ledger import InStep, Ledger
 from rollmill.pipeline.curation.parents import Parent
 from rollmill.pipeline.curation.payloads import GONE_BY_TASK, without_removed
 from rollmill.pipeline.progress import Progress
+from rollmill.pipeline.store.sampled import FIRST_VERDICT, OUTCOME
 from rollmill.schemas.tables import SCHEMAS
 
-_OUTCOMES = """
-SELECT seq, kept, removed, drop_reason, judged_again, pass_rate FROM outcomes ORDER BY place
+_OUTCOMES = "SELECT seq, kept, removed, drop_reason FROM outcomes ORDER BY place"
+# Of the groups that lose rows for the first time. The others' are in the parents' metrics.
+_FIRST_VERDICTS = f"""
+SELECT _parent, min(round) AS round, {OUTCOME} AS name, group_id AS text
+FROM rollouts LEFT JOIN removals ON place = _place
+GROUP BY _parent, group_id
+HAVING count(reason) > 0 AND NOT bool_or(removed)
+ORDER BY min(_place)
 """
 _OF_TASKS = f"""
 SELECT row_number() OVER (PARTITION BY task_hash ORDER BY _place) = 1 AS is_first, size, gone
@@ -27,6 +34,8 @@ SELECT first IS NOT NULL AS is_first FROM facts LEFT JOIN (
 ORDER BY place
 """
 _TASK_COLUMNS = [name for name in SCHEMAS["tasks"].names if name in SCHEMAS["rollouts"].names]
+_STAGE = pl.col("stage")
+_NAMES_A_GROUP = (_STAGE == FIRST_VERDICT) | ((_STAGE == "round") & (pl.col("name") == "too_stale"))
 
 
 class Copier:
@@ -40,10 +49,8 @@ class Copier:
         with Progress("Writing", self._ledger.rows, "rollouts") as progress:
             for parent, batch in self._batches("rollouts"):
                 own = outcomes.take(batch)
-                is_new = own["judged_again"] & ~_is_dumped(batch)
-                rate = own["pass_rate"].zip_with(is_new, pl.Series(batch["pass_rate"]))
                 marks = {name: own[name] for name in ("kept", "removed", "drop_reason")}
-                yield self._answers(parent, batch, group_seq=own["seq"], pass_rate=rate, **marks)
+                yield self._answers(parent, batch, group_seq=own["seq"], **marks)
                 progress.update(done := done + len(batch))
 
     def tasks(self) -> Iterator[pa.RecordBatch]:
@@ -53,18 +60,12 @@ class Copier:
             own = marks.take(batch)
             changed = self._changed(batch, payload=without_removed(batch["payload"], own))
             yield changed.filter(own["is_first"].to_numpy())
-        if all(parent.rows("tasks") for parent in self._ledger.parents):
+        if not any(parent.lacks_tasks() for parent in self._ledger.parents):
             return
         firsts = InStep(self._ledger.stream(_BRINGS_ITS_TASK))
         for _, batch in self._batches("rollouts", _TASK_COLUMNS):
             known = batch.filter(firsts.take(batch)["is_first"].to_numpy())
-            columns = [
-                known[field.name]
-                if field.name in _TASK_COLUMNS
-                else pa.nulls(len(known), field.type)
-                for field in SCHEMAS["tasks"]
-            ]
-            task = pa.record_batch(columns, schema=SCHEMAS["tasks"])
+            task = _filled(pl.DataFrame(known), "tasks")
             yield self._changed(task, split=pa.repeat("train", len(task)))
 
     def judgements(self) -> Iterator[pa.RecordBatch]:
@@ -83,10 +84,18 @@ class Copier:
             yield from (self._answers(parent, batch) for parent, batch in self._batches("evals"))
 
     def metrics(self) -> Iterator[pa.RecordBatch]:
-        """Those of an earlier curation are left to the caller, who counts again."""
-        if self._has_history:
-            for _, batch in self._batches("metrics"):
-                yield self._changed(batch.filter(pc.not_equal(batch["stage"], "curate")))
+        """The counts of an earlier curation are left to the caller, who counts again."""
+        wanted = _STAGE != "curate" if self._has_history else _STAGE == FIRST_VERDICT
+        for parent, batch in self._batches("metrics"):
+            yield self._metrics(parent, pl.DataFrame(batch).filter(wanted))
+        for verdicts in self._ledger.stream(_FIRST_VERDICTS):
+            for (number,), own in verdicts.group_by("_parent", maintain_order=True):
+                rows = own.with_columns(stage=pl.lit(FIRST_VERDICT), created_at=datetime.now(UTC))
+                yield self._metrics(self._ledger.parents[number], rows)
+
+    def _metrics(self, parent: Parent, rows: pl.DataFrame) -> pa.RecordBatch:
+        text = pl.when(_NAMES_A_GROUP).then(self._new_id(parent, pl.col("text"))).otherwise("text")
+        return self._changed(_filled(rows.with_columns(text=text), "metrics"))
 
     def _batches(
         self, table: str, columns: list[str] | None = None
@@ -118,7 +127,12 @@ class Copier:
         return batch
 
 
-def _is_dumped(batch: pa.RecordBatch) -> pl.Series:
-    """A dump states its pass rate. Its rows cannot, as they are only the right answers."""
-    is_imported = pl.Series(batch["source"]).eq_missing("imported")
-    return is_imported & pl.Series(batch["completion_token_ids"].is_null())
+def _filled(rows: pl.DataFrame, table: str) -> pa.RecordBatch:
+    """Null in each of the table's columns that the rows lack."""
+    columns = [
+        rows[field.name].rechunk().to_arrow().cast(field.type)
+        if field.name in rows
+        else pa.nulls(len(rows), field.type)
+        for field in SCHEMAS[table]
+    ]
+    return pa.record_batch(columns, schema=SCHEMAS[table])

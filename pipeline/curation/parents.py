@@ -15,6 +15,7 @@ from rollmill.pipeline.errors import InputError, as_input_error
 from rollmill.pipeline.recipe.fields import FilterSettings
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import Destination, read_frames, segment_numbers, segment_path
+from rollmill.pipeline.store.sampled import removed_files, whole_groups
 from rollmill.pipeline.store.sources import RunSource, opened, table_files
 from rollmill.schemas.tables import SCHEMAS
 
@@ -46,6 +47,9 @@ class Parent:
     def rows(self, table: str = "rollouts") -> int:
         return sum(part.rows for part in self.parts[table])
 
+    def lacks_tasks(self) -> bool:
+        return not self.rows("tasks") or bool(removed_files(self.source, "rollouts"))
+
     def identity(self) -> object:
         """A run only ever grows, so its id and its counts of rows say what it holds."""
         files = [] if isinstance(self.source, RunFolder) else self.source.rollout_files()
@@ -71,9 +75,13 @@ def snapshot(source: RunSource, scratch: Path) -> Parent:
     # Tasks last: one is stored no later than its first group.
     for table in reversed(SCHEMAS):
         files = unsealed.get(table, {})
-        for number, name in enumerate(table_files(source, table)):
-            copy = scratch / f"{table}-{number}"
-            files[name] = _downloaded(name, copy) if "://" in name else Path(name)
+        removed = removed_files(source, table)
+        if removed and table == "rollouts":
+            files[str(source.path)] = _with_removed(source, scratch / table)
+        else:
+            for number, name in enumerate([*table_files(source, table), *removed]):
+                copy = scratch / f"{table}-{number}"
+                files[name] = _downloaded(name, copy) if "://" in name else Path(name)
         parts[table] = [_part(files[name], table, name) for name in sorted(files)]
     parent = Parent(source, source.description(), parts)
     if not parent.rows():
@@ -98,6 +106,16 @@ def _journalled(folder: RunFolder, scratch: Path) -> dict[str, dict[str, Path]]:
     if files:
         log.warning("%s is running or was killed: its rows so far are curated.", folder.path)
     return files
+
+
+def _with_removed(source: RunSource, path: Path) -> Path:
+    with (
+        as_input_error(f"Cannot read {source.path}"),
+        pq.ParquetWriter(path, SCHEMAS["rollouts"]) as writer,
+    ):
+        for batch in whole_groups(source):
+            writer.write_batch(batch)
+    return path
 
 
 def _downloaded(location: str, path: Path) -> Path:

@@ -22,9 +22,7 @@ CREATE OR REPLACE VIEW outcomes AS
 SELECT
     place, seq, ok, prompt, env, level,
     removals.place IS NOT NULL AS removed,
-    verdicts.seq IS NOT NULL AS judged_again,
-    verdicts.pass_rate,
-    judged_again AND ok AND (
+    verdicts.seq IS NOT NULL AND ok AND (
         facts.kept OR facts.drop_reason IN ('too_easy', 'too_hard', 'no_signal', 'error')
     ) AS follows_verdict,
     CASE WHEN removed THEN coalesce(removals.reason, facts.drop_reason)
@@ -41,21 +39,20 @@ FROM facts LEFT JOIN removals USING (place) LEFT JOIN verdicts USING (seq)
 
 def judge_again(ledger: Ledger) -> None:
     """Brings the view `outcomes`, each row as it would be stored now, up to date."""
-    ledger.database.execute(
-        "CREATE OR REPLACE TABLE verdicts (seq BIGINT, pass_rate DOUBLE, reason VARCHAR)"
-    )
-    schema = {"seq": pl.Int64, "pass_rate": pl.Float64, "reason": pl.String}
+    ledger.database.execute("CREATE OR REPLACE TABLE verdicts (seq BIGINT, reason VARCHAR)")
+    schema = {"seq": pl.Int64, "reason": pl.String}
     verdicts = _verdicts(ledger)
     while some := list(itertools.islice(verdicts, _GROUPS_AT_ONCE)):
         ledger.append("verdicts", pl.DataFrame(some, schema, orient="row"))
     ledger.database.execute(_OUTCOMES)
 
 
-def _verdicts(ledger: Ledger) -> Iterator[tuple[int, float | None, str | None]]:
+def _verdicts(ledger: Ledger) -> Iterator[tuple[int, str | None]]:
     filters = [parent.filter for parent in ledger.parents]
     rows = (row for frame in ledger.stream(_REST_OF_TOUCHED_GROUPS) for row in frame.iter_rows())
     for seq, members in itertools.groupby(rows, itemgetter(0)):
         group = list(members)
         _, parent, score_kind, _ = group[0]
         scores = [row[3] for row in group if row[3] is not None]
-        yield seq, *judge_group(scores, len(group), score_kind, filters[parent])
+        _, reason = judge_group(scores, len(group), score_kind, filters[parent])
+        yield seq, reason

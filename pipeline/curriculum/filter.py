@@ -1,7 +1,6 @@
 """Marks a group as kept or dropped. It reads `score`, never `reward`, and deletes nothing."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import fsum
 
 from rollmill.pipeline.recipe.fields import FilterSettings
@@ -19,12 +18,18 @@ def mark_group(rows: Sequence[Rollout], settings: FilterSettings) -> None:
         row.kept = row.drop_reason is None
 
 
-def mark_without_removed(rows: Sequence[Rollout], settings: FilterSettings) -> None:
-    """Rows that curation removed keep their reason, and the group is judged without them."""
-    judged = [row for row in rows if not row.removed] or [replace(row) for row in rows]
-    mark_group(judged, settings)
+def mark_without_removed(rows: Sequence[Rollout], settings: FilterSettings) -> str:
+    """Rows that curation removed keep their reason, and the group is judged without them.
+
+    Its pass rate counts them, as does the outcome that is returned: `kept`, or a drop reason.
+    """
+    whole = [row.with_columns({}) for row in rows]
+    mark_group(whole, settings)
+    if rest := [row for row in rows if not row.removed]:
+        mark_group(rest, settings)
     for row in rows:
-        row.pass_rate = judged[0].pass_rate
+        row.pass_rate = whole[0].pass_rate
+    return next((row.drop_reason or "kept" for row in whole if row.status == "ok"), "error")
 
 
 def judge_group(

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
+from rollmill.pipeline.export import band
 from rollmill.pipeline.export.choosing import Tally
 from rollmill.pipeline.export.options import Options
 from rollmill.pipeline.export.parts import ROW, Part, parts_of
@@ -60,9 +61,12 @@ def _with_tests_as_answer(rows: pl.DataFrame) -> pl.DataFrame:
 
 def _tasks(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iterator[pl.DataFrame]:
     """From `tasks`, which has the payloads; from a rollout where a dataset lacks that table."""
-    rollouts, tasks = parts_of(sources, "rollouts"), parts_of(sources, "tasks")
-    conditions = selection.USABLE if options.all_groups else selection.CONDITIONS["grpo"]
-    chosen = _keys([tally.chosen(part, conditions, _HASHES) for part in rollouts])
+    by_source = [parts_of([source], "rollouts") for source in sources]
+    rollouts, tasks = [part for own in by_source for part in own], parts_of(sources, "tasks")
+    if options.all_groups:
+        chosen = _keys([tally.chosen(part, selection.USABLE, _HASHES) for part in rollouts])
+    else:
+        chosen = _in_band(sources, by_source, tally)
     wanted = chosen.filter(pl.col("prompt").is_first_distinct())
     tally.leave_out("same_prompt", len(chosen) - len(wanted))
     del chosen
@@ -78,13 +82,30 @@ def _tasks(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iter
         yield rows.with_columns(payload=pl.lit(None, pl.String))
 
 
-def _keys(parts: Sequence[Iterator[pl.DataFrame]]) -> pl.DataFrame:
-    found = (
-        rows.with_columns(part=pl.lit(number, pl.UInt32), **_KEYS).select(_NO_KEYS.columns)
+def _in_band(
+    sources: Sequence[RunSource], by_source: Sequence[Sequence[Part]], tally: Tally
+) -> pl.DataFrame:
+    """A prompt is sampled afresh, so its task's pass rate decides, and not one group's."""
+    conditions, columns = selection.USABLE | selection.NOT_PRIMED, (*_HASHES, *band.COLUMNS)
+    source_of_part = pl.Series([n for n, own in enumerate(by_source) for _ in own], dtype=pl.UInt32)
+    batches = [tally.chosen(part, conditions, columns) for own in by_source for part in own]
+    rows = _keys(batches, key=band.TASK_AND_POLICY)
+    if rows.is_empty():
+        return rows
+    rows = rows.with_columns(source=source_of_part.gather(rows["part"]))
+    rows = rows.join(band.task_outcomes(sources), on=["source", "key"], maintain_order="left")
+    for outcome, count in rows["outcome"].value_counts().iter_rows():
+        tally.leave_out(outcome, count * (outcome != "kept"))
+    return rows.filter(outcome="kept").select(_NO_KEYS.columns)
+
+
+def _keys(parts: Sequence[Iterator[pl.DataFrame]], **more: pl.Expr) -> pl.DataFrame:
+    found = [
+        rows.select(ROW, part=pl.lit(number, pl.UInt32), **_KEYS, **more)
         for number, batches in enumerate(parts)
         for rows in batches
-    )
-    return pl.concat([_NO_KEYS, *found])
+    ]
+    return pl.concat(found or [_NO_KEYS])
 
 
 def _picked(

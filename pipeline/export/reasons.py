@@ -10,6 +10,7 @@ _REASONS = {
     "removed": ("removed by curate", "Export the run that curate read, or curate it less."),
     "error": ("failed in sampling or scoring", "`rollmill query RUN errors` gives the causes."),
     "no_text": ("imported without text", "Import them again with --model, which decodes them."),
+    "empty": ("empty replies", "Check the server and the chat template."),
     "no_tokens": (
         "without token ids",
         "Only the embedded and vllm engines give token ids; the other formats need none.",

@@ -9,6 +9,7 @@ from rollmill.pipeline.publishing.markdown import card, code, table, text
 from rollmill.pipeline.publishing.origins import NOT_KNOWN, Origin, model_flag
 
 _SIZES = ("n<1K", "1K<n<10K", "10K<n<100K", "100K<n<1M", "1M<n<10M", "10M<n<100M", "100M<n<1B")
+_MOST_PASS_RATES = 20
 _LOAD_WHOLE = """from transformers import AutoModelForCausalLM
 
 model = AutoModelForCausalLM.from_pretrained("{}")"""
@@ -35,7 +36,9 @@ class About:
 class Contents:
     rows: Mapping[str, int]
     """By config or table; those without rows are missing."""
-    funnel: tuple[Sequence[str], Sequence[Sequence[Any]]]
+    funnel: Sequence[Mapping[str, Any]]
+    pass_rates: Sequence[Mapping[str, Any]]
+    """The rows of those two queries."""
     removed_left_out: int
     removed_included: int
     judges: Sequence[str]
@@ -82,9 +85,8 @@ def dataset_card(about: About, contents: Contents) -> str:
             *_sources(about),
             "Some answers come from policies that were trained from this model; `policy_id` tells "
             "them apart. Their weights are not in this repository." * contents.trained_policies,
-            "## Funnel",
-            table(*contents.funnel),
-            _removed(contents),
+            *_sampling(contents),
+            *_selection(contents),
             "## Columns of `rollouts`",
             table(["columns", "meaning"], columns.ROLLOUTS.items()),
             *about.remake,
@@ -144,9 +146,44 @@ def _sources(about: About) -> list[str]:
     ]
 
 
+def _sampling(contents: Contents) -> list[str]:
+    if not (rates := contents.pass_rates[-_MOST_PASS_RATES:]):
+        return []
+    names = [name for name in rates[0] if any(row[name] is not None for row in rates)]
+    return [
+        "## Pass rates",
+        "How often the model was right, over all that was sampled"
+        + ", before curation" * bool(contents.removed_left_out or contents.removed_included)
+        + ". `share_kept` is the share of groups that the filter kept for GRPO and DPO."
+        + " These are the last rows of the query `pass_rate`." * (rates != contents.pass_rates),
+        table(names, [[row[name] for name in names] for row in rates]),
+    ]
+
+
+def _selection(contents: Contents) -> list[str]:
+    """The filter removes nothing from the dataset, so it is no step of this funnel."""
+    steps = [row for row in contents.funnel if row["stage"] != "filter"]
+    marks = [(row["step"], row["dropped"]) for row in contents.funnel if row["stage"] == "filter"]
+    left, kept = steps[-1]["remaining"], contents.funnel[-1]["remaining"]
+    examples = contents.rows.get("sft", 0)
+    uses = f"{examples:,} are in `sft`, and {kept:,} are `kept` for GRPO and DPO."
+    return [
+        "## Funnel",
+        table(list(steps[0]), [list(row.values()) for row in steps]) if len(steps) > 1 else "",
+        _removed(contents),
+        f"Of the {left:,} rows{' that remain' * (len(steps) > 1)}, {uses}"
+        + " Those that are not `kept` are published too, and say why:" * bool(marks),
+        table(["drop_reason", "rows"], marks) if marks else "",
+    ]
+
+
 def _removed(contents: Contents) -> str:
     if count := contents.removed_left_out:
-        return f"The {count:,} rows that curation removed are counted here, and are not published."
+        return (
+            f"The {count:,} rows that curation removed are not published. `removed/` has their "
+            "scores and counts, without any text, from which rollmill's queries and report get "
+            "true figures about sampling. An average over `rollouts` describes only the selection."
+        )
     if count := contents.removed_included:
         return (
             f"`rollouts` includes the {count:,} rows that curation removed: `removed` is true for "

@@ -22,7 +22,7 @@ ROLLOUTS = {
     "correct, score, score_kind": "the verdict: binary, graded from 0 to 1, or relative to the "
     "group",
     "reward, reward_parts": "the score after shaping, and its parts as JSON",
-    "pass_rate": "the group's mean score",
+    "pass_rate": "the group's mean score as sampled, removed rows included",
     "kept, drop_reason": "whether the row is one for GRPO and DPO, and why not",
     "removed": "curation removed the row, and nothing should be trained on it",
     "inclusion_probability": "the chance that such a row was sampled",
@@ -30,7 +30,7 @@ ROLLOUTS = {
     "metadata": "the task's own small fields, as JSON",
 }
 CONFIGS = {
-    "rollouts": "every answer, with its verdict",
+    "rollouts": "the answers, each with its verdict",
     "sft": "messages: the prompt and an answer that passed, for supervised training",
     "dpo": "prompt, chosen, rejected: a better and a worse answer from one group",
 }

@@ -4,7 +4,6 @@ import logging
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import polars as pl
 import pyarrow.parquet as pq
@@ -16,7 +15,6 @@ from rollmill.pipeline.publishing.columns import WHY_EMPTY
 from rollmill.pipeline.publishing.description import lineage, public_description, scrubber_for
 from rollmill.pipeline.publishing.origins import Origin, origins
 from rollmill.pipeline.publishing.remaking import remake
-from rollmill.pipeline.publishing.scrubbing import Scrubber
 from rollmill.pipeline.publishing.shards import Shards
 from rollmill.pipeline.publishing.tables import Selection, copy_tables
 from rollmill.pipeline.store.durable import write_json
@@ -24,8 +22,8 @@ from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.store.journal import has_unsealed_rows
 from rollmill.pipeline.store.policies import saved_policies
-from rollmill.pipeline.store.query import named_queries
-from rollmill.pipeline.store.views import connect
+from rollmill.pipeline.store.query import query_table
+from rollmill.pipeline.store.sampled import REMOVED
 
 log = logging.getLogger(__name__)
 
@@ -78,8 +76,9 @@ def write_dataset(
     )
     contents = Contents(
         rows=_rows(draft),
-        funnel=_funnel(run, scrubber),
-        removed_left_out=copied.removed,
+        funnel=query_table([copy], "funnel").to_pylist(),
+        pass_rates=query_table([copy], "pass_rate").to_pylist(),
+        removed_left_out=copied.removed + copied.removed_earlier,
         removed_included=removed,
         judges=_judges(copy) or (about.judges if may_be_judged else []),
         trained_policies=bool(versions or any(own.get("adapter_hash") for own in descriptions)),
@@ -100,16 +99,8 @@ def _rows(draft: Path) -> dict[str, int]:
     rows: Counter[str] = Counter()
     for file in sorted(draft.rglob("*.parquet")):
         rows[file.relative_to(draft).parts[0]] += pq.read_metadata(file).num_rows
+    del rows[REMOVED]
     return dict(rows)
-
-
-def _funnel(run: RunFolder, scrubber: Scrubber) -> tuple[list[str], list[list[Any]]]:
-    with connect(run) as connection:
-        answer = connection.sql(named_queries()["funnel"])
-        return answer.columns, [
-            [scrubber.name(value) if isinstance(value, str) else value for value in row]
-            for row in answer.fetchall()
-        ]
 
 
 def _judges(copy: RunFolder) -> list[str]:

@@ -21,6 +21,7 @@ from rollmill.pipeline.publishing.scrubbing import (
 )
 from rollmill.pipeline.recipe.files import Tree, lookup
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.sources import RunSource
 
 _SECRET_NAME = re.compile(
     r"(^|[-_.])(api[-_]?key|key|token|secret|password|authorization|credentials?)$", re.IGNORECASE
@@ -34,12 +35,15 @@ _SECRET_SETTING = re.compile(
 _ADDRESS_SETTING = re.compile(r"[-_.](host(name)?|addr|address|endpoint|url|uri)s?$", re.IGNORECASE)
 _PLACE_SETTING = re.compile(r"[_.](path|file|dir|folder|tasks|labels|overlap)$")
 _SHORTEST_KEY = 8
-_LEFT_OUT = re.compile(r"(^|\.)(base_url|api_key_env|server\.(python|env))(\.|$)")
+_SCHEME = re.compile(r"^\s*(Bearer|Basic|Token)\s", re.IGNORECASE)
+_VARIABLES = r"api_key_env|(policy|judge|rewriter)\.headers"
+_NAMES_A_VARIABLE = re.compile(rf"(^|\.)({_VARIABLES})(\.|$)")
+_LEFT_OUT = re.compile(rf"(^|\.)(base_url|{_VARIABLES}|server\.(python|env))(\.|$)")
 _PROMPTS = re.compile(r"(^|\.)(chat_template|prefill|preference|criteria|\w+_instruction)(\.|$)")
 _ADDRESS_FLAG = re.compile(r"--[\w-]*(host|addr|address|url|endpoint|ip)(=|$)")
 
 
-def lineage(folder: RunFolder) -> list[Tree]:
+def lineage(source: RunSource) -> list[Tree]:
     """Each run after its parents, as far as their folders are still where they were."""
     found: dict[str, Tree] = {}
     seen = set()
@@ -53,7 +57,7 @@ def lineage(folder: RunFolder) -> list[Tree]:
                     visit(own)
         found[description["run_id"]] = description
 
-    visit(folder.description())
+    visit(source.description())
     return list(found.values())
 
 
@@ -67,7 +71,7 @@ def scrubber_for(descriptions: Sequence[Tree], source: Path) -> Scrubber:
     keys.append(get_token() or "")
     urls, paths = [], [str(source), str(source.resolve()), str(Path.home())]
     for name, text in (pair for own in descriptions for pair in _texts(own, "")):
-        if name.endswith("api_key_env"):
+        if _NAMES_A_VARIABLE.search(name):
             keys.append(os.environ.get(text, ""))
         elif _is_secret(name):
             keys.append(text)
@@ -75,7 +79,8 @@ def scrubber_for(descriptions: Sequence[Tree], source: Path) -> Scrubber:
             urls.append(text if "/" in text else f"//{text}")
         elif is_path(text) and not _PROMPTS.search(name):
             paths += [text, str(Path(text).parent)]
-    stripped = (key.strip() for key in keys)
+    # A server may quote `Bearer KEY` without its first word.
+    stripped = (own for key in keys for own in (key.strip(), _SCHEME.sub("", key).strip()))
     return Scrubber((key for key in stripped if len(key) >= _SHORTEST_KEY), urls, paths)
 
 

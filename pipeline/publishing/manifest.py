@@ -10,10 +10,11 @@ import pyarrow.parquet as pq
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import file_sha256
 from rollmill.pipeline.store.durable import write_json
+from rollmill.pipeline.store.sampled import REMOVED
 from rollmill.schemas.tables import SCHEMAS
 
 MANIFEST = "manifest.json"
-_DATA_FOLDERS = (*SCHEMAS, "sft", "dpo")
+_DATA_FOLDERS = (*SCHEMAS, "sft", "dpo", REMOVED)
 
 
 def names_in(folder: Path) -> list[str]:

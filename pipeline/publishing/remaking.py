@@ -37,7 +37,8 @@ class Remake:
             "## To make it again",
             code("sh", "\n".join([*self.commands, publishing])),
             "Server addresses were taken out, and local files and folders are given by name only: "
-            "supply your own, also for words in capitals. Sampling may give other tokens.",
+            "supply your own, also for words in capitals. Sampling may give other tokens. "
+            "The recipe holds the seed; for new answers, change `sampling.seed`.",
             *(["## Recipe", *recipes] if recipes else []),
         ]
 
@@ -61,6 +62,11 @@ def remake(descriptions: Sequence[Tree], scrubber: Scrubber) -> Remake:
                 words = _importing(public)
             case "curate" | "rescore":
                 words = [*parents, "--recipe", file]
+            case "generate":
+                # Only as flags do these go through a file more than once.
+                fields = public["flags"]["fields"]
+                amounts = [name for name in ("groups", "keep") if fields.get(name)]
+                words = [file, *(w for name in amounts for w in (f"--{name}", str(fields[name])))]
             case _:
                 words = [file]
         if command == "curate" and has_known_parents(private, descriptions):

@@ -91,7 +91,7 @@ class Scrubber:
             content = json.loads(text) if text.startswith(("{", "[")) else text
         except (ValueError, RecursionError):
             content = text
-        cleaned = _each_text(content, self._private)
+        cleaned = each_text(content, self._private)
         if isinstance(cleaned, str):
             return cleaned
         return text if cleaned == content else json.dumps(cleaned, ensure_ascii=False)
@@ -128,11 +128,11 @@ class Scrubber:
         return _PERSONAL_PATH.sub(_shortened, text)
 
 
-def _each_text(content: Any, change: Callable[[str], str]) -> Any:
+def each_text(content: Any, change: Callable[[str], str]) -> Any:
     if isinstance(content, dict):
-        return {change(name): _each_text(value, change) for name, value in content.items()}
+        return {change(name): each_text(value, change) for name, value in content.items()}
     if isinstance(content, list):
-        return [_each_text(value, change) for value in content]
+        return [each_text(value, change) for value in content]
     return change(content) if isinstance(content, str) else content
 
 

@@ -10,10 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollmill.pipeline.progress import Progress
-from rollmill.pipeline.publishing.parts import parts_of
+from rollmill.pipeline.publishing.parts import Part, parts_of
+from rollmill.pipeline.publishing.removed import without_text
 from rollmill.pipeline.publishing.scrubbing import Scrubber
 from rollmill.pipeline.publishing.shards import Shards
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.sampled import REMOVED, removed_files
 from rollmill.schemas.tables import SCHEMAS
 
 _DATA = {"prompt", "task_prompt", "original_prompt", "prefill", "completion", "reply", "verdict"}
@@ -34,6 +36,8 @@ class Selection:
 class Copied:
     removed: int = 0
     """Rollouts that were left out."""
+    removed_earlier: int = 0
+    """Those that the run, itself a published one, lacked already."""
     with_a_key: set[str] = field(default_factory=set)
     """The columns of data in which one of this machine's keys stands."""
 
@@ -67,12 +71,15 @@ class _Sieve:
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
         self._left_out, self._tasks, self._groups = _Ids(), _Ids(), _Ids()
+        self._removed_from = _Ids()
 
     def passed(self, table: str, batch: pa.RecordBatch) -> pa.RecordBatch:
         if table in ("rollouts", "evals"):
             out = pc.and_(batch["removed"].fill_null(False), not self._selection.removed_rows)
             out = pc.or_(out, table == "evals" and not self._selection.evals)
             if out.true_count:
+                if table == "rollouts":
+                    self._removed_from.add(batch["group_id"].filter(out))
                 self._left_out.add(batch["rollout_id"].filter(out))
                 batch = batch.filter(pc.invert(out))
             self._tasks.add(batch["task_hash"])
@@ -80,11 +87,23 @@ class _Sieve:
         elif table == "tasks" and self._left_out:
             batch = batch.filter(self._tasks.holds(batch["task_hash"]))
         elif table == "judgements" and self._left_out:
-            batch = batch.filter(self._groups.holds(batch["group_id"]))
-            shown = batch["rollout_ids"]
-            quoting = pc.list_parent_indices(shown).filter(self._left_out.holds(shown.flatten()))
-            batch = batch.filter(pc.invert(pc.is_in(pa.arange(0, len(batch)), quoting)))
+            batch = batch.filter(pc.invert(self._is_left_out(batch)))
         return batch
+
+    def numbers_of_removed(self, table: str, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Once every row has been through `passed`."""
+        if table == "judgements":
+            is_of_removed = self._removed_from.holds(batch["group_id"])
+            batch = batch.filter(pc.and_(is_of_removed, self._is_left_out(batch)))
+            return without_text(batch, None)
+        batch = batch.filter(batch["removed"])
+        return without_text(batch, self._tasks.holds(batch["task_hash"]))
+
+    def _is_left_out(self, judgements: pa.RecordBatch) -> pa.Array:
+        shown = judgements["rollout_ids"]
+        quoting = pc.list_parent_indices(shown).filter(self._left_out.holds(shown.flatten()))
+        is_quoting = pc.is_in(pa.arange(0, len(judgements)), quoting)
+        return pc.or_(is_quoting, pc.invert(self._groups.holds(judgements["group_id"])))
 
 
 def copy_tables(
@@ -106,6 +125,17 @@ def copy_tables(
                             shards.add(_scrubbed(passed, scrubber))
                             progress.update(done := done + len(batch))
                         shards.end_file_if_full()
+    for table in ("rollouts", "judgements"):
+        # A dataset that is published again has such rows already.
+        earlier = [Part(Path(file)) for file in removed_files(run, table)]
+        with Shards(draft / REMOVED / table, SCHEMAS[table], shard_bytes) as shards:
+            for part in [*earlier, *(parts[table] if copied.removed else [])]:
+                for batch in part.batches(SCHEMAS[table]):
+                    if table == "rollouts" or part not in earlier:
+                        batch = sieve.numbers_of_removed(table, batch)
+                    shards.add(_scrubbed(batch, scrubber))
+                    shards.end_file_if_full()
+                copied.removed_earlier += part.rows() * (table == "rollouts" and part in earlier)
     return copied
 
 

@@ -12,9 +12,9 @@ class CurateSettings(Section):
     where: list[str] = []
     """SQL conditions over `rollouts`. A row stays if all of them are true."""
     min_pass_rate: Share | None = None
-    """Removes groups whose pass rate is below this."""
+    """Removes tasks whose pass rate, over all of one policy's samples, is below this."""
     max_pass_rate: Share | None = None
-    """Removes groups whose pass rate is above this."""
+    """Removes those whose pass rate is above this."""
     overlap: list[Source] = []
     """Evaluation sets. Removes rows that share a run of words with one of their prompts."""
     overlap_words: int = Field(default=13, ge=4, le=100)
@@ -56,5 +56,5 @@ class CurateSettings(Section):
     @model_validator(mode="after")
     def _is_a_band(self) -> Self:
         if self.max_pass_rate is not None and (self.min_pass_rate or 0) > self.max_pass_rate:
-            raise ValueError("min_pass_rate is above max_pass_rate, so no group could stay")
+            raise ValueError("min_pass_rate is above max_pass_rate, so no task could stay")
         return self

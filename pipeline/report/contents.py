@@ -2,12 +2,14 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import duckdb
 
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.publishing.description import lineage, scrubber_for
+from rollmill.pipeline.publishing.scrubbing import Scrubber
 from rollmill.pipeline.report import (
     data_checks,
     data_sections,
@@ -22,8 +24,8 @@ from rollmill.pipeline.report.sample import Sample, sample_groups
 from rollmill.pipeline.report.wording import counted, dollars, percent, whole
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import segment_numbers
+from rollmill.pipeline.store.sampled import connect_sampled, incomplete_figures
 from rollmill.pipeline.store.sources import RunSource
-from rollmill.pipeline.store.views import connect
 
 _CHECKS = (*data_checks.CHECKS, *reward_checks.CHECKS, *learning_checks.CHECKS)
 _SEVERITIES = ("problem", "suspect", "warning")
@@ -51,6 +53,7 @@ class Tile:
 class Report:
     title: str
     facts: dict[str, str]
+    curation: str | None
     in_progress: bool
     model_labelled: bool
     tiles: list[Tile]
@@ -62,18 +65,23 @@ class Report:
 
 
 def gather(source: RunSource, *, groups: int, seed: int) -> Report:
-    description = source.description()
+    descriptions = lineage(source)
+    scrubber = scrubber_for(descriptions, Path(source.path))
     in_progress = isinstance(source, RunFolder) and bool(segment_numbers(source.journal))
     try:
-        with connect(source) as connection:
-            database = Database(connection)
+        with connect_sampled(source) as connection:
+            database = Database(connection, scrubber)
             verdicts = [check(database) for check in _CHECKS]
             findings = [verdict for verdict in verdicts if isinstance(verdict, Finding)]
             findings += stored_warnings(database)
+            if warning := incomplete_figures(connection):
+                title = "The removed rows are not counted"
+                findings.insert(0, Finding("incomplete", "problem", title, warning))
             sections = [(make(database), absence) for make, absence in _SECTIONS]
             return Report(
-                title=name_of(source),
-                facts=_facts(description),
+                title=scrubber.name(name_of(source)),
+                facts=_facts(descriptions[-1], scrubber),
+                curation=data_sections.curation(database),
                 in_progress=in_progress,
                 model_labelled=any(r["role"] == "judge" for r in database.named("judge_requests")),
                 tiles=_tiles(database),
@@ -95,22 +103,17 @@ def name_of(source: RunSource) -> str:
     return PurePath(os.path.normpath(path)).name
 
 
-def _facts(description: dict[str, Any]) -> dict[str, str]:
+def _facts(description: dict[str, Any], scrubber: Scrubber) -> dict[str, str]:
     recipe = description["recipe"]
     policy, judge, env = (recipe.get(name) or {} for name in ("policy", "judge", "env"))
     facts = {
-        "Model": _without_folders(policy.get("model")),
-        "Environment": _without_folders(env.get("name")),
-        "Judge": _without_folders(judge.get("model")),
+        "Model": policy.get("model"),
+        "Environment": env.get("name"),
+        "Judge": judge.get("model"),
         "Command": description.get("command"),
         "Started": str(description.get("created_at") or "")[:10],
     }
-    return {label: str(value) for label, value in facts.items() if value}
-
-
-def _without_folders(name: str | None) -> str | None:
-    """A report gets passed around, and a local path says who and where its maker is."""
-    return PurePath(name).name if name and name.startswith(("/", "~", ".")) else name
+    return {label: scrubber.name(str(value)) for label, value in facts.items() if value}
 
 
 def _tiles(database: Database) -> list[Tile]:
@@ -129,8 +132,8 @@ def _tiles(database: Database) -> list[Tile]:
         rounds = len({row["round"] for row in database.rows("outcomes")})
         kept = database.outcomes().get("kept", 0)
         answers = whole(database.total("answers", held_out=False))
-        tiles.append(Tile("Answers", answers, f"in {counted(rounds, 'round')}"))
-        tiles.append(Tile("Groups kept", percent(kept / groups), f"{kept:,} of {groups:,}"))
+        tiles.append(Tile("Answers", answers, f"sampled in {counted(rounds, 'round')}"))
+        tiles.append(Tile("Groups kept", percent(kept / groups), f"{kept:,} of {groups:,} sampled"))
     for row in database.rows("pass_rates"):
         if row["per"] == "all" and row["groups"]:
             tiles.append(Tile("Pass rate", percent(row["pass_rate"]), "while sampling"))

@@ -112,7 +112,8 @@ def broken_format(database: Database) -> Verdict:
 
 
 def collapse(database: Database) -> Verdict:
-    newest = [row for row in database.rows("commonest_answers") if row["tasks"] >= ENOUGH_TASKS]
+    rows = database.rows("commonest_answers", has_every_text=not database.lacks_text)
+    newest = [row for row in rows if row["tasks"] >= ENOUGH_TASKS]
     for row in newest:
         if has_collapsed(row["tasks"], row["share"], row["gold_share"]):
             where = "policy {}'s held-out answers" if row["held_out"] else "round {}'s answers"

@@ -54,24 +54,39 @@ def pass_rates(database: Database) -> Section | None:
 
 
 def funnel(database: Database) -> Section | None:
-    steps, outcomes = database.named("funnel"), database.outcomes()
-    if not steps[0]["remaining"]:
+    steps, outcomes = database.funnel(), database.outcomes()
+    stored, kept = steps[0]["remaining"], steps[-1]["remaining"]
+    if not stored:
         return None
+    if not kept and curation(database):  # a selection for SFT, of which the filter has no say
+        steps = [row for row in steps if row["stage"] != "filter"]
     labels = ["Stored"] + [
         f"{'Curation' if row['stage'] == 'curation' else 'Filter'}: {spaced(row['step'])}"
         for row in steps[1:]
     ]
     bars = Series("Rows", labels, [row["remaining"] for row in steps])
     charts = [Chart("Rows left after each step", "bars", [bars])]
-    summary = f"{steps[-1]['remaining']:,} of {counted(steps[0]['remaining'], 'stored row')}"
+    summary = curation(database) or (
+        f"{kept:,} of {counted(stored, 'stored row')} are kept for GRPO and DPO."
+    )
     if outcomes:
         charts.append(_outcomes_chart(database))
-        groups = counted(sum(outcomes.values()), "sampled group")
-        summary += f", in {outcomes.get('kept', 0):,} of {groups},"
-    summary += " are kept for GRPO and DPO."
-    if removed := sum(row["dropped"] for row in steps if row["stage"] == "curation"):
-        summary += f" Curation removed {counted(removed, 'row')}."
+        groups = counted(sum(outcomes.values()), "group")
+        summary += f" In sampling, the filter kept {outcomes.get('kept', 0):,} of {groups}."
     return Section("funnel", "Funnel", summary, charts)
+
+
+def curation(database: Database) -> str | None:
+    """What it left, if it removed anything."""
+    steps = database.funnel()
+    if not (removed := sum(row["dropped"] for row in steps if row["stage"] == "curation")):
+        return None
+    [left] = database.rows("selected")
+    return (
+        f"Curation left {steps[0]['remaining'] - removed:,} of "
+        f"{counted(steps[0]['remaining'], 'answer')}, to {counted(left['tasks'], 'task')}: "
+        f"{left['passed']:,} of them passed, and {left['kept']:,} are kept for GRPO and DPO."
+    )
 
 
 def errors(database: Database) -> Section | None:

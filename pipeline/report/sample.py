@@ -23,8 +23,9 @@ _COLUMNS = """
     score, reward, reward_parts, removed, drop_reason, completion_tokens
 """
 _ROLLOUTS = f"""
-SELECT group_id, false AS opponent, {_COLUMNS} FROM rollouts
-WHERE sample_index < {_MOST_ANSWERS} AND group_id IN (SELECT unnest($groups))
+SELECT group_id, false AS opponent, {_COLUMNS} FROM stored
+WHERE group_id IN (SELECT unnest($groups))
+QUALIFY row_number() OVER (PARTITION BY group_id ORDER BY sample_index) <= {_MOST_ANSWERS}
 """
 _EVALS = f"""
 WITH chosen AS (
@@ -38,7 +39,7 @@ WHERE sample_index < {_MOST_ANSWERS} AND (evals.group_id = chosen_id OR eval_id 
 _JUDGEMENTS = f"""
 SELECT group_id, kind, rollout_ids, status, error, verdict, reply,
        count(*) OVER (PARTITION BY group_id) AS of_group
-FROM judgements
+FROM stored_judgements
 WHERE role = 'judge' AND group_id IN (SELECT unnest($groups))
 QUALIFY row_number() OVER (
     PARTITION BY group_id ORDER BY list_sort(rollout_ids), rollout_ids, vote, attempt, judgement_id
@@ -97,10 +98,7 @@ def _in_turns(outcomes: list[Row]) -> list[tuple[str, Row]]:
 def _streamed(database: Database, sql: str, groups: list[str]) -> Iterator[Row]:
     """So that a text is clipped before the next ones are read."""
     if groups:
-        cursor = database.connection.execute(sql, {"groups": groups})
-        columns = [column[0] for column in cursor.description]
-        while values := cursor.fetchone():
-            yield dict(zip(columns, values, strict=True))
+        yield from database.stream(sql, {"groups": groups})
 
 
 def _task(row: Row) -> Row:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 
 from rollmill.pipeline.curriculum.filter import mark_without_removed
@@ -15,6 +15,7 @@ from rollmill.pipeline.stages.rows import task_columns, task_record
 from rollmill.pipeline.stages.scheduling import make_groups
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.frames import scan
+from rollmill.pipeline.store.sampled import FIRST_VERDICT
 from rollmill.schemas.records import Rollout
 
 _GROUPS_IN_FLIGHT = 64
@@ -29,7 +30,10 @@ class Given:
     keeps_verdicts: bool = False
 
 
-def regrade(workspace: Workspace, groups: Iterator[Given], total: int) -> Generated:
+def regrade(
+    workspace: Workspace, groups: Iterator[Given], total: int, screened_out: Container[int] = ()
+) -> Generated:
+    """`screened_out` has the `group_seq` of such groups, whose rows may all be removed."""
     stored = scan("rollouts", workspace.folder.parts("rollouts")).select("group_seq").unique()
     done = set(stored.collect().to_series())
     waiting = (given for given in groups if given.rows[0].group_seq not in done)
@@ -54,7 +58,12 @@ def regrade(workspace: Workspace, groups: Iterator[Given], total: int) -> Genera
         def store(group: Group) -> None:
             nonlocal count
             if group.rows[0].source != "demonstration":
-                mark_without_removed(group.rows, workspace.recipe.filter)
+                outcome = mark_without_removed(group.rows, workspace.recipe.filter)
+                if any(row.removed for row in group.rows):
+                    first = group.rows[0]
+                    outcome = "screened_out" if first.group_seq in screened_out else outcome
+                    note = workspace.metrics(FIRST_VERDICT, first.round, {outcome: first.group_id})
+                    workspace.writer.commit(note)
             workspace.store_group(group.task, group.rows, [])
             workspace.meter.count_time()
             count += 1

@@ -21,9 +21,17 @@ from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.store.journal import has_unsealed_rows
+from rollmill.pipeline.store.sampled import (
+    REMOVED,
+    UNPUBLISHED_TASK,
+    connect_sampled,
+    removed_files,
+    whole_groups,
+)
 from rollmill.schemas.records import Rollout
 
 _ROWS_AT_ONCE = 256
+_SCREENED_OUT = "SELECT DISTINCT group_seq FROM sampled WHERE drop_reason = 'screened_out'"
 
 
 def rescore(workspace: Workspace) -> Generated:
@@ -31,7 +39,7 @@ def rescore(workspace: Workspace) -> Generated:
     assert isinstance(parent, RunFolder)
     if has_unsealed_rows(parent.journal):
         raise InputError(f"{parent.path} is running or was killed: let it finish first.")
-    stored = scan("rollouts", parent.parts("rollouts"))
+    stored = scan("rollouts", [*parent.parts("rollouts"), *parent.parts(f"{REMOVED}/rollouts")])
     if not (total := stored.select(pl.col("group_seq").n_unique()).collect().item()):
         raise InputError(f"{parent.path} has no rollouts.")
     envs = stored.select(pl.col("env").unique().sort()).collect().to_series()
@@ -40,7 +48,9 @@ def rescore(workspace: Workspace) -> Generated:
             f"{parent.path} joins the environments {', '.join(envs)}, and its recipe scores only "
             "one. Rescore its parents and curate them again, or give a --recipe that scores all."
         )
-    return regrade(workspace, _groups(workspace, parent), total)
+    with connect_sampled(parent) as database:
+        screened_out = {seq for (seq,) in database.execute(_SCREENED_OUT).fetchall()}
+    return regrade(workspace, _groups(workspace, parent), total, screened_out)
 
 
 def _resumes(workspace: Workspace) -> bool:
@@ -50,8 +60,9 @@ def _resumes(workspace: Workspace) -> bool:
 def _groups(workspace: Workspace, parent: RunFolder) -> Iterator[Given]:
     tasks = Spool[Task]()
     position_of = {row["task_hash"]: tasks.append(_task(row)) for row in _read(parent, "tasks")}
+    position_of[UNPUBLISHED_TASK] = tasks.append(Task([]))  # rows without text keep their verdicts
     same_judge = _has_same_judge(workspace, parent)
-    for _, stored in itertools.groupby(_read(parent, "rollouts"), itemgetter("group_id")):
+    for _, stored in itertools.groupby(_rollouts(parent), itemgetter("group_id")):
         rows = [Rollout(**row) for row in stored]
         name = group_id(workspace.run_id, rows[0].group_seq, 0)
         for row in rows:
@@ -59,7 +70,8 @@ def _groups(workspace: Workspace, parent: RunFolder) -> Iterator[Given]:
             row.run_id, row.group_id = workspace.run_id, name
             row.env = short_name(workspace.recipe.env.name)
         judged = all(row.status == "ok" or row.completion is None or row.removed for row in rows)
-        yield Given(tasks[position_of[rows[0].task_hash]], rows, same_judge and judged)
+        task = min((row.task_hash for row in rows), key=lambda own: own == UNPUBLISHED_TASK)
+        yield Given(tasks[position_of[task]], rows, same_judge and judged)
 
 
 def _has_same_judge(workspace: Workspace, parent: RunFolder) -> bool:
@@ -69,6 +81,12 @@ def _has_same_judge(workspace: Workspace, parent: RunFolder) -> bool:
         return False
     same_code = parent.description()["code_hashes"] == workspace.code_hashes()
     return same_code and all(old["judge"][k] == new["judge"][k] for k in DECIDES_HELPER_REPLIES)
+
+
+def _rollouts(folder: RunFolder) -> Iterator[dict[str, Any]]:
+    if removed_files(folder, "rollouts"):
+        return (row for batch in whole_groups(folder) for row in batch.to_pylist())
+    return _read(folder, "rollouts")
 
 
 def _read(folder: RunFolder, table: str) -> Iterator[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Runs a named query, or any SQL, over the views of one run or several."""
 
 import difflib
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,8 +15,11 @@ import pyarrow as pa
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.sampled import connect_sampled, incomplete_figures
 from rollmill.pipeline.store.sources import RunSource
 from rollmill.pipeline.store.views import connect, quoted, stoppable
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -58,10 +62,19 @@ def _prepared(
 ) -> tuple[duckdb.DuckDBPyConnection, str]:
     """SQL sees all runs as one. A named query answers for each, since their rounds differ."""
     sql = _sql_for(name_or_sql.strip())
-    if is_sql(name_or_sql) or len(sources) == 1:
-        connection = connect(*sources, bounded=False)
+    if is_sql(name_or_sql):
+        connection = connect_sampled(*sources, rollouts="stored", bounded=False)
         runs = (f"({quoted(run.description()['run_id'])}, {quoted(_name(run))})" for run in sources)
         connection.execute(f"CREATE VIEW runs (run_id, run) AS VALUES {', '.join(runs)}")
+        return connection, sql
+    if len(sources) == 1:
+        # The funnel is about what was selected, and every other query about what was sampled.
+        is_funnel = sql == named_queries()["funnel"]
+        connection = connect_sampled(
+            *sources, rollouts="with_removed" if is_funnel else "sampled", bounded=False
+        )
+        if warning := incomplete_figures(connection):
+            log.warning("%s: %s", _name(sources[0]), warning)
         return connection, sql
     answers = []
     for source in sources:

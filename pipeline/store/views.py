@@ -6,7 +6,7 @@ import os
 import tempfile
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import duckdb
@@ -45,8 +45,7 @@ def connect(*sources: RunSource, bounded: bool = True) -> duckdb.DuckDBPyConnect
         unsealed = [batch for part, batch in journalled[table] if part not in sealed]
         selects = []
         if sealed:
-            files = ", ".join(quoted(glob.escape(file)) for file in sealed)
-            selects.append(f"FROM read_parquet([{files}], hive_partitioning = false)")
+            selects.append(from_files(sealed))
         if not unsealed and not sealed:
             selects.append(_no_rows(schema))
         if unsealed:
@@ -54,6 +53,11 @@ def connect(*sources: RunSource, bounded: bool = True) -> duckdb.DuckDBPyConnect
             selects.append(f"FROM _journalled_{table}")
         connection.execute(f"CREATE VIEW {table} AS {' UNION ALL '.join(selects)}")
     return connection
+
+
+def from_files(files: Iterable[str]) -> str:
+    listed = ", ".join(quoted(glob.escape(file)) for file in files)
+    return f"FROM read_parquet([{listed}], hive_partitioning = false)"
 
 
 def connect_files(source: RunSource, names: dict[str, list[str]]) -> duckdb.DuckDBPyConnection:

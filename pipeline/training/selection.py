@@ -13,13 +13,18 @@ PASSED = pl.col("correct").fill_null(
 )
 USABLE = {"removed": ~pl.col("removed"), "error": pl.col("status") == "ok"}
 _KEPT = {"not_kept": pl.col("kept")}
-_HAS_TEXT = {"no_text": pl.col("completion").is_not_null()}
+_REPLY = pl.col("completion").str.strip_prefix(pl.col("prefill").fill_null(""))
+_HAS_TEXT = {
+    "no_text": pl.col("completion").is_not_null(),
+    "empty": _REPLY.str.contains(r"\S"),
+}
+NOT_PRIMED = {"primed": pl.col("variant") != "primed"}
 _IS_WHOLE = pl.col("finish_reason").ne_missing("length")
 _IS_DRAW = pl.col("correct").is_null() & (pl.col("score_kind") == "relative")
 _IS_DRAW &= pl.col("score") == 0
 
 CONDITIONS = {
-    "grpo": USABLE | _KEPT | {"primed": pl.col("variant") != "primed"},
+    "grpo": USABLE | _KEPT | NOT_PRIMED,
     "dpo": USABLE | _HAS_TEXT | _KEPT,
     # By each row's own verdict, so that a teacher who is always right still gives data.
     "sft": USABLE | _HAS_TEXT | {"cut_off": _IS_WHOLE, "not_passed": PASSED},

@@ -25,7 +25,7 @@ from support.scripted_server import counts_with
 
 MIXED = [("right", 1), ("wrong", 0), ("right", 1)]
 CHANGED = ("run_id", "rollout_id", "group_id", "group_seq", "parent_rollout_id")
-MARKS = ("kept", "removed", "drop_reason", "pass_rate")
+MARKS = ("kept", "removed", "drop_reason")
 ODD = ("--where", "sample_index % 2 = 1")
 
 
@@ -163,7 +163,8 @@ def test_curating_again_keeps_the_earlier_reasons(cli, make_run):
     ]
     counts = {"condition": 3, "cut_off": 0, "duplicate": 1}
     assert {step["step"]: step["dropped"] for step in figures["funnel"][1:]} == counts
-    assert {row["name"]: row["value"] for row in read("twice", "metrics")} == counts
+    noted = {row["name"]: row["value"] or row["text"] or 0 for row in read("twice", "metrics")}
+    assert noted == counts | {"kept": read("twice")[0]["group_id"]}
 
 
 def test_rescoring_revives_no_removed_row(cli, generate):
@@ -176,7 +177,7 @@ def test_rescoring_revives_no_removed_row(cli, generate):
         assert {(r["removed"], r["kept"], r["drop_reason"]) for r in group[::2]} == {
             (True, False, "condition")
         }
-        assert group[1]["pass_rate"] == sum(row["score"] for row in group[1::2]) / 8
+        assert group[1]["pass_rate"] == sum(row["score"] for row in group) / 16
     assert sum(row["kept"] for row in read("again")) > sum(row["kept"] for row in read("new"))
 
 

@@ -1,6 +1,7 @@
 """What each step removes, and what it must leave."""
 
 import json
+import math
 import random
 from collections import Counter
 from pathlib import Path
@@ -186,6 +187,9 @@ def test_groups_that_lose_rows_are_judged_by_their_own_runs_filter(make_run, cur
             mark_group(
                 expected, FilterSettings(**bands[group[0]["parent_rollout_id"].split("-")[0]])
             )
+        scores = [row["score"] for row in group if row["score"] is not None]
+        for row in expected:
+            row.pass_rate = math.fsum(scores) / len(scores) if scores else None
         assert expected == [Rollout(**row) for row in group if row["completion"] == "y"]
     reasons = {None, "condition", "error", "no_signal", "too_easy", "too_hard"}
     assert {row["drop_reason"] for row in rows} == reasons

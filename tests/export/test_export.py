@@ -109,7 +109,17 @@ def test_stripping_gives_what_the_scorers_saw(export):
     seen = [(text, after_thinking(text) or "") for text in texts]
     expected = [rest if rest == text else rest.lstrip() for text, rest in seen if rest.strip()]
     assert replies(export(rows, "sft", "--thinking", "strip"), "messages") == expected
-    assert replies(export(rows, "sft"), "messages") == texts
+    assert replies(export(rows, "sft"), "messages") == [text for text in texts if text.strip()]
+
+
+def test_an_empty_reply_is_no_example_and_in_no_pair(export):
+    rows = [
+        row(0, n, text, float(n < 2)) for n, text in enumerate(["right", " ", "wrong", "", "\n"])
+    ]
+    rows += [row(1, 0, "So: yes", 1.0, prefill="So:"), row(1, 1, "So:", 0.0, prefill="So:")]
+    assert pairs(export(rows, "dpo", "--pairs-per-task", 9)) == [("right", "wrong")]
+    assert replies(export(rows, "sft"), "messages") == ["right", "So: yes"]
+    assert replies(export(rows, "kto"), "completion") == ["right", "wrong", "So: yes"]
 
 
 def test_pairs_are_chosen_after_stripping_and_a_prefill_stays_in_its_reply(export):

@@ -1,6 +1,7 @@
 import hashlib
 import json
 import shlex
+from itertools import count
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -114,6 +115,21 @@ def test_the_card_s_command_makes_the_run_again(cli, run, server, monkeypatch):
     monkeypatch.chdir("out")
     cli(*[server.url if word == "URL" else word for word in shlex.split(command)[1:]])
     assert sorted(r["prompt_hash"] for r in read("run")) == sorted(r["prompt_hash"] for r in first)
+
+
+def test_the_card_s_command_repeats_the_seed_and_a_second_pass(cli, server, monkeypatch):
+    monkeypatch.setattr("rollmill.pipeline.recipe.command_defaults.draw_seed", count(7).__next__)
+    server.reply = lambda prompt, rng: rf"\boxed{{{rng.randrange(1000)}}}"
+    Path("sums.jsonl").write_text('{"problem": "1+1?", "answer": "2"}')
+    policy = ["--engine", "openai", "--model", "scripted", "--base-url", server.url]
+    cli("generate", "math", "--tasks", "sums.jsonl", *policy, "--groups", 2, "--out", "run")
+    publish(cli, "run")
+    [command] = [line for line in card().splitlines() if line.startswith("rollmill generate")]
+    first = sorted(row["completion"] for row in read("run"))
+    Path("sums.jsonl").rename("out/sums.jsonl")
+    monkeypatch.chdir("out")
+    cli(*shlex.split(command.replace("URL", server.url))[1:])
+    assert sorted(row["completion"] for row in read("run")) == first
 
 
 def test_licences_come_from_the_sources_own_cards(cli, run, hub):

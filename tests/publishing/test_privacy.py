@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,36 @@ def judged(cli, new_server, monkeypatch):
         *("--judge-model", judge.model, "--judge-url", judge.url),
     )
     return home / "run"
+
+
+def test_the_report_is_scrubbed_as_a_dataset_is(cli, judged, monkeypatch):
+    monkeypatch.setenv("GATE", "Bearer gate-0123456789")
+    headers = {"headers": {"X-Gate": "GATE"}}
+    alter_json(judged / "run.json", lambda own: own["recipe"]["policy"].update(headers))
+    error = f"{'x' * 280} https://gateway.example.com/t/alice/v1 gate-0123456789 {ERROR}"
+    failed = {"status": "scorer_error", "error": error, "format_error": "/opt/alice/y.py"}
+    failed |= {"env": "/home/alice/env.py", "task_id": "/home/alice/1.txt", "completion": KEY}
+    alter(judged, "rollouts", lambda row: failed | {"reward_parts": '{"/home/alice/r.py": 1}'})
+    alter(judged, "judgements", lambda row: {"status": "unreadable", "error": ERROR})
+    alter(judged, "metrics", lambda row: {"stage": "warning", "text": ERROR})
+    printed = cli("report", judged, "--out", "page/report.html", "--json").json()["findings"]
+    page = re.sub(r'<script id="plotly".*?</script>', "", Path("page/report.html").read_text())
+    assert "no file 'x.json', nor y.py" in page
+    private = [*PRIVATE, "gate-0123", str(Path.cwd())]
+    assert [word for word in private if word in page + str(printed)] == []
+    cli("publish", judged, "me/data", "--dry-run", "out")
+    assert places_of(["gate-0123", "GATE"], "out") == []
+
+
+def test_removed_rows_of_a_judged_run_leave_numbers_and_no_text(cli, judged):
+    gone = [row for row in read(judged) if row["task_index"] == 0 or row["sample_index"] == 0]
+    quoting = {"format_error": "not Private", "given_answer": "Private", "error": "Private"}
+    alter(judged, "rollouts", lambda row: quoting if row in gone else None)
+    cli("curate", judged, "--where", "task_index > 0 AND sample_index > 0", "--out", "clean")
+    cli("publish", "clean", "me/data", "--dry-run", "out")
+    [prompt] = {row["prompt"][-1]["content"] for row in gone if row["task_index"] == 0}
+    assert not places_of(["Private", prompt[-6:], *(row["completion"] for row in gone)], "out")
+    assert cli("query", "out", "judge_requests").out == cli("query", judged, "judge_requests").out
 
 
 def test_no_key_address_or_path_is_in_any_file(cli, judged):

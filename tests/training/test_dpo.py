@@ -44,6 +44,7 @@ def test_one_text_is_not_preferred_to_itself():
 
 def test_only_usable_kept_rows_are_paired_across_files(cli, tiny_model):
     spoilt = group(2, [1, 0], removed=True) + group(3, [1, 0], kept=False)
+    spoilt += [row(5, 0, "right", 1), row(5, 1, "", 0)]
     write_rows("data/a.parquet", group(0, [1, 0], prompt="same") + spoilt)
     write_rows(
         "data/b.parquet", group(1, [1, 0], prompt="same") + group(4, [1, 0], variant="primed")

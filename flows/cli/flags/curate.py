@@ -33,8 +33,8 @@ def add(command: shared.NewCommand) -> None:
     steps.add_argument(
         "--where", action="append", metavar="SQL", help="what a row must meet to stay; repeatable"
     )
-    steps.add_argument("--min-pass-rate", type=float, metavar="P", help="remove harder groups")
-    steps.add_argument("--max-pass-rate", type=float, metavar="P", help="remove easier groups")
+    steps.add_argument("--min-pass-rate", type=float, metavar="P", help="remove harder tasks")
+    steps.add_argument("--max-pass-rate", type=float, metavar="P", help="remove easier tasks")
     steps.add_argument(
         "--overlap",
         action="append",

@@ -1,8 +1,10 @@
 -- For each outcome, its number of groups and the first of them in a seeded order.
 WITH candidates AS (
-    SELECT false AS held_out, group_id, outcome FROM report_groups
+    SELECT false AS held_out, group_id, if(is_removed, 'removed', outcome) AS outcome
+    FROM report_groups
+    JOIN (SELECT group_id, bool_and(removed) AS is_removed FROM stored GROUP BY ALL) USING (group_id)
     UNION ALL
-    SELECT DISTINCT false, group_id, 'demonstration' FROM rollouts WHERE source = 'demonstration'
+    SELECT DISTINCT false, group_id, 'demonstration' FROM stored WHERE source = 'demonstration'
     UNION ALL
     SELECT true, group_id,
            CASE WHEN NOT bool_or(status = 'ok') THEN 'held out, error'

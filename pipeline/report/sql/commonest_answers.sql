@@ -3,7 +3,7 @@ WITH newest AS (
     SELECT false AS held_out, round AS number, task_hash, answer,
            coalesce(given_answer, completion) AS given
     FROM report_answers
-    WHERE status = 'ok' AND round = (
+    WHERE status = 'ok' AND $has_every_text AND round = (
         SELECT max(round)
         FROM (SELECT round FROM report_groups GROUP BY round HAVING count(*) >= 8)
     )

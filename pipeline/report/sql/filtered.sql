@@ -1,6 +1,6 @@
--- What the filter made of the groups that curation left. A dump's could never be kept.
+-- What the filter made of the groups as sampled, where that is known. A dump's could never be kept.
 SELECT outcome, count(*) AS groups
 FROM report_groups
-WHERE outcome <> 'removed' AND NOT dumped
+WHERE has_first_verdict AND NOT dumped
 GROUP BY outcome
 ORDER BY groups DESC, outcome;

@@ -11,6 +11,7 @@ SELECT
         WHEN bool_and(removed) THEN 'removed'
         ELSE coalesce(max(drop_reason) FILTER (status = 'ok' AND NOT removed), 'error')
     END AS outcome,
+    NOT bool_or(removed) AND count(*) >= max(group_size) AS has_first_verdict,
     -- An imported dump holds only right answers, and states its pass rate.
     bool_and(source = 'imported' AND score_kind = 'binary' AND completion_tokens IS NULL) AS dumped,
     if(dumped, max(pass_rate), avg(score) FILTER (status = 'ok' AND score_kind <> 'relative'))
