@@ -38,6 +38,22 @@ def test_a_file_extends_another_and_finds_files_beside_itself(tmp_path, encoding
 
 
 @pytest.mark.parametrize(
+    ("encoding", "first_line", "prefill"),
+    [
+        ("cp1250", "", "Pomyślmy krok po kroku, żeby znaleźć odpowiedź."),
+        ("cp1252", "", "Réfléchissons à ce problème."),
+        ("cp1252", "", "Let’s think – it costs £5."),
+        ("cp1250", "# encoding: windows-1250", "Ł"),
+        ("cp1252", "# encoding: windows-1252", "ñ"),
+    ],
+)
+def test_the_encoding_of_a_recipe(tmp_path, encoding, first_line, prefill):
+    text = f"{first_line}\nextends: quickstart\nsampling:\n  prefill: {prefill}\n"
+    (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
+    assert recipe(tmp_path / "mine.yaml").sampling.prefill == prefill
+
+
+@pytest.mark.parametrize(
     ("text", "value"),
     [
         *[("3", 3), ("0.5", 0.5), ("0.50", 0.5), ("1e-4", 1e-4), ("true", True), ("False", False)],

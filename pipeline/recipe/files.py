@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import io
 import re
 from collections.abc import Collection, Mapping
 from importlib import resources
@@ -12,6 +13,7 @@ import yaml
 
 from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.text_files import detect_encoding
 from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.recipe.bounded_yaml import (
     BeyondLimitError,
@@ -199,9 +201,7 @@ def _parse(path: Path) -> Tree:
                 f"{path} is larger than the limit for a recipe, {limits.RECIPE_BYTES:,} bytes. "
                 "A file of tasks goes after --tasks."
             )
-        if not content.startswith((b"\xff\xfe", b"\xfe\xff")):  # PyYAML reads UTF-16 itself
-            content = _as_utf8(content)
-        tree = yaml.load(content, StrictLoader)
+        tree = yaml.load(content.decode(detect_encoding(io.BytesIO(content))), StrictLoader)
     except BeyondLimitError as error:
         raise InputError(f"{path}, line {error.line}: {error}.") from None
     except yaml.MarkedYAMLError as error:
@@ -213,11 +213,3 @@ def _parse(path: Path) -> Tree:
     if not isinstance(tree, dict) or not tree:
         raise InputError(f"{path} is not a recipe: it should hold `key: value` lines.")
     return tree
-
-
-def _as_utf8(content: bytes) -> bytes:
-    try:
-        content.decode()
-    except UnicodeDecodeError:
-        return content.decode("cp1252").encode()
-    return content

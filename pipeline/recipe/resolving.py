@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.source import ALL_SPLITS
 from rollmill.pipeline.models.requirements import has_device
 from rollmill.pipeline.recipe.command_defaults import with_command_defaults
 from rollmill.pipeline.recipe.engine import DECIDES_HELPER_REPLIES
@@ -61,6 +62,7 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
     """The invocation with the stored flags that it omitted, and the recipe that it means."""
     if stored is not None and stored["command"] != given.command:
         raise another_run(f"it was made by `rollmill {stored['command']}`")
+    stored = stored and _with_splits_as_read(stored)
     new_fields = {name: _anchored_field(name, value) for name, value in given.fields.items()}
     old: Tree = stored["flags"] if stored else {"small": False, "fields": {}}
     old_fields = {name: value for name, value in old["fields"].items() if name not in new_fields}
@@ -115,6 +117,21 @@ def another_run(reason: str) -> InputError:
         f"--out holds another run: {reason}. Nothing was changed. Choose a new folder, "
         "or give the same settings to resume."
     )
+
+
+def _with_splits_as_read(stored: Tree) -> Tree:
+    """A source that was stored without `encoding` is from when no `split` meant every split."""
+    if stored["command"] in ("train", "rescore"):
+        return stored
+    whole = {
+        f"{name}.split": ALL_SPLITS
+        for name in ("env.tasks", "evaluation.file", "labels")
+        if isinstance(source := lookup(stored["recipe"], name), dict)
+        and "encoding" not in source
+        and source.get("split") is None
+    }
+    flags = stored["flags"] | {"fields": stored["flags"]["fields"] | whole}
+    return stored | {"recipe": with_fields(stored["recipe"], whole), "flags": flags}
 
 
 def _anchored_field(name: str, value: Any) -> Any:
