@@ -79,7 +79,9 @@ def remove_overlap(ledger: Ledger, reason: str, settings: CurateSettings) -> Non
 
 def _ngrams(sources: Sequence[Source], size: int) -> Iterator[pl.DataFrame]:
     for source in sources:
-        prompts = read_rows(source, _asked, expected=PROMPT_COLUMNS, on_skip=_warn)
+        prompts = read_rows(
+            source, _asked, expected=PROMPT_COLUMNS, purpose="decontaminate", on_skip=_warn
+        )
         count = 0
         while some := list(itertools.islice(prompts, _PROMPTS_AT_ONCE)):
             words = Words.of(pl.Series(some))

@@ -19,6 +19,7 @@ from rollmill.pipeline.envs.task import Split, Task, TaskKey
 from rollmill.pipeline.envs.unused_columns import UnusedColumns
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import list_names
+from rollmill.pipeline.inputs.dataset_splits import Purpose
 from rollmill.pipeline.inputs.rows import Row, read_rows
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.recipe.section import EnvSettings
@@ -63,7 +64,7 @@ class RowEnvironment(Environment):
         return len(self._spools[split])
 
     def read_tasks(self, source: Source) -> list[Task]:
-        return list(self.rows(source, _task_alone))
+        return list(self.rows(source, _task_alone, purpose="evaluate"))
 
     def source(self) -> Source:
         given: Source | None = self.settings.tasks
@@ -72,7 +73,11 @@ class RowEnvironment(Environment):
         return given or Source(path=str(resources.files("rollmill.data") / str(self.own_tasks)))
 
     def rows(
-        self, source: Source, finish: Callable[[Task, Row], _T], more_columns: tuple[str, ...] = ()
+        self,
+        source: Source,
+        finish: Callable[[Task, Row], _T],
+        more_columns: tuple[str, ...] = (),
+        purpose: Purpose = None,
     ) -> Iterator[_T]:
         """`finish` may read `more_columns`, and may refuse the row too."""
         known = (*self.columns, *ID_COLUMNS, *more_columns)
@@ -90,7 +95,7 @@ class RowEnvironment(Environment):
             return finished
 
         before = self.skipped
-        yield from read_rows(source, parse, expected=known, on_skip=self._skip)
+        yield from read_rows(source, parse, expected=known, purpose=purpose, on_skip=self._skip)
         if self.skipped > before:
             log.warning("Skipped %d bad rows of %s.", self.skipped - before, source.path)
         unused.refuse_a_mistyped_name(source)
@@ -110,7 +115,7 @@ class RowEnvironment(Environment):
         share = self.settings.eval_share
         if share and self.settings.tasks is None:
             share = max(share, _LEAST_SHARE_OF_OWN_TASKS)
-        for task in self.rows(self.source(), _task_alone):
+        for task in self.rows(self.source(), _task_alone, purpose="train"):
             spools[split_of(task.prompt_hash, share)].append(task)
         log.info("%d tasks to sample, and %d held out", *map(len, spools.values()))
         return spools

@@ -15,8 +15,12 @@ def with_decimal_points(answer: str) -> str:
     """`1.234,5 kg` is `1234.5 kg` and `(1,5; 2)` is `(1.5, 2)`, but `(1,5)` stays a pair."""
     if _BRACKETED_LIST.search(answer):
         return answer
-    pointed = _NUMBER.sub(_with_point, answer)
+    pointed = with_pointed_numbers(answer)
     return pointed if pointed == answer else re.sub(r"(?<!\\);", ",", pointed)
+
+
+def with_pointed_numbers(text: str) -> str:
+    return _NUMBER.sub(_with_point, text)
 
 
 def doubtful(answer: str, delimiter: str | None) -> bool:

@@ -14,7 +14,7 @@ ROWS_SEARCHED = 50
 
 @dataclass(frozen=True)
 class Doubtful:
-    """A sheet's cell that shows one thing and stores another. It is refused in a known column."""
+    """A sheet's cell that shows one thing and stores another. It is refused if it is read."""
 
     stored: Any
     address: str

@@ -1,6 +1,6 @@
 """What the reader of a format is given, and what it yields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ class Record:
     where: str
     delimiter: str | None = None
     """That of its file, if it has one."""
+    faults: dict[str, str] = field(default_factory=dict)
+    """Column -> why its cell makes the row a bad one, should it be read."""
 
 
 @dataclass(frozen=True)

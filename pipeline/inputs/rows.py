@@ -44,6 +44,7 @@ class Row:
     file: "RowsFile | None" = field(default=None, compare=False)
     used: set[str] = field(default_factory=set, compare=False)
     """The columns whose values were asked for."""
+    faults: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def source(self) -> Source | None:
@@ -55,6 +56,8 @@ class Row:
         return None if column is None else self.take(column)
 
     def take(self, column: str) -> Any:
+        if column in self.faults:
+            raise BadRowError(self.faults[column])
         self.used.add(column)
         return self.fields[column]
 
@@ -100,7 +103,7 @@ class Row:
             raise InputError(
                 f"{self.where}: the answer {answer!r:.60} could mean "
                 f"{with_decimal_points(answer):.60}. If the file has decimal commas, set `decimal` "
-                'to "," (--set env.tasks.decimal=,); otherwise to ".".'
+                'to ",", and otherwise to ".". For --tasks, that is --set env.tasks.decimal=,'
             )
         return answer
 
@@ -125,7 +128,15 @@ class RowsFile:
 
     def row(self, record: Record) -> Row:
         columns, decimal = self.source.columns, self.source.decimal
-        return Row(record.fields, record.where, columns, decimal, record.delimiter, self)
+        return Row(
+            record.fields,
+            record.where,
+            columns,
+            decimal,
+            record.delimiter,
+            self,
+            faults=record.faults,
+        )
 
     def tally(self, traits: Traits) -> Counter[str]:
         if traits not in self._tallies:

@@ -69,14 +69,16 @@ def _name_cells(
             "(a cell that holds the delimiter or a line break needs quotes)",
             row.where,
         )
-    fields = {}
+    fields, faults = {}, {}
     for position, (name, value) in enumerate(zip_longest(names, row.values), 1):
-        if isinstance(value, str) and _FORMULA_ERROR.fullmatch(value) and name in known:
-            return Unreadable(f"{name!r} holds the spreadsheet error {value}", row.where)
+        column = name or f"column {position}"
         if isinstance(value, Doubtful):
-            if name in known:
-                return Unreadable(f"{name!r}, in cell {value.address}, {value.cause}", row.where)
+            faults[column] = f"{column!r}, in cell {value.address}, {value.cause}"
             value = value.stored
+        elif isinstance(value, str) and _FORMULA_ERROR.fullmatch(value):
+            faults[column] = f"{column!r} holds the spreadsheet error {value}"
+        if column in faults and name in known:
+            return Unreadable(faults[column], row.where)
         if name or not is_blank(value):
-            fields[name or f"column {position}"] = value
-    return Record(fields, row.where, delimiter)
+            fields[column] = value
+    return Record(fields, row.where, delimiter, faults)

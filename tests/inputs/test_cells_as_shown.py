@@ -55,9 +55,11 @@ def test_a_cell_is_what_it_shows_or_is_refused_by_address(suffix, tmp_path, fiel
         assert f"'answer', in cell C{row}, {cell[2]}" in problem
 
 
-def test_a_column_that_is_not_read_may_hold_dates(tmp_path, fields):
-    path = save(tmp_path / "t.xlsx", DOUBTFUL[:1], column="added")
-    assert fields(path) == [{"prompt": "q", "added": "2026-01-02"}]
+def test_a_date_is_no_fault_until_its_column_is_read(tmp_path, read):
+    [row] = read(save(tmp_path / "t.xlsx", DOUBTFUL[:1], column="added"))
+    assert row.fields == {"prompt": "q", "added": "2026-01-02"}
+    with pytest.raises(InputError, match="'added', in cell C3, is the date"):
+        row.get("added")
 
 
 def test_a_fraction_of_one_is_refused_where_formats_cannot_be_read(tmp_path, fields):

@@ -13,6 +13,7 @@ from rollmill.pipeline.envs.math_code.math_rows import MATH_COLUMNS, math_task
 from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS
 from rollmill.pipeline.envs.task import Reply, Task, Verdict
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.decimal_marks import with_pointed_numbers
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.scoring import choices
 from rollmill.pipeline.scoring.code.limits import Limits
@@ -87,7 +88,8 @@ class MathCode(RowEnvironment):
         if "code" not in self.kinds:
             return
         if "math" in self.kinds:  # Only the rows can tell.
-            self.size("train")
+            if recipe.evaluation.file is None or recipe.evaluation.file != self.settings.tasks:
+                self.size("train")
             if recipe.evaluation.file and not self._has_read_code:
                 self.read_tasks(recipe.evaluation.file)
             if not self._has_read_code:
@@ -108,6 +110,9 @@ class MathCode(RowEnvironment):
         else:
             golds = payload.get("golds") or [task.answer or ""]
             verdict = self._math.check(reply.text, golds, require_box=self.settings.require_box)
+            if payload.get("decimal") == "," and verdict.correct is False:
+                pointed = with_pointed_numbers(reply.text)  # it may write numbers as its task does
+                verdict = self._math.check(pointed, golds, require_box=self.settings.require_box)
         if verdict.status != "ok":
             return verdict
         unscaled = (1 if verdict.correct else -1) - self.settings.reward_bias

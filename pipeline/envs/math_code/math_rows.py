@@ -28,7 +28,15 @@ def math_task(row: Row, instruction: str) -> Task:
         prompt = followed_by(prompt, instruction)
     stated, most_words = ([option], _MOST_WORDS_IN_ANSWER) if option else _stated_answers(row)
     golds = list(dict.fromkeys(_gold(text, most_words) for text in stated))
-    payload: dict[str, Any] = {"golds": golds} if len(golds) > 1 else {}
+    payload: dict[str, Any] = {}
+    # Options are compared as typed, and a cell that is a number has no mark to misread.
+    if not choices and not isinstance(row.get(*_ANSWER_COLUMNS), float):
+        typed, golds = golds, list(map(row.with_decimal_points, golds))
+        if golds != typed:
+            stated = [text for text in stated if text.strip() not in typed]
+            payload["decimal"] = ","
+    if len(golds) > 1:
+        payload["golds"] = golds
     if solution := _worked_solution(row, stated, golds):
         payload["solution"] = solution
     return Task(prompt, golds[0], payload=payload or None)
