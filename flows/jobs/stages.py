@@ -14,7 +14,6 @@ from rollmill.flows.typed import shown
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.stages import evaluate, generate, rescore, score, train
 from rollmill.pipeline.stages.coverage import coverage_of
-from rollmill.pipeline.stages.evaluation_set import EvaluationSet
 from rollmill.pipeline.stages.opening import folder_for, open_workspace
 from rollmill.pipeline.stages.round_summary import Generated, summarise_round
 from rollmill.pipeline.stages.spending import BudgetSpentError
@@ -85,7 +84,7 @@ def train_job(workspace: Workspace) -> Outcome:
 
 
 def evaluate_job(workspace: Workspace) -> Outcome:
-    held_out = EvaluationSet(workspace.recipe, workspace.env)
+    held_out = workspace.evaluation_set
     result = evaluate.evaluate(workspace, held_out, 0)
     where = {"model": workspace.recipe.policy.model, "out": str(workspace.folder.path)}
     figures = evaluated_figures(result) | where | {"trained_on": held_out.trained_on}

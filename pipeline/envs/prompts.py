@@ -197,11 +197,12 @@ def _refuse_rivals(row: Row, column: str, asked: str, whole: str) -> None:
             continue
         # One that holds the question is another rendering of it, as Alpaca's `text` is.
         if not _holds(whole, text) and not _holds(text, asked):
+            free = "input" if row.column("context") else "context"
             raise InputError(
                 f"{row.where}: both {column!r} and {other!r} could be the prompt. In the file's "
                 f"`columns`, set `prompt` to the one that is; or set `context` or `input` to "
                 f"{other!r} to send it before or after {column!r}, as in "
-                f"--set env.tasks.columns.context={other}."
+                f"--set env.tasks.columns.{free}={other}."
             )
 
 

@@ -104,7 +104,8 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
 
 def differences(old: Any, new: Any, name: str = "") -> Iterator[tuple[str, Any, Any]]:
     """A field that only one side has came or went with a release, and is no difference."""
-    if isinstance(old, dict) and isinstance(new, dict) and not name.endswith(("_kwargs", "_body")):
+    has_users_keys = name.endswith(("_kwargs", "_body", ".columns"))
+    if isinstance(old, dict) and isinstance(new, dict) and not has_users_keys:
         for key in new:
             if key in old:
                 yield from differences(old[key], new[key], f"{name}.{key}".lstrip("."))

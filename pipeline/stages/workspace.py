@@ -22,6 +22,8 @@ from rollmill.pipeline.recipe.resolving import Invocation, resolve
 from rollmill.pipeline.sampling.engine import Engine
 from rollmill.pipeline.stages.description import describe
 from rollmill.pipeline.stages.engines import Engines
+from rollmill.pipeline.stages.evaluation_set import EvaluationSet
+from rollmill.pipeline.stages.first_task import show_first_task, show_task
 from rollmill.pipeline.stages.panel import HELPERS, Helpers, unfinished_replies
 from rollmill.pipeline.stages.scoring import Scorer
 from rollmill.pipeline.stages.spending import Meter, refuse_unpriced
@@ -63,6 +65,11 @@ class Workspace:
             self.scorer = Scorer(self.env)
             roles |= self._checked_helpers()
         refuse_unpriced(self.recipe.budget, roles)
+        # Before run.json is written, so that the setting which a refusal names can still be given.
+        if command == "evaluate":
+            show_task(self.evaluation_set.tasks[0])
+        elif command in _SAMPLE:
+            show_first_task(self.recipe, self.env)
         self.loop = EventLoop(only_ours=command != "train" and not has_own_coroutines(self.env))
         cleanup.callback(self.loop.close)
         self._trains = trains = command == "run" and self.recipe.train.enabled
@@ -117,6 +124,10 @@ class Workspace:
     @cached_property
     def env(self) -> Environment:
         return environment_class(self.recipe.env.name)(self.recipe.env)
+
+    @cached_property
+    def evaluation_set(self) -> EvaluationSet:
+        return EvaluationSet(self.recipe, self.env)
 
     @cached_property
     def base_model(self) -> BaseModel:
