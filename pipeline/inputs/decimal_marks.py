@@ -3,7 +3,7 @@
 import re
 
 _NUMBER = re.compile(
-    r"(?<![\d.,])(?P<whole>[1-9]\d{0,2}(?:[. \u00a0\u202f]\d{3})+|\d++)"
+    r"(?<![\d.,])(?P<whole>[1-9]\d{0,2}(?:[. \u00a0\u202f]\d{3})+(?!%)|\d++)"
     r"(?:,(?P<places>\d++))?(?![.,]?\d)",
     re.ASCII,
 )

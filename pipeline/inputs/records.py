@@ -21,7 +21,7 @@ class Record:
     fields: dict[str, Any]
     where: str
     delimiter: str | None = None
-    """That of its file, if it has one."""
+    """That of its table: empty for a sheet, and None if it is from no table."""
     faults: dict[str, str] = field(default_factory=dict)
     """Column -> why its cell makes the row a bad one, should it be read."""
 

@@ -96,6 +96,8 @@ class Row:
 
     def with_decimal_points(self, answer: str) -> str:
         """A numeric answer from this row, as the verifier reads numbers."""
+        if any(isinstance(own, float) and str(own) == answer for own in self.fields.values()):
+            return answer  # it is no text, and so has no mark to misread
         if self.decimal == ",":
             return with_decimal_points(answer)
         if self.decimal is None and doubtful(answer, self.delimiter):

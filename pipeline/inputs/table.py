@@ -22,7 +22,7 @@ _NUMBER = re.compile(r"[-+\d.,\s]+")
 
 
 def read_table(
-    rows: Iterator[Cells | Unreadable], known: KnownColumns, delimiter: str | None = None
+    rows: Iterator[Cells | Unreadable], known: KnownColumns, delimiter: str
 ) -> Iterator[Record | Unreadable]:
     first_rows = list(islice(rows, ROWS_SEARCHED))
     while first_rows and not any(map(_holds_something, first_rows)):
@@ -60,7 +60,7 @@ def _is_total(row: Cells) -> bool:
 
 
 def _name_cells(
-    row: Cells, names: list[str], width: int, known: KnownColumns, delimiter: str | None
+    row: Cells, names: list[str], width: int, known: KnownColumns, delimiter: str
 ) -> Record | Unreadable:
     count = len(row.values)
     if count < width or (count != len(names) and row.extent > width):

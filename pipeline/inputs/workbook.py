@@ -34,7 +34,7 @@ def read_workbook(
         )
         for row, values in enumerate(grid, 1)
     )
-    yield from read_table(rows, known)
+    yield from read_table(rows, known, delimiter="")
 
 
 def _find_sheet(book: CalamineWorkbook, sheet: str, file: DataFile) -> str:

@@ -1,3 +1,4 @@
+import openpyxl
 import pytest
 
 from rollmill.pipeline.envs.math_code.environments import Math
@@ -46,6 +47,24 @@ def test_a_comma_file_is_doubted_only_for_a_decimal_comma(task):
     assert [task(typed, ",").answer for typed in ("1.500", "1,500")] == ["1.500", "1,500"]
     with pytest.raises(InputError, match="set `decimal`"):
         task("2,5", ",")
+
+
+def test_a_sheets_text_is_doubted_and_its_numbers_are_not(math, tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["question", "target"], ["a", 1.234], ["b", 0.12345], ["c", "2,5"]):
+        book.active.append(row)
+    book.active["B3"].number_format = "0.000%"
+    book.save(path := str(tmp_path / "t.xlsx"))
+    with pytest.raises(InputError, match=r"row 4: .* set `decimal`"):
+        math.read_tasks(Source(path=path))
+    tasks = math.read_tasks(Source(path=path, decimal=","))
+    assert [task.answer for task in tasks] == ["1.234", "12.345%", "2.5"]
+
+
+@pytest.mark.parametrize("typed", ["(7)", "($2.50)", "7-", "2-Jan"])
+def test_a_spreadsheets_form_of_another_number_is_a_bad_row(typed, task):
+    with pytest.raises(InputError, match=r"line 2: the answer .*skip_bad_rows"):
+        task(typed)
 
 
 def test_a_number_is_not_text(math, write):

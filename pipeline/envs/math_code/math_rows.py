@@ -18,6 +18,8 @@ _WORD = re.compile(r"(?<![\\{\w])[^\W\d_]{2,}")
 _MOST_WORDS_IN_ANSWER, _MOST_WORDS_IN_BARE_SOLUTION = 12, 2
 _GSM8K_MARKUP = re.compile(r"<<[^<>\n]*>>|^####.*", re.MULTILINE)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d(T[\d:.]+)?")
+_DAY_AND_MONTH = re.compile(r"\d\d?(-|\. )(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)")
+_ACCOUNTANTS_MINUS = re.compile(r"\(\$?\d+(\.\d+)?\)|\d+(\.\d+)?-")
 
 
 def math_task(row: Row, instruction: str) -> Task:
@@ -29,8 +31,9 @@ def math_task(row: Row, instruction: str) -> Task:
     stated, most_words = ([option], _MOST_WORDS_IN_ANSWER) if option else _stated_answers(row)
     golds = list(dict.fromkeys(_gold(text, most_words) for text in stated))
     payload: dict[str, Any] = {}
-    # Options are compared as typed, and a cell that is a number has no mark to misread.
-    if not choices and not isinstance(row.get(*_ANSWER_COLUMNS), float):
+    if not choices:  # options are compared as typed
+        if row.delimiter is not None:
+            _refuse_spreadsheet_forms(golds)
         typed, golds = golds, list(map(row.with_decimal_points, golds))
         if golds != typed:
             stated = [text for text in stated if text.strip() not in typed]
@@ -40,6 +43,14 @@ def math_task(row: Row, instruction: str) -> Task:
     if solution := _worked_solution(row, stated, golds):
         payload["solution"] = solution
     return Task(prompt, golds[0], payload=payload or None)
+
+
+def _refuse_spreadsheet_forms(golds: list[str]) -> None:
+    for gold in golds:
+        if _ACCOUNTANTS_MINUS.fullmatch(gold):
+            raise BadRowError(f"the answer {gold} may be negative: write it with a leading minus")
+        if _DAY_AND_MONTH.fullmatch(gold):
+            raise BadRowError(f"the answer is {gold}, perhaps a spreadsheet's idea of a fraction")
 
 
 def _right_option(row: Row, choices: Choices, *, is_listed: bool) -> str | None:
