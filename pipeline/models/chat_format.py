@@ -70,6 +70,11 @@ class ChatFormat:
         reply = self._encode(completion.removeprefix(opening))
         return self._encode(text + opening), [*reply, self.end_of_turn]
 
+    def without_template(self, text: str) -> list[int]:
+        """With the token that begins a text, if the model has one."""
+        token_ids: list[int] = self._tokenizer.encode(text, verbose=False)
+        return token_ids
+
     def text_of(self, token_ids: list[int]) -> str:
         """Only the stop token is left out, since some models' think tags are special tokens."""
         if token_ids and token_ids[-1] in self.stop_ids:

@@ -17,9 +17,11 @@ from rollmill.pipeline.sampling.server import Server
 from rollmill.pipeline.sampling.servers import ServerPool, unreachable
 from rollmill.pipeline.sampling.token_engine import TokenEngine
 from rollmill.pipeline.sampling.vllm_adapters import Adapter
+from rollmill.pipeline.sampling.vllm_check import PolicyCheck
 from rollmill.pipeline.sampling.vllm_launch import OwnServers, vllm_python
 from rollmill.pipeline.sampling.vllm_weights import ServerWeights
 from rollmill.pipeline.store.policies import Policy
+from rollmill.pipeline.store.probe import probe_tokens
 
 _KEY_VARIABLE = "VLLM_API_KEY"
 _LAST_UNLOAD_S = 3
@@ -36,6 +38,7 @@ class VllmEngine(TokenEngine):
         self._own = OwnServers()
         self._pool = ServerPool(settings.base_url, settings, _KEY_VARIABLE)
         self._weights: dict[Server, ServerWeights] = {}
+        self._checks: dict[Server, PolicyCheck] = {}
         self._whole = self.policy.whole  # kept, as the policy's folder may be removed while in use
         self._adapter: Adapter | None = None
         self._unloading: set[asyncio.Task[None]] = set()
@@ -96,11 +99,14 @@ class VllmEngine(TokenEngine):
                 await self._switch(policy)
                 return
             async with self._requests.closed():
-                await self._pool.on_those_alive(lambda server: self._weights[server].load(whole))
+                await self._pool.on_those_alive(
+                    lambda server: self._weights[server].load(policy if whole else None)
+                )
                 await self._switch(policy)
 
     async def _switch(self, policy: Policy) -> None:
-        adapter = Adapter(policy, self._pool, self._plan.adapter_tag) if policy.adapter else None
+        tag = self._plan.adapter_tag
+        adapter = Adapter(policy, self._pool, self._checks, tag) if policy.adapter else None
         try:
             if adapter:
                 await adapter.load()
@@ -149,7 +155,7 @@ class VllmEngine(TokenEngine):
         async with self._changing:
             if not weights.holds(self._whole):
                 async with self._requests.closed():
-                    await weights.load(self._whole)
+                    await weights.load(self.policy if self._whole else None)
         raise PassingError(f"{server.url} had lost the policy's weights")
 
     async def _complete(
@@ -186,7 +192,9 @@ class VllmEngine(TokenEngine):
             except PassingError as fault:
                 self._raise_if_dead()
                 raise unreachable(fault) from None
-            weights = ServerWeights(server, self._pool, self.base, card, self._plan)
+            tokens = probe_tokens(self.format, card.get("max_model_len"))
+            check = self._checks[server] = PolicyCheck(server, card["id"], tokens)
+            weights = ServerWeights(server, self._pool, self.base, card, self._plan, check)
             await weights.inspect()
             self._weights[server] = weights
             lengths.append(card.get("max_model_len"))

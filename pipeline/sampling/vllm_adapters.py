@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import uuid
+from collections.abc import Mapping
 
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.sampling.engine import RequestError
@@ -10,16 +11,23 @@ from rollmill.pipeline.sampling.gate import Gate
 from rollmill.pipeline.sampling.http_faults import NotFoundError, PassingError, said_by_server
 from rollmill.pipeline.sampling.server import Server
 from rollmill.pipeline.sampling.servers import ServerPool
+from rollmill.pipeline.sampling.vllm_check import PolicyCheck
 from rollmill.pipeline.sampling.vllm_replies import served_models
 from rollmill.pipeline.store.policies import Policy
 
 
 class Adapter:
-    def __init__(self, policy: Policy, pool: ServerPool, tag: str | None = None) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        pool: ServerPool,
+        checks: Mapping[Server, PolicyCheck],
+        tag: str | None,
+    ) -> None:
         # vLLM's prefix cache is keyed by the name, and other runs may share the server.
         self.name = f"rollmill-{policy.policy_id}-{tag or uuid.uuid4().hex[:8]}"
         self.requests = Gate()
-        self._folder, self._pool = policy.adapter, pool
+        self._policy, self._folder, self._pool, self._checks = policy, policy.adapter, pool, checks
         self._reloading = asyncio.Lock()
 
     async def load(self) -> None:
@@ -38,6 +46,11 @@ class Adapter:
                     await server.call("/unload_lora_adapter", {"lora_name": self.name})
 
     async def _load_on(self, server: Server) -> None:
+        await self._checks[server].measure_base()
+        await self._send_to(server)
+        await self._checks[server].prove_adapter(self._policy, self.name)
+
+    async def _send_to(self, server: Server) -> None:
         body = {"lora_name": self.name, "lora_path": str(self._folder)}
         try:
             await server.call("/load_lora_adapter", body)

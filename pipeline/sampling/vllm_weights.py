@@ -16,6 +16,8 @@ from rollmill.pipeline.sampling.engine import Launch, RequestError
 from rollmill.pipeline.sampling.http_faults import NotFoundError, PassingError, said_by_server
 from rollmill.pipeline.sampling.server import Server
 from rollmill.pipeline.sampling.servers import ServerPool
+from rollmill.pipeline.sampling.vllm_check import PolicyCheck
+from rollmill.pipeline.store.policies import Policy
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +30,16 @@ class ServerWeights:
     """A folder of None means the base model. No request may be in flight during `load`."""
 
     def __init__(
-        self, server: Server, pool: ServerPool, base: BaseModel, card: Any, plan: Launch
+        self,
+        server: Server,
+        pool: ServerPool,
+        base: BaseModel,
+        card: Any,
+        plan: Launch,
+        check: PolicyCheck,
     ) -> None:
         self.name: str = card["id"]
-        self._server, self._pool, self._base = server, pool, base
+        self._server, self._pool, self._base, self._check = server, pool, base, check
         self._started_with: str = card.get("root") or base.name
         self._mark = f"{_MARK_PREFIX}{plan.logs.parent} ({plan.role})"
         self._folder: Path | None = None
@@ -62,11 +70,16 @@ class ServerWeights:
             if mark != (self._mark if self._folder else None):
                 self._known = False
 
-    async def load(self, folder: Path | None) -> None:
+    async def load(self, policy: Policy | None) -> None:
+        """A whole policy, or the base model."""
+        folder = policy.folder if policy else None
         if self.holds(folder):
             return
         self._refuse_anothers(await self._pool.send(self._read_mark, only=self._server))
         self._require_routes()
+        if policy and not self._check.base:
+            await self.load(None)
+            await self._pool.send(lambda _: self._check.measure_base(), only=self._server)
         source = str(folder) if folder else await asyncio.to_thread(self._base_source)
         self._known = False
         # Marked first, so that no death, ours or the server's, leaves a wrong belief behind.
@@ -78,6 +91,12 @@ class ServerWeights:
             cause = f"it did not load {source}, which it must see at that path: {error}"
             raise RequestError(error.status, cause) from error.__cause__
         await self._pool.send(_reset_prefix_cache, only=self._server)
+        try:
+            await self._pool.send(lambda _: self._check.prove_weights(policy), only=self._server)
+        except RollmillError:
+            if await self._pool.send(self._read_mark, only=self._server) == self._mark:
+                raise
+            return  # it restarted meanwhile, and the next request loads them again
         if folder is None:
             await self._post("/update_weight_version", {"new_version": _UNMARKED})
         self._folder, self._known = folder, True

@@ -13,6 +13,7 @@ from rollmill.pipeline.store.folder import RunFolder, refuse_half_restored
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 RECORD_FILE = "policy.json"
+PROBE_FILE = "probe.json"
 OPTIMIZER_FILE = "optimizer.pt"
 TEMPLATE_FILE = "chat_template.jinja"
 BASE_MODEL_KEY = "rollmill_base_model"  # in the config of a whole policy
@@ -52,11 +53,11 @@ def weights_hash(policy: Path) -> str:
 
 
 def weight_files(policy: Path) -> list[Path]:
-    """All that is needed to load it."""
+    """All that is needed to load it, and to check that it was loaded."""
     if is_whole(policy):
         own = (RECORD_FILE, OPTIMIZER_FILE)
         return [path for path in policy.iterdir() if path.is_file() and path.name not in own]
-    return [policy / name for name in ADAPTER_FILES]
+    return [*(policy / name for name in ADAPTER_FILES), *policy.glob(PROBE_FILE)]
 
 
 def saved_policies(folder: RunFolder) -> list[dict[str, Any]]:

@@ -28,6 +28,7 @@ from rollmill.pipeline.training.logprobs import Scorer
 from rollmill.pipeline.training.losses import UpdateLoss
 from rollmill.pipeline.training.micro_batches import MicroBatch, micro_batches
 from rollmill.pipeline.training.networks import reference_scorer
+from rollmill.pipeline.training.probe import Prober
 from rollmill.pipeline.training.recorded import RecordedLogprobs, entries_of
 from rollmill.pipeline.training.schedule import learning_rate
 from rollmill.pipeline.training.team import Spread, Team
@@ -69,7 +70,8 @@ class _Trainer:
     ) -> None:
         self._job, self._settings, self._team = job, job.settings, team
         self._recorded, self._report = recorded, report
-        self._examples = Examples(job, declared_context_length(job.base))
+        self._context_length = declared_context_length(job.base)
+        self._examples = Examples(job, self._context_length)
         self._checkpoint = checkpoints.newest(job.checkpoint_folder)
         self._started = time.monotonic() - (self._checkpoint.seconds if self._checkpoint else 0)
         # Before any model is loaded, so that unfit rows are refused at once.
@@ -81,7 +83,8 @@ class _Trainer:
             self._report(Report("", 0, 0, warning=warning))
         if not (total := sum(self._counts)):
             return
-        learner = self._ready_learner(total)
+        prober = Prober(self._job, self._team, self._context_length)
+        learner = self._ready_learner(total, prober)
         steps = list(self._checkpoint.steps) if self._checkpoint else []
         self._report(Report("", len(steps), total))
         last_saved = time.monotonic()
@@ -93,7 +96,7 @@ class _Trainer:
                 self._save_checkpoint(learner, steps)
                 last_saved = time.monotonic()
             self._report(Report("", len(steps), total, steps[-1], checkpointed=saves))
-        policy_id = self._save_policy(learner, steps)
+        policy_id = self._save_policy(learner, steps, prober)
         if self._job.shelf and self._settings.weights == "lora" and not self._needs_reference:
             self._job.shelf.put((policy_id, self._settings), learner)
 
@@ -117,11 +120,12 @@ class _Trainer:
         for epoch in range(self._settings.epochs):
             yield from self._examples.updates(epoch)
 
-    def _ready_learner(self, total: int) -> Learner:
+    def _ready_learner(self, total: int, prober: Prober) -> Learner:
         job, settings, team = self._job, self._settings, self._team
         learner = job.shelf.take((job.start.policy_id, settings)) if job.shelf else None
         if self._checkpoint:
             learner = Learner(job, team)
+            prober.before_training(learner.spread)
             learner.restore(self._checkpoint.path)
             return learner
         torch.manual_seed(job.seed)
@@ -135,6 +139,7 @@ class _Trainer:
         else:
             learner = Learner(job, team)
             learner.inherit_optimizer()
+        prober.before_training(learner.spread)
         if settings.algo == "grpo" and total > 1:
             # The first update's own pass gives its values, unless a later epoch needs them too.
             self._record("proximal", learner.scorer, learner.spread, skip=settings.epochs == 1)
@@ -190,13 +195,17 @@ class _Trainer:
                 checkpoint = checkpoints.Checkpoint(draft, steps, seconds, self._counts)
                 checkpoints.finish(checkpoint, self._settings.keep_checkpoints)
 
-    def _save_policy(self, learner: Learner, steps: list[Measurements]) -> str | None:
+    def _save_policy(
+        self, learner: Learner, steps: list[Measurements], prober: Prober
+    ) -> str | None:
         """The folder appears whole or not at all. The process that wrote it returns its id."""
         job, version, policy_id = self._job, self._job.start.version + 1, None
         with self._draft_in(job.policy_folder.parent) as draft:
             learner.write_policy(draft)
+            logprobs = prober.score(learner.spread)
             if self._team.rank == 0:
                 policy_id = Policy.of(version, job.base.revision, draft).policy_id
+                prober.probe(policy_id, logprobs).write(draft)
                 record = {
                     "version": version,
                     "policy_id": policy_id,

@@ -1,10 +1,9 @@
 """Policies change under load on a real vLLM. `make test-vllm` runs this."""
 
 import asyncio
-import json
 import shutil
-import urllib.request
 
+import httpx2
 import pytest
 import torch
 import transformers
@@ -42,12 +41,11 @@ def model(tmp_path_factory):
     return folder
 
 
-def ask(url, body=None):
-    sent = urllib.request.Request(
-        url, body and json.dumps(body).encode(), {"Content-Type": "application/json"}
-    )
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(sent) as reply:
-        return json.loads(reply.read())
+def ask(address, route, body=None):
+    transport = httpx2.HTTPTransport(uds=address.removeprefix("unix:"))
+    with httpx2.Client(transport=transport, timeout=120) as client:
+        reply = client.request("POST" if body else "GET", f"http://localhost{route}", json=body)
+    return reply.raise_for_status().json()
 
 
 def test_every_reply_has_the_logprobs_of_the_policy_that_it_names(model, tmp_path):
@@ -68,31 +66,31 @@ def test_every_reply_has_the_logprobs_of_the_policy_that_it_names(model, tmp_pat
                 await change_to(policy)
                 if policy in (second, whole, next_whole):
                     await engine.sleep()
-                    assert ask(f"{root}/is_sleeping")["is_sleeping"]
+                    assert ask(root, "/is_sleeping")["is_sleeping"]
                 if policy in (second, whole):  # the third is woken by its successor
                     await engine.wake()
                     got += [(policy, sample) for sample in await engine.sample(request())]
-        assert [card["id"] for card in ask(f"{root}/v1/models")["data"]] == [str(model)]
+        assert [card["id"] for card in ask(root, "/v1/models")["data"]] == [str(model)]
         return got
 
     async def as_a_users_server(root):
-        guest = create_engine(EngineSettings(**common, base_url=root))
+        guest = create_engine(EngineSettings(**common).model_copy(update={"base_url": [root]}))
         guest.launch(Launch(tmp_path / "guest/logs", whole_weights=True))
         await guest.use_policy(users)
         # What a restart leaves: the base model's weights, and no mark.
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(model)}}
-        ask(f"{root}/collective_rpc", reload)
-        ask(f"{root}/update_weight_version", {"new_version": "default"})
+        ask(root, "/collective_rpc", reload)
+        ask(root, "/update_weight_version", {"new_version": "default"})
         got = [(users, sample) for sample in await guest.sample(request())]
         await guest.close()
-        assert ask(f"{root}/weight_info") == {"weight_version": "default"}
+        assert ask(root, "/weight_info") == {"weight_version": "default"}
         return got + [(base_again, sample) for sample in await engine.sample(request())]
 
     async def session():
         try:
             plan = {"overlaps": True, "whole_weights": True, "sleeps": True}
             engine.launch(Launch(tmp_path / "logs", 8, **plan, gpu_shares={"0": 0.2}))
-            root = engine._started[0].url
+            root = engine._own.started[0].url
             return await swap_and_sleep(root) + await as_a_users_server(root)
         finally:
             await engine.close()

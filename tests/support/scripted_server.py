@@ -133,6 +133,8 @@ class ScriptedServer:
 
     async def _sample(self, request):
         body = await request.json()
+        if "prompt_logprobs" in body:
+            return self._prompt_logprobs(body)
         self.bodies.append(body)
         self.in_flight += 1
         self.most_in_flight = max(self.most_in_flight, self.in_flight)
@@ -155,6 +157,21 @@ class ScriptedServer:
         self.answered += len(choices)
         usage = {"prompt_tokens": 30, "completion_tokens": 10 * len(choices)}
         return web.json_response({"choices": choices, "usage": usage})
+
+    def _prompt_logprobs(self, body):
+        if body["model"] not in (self.model, *self.adapters):
+            return error(404, f"The model `{body['model']}` does not exist.")
+        tokens = body["prompt"]
+        logprobs = self.score(self.weights, self.adapters.get(body["model"]), tokens)
+        places = [
+            {token: {"logprob": own}} for token, own in zip(tokens[1:], logprobs, strict=True)
+        ]
+        return web.json_response({"choices": [{"prompt_logprobs": [None, *places]}]})
+
+    def score(self, weights, adapter, tokens):
+        """Far from any model's, so they show only that each policy is another."""
+        rng = random.Random(f"{weights} {adapter}")
+        return [-100 * rng.random() for _ in tokens[1:]]
 
     def _chat_choice(self, body, rng):
         reply = self.reply("\n".join(message["content"] for message in body["messages"]), rng)
