@@ -43,7 +43,7 @@ class ServerSettings(Section):
     gpus: list[str] = []
     """One server an entry: `[0, 1]` is two servers, `["0,1"]` is one on two GPUs."""
     args: list[str] = []
-    """More arguments for vLLM. They win over rollmill's own."""
+    """More arguments for vLLM. On the same flag they win over rollmill's and the recipe's."""
     env: dict[str, str] = {}
     """More environment variables for vLLM."""
     start_timeout_s: PositiveFloat = 1800

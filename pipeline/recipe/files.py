@@ -21,6 +21,7 @@ from rollmill.pipeline.recipe.bounded_yaml import (
     StrictLoader,
     too_deep,
 )
+from rollmill.pipeline.recipe.server_args import ServerArgs
 
 Tree = dict[str, Any]
 
@@ -79,6 +80,10 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Tree:
     for key, value in changes.items():
         both_sections = isinstance(value, dict) and isinstance(result.get(key), dict)
         result[key] = merged(result[key], value) if both_sections else value
+        if both_sections and key == "server":
+            old, new = base[key].get("args"), value.get("args")
+            if new and isinstance(old, list) and isinstance(new, list):  # [] leaves none
+                result[key]["args"] = ServerArgs(new).added_to(old)
     return result
 
 

@@ -74,6 +74,10 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
         full = replace(full, parents=tuple(as_first_read(own, paths) for own in full.parents))
 
     tree = _base_tree(full, stored)
+    # New arguments are added to the recipe's, and not to those that an earlier start was given.
+    for name in (name for name in new_fields if stored and name.endswith(".server.args")):
+        own = lookup(_base_tree(full, None), name) or []
+        tree = with_fields(with_fields(tree, {name: []}), {name: own})
     # The recipe's own `keep` would make `--groups 10` stop short, and its `groups` cap `--keep`.
     # A run that has begun keeps what it had.
     for name, other in (("groups", "keep"), ("keep", "groups")):

@@ -109,7 +109,7 @@ class VllmEngine(TokenEngine):
         adapter = Adapter(policy, self._pool, self._checks, tag) if policy.adapter else None
         try:
             if adapter:
-                await adapter.load()
+                await adapter.load(self._requests)
             self.policy, self._whole = policy, policy.whole
             self._adapter, adapter = adapter, self._adapter
         finally:

@@ -30,8 +30,14 @@ class Adapter:
         self._policy, self._folder, self._pool, self._checks = policy, policy.adapter, pool, checks
         self._reloading = asyncio.Lock()
 
-    async def load(self) -> None:
+    async def load(self, all_requests: Gate) -> None:
+        async def prove(server: Server) -> None:
+            await self._checks[server].prove_in_quiet(self._policy, self.name)
+
         await self._pool.on_those_alive(lambda server: self._pool.send(self._load_on, only=server))
+        if any(check.needs_quiet for check in self._checks.values()):
+            async with all_requests.closed():
+                await self._pool.on_those_alive(lambda server: self._pool.send(prove, only=server))
 
     async def load_if_lost(self, server: Server) -> None:
         async with self._reloading:

@@ -36,6 +36,9 @@ class PolicyCheck:
         self._server, self._model, self._tokens = server, model, token_ids
         self.base: list[float] = []
         """As the server scores the base model. Empty until `measure_base`."""
+        self.needs_quiet = False
+        """Other requests change its last digits, so the proof is to be repeated without them."""
+        self._had_quiet = False
         self._last_whole: _Seen | None = None
 
     async def measure_base(self) -> None:
@@ -53,6 +56,15 @@ class PolicyCheck:
                 "vLLM skips modules whose names it does not match. Use a newer vLLM, or train "
                 "other layers (train.lora_layers) or all weights (train.weights=all).",
             )
+        if not self._had_quiet:
+            self.needs_quiet = await self._score(self._model) != self.base
+
+    async def prove_in_quiet(self, policy: Policy, name: str) -> None:
+        """Once is enough, since a run's adapters all have the same modules."""
+        if self.needs_quiet:
+            self.base = await self._score(self._model)
+            self.needs_quiet, self._had_quiet = False, True
+            await self.prove_adapter(policy, name)
 
     async def prove_weights(self, policy: Policy | None) -> None:
         """Of a whole model, or with None of the base model that took its place again."""

@@ -36,7 +36,7 @@ def trained(tmp_path_factory):
     folder, policies = tmp_path_factory.mktemp("trained"), {}
     own = {"sampling.group_size": 8, "warm_start.demonstrations": 0}
     rollmill.generate("letter-counting", small=True, groups=3, out=folder / "data", set=own)
-    for rate in (1e-7, 1e-5, 1e-3):
+    for rate in (1e-7, 1e-5, 5e-3):
         own = {"train.learning_rate": rate, "train.dtype": "float32"}
         rollmill.train(folder / "data", algo="sft", out=folder / str(rate), set=own)
         revision = resolve_model(SMALL_MODEL, None).revision
@@ -110,8 +110,8 @@ def test_true_adapters_pass_and_the_judge_keeps_the_base(rig, trained, caplog):
     [
         (1e-5, ".layers.", False, "exactly those of the base model"),
         (1e-7, ".layers.", False, "exactly those of the base model"),
-        (1e-3, ".layers.", True, "exactly those of the base model"),
-        (1e-3, ".mlp.", True, "from the trainer's"),
+        (5e-3, ".layers.", True, "exactly those of the base model"),
+        (5e-3, ".mlp.", True, "from the trainer's"),
     ],
 )
 def test_an_adapter_with_names_that_vllm_does_not_match_is_caught(

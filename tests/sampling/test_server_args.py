@@ -3,6 +3,7 @@
 import pytest
 
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.recipe.resolving import Invocation, resolve
 from rollmill.pipeline.recipe.server_args import ServerArgs
 
 
@@ -58,6 +59,24 @@ def test_flags_that_only_look_like_those_are_taken():
     args = ServerArgs(words.split())
     args.refuse_unsafe()
     assert len(args.names) == 4
+
+
+def test_they_add_to_the_recipes_and_a_resume_can_take_them_back(tmp_path):
+    def start(given, stored=None, recipe="letter-counting"):
+        fields = {} if given is None else {"policy.server.args": given}
+        full, made = resolve(Invocation("generate", recipe, fields=fields), stored)
+        flags = {"small": False, "fields": full.fields}
+        description = {"command": "generate", "recipe_name": recipe, "flags": flags}
+        rest = {"recipe": made.model_dump(mode="json"), "parents": [], "adapter_hash": None}
+        return " ".join(made.policy.server.args), description | rest
+
+    args, stored = start(["--mistyped"])
+    assert args == start(None, stored)[0] == "--max-model-len 16384 --mistyped"
+    assert start(["-tp", 2], stored)[0] == "--max-model-len 16384 -tp 2"
+    assert start(["--max-model-len=4k"])[0] == "--max-model-len=4k"
+    assert start([])[0] == ""
+    (own := tmp_path / "own.yaml").write_text("extends: math\npolicy: {server: {args: [-tp, 2]}}")
+    assert start(["-ep"], recipe=str(own))[0] == "--max-model-len 12288 -tp 2 -ep"
 
 
 def test_a_refused_argument_leaves_no_run_behind(cli, tiny_model, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Policies change while requests are in flight, on a scripted server."""
 
 import asyncio
+import itertools
 import shutil
 from contextlib import asynccontextmanager
 
@@ -91,6 +92,25 @@ def test_a_request_that_waited_for_a_slot_has_the_policy_that_it_got(vllm, opene
             assert_from(BASE, vllm, 1, await first)
             assert_from(policies[1], vllm, 2, await queued)
 
+    asyncio.run(swap())
+
+
+def test_a_busy_server_is_let_fall_quiet_to_show_an_ignored_adapter(vllm, opened, policies):
+    def base_whatever_the_adapter(weights, adapter, tokens):
+        rounding = 1e-3 * next(batches) * vllm.in_flight
+        return [-1 - rounding] * (len(tokens) - 1)
+
+    async def swap():
+        async with opened(BASE) as engine:
+            running = await held_request(engine, vllm, 1)
+            swapping = asyncio.create_task(engine.use_policy(policies[1]))
+            await until(lambda: any(own.needs_quiet for own in engine._checks.values()))
+            vllm.held.clear()
+            assert_from(BASE, vllm, 1, await running)
+            with pytest.raises(RollmillError, match="exactly those of the base model"):
+                await swapping
+
+    vllm.score, batches = base_whatever_the_adapter, itertools.count(1)
     asyncio.run(swap())
 
 
