@@ -15,11 +15,11 @@ from safetensors.torch import load_file, save_file
 
 import rollmill
 from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.models.identity import resolve_model
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.sampling import cards, vllm_check
 from rollmill.pipeline.stages.engines import Engines
-from rollmill.pipeline.stages.event_loop import EventLoop
 from rollmill.pipeline.store.policies import PROBE_FILE, Policy
 from support.runs import SMALL_MODEL
 from support.swaps import request
@@ -36,8 +36,8 @@ def trained(tmp_path_factory):
     folder, policies = tmp_path_factory.mktemp("trained"), {}
     own = {"sampling.group_size": 8, "warm_start.demonstrations": 0}
     rollmill.generate("letter-counting", small=True, groups=3, out=folder / "data", set=own)
-    for rate in (1e-7, 1e-5, 5e-3):
-        own = {"train.learning_rate": rate, "train.dtype": "float32"}
+    for rate, dtype in [(1e-7, "float32"), (1e-5, "bfloat16"), (5e-3, "float32")]:
+        own = {"train.learning_rate": rate, "train.dtype": dtype}
         rollmill.train(folder / "data", algo="sft", out=folder / str(rate), set=own)
         revision = resolve_model(SMALL_MODEL, None).revision
         policies[rate] = Policy.of(1, revision, folder / str(rate) / "policies/0001")
