@@ -183,7 +183,16 @@ def test_mbpp_tests_follow_their_reference_solution(load):
     ]
     env, tasks = load([row | {"text": "Do it."} for row in rows])
     verdicts = [env.score(task, Reply(env.demonstration(task, ""))) for task in tasks]
-    assert [verdict.correct for verdict in verdicts] == [True, True, None]
+    assert [verdict.correct for verdict in verdicts] == [True, True, True]
+
+
+@needs_sandbox
+def test_the_prompt_decides_whether_letter_case_matters(load):
+    tests = {"inputs": [""], "outputs": ["YES"]}
+    asked = ["Print YES.", "Print YES. You may print it in any case."]
+    env, tasks = load([{"question": text, "input_output": tests} for text in asked])
+    reply = Reply("```python\nprint('Yes')\n```\nIt prints:\n```\nYes\n```")
+    assert [env.score(task, reply).correct for task in tasks] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,47 @@ def test_memory_is_limited_for_one_process_and_for_all_together():
     assert fault(several, memory_mb=100) == "test 1: over the memory limit"
 
 
+def test_a_threads_stack_counts_only_as_far_as_it_is_used():
+    source = """
+        import threading, time
+        threading.stack_size(1 << 31)
+        threads = [threading.Thread(target=time.sleep, args=[0.02]) for _ in range(3)]
+        for thread in threads:
+            thread.start()
+        block = b"x" * (SIZE << 20)
+        print("done")
+    """
+    assert run(source.replace("SIZE", "10"), memory_mb=100).correct
+    assert "MemoryError" in fault(source.replace("SIZE", "150"), memory_mb=100)
+
+
+def test_a_program_that_lifts_its_own_memory_limit_is_stopped():
+    source = """
+        import resource, time
+        resource.setrlimit(resource.RLIMIT_AS, [resource.getrlimit(resource.RLIMIT_AS)[1]] * 2)
+        block = b"x" * (150 << 20)
+        time.sleep(5)
+    """
+    assert fault(source, memory_mb=100) == "test 1: over the memory limit"
+
+
+def test_a_program_cannot_stop_its_clock():
+    unwaited_children = """
+        import os, signal, time
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        for _ in range(40):
+            reading, writing = os.pipe()
+            if os.fork() == 0:
+                while time.process_time() < 0.1: pass
+                os._exit(0)
+            os.close(writing)
+            os.read(reading, 1)
+        print("done")
+    """
+    assert fault(unwaited_children, time_s=0.4) == "test 1: over the time limit"
+    assert "PermissionError" in fault("import os\nos.nice(19)\nprint('done')")
+
+
 def test_memory_that_no_limit_would_count_is_refused():
     assert "PermissionError" in fault("import os\nos.memfd_create('x')\nprint('done')")
 

@@ -34,7 +34,7 @@ def passes(source, suite, **limits):
         "open('/dev/stdout', 'w').write(str(sum(map(int, open('/dev/stdin').read().split()))))",
         "import os\nprint(sum(map(int, os.read(0, os.fstat(0).st_size).split())))",
         "import atexit\natexit.register(print, sum(map(int, input().split())))",
-        "import threading\nthreading.stack_size(1 << 28)\n"
+        "import threading\nthreading.stack_size(1 << 30)\n"
         "threading.Thread(target=lambda: print(sum(map(int, input().split())))).start()",
         "import multiprocessing\nwith multiprocessing.Pool(2) as pool:\n"
         "    print(sum(pool.map(int, input().split())))",
@@ -144,6 +144,13 @@ def test_a_broken_test_is_an_error_but_the_programs_own_fault_is_wrong():
     broken = PythonSuite(names=["add"], cases=["import not_installed\nassert add(1, 2) == 3"])
     assert (check(ADD, broken).status, check(ADD, broken).score) == ("scorer_error", None)
     assert not passes("def add(a, b):\n    import not_installed", PYTHON)
+    lacks_data = PythonSuite(names=["add"], cases=["assert open('sum').read() == add('1', '2')"])
+    assert check(ADD, lacks_data).status == "scorer_error"
+    assert not passes("class add(Exception): pass", PYTHON)
+    assert not passes(
+        "def add(a, b):\n    yield missing",
+        PythonSuite(names=["add"], cases=["assert list(add(1, 2))"]),
+    )
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,10 @@ class MathCode(RowEnvironment):
         if reply.cut_off:
             verdict = Verdict(0.0, correct=False, format_error="cut_off")
         elif "tests" in payload:
-            verdict = self._code.check(reply.text, suite_from(payload["tests"]))
+            # Earlier turns may be other problems, given as examples.
+            asked = [*(turn for turn in task.prompt if turn["role"] == "system"), task.prompt[-1]]
+            statement = "\n\n".join(turn["content"] for turn in asked)
+            verdict = self._code.check(reply.text, suite_from(payload["tests"]), statement)
         elif picked := self._multiple_choice(task, reply):
             verdict = picked
         else:

@@ -9,6 +9,7 @@ from rollmill.pipeline.inputs.rows import BadRowError
 from rollmill.pipeline.scoring.code.suites import PythonSuite
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_COMPUTING = (ast.Call, ast.operator, ast.Compare, ast.For, ast.While, ast.comprehension)
 
 
 def humaneval_suite(prompt: str, test: str, entry_point: str) -> PythonSuite:
@@ -40,18 +41,29 @@ def assert_suite(asserts: list[str], preamble: str, reference: str) -> PythonSui
         if isinstance(node, ast.Import | ast.ImportFrom) and _bound_names(node) & free
     ]
     free -= {name for node in imports for name in _bound_names(node)}
-    # Objects cannot cross to the tests. A class left undefined gives an error, not a wrong verdict.
-    free -= {node.name for node in statements if isinstance(node, ast.ClassDef)}
     modules = _modules_among(free, tree)
     # The program may replace a built-in only if that is the task, as in `assert sum(1, 2) == 3`.
     names = free - modules - (set(dir(builtins)) - _defined_in(reference))
     if not names and not reference:
         calls = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
         names = set([call.id for call in calls if isinstance(call, ast.Name)][:1])
-    if not names and not any(isinstance(node, ast.ClassDef) for node in statements):
+    if not names:
         raise BadRowError("its tests call no function of the program")
     lines = [*map(ast.unparse, imports), *(f"import {name}" for name in sorted(modules)), preamble]
-    return PythonSuite(cases=["\n".join([*lines, test]) for test in asserts], names=sorted(names))
+    cases = ["\n".join([*lines, test]) for test in asserts]
+    # The prompt does not show the records that the tests build, so a program need not define them.
+    records = [node for node in statements if _is_record(node) and node.name in names]
+    setup = "\n".join(map(ast.unparse, records)) if len(records) < len(names) else ""
+    return PythonSuite(cases=cases, names=sorted(names), setup=setup)
+
+
+def _is_record(node: ast.AST) -> bool:
+    """A class that only holds values, such as a tree's node, and so gives nothing away."""
+    if not isinstance(node, ast.ClassDef) or node.decorator_list:
+        return False
+    methods = {inner.name for inner in node.body if isinstance(inner, _DEFINITIONS)}
+    computes = any(isinstance(inner, _COMPUTING) for inner in ast.walk(node))
+    return methods <= {"__init__"} and not computes and _free_names(node) <= {"object"}
 
 
 def _test_tree(test: str) -> ast.AST:

@@ -14,8 +14,17 @@ def has_decimals(output: str) -> bool:
     return "." in output and any(map(_is_decimal, output.split()))
 
 
-def same_output(given: str, expected: str, tolerance: float, *, decimals: bool = False) -> bool:
+def same_output(
+    given: str,
+    expected: str,
+    tolerance: float,
+    *,
+    decimals: bool = False,
+    any_case: re.Pattern[str] | None = None,
+) -> bool:
     """Line by line and word by word. With `decimals`, 3.0 may stand for an expected 3."""
+    if any_case:
+        given, expected = (any_case.sub(lambda word: word[0].lower(), t) for t in (given, expected))
     given_lines, expected_lines = _lines(given), _lines(expected)
     if given_lines == expected_lines:
         return True

@@ -9,7 +9,7 @@ class Limits(Section):
     time_s: PositiveFloat = 6
     """Time spent computing or sleeping. Waiting for a busy CPU does not count."""
     memory_mb: PositiveInt = 1024
-    """The address space of each process, and the resident memory of all of them together."""
+    """The resident memory of all processes, and each one's address space less threads' stacks."""
     processes: PositiveInt = 16
     """Processes and threads at once."""
     disk_mb: PositiveInt = 32

@@ -19,6 +19,10 @@ _REFUSED = {
     "memfd_create": (319, 279),
     "memfd_secret": (447, 447),
     "unshare": (272, 97),
+    # A program that gave way to all others would never use up its time.
+    "setpriority": (141, 140),
+    "sched_setscheduler": (144, 119),
+    "sched_setattr": (314, 274),
     # Large parts of the kernel that no solution needs.
     "ptrace": (101, 117),
     "perf_event_open": (298, 241),

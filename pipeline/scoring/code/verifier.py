@@ -10,6 +10,7 @@ from rollmill.pipeline.envs.task import Verdict
 from rollmill.pipeline.scoring.code.comparison import has_decimals, same_json, same_output
 from rollmill.pipeline.scoring.code.extraction import last_program
 from rollmill.pipeline.scoring.code.launching import Launcher, SandboxError
+from rollmill.pipeline.scoring.code.letter_case import words_in_any_case
 from rollmill.pipeline.scoring.code.limits import Limits
 from rollmill.pipeline.scoring.code.sandbox import Outcome, Sandbox, outcomes
 from rollmill.pipeline.scoring.code.suites import CallSuite, PythonSuite, StdinSuite, Suite
@@ -40,13 +41,16 @@ class CodeVerifier:
         self._running: set[Sandbox] = set()
         self._closings = 0
 
-    def check(self, reply: str, suite: Suite) -> Verdict:
-        """A wrong program's `given_answer` names the first test that it failed, and how."""
-        if (source := last_program(reply)) is None:
+    def check(self, reply: str, suite: Suite, statement: str = "") -> Verdict:
+        """A wrong program's `given_answer` names the first test that it failed, and how.
+
+        The problem's `statement` may allow output in any letter case.
+        """
+        if (source := last_program(reply, suite)) is None:
             return Verdict(0.0, correct=False, format_error="no_code")
         try:
             with ExitStack() as stack:
-                for number, fault in enumerate(self._faults(source, suite, stack), 1):
+                for number, fault in enumerate(self._faults(source, suite, statement, stack), 1):
                     if fault:
                         reason = storable(shortened(f"test {number}: {fault}", _REASON_CHARS))
                         return Verdict(0.0, correct=False, given_answer=reason)
@@ -73,7 +77,9 @@ class CodeVerifier:
         for sandbox in self._running.copy():
             sandbox.hang_up()
 
-    def _faults(self, source: str, suite: Suite, stack: ExitStack) -> Iterator[str | None]:
+    def _faults(
+        self, source: str, suite: Suite, statement: str, stack: ExitStack
+    ) -> Iterator[str | None]:
         """Runs each test when asked for its result."""
         closings = self._closings
         stack.enter_context(_SLOTS)
@@ -82,19 +88,24 @@ class CodeVerifier:
             raise SandboxError("the verifier was closed")
         match suite:
             case StdinSuite():
-                return self._stdin_faults(program, source, suite)
+                return self._stdin_faults(program, source, suite, statement)
             case CallSuite():
                 return self._call_faults(program, source, suite)
             case PythonSuite():
                 tests = stack.enter_context(self._sandbox())
                 return (self._test(program, tests, source, suite, case) for case in suite.cases)
 
-    def _stdin_faults(self, box: Sandbox, source: str, suite: StdinSuite) -> Iterator[str | None]:
+    def _stdin_faults(
+        self, box: Sandbox, source: str, suite: StdinSuite, statement: str
+    ) -> Iterator[str | None]:
+        any_case = words_in_any_case(statement)
         decimals = any(has_decimals(expected) for _, expected in suite.cases)
         for stdin, expected in suite.cases:
             box.submit({"kind": "script", "source": source}, stdin)
             [ran] = outcomes([box], self._time_s)
-            right = same_output(ran.stdout, expected, self._tolerance, decimals=decimals)
+            right = same_output(
+                ran.stdout, expected, self._tolerance, decimals=decimals, any_case=any_case
+            )
             yield _fault_of(ran) or (None if right else "wrong output")
 
     def _call_faults(self, box: Sandbox, source: str, suite: CallSuite) -> Iterator[str | None]:

@@ -2,11 +2,14 @@
 
 import json
 import os
+import resource
 import sys
+import threading
 from types import ModuleType
 from typing import Any
 
 from . import plain_data
+from .served import Served
 
 # Sites that ask for a function import these for the solver, so answers in their style do not.
 _USUAL_IMPORTS = """
@@ -38,22 +41,7 @@ def call_once(source: str, function: str, arguments: str) -> None:
 def serve_calls(source: str, setup: str, stub: str, requests_fd: int, replies_fd: int) -> None:
     """Answers the tests' calls until they hang up."""
     names = _load("solution", setup, _completed(source, stub))
-    requests, replies = os.fdopen(requests_fd, "rb"), os.fdopen(replies_fd, "wb")
-    plain_data.send(replies, "loaded")
-    while True:
-        try:
-            name, arguments, keywords = plain_data.receive(requests)
-        except EOFError:
-            return
-        called = eval(name, names)
-        try:
-            result = called(*arguments, **keywords)
-        except Exception as error:
-            base = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-            plain_data.send(replies, ("raised", base.__name__, str(error)))
-        else:
-            # A function that returns nothing does its work in its arguments.
-            plain_data.send(replies, ("returned", result, arguments if result is None else ()))
+    Served(os.fdopen(requests_fd, "rb"), os.fdopen(replies_fd, "wb"), names).serve()
 
 
 def _completed(source: str, stub: str) -> str:
@@ -74,7 +62,24 @@ def _completed(source: str, stub: str) -> str:
     return f"{stub}\n{body}"
 
 
+def _make_room_for_stacks() -> None:
+    """Contest programs reserve a huge stack and use little of it. Only what is used counts."""
+    memory, start = resource.getrlimit(resource.RLIMIT_AS)[0], threading.Thread.start
+    if memory == resource.RLIM_INFINITY:
+        return
+
+    def start_with_room(thread: threading.Thread) -> None:
+        size = min(threading.stack_size(), memory)  # Asking for the size resets it.
+        threading.stack_size(size)
+        soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, (min(soft + size, hard), hard))
+        start(thread)
+
+    threading.Thread.start = start_with_room  # type: ignore[method-assign, assignment]
+
+
 def _load(name: str, *sources: str) -> dict[str, Any]:
+    _make_room_for_stacks()
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = "solution.py"
     for source in sources:

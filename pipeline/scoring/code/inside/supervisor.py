@@ -136,14 +136,17 @@ class _Supervisor:
         if self._sandboxed:  # Elsewhere it would count all of the user's processes.
             caps[resource.RLIMIT_NPROC] = self._limits["processes"] + 1
         for kind, cap in caps.items():
-            hard = resource.getrlimit(kind)[1]
-            lowest = cap if hard == resource.RLIM_INFINITY else min(cap, hard)
-            resource.setrlimit(kind, (lowest, lowest))
+            # Each thread's stack may be added to the address space.
+            most = cap * (self._limits["processes"] + 1) if kind == resource.RLIMIT_AS else cap
+            if (hard := resource.getrlimit(kind)[1]) != resource.RLIM_INFINITY:
+                most = min(most, hard)
+            resource.setrlimit(kind, (min(cap, most), most))
 
     def _watch(self, pid: int, out: int, err: int) -> dict[str, Any]:
         written = {out: bytearray(), err: bytearray()}
         open_pipes, exit_code, exceeded = [out, err], None, None
         next_tick, cpu_s = time.monotonic() + TICK_S, 0.0
+        own_cpu_s: dict[str, float] = {}
         while exceeded is None and (exit_code is None or open_pipes):
             watched = [*open_pipes, self._woken, self._control.fileno()]
             for fd in select.select(watched, [], [], max(0, next_tick - time.monotonic()))[0]:
@@ -160,7 +163,7 @@ class _Supervisor:
             if sum(map(len, written.values())) > self._limits["output_mb"] * _MB:
                 exceeded = "output"
             elif time.monotonic() >= next_tick:
-                usage = Usage(self._pids(pid))
+                usage = Usage(self._pids(pid), own_cpu_s)
                 self._report(cpu_s=usage.cpu_s, idle=not usage.runnable and usage.cpu_s == cpu_s)
                 next_tick, cpu_s = time.monotonic() + TICK_S, usage.cpu_s
                 if usage.memory_bytes > self._limits["memory_mb"] * _MB:
