@@ -16,7 +16,6 @@ import polars as pl
 from rollmill.pipeline.curation.looping import repeated_share
 from rollmill.pipeline.envs.humor.likeness import is_same, similarity
 from rollmill.pipeline.envs.infinite_math import reward, stories
-from rollmill.pipeline.envs.infinite_math.worked_out import is_worked_out
 from rollmill.pipeline.envs.letter_counting.replies import FormatError, answer_text, parse_counts
 from rollmill.pipeline.envs.panel import UnreadableError
 from rollmill.pipeline.envs.task import Reply
@@ -30,6 +29,7 @@ from rollmill.pipeline.scoring.judges.boxes import BoxReader
 from rollmill.pipeline.scoring.judges.fences import fenced
 from rollmill.pipeline.scoring.math.extraction import final_answer, gold_answer
 from rollmill.pipeline.scoring.math.verifier import MathVerifier
+from rollmill.pipeline.scoring.math.worked_out import is_worked_out
 from rollmill.pipeline.scoring.thinking import after_thinking
 from rollmill.pipeline.text import printable
 

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from rollmill.pipeline.envs.humor.likeness import is_same, similarity
-from rollmill.pipeline.envs.infinite_math.worked_out import is_worked_out
 from rollmill.pipeline.envs.letter_counting.replies import FormatError, answer_text, parse_counts
 from rollmill.pipeline.envs.panel import UnreadableError
 from rollmill.pipeline.envs.task import Reply
@@ -29,6 +28,7 @@ from rollmill.pipeline.scoring.math.comparison import equivalent
 from rollmill.pipeline.scoring.math.extraction import final_answer, gold_answer, last_box
 from rollmill.pipeline.scoring.math.notation import tidy
 from rollmill.pipeline.scoring.math.numerals import plain_number
+from rollmill.pipeline.scoring.math.worked_out import is_worked_out
 from rollmill.pipeline.scoring.thinking import after_thinking
 from support.strategies import json_values, scalars, soup
 

@@ -44,7 +44,12 @@ KINDS = {
     "scientific notation": r"""
         45000 == 4.5 \times 10^4 ;; 0.002 == 2e-3 ;; 0.002 == 2 × 10⁻³ ;; 3000 == 3 x 10^3
         3 \cdot 10^{-9} != 4 \cdot 10^{-9} ;; 6.02\times10^{23} != 6.02\times10^{22}
-        0.01 == 10^-2
+        0.01 == 10^-2 ;; 4.2e-12 == 4.2 \times 10^{-12} ;; 1.5e8 == 1.5 \cdot 10^8 ;; 1e-30 != 0
+        4.2e-12 != 4.3 \times 10^{-12} ;; 4.2e-12 != 4.2e-13 ;; 4.2e-12 == 42E-13 ;; 1e-3 == 10^{-3}
+        4e33 => 4 \times 10^{33} \text{ erg/s} ;; 1.00E+05 == 100,000 ;; 2.5e-1 == \frac14
+        -1.6e-19 == -1.6 \times 10^{-19} ;; 3e8 \text{ m/s} == 3 \times 10^8 ;; 1e-400 != 1e-401
+        5e-7 => 5 \times 10^{-7} m ;; 1e1000 == 10^{1000} ;; 2.5e-3 x == \frac{x}{400}
+        (1e-3, 2e3) == (10^{-3}, 2000) ;; 4.2e-12 == 4.2\mathrm{e}{-12} ;; 2e3 != 6e
     """,
     "units": r"""
         12 == 12 \text{ cm} ;; 12 == 12\,\mathrm{cm}^2 ;; 12 == 12cm ;; 12 == 12\text{m}
@@ -60,7 +65,12 @@ KINDS = {
         20 == 20^\circ\text{C} ;; 20°C != 20°F ;; \frac12 == \sin 30^\circ ;; 3 != 3 \text{ squared}
         5 == 5 \text{ more t-shirts} ;; 5 != 5\text{k} ;; 5 == 5\ \text{N} ;; 2 != 2\text{A}
         2 != 2 \text{ thirds} ;; 3 != 3 \text{ hours } 20 \text{ minutes}
-        18 == 18 \text{ dollars a day}
+        18 == 18 \text{ dollars a day} ;; 9 (marbles) == 9 ;; 9 (marbles) != 8 ;; 5 (m) == 5
+        9 (marbles) == 9 \text{ marbles} ;; 5 (cm) != 5 \text{ m} ;; 12 (square feet) == 12
+        3/4 (cup) == 0.75 ;; 5 ($) == 5 ;; 25 (%) == 25\% ;; 7 (DVDs) == 7 ;; 9.8 [m/s^2] == 9.8
+        4 (cm2) == 4 \text{ cm}^2 ;; 5 (million) != 5 ;; 5 (million) == 5000000 ;; 2(m) != 2
+        2 (x) != 2 ;; 2 (abc) != 2 ;; 2 (a-b) != 2 ;; 6 (or more) != 6 ;; 6 (maybe) != 6
+        6(days) == 6 ;; 1,200 (t-shirts) == 1200 ;; 2 (3 cm) != 2 ;; 9 == 9 \text{ (marbles)}
     """,
     "percent": r"""
         25 == 25\% ;; 0.25 == 25\% ;; \frac14 == 25 \text{ percent} ;; 12.5 == 12.5\% ;; 25 != 0.25
@@ -92,7 +102,7 @@ KINDS = {
         6 != 2x=6 ;; 1 != 2x+y=1 ;; y=2x+3 == 2x+3 ;; y=2x+3 == 2x-y+3=0 ;; y=2x+3 != y=2x-3
         y=2x+3 == f(x)=3+2x ;; x+2y=3 == 2x+4y=6 ;; x+2y=3 != x+2y=4 ;; x=2 != x^2=4 ;; x=2 != 0=0
         30 == \angle ABC=30^\circ ;; 2x == f'(x)=2x ;; 1.5 == x \approx 1.5 ;; y<2x == 2x-y>0
-        y<2x != y>2x ;; 12 == \text{Area} = 12
+        x^2-1 => (x-1)(x+1)=x^2-1 ;; y<2x != y>2x ;; 12 == \text{Area} = 12
     """,
     "lists and signs": r"""
         1, 23 != 12, 3 ;; 1,2,3 == 3, 1, 2 ;; 1,2 != 1,2,3 ;; 1,1,2 != 1,2,2 ;; \pm 3 == -3, 3

@@ -4,7 +4,7 @@ import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from rollmill.pipeline.scoring.math.verifier import MathVerifier
 
 DATA = Path(__file__).parents[2].parent / "shared" / "data"
 ROOT_OF_8 = (r"\boxed{\sqrt{8}}", [r"2\sqrt{2}"])
+WRONG, ERROR = ("ok", 0, "not_evaluable"), ("verifier_error", None, None)
 TOWER = (r"\boxed{9^{9^{9^{9}}}}", ["6"])
 
 
@@ -32,6 +33,10 @@ def rows(name):
     if not (DATA / name).exists():
         pytest.skip(f"{name} is not in ../shared/data")
     return [json.loads(line) for line in (DATA / name).read_text().splitlines()]
+
+
+def outcome(verdict):
+    return verdict.status, verdict.score, verdict.format_error
 
 
 def children():
@@ -72,7 +77,8 @@ def test_what_a_verdict_holds(verifier):
     for reply in ("The answer is 5", r"<think>\boxed{5}"):
         unboxed = verifier.check(reply, ["5"], require_box=True)
         assert (unboxed.score, unboxed.correct, unboxed.format_error) == (0, False, "no_answer")
-    assert verifier.check("A: 5", [" "]).status == "verifier_error"
+    for missing in (" ", "NaN", "#N/A"):
+        assert verifier.check(f"A: {missing}", [missing]).status == "verifier_error"
 
 
 def test_limits_must_be_positive():
@@ -89,34 +95,69 @@ def test_numbers_need_no_worker():
         assert children() <= before
 
 
-def test_an_endless_answer_costs_no_other_row():
+def test_an_endless_answer_is_wrong_and_costs_no_other_row():
     before = children()
-    with closing(MathVerifier(timeout_s=2, workers=1)) as verifier, ThreadPoolExecutor(4) as pool:
+    with closing(MathVerifier(timeout_s=1, workers=1)) as verifier, ThreadPoolExecutor(4) as pool:
         endless = pool.submit(verifier.check, *TOWER)
         wait_until(lambda: children() - before)
         # These wait for longer than their limit, which does not count against them.
         others = [pool.submit(verifier.check, rf"\boxed{{\sqrt{n}}}", ["2"]) for n in (3, 4, 5)]
-        assert (endless.result().status, endless.result().score) == ("verifier_timeout", None)
+        assert outcome(endless.result()) == WRONG
         assert [other.result().score for other in others] == [0, 1, 0]
     assert children() <= before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory limit")
-def test_the_memory_limit_is_an_error_and_another_gold_can_still_pass():
+def test_the_memory_limit_is_blamed_on_the_side_that_needs_it_and_another_gold_can_still_pass():
     with closing(MathVerifier(timeout_s=60, memory_mb=160, workers=1)) as verifier:
         huge = r"2^{2^{40}}"
-        verdict = verifier.check(rf"\boxed{{{huge}}}", ["6"])
+        assert outcome(verifier.check(rf"\boxed{{{huge}}}", ["6"])) == WRONG
+        verdict = verifier.check(r"\boxed{(1, 6)}", [f"(1, {huge})"])
         assert (verdict.status, verdict.score) == ("verifier_error", None)
-        assert "160 MB" in verdict.error
+        assert "gold answer cannot be evaluated: it needs over 160 MB" in verdict.error
         assert verifier.check(r"\boxed{6.0}", ["x" * 3000, "6"]).correct
 
 
-def test_a_megabyte_of_braces_is_an_error(verifier):
+def test_a_megabyte_of_braces_is_wrong(verifier):
     verdict = verifier.check(r"\boxed{" + "{" * 2**19 + "6" + "}" * 2**19 + "}", ["6"])
-    assert (verdict.status, verdict.score) == ("verifier_error", None)
+    assert outcome(verdict) == WRONG
 
 
-def test_a_crash_is_an_error_and_results_are_cached():
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("echo true; read line; kill -SEGV $$", WRONG),
+        ("""echo true; read line; echo '["TypeError", true]'""", WRONG),
+        ("""echo true; read line; echo '["ImportError", false]'""", ERROR),
+        ("kill -SEGV $$", ERROR),
+        ("""echo '["it needs more memory", true]'""", ERROR),
+        ("echo true; read line; echo true; read line; kill -SEGV $$", ("ok", 1, None)),
+    ],
+)
+def test_only_a_failure_of_a_fresh_worker_on_the_answer_is_the_answers(
+    monkeypatch, tmp_path, script, expected
+):
+    (worker := tmp_path / "worker").write_text(f"#!/bin/sh\nulimit -c 0\n{script}\n")
+    worker.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(worker))
+    with closing(MathVerifier(workers=1)) as verifier:
+        for answer in (r"\boxed{\sqrt4}", r"\boxed{\sqrt[3]8}"):
+            assert outcome(verifier.check(answer, ["2"])) == expected
+
+
+def test_time_without_a_cpu_is_not_held_against_an_answer():
+    before = children()
+    with closing(MathVerifier(timeout_s=0.7, workers=1)) as verifier, ThreadPoolExecutor(1) as pool:
+        assert verifier.check(*ROOT_OF_8).correct
+        (worker,) = children() - before
+        worker.suspend()
+        pending = pool.submit(verifier.check, r"\boxed{\sqrt{12}}", [r"2\sqrt{3}"])
+        assert not wait([pending], timeout=0.8).done
+        worker.resume()
+        assert pending.result().correct
+
+
+def test_a_kill_from_outside_is_an_error_and_results_are_cached():
     before = children()
     with closing(MathVerifier(timeout_s=60, workers=1)) as verifier, ThreadPoolExecutor(1) as pool:
         assert verifier.check(*ROOT_OF_8).correct

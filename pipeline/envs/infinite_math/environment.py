@@ -13,7 +13,6 @@ from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.infinite_math.levels import LEVELS, draw_problem
 from rollmill.pipeline.envs.infinite_math.reward import RewardSettings, reward_parts
 from rollmill.pipeline.envs.infinite_math.stories import as_story
-from rollmill.pipeline.envs.infinite_math.worked_out import is_worked_out
 from rollmill.pipeline.envs.panel import NoAnswerError, Panel, Role
 from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
 from rollmill.pipeline.errors import InputError
@@ -42,7 +41,7 @@ class InfiniteMathSettings(EnvSettings):
     rewrite_tries: PositiveInt = 3
     """Stories that are tried before the plain problem is used."""
     timeout_s: PositiveFloat = 5
-    """The longest that the verifier may take over one answer."""
+    """The CPU time that the verifier may take over one answer."""
 
 
 class InfiniteMath(Environment):
@@ -72,10 +71,14 @@ class InfiniteMath(Environment):
         box = last_box(after_thinking(reply.text) or "")
         if reply.cut_off:
             correct, fault = False, "cut_off"
-        elif box and not is_worked_out(box, task.answer):
-            correct, fault = False, "not_worked_out"
         else:
-            verdict = self._verifier.check(reply.text, [task.answer], require_box=True)
+            verdict = self._verifier.check(
+                reply.text,
+                [task.answer],
+                question=task.prompt[-1]["content"] if task.prompt else "",
+                require_box=True,
+                require_worked_out=True,
+            )
             if verdict.status != "ok":
                 return verdict
             correct, fault = bool(verdict.correct), verdict.format_error or ""

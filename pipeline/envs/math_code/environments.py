@@ -42,7 +42,7 @@ class MathCodeSettings(RowSettings):
     require_box: bool = False
     """Without it, a clearly stated final answer counts too."""
     math_timeout_s: PositiveFloat = 5
-    """For one comparison of two expressions."""
+    """CPU time for one comparison of two expressions."""
     code_instruction: str = "Give your code in one ```python block."
     """Follows a code prompt that does not say how to answer."""
     limits: Limits = Limits()
@@ -112,14 +112,21 @@ class MathCode(RowEnvironment):
             verdict = picked
         else:
             golds = payload.get("golds") or [task.answer or ""]
-            verdict = self._math.check(reply.text, golds, require_box=self.settings.require_box)
+            question, boxed = self._question(task), self.settings.require_box
+            verdict = self._math.check(reply.text, golds, question=question, require_box=boxed)
             if payload.get("decimal") == "," and verdict.correct is False:
                 pointed = with_pointed_numbers(reply.text)  # it may write numbers as its task does
-                verdict = self._math.check(pointed, golds, require_box=self.settings.require_box)
+                verdict = self._math.check(pointed, golds, question=question, require_box=boxed)
         if verdict.status != "ok":
             return verdict
         unscaled = (1 if verdict.correct else -1) - self.settings.reward_bias
         return dataclasses.replace(verdict, reward=unscaled * self.settings.reward_scaling)
+
+    def _question(self, task: Task) -> str:
+        """Earlier turns may be other problems, given as examples."""
+        text = task.prompt[-1]["content"] if task.prompt else ""
+        text = text.removesuffix(self.settings.math_instruction)
+        return with_pointed_numbers(text) if (task.payload or {}).get("decimal") == "," else text
 
     def _multiple_choice(self, task: Task, reply: Reply) -> Verdict | None:
         """None unless the prompt lists options, and the gold is one of them."""
@@ -131,7 +138,9 @@ class MathCode(RowEnvironment):
         failures = []
 
         def same(option: str, answer: str) -> bool:
-            verdict = self._math.check(f"\\boxed{{{answer}}}", [option])
+            verdict = self._math.check(
+                f"\\boxed{{{answer}}}", [option], question=self._question(task)
+            )
             if verdict.status != "ok":
                 failures.append(verdict)
             return bool(verdict.correct)

@@ -9,7 +9,7 @@ from rollmill.pipeline.envs.prompts import ASK_FOR_A_LETTER, followed_by, mentio
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.scoring.choices import right_letters
-from rollmill.pipeline.scoring.math.extraction import gold_answer
+from rollmill.pipeline.scoring.math.extraction import gold_answer, is_placeholder
 
 _ANSWER_COLUMNS = ("answer", "final_answer", "expected_answer", "ground_truth")
 MATH_COLUMNS = (*_ANSWER_COLUMNS, "solutions", "solution", "reward_model")
@@ -103,6 +103,11 @@ def _gold(text: str, most_words: int) -> str:
     is_unfinished = is_bare and ("####" in gold or "\\boxed" in gold)
     if not gold or is_unfinished or (is_bare and len(_WORD.findall(gold)) > most_words):
         raise BadRowError("its solution has no final answer, in \\boxed{} or after ####")
+    if is_placeholder(gold):
+        raise BadRowError(
+            f"the answer is `{gold}`, which marks a missing value; "
+            f"if it is the answer, write \\text{{{gold}}}"
+        )
     if _DATE.fullmatch(gold):
         raise BadRowError(
             f"the answer is the date {gold}, perhaps a spreadsheet's idea of a fraction"

@@ -33,7 +33,9 @@ def _same(gold: Shape, answer: Shape, algebra: Algebra) -> bool:
     if gold.name and not answer.name and not _is_name(gold.name):
         return False  # `2x + y = 1` is not answered by 1
     if answer.name and not gold.name and not _is_asked_for(answer.name):
-        return False
+        is_identity = gold.kind == "value" and algebra(gold.text, answer.name)
+        if not is_identity:  # as `x^2 - 1 = (x - 1)(x + 1)` is
+            return False
     if gold.kind == answer.kind == "value":
         return same_value(gold.text, answer.text, algebra)
     if _same_items(gold, answer, algebra):

@@ -28,6 +28,13 @@ _STATEMENT_END = re.compile(
     re.IGNORECASE,
 )
 _LONE_VALUE = re.compile(r"[-+]?\$?\d[\d,./]*+%?|\$\$?[^$]++\$\$?\.?|\\\((?:(?!\\\)).)++\\\)\.?")
+# `none`, `Na` and `undefined` are answers.
+_PLACEHOLDER = re.compile(
+    r"""(?i: [-+]?nan | \#?n/a | n\.a\.? | <na> | null | \(null\) | tbd | todo | missing
+    | not[ ](?:available|applicable) | \#(?:div/0|value|ref|name|num|null|spill|calc|error)[!?] )
+    | NA | NaT | None | \\N | [-–—?.…_]+""",
+    re.VERBOSE,
+)
 _GSM8K_GOLD = re.compile(r"(?<!#)####([^#\n]++)\Z")
 
 
@@ -74,6 +81,11 @@ def gold_answer(solution: str) -> str:
         return box
     marked = _GSM8K_GOLD.search(solution)
     return marked[1].strip() if marked else solution
+
+
+def is_placeholder(gold: str) -> bool:
+    """It is what pandas, a spreadsheet or a person writes where there is no value."""
+    return bool(_PLACEHOLDER.fullmatch(gold.strip("$ ")))
 
 
 def _stated_answer(text: str) -> str | None:

@@ -101,6 +101,7 @@ _SPELLINGS = [
     (r"(?i) ?\bper ?cent\b", "%"),
     (r"(?<=\d) ?(?:\^\{? ?)?(?:st|nd|rd|th)\b(?: ?\})?(?=\.?$| [a-z]{3})", ""),
     (r"(?<=\d) x (?=10 ?\^)", r"\\times "),
+    (r"(\d\.\d+) ?(?:[eE]|\\text\{E\}) ?\{([-+]?\d+)\}", r"\1e\2"),
     (r"\\\\ ?\[\d+[a-z]{2}\]", r"\\\\"),
     (r"\\(begin|end)\{(?:[bB]|small)?matrix\}", r"\\\1{pmatrix}"),
     (r"\\begin\{array\}\{[lcr| ]*\}(.*?)\\end\{array\}", r"\\begin{pmatrix}\1\\end{pmatrix}"),
@@ -114,6 +115,19 @@ _TRAILING_OFF = re.compile(r"(\d*)\.(\d*?)(\d{1,6}?)\3{2,} ?\.\.\.")
 
 
 def tidy(text: str) -> str:
+    """Respelled, and with repeating decimals and mixed numbers as fractions."""
+    text = _TRAILING_OFF.sub(_repeating, _REPEATING.sub(_repeating, _respelled(text)))
+    text = _MIXED.sub(_mixed, _without_closing_marks(text))
+    return " ".join(text.split())
+
+
+def as_written(text: str) -> str:
+    """Respelled, but each number keeps its notation."""
+    text = _TRAILING_OFF.sub(r"\1.\2\\overline{\3}", _respelled(text))
+    return " ".join(_without_closing_marks(text).split())
+
+
+def _respelled(text: str) -> str:
     text = " ".join(_from_unicode(text).split())
     text = re.sub(r"(?<=\d)(?:\{,\}|,\\! ?)(?=\d{3}(?!\d))", "", text)
     text = re.sub(r"(?<=\d)\{,\}(?=\d)", ".", text)
@@ -122,10 +136,7 @@ def tidy(text: str) -> str:
     for pattern, replacement in _SPELLINGS:
         text = re.sub(pattern, replacement, text)
     text = _with_braced_arguments(text)
-    text = _SPACED_THOUSANDS.sub(lambda found: found[0].replace(" ", ""), text)
-    text = _TRAILING_OFF.sub(_repeating, _REPEATING.sub(_repeating, text))
-    text = _MIXED.sub(_mixed, _without_closing_marks(text))
-    return " ".join(text.split())
+    return _SPACED_THOUSANDS.sub(lambda found: found[0].replace(" ", ""), text)
 
 
 def compact(text: str) -> str:

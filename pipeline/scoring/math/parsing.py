@@ -21,6 +21,7 @@ _ARGUMENT_BEFORE_PRODUCT = re.compile(
     r"(\\(?:sin|cos|tan|cot|sec|csc|ln|log)(?:\^\d)?) (\w+) ?(?=\\cdot|\\times|\*)"
 )
 _LETTER_D = re.compile(r"(\\[a-zA-Z]+(?:\{[a-z]{3,}\})?)|d(?= ?[a-zA-Z\\])")
+_E_NOTATION = re.compile(r"(?<![\d.^_])(\d+\.\d+)[eE]([-+]?\d+)(?![\d.])")
 _CALCULUS = re.compile(r"\\int|\\frac\{d")
 
 
@@ -64,6 +65,7 @@ def parse(text: str) -> Any | None:
         return None
     text = re.sub(r"\\text\{(\w)\}", r"\1", text).replace("%", r"\%")
     text = re.sub(r"\+ ?c$", "+C", text)  # the constant of integration
+    text = _E_NOTATION.sub(r"(\1\\cdot 10^{\2})", text)
     text = _VARIABLE_BEFORE_BRACKET.sub(lambda found: found[1] or rf"{found[2]}\cdot ", text)
     text = _GREEK_BEFORE_BRACKET.sub(r"\1\\cdot ", text)
     text = _ARGUMENT_BEFORE_PRODUCT.sub(r"\1(\2)", text)

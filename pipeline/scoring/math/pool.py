@@ -4,14 +4,18 @@ import contextlib
 import json
 import os
 import selectors
+import signal
 import subprocess
 import sys
 import threading
-import time
 
 from rollmill.pipeline.processes.forks import kept_from_forks
 
-_START_LIMIT_S = 120
+# By the clock. The limit that decides a verdict is in CPU time, and the worker keeps it.
+_PATIENCE_S = 120
+_MOST_SLOWDOWN = 20
+# What a computation can bring on itself. Any other signal came from outside.
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE)
 
 
 class NoVerdictError(Exception):
@@ -22,17 +26,24 @@ class NoVerdictError(Exception):
         self.status = status
 
 
+class EvaluationError(Exception):
+    """One of the two expressions is more than a sound worker can evaluate."""
+
+
+class OutOfTimeError(EvaluationError):
+    pass
+
+
 class _Worker:
-    def __init__(self, timeout_s: float, memory_mb: int) -> None:
-        self._timeout_s = timeout_s
-        self._ready = False
+    def __init__(self, memory_mb: int) -> None:
+        self.ready = False
         lifeline, held_end = os.pipe()
         self._lifeline = kept_from_forks(os.fdopen(held_end, "wb"))
         # -P: a user's own `random.py` in the working folder must not shadow the library's.
         command = [sys.executable, "-P", "-m", f"{__package__}.worker"]
         try:
             self._process = subprocess.Popen(
-                [*command, str(lifeline), str(timeout_s), str(memory_mb)],
+                [*command, str(lifeline), str(memory_mb)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -49,29 +60,40 @@ class _Worker:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def compare(self, gold: str, answer: str) -> bool:
-        if not self._ready:
-            self._receive(_START_LIMIT_S, "Starting the math verifier")
-            self._ready = True
+    def compare(self, gold: str, answer: str, limit_s: float) -> bool:
+        if not self.ready:
+            try:
+                self._receive(_PATIENCE_S, "Starting the math verifier")
+            except EvaluationError as error:
+                raise NoVerdictError(f"Starting the math verifier failed: {error}.") from error
+            self.ready = True
         assert self._process.stdin
-        self._process.stdin.write(json.dumps([gold, answer]).encode() + b"\n")
+        self._process.stdin.write(json.dumps([gold, answer, limit_s]).encode() + b"\n")
         self._process.stdin.flush()
-        return self._receive(self._timeout_s, "The comparison")
+        return self._receive(_PATIENCE_S + _MOST_SLOWDOWN * limit_s, "The comparison")
 
-    def _receive(self, limit_s: float, activity: str) -> bool:
+    def _receive(self, patience_s: float, activity: str) -> bool:
         assert self._process.stdout
-        started = time.monotonic()
         with selectors.DefaultSelector() as selector:
             selector.register(self._process.stdout, selectors.EVENT_READ)
-            line = self._process.stdout.readline() if selector.select(limit_s) else b""
-        if not line and time.monotonic() - started >= limit_s:
-            raise NoVerdictError(f"{activity} took over {limit_s:g} s.", "verifier_timeout")
-        if not line:
-            raise NoVerdictError(f"{activity} ended with exit status {self._process.wait()}.")
+            if not selector.select(patience_s):
+                raise NoVerdictError(
+                    f"{activity} got too little CPU time in {patience_s:g} s.", "verifier_timeout"
+                )
+        if not (line := self._process.stdout.readline()):
+            status = self._process.wait()
+            if status == -signal.SIGPROF:
+                raise OutOfTimeError("it takes too long")
+            if -status in _CRASHES:
+                raise EvaluationError(f"it crashes the verifier ({signal.Signals(-status).name})")
+            raise NoVerdictError(f"{activity} ended with exit status {status}.")
         result = json.loads(line)
-        if not isinstance(result, bool):
-            raise NoVerdictError(f"{activity} failed: {result}")
-        return result
+        if isinstance(result, bool):
+            return result
+        cause, is_in_expressions = result
+        if is_in_expressions:
+            raise EvaluationError(cause)
+        raise NoVerdictError(f"{activity} failed: {cause}")
 
     def kill(self) -> None:
         self._process.kill()
@@ -87,19 +109,27 @@ class _Worker:
 
 
 class WorkerPool:
-    def __init__(self, size: int, timeout_s: float, memory_mb: int) -> None:
-        self._limits = (timeout_s, memory_mb)
+    def __init__(self, size: int, memory_mb: int) -> None:
+        self._memory_mb = memory_mb
         self._slots = threading.Semaphore(size)
         self._lock = threading.Lock()
         self._idle: list[_Worker] = []
         self._busy: set[_Worker] = set()
         self._closed = False
 
-    def compare(self, gold: str, answer: str) -> bool:
-        """Blocks until a worker is free. Raises NoVerdictError."""
+    def compare(self, gold: str, answer: str, limit_s: float) -> bool:
+        """Blocks until a worker is free. Raises EvaluationError or NoVerdictError."""
         with self._slots:
             try:
-                return self._compare_on(self._take(), gold, answer)
+                worker = self._take()
+                is_new = not worker.ready
+                try:
+                    return self._compare_on(worker, gold, answer, limit_s)
+                except EvaluationError as error:
+                    if is_new or isinstance(error, OutOfTimeError):
+                        raise
+                # Earlier answers may have filled or damaged that worker.
+                return self._compare_on(self._take(new=True), gold, answer, limit_s)
             except OSError as error:
                 raise NoVerdictError(f"The math verifier's process failed: {error}") from error
 
@@ -111,20 +141,20 @@ class WorkerPool:
             for worker in self._busy:
                 worker.kill()
 
-    def _take(self) -> _Worker:
+    def _take(self, new: bool = False) -> _Worker:
         with self._lock:
             if self._closed:
                 raise NoVerdictError("The math verifier is closed.")
             while self._idle and not self._idle[-1].alive:
                 self._idle.pop().discard()
-            worker = self._idle.pop() if self._idle else _Worker(*self._limits)
+            worker = self._idle.pop() if self._idle and not new else _Worker(self._memory_mb)
             self._busy.add(worker)
             return worker
 
-    def _compare_on(self, worker: _Worker, gold: str, answer: str) -> bool:
+    def _compare_on(self, worker: _Worker, gold: str, answer: str, limit_s: float) -> bool:
         reusable = False
         try:
-            result = worker.compare(gold, answer)
+            result = worker.compare(gold, answer, limit_s)
             reusable = True
             return result
         finally:

@@ -29,6 +29,10 @@ class Shape:
     """The left side of `x = …` or `x \\in …`, or the variable of an inequality."""
     from_inequality: bool = False
 
+    def values(self) -> list[str]:
+        """The single values in it, however deep."""
+        return [value for item in self.items for value in item.values()] or [self.text]
+
 
 def read(text: str, thousands: bool = True) -> Shape:
     """Without `thousands`, `100,200` is two numbers."""
@@ -45,8 +49,8 @@ def read(text: str, thousands: bool = True) -> Shape:
 
 
 def _without_thousands(text: str) -> str:
-    """Leaves brackets alone: `(1,250)` is a pair."""
-    if not re.search(r"[(\[]|\\\{|\\langle|^\{", text):
+    """Leaves brackets alone: `(1,250)` is a pair. Those of `1,250 (apples)` hold a unit."""
+    if not re.search(r"[(\[](?![^\d,]*$)|\\\{|\\langle|^\{", text):
         return _THOUSANDS.sub(lambda found: found[0].replace(",", ""), text)
     return text
 

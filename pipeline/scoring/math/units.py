@@ -29,6 +29,10 @@ _LAST_WORD = re.compile(
     r"|(?<![\\a-zA-Z])(?P<word>[a-z]+-[a-z]{4,}|[a-zA-Z]+)\.?|(?P<deg>\^\\circ))"
     r"(?: ?\^ ?(?:(?P<power>\d)|\{(?P<braced_power>-?\d)\}))? ?$"
 )
+_IN_BRACKETS = re.compile(
+    r"(?P<value>.*(?:[\d}%]|\\pi))(?P<gap> ?)[(\[] ?(?P<unit>[^()\[\]]*?) ?[)\]]"
+)
+_NOUNS = re.compile(r"(?:[a-zA-Z]-(?=[a-z]{4}))?[a-zA-Z]{2,}(?:[-' .]+[a-zA-Z]+)*[.']?")
 _TAKES_ANGLE = re.compile(r"\\(?:sin|cos|tan|cot|sec|csc|circ)")
 _VARIABLES = re.compile("[a-dkmnp-tx-z]{1,4}")
 
@@ -51,6 +55,8 @@ def is_monomial(letters: str) -> bool:
 
 def quantity(text: str, bare_letters: bool) -> Quantity:
     """With `bare_letters`, the m of `5 m` is a unit and not a variable."""
+    if (bracketed := _IN_BRACKETS.fullmatch(text)) and (found := _bracketed_unit(bracketed)):
+        return found
     text = re.sub(r"\b(?:mph|kph)\b", lambda f: "mi/hr" if f[0] == "mph" else "km/hr", text)
     text = re.sub(r"(?<=[a-z]{2}) squared$", "^2", text)
     text = re.sub(r"(?<=[a-z]{2}) cubed$", "^3", text)
@@ -75,6 +81,22 @@ def quantity(text: str, bare_letters: bool) -> Quantity:
         if re.search(r"(?:[\d)}%!]|\\pi)$", rest) and not before.rstrip().endswith("/"):
             best = Quantity(rest if scale == 1 else rf"({rest})\cdot {scale}", frozenset(units))
     return best
+
+
+def _bracketed_unit(found: re.Match[str]) -> Quantity | None:
+    """As in `9 (marbles)`. None for a factor, as in `2(m)` or `9 (x+1)`, or a remark."""
+    value, unit = found["value"], re.sub(r"(?<=[a-z]{2})([23])$", r"^\1", found["unit"])
+    if unit in ("", "%"):  # `5 ($)` has lost its sign by now
+        return Quantity(value + unit)
+    spaced = f"{value} {unit}"
+    if (measure := quantity(spaced, bare_letters=bool(found["gap"]))).value != spaced:
+        is_whole = measure.value == value or measure.value.startswith(f"({value})")
+        return measure if is_whole else None
+    words = re.findall("[a-zA-Z]+", unit)
+    if not _NOUNS.fullmatch(unit) or any(w == "or" or _QUALIFIER.fullmatch(w) for w in words):
+        return None
+    is_noun = any(is_word(word) or re.fullmatch("[A-Z]{2,}s", word) for word in words)
+    return Quantity(value) if is_noun else None
 
 
 def _can_be_unit(last: re.Match[str], before: str, known: bool, bare_letters: bool) -> bool:

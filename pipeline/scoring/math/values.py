@@ -5,13 +5,18 @@ from collections.abc import Callable
 
 from rollmill.pipeline.scoring.math.labels import same_label, without_option
 from rollmill.pipeline.scoring.math.notation import compact
-from rollmill.pipeline.scoring.math.numerals import NUMBER_WORDS, plain_number, rounding_allowance
+from rollmill.pipeline.scoring.math.numerals import (
+    NUMBER_WORDS,
+    from_e_notation,
+    plain_number,
+    rounding_allowance,
+)
 from rollmill.pipeline.scoring.math.units import is_word, quantity
 
 Algebra = Callable[[str, str], bool]
 """Decides whether two LaTeX expressions are equal, where nothing simpler can."""
 
-_E_NOTATION = re.compile(r"-?[\d.]+e[-+]?\d+")
+_EULER = re.compile(r"(?<![a-zA-Z\\])e(?![a-zA-Z])|\\exp")
 _LETTER = re.compile(r"(?<![a-zA-Z\\{])[a-zA-Z](?![a-zA-Z])")
 
 
@@ -24,7 +29,7 @@ def same_value(gold: str, answer: str, algebra: Algebra) -> bool:
     gold, answer = without_option(gold), without_option(answer)
     # A gold `2 m` may be algebra, so its m is a unit only beside an answer that has one.
     wanted = quantity(gold, bare_letters=bool(quantity(answer, bare_letters=False).units))
-    given = quantity(answer, bare_letters=not _LETTER.search(wanted.value))
+    given = quantity(answer, bare_letters=not _LETTER.search(from_e_notation(wanted.value)))
     if wanted.units and given.units and wanted.units != given.units:
         return False
     return any(_same_amount(*pair, algebra) for pair in _readings(wanted.value, given.value))
@@ -41,20 +46,22 @@ def _readings(gold: str, answer: str) -> list[tuple[str, str]]:
 
 
 def _same_amount(gold: str, answer: str, algebra: Algebra) -> bool:
+    gold, answer = _without_e_notation(gold, answer), _without_e_notation(answer, gold)
     short_gold, short_answer = compact(gold), compact(answer)
     if short_gold == short_answer:
         return True
     wanted, given = plain_number(short_gold), plain_number(short_answer)
     if wanted is not None and given is not None:
         return abs(wanted - given) <= rounding_allowance(short_gold, short_answer)
-    # Beside anything but a number, `2e-1` may be twice e, less one.
-    if wanted is not None and _E_NOTATION.fullmatch(answer):
-        answer = answer.upper()
-    if given is not None and _E_NOTATION.fullmatch(gold):
-        gold = gold.upper()
     if _has_prose(gold) or _has_prose(answer):
         return short_gold.casefold() == short_answer.casefold()
     return algebra(gold, answer)
+
+
+def _without_e_notation(text: str, other: str) -> str:
+    """Beside `-1+2e`, `2e-1` is twice e, less one."""
+    is_sum = re.search("e[-+]", text) and _EULER.search(from_e_notation(other))
+    return text if is_sum else from_e_notation(text)
 
 
 def _has_prose(text: str) -> bool:

@@ -3,13 +3,23 @@
 import os
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Literal
 
 from rollmill.pipeline.envs.task import Verdict
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.scoring.math.comparison import equivalent
-from rollmill.pipeline.scoring.math.extraction import final_answer, gold_answer, last_box
+from rollmill.pipeline.scoring.math.copies import is_copy
+from rollmill.pipeline.scoring.math.extraction import (
+    final_answer,
+    gold_answer,
+    is_placeholder,
+    last_box,
+)
+from rollmill.pipeline.scoring.math.notation import tidy
 from rollmill.pipeline.scoring.math.numerals import plain_decimal
-from rollmill.pipeline.scoring.math.pool import NoVerdictError, WorkerPool
+from rollmill.pipeline.scoring.math.pool import EvaluationError, NoVerdictError, WorkerPool
+from rollmill.pipeline.scoring.math.structure import read
+from rollmill.pipeline.scoring.math.worked_out import is_worked_out
 from rollmill.pipeline.scoring.thinking import after_thinking
 from rollmill.pipeline.text import shortened, storable
 
@@ -18,6 +28,9 @@ _LONGEST_IN_PROCESS = 200
 _LONGEST_SHOWN = 200
 _CACHED_COMPARISONS = 8192
 _MOST_DEFAULT_WORKERS = 8
+_HARMLESS_ANSWER = r"\sqrt{2}+1"
+
+_Outcome = Literal["right", "wrong", "not_worked_out", "not_evaluable"]
 
 
 class _NeedsAlgebraError(Exception):
@@ -38,54 +51,95 @@ class MathVerifier:
             workers = min(os.cpu_count() or 1, _MOST_DEFAULT_WORKERS)
         if min(timeout_s, memory_mb, workers) <= 0:
             raise InputError("The math verifier's time, memory and workers must be above 0.")
-        self._pool = WorkerPool(workers, timeout_s, memory_mb)
-        # Failures are exceptions and so are not cached: a time-out may be a busy machine's.
+        self._timeout_s = timeout_s
+        self._pool = WorkerPool(workers, memory_mb)
+        # A NoVerdictError is not cached: the next worker may be sound.
         self._compare_cached = lru_cache(_CACHED_COMPARISONS)(self._compare)
 
-    def check(self, reply: str, golds: Sequence[str], *, require_box: bool = False) -> Verdict:
-        """Scores 1 if the reply's final answer equals any of `golds`. Blocks."""
+    def check(
+        self,
+        reply: str,
+        golds: Sequence[str],
+        *,
+        question: str = "",
+        require_box: bool = False,
+        require_worked_out: bool = False,
+    ) -> Verdict:
+        """Scores 1 if the reply's final answer equals any of `golds`, and is no copy of `question`.
+
+        Blocks.
+        """
         golds = [golds] if isinstance(golds, str) else golds
-        golds = [gold for gold in map(gold_answer, golds) if gold]
+        golds = [gold for gold in map(gold_answer, golds) if gold and not is_placeholder(gold)]
         if not golds:
             return Verdict.failed("verifier_error", "The task has no gold answer.")
         answer = last_box(after_thinking(reply) or "") if require_box else final_answer(reply)
         if not answer:
             return Verdict(score=0.0, correct=False, format_error="no_answer")
-        try:
-            correct = answer in golds or self._matches_any(golds, answer)
-        except NoVerdictError as error:
-            return Verdict.failed(error.status, str(error))
         shown = storable(shortened(answer, _LONGEST_SHOWN))
-        return Verdict(score=float(correct), correct=correct, given_answer=shown)
+        failure, fault = None, None
+        for gold in golds if answer not in golds else [answer]:
+            try:
+                outcome = self._judge(gold, answer, question, require_worked_out)
+            except NoVerdictError as error:
+                failure = error
+                continue
+            if outcome == "right":
+                return Verdict(score=1.0, correct=True, given_answer=shown)
+            if outcome != "wrong":
+                fault = outcome
+        if failure:
+            return Verdict.failed(failure.status, str(failure))
+        return Verdict(score=0.0, correct=False, given_answer=shown, format_error=fault)
 
     def close(self) -> None:
         """Kills the workers. Comparisons that are under way fail."""
         self._pool.close()
 
-    def _matches_any(self, golds: Sequence[str], answer: str) -> bool:
-        failure = None
-        for gold in golds:
-            try:
-                if self._matches(gold, answer):
-                    return True
-            except NoVerdictError as error:
-                failure = error
-        if failure:
-            raise failure
-        return False
-
-    def _matches(self, gold: str, answer: str) -> bool:
+    def _judge(self, gold: str, answer: str, question: str, require_worked_out: bool) -> _Outcome:
+        if answer == gold:
+            return "right"
+        if require_worked_out and not is_worked_out(answer, gold):
+            return "not_worked_out"
         gold_number, number = plain_decimal(gold), plain_decimal(answer)
         if gold_number is not None and number is not None:
-            return gold_number == number
-        if max(len(gold), len(answer)) > _LONGEST_ANSWER:
-            raise NoVerdictError(f"An answer of over {_LONGEST_ANSWER} characters is not compared.")
-        return self._compare_cached(gold, answer)
+            return "right" if gold_number == number else "wrong"
+        if len(gold) > _LONGEST_ANSWER:
+            raise NoVerdictError(f"The gold answer has over {_LONGEST_ANSWER} characters.")
+        if len(answer) > _LONGEST_ANSWER:
+            return "not_evaluable"
+        equal = self._compare_cached(gold, answer, self._timeout_s)
+        if isinstance(equal, str):
+            self._check_gold(gold)
+            return "not_evaluable"
+        if not equal:
+            return "wrong"
 
-    def _compare(self, gold: str, answer: str) -> bool:
+        def equals_gold(stated: str) -> bool:
+            return self._compare_cached(gold, stated, self._timeout_s) is True
+
+        try:
+            return "not_worked_out" if is_copy(answer, gold, question, equals_gold) else "right"
+        except RecursionError:
+            return "not_evaluable"
+
+    def _check_gold(self, gold: str) -> None:
+        """An answer is blamed for a failure only if the gold leaves it half of the time."""
+        for value in read(tidy(gold)).values():
+            if plain_decimal(value) is not None:
+                continue
+            cause = self._compare_cached(value, _HARMLESS_ANSWER, self._timeout_s / 2)
+            if isinstance(cause, str):
+                raise NoVerdictError(f"The gold answer cannot be evaluated: {cause}.")
+
+    def _compare(self, gold: str, answer: str, limit_s: float) -> bool | str:
+        """Whether they are equal, or why they cannot be evaluated."""
         if max(len(gold), len(answer)) <= _LONGEST_IN_PROCESS:
             try:
                 return equivalent(gold, answer, _refuse_algebra)
             except Exception:
                 pass  # it needs sympy, or has a fault that the worker will report
-        return self._pool.compare(gold, answer)
+        try:
+            return self._pool.compare(gold, answer, limit_s)
+        except EvaluationError as error:
+            return str(error)

@@ -1,8 +1,4 @@
-r"""Tells an answer from the question written again.
-
-The verifier compares values, so by itself it would take `\boxed{12 \times 13}` as the answer to
-"What is 12 × 13?", and a policy would learn to copy the problem into the box.
-"""
+"""The strict rule of form, for prompts that ask for a fully worked-out answer."""
 
 import re
 from collections import Counter
