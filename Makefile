@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Name a Python that has vLLM, and `make test-vllm` installs none.
 ROLLMILL_VLLM_PYTHON ?= $(CURDIR)/.venv-vllm/bin/python
 
-.PHONY: install run test test-cuda test-vllm lint check-package bench bench-gpu constraints
+.PHONY: install run test test-cuda test-vllm test-llama lint check-package bench bench-gpu constraints
 
 install: .venv/installed
 
@@ -19,6 +19,11 @@ test-cuda: install
 
 test-vllm: install $(if $(findstring /.venv-vllm/,$(ROLLMILL_VLLM_PYTHON)),.venv-vllm/installed)
 	ROLLMILL_VLLM_PYTHON="$(ROLLMILL_VLLM_PYTHON)" $(BIN)/pytest -m vllm --capture=no tests/real_vllm
+
+# Needs llama-server on the PATH, such as that of conda-forge's llama.cpp.
+test-llama: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test-llama]'
+	$(BIN)/pytest -m llama tests/real_llama
 
 lint: install
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.recipe.secrets import VARIABLE, secrets_replaced
 
 HIDDEN = "[hidden-key]"
 
@@ -34,15 +35,25 @@ def without_keys(text: str) -> str:
 
 def parameters_without_keys(content: Any, name: str = "") -> Any:
     if isinstance(content, Mapping):
+        if re.search(r"(^|\.)headers$", name):  # each value names a variable
+            return {field: _if_variable(own) for field, own in content.items()}
+        if "extra_body" in name:
+            content = secrets_replaced(content, HIDDEN, tuple(name.split(".")))
         return {field: parameters_without_keys(own, str(field)) for field, own in content.items()}
     if isinstance(content, list):
         flags = [own if str(own).startswith("--") else name for own in ["", *content]]
         return list(map(parameters_without_keys, content, flags))
     if not isinstance(content, str):
         return content
-    is_named_key = _FIELD.search(name) and _VALUE.fullmatch(content)
-    is_no_variable = name.endswith("api_key_env") and not re.fullmatch(r"[A-Z_][A-Z\d_]*", content)
-    return HIDDEN if is_named_key or is_no_variable else without_keys(content)
+    if name.endswith("api_key_env") or re.search(r"(^|\.)headers\.", name):
+        return _if_variable(content)
+    if "extra_body." in name:
+        content = secrets_replaced(content, HIDDEN, tuple(name.split(".")))
+    return HIDDEN if _FIELD.search(name) and _VALUE.fullmatch(content) else without_keys(content)
+
+
+def _if_variable(content: Any) -> str:
+    return content if isinstance(content, str) and VARIABLE.fullmatch(content) else HIDDEN
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.processes.local_server import HOST, LocalServer
+from rollmill.pipeline.proxies import bypass_proxy_for_loopback
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ def _server_answers() -> bool:
 
 def wait_for_server(url: str) -> None:
     """`prefect server start` takes a while, and is often typed just before."""
+    bypass_proxy_for_loopback()
     if _server_answers():
         return
     log.info("Waiting for Prefect's server at %s", url)
@@ -67,6 +69,7 @@ def wait_for_server(url: str) -> None:
 @contextmanager
 def any_server() -> Iterator[None]:
     switch_off_telemetry()
+    bypass_proxy_for_loopback()
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
     if configured := PREFECT_API_URL.value():

@@ -154,7 +154,7 @@ class Judgement:
     error: Text | None = None
     verdict: Text | None = None
     model: Text
-    temperature: Number
+    temperature: Number | None
     prompt_tokens: Count | None = None
     completion_tokens: Count | None = None
     latency_s: Number | None = None

@@ -13,6 +13,7 @@ from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.inputs.rows import fingerprint
 from rollmill.pipeline.recipe.curation import CurateSettings
 from rollmill.pipeline.recipe.files import Tree, lookup
+from rollmill.pipeline.recipe.secrets import without_secrets
 from rollmill.pipeline.stages.starting_policy import inherited_policy
 from rollmill.pipeline.store.policies import weights_hash
 from rollmill.schemas import FORMAT_VERSION
@@ -65,7 +66,7 @@ def describe(run_id: str, parents: Sequence[Parent], settings: CurateSettings) -
         "packages": {"python": platform.python_version(), "rollmill": __version__}
         | {name: metadata.version(name) for name in _PACKAGES},
         "recipe_name": first.get("recipe_name", ""),
-        "recipe": first["recipe"]
+        "recipe": without_secrets(first["recipe"])
         | {"curate": settings.model_dump(mode="json"), "ray": None, "mirror": None},
         "flags": {"small": False, "fields": {f"curate.{k}": v for k, v in chosen.items()}},
         "changes": [],

@@ -1,13 +1,13 @@
 """The recipe fields that say which model answers, and how it is reached."""
 
 import re
-from collections.abc import Iterable
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
     Field,
     JsonValue,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -16,23 +16,14 @@ from pydantic import (
 )
 
 from rollmill.pipeline.recipe.budget import Price
+from rollmill.pipeline.recipe.secrets import VARIABLE, refuse_secret_names, refuse_secrets_in_body
 from rollmill.pipeline.recipe.section import Section, Share
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 # Set through `extra_body`, these would make the stored rows describe other sampling than was done.
 _OWN_FIELDS = {"model", "messages", "prompt", "n", "stream", "temperature", "top_p", "top_k"}
-_SECRET_NAME = re.compile(r"(api|access)[-_]?key|secret|password|(^|[-_])token$", re.IGNORECASE)
-_VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*")
 _AZURE_QUERY = re.compile(r"(api-version=[\w.-]+)?")
-
-
-def _refuse_secrets(names: Iterable[str]) -> None:
-    if secret := next(filter(_SECRET_NAME.search, names), None):
-        raise ValueError(
-            f"{secret} would be stored with the run; "
-            "set it as an environment variable before you start rollmill"
-        )
 
 
 class ServerSettings(Section):
@@ -51,7 +42,7 @@ class ServerSettings(Section):
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> Self:
-        _refuse_secrets([argument.partition("=")[0] for argument in self.args] + [*self.env])
+        refuse_secret_names([argument.partition("=")[0] for argument in self.args] + [*self.env])
         return self
 
 
@@ -73,19 +64,21 @@ class EngineSettings(Section):
     requests_per_minute: PositiveFloat | None = None
     """Over all its servers, retries included."""
     tokens_per_minute: PositiveFloat | None = None
-    """Over all its servers, prompts and replies."""
+    """Over all its servers. For `openai`, a request counts with its longest replies."""
     price: Price | None = None
     """Dollars for a million `input` and `output` tokens."""
     timeout_s: PositiveFloat = 1800
     """The longest that one request may take."""
     retries: NonNegativeInt = 6
     """Further tries of a request that failed for a passing cause."""
+    max_outage_s: NonNegativeFloat = 3600
+    """How long to wait for a server that has gone down, before the run stops."""
     chat_template: str | None = None
     """A Jinja chat template in place of the model's own."""
     chat_template_kwargs: dict[str, JsonValue] = {}
     """Passed to the chat template, such as `enable_thinking`."""
     extra_body: dict[str, JsonValue] = {}
-    """Added to every request to a server."""
+    """Added to every request to a server. A value `${NAME}` is read from the environment."""
     continues_prefill: bool = False
     """`openai`: the server has `continue_final_message`. Otherwise no prefill is sent."""
     device: str = "auto"
@@ -117,7 +110,7 @@ class EngineSettings(Section):
     @field_validator("api_key_env")
     @classmethod
     def _is_variable_name(cls, name: str | None) -> str | None:
-        if name is not None and not _VARIABLE.fullmatch(name):
+        if name is not None and not VARIABLE.fullmatch(name):
             raise ValueError("give the upper-case name of an environment variable, not the key")
         return name
 
@@ -127,7 +120,7 @@ class EngineSettings(Section):
         for name, variable in headers.items():
             if not re.fullmatch(r"[\w-]+", name, re.ASCII):
                 raise ValueError("a header's name has only letters, digits and hyphens")
-            if not _VARIABLE.fullmatch(variable):
+            if not VARIABLE.fullmatch(variable):
                 raise ValueError(
                     f"for {name}, give the upper-case name of an environment variable, "
                     "not the value: a recipe is stored with the run"
@@ -140,7 +133,7 @@ class EngineSettings(Section):
             raise ValueError("base_url needs a server's engine: add --engine vllm or openai")
         if clash := sorted(_OWN_FIELDS & self.extra_body.keys()):
             raise ValueError(f"extra_body cannot set {clash[0]}: rollmill sets and stores it")
-        _refuse_secrets(self.extra_body)
+        refuse_secrets_in_body(self.extra_body)
         return self
 
     @property
@@ -160,7 +153,7 @@ DECIDES_HELPER_REPLIES = ("model", "revision", "temperature", "max_tokens", "pre
 class HelperSettings(EngineSettings):
     """A judge or a rewriter."""
 
-    temperature: float = Field(default=0.0, ge=0)
+    temperature: NonNegativeFloat | None = 0.0
     max_tokens: PositiveInt = 1024
     prefill: str = ""
     """Text that its reply starts with."""
@@ -183,3 +176,12 @@ class SamplingSettings(Section):
     """Text that every reply starts with, and that the model continues."""
     seed: int | None = None
     """Decides the replies. Default: the recipe's `seed` if that is set, else drawn for the run."""
+
+    @property
+    def exact_temperature(self) -> float:
+        """For the engines that give token ids, which leave nothing to a server's defaults."""
+        return 1.0 if self.temperature is None else self.temperature
+
+    @property
+    def exact_top_p(self) -> float:
+        return self.top_p or 1.0

@@ -12,6 +12,7 @@ import openai
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.proxies import is_loopback
 from rollmill.pipeline.recipe.engine import EngineSettings
+from rollmill.pipeline.recipe.secrets import values_of_variables
 from rollmill.pipeline.text import shortened, storable
 
 CONNECT_TIMEOUT_S = 10
@@ -67,6 +68,7 @@ class Endpoint:
             raise InputError(
                 f"`headers` names the environment variable {unset[0]}, which is unset."
             )
+        self._in_body = values_of_variables(settings.extra_body)
 
     @property
     def is_proxied(self) -> bool:
@@ -81,7 +83,7 @@ class Endpoint:
 
     def without_secrets(self, text: str) -> str:
         """A server's words, fit to be shown and stored."""
-        for value in (self.key, *self._headers.values()):
+        for value in (self.key, *self._headers.values(), *self._in_body):
             if len(secret := value.rpartition(" ")[2]) >= _SHORTEST_SECRET:  # after any `Bearer`
                 text = text.replace(secret, "[key]")
         return shortened(storable(" ".join(text.split())), 400)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from rollmill.pipeline.store.policies import Policy
@@ -21,6 +22,8 @@ class Request:
     """Sample i is drawn with `seed + i`."""
     before_sending: Callable[[], None] = lambda: None
     """Called when any wait in a queue of ours is over. It may raise."""
+    discarded: list[list["Sample"]] = field(default_factory=list)
+    """The engine adds each response that was paid for and that it does not return."""
 
 
 @dataclass(kw_only=True)
@@ -43,6 +46,13 @@ class Sample:
     policy_id: str | None = None
     version_start: int | None = None
     version_end: int | None = None
+    unsent: Sequence[str] = ()
+    """The sampling fields that a chat endpoint chose for itself, so that their columns are null."""
+
+    def columns(self) -> dict[str, Any]:
+        columns = vars(self) | dict.fromkeys(self.unsent)
+        del columns["unsent"]
+        return columns
 
     def stamp(self, policy: Policy) -> None:
         """Every engine samples a reply wholly from one policy."""

@@ -1,31 +1,37 @@
 """The `openai` engine: any compatible chat endpoint. It gives text, and no token ids."""
 
+import asyncio
 import logging
 import os
-import re
+from collections.abc import Coroutine
+from dataclasses import replace
 from typing import Any
 
-from rollmill.pipeline import limits
-from rollmill.pipeline.errors import InputError, RollmillError
+from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
+from rollmill.pipeline.sampling.chat_fields import SAMPLING_FIELDS, ChatFields, Fallback
+from rollmill.pipeline.sampling.chat_replies import read_samples
 from rollmill.pipeline.sampling.engine import Engine, Request, RequestError, Sample
-from rollmill.pipeline.sampling.http_faults import PassingError, UnreachableError, said_by_server
+from rollmill.pipeline.sampling.http_faults import (
+    ForbiddenError,
+    InternalError,
+    NotFoundError,
+    PassingError,
+    RefusedError,
+    UnreachableError,
+    said_by_server,
+)
 from rollmill.pipeline.sampling.server import Server
-from rollmill.pipeline.sampling.servers import ServerPool, unreachable
+from rollmill.pipeline.sampling.servers import ServerPool, reach, unreachable
 from rollmill.pipeline.store.policies import Policy
-from rollmill.pipeline.text import storable
+from rollmill.schemas.records import Message
 
 log = logging.getLogger(__name__)
 
 _OPENAI_URL = "https://api.openai.com/v1"
 _KEY_VARIABLE = "OPENAI_API_KEY"
-# Fields that some endpoints refuse, and that a request can do without.
-_DISPENSABLE = {
-    "n": re.compile(r"""(?<![\w\\'’])n\b|['"`]n['"`]|multiple (choices|candidates)""", re.I),
-    "chat_template_kwargs": re.compile(r"\bchat_template_kwargs\b"),
-    "seed": re.compile(r"\bseed\b"),
-    "max_completion_tokens": re.compile(r"\bmax_completion_tokens\b"),
-}
+_HARMLESS: list[Message] = [{"role": "user", "content": "Say OK."}]
+_REFUSED_WITHIN_S = 10
 
 
 class OpenAIEngine(Engine):
@@ -40,47 +46,42 @@ class OpenAIEngine(Engine):
                 "For another endpoint, give --base-url."
             )
         self._pool = ServerPool(urls, settings, _KEY_VARIABLE)
-        self._unsupported: set[str] = set()
-        self._told_of_prefill = False
+        self._fields = ChatFields(settings, is_openai=urls == [_OPENAI_URL])
+        self._was_reached = self._told_of_prefill = False
+        self._checking = asyncio.Lock()
+        self._refusals_of_prompts: set[str] = set()
 
     async def use_policy(self, policy: Policy) -> None:
         self.policy = policy
+        if self._was_reached:  # so the address is right, and an outage is waited out
+            return
         for server in self._pool.servers:
             try:
-                await server.call("/models")
+                await reach(server)
             except UnreachableError as fault:
                 raise unreachable(fault) from None
-            except (PassingError, RequestError, RollmillError):
-                pass  # it is there; many endpoints and keys cannot list models
+            except PassingError:
+                pass  # it is there, and may be loading its model
+        self._was_reached = True
 
     def most_per_request(self, sampling: SamplingSettings) -> int:
-        one_only = "n" in self._unsupported or sampling.temperature == 0
-        return 1 if one_only else sampling.group_size
+        return self._fields.most_choices(sampling)
 
     async def sample(self, request: Request) -> list[Sample]:
-        prefill = request.sampling.prefill if self.settings.continues_prefill else ""
-        if prefill != request.sampling.prefill and not self._told_of_prefill:
-            self._told_of_prefill = True
-            log.warning(
-                "The prefill is not sent, as a chat endpoint would take it for a finished turn. "
-                "If yours has continue_final_message, set continues_prefill."
-            )
+        if request.sampling.prefill and not self.settings.continues_prefill:
+            if not self._told_of_prefill:
+                self._told_of_prefill = True
+                log.warning(
+                    "The prefill is not sent, as a chat endpoint would take it for a finished "
+                    "turn. If yours has continue_final_message, set continues_prefill."
+                )
+            request = replace(request, sampling=request.sampling.model_copy(update={"prefill": ""}))
+        fallback = Fallback()
 
-        async def attempt(server: Server) -> list[Sample]:
-            while True:
-                body = self._body(request, prefill)
-                try:
-                    return await server.ask(
-                        "/chat/completions", body, lambda reply: _samples(reply, prefill)
-                    )
-                except RequestError as error:
-                    if not (refused := _refused_fields(error, body)):
-                        raise
-                    self._unsupported |= refused
+        def attempt(own: Request, server: Server) -> Coroutine[Any, Any, list[Sample]]:
+            return self._attempt(own, server, fallback if own is request else Fallback())
 
         samples = await self._pool.sample(request, attempt)
-        if len(samples) == 1 < request.count:
-            self._unsupported.add("n")  # ignored in silence: ask for the rest side by side
         for sample in samples:
             sample.stamp(self.policy)
         return samples[: request.count]
@@ -91,28 +92,64 @@ class OpenAIEngine(Engine):
     async def close(self) -> None:
         await self._pool.close()
 
-    def _body(self, request: Request, prefill: str) -> dict[str, Any]:
-        sampling = request.sampling
-        old_limit = "max_completion_tokens" in self._unsupported
-        body: dict[str, Any] = {
-            "model": self.settings.model,
-            "messages": request.messages,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "max_tokens" if old_limit else "max_completion_tokens": sampling.max_tokens,
-        }
-        if request.count > 1 and "n" not in self._unsupported:
-            body["n"] = request.count
-        if "seed" not in self._unsupported:
-            body["seed"] = request.seed % 2**31  # some endpoints take only 32 bits
-        if sampling.top_k is not None:
-            body["top_k"] = sampling.top_k
-        if self.settings.chat_template_kwargs and "chat_template_kwargs" not in self._unsupported:
-            body["chat_template_kwargs"] = self.settings.chat_template_kwargs
-        if prefill:
-            body["messages"] = [*request.messages, {"role": "assistant", "content": prefill}]
-            body |= {"continue_final_message": True, "add_generation_prompt": False}
-        return body | self.settings.extra_body
+    async def _attempt(self, request: Request, server: Server, fallback: Fallback) -> list[Sample]:
+        while True:
+            body = self._fields.body(request, fallback)
+            try:
+                samples = await _ask(server, body, request.sampling.prefill)
+                break
+            except (RefusedError, InternalError) as error:
+                if self._fields.fall_back(fallback, body, error):
+                    continue
+                if isinstance(error, RefusedError) and not self._pool.has_answered:
+                    await self._stop_if_all_are_refused(request, server, body, str(error))
+                raise
+            except ForbiddenError as error:
+                await self._stop_if_all_are_refused(request, server, body, error.refusal)
+                raise RequestError("request_refused", error.refusal) from None
+            except NotFoundError as error:
+                if self._pool.has_answered:  # as a proxy answers while its server restarts
+                    raise PassingError(f"{server.url} answered {said_by_server(error)}") from None
+                raise
+        self._fields.learn(fallback, body, request.count, len(samples))
+        if all(sample.status == "request_failed" for sample in samples):
+            request.discarded.append(samples)
+            raise PassingError(f"{server.url} answered 200: {samples[0].error}")
+        unsent = [name for name in SAMPLING_FIELDS if name not in body]
+        for sample in samples:
+            sample.unsent = unsent
+        return samples
+
+    async def _stop_if_all_are_refused(
+        self, request: Request, server: Server, body: dict[str, Any], refusal: str
+    ) -> None:
+        """The same request with a harmless prompt shows if the key or a field is at fault."""
+        async with self._checking:
+            is_forbidden = said_by_server(refusal).startswith("403")
+            if (kind := refusal if is_forbidden else "") in self._refusals_of_prompts:
+                return
+            ending = body["messages"][len(request.messages) :]
+            harmless = body | {"messages": [*_HARMLESS, *ending]}
+            harmless.pop("n", None)
+            request.before_sending()
+            try:
+                async with asyncio.timeout(_REFUSED_WITHIN_S):
+                    request.discarded.append(await _ask(server, harmless, ""))
+            except RefusedError as error:
+                raise self._fields.explain(error, harmless) from None
+            except (TimeoutError, RequestError):
+                pass
+            except PassingError:
+                return
+            self._refusals_of_prompts.add(kind)
+
+
+async def _ask(server: Server, body: dict[str, Any], prefill: str) -> list[Sample]:
+    return await server.ask(
+        "/chat/completions",
+        body,
+        lambda reply: read_samples(reply, prefill, server.without_secrets),
+    )
 
 
 def _default_url(key_variable: str) -> str:
@@ -121,60 +158,3 @@ def _default_url(key_variable: str) -> str:
     has_openai = named or (os.environ.get(key_variable) and not key_variable.startswith("AZURE_"))
     kind = os.environ.get("OPENAI_API_TYPE") or ("openai" if has_openai else "azure")
     return azure if azure and kind == "azure" else named or _OPENAI_URL
-
-
-def _refused_fields(error: RequestError, body: dict[str, Any]) -> set[str]:
-    if error.status != "request_refused":
-        return set()
-    said = said_by_server(error)
-    return {name for name, mention in _DISPENSABLE.items() if name in body and mention.search(said)}
-
-
-def _samples(reply: dict[str, Any], prefill: str) -> list[Sample]:
-    samples = [_sample(choice, prefill) for choice in reply["choices"]]
-    if not samples:
-        raise ValueError("no choices")
-    usage = reply.get("usage") or {}
-    if (total := _count(usage.get("completion_tokens"))) is not None:
-        # The endpoint counts a request's choices together: share the sum out by length.
-        lengths = [len(sample.completion or "") + 1 for sample in samples]
-        rest = sum(lengths)
-        for sample, length in zip(samples, lengths, strict=True):
-            sample.completion_tokens = total * length // rest
-            total, rest = total - sample.completion_tokens, rest - length
-    if (prompt_tokens := _count(usage.get("prompt_tokens"))) is not None:
-        for sample in samples:
-            sample.prompt_tokens = prompt_tokens
-    return samples
-
-
-def _count(stated: object) -> int | None:
-    return stated if type(stated) is int and 0 <= stated < 2**31 else None
-
-
-def _sample(choice: dict[str, Any], prefill: str) -> Sample:
-    message, finish_reason = choice["message"], str(choice.get("finish_reason") or "stop")
-    content = message.get("content")
-    if isinstance(content, list):
-        content = "".join(part.get("text") or "" for part in content)
-    if finish_reason == "content_filter" or (content is None and finish_reason != "length"):
-        why = storable(str(message.get("refusal") or f"no content; finish_reason {finish_reason}"))
-        return Sample(status="no_content", error=why, finish_reason=finish_reason)
-    if finish_reason in ("abort", "error"):
-        raise ValueError(f"the server gave up on a reply: {finish_reason}")
-
-    text = content or ""
-    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
-        still_thinking = finish_reason == "length" and not text
-        thinks_first = prefill.lower().startswith("<think>")
-        start, resume = (prefill, "") if thinks_first else ("<think>", prefill)
-        text = start + reasoning + ("" if still_thinking else f"</think>{resume}{text}")
-    else:
-        text = prefill + text
-        lowered = text.lower()
-        if "</think>" in lowered and "<think>" not in lowered:  # the template opened it
-            text = "<think>" + text
-    if fault := limits.reply_fault(text):
-        return Sample(status="reply_too_long", error=fault, finish_reason=finish_reason)
-    prefill = prefill if text.startswith(prefill) else ""
-    return Sample(completion=storable(text), prefill=prefill, finish_reason=finish_reason)

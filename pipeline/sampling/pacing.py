@@ -1,9 +1,15 @@
-"""Keeps requests, or tokens, under so many a minute."""
+"""Keeps requests and tokens under the user's limits a minute, and under the provider's own."""
 
 import asyncio
+import re
 import time
+from collections.abc import Mapping
 
 _LONGEST_NAP_S = 0.25  # a correction may end the wait early
+_DURATION = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?)(ms|s|m|h|$)")
+_SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600}
+
+LONGEST_ASKED_WAIT_S = 600
 
 
 class Pace:
@@ -31,3 +37,37 @@ class Pace:
         saved = min(self._balance + earned, self._per_second)
         self._balance = min(saved - amount, self._per_second)
         return self._balance
+
+
+class Quota:
+    """What a provider's `x-ratelimit-*` headers say is left, less what has been sent since."""
+
+    def __init__(self) -> None:
+        self._left: dict[str, float] = {}
+        self._resets_at: dict[str, float] = {}
+        self._as_of = 0.0
+
+    def read(self, headers: Mapping[str, str], as_of: float, *, refused: bool) -> None:
+        """The headers tell of the moment at which their request was admitted, or refused."""
+        if as_of < self._as_of:
+            return
+        for unit in ("requests", "tokens"):
+            if (reset := headers.get(f"x-ratelimit-reset-{unit}")) is None:
+                continue
+            left = headers.get(f"x-ratelimit-remaining-{unit}", "0" if refused else "")
+            if re.fullmatch(r"[0-9]{1,18}", left):
+                wait_s = sum(float(n) * _SECONDS[own] for n, own in _DURATION.findall(reset))
+                self._left[unit], self._as_of = int(left), as_of
+                self._resets_at[unit] = as_of + min(wait_s, LONGEST_ASKED_WAIT_S)
+
+    def take(self, tokens: float) -> float:
+        """Counts one request and returns 0, or returns the seconds until it can be admitted."""
+        if not self._left:
+            return 0
+        needed = {"requests": 1, "tokens": tokens}
+        lacking = [self._resets_at[unit] for unit, own in self._left.items() if own < needed[unit]]
+        if (wait_s := max(lacking, default=0) - time.monotonic()) > 0:
+            return wait_s
+        for unit in self._left:
+            self._left[unit] -= needed[unit]
+        return 0

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from rollmill.pipeline.sampling.http_faults import (
     UnreachableError,
     classify,
 )
+from rollmill.pipeline.sampling.pacing import Quota
 
 _T = TypeVar("_T")
 
@@ -32,6 +34,8 @@ class Server:
         self.url = self._endpoint.url
         self.root = self.url.removesuffix("/v1")
         self._client, self._timeout_s = self._endpoint.client(), settings.timeout_s
+        self.quota = Quota()
+        self.without_secrets = self._endpoint.without_secrets
 
     async def call(self, path: str, body: dict[str, Any] | None = None) -> bytes:
         """`path` follows `url`, unless it is a whole address. With a body, it is a POST."""
@@ -40,6 +44,7 @@ class Server:
                 return await self._content(self._endpoint.target(path), body)
         except openai.APIStatusError as error:
             reply = error.response
+            self.quota.read(reply.headers, time.monotonic(), refused=reply.status_code == 429)
             raise classify(
                 reply.status_code, reply.headers, reply.content, self._endpoint
             ) from None
@@ -53,11 +58,15 @@ class Server:
     async def ask(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], _T]) -> _T:
         """`read` takes the reply's JSON apart. A reply of another shape is a passing fault."""
         content = await self.call(path, body)
+
+        def parse() -> _T:
+            reply = json.loads(content.decode(errors="replace"))
+            if isinstance(reply, dict) and reply.get("error") and not reply.get("choices"):
+                raise classify(200, {}, content, self._endpoint)
+            return read(reply)
+
         try:
-            return await aside_if(
-                len(content) > _LONG_BYTES,
-                lambda: read(json.loads(content.decode(errors="replace"))),
-            )
+            return await aside_if(len(content) > _LONG_BYTES, parse)
         except UNREADABLE as error:
             cause = self._endpoint.without_secrets(f"{type(error).__name__}: {error}")
             raise PassingError(f"{self.url} sent an unreadable reply ({cause})") from error
@@ -66,11 +75,13 @@ class Server:
         await self._client.close()
 
     async def _content(self, target: str, body: dict[str, Any] | None) -> bytes:
+        sent_at = time.monotonic()
         # Not the SDK's typed methods: they walk every token of a prompt and of its replies.
         if body is None:
             reply = await self._client.get(target, cast_to=httpx2.Response, stream=True)
         else:
             reply = await self._client.post(target, cast_to=httpx2.Response, body=body, stream=True)
+        self.quota.read(reply.headers, sent_at, refused=False)
         content = bytearray()
         try:
             async for chunk in reply.aiter_bytes():

@@ -4,24 +4,34 @@ import asyncio
 import random
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.sampling.engine import Request, RequestError, Sample, tokens_used
-from rollmill.pipeline.sampling.http_faults import PassingError, UnreachableError
-from rollmill.pipeline.sampling.pacing import Pace
+from rollmill.pipeline.sampling.http_faults import (
+    OverloadError,
+    PassingError,
+    RateLimitError,
+    UnreachableError,
+)
+from rollmill.pipeline.sampling.outage import Outage, nap
+from rollmill.pipeline.sampling.pacing import LONGEST_ASKED_WAIT_S, Pace
 from rollmill.pipeline.sampling.server import Server
 from rollmill.pipeline.sampling.slots import Lane, Slots
 
 _T = TypeVar("_T")
+Attempt = Callable[[Request, Server], Awaitable[list[Sample]]]
 
 FIRST_BACKOFF_S = 0.5
 _LONGEST_BACKOFF_S = 30
-_LONGEST_RETRY_AFTER_S = 600
 _WEIGHT_OF_NEWEST = 0.1
 _SLOW_FAILURE_S = 20
 LEAST_PATIENCE_S = 60
+_FAILURES_TO_CHECK = 3
+_CHECK_TOKENS = 16
+_MOST_OUTAGES_A_REQUEST = 8  # it may be what brings the server down
 
 
 class ServerPool:
@@ -35,27 +45,51 @@ class ServerPool:
         self._turn = asyncio.Lock()
         self._slow_s = min(settings.timeout_s, _SLOW_FAILURE_S)
         self._hung_since: float | None = None
+        # A provider counts the longest replies when it admits a request, and gives nothing back.
+        self._counts_use = settings.engine != "openai"
         self._tokens_an_answer: float | None = None
+        self._outage = Outage(settings.max_outage_s)
+        self._are_ours = settings.engine == "vllm" and not settings.base_url
+        self._last_good: tuple[Request, Attempt] | None = None
+        self._succeeded_at = 0.0
 
-    async def sample(
-        self, request: Request, attempt: Callable[[Server], Awaitable[list[Sample]]]
-    ) -> list[Sample]:
-        failures, last = 0, None
+    @property
+    def has_answered(self) -> bool:
+        return self._last_good is not None
+
+    async def sample(self, request: Request, attempt: Attempt) -> list[Sample]:
+        failures = outages = 0
+        last, first_failed_at = None, 0.0
         while True:
             lane = await self._slots.take(avoid=last)
             try:
+                await self._outage.wait_if_on(request.before_sending)
                 reserved = await self._paced(request) if self._requests or self._tokens else 0.0
+                while wait_s := lane.server.quota.take(_most_tokens(request)):
+                    await nap(wait_s, request.before_sending)
                 started = time.monotonic()
                 return await self._try(request, attempt, lane, reserved)
             except PassingError as error:
                 fault, last = error, lane
                 self._slots.failed(lane, fault)
-                self._stop_if_hung(fault, time.monotonic() - started)
             finally:
                 self._slots.give_back(lane)
-            failures += 1
+            failures, took_s = failures + 1, time.monotonic() - started
+            if failures == 1:
+                first_failed_at = time.monotonic()
+            is_slow = took_s >= self._slow_s
+            is_alarming = failures == _FAILURES_TO_CHECK and self._succeeded_at < first_failed_at
+            is_in_doubt = is_alarming or is_slow or failures > self._retries
+            if is_in_doubt and await self._waited_out_outage(request, fault, started):
+                if (outages := outages + 1) > _MOST_OUTAGES_A_REQUEST:
+                    raise RequestError("request_failed", str(fault)) from fault
+                failures = 0
+                continue
+            if is_slow:
+                self._stop_if_hung(fault, took_s)
             at_once = isinstance(fault, UnreachableError) and self._slots.has_other(lane)
-            await self._before_retry(fault, failures, at_once=at_once and failures == 1)
+            wait_s = self._backoff_s(fault, failures)
+            await nap(0 if at_once and failures == 1 else wait_s, request.before_sending)
 
     async def send(self, attempt: Callable[[Server], Awaitable[_T]], only: Server) -> _T:
         """For what steers one server, and so does not queue behind requests."""
@@ -64,12 +98,19 @@ class ServerPool:
             try:
                 return await attempt(only)
             except PassingError as fault:
-                await self._before_retry(fault, failures := failures + 1)
+                await asyncio.sleep(self._backoff_s(fault, failures := failures + 1))
 
     async def on_those_alive(self, steer: Callable[[Server], Awaitable[None]]) -> None:
         """For what a server that is down can catch up on when it returns."""
-        steering = (steer(lane.server) for lane in self._slots.working())
-        ends = await asyncio.gather(*steering, return_exceptions=True)
+        outage = Outage(self._outage.limit_s)  # apart, since requests may be waiting for this
+        while True:
+            steering = (steer(lane.server) for lane in self._slots.working())
+            ends = await asyncio.gather(*steering, return_exceptions=True)
+            faults = list(filter(None, map(_sign_of_outage, ends)))
+            if self._are_ours or not ends or len(faults) < len(ends):  # ours is never restarted
+                break
+            await outage.pause(faults[0])
+        outage.end()
         for end in ends:
             is_down = isinstance(end, RequestError) and isinstance(end.__cause__, UnreachableError)
             if end is not None and (all(ends) or not is_down):
@@ -85,31 +126,66 @@ class ServerPool:
         await asyncio.gather(*(server.close() for server in self.servers))
 
     async def _try(
-        self,
-        request: Request,
-        attempt: Callable[[Server], Awaitable[list[Sample]]],
-        lane: Lane,
-        reserved: float,
+        self, request: Request, attempt: Attempt, lane: Lane, reserved: float
     ) -> list[Sample]:
-        used = 0
+        used, tokens = 0, self._tokens if self._counts_use else None
         try:
             request.before_sending()
-            samples = await attempt(lane.server)
-            if self._tokens:
+            samples = await attempt(request, lane.server)
+            if tokens:
                 used = sum(tokens_used(request, samples))
                 mean = self._tokens_an_answer or used / len(samples)
                 self._tokens_an_answer = mean + _WEIGHT_OF_NEWEST * (used / len(samples) - mean)
         finally:
-            if self._tokens:
-                self._tokens.spend(used - reserved)
+            if tokens:
+                tokens.spend(used - reserved)
         self._slots.succeeded(lane)
         self._hung_since = None
+        self._last_good, self._succeeded_at = (request, attempt), time.monotonic()
         return samples
+
+    async def _waited_out_outage(self, failed: Request, fault: PassingError, since: float) -> bool:
+        """False if the servers work, so that the failure is this request's own."""
+        if not await self._outage.wait_out(
+            lambda: self._fault_of_all(failed), failed.before_sending, since
+        ):
+            return False
+        self._hung_since = None
+        if not isinstance(fault, RateLimitError):
+            self._slots.restore()
+        return True
+
+    async def _fault_of_all(self, payer: Request) -> PassingError | None:
+        checks = [asyncio.create_task(self._check(server, payer)) for server in self.servers]
+        try:
+            for check in asyncio.as_completed(checks):
+                if (fault := await check) is None:
+                    break
+            return fault
+        finally:
+            for task in checks:
+                task.cancel()
+            await asyncio.gather(*checks, return_exceptions=True)
+
+    async def _check(self, server: Server, payer: Request) -> PassingError | None:
+        """Asks for a few tokens on a prompt that has worked: a gateway lists models when down."""
+        try:
+            if self._last_good is None:
+                await reach(server)
+            else:
+                good, attempt = self._last_good
+                most = min(good.sampling.max_tokens, _CHECK_TOKENS)
+                brief = good.sampling.model_copy(update={"max_tokens": most})
+                request = replace(good, sampling=brief, count=1, discarded=payer.discarded)
+                payer.discarded.append(await attempt(request, server))
+        except PassingError as fault:
+            return fault
+        except RequestError:
+            pass  # it is there
+        return None
 
     def _stop_if_hung(self, fault: PassingError, took_s: float) -> None:
         """Timeouts leave a server one slot, through which all retries would queue for days."""
-        if took_s < self._slow_s:
-            return
         self._hung_since = self._hung_since or time.monotonic()
         hung_s = time.monotonic() - self._hung_since
         if hung_s > max(LEAST_PATIENCE_S, (self._retries + 1) * took_s):
@@ -118,27 +194,43 @@ class ServerPool:
             )
 
     async def _paced(self, request: Request) -> float:
-        """Returns the tokens that it set aside: the usual, or the most until that is known."""
+        """Returns the tokens that it set aside: the most, or the usual where use counts."""
         async with self._turn:
             request.before_sending()
             for pace in filter(None, (self._tokens, self._requests)):
                 await pace.wait()
-            most = tokens_used(request, [])[0] / request.count + request.sampling.max_tokens
-            reserved = (self._tokens_an_answer or most) * request.count
+            usual = self._tokens_an_answer
+            reserved = usual * request.count if usual else _most_tokens(request)
             for own, amount in ((self._tokens, reserved), (self._requests, 1)):
                 if own:
                     own.spend(amount)
         return reserved
 
-    async def _before_retry(
-        self, fault: PassingError, failures: int, *, at_once: bool = False
-    ) -> None:
+    def _backoff_s(self, fault: PassingError, failures: int) -> float:
         if failures > self._retries:
             raise RequestError("request_failed", str(fault)) from fault
-        if not at_once:
-            backoff = min(FIRST_BACKOFF_S * 2 ** min(failures - 1, 32), _LONGEST_BACKOFF_S)
-            asked = min(fault.retry_after_s or 0, _LONGEST_RETRY_AFTER_S)
-            await asyncio.sleep(max(asked, backoff * random.uniform(0.5, 1)))
+        backoff: float = min(FIRST_BACKOFF_S * 2 ** min(failures - 1, 32), _LONGEST_BACKOFF_S)
+        asked = min(fault.retry_after_s or 0, LONGEST_ASKED_WAIT_S)
+        return max(asked, backoff * random.uniform(0.5, 1))
+
+
+async def reach(server: Server) -> None:
+    """Raises PassingError if it is away or not ready. Many endpoints cannot list their models."""
+    try:
+        await server.call("/models")
+    except (UnreachableError, OverloadError):
+        raise
+    except (PassingError, RequestError, RollmillError):
+        pass
+
+
+def _sign_of_outage(end: BaseException | None) -> PassingError | None:
+    cause = end.__cause__ if isinstance(end, RequestError) else None
+    return cause if isinstance(cause, UnreachableError | OverloadError) else None
+
+
+def _most_tokens(request: Request) -> int:
+    return tokens_used(request, [])[0] + request.count * request.sampling.max_tokens
 
 
 def unreachable(fault: Exception) -> InputError:

@@ -84,6 +84,12 @@ class Slots:
                 log.warning("Moving work to the other servers: %s", fault)
             lane.resting = asyncio.create_task(self._rest(lane))
 
+    def restore(self) -> None:
+        """After an outage, whose failures say nothing of how much a server can take."""
+        for lane in self._lanes:
+            lane.limit = self._most
+        self._serve_waiting()
+
     def working(self) -> list[Lane]:
         """With none left it is all of them, so that requests fail rather than wait for ever."""
         return [lane for lane in self._lanes if lane.resting is None] or self._lanes

@@ -4,12 +4,14 @@ import asyncio
 from abc import abstractmethod
 from contextlib import AsyncExitStack
 
+from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.chat_format import ChatFormat, EncodedPrompt
 from rollmill.pipeline.models.identity import resolve_model
 from rollmill.pipeline.recipe.engine import EngineSettings
-from rollmill.pipeline.sampling.engine import Engine, RequestError, Sample
+from rollmill.pipeline.sampling.engine import Engine, Request, RequestError, Sample
 from rollmill.pipeline.sampling.gate import Gate
 from rollmill.pipeline.store.policies import Policy
+from rollmill.pipeline.text import storable
 
 
 class TokenEngine(Engine):
@@ -53,6 +55,12 @@ class TokenEngine(Engine):
 
     @abstractmethod
     async def _free_memory(self) -> None: ...
+
+    def prompt_of(self, request: Request) -> EncodedPrompt:
+        try:
+            return self.format.prompt(request.messages, request.sampling.prefill)
+        except InputError as error:  # the template took a plain prompt when it was loaded
+            raise RequestError("request_refused", storable(str(error))) from error
 
     def reply_limit(self, prompt: EncodedPrompt, max_tokens: int) -> int:
         if self.context_length is None:

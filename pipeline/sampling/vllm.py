@@ -8,6 +8,7 @@ from functools import partial
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.chat_format import EncodedPrompt
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
+from rollmill.pipeline.recipe.secrets import with_variables
 from rollmill.pipeline.recipe.server_args import ServerArgs
 from rollmill.pipeline.sampling import vllm_replies as replies
 from rollmill.pipeline.sampling.aside import aside_if
@@ -59,8 +60,8 @@ class VllmEngine(TokenEngine):
         return 1 if sampling.temperature == 0 else sampling.group_size
 
     async def sample(self, request: Request) -> list[Sample]:
-        prompt = self.format.prompt(request.messages, request.sampling.prefill)
-        return await self._pool.sample(request, partial(self._attempt, request, prompt))
+        prompt = self.prompt_of(request)
+        return await self._pool.sample(request, lambda own, to: self._attempt(own, prompt, to))
 
     async def sleep(self) -> None:
         if self._own.started:
@@ -167,7 +168,7 @@ class VllmEngine(TokenEngine):
             "max_tokens": self.reply_limit(prompt, request.sampling.max_tokens),
             "stop_token_ids": sorted(self.format.stop_ids),
             **replies.sampling_fields(request),
-            **self.settings.extra_body,
+            **with_variables(self.settings.extra_body),
         }
         try:
             choices = await server.ask("/completions", body, replies.read_choices)

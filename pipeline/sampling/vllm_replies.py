@@ -28,8 +28,8 @@ def sampling_fields(request: Request) -> dict[str, Any]:
         "logprobs": 0,
         "return_token_ids": True,
         # All are given, or the model's generation config would fill them in unseen.
-        "temperature": sampling.temperature,
-        "top_p": sampling.top_p,
+        "temperature": sampling.exact_temperature,
+        "top_p": sampling.exact_top_p,
         "top_k": sampling.top_k or -1,
         "min_p": 0.0,
         "repetition_penalty": 1.0,
@@ -57,6 +57,8 @@ def read_choices(reply: Any) -> list[Choice]:
                 "The server returns no token ids, so it is not vLLM or is too old. "
                 "--engine openai works with any compatible server."
             )
+        if not choice.token_ids:
+            raise ValueError("a reply with no token, not even one that ends it")
         logprobs: Any = choice.logprobs and choice.logprobs.token_logprobs
         if logprobs is None or None in logprobs or len(choice.token_ids) != len(logprobs):
             raise ValueError("not one log-probability for each token")

@@ -10,6 +10,7 @@ from typing import Any
 from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.recipe.files import Tree
 from rollmill.pipeline.recipe.resolving import Invocation, another_run, differences
+from rollmill.pipeline.recipe.secrets import without_secrets
 from rollmill.schemas import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ def describe(
     for key, value in identities.items():
         if stored.get(key, value) != value:
             raise another_run(f"it was made with another {_IDENTITIES[key]}")
-    changes = []
+    stored, changes = Tree(without_secrets(stored)), []
     for name, old, new in differences(stored["recipe"], current["recipe"]):
         log.info("%s changes from %s to %s", name, old, new)
         changes.append({"at": now, "field": name, "from": old, "to": new})

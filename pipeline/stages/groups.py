@@ -124,7 +124,7 @@ class GroupMaker:
         common = Rollout(**shared, **self._group_columns(draft), rollout_id="", sample_index=0)
         rows = []
         for index in indices:
-            rows.append(row := common.with_columns(vars(draft.samples[index])))
+            rows.append(row := common.with_columns(draft.samples[index].columns()))
             row.rollout_id, row.sample_index = _rollout_id(draft.group_id, index), index
         if draft.task.primed_prompt and self._primed_index(draft) in indices:
             rows[-1].prompt, rows[-1].variant = draft.task.primed_prompt, "primed"
@@ -191,8 +191,8 @@ class GroupMaker:
             "engine": self.engine.settings.engine,
             "model": self.engine.settings.model,
             "tokenizer_hash": self.engine.tokenizer_hash,
-            "temperature": self.sampling.temperature,
-            "top_p": self.sampling.top_p,
+            "temperature": self.sampling.exact_temperature,
+            "top_p": self.sampling.exact_top_p,
             "top_k": self.sampling.top_k,
         }
 

@@ -113,12 +113,11 @@ class GroupPanel:
         attempt: int,
     ) -> Judgement:
         own: dict[str, Any] = settings.model_dump(include={"temperature", "max_tokens", "prefill"})
+        sampling = SamplingSettings(group_size=1, **own)
         seed = stable_seed(self.helpers.seed, prompt, question.vote, attempt)
         started = time.monotonic()
         try:
-            [sample] = await self.helpers.meter.sample(
-                engine, Request(prompt, SamplingSettings(group_size=1, **own), 1, seed)
-            )
+            [sample] = await self.helpers.meter.sample(engine, Request(prompt, sampling, 1, seed))
         except RequestError as error:
             sample = Sample(status=error.status, error=str(error))
         return Judgement(
@@ -137,7 +136,7 @@ class GroupPanel:
             status=sample.status,
             error=sample.error,
             model=settings.model,
-            temperature=settings.temperature,
+            temperature=None if "temperature" in sample.unsent else sampling.exact_temperature,
             prompt_tokens=sample.prompt_tokens,
             completion_tokens=sample.completion_tokens,
             cost_usd=sample.cost_usd,

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -15,7 +14,6 @@ _Order = TypeVar("_Order")
 
 _UNFINISHED_PER_REQUEST = 4  # bounds memory when scoring is the slower side
 _MOST_FAILURES_IN_A_ROW = 32
-_LONGEST_OUTAGE_S = 60
 _STREAKS_REMEMBERED = 1 << 14
 
 
@@ -72,17 +70,15 @@ async def make_groups(
 
 
 class _FailureStreak:
-    """Failed groups don't use up `--groups`, so without this a dead server would never end."""
+    """Failed groups don't use up `--groups`, so without this a run of them would never end."""
 
     def __init__(self) -> None:
         # In the order asked, not the order ended: refusals come at once, and good answers slowly.
         self._streak_ending_at: dict[int, int] = {}
         self._streak_starting_at: dict[int, int] = {}
-        self._outage_began: float | None = None
 
     def observe(self, number: int, group: Group) -> None:
         if any(row.status == "ok" for row in group.rows):
-            self._outage_began = None
             return
         before = self._streak_ending_at.pop(number - 1, 0)
         after = self._streak_starting_at.pop(number + 1, 0)
@@ -92,11 +88,8 @@ class _FailureStreak:
             if len(ends) > _STREAKS_REMEMBERED:
                 del ends[next(iter(ends))]
 
-        row, outage_s = group.rows[0], 0.0
-        if row.status in ("request_failed", "judge_error"):
-            self._outage_began = self._outage_began or time.monotonic()
-            outage_s = time.monotonic() - self._outage_began
-        if length >= _MOST_FAILURES_IN_A_ROW or (length > 2 and outage_s > _LONGEST_OUTAGE_S):
+        if length >= _MOST_FAILURES_IN_A_ROW:
+            row = group.rows[0]
             raise RollmillError(
                 f"Stopped, since {length} groups in a row failed. The last of them "
                 f"({row.status}): {row.error}"

@@ -88,6 +88,8 @@ class Till(ABC):
         except BudgetSpentError as error:
             refusal = error
         finally:
+            for samples in request.discarded:
+                self._price(engine.settings, request, samples)
             self._in_flight -= 1
             if not self._in_flight:
                 self._idle.set()

@@ -19,6 +19,9 @@ KEY = "k3y0f1no2known3shape"
         {"set": {"policy.api_key": KEY}},
         {"set": {"judge": {"api_key_env": KEY}}},
         {"set": {"policy.extra_body.headers": {"Authorization": f"Basic {KEY}"}}},
+        {"set": {"policy.extra_body": {"sources": [{"auth": {"key": KEY}}]}}},
+        {"set": {"policy.extra_body.extra_headers.X-Gateway": KEY}},
+        {"set": {"policy.headers": {"X-Gateway": KEY}}},
         {"set": {"policy.server.env.HF_TOKEN": KEY}},
         {"set": {"policy.server.args": ["--api-key", KEY]}},
         {"set": {"policy.server.args": [f"--hf-token={KEY}"]}},
@@ -34,6 +37,9 @@ def test_other_parameters_stay_as_they_are(monkeypatch):
     monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
     fields = {
         "policy.api_key_env": "TEACHER_KEY",
+        "policy.headers": {"Authorization": "GATEWAY_KEY"},
+        "judge.headers.Authorization": "GATEWAY_KEY",
+        "policy.extra_body": {"search": {"api_key": "${SEARCH_KEY}"}},
         "policy.chat_template_kwargs": {"eos_token": "<|im_end|>"},
         "policy.server.args": ["--tokenizer", "owner/tokenizer", "--max-num-batched-tokens=819200"],
         "env.answer_key": "solution",

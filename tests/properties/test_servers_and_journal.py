@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.recipe.engine import EngineSettings
-from rollmill.pipeline.sampling import openai_chat
+from rollmill.pipeline.sampling.chat_replies import read_samples
 from rollmill.pipeline.sampling.endpoint import Endpoint
 from rollmill.pipeline.sampling.engine import RequestError
 from rollmill.pipeline.sampling.http_faults import PassingError, classify
@@ -37,10 +37,14 @@ def fault(status=429, headers=None, content=b""):
     return classify(status, headers or {}, content, endpoint)
 
 
-@given(st.lists(st.text("ab \né"), min_size=1, max_size=4), st.integers(0, 10**6), st.booleans())
+@given(
+    st.lists(st.text("ab \né", min_size=1), min_size=1, max_size=4),
+    st.integers(0, 10**6),
+    st.booleans(),
+)
 def test_chat_replies_come_back_and_share_out_their_tokens(texts, tokens, thinks):
     choices = [{"message": {"content": text, "reasoning": "Hm." * thinks}} for text in texts]
-    samples = openai_chat._samples({"choices": choices, "usage": {"completion_tokens": tokens}}, "")
+    samples = read_samples({"choices": choices, "usage": {"completion_tokens": tokens}}, "", str)
     assert [one.completion for one in samples] == ["<think>Hm.</think>" * thinks + t for t in texts]
     assert sum(one.completion_tokens for one in samples) == tokens
 
@@ -49,7 +53,7 @@ def test_chat_replies_come_back_and_share_out_their_tokens(texts, tokens, thinks
 @given(damaged(CHAT, json_values(("text", "content")) | st.sampled_from([-1, 2**70, True])))
 def test_a_damaged_chat_reply_is_storable_or_unreadable(reply):
     try:
-        samples = openai_chat._samples(reply, "")
+        samples = read_samples(reply, "", str)
     except UNREADABLE:
         return
     for sample in samples:

@@ -1,6 +1,7 @@
 """Addresses, keys, headers and proxies. A name under .invalid is only ever given to a proxy."""
 
 import asyncio
+import os
 import socketserver
 import tempfile
 import threading
@@ -88,7 +89,7 @@ def test_headers_come_from_the_environment_and_are_never_stored(generate, server
 
     async def echo(request, body):
         seen.append(request.headers.getall("Authorization"))
-        return error(400, f"{KEY} is over its plan") if len(seen) == 1 else None
+        return error(400, f"{KEY} is over its context length") if len(seen) == 1 else None
 
     server.intercept = echo
     where = ["--base-url", server.url, "--set"]
@@ -154,3 +155,19 @@ def test_a_server_on_a_unix_socket_has_all_its_routes(new_server):
     with tempfile.TemporaryDirectory() as folder:  # pytest's own is too long for a socket
         scripted = new_server("scripted", None, 0, f"{folder}/socket")
         assert asyncio.run(ask(scripted.url)) == "scripted" and scripted.asleep
+
+
+def test_prefect_on_loopback_is_reached_without_the_proxy(server, new_server, monkeypatch):
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    from rollmill.flows import prefect_server
+
+    proxy = new_server()
+    proxy.stop()
+    for name, value in {"http_proxy": f"http://127.0.0.1:{proxy.port}", "no_proxy": ""}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("NO_PROXY", "")
+    monkeypatch.setattr(prefect_server, "_WAIT_S", 0)
+    with temporary_settings({PREFECT_API_URL: (url := server.url.removesuffix("/v1"))}):
+        prefect_server.wait_for_server(url)
+    assert "127.0.0.1" in os.environ["no_proxy"].split(",")

@@ -12,17 +12,6 @@ from support.runs import groups_of, read
 from support.scripted_server import error
 
 
-@pytest.fixture
-def generate(cli, on_server):
-    def run(groups, *arguments, code=0, **fields):
-        own = [word for item in fields.items() for word in ("--set", "policy.{}={}".format(*item))]
-        return cli(
-            "generate", *on_server, "--out=run", "--groups", groups, *arguments, *own, code=code
-        )
-
-    return run
-
-
 async def reset(request):
     request.transport.abort()
 
@@ -116,7 +105,7 @@ def test_a_limit_a_minute_is_kept(generate, server, limit):
         times.append(time.monotonic())
 
     server.intercept = note
-    generate(81, "--group-size", 2, **limit)
+    generate(81, "--group-size", 2, "--set", "sampling.max_tokens=10", **limit)
     assert times[-1] - times[0] > 0.9  # 2 s, less the one second's worth that may be saved up
 
 

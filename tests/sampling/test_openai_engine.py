@@ -9,16 +9,6 @@ from support.runs import groups_of, read, snapshot
 from support.scripted_server import error, right_answer
 
 
-@pytest.fixture
-def generate(cli, on_server):
-    def run(groups, *arguments, code=0):
-        return cli(
-            "generate", *on_server, "--out", "run", "--groups", groups, *arguments, code=code
-        )
-
-    return run
-
-
 def test_rows_have_text_and_usage_but_no_tokens(generate, server):
     assert "GRPO will refuse these rows" in generate(3).err
     rows = read("run")
@@ -151,10 +141,10 @@ def test_a_failed_request_is_stored_uses_up_no_group_and_is_made_up_later(genera
 
 def test_nothing_but_errors_stops_the_run_with_the_cause(generate, server):
     async def refuse(request, body):
-        return error(400, "temperature is not supported")
+        return error(400, "Your input was flagged")
 
     server.intercept = refuse
-    assert "temperature is not supported" in generate(5, code=1).message
+    assert "was flagged" in generate(5, code=1).message
 
 
 def test_an_empty_account_stops_at_once(generate, server):
@@ -197,7 +187,8 @@ def test_the_key_is_sent_and_never_stored_or_shown(generate, server, monkeypatch
 
     async def echo(request, body):
         seen.add(request.headers["Authorization"])
-        return error(400, f"bad request from {key}") if body is server.bodies[0] else None
+        is_first = body["seed"] == server.bodies[0]["seed"]
+        return error(400, f"bad request from {key}: flagged") if is_first else None
 
     server.intercept = echo
     result = generate(2)

@@ -22,7 +22,7 @@ def draw_tokens(
     """Each row has its own settings, and one uniform number from [0, 1) for each token wanted."""
     alike: dict[object, list[int]] = defaultdict(list)
     for row, own in enumerate(settings):
-        alike[own.temperature, own.top_k, own.top_p].append(row)
+        alike[own.exact_temperature, own.top_k, own.exact_top_p].append(row)
     at_once = min(_LOGITS_AT_ONCE, _IN_CPU_CACHE) if logits_BV.is_cpu else _LOGITS_AT_ONCE
     size = max(1, at_once // logits_BV.shape[1])
     drawn: dict[int, Drawn] = {}
@@ -76,9 +76,9 @@ def _distribution(logits_BV: torch.Tensor, sampling: SamplingSettings) -> torch.
     if sampling.top_k is not None and sampling.top_k < logits_BV.shape[1]:
         least_B1 = logits_BV.topk(sampling.top_k).values[:, -1:]
         logits_BV.masked_fill_(logits_BV < least_B1, -torch.inf)
-    if sampling.top_p < 1:
+    if sampling.exact_top_p < 1:
         probabilities_BV, order_BV = logits_BV.softmax(-1).sort(descending=True)
-        beyond_BV = probabilities_BV.cumsum(-1) - probabilities_BV >= sampling.top_p
+        beyond_BV = probabilities_BV.cumsum(-1) - probabilities_BV >= sampling.exact_top_p
         logits_BV.masked_fill_(beyond_BV.scatter(-1, order_BV, beyond_BV), -torch.inf)
     logprobs_BV = logits_BV.log_softmax(-1)
     if logprobs_BV[:, 0].isnan().any():

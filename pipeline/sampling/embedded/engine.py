@@ -37,7 +37,7 @@ class EmbeddedEngine(TokenEngine):
         self._closing = False
 
     async def sample(self, request: Request) -> list[Sample]:
-        prompt = self.format.prompt(request.messages, request.sampling.prefill)
+        prompt = self.prompt_of(request)
         answers = [Answer(random.Random(request.seed + i)) for i in range(request.count)]
         async with self._requests.passing():
             if self._decoder is None:
