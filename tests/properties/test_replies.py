@@ -19,7 +19,7 @@ from rollmill.pipeline.envs.task import Reply
 from rollmill.pipeline.export import replies
 from rollmill.pipeline.scoring.code.comparison import same_json, same_output
 from rollmill.pipeline.scoring.code.extraction import last_program
-from rollmill.pipeline.scoring.code.inside import plain_data
+from rollmill.pipeline.scoring.code.inside.connection import Connection
 from rollmill.pipeline.scoring.judges import pairwise, rubric
 from rollmill.pipeline.scoring.judges.boxes import BoxReader, find_boxes
 from rollmill.pipeline.scoring.judges.fences import fenced
@@ -153,8 +153,8 @@ def test_output_equals_itself_in_another_layout_and_nothing_longer(value, number
 
 @given(json_values(leaves=scalars | st.binary() | st.frozensets(scalars) | st.fractions()))
 def test_a_programs_value_crosses_to_its_tests(value):
-    plain_data.send(pipe := io.BytesIO(), (value, {1: value}))
-    assert plain_data.receive(io.BytesIO(pipe.getvalue())) == (value, {1: value})
+    Connection(io.BytesIO(), pipe := io.BytesIO()).send((value, {1: value}))
+    assert Connection(io.BytesIO(pipe.getvalue()), pipe).receive() == (value, {1: value})
 
 
 @given(boxes, prose, st.sampled_from("AB"), st.sampled_from(["{}", "\\text{{{}}}", "**{}**"]))
