@@ -21,6 +21,10 @@ class InputError(RollmillError):
     exit_code = 2
 
 
+class StoppedEarlyError(InputError):
+    """What is stored shows that a setting is wrong. Work in flight is finished and stored first."""
+
+
 class StoppedShortError(RollmillError):
     """The work ended in good order, but short of what was asked for."""
 

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import uvloop
 
 _T = TypeVar("_T")
-_THREADS = min(32, (os.cpu_count() or 1) + 4)  # asyncio's own choice
+THREADS = min(32, (os.cpu_count() or 1) + 4)  # asyncio's own choice
 
 
 class _DaemonThreads(ThreadPoolExecutor):
@@ -31,7 +31,7 @@ class _DaemonThreads(ThreadPoolExecutor):
     def submit(self, call: Callable[..., _T], /, *arguments: Any, **options: Any) -> Future[_T]:
         future: Future[_T] = Future()
         self._calls.put(partial(_settle, future, partial(call, *arguments, **options)))
-        if self._started < _THREADS:
+        if self._started < THREADS:
             self._started += 1
             threading.Thread(target=self._work, name="scorer", daemon=True).start()
         return future

@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from rollmill.pipeline.envs.panel import Panel, Role
+from rollmill.pipeline.envs.reward_functions import (
+    RewardFunction,
+    load_all,
+    refuse_unknown_parameters,
+)
 from rollmill.pipeline.envs.task import Reply, Split, Task, TaskKey, Verdict
-from rollmill.pipeline.envs.user_code import describe_failure
+from rollmill.pipeline.envs.user_calls import UserCalls, UserCodeError
+from rollmill.pipeline.envs.user_code import describe_failure, has_own
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.section import EnvSettings
 
@@ -17,6 +25,7 @@ if TYPE_CHECKING:
 
     from rollmill.pipeline.inputs.source import Source
     from rollmill.pipeline.recipe.fields import Recipe
+    from rollmill.schemas.records import Rollout
 
 
 class Environment(ABC):
@@ -31,6 +40,10 @@ class Environment(ABC):
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
+        if self.runs_user_code or settings.shaping:
+            self.scores_at_once = False
+        if any(term.full_mark for term in settings.shaping):
+            raise InputError("`full_mark` is for env.rewards: env.shaping gives no verdict.")
 
     @abstractmethod
     def task(self, key: TaskKey) -> Task:
@@ -44,7 +57,9 @@ class Environment(ABC):
         """One verdict a reply. Override it to compare replies, or to ask a judge."""
         distinct: dict[Reply, int] = {}
         places = [distinct.setdefault(reply, len(distinct)) for reply in replies]
-        if self.scores_at_once:
+        if self.runs_user_code:
+            verdicts = await asyncio.gather(*(self._users_score(task, reply) for reply in distinct))
+        elif self.scores_at_once:
             verdicts = [self._guarded_score(task, reply) for reply in distinct]
         else:
             scoring = (asyncio.to_thread(self._guarded_score, task, reply) for reply in distinct)
@@ -58,6 +73,15 @@ class Environment(ABC):
     def check(self, recipe: Recipe) -> None:  # noqa: B027
         """Raises InputError, before anything is paid for, if this recipe or machine cannot work."""
 
+    def check_rows(self, rows: Sequence[Rollout]) -> None:  # noqa: B027
+        """Sees each stored group, and raises StoppedEarlyError if its verdicts cannot be right."""
+
+    def format_advice(self, format_error: str) -> str:
+        """What to change when nearly every reply has this error."""
+        if format_error == "cut_off":
+            return "Raise sampling.max_tokens."
+        return "Ask for the format in the prompt, set sampling.prefill, or begin with a warm start."
+
     def roles(self) -> set[Role]:
         """The helper models that it will ask."""
         return set()
@@ -68,6 +92,31 @@ class Environment(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Ends any worker processes."""
+
+    @cached_property
+    def runs_user_code(self) -> bool:
+        """Then `score` has a time limit. The built-in verifiers keep their own."""
+        return has_own(self, "score")
+
+    @cached_property
+    def shaping(self) -> list[RewardFunction]:
+        return load_all(self.settings.shaping)
+
+    def check_reward_parameters(self) -> None:
+        """Generated tasks have their `metadata` for columns, which only a task can show."""
+        if any(function.columns for function in self.shaping):
+            first = self.task(TaskKey(0, "train", 0, self.levels and 1))
+            refuse_unknown_parameters(self.shaping, set(first.metadata))
+
+    @cached_property
+    def user_calls(self) -> UserCalls:
+        return UserCalls(self.settings.score_timeout_s)
+
+    async def _users_score(self, task: Task, reply: Reply) -> Verdict:
+        try:
+            return await self.user_calls.run(partial(self.score, task, reply), task)
+        except UserCodeError as error:
+            return Verdict.failed("scorer_error", str(error))
 
     def _guarded_score(self, task: Task, reply: Reply) -> Verdict:
         try:

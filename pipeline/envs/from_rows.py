@@ -13,6 +13,7 @@ from pydantic import Field
 
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS
+from rollmill.pipeline.envs.reward_functions import RewardFunction, refuse_unknown_parameters
 from rollmill.pipeline.envs.splits import shuffled_position, split_of
 from rollmill.pipeline.envs.spool import Spool
 from rollmill.pipeline.envs.task import Split, Task, TaskKey
@@ -66,6 +67,13 @@ class RowEnvironment(Environment):
     def read_tasks(self, source: Source) -> list[Task]:
         return list(self.rows(source, _task_alone, purpose="evaluate"))
 
+    def reward_functions(self) -> list[RewardFunction]:
+        return self.shaping
+
+    def check_reward_parameters(self) -> None:
+        if self.settings.tasks is None and self.own_tasks is None:  # `rows` checks all others
+            super().check_reward_parameters()
+
     def source(self) -> Source:
         given: Source | None = self.settings.tasks
         if given is None and self.own_tasks is None:
@@ -81,15 +89,18 @@ class RowEnvironment(Environment):
     ) -> Iterator[_T]:
         """`finish` may read `more_columns`, and may refuse the row too."""
         known = (*self.columns, *ID_COLUMNS, *more_columns)
-        unused = UnusedColumns()
+        unused, functions, filled = UnusedColumns(), self.reward_functions(), set[str]()
 
         def parse(row: Row) -> _T:
             task, own_id = self.task_from(row), row.get(*ID_COLUMNS)
+            wanted = _wanted_columns(row, functions, more_columns)
+            filled.update(name for name, value in wanted.items() if value is not None)
             complete = dataclasses.replace(
                 task,
                 id=task.id or (None if own_id is None else str(own_id).strip()),
-                metadata=small_fields(row, known) | task.metadata,
+                metadata=small_fields(row, known) | wanted | task.metadata,
             )
+            filled.update(task.metadata)
             finished = finish(complete, row)
             unused.note(row, complete)
             return finished
@@ -98,6 +109,7 @@ class RowEnvironment(Environment):
         yield from read_rows(source, parse, expected=known, purpose=purpose, on_skip=self._skip)
         if self.skipped > before:
             log.warning("Skipped %d bad rows of %s.", self.skipped - before, source.path)
+        refuse_unknown_parameters(functions, filled)
         unused.refuse_a_mistyped_name(source)
         unused.refuse_a_missing_part(source)
         if names := unused.names():
@@ -125,6 +137,26 @@ def _task_alone(task: Task, row: Row) -> Task:
     return task
 
 
+def _wanted_columns(
+    row: Row, functions: list[RewardFunction], taken: tuple[str, ...]
+) -> dict[str, Any]:
+    """Whole, and in `metadata`, so that `rescore` has them too."""
+    wanted = {}
+    if any(function.wants_all_columns for function in functions):
+        left_out = {*row.faults, *(row.column(name) for name in taken)}
+        wanted = {name: row.take(name) for name in row.fields if name not in left_out}
+    for function in functions:
+        for name, is_needed in function.columns.items():
+            if (value := row.get(name)) is not None or is_needed:
+                wanted[name] = value
+    return {name: None if _is_nan(value) else value for name, value in wanted.items()}
+
+
+def _is_nan(value: object) -> bool:
+    """JSON has no word for it, or for infinity."""
+    return isinstance(value, float) and not math.isfinite(value)
+
+
 def small_fields(row: Row, known: tuple[str, ...]) -> dict[str, Any]:
     """But for those that the task holds already."""
     unsent = {row.column(name) for name in PROMPT_COLUMNS} - row.used
@@ -132,7 +164,5 @@ def small_fields(row: Row, known: tuple[str, ...]) -> dict[str, Any]:
     return {
         name: value
         for name, value in row.fields.items()
-        if name not in used
-        and len(str(value)) <= _SMALL_FIELD_CHARS
-        and not (isinstance(value, float) and not math.isfinite(value))
+        if name not in used and len(str(value)) <= _SMALL_FIELD_CHARS and not _is_nan(value)
     }

@@ -1,17 +1,19 @@
 """The `rewards` environment: a file of prompts, and plain functions that give the verdict."""
 
 import json
+from collections.abc import Sequence
 
 from pydantic import Field
 
 from rollmill.pipeline.envs.choices import read_answer, read_choices
 from rollmill.pipeline.envs.from_rows import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.prompts import ASK_FOR_A_LETTER, PROMPT_COLUMNS, read_prompt
-from rollmill.pipeline.envs.reward_functions import load_all
+from rollmill.pipeline.envs.reward_functions import RewardFunction, load_all
 from rollmill.pipeline.envs.task import Reply, Task, Verdict
-from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.errors import InputError, StoppedEarlyError
 from rollmill.pipeline.inputs.rows import Row
 from rollmill.pipeline.recipe.section import RewardTerm
+from rollmill.schemas.records import Rollout
 
 _ASK_FOR_LETTERS = "Answer with the letters of all right options, in order, with commas between."
 _ANSWER = ("answer", "ground_truth", "target", "gold", "solution")
@@ -19,16 +21,18 @@ _ANSWER = ("answer", "ground_truth", "target", "gold", "solution")
 
 class RewardsSettings(RowSettings):
     rewards: list[RewardTerm] = Field(min_length=1)
-    """Functions that give 0 to 1. Their weighted mean is the score, and only 1 is correct."""
+    """The weighted mean of their marks is the score, and only full marks are correct."""
 
 
 class RewardsOnly(RowEnvironment):
     Settings = RewardsSettings
+    runs_user_code = True
     columns = (*PROMPT_COLUMNS, *_ANSWER)
 
     def __init__(self, settings: RewardsSettings) -> None:
         super().__init__(settings)
         self._functions = load_all(settings.rewards)
+        self._high_values = {f: set[float]() for f in self._functions if f.full_mark is None}
         if any(function.weight <= 0 for function in self._functions):
             raise InputError("A weight in env.rewards must be above 0; a penalty is env.shaping.")
 
@@ -46,12 +50,28 @@ class RewardsOnly(RowEnvironment):
             answer = answer.strip() if isinstance(answer, str) else json.dumps(answer)
         return Task(prompt, answer)
 
+    def reward_functions(self) -> list[RewardFunction]:
+        return [*self._functions, *self.shaping]
+
     def score(self, task: Task, reply: Reply) -> Verdict:
         values = {function: function(task, reply) for function in self._functions}
-        for function, value in values.items():
-            if not 0 <= value <= 1:
-                raise ValueError(f"{function.name} returned {value}; env.rewards takes 0 to 1")
+        marks = {f: min(1.0, max(0.0, value / (f.full_mark or 1))) for f, value in values.items()}
+        score = sum(f.weight * mark for f, mark in marks.items()) / sum(f.weight for f in marks)
         parts = {function.name: function.weight * value for function, value in values.items()}
-        reward = sum(parts.values())
-        score = reward / sum(function.weight for function in self._functions)
-        return Verdict(score, min(values.values()) == 1, reward, reward_parts=parts)
+        return Verdict(score, min(marks.values()) == 1, sum(parts.values()), reward_parts=parts)
+
+    def check_rows(self, rows: Sequence[Rollout]) -> None:
+        """Any value from 1 up is a full mark, which holds as long as a function has only one."""
+        for row in rows:
+            parts = json.loads(row.reward_parts or "{}")
+            for function, seen in self._high_values.items():
+                if (value := round(parts.get(function.name, 0) / function.weight, 6)) >= 1:
+                    seen.add(value)
+        for function, seen in self._high_values.items():
+            if len(seen) > 1:
+                raise StoppedEarlyError(
+                    f"The reward function {function.name} gave both {min(seen):g} and "
+                    f"{max(seen):g}, so it is not clear what a right answer gets. Set its "
+                    "`full_mark` in env.rewards. The replies are stored, and `rollmill rescore` "
+                    "with that setting gives them their right verdicts."
+                )

@@ -39,7 +39,7 @@ def load(reference: str) -> Any:
         raise InputError(f"There is no file {place}.")
     try:
         module = _run_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"Cannot load {place}: {describe_failure(error)}") from error
     if name is not None and not hasattr(module, name):
         raise InputError(f"{place} has nothing named {name}.")
@@ -68,7 +68,11 @@ def _run_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def has_own_coroutines(env: object) -> bool:
-    """Whether it has, from outside rollmill, one of the methods that the event loop awaits."""
+def has_own(env: object, *methods: str) -> bool:
+    """Whether it has one of these from outside rollmill."""
     own = (kind for kind in type(env).mro() if not kind.__module__.startswith("rollmill."))
-    return any({"score_group", "prepare"} & vars(kind).keys() for kind in own)
+    return any(vars(kind).keys() & methods for kind in own)
+
+
+def has_own_coroutines(env: object) -> bool:
+    return has_own(env, "score_group", "prepare")

@@ -126,6 +126,8 @@ class Recipe(Section):
     """In `run`, how many versions older than the trainer's a row's policy may be. 0: no overlap."""
     take_turns: bool | None = None
     """The sampler frees its memory while the trainer works. Default: where they share a GPU."""
+    max_format_error_rate: Share = 0.95
+    """Sampling stops early if more of the replies than this fail the environment's format."""
     policy: PolicySettings
     judge: HelperSettings | None = None
     rewriter: HelperSettings | None = None

@@ -41,6 +41,7 @@ _ALSO_FROZEN = {
 _NEVER_FROZEN = (
     *(f"train.{name}" for name in ARRANGEMENTS),
     *("evaluation.file.path", "env.tasks.path", "env.unsafe_no_sandbox"),
+    "env.score_timeout_s",
     *CODE_FIELDS,
 )
 

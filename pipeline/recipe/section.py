@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -17,6 +17,8 @@ class RewardTerm(Section):
     function: str
     """`FILE.py:NAME` or `package.module:NAME`."""
     weight: float = 1.0
+    full_mark: PositiveFloat | None = None
+    """In `env.rewards`, the value for a right answer. Default: the one value from 1 up it gives."""
 
     @model_validator(mode="before")
     @classmethod
@@ -31,3 +33,5 @@ class EnvSettings(Section):
     """Which environment makes and scores the tasks."""
     shaping: list[RewardTerm] = []
     """Functions whose weighted values are added to the reward. They never change the score."""
+    score_timeout_s: PositiveFloat = 60
+    """How long the user's own code may take to score one reply."""

@@ -75,6 +75,7 @@ class EvaluationSampler:
                 workspace.store_group(group.task, group.rows, group.held)
                 next_seq, done = next_seq + 1, done + 1
                 progress.update(done, f"{(done - before) / progress.elapsed_s:.1f} tasks/s")
+                workspace.env.check_rows(group.rows)
 
             def next_gap(_: int) -> _Gap | None:
                 return next(waiting, None)

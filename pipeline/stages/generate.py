@@ -51,6 +51,8 @@ def close_round(workspace: Workspace, sampler: RoundSampler, number: int) -> Gen
         trains_by_sft = (
             workspace.invocation.command == "run" and workspace.recipe.train.algo == "sft"
         )
+        if sampler.format_failures.are_too_many:
+            health.warn(workspace, number, "format", sampler.format_failures.describe())
         if not result.kept and not trains_by_sft:
             health.warn_of_no_kept_group(workspace, number, result.dropped)
     return result

@@ -68,6 +68,7 @@ def regrade(
             workspace.meter.count_time()
             count += 1
             progress.update(count)
+            workspace.env.check_rows(group.rows)
 
         def next_group(_: int) -> Given | None:
             return next(waiting, None)

@@ -14,6 +14,7 @@ from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.envs.user_code import short_name
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.engine import DECIDES_HELPER_REPLIES
+from rollmill.pipeline.recipe.resolving import differences
 from rollmill.pipeline.stages.position import group_id
 from rollmill.pipeline.stages.regrading import Given, regrade
 from rollmill.pipeline.stages.round_summary import Generated
@@ -77,7 +78,9 @@ def _groups(workspace: Workspace, parent: RunFolder) -> Iterator[Given]:
 def _has_same_judge(workspace: Workspace, parent: RunFolder) -> bool:
     """Then a new filter costs no judgement. Verifiers are cheap, and always run again."""
     old, new = parent.description()["recipe"], workspace.recipe.model_dump(mode="json")
-    if "judge" not in workspace.env.roles() or old["env"] != new["env"] or not old.get("judge"):
+    if "judge" not in workspace.env.roles() or not old.get("judge"):
+        return False
+    if any(name != "score_timeout_s" for name, *_ in differences(old["env"], new["env"])):
         return False
     same_code = parent.description()["code_hashes"] == workspace.code_hashes()
     return same_code and all(old["judge"][k] == new["judge"][k] for k in DECIDES_HELPER_REPLIES)

@@ -14,9 +14,11 @@ from dataclasses import dataclass, field
 from rollmill.pipeline.curriculum.filter import mark_group, mark_too_stale
 from rollmill.pipeline.curriculum.ladder import Ladder
 from rollmill.pipeline.envs.task import TaskKey
+from rollmill.pipeline.errors import StoppedEarlyError
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.sampling.engine import Engine
 from rollmill.pipeline.stages.coverage import target_of
+from rollmill.pipeline.stages.format_failures import FormatFailures
 from rollmill.pipeline.stages.groups import Group, GroupMaker, Order
 from rollmill.pipeline.stages.position import Counts, group_id, run_position
 from rollmill.pipeline.stages.scheduling import make_groups
@@ -53,6 +55,7 @@ class RoundSampler:
         self._size = workspace.env.size("train")
         self._target = target_of(workspace)
         self._end = self._target.end
+        self.format_failures = FormatFailures(workspace.env, self._recipe.max_format_error_rate)
 
         self._rounds: dict[int, _Round] = {}
         self._failed: list[tuple[int, int]] = []
@@ -135,10 +138,17 @@ class RoundSampler:
         likely = (keep - round.kept) * (round.groups + 1) / (round.kept + 1)
         return round.unfinished < math.ceil(likely)
 
-    def _next_order(self, _: int) -> tuple[_Round, int, Order] | None:
+    def _next_order(self, unfinished: int) -> tuple[_Round, int, Order] | None:
         round = next(filter(self._wants_more, self._rounds.values()), None)
         if round is None or self._paused:
             return None
+        if self.format_failures.are_too_many:
+            if unfinished:  # bad replies are often the quick ones, so those in flight count too
+                return None
+            raise StoppedEarlyError(
+                f"Stopped early, as {self.format_failures.describe()} To go on as it is, set "
+                "max_format_error_rate=1."
+            )
         if round.progress is None:
             self._begin(round)
         memory = self._memory
@@ -194,6 +204,8 @@ class RoundSampler:
 
         assert round.progress is not None
         round.progress.update(self._done(round), lambda: self._details(round))
+        self.format_failures.observe(rows)
+        self._workspace.env.check_rows(rows)
         self._settle()
 
     def _details(self, round: _Round) -> str:

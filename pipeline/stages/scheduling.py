@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.errors import RollmillError, StoppedEarlyError
 from rollmill.pipeline.stages.groups import Group
 from rollmill.pipeline.stages.scoring import first_cause
 from rollmill.pipeline.stages.spending import BudgetSpentError
@@ -15,6 +15,10 @@ _Order = TypeVar("_Order")
 _UNFINISHED_PER_REQUEST = 4  # bounds memory when scoring is the slower side
 _MOST_FAILURES_IN_A_ROW = 32
 _STREAKS_REMEMBERED = 1 << 14
+
+
+class _ScorerFailsError(RollmillError):
+    """The replies are good, so all that were bought are stored for `rescore`."""
 
 
 async def make_groups(
@@ -28,7 +32,7 @@ async def make_groups(
     changed, streak = ask_again or asyncio.Event(), _FailureStreak()
     sampling = unfinished = 0
     numbers = itertools.count()
-    spent: Exception | None = None
+    stop: Exception | None = None
 
     def on_sampled() -> None:
         nonlocal sampling
@@ -36,14 +40,14 @@ async def make_groups(
         changed.set()
 
     async def make(order: _Order, number: int) -> None:
-        nonlocal unfinished, spent
+        nonlocal unfinished, stop
         try:
             group = await make_group(order, on_sampled)
-        except* BudgetSpentError as refusals:  # the groups that need nothing more still end
-            spent = first_cause(refusals)
-        else:
             on_group(group)
             streak.observe(number, group)
+        # The groups in flight still end, as far as they need nothing that is refused.
+        except* (BudgetSpentError, StoppedEarlyError, _ScorerFailsError) as reasons:
+            stop = stop or first_cause(reasons)
         unfinished -= 1
         changed.set()
 
@@ -51,7 +55,7 @@ async def make_groups(
         async with asyncio.TaskGroup() as groups:
             while True:
                 while (
-                    spent is None
+                    stop is None
                     and sampling < (most := capacity())
                     and unfinished < most * _UNFINISHED_PER_REQUEST
                     and (order := next_order(unfinished))
@@ -65,8 +69,8 @@ async def make_groups(
     except ExceptionGroup as failures:
         first = first_cause(failures)
         raise first from first.__cause__
-    if spent is not None:
-        raise spent
+    if stop is not None:
+        raise stop
 
 
 class _FailureStreak:
@@ -90,7 +94,7 @@ class _FailureStreak:
 
         if length >= _MOST_FAILURES_IN_A_ROW:
             row = group.rows[0]
-            raise RollmillError(
+            raise (_ScorerFailsError if row.status == "scorer_error" else RollmillError)(
                 f"Stopped, since {length} groups in a row failed. The last of them "
                 f"({row.status}): {row.error}"
             )

@@ -3,25 +3,27 @@
 import asyncio
 import dataclasses
 import math
-from collections.abc import Sequence
+from functools import partial
 
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.panel import NoAnswerError, Panel
-from rollmill.pipeline.envs.reward_functions import load_all
 from rollmill.pipeline.envs.task import Reply, Task, Verdict
-from rollmill.pipeline.envs.user_code import describe_failure
+from rollmill.pipeline.envs.user_calls import UserCodeError, timeout_message
+from rollmill.pipeline.envs.user_code import describe_failure, has_own
 from rollmill.pipeline.errors import RollmillError
 
 
 class Scorer:
     def __init__(self, env: Environment) -> None:
-        self._env, self._shaping = env, load_all(env.settings.shaping)
+        self._env, self._shaping = env, env.shaping
+        # A judge's requests have limits of their own, and may wait out an outage.
+        self._is_timed = has_own(env, "score_group") and not (env.roles() or env.runs_user_code)
 
     async def score(self, task: Task, replies: list[Reply], panel: Panel) -> list[Verdict]:
         if not replies:
             return []
         try:
-            verdicts = list(await self._env.score_group(task, replies, panel))
+            verdicts = await self._verdicts(task, replies, panel)
             if len(verdicts) != len(replies):
                 raise ValueError(f"{len(verdicts)} verdicts for {len(replies)} replies")
         except Exception as error:
@@ -35,26 +37,33 @@ class Scorer:
         checked = {key: _checked(verdict) for key, verdict in distinct.items()}
         verdicts = [checked[id(verdict)] for verdict in verdicts]
         if self._shaping:
-            return await asyncio.to_thread(self._shaped, task, replies, verdicts)
+            return await asyncio.gather(*map(partial(self._shaped, task), replies, verdicts))
         return verdicts
 
-    def _shaped(
-        self, task: Task, replies: Sequence[Reply], verdicts: Sequence[Verdict]
-    ) -> list[Verdict]:
-        shaped = []
-        for reply, verdict in zip(replies, verdicts, strict=True):
-            if verdict.score is not None:
-                own = verdict.score if verdict.reward is None else verdict.reward
-                try:
-                    extra = {f.name: f.weight * f(task, reply) for f in self._shaping}
-                except Exception as error:
-                    verdict = Verdict.failed("scorer_error", describe_failure(error))
-                else:
-                    parts = (verdict.reward_parts or {"verdict": own}) | extra
-                    reward = own + sum(extra.values())
-                    verdict = dataclasses.replace(verdict, reward=reward, reward_parts=parts)
-            shaped.append(verdict)
-        return shaped
+    async def _verdicts(self, task: Task, replies: list[Reply], panel: Panel) -> list[Verdict]:
+        limit_s = self._env.settings.score_timeout_s * len(replies)
+        try:
+            async with asyncio.timeout(limit_s if self._is_timed else None) as limit:
+                return list(await self._env.score_group(task, replies, panel))
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            return [Verdict.failed("scorer_error", timeout_message(limit_s))] * len(replies)
+        except SystemExit as error:
+            return [Verdict.failed("scorer_error", describe_failure(error))] * len(replies)
+
+    async def _shaped(self, task: Task, reply: Reply, verdict: Verdict) -> Verdict:
+        if verdict.score is None:
+            return verdict
+        own = verdict.score if verdict.reward is None else verdict.reward
+        try:
+            extra = await self._env.user_calls.run(
+                lambda: {f.name: f.weight * f(task, reply) for f in self._shaping}, task
+            )
+        except UserCodeError as error:
+            return Verdict.failed("scorer_error", str(error))
+        parts = (verdict.reward_parts or {"verdict": own}) | extra
+        return dataclasses.replace(verdict, reward=own + sum(extra.values()), reward_parts=parts)
 
 
 def first_cause(error: Exception) -> Exception:

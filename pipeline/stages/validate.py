@@ -33,6 +33,7 @@ def validate(recipe: Recipe) -> list[Check]:
     kind = environment_class(recipe.env.name)
     with contextlib.closing(kind(recipe.env)) as env, contextlib.closing(kind(recipe.env)) as twin:
         env.check(recipe)
+        env.check_reward_parameters()
         keys = _keys(recipe, env, "train", recipe.seed)
         tasks = [_task(env, key) for key in keys]
         # In the other order, so that a task that depends on those before it shows.

@@ -173,6 +173,7 @@ class Workspace:
         terms = {"rewards": getattr(settings, "rewards", []), "shaping": settings.shaping}
         return [code_hash(settings.name)] + [
             f"{use} {term.weight} {code_hash(term.function)}"
+            + (f" of {term.full_mark}" if term.full_mark else "")
             for use in terms
             for term in terms[use]
         ]
@@ -251,6 +252,7 @@ class Workspace:
             roles = {"judge"} if command == "calibrate" else roles - {"rewriter"}
         if command != "rescore":  # its tasks are those that the parent stored
             self.env.check(self.recipe)
+            self.env.check_reward_parameters()
         for role in roles:
             if getattr(self.recipe, role) is None:
                 flags = ", or give --judge-model" * (role == "judge")

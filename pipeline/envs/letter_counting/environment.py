@@ -99,6 +99,11 @@ class LetterCounting(RowEnvironment):
         opening = prefill if prefill.lower().startswith("<think>") else "<think>"
         return f"{opening}{''.join(steps)}</think>{answer}"
 
+    def format_advice(self, format_error: str) -> str:
+        if format_error == "think" and self._must_think:
+            return "If the model hides its reasoning, or has none, set env.thinking=optional."
+        return super().format_advice(format_error)
+
     def task_from(self, row: Row) -> Task:
         return rows.task_from(row, thinking_required=self._must_think)
 
