@@ -37,6 +37,8 @@ _WRONG_STEMS = ("incorrect_answer", "distractor", "wrong_answer")
 _STEM_AND_PLACE = re.compile(r"(.*?)([a-z]|\d\d?)")
 _WHOLE_NUMBER = re.compile(r"(-?\d{1,9})(?:[.,]0{1,2})?")  # a spreadsheet may write 2 as 2.0
 _NUMBERED = re.compile(r"\(?(\d\d?)(?:\)|[.:](?=\s))\s*")
+_QUOTED = r"""'(?:[^'\\]|\\.)*+'|\"(?:[^"\\]|\\.)*+\""""
+_NUMPY_TEXTS = re.compile(rf"\s*\[(?:(?:{_QUOTED})\s*)++\]\s*")  # as `Dataset.to_csv` writes a list
 _FEW_ROWS = 10
 _FORMS = {
     "letter": "an option's letter",
@@ -184,6 +186,8 @@ def _forms_of_file(row: Row, column: str, choices: Choices, possible: list[str])
 
 
 def _in_one_cell(value: Any, column: str) -> Choices | None:
+    if isinstance(value, str) and _NUMPY_TEXTS.fullmatch(value):
+        value = f"[{', '.join(re.findall(_QUOTED, value))}]"
     value = nested(value, column)
     if value in ([], {}):
         return None
@@ -255,8 +259,10 @@ def _are_options(row: Row, names: list[str], family: dict[str, str]) -> bool:
     if len(names) > 2 and names[0].isupper():
         return True
     golds = _golds(row)[1]
-    if not names or not golds or _WHOLE_NUMBER.fullmatch(golds[0]):
-        return len(names) > 1 and not any(_is_number(row.fields[name]) for name in names)
+    if len(names) < 2:
+        return len(family) > 2 and bool(golds) and golds[0].lower() in family
+    if not golds or _WHOLE_NUMBER.fullmatch(golds[0]):
+        return not any(_is_number(row.fields[name]) for name in names)
     texts = [as_text(row.fields[name]) for name in names]
     return plain(golds[0]).strip("()").lower() in family or (
         golds[0] in texts and not _is_number(golds[0])

@@ -76,22 +76,22 @@ class Row:
 
     def column(self, *names: str) -> str | None:
         """The key of `fields` that `get` reads. If any name is mapped, only mapped names count."""
-        mapped = [
+        mapped = self.columns and [
             theirs
             for name in names
             for ours, theirs in self.columns.items()
             if column_key(ours) == column_key(name)
         ]
         for name in mapped or names:
-            filled = self._filled_columns.get(column_key(name), [])
+            if not (filled := self._filled_columns.get(column_key(name))):
+                continue
             if name in filled:
                 return name
             if any(self.fields[other] != self.fields[filled[0]] for other in filled[1:]):
                 raise BadRowError(
                     f"{name!r} could be {' or '.join(map(repr, filled))}; choose with `columns`"
                 )
-            if filled:
-                return filled[0]
+            return filled[0]
         return None
 
     def with_decimal_points(self, answer: str) -> str:

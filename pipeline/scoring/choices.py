@@ -78,6 +78,7 @@ _IS_CORRECT = re.compile(
     r"(?:correct|right|best|answer)\b)"
 )
 _BOXED = re.compile(r"\\boxed\s*+(?=\{)")
+_EMPTY_BOX = re.compile(r"\\boxed\{ *\}")  # small models copy it from the prompt
 _BETWEEN_ALTERNATIVES = re.compile(r"\}(?:[\s$,/]|\\[()]|\\text\{ *(?:or|and) *\}|or|and)*+\Z")
 
 
@@ -140,7 +141,7 @@ def check(
     reply: str, options: Options, right: list[str], same: SameValue, *, require_box: bool = False
 ) -> Verdict:
     """A reply that picks several options is wrong."""
-    text, picker = after_thinking(reply) or "", _Picker(options, same)
+    text, picker = _EMPTY_BOX.sub("", after_thinking(reply) or ""), _Picker(options, same)
     picked: set[str] = set()
     stated = None
     if boxes := _last_boxes(text):
@@ -220,7 +221,7 @@ class _Picker:
             rest = named[length:]
         elif found[3] and not _AFTER_LETTER.match(rest):
             return set()
-        elif others := letters_of_text(named.removesuffix(")"), self._options):
+        elif others := self._by_text(named.removesuffix(")")):
             return {letter, *others}  # one option's letter with another's text
         return set() if _DENIED.match(rest) else {letter} | self._alternatives(rest)
 

@@ -6,6 +6,8 @@ import textwrap
 from rollmill.pipeline.curriculum.ladder import reachable_levels
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.task import Task, TaskKey
+from rollmill.pipeline.envs.user_code import describe_failure
+from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.text import shortened
 
@@ -17,7 +19,19 @@ _LONGEST_ANSWER = 200
 
 def show_first_task(recipe: Recipe, env: Environment) -> None:
     levels = reachable_levels(recipe.curriculum, env.levels)
-    show_task(env.task(TaskKey(recipe.seed, "train", 0, next(iter(levels), None))))
+    show_task(checked_task(env, TaskKey(recipe.seed, "train", 0, next(iter(levels), None))))
+
+
+def checked_task(env: Environment, key: TaskKey) -> Task:
+    try:
+        task = env.task(key)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"Making a task failed: {describe_failure(error)}") from error
+    if not isinstance(task, Task):
+        raise InputError(f"`task` gave {task!r:.60}, not a rollmill.Task.")
+    return task
 
 
 def show_task(task: Task) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,9 +12,9 @@ from rollmill.pipeline.curriculum.ladder import reachable_levels
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.registry import environment_class
 from rollmill.pipeline.envs.task import Reply, Split, Task, TaskKey, Verdict
-from rollmill.pipeline.envs.user_code import describe_failure
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.stages.first_task import checked_task, show_task
 from rollmill.pipeline.stages.scoring import Scorer
 from rollmill.pipeline.text import shortened
 
@@ -35,13 +36,27 @@ def validate(recipe: Recipe) -> list[Check]:
         env.check(recipe)
         env.check_reward_parameters()
         keys = _keys(recipe, env, "train", recipe.seed)
-        tasks = [_task(env, key) for key in keys]
+        tasks = [checked_task(env, key) for key in keys]
+        if tasks:
+            show_task(tasks[0])
         # In the other order, so that a task that depends on those before it shows.
-        again = [_task(twin, key) for key in reversed(keys)][::-1]
+        with _without_repeating_messages():
+            again = [checked_task(twin, key) for key in reversed(keys)][::-1]
         changed = [task for task, other in zip(tasks, again, strict=True) if task != other]
         checks = [_check("tasks are repeatable", changed, tasks, "differ when made again")]
         checks.append(_overlap(recipe, env, tasks))
         return [*checks, *_scoring_checks(env, tasks[:_TASKS_SCORED], recipe.sampling.prefill)]
+
+
+@contextlib.contextmanager
+def _without_repeating_messages() -> Iterator[None]:
+    logger = logging.getLogger("rollmill")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _keys(recipe: Recipe, env: Environment, split: Split, seed: int) -> list[TaskKey]:
@@ -51,31 +66,21 @@ def _keys(recipe: Recipe, env: Environment, split: Split, seed: int) -> list[Tas
     return [TaskKey(seed, split, index, levels[index % len(levels)]) for index in range(count)]
 
 
-def _task(env: Environment, key: TaskKey) -> Task:
-    try:
-        task = env.task(key)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"Making a task failed: {describe_failure(error)}") from error
-    if not isinstance(task, Task):
-        raise InputError(f"`task` gave {task!r:.60}, not a rollmill.Task.")
-    return task
-
-
 def _overlap(recipe: Recipe, env: Environment, tasks: list[Task]) -> Check:
     name = "training and evaluation are apart"
     if recipe.evaluation.file is not None:
         held_out = env.read_tasks(recipe.evaluation.file)
     else:
-        held_out = [_task(env, key) for key in _keys(recipe, env, "eval", recipe.seed)]
+        held_out = [checked_task(env, key) for key in _keys(recipe, env, "eval", recipe.seed)]
     if not held_out:
         return Check(name, "skipped", "no task is held out")
     if size := env.size("train"):
         more = [TaskKey(recipe.seed, "train", index, tasks[0].level) for index in range(size)]
     else:
         more = _keys(recipe, env, "train", recipe.seed + 1)
-    trained = {task.prompt_hash for task in tasks} | {_task(env, key).prompt_hash for key in more}
+    trained = {task.prompt_hash for task in tasks} | {
+        checked_task(env, key).prompt_hash for key in more
+    }
     shared = [task for task in held_out if task.prompt_hash in trained]
     return _check(name, shared, held_out, "held out are also for training")
 

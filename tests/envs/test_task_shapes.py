@@ -116,6 +116,7 @@ MULTIPLE_CHOICE = {
         "correct": "b",
     },
     "one cell": {"question": Q, "options": "A. Rome B. Paris C. Oslo D. Bern", "answer": "(B)"},
+    "numpy": {"question": Q, "choices": "['Rome' \"Paris\"\n 'Oslo' 'Bern']", "answer": "B"},
     "bars": {"question": Q, "options": "Rome | Paris | Oslo | Bern", "answer": "B) Paris"},
     "numbered": {"question": Q, "options": "1. Rome\n2. Paris\n3. Oslo\n4. Bern", "answer": 2},
     "columns": {"input": Q, **spread(*"ABCD"), "target": "B"},
@@ -196,6 +197,7 @@ PLAIN = {"question": "Sum?", "answer": 4}
         (indexed(["A"], "Rome, Paris"), "'options' is no list of options"),
         (indexed(["A"], ["Rome", None]), "empty or not text"),
         ([{"question": Q, **spread(*"ABCD"), "B": "", "answer": "C"}], "before 'C' is empty"),
+        ([{"question": Q, **spread(*"ABCD"), "A": "", "answer": "C"}], "before 'B' is empty"),
         ([PLAIN | {"text": "2 and 2"}], "'question' and 'text'.*columns.context=text"),
         ([PLAIN | {"prompt": "Solve it."}], "'prompt' and 'question'"),
         ([PLAIN | {"context": f"So: {WORKED}", "solution": WORKED}], "'context'.*the solution"),
@@ -269,6 +271,7 @@ def test_unused_columns_are_named_and_kept(load, caplog):
     [
         {"question": "Half?", "options": ["0.25", "0.5", "2"], "answer": "B"},
         {"input": "Half?\nOptions:\n(A) 0.25\n(B) 0.5\n(C) 2", "target": "(B)"},
+        {"question": "Simplify 2/4.", "options": ["0.25", "\\frac{1}{2}", "2"], "answer": "B"},
         {"problem": "Half? (A) 0.25 (B) 0.5 (C) 2", "answer": "0.5"},
     ],
 )
