@@ -48,7 +48,7 @@ class PolicyCheck:
     async def prove_adapter(self, policy: Policy, name: str) -> None:
         assert policy.folder is not None
         served, probe = await self._score(name), read_probe(policy, self._tokens)
-        fault = self._fault(served, probe)
+        fault = self._unchanged(served, probe) or (probe and self._too_far(served, probe))
         if fault and (probe or await asyncio.to_thread(_changes_anything, policy.folder)):
             raise self._error(
                 policy,
@@ -76,23 +76,28 @@ class PolicyCheck:
             return
         probe = read_probe(policy, self._tokens)
         seen = _Seen(f"policy {policy.policy_id}", served, probe.logprobs if probe else None)
-        fault = self._fault(served, probe, before if before and before.name != seen.name else None)
+        fault = self._unchanged(
+            served, probe, before if before and before.name != seen.name else None
+        )
+        if not fault and probe and (far := self._too_far(served, probe)):
+            fault = far if await self._rounds_weights_to(probe.dtype) else None
         if fault:
             raise self._error(policy, fault, "Use a newer vLLM, or --engine embedded.")
         self._last_whole = seen
 
-    def _fault(
+    def _unchanged(
         self, served: list[float], probe: Probe | None, before: _Seen | None = None
     ) -> str | None:
-        """Without a probe, all that can be told is that the answers have changed."""
+        """Any change to the weights moves some digit, however small it is beside rounding."""
         rounding = _distance(self.base, probe.base_logprobs) if probe else 0
         base = _Seen("the base model", self.base, probe.base_logprobs if probe else None)
-        # The least change to the weights moves some digit, however small it is beside rounding.
         for other in filter(None, (base, before)):
             if served == other.served and _should_differ(probe, other, rounding):
                 return f"its log-probabilities are exactly those of {other.name}"
-        if probe is None:
-            return None
+        return None
+
+    def _too_far(self, served: list[float], probe: Probe) -> str | None:
+        rounding = _distance(self.base, probe.base_logprobs)
         change = _distance(probe.logprobs, probe.base_logprobs)
         error = _distance(served, probe.logprobs)
         allowed = _TIMES_ROUNDING * rounding + _PART_OF_CHANGE * change + _ALWAYS
@@ -102,6 +107,11 @@ class PolicyCheck:
         )
         log.debug("Policy %s on %s: %s.", probe.policy_id, self._server.url, figures)
         return None if error <= allowed else figures
+
+    async def _rounds_weights_to(self, dtype: str) -> bool:
+        """Otherwise much of a small update is rounded away on one side, and not on the other."""
+        info = await self._server.call(f"{self._server.root}/server_info")
+        return f" dtype=torch.{dtype},".encode() in info and b" quantization=None," in info
 
     def _error(self, policy: Policy, fault: str, advice: str) -> RollmillError:
         return RollmillError(

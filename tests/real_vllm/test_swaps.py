@@ -70,6 +70,8 @@ def test_every_reply_has_the_logprobs_of_the_policy_that_it_names(model, tmp_pat
                 if policy in (second, whole):  # the third is woken by its successor
                     await engine.wake()
                     got += [(policy, sample) for sample in await engine.sample(request())]
+        config = ask(root, "/server_info")["vllm_config"]  # as the policy's proof reads it
+        assert " dtype=torch.float32," in config and " quantization=None," in config
         assert [card["id"] for card in ask(root, "/v1/models")["data"]] == [str(model)]
         return got
 

@@ -30,6 +30,7 @@ def trained(counter, tmp_path_factory):
         ("barely", None, {"learning_rate": 1e-6}),
         ("adapter", None, {"learning_rate": 1e-2}),
         ("whole", None, {"learning_rate": 1e-3, "weights": "all"}),
+        ("far whole", None, {"learning_rate": 1e-2, "weights": "all"}),
         ("next whole", "whole", {"learning_rate": 1e-5, "weights": "all"}),
     ]:
         own = {f"train.{key}": value for key, value in fields.items()}
@@ -60,7 +61,7 @@ def serve(new_server, counter, tmp_path):
 
         torch.manual_seed(0)
         server = new_server(counter, make_tokenizer())
-        server.score = score
+        server.score, server.dtype = score, str(dtype)
         settings = EngineSettings(engine="vllm", model=server.model, base_url=server.url)
         engine = create_engine(settings)
         try:
@@ -116,6 +117,15 @@ def test_weights_that_a_reload_did_not_replace_stop_the_run(serve, trained):
 
     with pytest.raises(RollmillError, match=f"exactly those of policy {first.policy_id}"):
         serve(first, second, really=keeps_the_first)
+
+
+def test_whole_weights_are_held_to_the_trainers_if_both_round_them_alike(serve, trained, counter):
+    def another(weights, adapter):
+        return weights if weights == str(counter) else trained["far whole"].folder, None
+
+    with pytest.raises(RollmillError, match="from the trainer's"):
+        serve(trained["whole"], really=another)
+    serve(trained["whole"], really=another, dtype=torch.bfloat16)
 
 
 def test_a_policy_without_a_probe_must_differ_from_the_base(serve, trained, counter, tmp_path):

@@ -43,7 +43,7 @@ class ScriptedServer:
         self.processed_logprobs = True
         self.adapters = {}
         self.bodies = []
-        self.dev_mode, self.device = True, "cuda"
+        self.dev_mode, self.device, self.dtype = True, "cuda", "torch.float32"
         self.weights, self.weight_version = self.model, "default"
         self.refused_cache_resets = 0
         self.asleep = False
@@ -110,7 +110,8 @@ class ScriptedServer:
         return web.json_response({"weight_version": self.weight_version})
 
     async def _server_info(self, request):
-        return web.json_response({"vllm_config": f"seed=0, device_config={self.device}"})
+        config = f"seed=0, dtype={self.dtype}, quantization=None, device_config={self.device}"
+        return web.json_response({"vllm_config": config})
 
     async def _steer(self, request):
         if not self.dev_mode:
