@@ -83,9 +83,9 @@ def run(
         else:
             generated = summarise_round(workspace, None)
             blocks, figures = summaries.generated_blocks(generated), asdict(generated)
-        tasks = coverage_of(workspace)
-        blocks += [summaries.coverage_text(tasks), *summaries.next_steps(workspace)]
-        figures["tasks"] = asdict(tasks)
+        coverage = coverage_of(workspace)
+        blocks += [summaries.coverage_text(coverage), *summaries.next_steps(workspace)]
+        figures["tasks"] = asdict(coverage)
         _publish(workspace, "summary", blocks)
     shortfall = f"Fewer groups were kept than asked for, in round {', '.join(map(str, short))}."
     return Outcome(

@@ -92,4 +92,5 @@ class EventLoop:
         """`sys.exit` in a coroutine leaves the loop, and its caller would wait for ever."""
         while True:
             with suppress(SystemExit):
-                return self._loop.run_forever()
+                self._loop.run_forever()
+                return

@@ -7,6 +7,7 @@ from rollmill.pipeline.envs.base import Environment
 from rollmill.schemas.records import Rollout
 
 _LEAST_GROUPS, _LEAST_REPLIES = 16, 64
+_WRONG_ANSWERS = ("not_worked_out", "not_evaluable")  # in the right form, so no setting would help
 
 
 class FormatFailures:
@@ -20,7 +21,8 @@ class FormatFailures:
         self._groups += bool(scored)
         self._replies += len(scored)
         # An environment may note a fault of form and still give the mark.
-        self._errors.update(r.format_error for r in scored if r.format_error and not r.correct)
+        errors = (row.format_error for row in scored if not row.correct)
+        self._errors.update(error for error in errors if error and error not in _WRONG_ANSWERS)
 
     @property
     def are_too_many(self) -> bool:
