@@ -48,8 +48,8 @@ class PolicyCheck:
     async def prove_adapter(self, policy: Policy, name: str) -> None:
         assert policy.folder is not None
         served, probe = await self._score(name), read_probe(policy, self._tokens)
-        fault = self._unchanged(served, probe) or (probe and self._too_far(served, probe))
-        if fault and (probe or await asyncio.to_thread(_changes_anything, policy.folder)):
+        fault = self._unchanged(served, probe) or (self._too_far(served, probe) if probe else None)
+        if fault and (bool(probe) or await asyncio.to_thread(_changes_anything, policy.folder)):
             raise self._error(
                 policy,
                 fault,
@@ -145,7 +145,8 @@ def _changes_anything(adapter: Path) -> bool:
     from safetensors import SafetensorError, deserialize
 
     try:
-        tensors = deserialize((adapter / ADAPTER_FILES[1]).read_bytes())
+        content = (adapter / ADAPTER_FILES[1]).read_bytes()
+        tensors = deserialize(content)  # type: ignore[no-untyped-call]
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot read the policy {adapter}: {error}") from error
     seconds = (tensor["data"] for name, tensor in tensors if "lora_B" in name)
