@@ -13,23 +13,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging as transformers_logging
 
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.models.devices import choose_device
 from rollmill.pipeline.models.identity import BaseModel
 
 Network = Any  # a transformers causal language model, of any architecture
 
 _OMP_PAUSE_SOFT = 1
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        if torch.cuda.is_available():
-            return torch.device("cuda")
-        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        cause = str(error).partition("\n")[0]
-        raise InputError(f"The device '{name}' cannot be used here: {cause}") from error
 
 
 def choose_dtype(name: str, device: torch.device) -> str:

@@ -16,7 +16,7 @@ def has_device(name: str) -> bool:
     if name in ("auto", "cpu"):
         return True
     require_torch("Training")
-    from rollmill.pipeline.models.loading import choose_device
+    from rollmill.pipeline.models.devices import choose_device
 
     try:
         choose_device(name)

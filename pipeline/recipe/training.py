@@ -65,7 +65,7 @@ class TrainSettings(Optimisation):
     lora_alpha: PositiveInt = 32
     """LoRA's scale is this over the rank."""
     lora_layers: list[str] | None = None
-    """Names of the modules to adapt. Default: every linear layer but the output."""
+    """Names of the modules to adapt. Default: the linear layers that vLLM applies adapters to."""
 
     decoupled: bool = True
     """GRPO: if false, the ratio is to the sampler's probabilities, as in plain PPO."""

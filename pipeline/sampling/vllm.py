@@ -106,8 +106,9 @@ class VllmEngine(TokenEngine):
                 await self._switch(policy)
 
     async def _switch(self, policy: Policy) -> None:
-        tag = self._plan.adapter_tag
-        adapter = Adapter(policy, self._pool, self._checks, tag) if policy.adapter else None
+        adapter = None
+        if policy.adapter:
+            adapter = Adapter(policy, self.base, self._pool, self._checks, self._plan)
         try:
             if adapter:
                 await adapter.load(self._requests)

@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
+import shutil
 import uuid
 from collections.abc import Mapping
 
 from rollmill.pipeline.errors import InputError, RollmillError
-from rollmill.pipeline.sampling.engine import RequestError
+from rollmill.pipeline.models.identity import BaseModel
+from rollmill.pipeline.sampling.engine import Launch, RequestError
 from rollmill.pipeline.sampling.gate import Gate
 from rollmill.pipeline.sampling.http_faults import NotFoundError, PassingError, said_by_server
 from rollmill.pipeline.sampling.server import Server
 from rollmill.pipeline.sampling.servers import ServerPool
 from rollmill.pipeline.sampling.vllm_check import PolicyCheck
+from rollmill.pipeline.sampling.vllm_names import named_for_vllm
 from rollmill.pipeline.sampling.vllm_replies import served_models
 from rollmill.pipeline.store.policies import Policy
 
@@ -20,14 +23,17 @@ class Adapter:
     def __init__(
         self,
         policy: Policy,
+        base: BaseModel,
         pool: ServerPool,
         checks: Mapping[Server, PolicyCheck],
-        tag: str | None,
+        plan: Launch,
     ) -> None:
         # vLLM's prefix cache is keyed by the name, and other runs may share the server.
-        self.name = f"rollmill-{policy.policy_id}-{tag or uuid.uuid4().hex[:8]}"
+        self.name = f"rollmill-{policy.policy_id}-{plan.adapter_tag or uuid.uuid4().hex[:8]}"
         self.requests = Gate()
-        self._policy, self._folder, self._pool, self._checks = policy, policy.adapter, pool, checks
+        self._policy, self._pool, self._checks = policy, pool, checks
+        self._copy = plan.logs / self.name
+        self._folder = policy.adapter and named_for_vllm(policy.adapter, base, self._copy)
         self._reloading = asyncio.Lock()
 
     async def load(self, all_requests: Gate) -> None:
@@ -50,6 +56,7 @@ class Adapter:
                 # One that stays loaded costs the server a little memory, and this run nothing.
                 with contextlib.suppress(PassingError, RequestError, RollmillError):
                     await server.call("/unload_lora_adapter", {"lora_name": self.name})
+            shutil.rmtree(self._copy, ignore_errors=True)
 
     async def _load_on(self, server: Server) -> None:
         await self._checks[server].measure_base()

@@ -10,7 +10,7 @@ import polars as pl
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.requirements import require_torch
 from rollmill.pipeline.sampling.engine import Engine
-from rollmill.pipeline.stages import evaluate, generate, health, train
+from rollmill.pipeline.stages import evaluate, generate, health, preflight, train
 from rollmill.pipeline.stages.demonstrate import demonstrate
 from rollmill.pipeline.stages.evaluation_results import Evaluated, paired_gain, stored_evaluation
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
@@ -58,6 +58,8 @@ class Rounds:
         refuse_unfit_start(workspace.policy(), self._recipe.train)
         self._refuse_unfit_sampling("processed")
         self._held_out = EvaluationSet(self._recipe, workspace.env)
+        if self.unfinished():
+            preflight.check_rounds(workspace)
         self._ahead = 0 if workspace.engines.takes_turns else self._recipe.max_staleness
         if self._ahead < self._recipe.max_staleness:
             log.info(

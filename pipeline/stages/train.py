@@ -11,7 +11,7 @@ from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.models.requirements import require_torch
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.recipe.training import TrainSettings
-from rollmill.pipeline.stages import health
+from rollmill.pipeline.stages import health, preflight
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.frames import scan
@@ -68,6 +68,8 @@ def train_on_parents(workspace: Workspace) -> Trained:
     for parent in parents:
         if isinstance(parent, RunFolder) and has_unsealed_rows(parent.journal):
             log.warning("%s is running or was killed: only its sealed rows are read.", parent.path)
+    if trained_in(workspace, 0) is None:
+        preflight.check_devices(workspace)
     files = [file for parent in parents for file in rollout_files(parent)]
     if trained := train(workspace, Lesson(0, files, settings, f"Training ({settings.algo})")):
         return trained

@@ -15,6 +15,7 @@ from rollmill.pipeline.training.job import Measurements, TrainingJob
 log = logging.getLogger(__name__)
 
 LOGPROBS_FILE = "logprobs.sqlite"
+WEIGHTS_FILE = "weights.safetensors"
 _JOB_FILE = "job.json"
 _POSITION_FILE = "position.json"
 

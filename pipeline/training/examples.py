@@ -55,6 +55,8 @@ class Examples:
         self._rows = lru_cache(maxsize=1)(self._read)
         self.too_long = 0
         """Rows of the latest epoch that did not fit in `longest` tokens."""
+        self.longest_row = 0
+        """In tokens, of those so far that are learnt from."""
 
     def updates(
         self, epoch: int, before_file: Callable[[], None] = lambda: None
@@ -72,6 +74,8 @@ class Examples:
                     else:
                         update.append(unit)
                         rollouts += len(unit)
+                        if any(unit[0].mask):
+                            self.longest_row = max(self.longest_row, *map(len, unit))
                 if rollouts >= self._settings.batch_size:
                     yield update
                     update, rollouts = [], 0

@@ -18,11 +18,11 @@ from rollmill.pipeline.store.policies import (
     RECORD_FILE,
     TEMPLATE_FILE,
 )
+from rollmill.pipeline.training.checkpoints import WEIGHTS_FILE
 from rollmill.pipeline.training.job import TrainingJob
 from rollmill.pipeline.training.networks import policy_scorer
 from rollmill.pipeline.training.team import Team, placed_like, whole
 
-_WEIGHTS_FILE = "weights.safetensors"
 _RANDOM_FILE = "random.pt"
 
 
@@ -55,12 +55,12 @@ class Learner:
         weights = self._finite_weights()
         self._write_optimizer(draft)
         if self._team.rank == 0:
-            save_file(weights, draft / _WEIGHTS_FILE)
+            save_file(weights, draft / WEIGHTS_FILE)
             torch.save(_random_state(self._team.device), draft / _RANDOM_FILE)
 
     @torch.no_grad()
     def restore(self, checkpoint: Path) -> None:
-        for name, saved in load_file(checkpoint / _WEIGHTS_FILE).items():
+        for name, saved in load_file(checkpoint / WEIGHTS_FILE).items():
             self.parameters[name].copy_(placed_like(saved, self.parameters[name]))
         self._read_optimizer(checkpoint)
         states = torch.load(checkpoint / _RANDOM_FILE, weights_only=True)

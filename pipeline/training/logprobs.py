@@ -28,7 +28,9 @@ class Scorer(torch.nn.Module):
     def forward(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
         """Log-probability and entropy at each completion token, at the sampling temperature."""
         mixed = self._compute_in is not None
-        with torch.autocast(self.network.device.type, self._compute_in, enabled=mixed):
+        # Its cache would hold a copy of all weights, even with checkpointing or FSDP.
+        device = self.network.device.type
+        with torch.autocast(device, self._compute_in, enabled=mixed, cache_enabled=False):
             return self._logprobs(batch)
 
     def _logprobs(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:

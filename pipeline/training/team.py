@@ -11,7 +11,7 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.utils import gather_object
 
-from rollmill.pipeline.models.loading import choose_device
+from rollmill.pipeline.models.devices import choose_device
 from rollmill.pipeline.training.examples import Unit
 from rollmill.pipeline.training.logprobs import Scorer
 from rollmill.pipeline.training.micro_batches import in_tree_order
@@ -30,13 +30,17 @@ class Team:
     rank, size = 0, 1
 
     def __init__(self, device_name: str) -> None:
-        self.device = self.loading_device = choose_device(device_name)
+        self.device = self.loading_device = choose_device(device_name, "train.device")
 
     def spread(self, scorer: Scorer) -> Spread:
         return scorer
 
     def accumulating(self, spread: Spread) -> AbstractContextManager[Any]:
-        """Around every backward pass of an update but the last."""
+        """Around every backward pass of an update but the first and the last.
+
+        DDP makes a new gradient a view of its buckets only when it averages it. If the first pass
+        did not, the gradients would lie beside the buckets until the last.
+        """
         return nullcontext()
 
     def gather(self, value: _T) -> list[_T]:
@@ -70,7 +74,7 @@ class ProcessTeam(Team):
         )
         # An update may leave some of a model's experts unused.
         options = DistributedDataParallelKwargs(
-            find_unused_parameters=True, broadcast_buffers=False
+            find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
         )
         self._accelerator = Accelerator(cpu=on_cpu, mixed_precision="no", kwargs_handlers=[options])
         if self._shards:  # the whole model may fit no card

@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError
 
 from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.models import gpus
 from rollmill.pipeline.models.loading import (
     declared_context_length,
     release_gpu_cache,
@@ -26,8 +27,9 @@ from rollmill.pipeline.training.job import Measurements, Report, Reporter, Train
 from rollmill.pipeline.training.learner import Learner
 from rollmill.pipeline.training.logprobs import Scorer
 from rollmill.pipeline.training.losses import UpdateLoss
+from rollmill.pipeline.training.memory import Workload, refuse_too_large
 from rollmill.pipeline.training.micro_batches import MicroBatch, micro_batches
-from rollmill.pipeline.training.networks import reference_scorer
+from rollmill.pipeline.training.networks import policy_outline, reference_scorer
 from rollmill.pipeline.training.probe import Prober
 from rollmill.pipeline.training.recorded import RecordedLogprobs, entries_of
 from rollmill.pipeline.training.schedule import learning_rate
@@ -83,6 +85,7 @@ class _Trainer:
             self._report(Report("", 0, 0, warning=warning))
         if not (total := sum(self._counts)):
             return
+        self._refuse_too_large()
         prober = Prober(self._job, self._team, self._context_length)
         learner = self._ready_learner(total, prober)
         steps = list(self._checkpoint.steps) if self._checkpoint else []
@@ -104,6 +107,12 @@ class _Trainer:
     def _needs_reference(self) -> bool:
         settings = self._settings
         return settings.algo == "dpo" or (settings.algo == "grpo" and settings.kl_weight > 0)
+
+    def _refuse_too_large(self) -> None:
+        if gpu := gpus.gpu_of_device(str(self._team.device)):
+            network, compute_in = policy_outline(self._job.base, self._job.start, self._settings)
+            work = Workload(self._examples.longest_row)
+            refuse_too_large(network, self._settings, work, compute_in, gpu)
 
     def _count_updates(self) -> list[int]:
         total, read = len(self._job.files) * self._settings.epochs, itertools.count()
@@ -172,7 +181,7 @@ class _Trainer:
         team, loss = self._team, UpdateLoss(self._job, update, self._recorded.get)
         batches, sums = self._batches(learner.scorer, update), Counter[str]()
         for number, batch in enumerate(batches, 1):
-            with team.accumulating(learner.spread) if number < len(batches) else nullcontext():
+            with team.accumulating(learner.spread) if 1 < number < len(batches) else nullcontext():
                 logprobs_T, entropy_T = learner.spread(batch)
                 if batch is _FILLER:
                     parts = {"loss": 0 * logprobs_T.sum()}

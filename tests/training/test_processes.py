@@ -1,5 +1,6 @@
 """However an update is cut up or spread, it is the same update."""
 
+import os
 from pathlib import Path
 
 import psutil
@@ -11,6 +12,22 @@ from support.training import settings, stale_rows, steps_of, weights_of, write_r
 
 # Three updates. The last has one group, so a process may be left with nothing to do.
 COMMON = {"batch_size": 8, "learning_rate": 0.001, "device": "cpu"}
+
+# Before each of DDP's passes: the tensors that hold gradients, and the storages behind them.
+WATCH_GRADIENTS = """
+import os, sys
+
+def watch(module, _):
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        gradients = [weight.grad for weight in module.parameters() if weight.grad is not None]
+        with open(f"gradients-{os.environ['RANK']}.txt", "a") as file:
+            storages = {gradient.untyped_storage().data_ptr() for gradient in gradients}
+            print(len(gradients), len(storages), file=file)
+
+if "rollmill.pipeline.training.worker" in sys.orig_argv:
+    import torch
+    torch.nn.modules.module.register_module_forward_pre_hook(watch)
+"""
 
 
 def assert_same_training(one, other):
@@ -44,17 +61,23 @@ def test_micro_batches_do_not_change_any_mean(train, mean):
     ("parallel", "architecture", "fields"),
     [
         ("ddp", "llama", {"loss_mean": "sequence", "kl_weight": 0.1, "mask_cut_off": True}),
-        ("ddp", "qwen", {"algo": "dpo", "weights": "all", "batch_size": 4}),
+        ("ddp", "qwen", {"algo": "dpo", "weights": "all", "pairs_per_task": 2}),
         ("fsdp", "qwen", {"algo": "dpo", "batch_size": 4, "gradient_checkpointing": True}),
         ("fsdp", "gpt2", {"weights": "all", "kl_weight": 0.1, "max_grad_norm": 0.1}),
     ],
 )
-def test_two_processes_make_the_update_of_one(train, parallel, architecture, fields):
+def test_two_processes_make_the_update_of_one(train, monkeypatch, parallel, architecture, fields):
     train(architecture, "one", **fields)
+    Path("sitecustomize.py").write_text(WATCH_GRADIENTS)
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()), prepend=os.pathsep)
     spread = {"devices": "[cpu, cpu]", "parallel": parallel, "micro_batch_tokens": 40}
     train(architecture, "two", **fields, **spread)
     assert len(steps_of("two")) == 3 and Path("two/logs/trainer-1.log").exists()
     assert_same_training("one", "two")
+    for rank in range(2 * (parallel == "ddp")):
+        # While they add up, all gradients are views of DDP's one bucket: there is no second copy.
+        passes = [line.split() for line in Path(f"gradients-{rank}.txt").read_text().splitlines()]
+        assert {storages for tensors, storages in passes if int(tensors) > 20} == {"1"}
 
 
 def test_sharded_processes_die_with_the_command_and_one_process_goes_on(train, cli):

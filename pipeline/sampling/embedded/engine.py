@@ -1,6 +1,7 @@
 """Runs the decoder in a thread of its own, so that scoring and writing go on beside it."""
 
 import asyncio
+import logging
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.models.devices import describe_device, find_device
 from rollmill.pipeline.models.loading import (
     attach_adapter,
     context_length,
@@ -19,9 +21,11 @@ from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.sampling.embedded.adapters import Adaptable, merges_exactly
 from rollmill.pipeline.sampling.embedded.decoder import Answer, Decoder, Job
 from rollmill.pipeline.sampling.embedded.narrow_products import use_narrow_products
-from rollmill.pipeline.sampling.engine import Request, Sample
+from rollmill.pipeline.sampling.engine import Launch, Request, Sample
 from rollmill.pipeline.sampling.token_engine import TokenEngine
 from rollmill.pipeline.store.policies import Policy
+
+log = logging.getLogger(__name__)
 
 _GATHER_S = 0.005
 
@@ -35,6 +39,10 @@ class EmbeddedEngine(TokenEngine):
         self._decoder: Decoder | None = None
         self._adaptable: Adaptable | None = None
         self._closing = False
+
+    def launch(self, plan: Launch) -> None:
+        device = find_device(self.settings.device, f"{plan.role}.device")
+        log.info("The %s uses %s", plan.role, describe_device(device))
 
     async def sample(self, request: Request) -> list[Sample]:
         prompt = self.prompt_of(request)

@@ -1,0 +1,143 @@
+"""The least memory that a training takes of each GPU, known before any weights are loaded.
+
+Only tensors that must exist at one moment are counted, so a training that is refused could not run.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from peft.tuners.lora import LoraLayer
+
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.models.gpus import Gpu, gib
+from rollmill.pipeline.models.loading import Network, decoder_layers, is_quantised
+from rollmill.pipeline.recipe.training import TrainSettings
+
+_FLOAT32 = 4
+
+
+@dataclass(frozen=True)
+class TrainingMemory:
+    """Bytes. The reference model adds none, as it is freed before the policy is loaded."""
+
+    weights: int
+    gradients: int
+    activations: int
+    keeps_gradients: bool
+    """Whether one pass's activations meet the gradients of the passes before it."""
+
+    @property
+    def optimizer(self) -> int:
+        return 2 * self.gradients
+
+    @property
+    def state(self) -> int:
+        return self.weights + self.gradients + self.optimizer
+
+    @property
+    def total(self) -> int:
+        if self.keeps_gradients:
+            return self.state + self.activations
+        return max(self.state, self.weights + self.activations)
+
+
+@dataclass(frozen=True)
+class Workload:
+    longest: int
+    """The tokens of the longest row."""
+    rows: int = 1
+    """How many of that length one process has in an update."""
+    repeats: bool = False
+    """Whether passes as long come after the first update too."""
+
+
+def training_memory(
+    network: Network, settings: TrainSettings, work: Workload, compute_in: torch.dtype
+) -> TrainingMemory:
+    """`network` is as the trainer would hold it, adapter included, and may be without weights."""
+    shards = len(settings.all_devices) if settings.parallel == "fsdp" else 1
+    # A vision tower gets no gradient from text.
+    used = {*network.get_decoder().parameters(), *network.get_output_embeddings().parameters()}
+    together = max(1, min(work.rows, settings.micro_batch_tokens // max(1, work.longest)))
+    return TrainingMemory(
+        weights=sum(weight.nbytes for weight in network.parameters()) // shards,
+        gradients=sum(weight.nbytes for weight in used if weight.requires_grad) // shards,
+        activations=_activations(network, settings, together * work.longest, compute_in),
+        keeps_gradients=work.repeats and together < work.rows,
+    )
+
+
+def refuse_too_large(
+    network: Network,
+    settings: TrainSettings,
+    work: Workload,
+    compute_in: torch.dtype,
+    gpu: Gpu,
+    *,
+    share: float = 1,
+    length_setting: str | None = None,
+) -> None:
+    """`share` is the part of the GPU that the engines leave to the trainer."""
+
+    def memory_with(**changes: object) -> TrainingMemory:
+        return training_memory(network, settings.model_copy(update=changes), work, compute_in)
+
+    room, needed = share * gpu.memory, memory_with()
+    if is_quantised(network) or needed.total <= room:
+        return
+    ways = []
+    if needed.total <= gpu.memory:
+        ways.append("set take_turns to true, or give the trainer its own GPU with train.device")
+    if memory_with(gradient_checkpointing=True).total <= room:
+        ways.append("set train.gradient_checkpointing to true")
+    if memory_with(micro_batch_tokens=1).total <= room:
+        ways.append("lower train.micro_batch_tokens")
+    elif needed.state < room and length_setting:
+        ways.append(f"lower {length_setting}")
+    if settings.weights == "all":
+        ways.append("set train.weights to lora")
+    if settings.dtype == "float32":
+        ways.append("set train.dtype to bfloat16")
+    if needed.activations < room:
+        sharded = settings.parallel == "fsdp" and settings.devices
+        how = "more GPUs in train.devices" if sharded else "train.devices and train.parallel=fsdp"
+        ways.append(f"spread it with {how}")
+    beside = f", of which the engines leave it {gib(room)}" * (share < 1)
+    raise InputError(
+        f"Training needs at least {gib(needed.total)} of GPU {gpu.index} ({gpu.name}, "
+        f"{gib(gpu.memory)}{beside}): {gib(needed.weights)} for weights, "
+        f"{gib(needed.gradients + needed.optimizer)} for gradients and optimizer, and "
+        f"{gib(needed.activations)} for a pass over rows of {work.longest:,} tokens. "
+        f"To make it fit, {'; '.join([*ways, 'or choose a smaller policy.model'])}."
+    )
+
+
+def _activations(
+    network: Network, settings: TrainSettings, tokens: int, compute_in: torch.dtype
+) -> int:
+    layers = decoder_layers(network)
+    learn = [layer for layer in layers if any(p.requires_grad for p in layer.parameters())]
+    # Nothing before the first weight that learns is kept, and that may come late in its layer.
+    kept = [_kept_by(layer, tokens, compute_in.itemsize) for layer in learn[1:]]
+    if not settings.gradient_checkpointing:
+        return sum(kept)
+    width: int = network.config.get_text_config().hidden_size
+    return len(kept) * tokens * width * compute_in.itemsize + min(kept[-1:], default=0)
+
+
+def _kept_by(layer: torch.nn.Module, tokens: int, size: int) -> int:
+    """For the backward pass. Each linear layer's output stays, or a tensor as large made from it.
+
+    `size` is that of a number in the type that the model computes in.
+    """
+    total = 0
+    for name, module in layer.named_modules():
+        if "experts." in name or "indexer" in name or "lora_" in name:  # not of every token
+            continue
+        if isinstance(module, torch.nn.Linear):
+            total += tokens * module.out_features * size
+            if module.weight.requires_grad and size < module.weight.itemsize:
+                total += module.weight.numel() * size  # its copy in that type
+        elif isinstance(module, LoraLayer) and module.lora_A and size < _FLOAT32:
+            total += tokens * module.in_features * _FLOAT32  # its input, in the adapter's type
+    return total
