@@ -48,7 +48,7 @@ def _tasks(source: RunSource, number: int) -> pl.DataFrame:
             band = FilterSettings.model_validate(stated)
             low, high = band.min_pass_rate, band.max_pass_rate
         with connect_sampled(source) as connection:
-            tasks = connection.sql(_TASKS).pl()
+            tasks: pl.DataFrame = connection.sql(_TASKS).pl()
     return tasks.with_columns(
         key=TASK_AND_POLICY,
         source=pl.lit(number, pl.UInt32),
