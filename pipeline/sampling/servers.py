@@ -79,7 +79,7 @@ class ServerPool:
                 first_failed_at = time.monotonic()
             is_slow = took_s >= self._slow_s
             is_alarming = failures == _FAILURES_TO_CHECK and self._succeeded_at < first_failed_at
-            is_in_doubt = is_alarming or is_slow or failures > self._retries
+            is_in_doubt = self._retries and (is_alarming or is_slow or failures > self._retries)
             if is_in_doubt and await self._waited_out_outage(request, fault, started):
                 if (outages := outages + 1) > _MOST_OUTAGES_A_REQUEST:
                     raise RequestError("request_failed", str(fault)) from fault
