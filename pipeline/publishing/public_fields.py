@@ -12,6 +12,7 @@ OF_THE_RECIPE = {
     *("env", "seed", "groups", "keep", "rounds", "max_staleness", "take_turns"),
     *("policy", "judge", "rewriter", "sampling", "filter", "screen", "curriculum"),
     *("warm_start", "train", "evaluation", "curate", "budget", "labels", "seal_after_s"),
+    "max_format_error_rate",
 }
 
 

@@ -30,7 +30,7 @@ def judged(cli, new_server, monkeypatch):
     (home / "mine.yaml").write_text(
         "extends: philosophy\n"
         "env: {tasks: tasks.jsonl, shaping: [bonus.py:short], eval_share: 0, primed_share: 0}\n"
-        "judge: {api_key_env: JUDGE_ACCESS, extra_body: {headers: {Authorization: gateway-pass}}}\n"
+        "judge: {api_key_env: JUDGE_ACCESS}\n"
     )
     policy, judge = new_server("/srv/alice/models/thinker"), new_server("/srv/alice/judge")
     policy.reply = lambda prompt, rng: f"Because of {rng.random()}."
@@ -40,6 +40,9 @@ def judged(cli, new_server, monkeypatch):
         *("--model", policy.model, "--base-url", policy.url, "--out", home / "run"),
         *("--judge-model", judge.model, "--judge-url", judge.url),
     )
+    # A new recipe may not hold a key, but a stored one can.
+    nested = {"extra_body": {"headers": {"Authorization": "gateway-pass"}}}
+    alter_json(home / "run/run.json", lambda own: own["recipe"]["judge"].update(nested))
     return home / "run"
 
 
