@@ -164,10 +164,10 @@ class HelperSettings(EngineSettings):
 class SamplingSettings(Section):
     group_size: PositiveInt = 16
     """Answers to each task."""
-    temperature: float = Field(default=1.0, ge=0)
-    """0 is greedy."""
-    top_p: Share = Field(default=1.0, gt=0)
-    """Below 1, the rows do not suit GRPO."""
+    temperature: NonNegativeFloat | None = None
+    """0 is greedy. Unset, a chat endpoint uses its own, and the other engines 1."""
+    top_p: Share | None = Field(default=None, gt=0)
+    """Below 1, the rows do not suit GRPO. Unset, it is as with `temperature`."""
     top_k: PositiveInt | None = None
     """If set, the rows do not suit GRPO."""
     max_tokens: PositiveInt = 1024

@@ -93,7 +93,7 @@ class EvaluationSettings(Section):
     """Default: the pinned level, else all that the ladder can reach."""
     file: Source | None = None
     """A file or Hub dataset of tasks, in place of generated ones."""
-    temperature: float = Field(default=0.6, ge=0)
+    temperature: float | None = Field(default=0.6, ge=0)
     """0 is greedy."""
     samples: PositiveInt = 1
     """Answers to each task (`--samples`). With more than one, pass@k is given for k up to it."""

@@ -22,6 +22,7 @@ from rollmill.pipeline.recipe.files import (
     read_recipe,
     with_fields,
 )
+from rollmill.pipeline.recipe.secrets import without_secrets
 from rollmill.pipeline.recipe.training import ARRANGEMENTS
 from rollmill.pipeline.recipe.validation import validate_recipe
 from rollmill.pipeline.store.policies import base_model_of, find_policy
@@ -63,7 +64,7 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
     """The invocation with the stored flags that it omitted, and the recipe that it means."""
     if stored is not None and stored["command"] != given.command:
         raise another_run(f"it was made by `rollmill {stored['command']}`")
-    stored = stored and _with_splits_as_read(stored)
+    stored = stored and without_secrets(_with_splits_as_read(stored))
     new_fields = {name: _anchored_field(name, value) for name, value in given.fields.items()}
     old: Tree = stored["flags"] if stored else {"small": False, "fields": {}}
     old_fields = {name: value for name, value in old["fields"].items() if name not in new_fields}
@@ -91,6 +92,9 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
     if "judge.base_url" in full.fields:  # it may be any chat endpoint
         tree = with_fields(tree, {"judge.engine": "openai"})
     tree = with_fields(tree, full.fields)
+    for name in ("sampling.temperature", "sampling.top_p"):  # their defaults were once stored as 1
+        if lookup(stored, f"recipe.{name}") == 1 and lookup(tree, name) is None:
+            tree = with_fields(tree, {name: 1.0})
     is_new_adapter = stored is None or "policy.adapter" in new_fields
     if is_new_adapter and "policy.model" not in full.fields:
         tree = _with_model_of_adapter(tree)
@@ -166,7 +170,8 @@ def _base_tree(full: Invocation, stored: Tree | None) -> Tree:
 
 def _recipe_for_rescoring(full: Invocation) -> Tree:
     """How the samples were made stays the parent's; another recipe brings scorer and filter."""
-    tree = full.parents[0].description()["recipe"] | {"budget": {}, "ray": None, "mirror": None}
+    tree = without_secrets(full.parents[0].description()["recipe"])
+    tree |= {"budget": {}, "ray": None, "mirror": None}
     if full.recipe:
         other = read_recipe(full.recipe, small=full.small)
         tree |= {"env": other.get("env"), "judge": other.get("judge")}
@@ -209,9 +214,11 @@ def _refuse_frozen_changes(command: str, stored: Tree, recipe: Recipe) -> None:
     for section in ("train", "evaluation", "screen"):
         defaults = Recipe.model_fields[section].default.model_dump(mode="json")
         stored = stored | {section: defaults | stored.get(section, {})}
+    given = recipe.model_dump(mode="json")
+    stored, given = (without_secrets(own, or_variables=True) for own in (stored, given))
     changed = [
         f"its {name} is {old!r:.60}, not {new!r:.60}"
-        for name, old, new in differences(stored, recipe.model_dump(mode="json"))
+        for name, old, new in differences(stored, given)
         if f"{name}.".startswith(frozen) and name not in _NEVER_FROZEN
     ]
     if changed:

@@ -74,9 +74,9 @@ def unfit_for_grpo(sampling: SamplingSettings, logprobs_mode: str | None) -> str
         return "this engine gives no token ids or log-probabilities"
     if sampling.temperature == 0:
         return "sampling is greedy"
-    if sampling.top_p < 1 or sampling.top_k is not None:
+    if sampling.exact_top_p < 1 or sampling.top_k is not None:
         return "top-p or top-k is set"
-    if logprobs_mode == "raw" and sampling.temperature != 1:
+    if logprobs_mode == "raw" and sampling.exact_temperature != 1:
         return (
             "the server's log-probabilities ignore the temperature "
             "(start it with --logprobs-mode processed_logprobs)"
