@@ -147,7 +147,7 @@ def _right_letter(row: Row, column: str, gold: str, choices: Choices) -> str:
         )
     is_number = _WHOLE_NUMBER.fullmatch(gold)
     if row.source and row.source.choice_answer:
-        forms = [row.source.choice_answer]
+        forms: list[str] = [row.source.choice_answer]
     elif is_number and "letter" in readings and "text" not in readings:
         forms = ["letter"]  # ARC numbers the options of some rows
     elif not is_number and len(set(readings.values())) == 1:
