@@ -12,7 +12,7 @@ run: install
 	$(BIN)/rollmill run quickstart
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-cuda: install
 	$(BIN)/pytest -m cuda tests/training/test_cuda.py

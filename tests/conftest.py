@@ -1,8 +1,11 @@
+import gc
 import json
 import os
 import signal
+import sys
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -19,12 +22,35 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+TESTS = Path(__file__).parent
+# They have the longest files. Begun last, one would run on while the other worker stood idle.
+SLOW_FIRST = ("flows", "kills", "cluster", "training")
+
 
 def pytest_configure(config):
     # `pytest &` starts with Ctrl-C ignored, and the commands under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if "not cuda" in config.option.markexpr:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # these tests' tolerances are float32's
+
+
+def pytest_collection_modifyitems(items):
+    places = {TESTS / name: place for place, name in enumerate(SLOW_FIRST)}
+    items.sort(key=lambda item: places.get(item.path.parent, len(places)))
+
+
+@pytest.fixture(scope="session")
+def frozen():
+    return {"modules": 0}
+
+
+@pytest.fixture(autouse=True)
+def quick_collections(frozen):
+    """Every training ends with a collection, which would go through all modules' objects."""
+    if len(sys.modules) > frozen["modules"] + 100:
+        frozen["modules"] = len(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -38,6 +64,7 @@ def own_environment(tmp_path_factory):
         patch.setenv("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
         patch.setenv("WANDB_MODE", "offline")
         patch.setenv("DO_NOT_TRACK", "1")
+        patch.setenv("PYTHONPATH", str(TESTS / "support/startup"), prepend=os.pathsep)
         # Tests are seeded. A command in a process of its own needs `--seed` for that.
         patch.setattr(command_defaults, "draw_seed", lambda: 0)
         yield

@@ -14,7 +14,11 @@ from unittest.mock import MagicMock
 import torch
 from vllm import EngineArgs, ModelRegistry
 from vllm.config import set_current_vllm_config
-from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm.distributed import (
+    destroy_model_parallel,
+    init_distributed_environment,
+    initialize_model_parallel,
+)
 from vllm.lora.layers import FusedMoE3DWithLoRA, FusedMoEWithLoRA
 from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import WorkerLoRAManager
@@ -42,7 +46,8 @@ def verdicts(model, adapters, meeting):
     with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
         if not torch.distributed.is_initialized():
             init_distributed_environment(1, 0, f"file://{meeting}/store", 0, "gloo")
-            initialize_model_parallel()
+        destroy_model_parallel()  # a model with experts needs more groups
+        initialize_model_parallel()
         network = initialize_model(config)
         manager = WorkerLoRAManager(config, torch.device("cpu"), network.embedding_modules)
         manager.create_lora_manager(network, config)

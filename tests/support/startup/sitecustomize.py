@@ -1,0 +1,7 @@
+"""Runs in each Python that the tests start, which would spend a third of its start collecting."""
+
+import atexit
+import gc
+
+gc.set_threshold(50_000)
+atexit.register(gc.freeze)
