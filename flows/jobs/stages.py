@@ -49,7 +49,8 @@ def generate_job(workspace: Workspace) -> Outcome:
     tasks = coverage_of(workspace)
     covered = summaries.coverage_text(tasks)
     if tasks.total and tasks.left and not shortfall:
-        flags = f"--groups {tasks.total}" + " --set keep=null" * bool(workspace.recipe.keep)
+        flags = f"--groups {workspace.first_pass.groups}"
+        flags += " --set keep=null" * bool(workspace.recipe.keep)
         covered += f" The same --out with {flags} does the rest."
     blocks = [covered, *summaries.generated_blocks(result)]
     figures = asdict(result) | {"tasks": asdict(tasks)}

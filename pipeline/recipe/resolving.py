@@ -42,7 +42,7 @@ _ALSO_FROZEN = {
 _NEVER_FROZEN = (
     *(f"train.{name}" for name in ARRANGEMENTS),
     *("evaluation.file.path", "env.tasks.path", "env.unsafe_no_sandbox"),
-    "env.score_timeout_s",
+    *("env.score_timeout_s", "env.tasks.skip_bad_rows", "evaluation.file.skip_bad_rows"),
     *CODE_FIELDS,
 )
 

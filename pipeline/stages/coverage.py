@@ -6,7 +6,7 @@ from rollmill.pipeline.stages.groups import UNANSWERED
 from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.views import connect
 
-# A file's first pass has the indices below its size. Generated tasks repeat only by chance.
+# A file's first pass has each of its rows once. Generated tasks repeat only by chance.
 _COVERAGE = f"""
 WITH sampled AS (
     SELECT task_index, any_value(task_hash) AS task_hash, bool_or(status = 'ok') AS scored,
@@ -14,8 +14,8 @@ WITH sampled AS (
     FROM rollouts WHERE source <> 'demonstration' GROUP BY task_index
 ), marked AS (
     SELECT answered, bool_or(scored) OVER same_task AS done,
-           task_index >= coalesce($size, min(task_index) OVER same_task + 1) AS again
-    FROM sampled WINDOW same_task AS (PARTITION BY task_hash)
+           task_index >= coalesce($end, min(task_index) OVER same_task + 1) AS again
+    FROM sampled WHERE task_index >= $start WINDOW same_task AS (PARTITION BY task_hash)
 )
 SELECT count(*) FILTER (NOT again AND done), count(*) FILTER (NOT again AND NOT done),
        count(*) FILTER (again AND answered), count(*) FILTER (answered)
@@ -54,20 +54,23 @@ def target_of(workspace: Workspace) -> Target:
     recipe, flags, size = workspace.recipe, workspace.invocation.fields, workspace.env.size("train")
     if workspace.invocation.command != "generate" or not size:
         return Target(recipe.group_limit, recipe.keep, None)
+    once = workspace.first_pass
     if flags.get("groups"):
-        return Target(recipe.group_limit, recipe.keep, max(size, recipe.group_limit))
+        further = max(0, recipe.group_limit - once.groups)
+        return Target(recipe.group_limit, recipe.keep, once.end + further)
     if flags.get("keep"):
         return Target(recipe.group_limit, recipe.keep, None)
-    return Target(min(size, recipe.groups or size), recipe.keep, size)
+    return Target(min(once.groups, recipe.groups or once.groups), recipe.keep, once.end)
 
 
 def coverage_of(workspace: Workspace) -> Coverage:
     env, target = workspace.env, target_of(workspace)
-    size = env.size("train")
+    size, once = env.size("train"), workspace.first_pass
     with connect(workspace.folder) as database:
         [(done, failed, repeated, answered)] = database.execute(
-            _COVERAGE, {"size": size}
+            _COVERAGE, {"start": once.start, "end": once.end or None}
         ).fetchall()
+    done, failed = done + len(once.had) - once.unscored, failed + once.unscored
     left = None
     if size:
         left = size - done - failed

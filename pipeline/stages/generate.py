@@ -1,5 +1,6 @@
 """The generate stage: one round's groups, and what they came to."""
 
+import itertools
 import logging
 
 import polars as pl
@@ -61,12 +62,15 @@ def close_round(workspace: Workspace, sampler: RoundSampler, number: int) -> Gen
 def tasks_left_by_failures(workspace: Workspace) -> int:
     """Those of a file whose request failed, and whose place no other task could take."""
     target = target_of(workspace)
-    if target.end is None:
+    if (end := target.end) is None:
         return 0
     position = run_position(workspace.folder)
     answered, kept = position.groups[0]
     is_met = answered >= target.groups or (target.keep is not None and kept >= target.keep)
-    return 0 if is_met else position.to_retry
+    if is_met:
+        return 0
+    free = itertools.takewhile(lambda own: own[0] < end, position.free)
+    return sum(tries > 0 for index, tries in free if not workspace.first_pass.skips(index))
 
 
 def unfit_for_grpo(sampling: SamplingSettings, logprobs_mode: str | None) -> str | None:

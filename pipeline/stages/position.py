@@ -49,7 +49,6 @@ class Position:
     groups: defaultdict[int, Counts]
     """By round."""
     next_seq: int
-    to_retry: int
     free: Iterator[tuple[int, int]]
     """Task indices without a stored answer, lowest first, each with its count of failed tries."""
 
@@ -59,7 +58,7 @@ def run_position(
 ) -> Position:
     """Also puts the ladder where the stored groups, or their `first` answers, left it."""
     if not folder.parts("rollouts") and not has_unsealed_rows(folder.journal):
-        return Position(defaultdict(Counts), 0, 0, zip(itertools.count(), itertools.repeat(0)))
+        return Position(defaultdict(Counts), 0, zip(itertools.count(), itertools.repeat(0)))
     with connect(folder) as database:
         of_first = f"avg(score) FILTER (sample_index < {first})"
         database.execute(_GROUPS.format(pass_rate=of_first if first else "any_value(pass_rate)"))
@@ -82,7 +81,6 @@ def _position(database: duckdb.DuckDBPyConnection) -> Position:
     return Position(
         defaultdict(Counts, counts),
         next_seq,
-        sum(tries > 0 for _, tries in gaps),
         itertools.chain(gaps, beyond),
     )
 

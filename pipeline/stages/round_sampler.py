@@ -54,7 +54,7 @@ class RoundSampler:
         self._at = run_position(workspace.folder, self._ladder, self._memory.first)
         self._size = workspace.env.size("train")
         self._target = target_of(workspace)
-        self._end = self._target.end
+        self._end, self._first_pass = self._target.end, workspace.first_pass
         self.format_failures = FormatFailures(workspace.env, self._recipe.max_format_error_rate)
 
         self._rounds: dict[int, _Round] = {}
@@ -155,6 +155,8 @@ class RoundSampler:
         for index, failed_tries in self._at.free:
             if self._end is not None and index >= self._end:
                 break
+            if self._first_pass.skips(index):
+                continue
             key = self._key(index)
             if not (memory.may_retire and memory.is_retired(key)):
                 round.unfinished += 1
@@ -163,7 +165,7 @@ class RoundSampler:
             if self._size and all(memory.is_retired(self._key(own)) for own in range(self._size)):
                 log.warning("Every task is solved and retired.")
                 break
-            if self._end is not None and self._end != self._size:
+            if self._end is not None and self._end != self._first_pass.end:
                 self._end += 1  # a retired task uses up none of the further passes asked for
         self._exhausted = True
         self._settle()

@@ -23,6 +23,7 @@ from rollmill.pipeline.sampling.engine import Engine
 from rollmill.pipeline.stages.description import describe
 from rollmill.pipeline.stages.engines import Engines
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
+from rollmill.pipeline.stages.first_pass import FirstPass, first_pass
 from rollmill.pipeline.stages.first_task import show_first_task, show_task
 from rollmill.pipeline.stages.panel import HELPERS, Helpers, unfinished_replies
 from rollmill.pipeline.stages.scoring import Scorer
@@ -128,6 +129,13 @@ class Workspace:
     @cached_property
     def evaluation_set(self) -> EvaluationSet:
         return EvaluationSet(self.recipe, self.env)
+
+    @cached_property
+    def first_pass(self) -> FirstPass:
+        if self.invocation.command != "generate":  # a `run` goes on from pass to pass
+            size = self.env.size("train") or 0
+            return FirstPass(0, size, size)
+        return first_pass(self.folder, self.env, self.recipe.seed)
 
     @cached_property
     def base_model(self) -> BaseModel:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from rollmill.pipeline.envs.letter_counting import rows as letter_rows
+from rollmill.pipeline.inputs.rows import BadRowError
 from rollmill.pipeline.recipe import command_defaults
 from support.runs import groups_of, read
 from support.scripted_server import error
@@ -120,6 +122,31 @@ def test_a_run_begun_with_rows_held_out_and_no_sampling_seed_resumes_as_it_began
         patch.setattr(command_defaults, "draw_seed", lambda: 99)
         cli(*command, "--groups", len(groups_of(read("whole"))), "--out", "old")
     assert replies("old") == replies("whole")
+
+
+@pytest.mark.parametrize("limit", [[], ["--groups", 70]])
+def test_a_run_resumes_whole_after_a_release_has_begun_to_refuse_one_of_its_rows(
+    cli, on_file, server, monkeypatch, limit
+):
+    command = ["generate", own_recipe("groups: 40"), *on_file[1:], "--out", "run"]
+    cli(*command)
+    refused, read_row = min(asked(server)), letter_rows.task_from
+
+    def stricter(row, **options):
+        if f"is {refused}?" in row.fields["prompt"]:
+            raise BadRowError("it is no task")
+        return read_row(row, **options)
+
+    monkeypatch.setattr(letter_rows, "task_from", stricter)
+    own_recipe("")
+    assert "skip_bad_rows" in cli(*command, code=2).message
+    result = cli(*command, "--set", "env.tasks.skip_bad_rows=true", *limit)
+    assert "39 of its 99 tasks were sampled" in result.err
+    if limit:
+        assert counts(result) == [69, 0, 0, 30] and "--groups 100 does the rest" in result.out
+        result = cli(*command, "--groups", 100)
+    assert counts(result) == counts(cli(*command)) == [99, 0, 0, 0]
+    assert asked(server) == dict.fromkeys(range(ROWS), 1)
 
 
 def replies(run):
