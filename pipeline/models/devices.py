@@ -12,8 +12,6 @@ def choose_device(name: str, setting: str = "the device") -> torch.device:
     """It computes there once, as a GPU that torch has no kernels for fails only then."""
     try:
         return torch.ones(1, device=find_device(name, setting)).device
-    except torch.OutOfMemoryError:
-        raise
     except (RuntimeError, AssertionError, ImportError) as error:
         raise _unusable(name, setting, _first_line(error)) from error
 

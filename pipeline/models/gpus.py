@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
-_QUERY = ("--query-gpu=index,uuid,memory.total,name", "--format=csv,noheader,nounits")
+_QUERY = ("--query-gpu=index,uuid,memory.total,memory.used,name", "--format=csv,noheader,nounits")
 _NO_DEVICES = 6  # nvidia-smi's exit code in a job or container that was given no GPU
 _TIMEOUT_S = 60
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -22,14 +22,17 @@ class Gpu:
     name: str
     memory: int
     """In bytes. 0 for one that shares the host's memory."""
+    used: int = 0
+    """By any process, when this one first asked."""
 
 
 def find_gpus() -> list[Gpu]:
     gpus = []
     for line in _ask_driver()[0].splitlines():
-        if len(fields := line.split(", ", 3)) == 4 and fields[0].isdecimal():
-            index, uuid, mebibytes, name = fields
-            gpus.append(Gpu(index, uuid, name, int(mebibytes) << 20 if mebibytes.isdigit() else 0))
+        if len(fields := line.split(", ", 4)) == 5 and fields[0].isdecimal():
+            index, uuid, *mebibytes, name = fields
+            sizes = (int(size) << 20 if size.isdecimal() else 0 for size in mebibytes)
+            gpus.append(Gpu(index, uuid, name, *sizes))
     return gpus
 
 
@@ -41,7 +44,7 @@ def gpu_named(name: str) -> Gpu | None:
         named += gpus  # CUDA numbers unlike GPUs by their speed, so it may be any of them
     if not named or not all(gpu.memory for gpu in named):
         return None
-    return max(named, key=lambda gpu: gpu.memory)
+    return max(named, key=lambda gpu: gpu.memory)  # of equals, the one named
 
 
 def gpu_of_device(device: str) -> Gpu | None:

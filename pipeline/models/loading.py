@@ -48,8 +48,8 @@ def meta_network(model: BaseModel, dtype_name: str = "float32") -> Network:
             return AutoModelForCausalLM.from_config(
                 config, dtype=getattr(torch, dtype_name), trust_remote_code=False
             )
-    except (OSError, ValueError) as error:
-        cause = str(error).partition("\n")[0]  # the rest lists every architecture
+    except (OSError, ValueError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0]  # the rest lists every architecture
         raise InputError(f"Cannot load the model {model.name}: {cause}") from error
 
 

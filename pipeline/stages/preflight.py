@@ -1,10 +1,12 @@
 """What can be known of a training before anything is sampled for it, or any weights are loaded."""
 
 import logging
+from urllib.parse import urlsplit
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models import gpus
 from rollmill.pipeline.models.requirements import require_torch
+from rollmill.pipeline.proxies import is_loopback
 from rollmill.pipeline.recipe.server_args import ServerArgs
 from rollmill.pipeline.sampling.cards import card_of_device, starts_vllm
 from rollmill.pipeline.stages.workspace import Workspace
@@ -54,8 +56,7 @@ def check_rounds(workspace: Workspace) -> None:
     rows = min(settings.batch_size, groups * recipe.sampling.group_size)
     work = Workload(min(filter(None, limits)), rows // len(settings.all_devices), recipe.rounds > 1)
     for device, gpu in known.items():
-        taken = {} if workspace.engines.takes_turns else workspace.engines.gpu_shares()
-        share = 1 - taken.get(card_of_device(device), 0)
+        share, advice = _left_to_trainer(workspace, device, gpu)
         refuse_too_large(
             network,
             settings,
@@ -63,5 +64,17 @@ def check_rounds(workspace: Workspace) -> None:
             compute_in,
             gpu,
             share=share,
+            for_more_share=advice,
             length_setting="sampling.max_tokens",
         )
+
+
+def _left_to_trainer(workspace: Workspace, device: str, gpu: gpus.Gpu) -> tuple[float, str]:
+    """Its share of the GPU, and how to make that larger."""
+    engines = workspace.engines
+    urls = [url for engine in engines.by_role.values() for url in engine.settings.base_url]
+    if not engines.takes_turns and (taken := engines.gpu_shares().get(card_of_device(device))):
+        return 1 - taken, "set take_turns to true"
+    if any(is_loopback(urlsplit(url).hostname or "") for url in urls):  # it never sleeps
+        return 1 - gpu.used / gpu.memory, "leave out base_url, so that rollmill starts vLLM itself"
+    return 1, ""

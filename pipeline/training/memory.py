@@ -75,9 +75,10 @@ def refuse_too_large(
     gpu: Gpu,
     *,
     share: float = 1,
+    for_more_share: str = "",
     length_setting: str | None = None,
 ) -> None:
-    """`share` is the part of the GPU that the engines leave to the trainer."""
+    """`share` is the part of the GPU that the engines leave, and `for_more_share` the advice."""
 
     def memory_with(**changes: object) -> TrainingMemory:
         return training_memory(network, settings.model_copy(update=changes), work, compute_in)
@@ -87,7 +88,7 @@ def refuse_too_large(
         return
     ways = []
     if needed.total <= gpu.memory:
-        ways.append("set take_turns to true, or give the trainer its own GPU with train.device")
+        ways += [for_more_share, "give the trainer a GPU of its own with train.device"]
     if memory_with(gradient_checkpointing=True).total <= room:
         ways.append("set train.gradient_checkpointing to true")
     if memory_with(micro_batch_tokens=1).total <= room:
@@ -139,5 +140,5 @@ def _kept_by(layer: torch.nn.Module, tokens: int, size: int) -> int:
             if module.weight.requires_grad and size < module.weight.itemsize:
                 total += module.weight.numel() * size  # its copy in that type
         elif isinstance(module, LoraLayer) and module.lora_A and size < _FLOAT32:
-            total += tokens * module.in_features * _FLOAT32  # its input, in the adapter's type
+            total += tokens * (module.in_features or 0) * _FLOAT32  # PEFT's copy of its input
     return total

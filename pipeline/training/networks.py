@@ -1,5 +1,6 @@
 """The networks of a training: the policy that learns, and the reference that it is held to."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -68,13 +69,20 @@ def policy_outline(
     network = meta_network(model, "float32" if settings.weights == "all" else dtype)
     with torch.device("meta"):
         if settings.weights == "lora" and start.adapter:
-            config = PeftConfig.from_pretrained(str(start.adapter))
-            config.inference_mode, config.base_model_name_or_path = False, None
-            config.init_lora_weights = True  # other ways read the base model's weights
-            get_peft_model(network, config)
+            _with_adapter_like(network, start.adapter)
         elif settings.weights == "lora":
             _with_new_adapter(network, settings, seed=0)
     return network, getattr(torch, dtype)
+
+
+def _with_adapter_like(network: Network, adapter: Path) -> None:
+    try:
+        config: Any = PeftConfig.from_pretrained(str(adapter))
+        config.inference_mode, config.base_model_name_or_path = False, None
+        config.init_lora_weights = True  # other ways read the base model's weights
+        get_peft_model(network, config)
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(f"The policy {adapter} does not fit this model: {error}") from error
 
 
 def _load(model: BaseModel, job: TrainingJob, team: Team) -> tuple[Network, torch.dtype | None]:

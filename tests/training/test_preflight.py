@@ -18,8 +18,9 @@ from support.rounds import opened
 from support.runs import SHORT
 from support.training import settings, stale_rows, write_rows
 
-H100 = "0, GPU-aa11, 81559, NVIDIA H100 80GB HBM3"
-RTX_4090 = "0, GPU-bb22, 24564, NVIDIA GeForce RTX 4090"
+H100 = "0, GPU-aa11, 81559, 0, NVIDIA H100 80GB HBM3"
+RTX_4090 = "0, GPU-bb22, 24564, 0, NVIDIA GeForce RTX 4090"
+BUSY = "0, GPU-aa11, 81559, 75034, NVIDIA H100 80GB HBM3"
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040)"
 
 
@@ -105,7 +106,7 @@ def test_a_driver_that_fails_matters_only_where_there_is_a_gpu(machine, tmp_path
 
 
 def test_a_gpus_memory_is_never_taken_for_less_than_it_is(machine, monkeypatch):
-    machine(H100, "1" + RTX_4090[1:], "2, GPU-cc33, [N/A], NVIDIA GB10")
+    machine(H100, "1" + RTX_4090[1:], "2, GPU-cc33, [N/A], [N/A], NVIDIA GB10")
     assert gpus.gpu_named("GPU-bb").memory == 24564 << 20
     assert gpus.gpu_named("2") is gpus.gpu_named("MIG-1") is gpus.gpu_of_device("cpu") is None
     machine(H100, "1" + RTX_4090[1:])
@@ -131,6 +132,8 @@ def start_rounds(model, fields):
         ([RTX_4090], {"take_turns": False, "train.lora_rank": 64}, "take_turns to true"),
         ([RTX_4090], {"train.weights": "all"}, "train.weights to lora"),
         ([RTX_4090], {"train.micro_batch_tokens": 65536}, "lower train.micro_batch_tokens"),
+        ([BUSY], {}, None),  # whatever has it now may end
+        ([BUSY], {"policy.base_url": "http://127.0.0.1:8000/v1"}, "leave out base_url"),
         ([RTX_4090] * 4, {"train.weights": "all"}, "train.parallel=fsdp"),
         ([RTX_4090] * 4, {"train.weights": "all", "train.parallel": "fsdp"}, None),
     ],
