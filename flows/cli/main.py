@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
-from threading import Event
+from threading import Event, Timer
 from typing import Any
 
 from rollmill.flows.cli.parser import build_parser
@@ -12,6 +12,8 @@ from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.processes import stopping
 from rollmill.pipeline.store.durable import full_disk_explained
 from rollmill.pipeline.text import printable
+
+_WAIT_FOR_THREADS_S = 3
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,7 +30,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     # `serve` gives the flows that it runs their own time to stop.
     with stopping.on_signals((lambda: None) if command == "serve" else _give_up) as stop_asked:
-        return _exit_code(command, options, stop_asked)
+        code = _exit_code(command, options, stop_asked)
+    if arguments is None:  # the process is about to end
+        _exit_despite_threads(code)
+    return code
+
+
+def _exit_despite_threads(code: int) -> None:
+    """Python waits for the threads that a user's function started, even if it was given up."""
+    if stopping.abandoned_user_code.is_set():
+        leave = Timer(_WAIT_FOR_THREADS_S, os._exit, [code])
+        leave.daemon = True
+        leave.start()
 
 
 def _exit_code(command: str, options: dict[str, Any], stop_asked: Event) -> int:

@@ -39,7 +39,7 @@ class RewardFunction:
         if not self._takes_all:
             given = {name: given[name] for name in self._named & given.keys()}
         result = awaited(self._function(**given))
-        if result is None or isinstance(result, str) or not math.isfinite(result):
+        if not hasattr(result, "__float__") or not math.isfinite(result):
             raise ValueError(f"{self.name} returned {result!r:.40}, which is not a number")
         return float(result)
 

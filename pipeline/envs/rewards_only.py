@@ -13,9 +13,13 @@ from rollmill.pipeline.envs.task import Reply, Task, Verdict
 from rollmill.pipeline.errors import InputError, StoppedEarlyError
 from rollmill.pipeline.inputs.rows import Row
 from rollmill.pipeline.recipe.section import RewardTerm
-from rollmill.schemas.records import Rollout
+from rollmill.schemas.records import EvalRollout, Rollout
 
 _ASK_FOR_LETTERS = "Answer with the letters of all right options, in order, with commas between."
+_RESCORE = (
+    " The replies are stored, and `rollmill rescore` with that setting gives them their right "
+    "verdicts."
+)
 _ANSWER = ("answer", "ground_truth", "target", "gold", "solution")
 
 
@@ -69,9 +73,9 @@ class RewardsOnly(RowEnvironment):
                     seen.add(value)
         for function, seen in self._high_values.items():
             if len(seen) > 1:
+                then = "" if isinstance(rows[0], EvalRollout) else _RESCORE
                 raise StoppedEarlyError(
                     f"The reward function {function.name} gave both {min(seen):g} and "
                     f"{max(seen):g}, so it is not clear what a right answer gets. Set its "
-                    "`full_mark` in env.rewards. The replies are stored, and `rollmill rescore` "
-                    "with that setting gives them their right verdicts."
+                    f"`full_mark` in env.rewards.{then}"
                 )

@@ -5,7 +5,7 @@ import ctypes
 import inspect
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.envs.user_code import describe_failure
 from rollmill.pipeline.event_loop import THREADS, EventLoop
+from rollmill.pipeline.processes import stopping
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ _IDLE_S = 5
 _MOST_HUNG_TASKS_IN_A_ROW = 8
 _TIMEOUTS_LOGGED = 3
 _loop_lock = threading.Lock()
+_in_this_thread = threading.local()
 
 
 class UserCodeError(Exception):
@@ -38,6 +40,7 @@ class _Call:
     result: Future[Any] = field(default_factory=Future)
     abandoned: bool = False
     returned_before: int = 0
+    awaiting: tuple[Coroutine[Any, Any, Any], EventLoop] | None = None
 
 
 class UserCalls:
@@ -51,16 +54,36 @@ class UserCalls:
 
     async def run(self, function: Callable[[], _T], task: Task) -> _T:
         """Raises UserCodeError. The clock starts with the call, not while it awaits a thread."""
-        self._waiting.put(call := _Call(function))
-        self._add_thread()
-        thread = await asyncio.wrap_future(call.thread)
-        try:
-            async with asyncio.timeout(self._timeout_s):
-                result: _T = await asyncio.wrap_future(call.result)
-        except TimeoutError:
-            self._abandon(call, thread, task)
-            raise self._timed_out() from None
-        return result
+        while True:
+            self._waiting.put(call := _Call(function))
+            self._add_thread()
+            thread = await asyncio.wrap_future(call.thread)
+            try:
+                async with asyncio.timeout(self._timeout_s):
+                    result: _T = await asyncio.wrap_future(call.result)
+                return result
+            except TimeoutError:
+                was_held_up = self._leave_a_blocked_loop(call)
+                self._abandon(call, thread, None if was_held_up else task)
+                if not was_held_up:
+                    raise self._timed_out() from None
+
+    def _leave_a_blocked_loop(self, call: _Call) -> bool:
+        """Whether another call held this one up, as a coroutine that hangs between awaits does."""
+        if call.awaiting is None:
+            return False
+        coroutine, loop = call.awaiting
+        state = inspect.getcoroutinestate(coroutine)
+        if state == inspect.CORO_RUNNING:
+            _interrupt(loop.thread_id)
+        with _loop_lock:
+            # One that has not begun, or has ended unheard, shows the block too.
+            if _users_loop() is loop and state != inspect.CORO_SUSPENDED:
+                _users_loop.cache_clear()
+                closing = threading.Timer(self._timeout_s, loop.close)  # when its calls are over
+                closing.daemon = True
+                closing.start()
+            return _users_loop() is not loop and state != inspect.CORO_RUNNING
 
     def _add_thread(self) -> None:
         with self._lock:
@@ -90,6 +113,7 @@ class UserCalls:
         call.result.set_running_or_notify_cancel()
         call.returned_before = self._returned
         call.thread.set_result(threading.get_ident())
+        _in_this_thread.call = call
         result = failure = None
         if len(self._hung_tasks) >= _MOST_HUNG_TASKS_IN_A_ROW:
             failure = f"not tried, as for task after task {timeout_message(self._timeout_s)}"
@@ -98,6 +122,7 @@ class UserCalls:
                 result = awaited(call.function())
             except BaseException as error:  # `sys.exit` too
                 failure = describe_failure(error)
+        del _in_this_thread.call
         with self._lock:
             if call.abandoned:
                 return False
@@ -109,17 +134,16 @@ class UserCalls:
                 call.result.set_exception(UserCodeError(failure))
         return True
 
-    def _abandon(self, call: _Call, thread: int, task: Task) -> None:
+    def _abandon(self, call: _Call, thread: int, hung: Task | None) -> None:
         with self._lock:
             if call.result.done():
                 return
             call.abandoned = True
             self._threads -= 1
-            if call.returned_before == self._returned:
-                self._hung_tasks.add(task.content_hash)
-            # A loop without end would keep its share of the interpreter for the rest of the run.
-            stop = ctypes.py_object(SystemExit)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), stop)
+            if hung is not None and call.returned_before == self._returned:
+                self._hung_tasks.add(hung.content_hash)
+            _interrupt(thread)
+        stopping.abandoned_user_code.set()
         self._add_thread()
 
     def _timed_out(self) -> UserCodeError:
@@ -128,6 +152,11 @@ class UserCalls:
         if self._timeouts <= _TIMEOUTS_LOGGED:
             log.warning("A reply is stored without a verdict: %s.", cause)
         return UserCodeError(cause)
+
+
+def _interrupt(thread: int) -> None:
+    """A loop without end would keep its share of the interpreter for the rest of the run."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
 
 
 def timeout_message(seconds: float) -> str:
@@ -140,6 +169,8 @@ def awaited(value: Any) -> Any:
         return value
     with _loop_lock:
         loop = _users_loop()
+    if call := getattr(_in_this_thread, "call", None):
+        call.awaiting = value, loop
     return loop.run(value)
 
 

@@ -14,6 +14,9 @@ from contextlib import contextmanager, suppress
 PATIENCE_S = 10
 _SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
+abandoned_user_code = threading.Event()
+"""Set once a call has passed its time limit, and may never end."""
+
 _excuses: set[object] = set()
 _interrupters: set[Callable[[], None]] = set()
 _forking = threading.local()

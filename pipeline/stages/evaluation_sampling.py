@@ -1,5 +1,6 @@
 """Samples the answers that an evaluation still lacks, for a policy or for its opponent."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.sampling.engine import Engine
 from rollmill.pipeline.stages.evaluation_results import OPPONENT, eval_id
 from rollmill.pipeline.stages.evaluation_set import EvaluationSet
+from rollmill.pipeline.stages.format_failures import FormatFailures
 from rollmill.pipeline.stages.groups import Group, GroupMaker, Order
 from rollmill.pipeline.stages.panel import GroupPanel
 from rollmill.pipeline.stages.position import group_id
@@ -17,6 +19,8 @@ from rollmill.pipeline.stages.workspace import Workspace
 from rollmill.pipeline.store.policies import Policy
 from rollmill.pipeline.store.views import connect
 from rollmill.schemas.records import EvalRollout, Rollout
+
+log = logging.getLogger(__name__)
 
 NumberedScoring = Callable[[Site, Task, dict[int, Reply], GroupPanel], Awaitable[list[Verdict]]]
 """Is given a task's replies by their `sample_index`. It may be pickled, with all that it holds."""
@@ -63,19 +67,26 @@ class EvaluationSampler:
         is_opponent = self.side == OPPONENT
         title = "Sampling the opponent" if is_opponent else f"Evaluating policy {self.side}"
         done = before = total - len(gaps)
+        failures = FormatFailures(workspace.env, workspace.recipe.max_format_error_rate)
+        # A model that a `run` is yet to teach, or an opponent, may well fail the format.
+        may_warn = workspace.invocation.command == "evaluate" and not is_opponent
         with Progress(title, total, "tasks", done=done) as progress:
 
             def make(gap: _Gap, on_sampled: Callable[[], None]) -> Awaitable[Group]:
                 return workshop.make(self._maker(engine, gap), self._order(gap), on_sampled)
 
             def store(group: Group) -> None:
-                nonlocal done, next_seq
+                nonlocal done, next_seq, may_warn
                 for row in group.rows:
                     row.group_seq = next_seq
                 workspace.store_group(group.task, group.rows, group.held)
                 next_seq, done = next_seq + 1, done + 1
                 progress.update(done, f"{(done - before) / progress.elapsed_s:.1f} tasks/s")
                 workspace.env.check_rows(group.rows)
+                failures.observe(group.rows)
+                if may_warn and failures.are_too_many:
+                    log.warning("So far, %s", failures.describe())
+                    may_warn = False
 
             def next_gap(_: int) -> _Gap | None:
                 return next(waiting, None)

@@ -132,6 +132,25 @@ def test_code_that_hangs_or_exits_costs_one_verdict_and_rescoring_gives_it(
     ]
 
 
+@pytest.mark.parametrize("fault", ["time.sleep(600)", "[0 for _ in iter(int, 1) if 0]"])
+def test_a_coroutine_that_hangs_outside_an_await_costs_no_other_verdict(generate, fault):
+    code = f"async def f(completion, max_words):\n if completion + max_words == 'oslo0': {fault}"
+    generate(f"{code}\n return 1", *QUICK, rows=12, says=("oslo", "paris"))
+    failed = [row["completion"] for row in read("run") if row["status"] != "ok"]
+    assert failed == ["oslo"] and len(read("run")) == 24
+
+
+def test_a_list_of_rewards_is_named_as_the_fault(generate):
+    generate("def f(completion): return [1.0]", exits=1)
+    assert "f returned [1.0], which is not a number" in read("run")[0]["error"]
+
+
+def test_an_evaluation_says_what_to_set_when_every_reply_fails_the_format(cli, on_server, server):
+    server.reply = lambda *_: "<answer>1</answer>"
+    result = cli("evaluate", *on_server, "--set", "evaluation.tasks=70")
+    assert result.err.count("set env.thinking=optional") == 1 and "0.0% on 70" in result.out
+
+
 def test_a_loop_without_end_is_ended(generate):
     generate(
         "import threading\ndef f(completion):\n"
