@@ -66,11 +66,6 @@ class Workspace:
             self.scorer = Scorer(self.env)
             roles |= self._checked_helpers()
         refuse_unpriced(self.recipe.budget, roles)
-        # Before run.json is written, so that the setting which a refusal names can still be given.
-        if command == "evaluate":
-            show_task(self.evaluation_set.tasks[0])
-        elif command in _SAMPLE:
-            show_first_task(self.recipe, self.env)
         self.loop = EventLoop(only_ours=command != "train" and not has_own_coroutines(self.env))
         cleanup.callback(self.loop.close)
         self._trains = trains = command == "run" and self.recipe.train.enabled
@@ -98,6 +93,11 @@ class Workspace:
         identities |= self._other_identities(adapter)
         self._description = describe(self.invocation, self.recipe, identities, stored)
         self.run_id: str = self._description["run_id"]
+        # Before run.json is written, so that the setting which a refusal names can still be given.
+        if command == "evaluate":
+            show_task(self.evaluation_set.tasks[0])
+        elif command in _SAMPLE:
+            show_first_task(self.recipe, self.env)
         log.info("%s %s", "Resuming" if stored else "Writing to", folder.path)
         if stored is None:
             self.save_description()
