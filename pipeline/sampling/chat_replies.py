@@ -1,6 +1,6 @@
 """Reads a chat endpoint's reply: each choice's text or failure, and the tokens billed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rollmill.pipeline import limits
@@ -12,7 +12,10 @@ _GAVE_UP = ("abort", "error", "insufficient_system_resource")
 
 
 def read_samples(
-    reply: dict[str, Any], prefill: str, without_secrets: Callable[[str], str]
+    reply: dict[str, Any],
+    prefill: str,
+    without_secrets: Callable[[str], str],
+    max_tokens: int = 2**31 - 1,
 ) -> list[Sample]:
     """Those that the server failed to finish have the status `request_failed`."""
     choices = reply["choices"]
@@ -28,16 +31,28 @@ def read_samples(
             why = "an empty reply, with no sign that a token was sampled"
             samples[place] = Sample(status="request_failed", error=why, finish_reason="stop")
 
-    # The endpoint counts a request's choices together: share the sum out by length.
     lengths = [len(sample.completion or "") + 1 for sample in samples]
-    rest = sum(lengths)
-    for sample, length in zip(samples, lengths, strict=True):
-        sample.prompt_tokens = prompt_tokens
+    counts: list[int | None] = [None] * len(samples)
+    if total is not None and (reply.get("timings") or {}).get("predicted_n") == total:
+        # llama.cpp counts only its first choice: the others go by that one's tokens a character.
+        counts = [total]
+        for sample, length in zip(samples[1:], lengths[1:], strict=True):
+            is_cut = sample.finish_reason == "length"
+            counts.append(max_tokens if is_cut else min(max_tokens, total * length // lengths[0]))
+    elif total is not None:
+        counts = list(_shared_out(total, lengths))
+    for sample, count in zip(samples, counts, strict=True):
+        sample.prompt_tokens, sample.completion_tokens = prompt_tokens, count
         sample.error = sample.error and without_secrets(sample.error)
-        if total is not None:
-            sample.completion_tokens = total * length // rest
-            total, rest = total - sample.completion_tokens, rest - length
     return samples
+
+
+def _shared_out(total: int, lengths: list[int]) -> Iterator[int]:
+    """An endpoint counts a request's choices together."""
+    rest = sum(lengths)
+    for length in lengths:
+        yield (share := total * length // rest)
+        total, rest = total - share, rest - length
 
 
 def _billed(usage: dict[str, Any]) -> tuple[int | None, int | None]:

@@ -96,7 +96,7 @@ class OpenAIEngine(Engine):
         while True:
             body = self._fields.body(request, fallback)
             try:
-                samples = await _ask(server, body, request.sampling.prefill)
+                samples = await _ask(server, body, request.sampling)
                 break
             except (RefusedError, InternalError) as error:
                 if self._fields.fall_back(fallback, body, error):
@@ -134,7 +134,7 @@ class OpenAIEngine(Engine):
             request.before_sending()
             try:
                 async with asyncio.timeout(_REFUSED_WITHIN_S):
-                    request.discarded.append(await _ask(server, harmless, ""))
+                    request.discarded.append(await _ask(server, harmless, request.sampling))
             except RefusedError as error:
                 raise self._fields.explain(error, harmless) from None
             except (TimeoutError, RequestError):
@@ -144,11 +144,13 @@ class OpenAIEngine(Engine):
             self._refusals_of_prompts.add(kind)
 
 
-async def _ask(server: Server, body: dict[str, Any], prefill: str) -> list[Sample]:
+async def _ask(server: Server, body: dict[str, Any], sampling: SamplingSettings) -> list[Sample]:
     return await server.ask(
         "/chat/completions",
         body,
-        lambda reply: read_samples(reply, prefill, server.without_secrets),
+        lambda reply: read_samples(
+            reply, sampling.prefill, server.without_secrets, sampling.max_tokens
+        ),
     )
 
 

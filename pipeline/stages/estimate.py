@@ -100,7 +100,10 @@ def _round_hours(
     worst = max(best, (took_s or latency_s.high) / sampled * latency_s.high / latency_s.likely)
     floor = 60 / policy.requests_per_minute if policy.requests_per_minute else 0
     if policy.tokens_per_minute:
-        floor = max(floor, 60 * workspace.meter.spent().tokens / sampled / policy.tokens_per_minute)
+        counted, sampling = workspace.meter.spent().tokens / sampled, workspace.recipe.sampling
+        if policy.engine == "openai":  # a provider counts the longest replies
+            counted = max(counted, sampling.group_size * sampling.max_tokens)
+        floor = max(floor, 60 * counted / policy.tokens_per_minute)
     best, worst = max(best, floor), max(worst, floor)
     # A model in this process gains little from a fuller batch.
     likely = worst * latency_s.likely / latency_s.high

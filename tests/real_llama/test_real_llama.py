@@ -74,7 +74,9 @@ def test_groups_larger_than_the_servers_slots_are_whole_and_within_the_limit(cli
     assert [[row["status"] for row in group] for group in groups] == [["ok"] * 5] * 3
     for group in groups:
         assert len({row["completion"] for row in group}) > 2
-        assert 5 <= sum(row["completion_tokens"] for row in group) <= 5 * 12
+        assert {row["completion_tokens"] for row in group if row["finish_reason"] == "length"} == {
+            12
+        }
         assert all(len(row["completion"].split()) <= 12 for row in group)
         assert {(row["temperature"], row["top_p"]) for row in group} == {(1, None)}
 

@@ -83,6 +83,12 @@ def test_reasoning_tokens_count_once(usage, billed):
     assert sample.completion_tokens == billed
 
 
+def test_llama_cpps_count_is_of_its_first_choice_alone():
+    choices = [TEXT, TEXT | {"finish_reason": "length"}, {"message": {"content": "Four. Four."}}]
+    reply = {"choices": choices, "usage": {"completion_tokens": 3}, "timings": {"predicted_n": 3}}
+    assert [own.completion_tokens for own in read_samples(reply, "", str, 12)] == [3, 12, 6]
+
+
 @pytest.mark.parametrize(
     ("choices", "tokens", "first"),
     [
