@@ -6,48 +6,77 @@ vLLM reports success for an adapter whose module names it does not match, and sa
 import asyncio
 import logging
 import math
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rollmill.pipeline.errors import InputError, RollmillError
+from rollmill.pipeline.recipe.engine import SamplingSettings
+from rollmill.pipeline.sampling.engine import Request
 from rollmill.pipeline.sampling.server import Server
+from rollmill.pipeline.sampling.vllm_replies import sampling_fields
 from rollmill.pipeline.store.policies import ADAPTER_FILES, Policy
-from rollmill.pipeline.store.probe import Probe, read_probe
+from rollmill.pipeline.store.probe import Probe, read_probe, windows
 
 log = logging.getLogger(__name__)
 
 # A server may differ from the trainer by the sum of these.
 _TIMES_ROUNDING, _PART_OF_CHANGE, _ALWAYS = 3, 0.1, 1e-3
 _LEAST_CHANGE = 1e-5  # float32 rounds less than this
+_TOP = 20  # the most that vLLM gives by default
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """What a server makes of the probe text."""
+
+    last: list[float]
+    """The highest log-probabilities of what follows it."""
+    tokens: list[tuple[float | None, float]]
+    """Each token's, if it is among the highest, and the least of those."""
+
+    def distance(self, trained: list[float]) -> float:
+        """A root mean square, over the tokens that either side has among the highest."""
+        gaps = [
+            expected - (least if served is None else served)
+            for (served, least), expected in zip(self.tokens, trained, strict=True)
+            if served is not None or expected > least
+        ]
+        return math.hypot(*gaps) / math.sqrt(len(gaps) or 1)
 
 
 @dataclass(frozen=True)
 class _Seen:
     name: str
-    served: list[float]
+    served: _Scores
     trained: list[float] | None = None
 
 
 class PolicyCheck:
-    """Of one server. Distances are root mean squares over the probe text's tokens."""
+    """Of one server."""
 
     def __init__(self, server: Server, model: str, token_ids: list[int]) -> None:
         self._server, self._model, self._tokens = server, model, token_ids
-        self.base: list[float] = []
-        """As the server scores the base model. Empty until `measure_base`."""
+        self._base = _Scores([], [])
         self.needs_quiet = False
         """Other requests change its last digits, so the proof is to be repeated without them."""
         self._had_quiet = False
         self._last_whole: _Seen | None = None
 
+    @property
+    def knows_base(self) -> bool:
+        return bool(self._base.last)
+
     async def measure_base(self) -> None:
         """While the server holds the base model's weights."""
-        self.base = self.base or await self._score(self._model)
+        if not self.knows_base:
+            self._base = await self._score(self._model)
 
     async def prove_adapter(self, policy: Policy, name: str) -> None:
         assert policy.folder is not None
-        served, probe = await self._score(name), read_probe(policy, self._tokens)
+        probe = read_probe(policy, self._tokens)
+        served = await self._score(name, each_token=probe is not None)
         fault = self._unchanged(served, probe) or (self._too_far(served, probe) if probe else None)
         if fault and (bool(probe) or await asyncio.to_thread(_changes_anything, policy.folder)):
             raise self._error(
@@ -57,24 +86,24 @@ class PolicyCheck:
                 "other layers (train.lora_layers) or all weights (train.weights=all).",
             )
         if not self._had_quiet:
-            self.needs_quiet = await self._score(self._model) != self.base
+            self.needs_quiet = await self._last_digits(self._model) != self._base.last
 
     async def prove_in_quiet(self, policy: Policy, name: str) -> None:
         """Once is enough, since a run's adapters all have the same modules."""
         if self.needs_quiet:
-            self.base = await self._score(self._model)
+            self._base = await self._score(self._model)
             self.needs_quiet, self._had_quiet = False, True
             await self.prove_adapter(policy, name)
 
     async def prove_weights(self, policy: Policy | None) -> None:
         """Of a whole model, or with None of the base model that took its place again."""
-        served, before = await self._score(self._model), self._last_whole
+        probe, before = read_probe(policy, self._tokens) if policy else None, self._last_whole
+        served = await self._score(self._model, each_token=probe is not None)
         if policy is None:
-            if before and served == before.served != self.base:
+            if before and served.last == before.served.last != self._base.last:
                 raise RollmillError(f"{self._server.url} still answers as {before.name}.")
             self._last_whole = None
             return
-        probe = read_probe(policy, self._tokens)
         seen = _Seen(f"policy {policy.policy_id}", served, probe.logprobs if probe else None)
         fault = self._unchanged(
             served, probe, before if before and before.name != seen.name else None
@@ -86,20 +115,20 @@ class PolicyCheck:
         self._last_whole = seen
 
     def _unchanged(
-        self, served: list[float], probe: Probe | None, before: _Seen | None = None
+        self, served: _Scores, probe: Probe | None, before: _Seen | None = None
     ) -> str | None:
         """Any change to the weights moves some digit, however small it is beside rounding."""
-        rounding = _distance(self.base, probe.base_logprobs) if probe else 0
-        base = _Seen("the base model", self.base, probe.base_logprobs if probe else None)
+        rounding = self._base.distance(probe.base_logprobs) if probe else 0
+        base = _Seen("the base model", self._base, probe.base_logprobs if probe else None)
         for other in filter(None, (base, before)):
-            if served == other.served and _should_differ(probe, other, rounding):
+            if served.last == other.served.last and _should_differ(probe, other, rounding):
                 return f"its log-probabilities are exactly those of {other.name}"
         return None
 
-    def _too_far(self, served: list[float], probe: Probe) -> str | None:
-        rounding = _distance(self.base, probe.base_logprobs)
-        change = _distance(probe.logprobs, probe.base_logprobs)
-        error = _distance(served, probe.logprobs)
+    def _too_far(self, served: _Scores, probe: Probe) -> str | None:
+        rounding = self._base.distance(probe.base_logprobs)
+        change = _change(probe.base_logprobs, probe.logprobs)
+        error = served.distance(probe.logprobs)
         allowed = _TIMES_ROUNDING * rounding + _PART_OF_CHANGE * change + _ALWAYS
         figures = (
             f"its log-probabilities are {error:.2g} from the trainer's, where the base model's "
@@ -119,25 +148,53 @@ class PolicyCheck:
             f"with it: {fault}. {advice}"
         )
 
-    async def _score(self, model: str) -> list[float]:
-        body = {"model": model, "prompt": self._tokens, "prompt_logprobs": 0, "max_tokens": 1}
-        return await self._server.ask("/completions", body | {"temperature": 0}, self._read)
+    async def _score(self, model: str, *, each_token: bool = True) -> _Scores:
+        prompts = [part[:end] for part in windows(self._tokens) for end in range(1, len(part))]
+        last = await self._last_digits(model)
+        tops = await self._top_logprobs(model, prompts) if each_token else []
+        places = zip(tops, self._tokens[1:], strict=False)
+        return _Scores(last, [(top.get(token), min(top.values())) for top, token in places])
 
-    def _read(self, reply: Any) -> list[float]:
-        places = zip(reply["choices"][0]["prompt_logprobs"][1:], self._tokens[1:], strict=True)
-        return [float(place[str(token)]["logprob"]) for place, token in places]
+    async def _last_digits(self, model: str) -> list[float]:
+        """One prompt, so that a quiet server computes it in the same way each time."""
+        [top] = await self._top_logprobs(model, [self._tokens])
+        return sorted(top.values())[-_TOP:]  # the token that was sampled may be one more
+
+    async def _top_logprobs(self, model: str, prompts: list[list[int]]) -> list[dict[int, float]]:
+        """Not `prompt_logprobs`: beside other requests, that ends a LoRA server on a CPU."""
+
+        def read(reply: Any) -> list[dict[int, float]]:
+            choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+            return [
+                {
+                    int(name.removeprefix("token_id:")): float(value)
+                    for name, value in choice["logprobs"]["top_logprobs"][0].items()
+                }
+                for choice, _ in zip(choices, prompts, strict=True)
+            ]
+
+        body = sampling_fields(Request([], SamplingSettings(), 1, 0)) | {
+            "model": model,
+            "prompt": prompts,
+            "seed": None,
+            "max_tokens": 1,
+            "logprobs": _TOP,
+            "return_tokens_as_token_ids": True,
+            "cache_salt": uuid.uuid4().hex,  # a cached prompt would be rounded otherwise
+        }
+        return await self._server.ask("/completions", body, read)
 
 
 def _should_differ(probe: Probe | None, other: _Seen, rounding: float) -> bool:
     if probe is None or other.trained is None:
         return True
-    change = _distance(probe.logprobs, other.trained)
-    is_nearer = _distance(other.served, probe.logprobs) < _distance(other.served, other.trained) / 2
+    is_nearer = other.served.distance(probe.logprobs) < other.served.distance(other.trained) / 2
+    change = _change(other.trained, probe.logprobs)
     return change > max(_LEAST_CHANGE, rounding / 10) and not is_nearer
 
 
-def _distance(some: list[float], others: list[float]) -> float:
-    return math.dist(some, others) / math.sqrt(len(some))
+def _change(before: list[float], after: list[float]) -> float:
+    return math.dist(before, after) / math.sqrt(len(before))
 
 
 def _changes_anything(adapter: Path) -> bool:

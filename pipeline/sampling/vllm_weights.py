@@ -77,7 +77,7 @@ class ServerWeights:
             return
         self._refuse_anothers(await self._pool.send(self._read_mark, only=self._server))
         self._require_routes()
-        if policy and not self._check.base:
+        if policy and not self._check.knows_base:
             await self.load(None)
             await self._pool.send(lambda _: self._check.measure_base(), only=self._server)
         source = str(folder) if folder else await asyncio.to_thread(self._base_source)

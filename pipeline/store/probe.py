@@ -25,11 +25,12 @@ Is a promise still binding if nobody remembers it? I would argue that it is, alt
 object that duties need a witness. Sorry, I cannot tell jokes about pigeons: they always go over \
 people's heads."""
 _MOST_TOKENS = 192
+_WINDOW = 10
 
 
 @dataclass(frozen=True)
 class Probe:
-    """The log-probabilities are those of each token after the first."""
+    """The log-probabilities are those of each token after the first, within its window."""
 
     policy_id: str
     device: str
@@ -46,6 +47,12 @@ class Probe:
 def probe_tokens(chat: ChatFormat, context_length: int | None) -> list[int]:
     room = context_length - 1 if context_length else _MOST_TOKENS  # a server samples one more
     return chat.without_template(_TEXT)[: min(_MOST_TOKENS, room)]
+
+
+def windows(token_ids: list[int]) -> list[list[int]]:
+    """Short, as a server takes a prompt for each token. All begin with the text's first token."""
+    first, *rest = token_ids
+    return [[first, *rest[start : start + _WINDOW]] for start in range(0, len(rest), _WINDOW)]
 
 
 def read_probe(policy: Policy, token_ids: list[int]) -> Probe | None:

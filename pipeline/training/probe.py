@@ -3,7 +3,7 @@
 import torch
 
 from rollmill.pipeline.models.loading import choose_dtype, release_memory
-from rollmill.pipeline.store.probe import Probe, probe_tokens, read_probe
+from rollmill.pipeline.store.probe import Probe, probe_tokens, read_probe, windows
 from rollmill.pipeline.training.examples import Example
 from rollmill.pipeline.training.job import TrainingJob
 from rollmill.pipeline.training.micro_batches import MicroBatch
@@ -32,8 +32,9 @@ class Prober:
 
     @torch.no_grad()
     def score(self, spread: Spread) -> list[float]:
-        first, *rest = self._tokens
-        batch = MicroBatch([Example([first], rest, [True] * len(rest))], tree_budget=None)
+        parts = windows(self._tokens)
+        examples = [Example([first], rest, [True] * len(rest)) for first, *rest in parts]
+        batch = MicroBatch(examples, tree_budget=None)
         return spread(batch)[0].tolist()
 
     def probe(self, policy_id: str, logprobs: list[float]) -> Probe:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn.utils.rnn import pad_sequence
 
 import rollmill
 from rollmill.pipeline.errors import RollmillError
@@ -15,7 +16,7 @@ from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.sampling.engine import Launch, create_engine
 from rollmill.pipeline.store.durable import read_json
 from rollmill.pipeline.store.policies import PROBE_FILE, Policy, weight_files
-from support.tiny_models import load_plain, make_tokenizer, plain_logprobs
+from support.tiny_models import load_plain, make_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -46,10 +47,13 @@ def serve(new_server, counter, tmp_path):
 
     def run(*policies, really=lambda *given: given, dtype=torch.float32, noise=0):
         @torch.no_grad()
-        def score(weights, adapter, tokens):
+        def top_logprobs(weights, adapter, prompts):
             network = load_plain(*really(weights, adapter)).to(dtype)
-            logprobs = plain_logprobs(network, tokens[:1], tokens[1:]).float()
-            return (logprobs + noise * torch.randn_like(logprobs)).tolist()
+            rows = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True)
+            logits = network(rows).logits[range(len(rows)), [len(own) - 1 for own in prompts]]
+            top = (logits.float() + noise * torch.randn(logits.shape)).log_softmax(-1).topk(20)
+            pairs = zip(top.indices.tolist(), top.values.tolist(), strict=True)
+            return [dict(zip(*pair, strict=True)) for pair in pairs]
 
         async def use():
             engine.launch(Launch(tmp_path / "logs"))
@@ -61,7 +65,7 @@ def serve(new_server, counter, tmp_path):
 
         torch.manual_seed(0)
         server = new_server(counter, make_tokenizer())
-        server.score, server.dtype = score, str(dtype)
+        server.top_logprobs, server.dtype = top_logprobs, str(dtype)
         settings = EngineSettings(engine="vllm", model=server.model, base_url=server.url)
         engine = create_engine(settings)
         try:

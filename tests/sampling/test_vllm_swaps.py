@@ -96,9 +96,9 @@ def test_a_request_that_waited_for_a_slot_has_the_policy_that_it_got(vllm, opene
 
 
 def test_a_busy_server_is_let_fall_quiet_to_show_an_ignored_adapter(vllm, opened, policies):
-    def base_whatever_the_adapter(weights, adapter, tokens):
+    def base_whatever_the_adapter(weights, adapter, prompts):
         rounding = 1e-3 * next(batches) * vllm.in_flight
-        return [-1 - rounding] * (len(tokens) - 1)
+        return [{0: -1 - rounding}] * len(prompts)
 
     async def swap():
         async with opened(BASE) as engine:
@@ -110,7 +110,7 @@ def test_a_busy_server_is_let_fall_quiet_to_show_an_ignored_adapter(vllm, opened
             with pytest.raises(RollmillError, match="exactly those of the base model"):
                 await swapping
 
-    vllm.score, batches = base_whatever_the_adapter, itertools.count(1)
+    vllm.top_logprobs, batches = base_whatever_the_adapter, itertools.count(1)
     asyncio.run(swap())
 
 

@@ -134,8 +134,8 @@ class ScriptedServer:
 
     async def _sample(self, request):
         body = await request.json()
-        if "prompt_logprobs" in body:
-            return self._prompt_logprobs(body)
+        if "return_tokens_as_token_ids" in body:
+            return self._probe(body)
         self.bodies.append(body)
         self.in_flight += 1
         self.most_in_flight = max(self.most_in_flight, self.in_flight)
@@ -159,20 +159,17 @@ class ScriptedServer:
         usage = {"prompt_tokens": 30, "completion_tokens": 10 * len(choices)}
         return web.json_response({"choices": choices, "usage": usage})
 
-    def _prompt_logprobs(self, body):
+    def _probe(self, body):
         if body["model"] not in (self.model, *self.adapters):
             return error(404, f"The model `{body['model']}` does not exist.")
-        tokens = body["prompt"]
-        logprobs = self.score(self.weights, self.adapters.get(body["model"]), tokens)
-        places = [
-            {token: {"logprob": own}} for token, own in zip(tokens[1:], logprobs, strict=True)
-        ]
-        return web.json_response({"choices": [{"prompt_logprobs": [None, *places]}]})
+        tops = self.top_logprobs(self.weights, self.adapters.get(body["model"]), body["prompt"])
+        named = ({f"token_id:{token}": value for token, value in top.items()} for top in tops)
+        choices = [{"index": i, "logprobs": {"top_logprobs": [top]}} for i, top in enumerate(named)]
+        return web.json_response({"choices": choices})
 
-    def score(self, weights, adapter, tokens):
+    def top_logprobs(self, weights, adapter, prompts):
         """Far from any model's, so they show only that each policy is another."""
-        rng = random.Random(f"{weights} {adapter}")
-        return [-100 * rng.random() for _ in tokens[1:]]
+        return [{0: -100 - random.Random(f"{weights} {adapter}").random()}] * len(prompts)
 
     def _chat_choice(self, body, rng):
         reply = self.reply("\n".join(message["content"] for message in body["messages"]), rng)
