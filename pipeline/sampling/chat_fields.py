@@ -73,7 +73,7 @@ class ChatFields:
 
     def fall_back(self, fallback: Fallback, body: dict[str, Any], error: Exception) -> bool:
         """Whether there is a plainer request left to try."""
-        count = body.get("n", 1)
+        count: int = body.get("n", 1)
         if isinstance(error, TooLargeError):
             fallback.most_choices = max(1, int(count * error.share_that_fits))
             return fallback.most_choices < count

@@ -77,6 +77,7 @@ class Server:
     async def _content(self, target: str, body: dict[str, Any] | None) -> bytes:
         sent_at = time.monotonic()
         # Not the SDK's typed methods: they walk every token of a prompt and of its replies.
+        reply: Any  # with this `cast_to`, a streamed call returns the response itself, unread
         if body is None:
             reply = await self._client.get(target, cast_to=httpx2.Response, stream=True)
         else:

@@ -1,10 +1,15 @@
 """A server that goes down is waited for, and costs no task."""
 
+import asyncio
 import threading
 
 import pytest
+from aiohttp import web
 
+from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.sampling import outage
+from rollmill.pipeline.sampling.engine import RequestError
+from rollmill.pipeline.sampling.servers import ServerPool
 from support.runs import free_port, groups_of, read
 from support.scripted_server import error
 
@@ -93,3 +98,25 @@ def test_a_wrong_address_is_not_waited_for(cli):
     where = ["--engine=openai", "--model=any", f"--base-url=http://127.0.0.1:{free_port()}"]
     result = cli("generate", "letter-counting", *where, code=2)
     assert "Is it running" in result.message and "Paused" not in result.err
+
+
+def test_steering_waits_for_a_users_server_and_not_for_one_of_ours(server):
+    async def steer(base_url):
+        settings = EngineSettings(engine="vllm", model="any", base_url=base_url, retries=0)
+        pool, body = ServerPool([server.url], settings, "KEY"), {"model": "", "messages": []}
+        try:
+            await pool.on_those_alive(lambda one: pool.send(lambda _: tell(one, body), only=one))
+        finally:
+            await pool.close()
+
+    async def tell(one, body):
+        await one.call("/completions", body)
+
+    async def restarting(request, body):
+        return error(503, "loading") if len(server.bodies) % 5 else web.Response()
+
+    server.intercept = restarting
+    asyncio.run(steer(server.url))
+    assert len(server.bodies) == 5
+    with pytest.raises(RequestError, match="loading"):
+        asyncio.run(steer([]))

@@ -144,3 +144,23 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_a_prompt_that_the_template_refuses_is_one_tasks_error(cli, vllm, counter):
+    template = "{{ raise_exception('Not this one') if 'Oslo' in messages[-1].content }}"
+    Path("own.yaml").write_text(
+        json.dumps(
+            {
+                "extends": "math",
+                "policy": {"chat_template": template + make_tokenizer().chat_template},
+            }
+        )
+    )
+    Path("tasks.csv").write_text("question,answer\nHow far is Oslo?,4\nWhat is 2+2?,4\n")
+    vllm.reply = lambda *_: "4"
+    where = ["--model", counter, "--base-url", vllm.url, "--group-size=1", "--out=run"]
+    cli("generate", "own.yaml", "--tasks=tasks.csv", *where)
+    errors = {row["status"]: row["error"] for row in read("run")}
+    assert (
+        errors.keys() == {"ok", "request_refused"} and "Not this one" in errors["request_refused"]
+    )
