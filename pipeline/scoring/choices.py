@@ -45,7 +45,7 @@ _ANNOUNCEMENT = re.compile(
 )
 _LEAD_IN = re.compile(
     r"(?:[\s:：>#]|-[ ]|(?:therefore|thus|so|then|clearly|indeed|most likely|probably|either|"
-    r"it is|it's)\b,?)*+",
+    r"it is|it's|I think|I believe)\b,?)*+",
     re.IGNORECASE,
 )
 _LETTER = re.compile(
