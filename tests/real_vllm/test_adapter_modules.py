@@ -41,4 +41,7 @@ def test_vllm_applies_every_module_of_an_adapter_that_is_not_refused(tmp_path):
         text=True,
     )
     verdicts = json.loads(said.splitlines()[-1])
-    assert {adapter: verdict == "taken" for adapter, verdict in verdicts.items()} == is_fit
+    differ = {own for own in is_fit if (verdicts[own] == "taken") != is_fit[own]}
+    # The names fit, but vLLM reorders the rows of these q_proj and k_proj, so we refuse them.
+    reordered = str(tmp_path / "llama4-all/renamed")
+    assert differ == {reordered} and not is_fit[reordered]

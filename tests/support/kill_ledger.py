@@ -53,7 +53,8 @@ class LedgerServer(ScriptedServer):
 
     async def _sample(self, request):
         body, ledger = await request.json(), self._ledger
-        if body.get("top_k") == 1:  # the probe of an engine that starts
+        # The probes of an engine that starts, and of a policy that was loaded.
+        if body.get("top_k") == 1 or "return_tokens_as_token_ids" in body:
             return await super()._sample(request)
         life = ledger.life
         ledger.requests += 1
