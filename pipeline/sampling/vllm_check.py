@@ -7,6 +7,7 @@ import asyncio
 import logging
 import math
 import uuid
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -158,7 +159,7 @@ class PolicyCheck:
     async def _last_digits(self, model: str) -> list[float]:
         """One prompt, so that a quiet server computes it in the same way each time."""
         [top] = await self._top_logprobs(model, [self._tokens])
-        return sorted(top.values())[-_TOP:]  # the token that was sampled may be one more
+        return list(top.values())
 
     async def _top_logprobs(self, model: str, prompts: list[list[int]]) -> list[dict[int, float]]:
         """Not `prompt_logprobs`: beside other requests, that ends a LoRA server on a CPU."""
@@ -166,10 +167,7 @@ class PolicyCheck:
         def read(reply: Any) -> list[dict[int, float]]:
             choices = sorted(reply["choices"], key=lambda choice: choice["index"])
             return [
-                {
-                    int(name.removeprefix("token_id:")): float(value)
-                    for name, value in choice["logprobs"]["top_logprobs"][0].items()
-                }
+                _highest(choice["logprobs"]["top_logprobs"][0])
                 for choice, _ in zip(choices, prompts, strict=True)
             ]
 
@@ -183,6 +181,13 @@ class PolicyCheck:
             "cache_salt": uuid.uuid4().hex,  # a cached prompt would be rounded otherwise
         }
         return await self._server.ask("/completions", body, read)
+
+
+def _highest(named: dict[str, float]) -> dict[int, float]:
+    """vLLM adds the token that it sampled, however unlikely that is."""
+    return {
+        int(name.removeprefix("token_id:")): own for name, own in Counter(named).most_common(_TOP)
+    }
 
 
 def _should_differ(probe: Probe | None, other: _Seen, rounding: float) -> bool:

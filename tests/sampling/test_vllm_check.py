@@ -53,7 +53,8 @@ def serve(new_server, counter, tmp_path):
             logits = network(rows).logits[range(len(rows)), [len(own) - 1 for own in prompts]]
             top = (logits.float() + noise * torch.randn(logits.shape)).log_softmax(-1).topk(20)
             pairs = zip(top.indices.tolist(), top.values.tolist(), strict=True)
-            return [dict(zip(*pair, strict=True)) for pair in pairs]
+            # With a token that was sampled against the odds.
+            return [{0: -30.0} | dict(zip(*pair, strict=True)) for pair in pairs]
 
         async def use():
             engine.launch(Launch(tmp_path / "logs"))
