@@ -47,6 +47,8 @@ def generate_job(workspace: Workspace) -> Outcome:
         workspace.writer.seal()
         result, shortfall = summarise_round(workspace, 0), str(stop)
     tasks = coverage_of(workspace)
+    if tasks.failed > tasks.done and not shortfall:
+        shortfall = f"{tasks.failed:,} tasks got no verdict, and only {tasks.done:,} did."
     covered = summaries.coverage_text(tasks)
     if tasks.total and tasks.left and not shortfall:
         flags = f"--groups {workspace.first_pass.groups}"

@@ -45,6 +45,7 @@ _NEVER_FROZEN = (
     *("env.score_timeout_s", "env.tasks.skip_bad_rows", "evaluation.file.skip_bad_rows"),
     *CODE_FIELDS,
 )
+_AMOUNTS = ("groups", "keep")
 
 
 @dataclass(frozen=True)
@@ -162,9 +163,11 @@ def _base_tree(full: Invocation, stored: Tree | None) -> Tree:
     ):
         return dict(stored["recipe"])  # a later release may have changed the built-in one
     tree = read_recipe(full.recipe, small=full.small)
+    if stored and all(stored["recipe"][name] == tree.get(name) for name in _AMOUNTS):
+        return tree  # it began with these
     if full.command == "generate" and lookup(with_fields(tree, full.fields), "env.tasks"):
         # A built-in recipe's amounts size a round of training, and are no limit on a user's file.
-        return read_recipe(full.recipe, small=full.small, own_only=("groups", "keep"))
+        return read_recipe(full.recipe, small=full.small, own_only=_AMOUNTS)
     return tree
 
 

@@ -149,6 +149,15 @@ def test_a_run_resumes_whole_after_a_release_has_begun_to_refuse_one_of_its_rows
     assert asked(server) == dict.fromkeys(range(ROWS), 1)
 
 
+def test_a_run_begun_with_a_built_in_recipes_amounts_buys_no_more_on_resuming(cli, on_file, server):
+    command = ["generate", own_recipe("rounds: 3"), *on_file[1:], "--small", "--out", "old"]
+    cli(*command, "--groups", 48, "--set", "sampling.prefill=")
+    description = json.loads(Path("old/run.json").read_text())
+    del description["flags"]["fields"]["groups"]
+    Path("old/run.json").write_text(json.dumps(description))
+    assert counts(cli(*command)) == [48, 0, 0, 52]
+
+
 def replies(run):
     return sorted((r["task_hash"], r["sample_index"], r["completion"]) for r in read(run))
 

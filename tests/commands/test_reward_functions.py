@@ -151,6 +151,11 @@ def test_an_evaluation_says_what_to_set_when_every_reply_fails_the_format(cli, o
     assert result.err.count("set env.thinking=optional") == 1 and "0.0% on 70" in result.out
 
 
+def test_a_run_in_which_most_tasks_get_no_verdict_falls_short(generate):
+    result = generate("def f(max_words): return 1 / (int(max_words) == 0)", rows=3, exits=3)
+    assert "2 tasks got no verdict" in result.message and "1 done, 2 failed" in result.out
+
+
 def test_a_loop_without_end_is_ended(generate):
     generate(
         "import threading\ndef f(completion):\n"
