@@ -46,6 +46,7 @@ def ours(url):
         figures.extend(await watched(make_groups(*arguments)))
 
     fields = {"sampling.max_tokens": TOKENS, "policy.concurrency": IN_FLIGHT}
+    fields["max_format_error_rate"] = 1  # the replies are random tokens
     flags = {"model": MODEL, "base_url": url, "groups": GROUPS, "group_size": GROUP_SIZE}
     with (
         tempfile.TemporaryDirectory() as out,
