@@ -2,6 +2,7 @@
 
 import os
 import socket
+import ssl
 import urllib.request
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -42,6 +43,7 @@ class Endpoint:
         self._socket = address.removeprefix(_UNIX) if address.startswith(_UNIX) else None
         parts = urlsplit(_UNIX_ROOT if self._socket else address)
         self._host, self._scheme = parts.hostname or "", parts.scheme
+        self._host_and_port = parts.netloc.rpartition("@")[2]
         self._query = dict(parse_qsl(parts.query))
         path = parts.path.rstrip("/").removesuffix("/chat/completions")
         azure_host = urlsplit(os.environ.get("AZURE_OPENAI_ENDPOINT", "")).netloc
@@ -60,7 +62,9 @@ class Endpoint:
             names = (_AZURE_TOKEN, _AZURE_KEY, key_variable)
             key_variable = next(filter(os.environ.get, names), _AZURE_KEY)
         self._base_url = f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
-        self.url = f"{address}/v1" if self._socket else self._base_url
+        # Errors name it and are stored, and one from the environment may hold a password.
+        shown = f"{parts.scheme}://{self._host_and_port}{path or '/v1'}"
+        self.url = f"{address}/v1" if self._socket else shown
         self.key_variable = settings.api_key_env or key_variable
         self.key = _header_value(self.key_variable)
         self._headers = {name: _header_value(own) for name, own in settings.headers.items()}
@@ -68,14 +72,11 @@ class Endpoint:
             raise InputError(
                 f"`headers` names the environment variable {unset[0]}, which is unset."
             )
-        self._in_body = values_of_variables(settings.extra_body)
+        self._other_secrets = [*values_of_variables(settings.extra_body), parts.password or ""]
 
     @property
     def is_proxied(self) -> bool:
-        named = urllib.request.getproxies().keys() & {self._scheme, "all"}
-        return bool(named) and not (
-            is_loopback(self._host) or urllib.request.proxy_bypass(self._host)
-        )
+        return self._proxy() is not None
 
     def target(self, path: str) -> str:
         """A path after `url`, or a whole address, as the client takes it."""
@@ -83,7 +84,7 @@ class Endpoint:
 
     def without_secrets(self, text: str) -> str:
         """A server's words, fit to be shown and stored."""
-        for value in (self.key, *self._headers.values(), *self._in_body):
+        for value in (self.key, *self._headers.values(), *self._other_secrets):
             if len(secret := value.rpartition(" ")[2]) >= _SHORTEST_SECRET:  # after any `Bearer`
                 text = text.replace(secret, "[key]")
         return shortened(storable(" ".join(text.split())), 400)
@@ -104,18 +105,32 @@ class Endpoint:
         return openai.AsyncAzureOpenAI(api_version=self._azure_version, **options)
 
     def _http_client(self) -> httpx2.AsyncClient:
-        if self.is_proxied:
-            try:
-                return openai.DefaultAsyncHttpxClient(limits=_LIMITS)
-            except (ImportError, ValueError, httpx2.InvalidURL) as error:
-                cause = error if isinstance(error, ImportError) else "its address is not understood"
-                raise InputError(
-                    f"The environment's proxy cannot be used for {self.url}: {cause}"
-                ) from None  # the address may hold a password
-        # A client that is given its transport reads no proxy from the environment.
-        options = None if self._socket else _KEEP_ALIVE
-        direct = httpx2.AsyncHTTPTransport(limits=_LIMITS, uds=self._socket, socket_options=options)
-        return openai.DefaultAsyncHttpxClient(transport=direct)
+        """Given its transport, a client reads no proxy itself, and so fails on no unused one."""
+        # httpx alone would read only one of the two, and fail on a missing file even without TLS.
+        names_certificates = os.environ.keys() & {"SSL_CERT_FILE", "SSL_CERT_DIR"}
+        try:
+            transport = httpx2.AsyncHTTPTransport(
+                verify=ssl.create_default_context() if names_certificates else True,
+                limits=_LIMITS,
+                proxy=self._proxy(),
+                uds=self._socket,
+                socket_options=None if self._socket else _KEEP_ALIVE,
+            )
+        except (ImportError, ValueError, httpx2.InvalidURL) as error:
+            cause = error if isinstance(error, ImportError) else "its address is not understood"
+            raise InputError(
+                f"The environment's proxy cannot be used for {self.url}: {cause}"
+            ) from None  # the address may hold a password
+        return openai.DefaultAsyncHttpxClient(transport=transport)
+
+    def _proxy(self) -> str | None:
+        proxies = urllib.request.getproxies()
+        if not (proxy := proxies.get(self._scheme) or proxies.get("all")):
+            return None
+        names = (self._host, self._host_and_port)
+        if is_loopback(self._host) or any(map(urllib.request.proxy_bypass, names)):
+            return None
+        return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _header_value(variable: str) -> str:

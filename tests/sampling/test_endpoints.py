@@ -3,6 +3,8 @@
 import asyncio
 import os
 import socketserver
+import ssl
+import subprocess
 import tempfile
 import threading
 
@@ -103,7 +105,45 @@ def test_headers_come_from_the_environment_and_are_never_stored(generate, server
     assert not any(KEY.encode() in path.read_bytes() for path in snapshot("run"))
 
 
+def test_a_password_in_the_environments_address_is_never_stored(generate, server, monkeypatch):
+    async def refuse_once(request, body):
+        return error(400, "context length") if len(server.bodies) == 1 else None
+
+    server.intercept = refuse_once
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url.replace("//", f"//me:{KEY}@"))
+    generate()
+    assert read("run")[0]["error"] == f"{server.url} answered 400: context length"
+
+
+def test_certificates_are_checked_against_those_of_the_environment(
+    generate, server, new_server, monkeypatch, tmp_path
+):
+    (folder := tmp_path / "certificates").mkdir()
+    certificate, key, missing = folder / "own.pem", tmp_path / "key", tmp_path / "missing"
+    make = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes "
+        "-subj /CN=scripted -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run([*make.split(), "-keyout", key, "-out", certificate], check=True)
+    subprocess.run(["openssl", "rehash", folder], check=True)
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    tls.load_cert_chain(certificate, key)
+    secure = new_server("scripted", None, 0, None, tls)
+
+    for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    assert "CERTIFICATE_VERIFY_FAILED" in generate("--base-url", secure.url, code=2).message
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    generate("--base-url", secure.url, "--out=by-file")
+    monkeypatch.setenv("SSL_CERT_FILE", str(missing))
+    generate("--base-url", server.url, "--out=without-tls")
+    monkeypatch.setenv("SSL_CERT_DIR", str(folder))
+    generate("--base-url", secure.url, "--out=by-folder")
+    assert len(secure.bodies) == 2
+
+
 def test_the_environments_proxy_is_used(generate, server, heard, monkeypatch):
+    monkeypatch.setenv("all_proxy", f"socks5://127.0.0.1:{server.port}")  # often set beside it
     monkeypatch.setenv("http_proxy", f"http://a:b@127.0.0.1:{server.port}")
     generate("--base-url", "http://models.invalid/v1")
     assert (heard[0].host, heard[0].headers["Proxy-Authorization"]) == (

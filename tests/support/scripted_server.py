@@ -34,8 +34,8 @@ def error(status, message, headers=None, **fields):
 class ScriptedServer:
     """`intercept(request, body)` may wait, and may return a response in place of the usual."""
 
-    def __init__(self, model="scripted", tokenizer=None, port=0, unix_socket=None):
-        self.port, self.unix_socket = port, unix_socket
+    def __init__(self, model="scripted", tokenizer=None, port=0, unix_socket=None, tls=None):
+        self.port, self.unix_socket, self.tls = port, unix_socket, tls
         self.model, self.tokenizer = str(model), tokenizer
         self.reply = counts_with(0.5)
         self.intercept = None
@@ -87,9 +87,9 @@ class ScriptedServer:
             await web.UnixSite(self._runner, self.unix_socket).start()
             self.url = f"unix:{self.unix_socket}"
             return
-        await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port, ssl_context=self.tls).start()
         self.port = self._runner.addresses[0][1]
-        self.url = f"http://127.0.0.1:{self.port}/v1"
+        self.url = f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}/v1"
 
     async def _models(self, request):
         cards = [{"id": self.model, "root": self.model, "max_model_len": 2048}]
