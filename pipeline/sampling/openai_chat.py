@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import os
+import re
 from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any
 
-from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from rollmill.pipeline.sampling.chat_fields import SAMPLING_FIELDS, ChatFields, Fallback
 from rollmill.pipeline.sampling.chat_replies import read_samples
@@ -101,7 +102,7 @@ class OpenAIEngine(Engine):
             except (RefusedError, InternalError) as error:
                 if self._fields.fall_back(fallback, body, error):
                     continue
-                if isinstance(error, RefusedError) and not self._pool.has_answered:
+                if isinstance(error, RefusedError):
                     await self._stop_if_all_are_refused(request, server, body, str(error))
                 raise
             except ForbiddenError as error:
@@ -123,10 +124,9 @@ class OpenAIEngine(Engine):
     async def _stop_if_all_are_refused(
         self, request: Request, server: Server, body: dict[str, Any], refusal: str
     ) -> None:
-        """The same request with a harmless prompt shows if the key or a field is at fault."""
+        """The same request with a harmless prompt shows if the account or a field is at fault."""
         async with self._checking:
-            is_forbidden = said_by_server(refusal).startswith("403")
-            if (kind := refusal if is_forbidden else "") in self._refusals_of_prompts:
+            if (kind := _kind_of(refusal)) in self._refusals_of_prompts:
                 return
             ending = body["messages"][len(request.messages) :]
             harmless = body | {"messages": [*_HARMLESS, *ending]}
@@ -136,7 +136,12 @@ class OpenAIEngine(Engine):
                 async with asyncio.timeout(_REFUSED_WITHIN_S):
                     request.discarded.append(await _ask(server, harmless, request.sampling))
             except RefusedError as error:
-                raise self._fields.explain(error, harmless) from None
+                if not self._pool.has_answered:
+                    raise self._fields.explain(error, harmless) from None
+                if _kind_of(str(error)) == kind:  # some answer 400 once the credit or key has ended
+                    raise RollmillError(
+                        f"Stopped, since requests are now refused whatever the prompt. {error}"
+                    ) from None
             except (TimeoutError, RequestError):
                 pass
             except PassingError:
@@ -152,6 +157,11 @@ async def _ask(server: Server, body: dict[str, Any], sampling: SamplingSettings)
             reply, sampling.prefill, server.without_secrets, sampling.max_tokens
         ),
     )
+
+
+def _kind_of(refusal: str) -> str:
+    """Its words, without counts and request ids."""
+    return " ".join(word for word in said_by_server(refusal).split() if not re.search(r"\d", word))
 
 
 def _default_url(key_variable: str) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 _LONGEST_NAP_S = 0.25  # a correction may end the wait early
 _DURATION = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?)(ms|s|m|h|$)")
 _SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600}
+_LEAST_UNIX_TIME = 10**9
 
 LONGEST_ASKED_WAIT_S = 600
 
@@ -57,6 +58,8 @@ class Quota:
             left = headers.get(f"x-ratelimit-remaining-{unit}", "0" if refused else "")
             if re.fullmatch(r"[0-9]{1,18}", left):
                 wait_s = sum(float(n) * _SECONDS[own] for n, own in _DURATION.findall(reset))
+                if wait_s > _LEAST_UNIX_TIME:  # some state the moment, and not the wait
+                    wait_s -= time.time() - (time.monotonic() - as_of)
                 self._left[unit], self._as_of = int(left), as_of
                 self._resets_at[unit] = as_of + min(wait_s, LONGEST_ASKED_WAIT_S)
 

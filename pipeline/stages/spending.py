@@ -76,20 +76,28 @@ class Till(ABC):
 
     async def sample(self, engine: Engine, request: Request) -> list[Sample]:
         """A refusal waits for the requests in flight, so that it cancels none that is paid for."""
+
+        def price_discarded() -> None:
+            while request.discarded:
+                self._price(engine.settings, request, request.discarded.pop())
+
+        def check_again() -> None:
+            price_discarded()  # or an outage's paid tries would count only at its end
+            self.check()
+
         self._in_flight += 1
         self._idle.clear()
         try:
             if self._is_limited:
                 self.check()
-                request = dataclasses.replace(request, before_sending=self.check)
+                request = dataclasses.replace(request, before_sending=check_again)
             samples = await engine.sample(request)
             self._price(engine.settings, request, samples)
             return samples
         except BudgetSpentError as error:
             refusal = error
         finally:
-            for samples in request.discarded:
-                self._price(engine.settings, request, samples)
+            price_discarded()
             self._in_flight -= 1
             if not self._in_flight:
                 self._idle.set()

@@ -83,6 +83,46 @@ def test_the_wait_ends_at_its_limit_or_the_budget_and_the_run_resumes(
     assert [row["status"] for row in read("run")] == ["ok"] * 6
 
 
+def test_paid_tries_count_towards_the_budget_while_the_wait_lasts(generate, server):
+    async def billed_and_empty(request, body):
+        usage = {"prompt_tokens": 1000, "completion_tokens": 0}
+        reply = {"choices": [{"message": {"content": ""}}], "usage": usage}
+        return web.json_response(reply) if len(server.bodies) > 1 else None
+
+    server.intercept, budget = billed_and_empty, ["--set", "budget.tokens=10000"]
+    result = generate(2, "--group-size=1", *budget, code=3, concurrency=1, max_outage_s=5)
+    assert "Paused" in result.err and len(server.bodies) == 1 + 10
+
+
+def test_an_account_that_runs_out_with_a_400_costs_no_task(generate, server):
+    async def broke(request, body):
+        said = f"Your credit balance is too low (request r{len(server.bodies)})"
+        return error(400, said) if len(server.bodies) > 2 else None
+
+    server.intercept = broke
+    assert "credit balance" in generate(6, "--group-size=1", code=1, concurrency=1).message
+    server.intercept = None
+    generate(6)
+    assert sorted((r["task_index"], r["status"]) for r in read("run")) == [
+        (index, "ok") for index in range(6)
+    ]
+
+
+def test_one_refused_prompt_stops_no_run_that_cannot_take_the_harmless_one(generate, server):
+    async def picky(request, body):
+        if body["messages"][0]["content"] == "Say OK.":
+            return error(400, "messages must contain the word json")
+        return error(400, "bad input") if len(server.bodies) == 2 else None
+
+    server.intercept = picky
+    generate(2, "--group-size=1", concurrency=1)
+    assert [group[0]["status"] for group in groups_of(read("run"))] == [
+        "ok",
+        "request_refused",
+        "ok",
+    ]
+
+
 def test_a_request_that_always_fails_is_no_outage(generate, server):
     async def poisoned(request, body):
         is_last = len(server.bodies) > 2 and body["messages"] == server.bodies[2]["messages"]

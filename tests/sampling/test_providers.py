@@ -241,6 +241,14 @@ def test_a_quota_follows_the_providers_headers(monkeypatch):
     assert [quota.take(400) for _ in range(3)] == [0, 0, 80.5]
 
 
+def test_a_reset_may_be_a_unix_time(monkeypatch):
+    clock = {"monotonic": lambda: 100, "time": lambda: 1_800_000_000}
+    monkeypatch.setattr(pacing, "time", type("Clock", (), clock))
+    quota = pacing.Quota()
+    quota.read({"x-ratelimit-reset-requests": "1800000020"}, 90, refused=True)
+    assert quota.take(1) == 20
+
+
 def test_after_a_429_no_request_is_sent_until_the_reset(generate, server):
     times = []
 
