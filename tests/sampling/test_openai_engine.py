@@ -202,7 +202,7 @@ def test_many_quick_refusals_do_not_stop_a_run_whose_good_answers_are_slow(gener
     refused = []
 
     async def forty_are_too_long(request, body):
-        if 8 < len(server.bodies) <= 48:
+        if len(server.bodies) <= 60 and len(server.bodies) % 3:
             refused.append(body)
             return error(400, "maximum context length exceeded")
         while len(refused) < 40:
