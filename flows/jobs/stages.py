@@ -13,7 +13,7 @@ from rollmill.flows.options import invocation_of
 from rollmill.flows.typed import shown
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.stages import evaluate, generate, rescore, score, train
-from rollmill.pipeline.stages.coverage import coverage_of
+from rollmill.pipeline.stages.coverage import coverage_of, target_of
 from rollmill.pipeline.stages.opening import folder_for, open_workspace
 from rollmill.pipeline.stages.round_summary import Generated, summarise_round
 from rollmill.pipeline.stages.spending import BudgetSpentError
@@ -47,7 +47,8 @@ def generate_job(workspace: Workspace) -> Outcome:
         workspace.writer.seal()
         result, shortfall = summarise_round(workspace, 0), str(stop)
     tasks = coverage_of(workspace)
-    if tasks.failed > tasks.done and not shortfall:
+    target = target_of(workspace)
+    if tasks.done < min(tasks.failed, target.keep or target.groups) and not shortfall:
         shortfall = f"{tasks.failed:,} tasks got no verdict, and only {tasks.done:,} did."
     covered = summaries.coverage_text(tasks)
     if tasks.total and tasks.left and not shortfall:

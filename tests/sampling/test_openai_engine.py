@@ -201,14 +201,14 @@ def test_the_key_is_sent_and_never_stored_or_shown(generate, server, monkeypatch
 def test_many_quick_refusals_do_not_stop_a_run_whose_good_answers_are_slow(generate, server):
     refused = []
 
-    async def forty_are_too_long(request, body):
-        if len(server.bodies) <= 60 and len(server.bodies) % 3:
+    async def half_are_too_long(request, body):
+        if body["seed"] % 2:
             refused.append(body)
             return error(400, "maximum context length exceeded")
         while len(refused) < 40:
             await asyncio.sleep(0.01)
         return None
 
-    server.intercept = forty_are_too_long
+    server.intercept = half_are_too_long
     generate(64, "--group-size", 2, "--set", "policy.timeout_s=30")
     assert sum(row["status"] == "ok" for row in read("run")) == 128
