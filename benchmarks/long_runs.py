@@ -15,7 +15,7 @@ GROUP_SIZE = 8
 
 def generate(url: str, out: Path, rollouts: int) -> list[object]:
     command = [ROLLMILL, "generate", "letter-counting", "--engine", "openai", "--model", "scripted"]
-    command += ["--base-url", url, "--level", 1, "--group-size", GROUP_SIZE]
+    command += ["--base-url", url, "--seed", 0, "--level", 1, "--group-size", GROUP_SIZE]
     return [*command, "--groups", rollouts // GROUP_SIZE, "--out", out]
 
 

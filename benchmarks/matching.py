@@ -21,7 +21,7 @@ from rollmill.pipeline.envs.panel import UnreadableError
 from rollmill.pipeline.envs.task import Reply
 from rollmill.pipeline.export import replies
 from rollmill.pipeline.importing.conversations import marked_turns
-from rollmill.pipeline.sampling import openai_chat
+from rollmill.pipeline.sampling import chat_replies
 from rollmill.pipeline.scoring.code.comparison import same_json, same_output
 from rollmill.pipeline.scoring.code.extraction import last_program
 from rollmill.pipeline.scoring.judges import pairwise, rubric
@@ -70,7 +70,7 @@ MATCHERS: dict[str, Callable[[str], object]] = {
         _CRITERIA, BoxReader(rubric._MARK, [text]), Reply(text)
     ),
     "humor: likeness": lambda text: (is_same(text, "A joke."), similarity(text, "A joke.")),
-    "a server's reply": lambda text: openai_chat._sample({"message": {"content": text}}, ""),
+    "a server's reply": lambda text: chat_replies._sample({"message": {"content": text}}, ""),
     "import: template marks": marked_turns,
     "export: stripping thinking": lambda text: replies._stripped(
         pl.DataFrame({"completion": [text]})

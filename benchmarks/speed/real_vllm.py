@@ -86,7 +86,7 @@ def compare(repeats, fields, *, small, during_ours=contextlib.nullcontext):
 
         def ours():
             asyncio.run(forget_prompts(server.url))
-            flags = {"small": small, "base_url": server.url, "set": fields}
+            flags = {"small": small, "base_url": server.url, "seed": recipe.seed, "set": fields}
             with during_ours():
                 run = rollmill.generate("letter-counting", out=next(folders), **flags)
             prompts[:] = rollmill.query(run, _PROMPTS).rows()

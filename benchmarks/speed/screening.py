@@ -81,7 +81,7 @@ def ladder_levels():
 def real_groups():
     with tempfile.TemporaryDirectory() as scratch:
         flags = {"small": True, "level": 1, "groups": REAL_GROUPS, "group_size": SIZE}
-        run = rollmill.generate("letter-counting", out=scratch, **flags)
+        run = rollmill.generate("letter-counting", out=scratch, seed=0, **flags)
         sql = "SELECT list(score ORDER BY sample_index) FROM rollouts GROUP BY task_index"
         return rollmill.query(run, f"{sql} ORDER BY task_index").to_series().to_list()
 

@@ -14,7 +14,7 @@ from rollmill.pipeline.inputs import lines
 from rollmill.pipeline.inputs.rows import read_rows
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.recipe.files import parse_value, read_recipe
-from rollmill.pipeline.sampling import openai_chat
+from rollmill.pipeline.sampling import chat_replies
 
 WRITERS = {
     "jsonl": lambda rows: "".join(json.dumps(row) + "\n" for row in rows),
@@ -145,7 +145,7 @@ def test_an_empty_list_is_no_supplied_reply(cli):
 
 def test_reasoning_counts_towards_a_replys_length():
     message = {"content": "1", "reasoning": "a" * limits.REPLY_CHARS}
-    assert openai_chat._sample({"message": message}, "").status == "reply_too_long"
+    assert chat_replies._sample({"message": message}, "").status == "reply_too_long"
 
 
 def multiplying(first, form):

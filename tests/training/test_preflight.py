@@ -1,6 +1,7 @@
 """What would fail, or crawl on the CPU, is refused before anything is sampled or loaded."""
 
 import shutil
+import sys
 
 import pytest
 import torch
@@ -119,7 +120,8 @@ def test_a_gpus_memory_is_never_taken_for_less_than_it_is(machine, monkeypatch):
 
 def start_rounds(model, fields):
     """Of the recipe with the longest replies."""
-    invocation = Invocation("run", "letter-counting", fields={"policy.model": str(model)} | fields)
+    fields = {"policy.model": str(model), "policy.server.python": sys.executable} | fields
+    invocation = Invocation("run", "letter-counting", fields=fields)
     with open_workspace(invocation, RunFolder(model.parent / "run")) as workspace:
         Rounds(workspace)
 
