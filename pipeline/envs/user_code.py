@@ -49,6 +49,8 @@ def load(reference: str) -> Any:
 def describe_failure(error: BaseException) -> str:
     """The exception, and the line that raised it."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if "importlib" not in f.filename]
+    while isinstance(error, SystemExit) and frames and frames[-1].name == "exit":
+        frames.pop()  # a library's wrapper of `sys.exit`, such as that of Weights & Biases
     where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{where * (not isinstance(error, SyntaxError))}"
 

@@ -156,6 +156,15 @@ def test_a_run_in_which_most_tasks_get_no_verdict_falls_short(generate):
     assert "2 tasks got no verdict" in result.message and "1 done, 2 failed" in result.out
 
 
+def test_an_exit_is_traced_to_its_caller_where_a_library_wraps_it(generate, monkeypatch):
+    def exit(code):
+        raise SystemExit(code)
+
+    monkeypatch.setattr("sys.exit", exit)
+    generate("def f(completion): return completion == 'paris' or sys.exit(3)")
+    assert read("run")[1]["error"] == "SystemExit: 3 (mine.py, line 3)"
+
+
 def test_a_loop_without_end_is_ended(generate):
     generate(
         "import threading\ndef f(completion):\n"
