@@ -17,9 +17,9 @@ from learning_arms import COUPLED, DECOUPLED, Arms, Result
 from learning_report import report
 
 from rollmill.flows.display import as_markdown
+from rollmill.pipeline.durable import write_json
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.recipe.files import parse_value
-from rollmill.pipeline.store.durable import write_json
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -8,18 +8,18 @@ from typing import Any
 
 import polars as pl
 
-from rollmill.pipeline.recipe.resolving import Invocation
-from rollmill.pipeline.stages.evaluate import evaluate
-from rollmill.pipeline.stages.evaluation_results import Evaluated
-from rollmill.pipeline.stages.evaluation_set import EvaluationSet
-from rollmill.pipeline.stages.opening import open_workspace
-from rollmill.pipeline.stages.rounds import Rounds
-from rollmill.pipeline.stages.train import trained_in
-from rollmill.pipeline.stages.workspace import Workspace
-from rollmill.pipeline.store.durable import publish, write_json
+from rollmill.pipeline.durable import publish, write_json
+from rollmill.pipeline.evaluation.held_out import EvaluationSet
+from rollmill.pipeline.evaluation.results import Evaluated
+from rollmill.pipeline.run.context import RunContext
+from rollmill.pipeline.run.evaluate import evaluate
+from rollmill.pipeline.run.opening import open_run
+from rollmill.pipeline.run.rounds import Rounds
+from rollmill.pipeline.run.train import trained_in
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.store.policies import saved_policies
+from rollmill.pipeline.store.run_settings import Invocation
 
 RECIPE = Path(__file__).with_name("learning.yaml")
 GRPO, CONTROL, DECOUPLED, COUPLED = "grpo", "more-sft", "stale-decoupled", "stale-coupled"
@@ -37,10 +37,10 @@ class Arms:
 
     def warm_start(self, seed: int) -> None:
         """Every arm of a seed goes on from this one."""
-        with self._opened(f"warm-{seed}", {"seed": seed}) as workspace:
-            plan = Rounds(workspace)
+        with self._opened(f"warm-{seed}", {"seed": seed}) as context:
+            plan = Rounds(context)
             if 0 in plan.unfinished():
-                _round(workspace, plan, 0)
+                _round(context, plan, 0)
 
     def grpo_and_control(self, seed: int) -> list[Result]:
         self.warm_start(seed)
@@ -56,33 +56,33 @@ class Arms:
         if not (folder := self.out / f"{arm}-{seed}").exists():
             draft = folder.with_suffix(".draft")
             publish(shutil.copytree(self.out / f"warm-{seed}", draft, dirs_exist_ok=True), folder)
-        with self._opened(folder.name, fields) as workspace:
-            plan = Rounds(workspace)
+        with self._opened(folder.name, fields) as context:
+            plan = Rounds(context)
             for number in plan.unfinished():
-                _round(workspace, plan, number)
+                _round(context, plan, number)
                 print(f"{folder.name}: round {number} of {plan.count - 1}", flush=True)
-            curve = [_point(workspace, milestone.result) for milestone in plan.milestones()]
-            return self._saved(arm, seed, curve=curve, **_measure(workspace))
+            curve = [_point(context, milestone.result) for milestone in plan.milestones()]
+            return self._saved(arm, seed, curve=curve, **_measure(context))
 
     def _more_sft(self, seed: int, count: int) -> Result:
         """Under another seed, so that its worked answers are new ones."""
         fields = {"seed": seed + _OTHER_SEEDS, "warm_start.demonstrations": count}
         fields["policy.adapter"] = str(self.out / f"warm-{seed}")
-        with self._opened(name := f"{CONTROL}-{seed}", fields) as workspace:
-            plan = Rounds(workspace)
+        with self._opened(name := f"{CONTROL}-{seed}", fields) as context:
+            plan = Rounds(context)
             plan.demonstrate(0)
             trained = plan.train(0)
         fields = {"seed": seed, "policy.adapter": str(self.out / name)}
-        with self._opened(f"{name}-evaluation", fields, "evaluate") as workspace:
-            result = evaluate(workspace, EvaluationSet(workspace.recipe, workspace.env), 0)
-            curve = [_point(workspace, result)]
+        with self._opened(f"{name}-evaluation", fields, "evaluate") as context:
+            result = evaluate(context, EvaluationSet(context.recipe, context.env), 0)
+            curve = [_point(context, result)]
         return self._saved(CONTROL, seed, curve=curve, demonstrations=count, sft_s=trained.seconds)
 
     def _opened(
         self, name: str, fields: dict[str, Any], command: str = "run"
-    ) -> AbstractContextManager[Workspace]:
+    ) -> AbstractContextManager[RunContext]:
         invocation = Invocation(command, str(RECIPE), fields=self.fields | fields)
-        return open_workspace(invocation, RunFolder(self.out / name))
+        return open_run(invocation, RunFolder(self.out / name))
 
     def _saved(self, arm: str, seed: int, **figures: Any) -> Result:
         result = {"arm": arm, "seed": seed, **figures}
@@ -90,14 +90,14 @@ class Arms:
         return result
 
 
-def _round(workspace: Workspace, plan: Rounds, number: int) -> None:
+def _round(context: RunContext, plan: Rounds, number: int) -> None:
     if plan.is_warm_start(number):
         plan.demonstrate(number)
     else:
         plan.generate(number)
         # The sampler gets its full lead, or a fast trainer would never see old rows.
-        ahead = min(number + workspace.recipe.max_staleness, plan.count - 1)
-        if ahead > number and not trained_in(workspace, number):
+        ahead = min(number + context.recipe.max_staleness, plan.count - 1)
+        if ahead > number and not trained_in(context, number):
             plan.wait_for_sampling(ahead)
     plan.train(number)
     if plan.evaluates_after(number):
@@ -105,8 +105,8 @@ def _round(workspace: Workspace, plan: Rounds, number: int) -> None:
     plan.finish(number)
 
 
-def _point(workspace: Workspace, result: Evaluated) -> Result:
-    folder = workspace.folder
+def _point(context: RunContext, result: Evaluated) -> Result:
+    folder = context.folder
     round_of = {record["version"]: record["round"] for record in saved_policies(folder)}
     evals = scan("evals", folder.parts("evals")).filter(status="ok", policy_id=result.policy_id)
     scores = evals.select("task_index", "score").collect()
@@ -118,8 +118,8 @@ def _point(workspace: Workspace, result: Evaluated) -> Result:
     }
 
 
-def _measure(workspace: Workspace) -> Result:
-    folder = workspace.folder
+def _measure(context: RunContext) -> Result:
+    folder = context.folder
     times = scan("metrics", folder.parts("metrics")).filter(
         pl.col("stage").is_in(["generate", "train"]), name="seconds"
     )
@@ -134,7 +134,7 @@ def _measure(workspace: Workspace) -> Result:
     age = pl.col("round").replace_strict(trainer_version) - pl.col("version_start")
     staleness = learnt.select(mean_staleness=age.mean(), most_staleness=age.max())
     return {
-        "demonstrations": workspace.recipe.warm_start.demonstrations,
+        "demonstrations": context.recipe.warm_start.demonstrations,
         **seconds.collect().row(0, named=True),
         **staleness.collect().row(0, named=True),
     }

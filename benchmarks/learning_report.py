@@ -5,7 +5,7 @@ from statistics import fmean
 from learning_arms import CONTROL, COUPLED, DECOUPLED, GRPO, Result
 
 from rollmill.flows.display import Block, Table
-from rollmill.pipeline.stages.statistics import paired_interval
+from rollmill.pipeline.statistics import paired_interval
 
 _WARM_START, _LAST = 0, -1
 

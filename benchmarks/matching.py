@@ -13,24 +13,24 @@ from contextlib import suppress
 
 import polars as pl
 
-from rollmill.pipeline.curation.looping import repeated_share
+from rollmill.pipeline.datasets.curate.looping import repeated_share
+from rollmill.pipeline.datasets.export import replies
+from rollmill.pipeline.datasets.importing.conversations import marked_turns
+from rollmill.pipeline.engines import chat_replies
 from rollmill.pipeline.envs.humor.likeness import is_same, similarity
 from rollmill.pipeline.envs.infinite_math import reward, stories
 from rollmill.pipeline.envs.letter_counting.replies import FormatError, answer_text, parse_counts
-from rollmill.pipeline.envs.panel import UnreadableError
-from rollmill.pipeline.envs.task import Reply
-from rollmill.pipeline.export import replies
-from rollmill.pipeline.importing.conversations import marked_turns
-from rollmill.pipeline.sampling import chat_replies
 from rollmill.pipeline.scoring.code.comparison import same_json, same_output
 from rollmill.pipeline.scoring.code.extraction import last_program
 from rollmill.pipeline.scoring.judges import pairwise, rubric
 from rollmill.pipeline.scoring.judges.boxes import BoxReader
+from rollmill.pipeline.scoring.judges.client import UnreadableError
 from rollmill.pipeline.scoring.judges.fences import fenced
 from rollmill.pipeline.scoring.math.extraction import final_answer, gold_answer
 from rollmill.pipeline.scoring.math.verifier import MathVerifier
 from rollmill.pipeline.scoring.math.worked_out import is_worked_out
 from rollmill.pipeline.scoring.thinking import after_thinking
+from rollmill.pipeline.scoring.verdict import Reply
 from rollmill.pipeline.text import printable
 
 # What opens the reply, and what is then repeated.

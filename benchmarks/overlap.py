@@ -17,8 +17,8 @@ from unittest import mock
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from rollmill.flows.cli.main import main as rollmill
-from rollmill.pipeline.stages import train
-from rollmill.pipeline.stages.rounds import Rounds
+from rollmill.pipeline.run import train
+from rollmill.pipeline.run.rounds import Rounds
 from support.scripted_server import ScriptedServer
 from support.tiny_models import make_model, make_tokenizer
 

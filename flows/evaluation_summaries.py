@@ -5,9 +5,9 @@ from typing import Any
 
 from rollmill.flows.display import Block, Table
 from rollmill.flows.summaries import percent, statistics_table
-from rollmill.pipeline.stages.evaluation_figures import BETTER, UNDECIDED, WORSE, Accuracy
-from rollmill.pipeline.stages.evaluation_results import Evaluated
-from rollmill.pipeline.stages.rounds import Milestone
+from rollmill.pipeline.evaluation.figures import BETTER, UNDECIDED, WORSE, Accuracy
+from rollmill.pipeline.evaluation.results import Evaluated
+from rollmill.pipeline.run.rounds import Milestone
 from rollmill.pipeline.text import shortened
 
 _MEASURE_OF = {"binary": "accuracy", "graded": "mean score", "relative": "win rate"}

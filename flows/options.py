@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rollmill.pipeline.recipe.resolving import Invocation
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.run_settings import Invocation
 from rollmill.pipeline.store.sources import RunSource, open_sources
 
 _FIELD_OF = {

@@ -25,11 +25,11 @@ from rollmill.flows.options import invocation_of
 from rollmill.flows.prefect_folders import take_over
 from rollmill.flows.prefect_keys import failures_without_keys
 from rollmill.pipeline.recipe.training import Algo
-from rollmill.pipeline.stages.coverage import coverage_of
-from rollmill.pipeline.stages.opening import folder_for, open_workspace
-from rollmill.pipeline.stages.round_summary import summarise_round
-from rollmill.pipeline.stages.rounds import Rounds
-from rollmill.pipeline.stages.workspace import Workspace
+from rollmill.pipeline.run.context import RunContext
+from rollmill.pipeline.run.coverage import coverage_of
+from rollmill.pipeline.run.opening import folder_for, open_run
+from rollmill.pipeline.run.round_summary import summarise_round
+from rollmill.pipeline.run.rounds import Rounds
 from rollmill.pipeline.store.frames import scan
 
 _T = TypeVar("_T")
@@ -68,28 +68,28 @@ def run(
     mirror: str | None = None,
 ) -> Outcome:
     """Generate, train and evaluate, round after round."""
-    with _opened("run", locals()) as workspace:
-        plan = Rounds(workspace)
+    with _opened("run", locals()) as context:
+        plan = Rounds(context)
         if plan.evaluates_at_start():
             _stage("evaluate-start", lambda: plan.evaluate(0))
         for number in plan.unfinished():
-            _round(workspace, plan, number)
-        short = _short_rounds(workspace)
+            _round(context, plan, number)
+        short = _short_rounds(context)
         if plan.trains:
             milestones = plan.milestones()
             blocks = milestone_blocks(milestones)
             stages = [{"stage": m.stage, **evaluated_figures(m.result)} for m in milestones]
             figures: dict[str, Any] = {"evaluations": stages}
         else:
-            generated = summarise_round(workspace, None)
+            generated = summarise_round(context, None)
             blocks, figures = summaries.generated_blocks(generated), asdict(generated)
-        coverage = coverage_of(workspace)
-        blocks += [summaries.coverage_text(coverage), *summaries.next_steps(workspace)]
+        coverage = coverage_of(context)
+        blocks += [summaries.coverage_text(coverage), *summaries.next_steps(context)]
         figures["tasks"] = asdict(coverage)
-        _publish(workspace, "summary", blocks)
+        _publish(context, "summary", blocks)
     shortfall = f"Fewer groups were kept than asked for, in round {', '.join(map(str, short))}."
     return Outcome(
-        blocks, figures, shortfall if short else None, workspace.folder.path
+        blocks, figures, shortfall if short else None, context.folder.path
     ).unless_short()
 
 
@@ -166,7 +166,7 @@ def evaluate(
     return _one_stage("evaluate", locals())
 
 
-def _round(workspace: Workspace, plan: Rounds, number: int) -> None:
+def _round(context: RunContext, plan: Rounds, number: int) -> None:
     blocks: list[Block] = []
     if plan.is_warm_start(number):
         count = _stage(f"round-{number}-demonstrate", lambda: plan.demonstrate(number))
@@ -175,29 +175,29 @@ def _round(workspace: Workspace, plan: Rounds, number: int) -> None:
         generated = _stage(f"round-{number}-generate", lambda: plan.generate(number))
         blocks += summaries.generated_blocks(generated)
         if generated.short_by:
-            workspace.record(workspace.metrics("round", number, {"short_by": generated.short_by}))
+            context.record(context.metrics("round", number, {"short_by": generated.short_by}))
     if plan.trains:
         trained = _stage(f"round-{number}-train", lambda: plan.train(number))
         blocks += summaries.trained_blocks(trained) if trained else ["Nothing to learn from."]
     if plan.evaluates_after(number):
         evaluated = _stage(f"round-{number}-evaluate", lambda: plan.evaluate(number))
         blocks += evaluated_blocks(evaluated)
-    _publish(workspace, f"round-{number}", blocks)
+    _publish(context, f"round-{number}", blocks)
     plan.finish(number)
 
 
-def _short_rounds(workspace: Workspace) -> list[int]:
+def _short_rounds(context: RunContext) -> list[int]:
     """Those of earlier starts too, or a retry would turn a short run into a Completed one."""
-    metrics = scan("metrics", workspace.folder.parts("metrics"))
+    metrics = scan("metrics", context.folder.parts("metrics"))
     recorded = metrics.filter(stage="round", name="short_by").collect()["round"].unique().sort()
-    return [number for number in recorded if summarise_round(workspace, number).short_by]
+    return [number for number in recorded if summarise_round(context, number).short_by]
 
 
 def _one_stage(command: str, parameters: Mapping[str, Any]) -> Outcome:
-    with _opened(command, parameters) as workspace:
-        outcome = _stage(command, lambda: JOBS[command](workspace))
-        _publish(workspace, command, outcome.blocks)
-    return replace(outcome, out=workspace.folder.path).unless_short()
+    with _opened(command, parameters) as context:
+        outcome = _stage(command, lambda: JOBS[command](context))
+        _publish(context, command, outcome.blocks)
+    return replace(outcome, out=context.folder.path).unless_short()
 
 
 def _stage(name: str, work: Callable[[], _T]) -> _T:
@@ -210,14 +210,14 @@ def _stage(name: str, work: Callable[[], _T]) -> _T:
     return stage()
 
 
-def _publish(workspace: Workspace, name: str, blocks: list[Block]) -> None:
-    prefect_ui.show(name, blocks, f"rollmill-{workspace.run_id}-{name}", workspace.folder.path)
+def _publish(context: RunContext, name: str, blocks: list[Block]) -> None:
+    prefect_ui.show(name, blocks, f"rollmill-{context.run_id}-{name}", context.folder.path)
 
 
 @contextmanager
-def _opened(command: str, parameters: Mapping[str, Any]) -> Iterator[Workspace]:
+def _opened(command: str, parameters: Mapping[str, Any]) -> Iterator[RunContext]:
     invocation = invocation_of(command, parameters)
     folder = folder_for(parameters["out"], invocation)
-    with open_workspace(invocation, folder) as workspace:
+    with open_run(invocation, folder) as context:
         take_over(folder.path)
-        yield workspace
+        yield context

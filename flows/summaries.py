@@ -5,11 +5,11 @@ from typing import Any
 
 from rollmill.flows.display import Block, Commands, Table
 from rollmill.flows.typed import program, shown
-from rollmill.pipeline.stages.coverage import Coverage
-from rollmill.pipeline.stages.round_summary import Generated
-from rollmill.pipeline.stages.spending import Spent
-from rollmill.pipeline.stages.train import Trained
-from rollmill.pipeline.stages.workspace import Workspace
+from rollmill.pipeline.rollouts.budget import Spent
+from rollmill.pipeline.run.context import RunContext
+from rollmill.pipeline.run.coverage import Coverage
+from rollmill.pipeline.run.round_summary import Generated
+from rollmill.pipeline.run.train import Trained
 
 _STEP_MEASURES = (
     *("loss", "reward", "entropy", "grad_norm", "clipped_share", "capped_share", "logprob_gap"),
@@ -69,9 +69,9 @@ def calibrated_blocks(figures: dict[str, Any]) -> list[Block]:
     return [Table(["measure", "value"], rows), *(f"Warning: {w}" for w in figures["warnings"])]
 
 
-def next_steps(workspace: Workspace) -> list[Block]:
-    invocation, policy = workspace.invocation, workspace.policy()
-    run = shown(workspace.folder.path)
+def next_steps(context: RunContext) -> list[Block]:
+    invocation, policy = context.invocation, context.policy()
+    run = shown(context.folder.path)
     recipe = shlex.quote(
         invocation.recipe or invocation.parents[0].description()["recipe_name"] or "RECIPE"
     )
@@ -83,17 +83,17 @@ def next_steps(workspace: Workspace) -> list[Block]:
     elif invocation.command == "train":
         steps = [f"query {run} training"]
     else:
-        trains = invocation.command == "run" and workspace.recipe.train.enabled
-        curve = "win_rate" if workspace.env.score_kind == "relative" else "learning_curve"
+        trains = invocation.command == "run" and context.recipe.train.enabled
+        curve = "win_rate" if context.env.score_kind == "relative" else "learning_curve"
         steps = [
             f"query {run} {curve if trains else 'drop_reasons'}",
             f"query {run} hardest_tasks",
             f"query {run} 'SELECT completion, answer, reward FROM rollouts WHERE kept LIMIT 5'",
         ]
-    if invocation.command == "generate" or not workspace.recipe.train.enabled:
-        from_api = workspace.recipe.policy.engine == "openai"
+    if invocation.command == "generate" or not context.recipe.train.enabled:
+        from_api = context.recipe.policy.engine == "openai"
         steps.append(f"train {run} --algo {'sft --model MODEL' if from_api else 'grpo'}")
-    where = f"{_spending(workspace.meter.spent())}The data is in {run}"
+    where = f"{_spending(context.meter.spent())}The data is in {run}"
     if policy.version and policy.folder:
         where += f"\nThe policy is in {shown(policy.folder)}"
         steps.append(f"evaluate {recipe} --policy {shown(policy.folder)} --seed 1")

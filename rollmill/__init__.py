@@ -22,9 +22,10 @@ if TYPE_CHECKING:
     )
     from rollmill.pipeline.envs.base import Environment
     from rollmill.pipeline.envs.splits import split_of
-    from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
+    from rollmill.pipeline.envs.task import Task, TaskKey
     from rollmill.pipeline.errors import InputError, RollmillError, StoppedShortError
     from rollmill.pipeline.recipe.section import EnvSettings
+    from rollmill.pipeline.scoring.verdict import Reply, Verdict
 
 __version__ = "0.1.0"
 
@@ -57,8 +58,9 @@ __all__ = [
 _NAMES_IN = {
     "pipeline.recipe.section": ["EnvSettings"],
     "pipeline.envs.base": ["Environment"],
+    "pipeline.envs.task": ["Task", "TaskKey"],
     "pipeline.envs.splits": ["split_of"],
-    "pipeline.envs.task": ["Reply", "Task", "TaskKey", "Verdict"],
+    "pipeline.scoring.verdict": ["Reply", "Verdict"],
     "pipeline.errors": ["InputError", "RollmillError", "StoppedShortError"],
 }
 

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import settings
 
 from rollmill.flows.cli.main import main
-from rollmill.pipeline.recipe import command_defaults
-from rollmill.pipeline.sampling import servers
+from rollmill.pipeline.engines import servers
+from rollmill.pipeline.store import command_defaults
 from support.dataset_hub import DatasetHub
 from support.scripted_server import ScriptedServer
 
@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 
 TESTS = Path(__file__).parent
 # They have the longest files. Begun last, one would run on while the other worker stood idle.
-SLOW_FIRST = ("flows", "kills", "cluster", "training")
+SLOW_FIRST = ("flows", "kills", "rollouts/ray", "training")
 
 
 def pytest_configure(config):

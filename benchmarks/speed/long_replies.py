@@ -11,7 +11,7 @@ import orjson
 from instant_server import instant_server
 
 import rollmill
-from rollmill.pipeline.stages import round_sampler
+from rollmill.pipeline.run import round_sampler
 from speed.rows import Row
 
 MODEL, TOKENS, GROUP_SIZE, GROUPS, IN_FLIGHT = (

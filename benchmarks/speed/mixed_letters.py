@@ -15,6 +15,6 @@ def untied(score: float, place: int) -> float:
 class MixedLetters(LetterCounting):
     score_kind = "graded"
 
-    async def score_group(self, task, replies, panel):
-        verdicts = await super().score_group(task, replies, panel)
+    async def score_group(self, task, replies, judge_client):
+        verdicts = await super().score_group(task, replies, judge_client)
         return [replace(own, score=untied(own.score, i)) for i, own in enumerate(verdicts)]

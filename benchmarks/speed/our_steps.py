@@ -5,8 +5,8 @@ from unittest import mock
 import polars as pl
 
 import rollmill
-from rollmill.pipeline.stages.rounds import Rounds
-from rollmill.pipeline.stages.train import trained_in
+from rollmill.pipeline.run.rounds import Rounds
+from rollmill.pipeline.run.train import trained_in
 from speed import model_work
 from speed.model_turns import Turns
 from speed.model_work import Work
@@ -39,21 +39,21 @@ def main(turns: Turns) -> None:
 
     def load_first(plan: Rounds) -> bool:
         plan._ahead = 0  # or, with no training, the next round would be sampled off the clock
-        engine = plan._workspace.engines.by_role["policy"]
+        engine = plan._context.engines.by_role["policy"]
         if work.fills_limit:
             engine.format.stop_ids = frozenset()
-        plan._workspace.ready_engine()
+        plan._context.ready_engine()
         turns.loaded()
         return False
 
     def finish_and_wait(plan: Rounds, number: int, finish=Rounds.finish) -> None:
         finish(plan, number)
-        workspace = plan._workspace
-        workspace.ready_engine()  # the step ends when the new policy can be sampled from
+        context = plan._context
+        context.ready_engine()  # the step ends when the new policy can be sampled from
         turns.stop_clock()
-        rows = pl.read_parquet(workspace.folder.parts("rollouts", number))
+        rows = pl.read_parquet(context.folder.parts("rollouts", number))
         if work.trains:
-            [update] = trained_in(workspace, number).steps
+            [update] = trained_in(context, number).steps
             assert update["rollouts"] == len(rows)
         turns.report(rows["prompt_token_ids"].to_list(), rows["completion_tokens"].sum())
 

@@ -3,7 +3,8 @@
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, set_seed
 
-from rollmill.pipeline.envs.task import Reply, TaskKey
+from rollmill.pipeline.envs.task import TaskKey
+from rollmill.pipeline.scoring.verdict import Reply
 from speed.mixed_letters import MixedLetters, untied
 from speed.model_turns import Turns
 from speed.model_work import GROUP_SIZE, LEARNING_RATE, LEVEL, LORA_ALPHA, LORA_RANK, PREFILL, SEED

@@ -11,14 +11,14 @@ from pathlib import Path
 import aiohttp
 
 import rollmill
+from rollmill.pipeline.engines.base import Launch, SampleRequest
+from rollmill.pipeline.engines.vllm_launch import vllm_command
+from rollmill.pipeline.engines.vllm_replies import sampling_fields
 from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.models.chat_format import ChatFormat
 from rollmill.pipeline.models.identity import resolve_model
 from rollmill.pipeline.processes.local_server import HOST, LocalServer
-from rollmill.pipeline.recipe.resolving import Invocation, resolve
-from rollmill.pipeline.sampling.engine import Launch, Request
-from rollmill.pipeline.sampling.vllm_launch import vllm_command
-from rollmill.pipeline.sampling.vllm_replies import sampling_fields
+from rollmill.pipeline.store.run_settings import Invocation, resolve
 from speed.rows import Row, medians
 
 ON_A_CPU = {
@@ -47,7 +47,7 @@ async def bare_client(url, recipe, prompts, stop_ids):
 
     async def tokens(session, index, prompt):
         seed = stable_seed(recipe.seed, "train", index, "sampling")
-        body = sampling_fields(Request([], sampling, sampling.group_size, seed))
+        body = sampling_fields(SampleRequest([], sampling, sampling.group_size, seed))
         body |= {"model": recipe.policy.model, "prompt": prompt, "stop_token_ids": stop_ids}
         body["max_tokens"] = sampling.max_tokens
         async with slots, session.post(f"{url}/v1/completions", json=body) as reply:

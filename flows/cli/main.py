@@ -8,9 +8,9 @@ from typing import Any
 
 from rollmill.flows.cli.parser import build_parser
 from rollmill.flows.console import progress_shown
+from rollmill.pipeline.durable import full_disk_explained
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.processes import stopping
-from rollmill.pipeline.store.durable import full_disk_explained
 from rollmill.pipeline.text import printable
 
 _WAIT_FOR_THREADS_S = 3

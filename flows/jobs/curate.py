@@ -7,13 +7,13 @@ from typing import Any
 from rollmill.flows.display import Block, Commands, Table
 from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.typed import program, shown
-from rollmill.pipeline.curation.choosing import choose_settings, pending_section
-from rollmill.pipeline.curation.curate import curate
+from rollmill.pipeline.datasets.curate.choosing import choose_settings, pending_section
+from rollmill.pipeline.datasets.curate.curate import curate
 from rollmill.pipeline.recipe.files import parse_value
-from rollmill.pipeline.recipe.resolving import Invocation
-from rollmill.pipeline.stages.opening import folder_for
+from rollmill.pipeline.run.opening import folder_for
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.query import named_queries
+from rollmill.pipeline.store.run_settings import Invocation
 from rollmill.pipeline.store.sources import open_sources
 from rollmill.pipeline.store.views import connect
 

@@ -10,10 +10,10 @@ from rollmill.flows.options import invocation_of
 from rollmill.flows.summaries import money, percent
 from rollmill.flows.typed import program, shown
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.stages.coverage import target_of
-from rollmill.pipeline.stages.estimate import Range, project
-from rollmill.pipeline.stages.generate import generate
-from rollmill.pipeline.stages.opening import folder_for, open_workspace
+from rollmill.pipeline.run.coverage import target_of
+from rollmill.pipeline.run.estimate import Range, project
+from rollmill.pipeline.run.generate import generate
+from rollmill.pipeline.run.opening import folder_for, open_run
 
 
 def job(sample: int, **options: Any) -> Outcome:
@@ -22,10 +22,10 @@ def job(sample: int, **options: Any) -> Outcome:
         raise InputError("--sample must be 2 or more.")
     asked = invocation_of("generate", options)
     folder = folder_for(options["out"], asked)
-    with open_workspace(asked, folder) as workspace:
-        target, rounds = target_of(workspace), options["rounds"] or 1
-        generate(workspace, most=sample)
-        found = project(workspace, target, rounds)
+    with open_run(asked, folder) as context:
+        target, rounds = target_of(context), options["rounds"] or 1
+        generate(context, most=sample)
+        found = project(context, target, rounds)
 
     styles: dict[str, Callable[[float], str]] = {
         "share_kept": percent,

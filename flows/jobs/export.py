@@ -6,9 +6,9 @@ from pathlib import Path
 from rollmill.flows.display import Block, Commands, Table
 from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.typed import shown
-from rollmill.pipeline.export.files import Exported, write
-from rollmill.pipeline.export.options import Options
-from rollmill.pipeline.export.reasons import counted
+from rollmill.pipeline.datasets.export.files import Exported, write
+from rollmill.pipeline.datasets.export.options import Options
+from rollmill.pipeline.datasets.export.reasons import counted
 from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.store.sources import open_sources
 

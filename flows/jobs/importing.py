@@ -6,9 +6,9 @@ from pathlib import Path
 from rollmill.flows.display import Block, Commands, Table
 from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.typed import program, shown
-from rollmill.pipeline.importing.importer import Request, import_file
-from rollmill.pipeline.recipe.resolving import Invocation
-from rollmill.pipeline.stages.opening import folder_for
+from rollmill.pipeline.datasets.importing.importer import Request, import_file
+from rollmill.pipeline.run.opening import folder_for
+from rollmill.pipeline.store.run_settings import Invocation
 
 _HAVE = {
     "with_text": "a prompt and a reply as text",

@@ -3,8 +3,8 @@
 from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.typed import shown
 from rollmill.pipeline.models.requirements import require_torch
-from rollmill.pipeline.recipe.resolving import Invocation
-from rollmill.pipeline.stages.opening import folder_for
+from rollmill.pipeline.run.opening import folder_for
+from rollmill.pipeline.store.run_settings import Invocation
 
 
 def job(policy: str, out: str | None, model: str | None, dtype: str) -> Outcome:

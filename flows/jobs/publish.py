@@ -14,16 +14,16 @@ from tqdm import tqdm
 from rollmill.flows.display import Block, Commands, Table
 from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.typed import program, shown
+from rollmill.pipeline.datasets.publish.columns import WHY_EMPTY
+from rollmill.pipeline.datasets.publish.dataset import Written, write_dataset
+from rollmill.pipeline.datasets.publish.hub import Kind, Repository, checked_name
+from rollmill.pipeline.datasets.publish.local import LocalFolder
+from rollmill.pipeline.datasets.publish.manifest import names_in, write_manifest
+from rollmill.pipeline.datasets.publish.origins import NOT_KNOWN, Origin, model_flag
+from rollmill.pipeline.datasets.publish.policy import policy_in, write_policy
+from rollmill.pipeline.datasets.publish.tables import Selection
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.paths import expanded
-from rollmill.pipeline.publishing.columns import WHY_EMPTY
-from rollmill.pipeline.publishing.dataset import Written, write_dataset
-from rollmill.pipeline.publishing.hub import Kind, Repository, checked_name
-from rollmill.pipeline.publishing.local import LocalFolder
-from rollmill.pipeline.publishing.manifest import names_in, write_manifest
-from rollmill.pipeline.publishing.origins import NOT_KNOWN, Origin, model_flag
-from rollmill.pipeline.publishing.policy import policy_in, write_policy
-from rollmill.pipeline.publishing.tables import Selection
 from rollmill.pipeline.store.folder import RunFolder
 
 log = logging.getLogger(__name__)

@@ -5,10 +5,10 @@ from pathlib import Path
 from rollmill.flows.display import Block
 from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.typed import shown
+from rollmill.pipeline.datasets.report import html_file
+from rollmill.pipeline.datasets.report.contents import gather, name_of
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.paths import expanded
-from rollmill.pipeline.report import html_file
-from rollmill.pipeline.report.contents import gather, name_of
 from rollmill.pipeline.store.sources import open_source
 
 _MOST_GROUPS = 2000

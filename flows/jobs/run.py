@@ -7,9 +7,9 @@ from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.jobs.stages import saying_how_to_resume
 from rollmill.flows.options import invocation_of
 from rollmill.flows.prefect_server import any_server
-from rollmill.pipeline.recipe.resolving import resolve
-from rollmill.pipeline.stages.opening import folder_for
+from rollmill.pipeline.run.opening import folder_for
 from rollmill.pipeline.store.lock import refuse_foreign
+from rollmill.pipeline.store.run_settings import resolve
 
 
 def job(**options: Any) -> Outcome:

@@ -12,12 +12,12 @@ from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.options import invocation_of
 from rollmill.flows.typed import shown
 from rollmill.pipeline.errors import RollmillError
-from rollmill.pipeline.stages import evaluate, generate, rescore, score, train
-from rollmill.pipeline.stages.coverage import coverage_of, target_of
-from rollmill.pipeline.stages.opening import folder_for, open_workspace
-from rollmill.pipeline.stages.round_summary import Generated, summarise_round
-from rollmill.pipeline.stages.spending import BudgetSpentError
-from rollmill.pipeline.stages.workspace import Workspace
+from rollmill.pipeline.rollouts.budget import BudgetSpentError
+from rollmill.pipeline.run import evaluate, generate, rescore, score, train
+from rollmill.pipeline.run.context import RunContext
+from rollmill.pipeline.run.coverage import coverage_of, target_of
+from rollmill.pipeline.run.opening import folder_for, open_run
+from rollmill.pipeline.run.round_summary import Generated, summarise_round
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.lineage import warn_of_parents
 
@@ -25,8 +25,8 @@ from rollmill.pipeline.store.lineage import warn_of_parents
 def one_stage(command: str, options: Mapping[str, Any]) -> Outcome:
     invocation = invocation_of(command, options)
     folder = folder_for(options["out"], invocation)
-    with saying_how_to_resume(folder), open_workspace(invocation, folder) as workspace:
-        return replace(JOBS[command](workspace), out=folder.path)
+    with saying_how_to_resume(folder), open_run(invocation, folder) as context:
+        return replace(JOBS[command](context), out=folder.path)
 
 
 @contextmanager
@@ -38,77 +38,77 @@ def saying_how_to_resume(folder: RunFolder) -> Iterator[None]:
         raise KeyboardInterrupt(hint if folder.is_run() else "") from None
 
 
-def generate_job(workspace: Workspace) -> Outcome:
+def generate_job(context: RunContext) -> Outcome:
     try:
-        result = generate.generate(workspace)
-        _require_a_verdict(workspace, result)
-        shortfall = _shortfall(workspace, result)
+        result = generate.generate(context)
+        _require_a_verdict(context, result)
+        shortfall = _shortfall(context, result)
     except BudgetSpentError as stop:
-        workspace.writer.seal()
-        result, shortfall = summarise_round(workspace, 0), str(stop)
-    tasks = coverage_of(workspace)
-    target = target_of(workspace)
+        context.writer.seal()
+        result, shortfall = summarise_round(context, 0), str(stop)
+    tasks = coverage_of(context)
+    target = target_of(context)
     if tasks.done < min(tasks.failed, target.keep or target.groups) and not shortfall:
         shortfall = f"{tasks.failed:,} tasks got no verdict, and only {tasks.done:,} did."
     covered = summaries.coverage_text(tasks)
     if tasks.total and tasks.left and not shortfall:
-        flags = f"--groups {workspace.first_pass.groups}"
-        flags += " --set keep=null" * bool(workspace.recipe.keep)
+        flags = f"--groups {context.first_pass.groups}"
+        flags += " --set keep=null" * bool(context.recipe.keep)
         covered += f" The same --out with {flags} does the rest."
     blocks = [covered, *summaries.generated_blocks(result)]
     figures = asdict(result) | {"tasks": asdict(tasks)}
-    return Outcome([*blocks, *summaries.next_steps(workspace)], figures, shortfall)
+    return Outcome([*blocks, *summaries.next_steps(context)], figures, shortfall)
 
 
-def _shortfall(workspace: Workspace, result: Generated) -> str | None:
+def _shortfall(context: RunContext, result: Generated) -> str | None:
     if result.short_by:
         return (
-            f"Only {result.kept} of the {workspace.recipe.keep} groups asked for were kept within "
+            f"Only {result.kept} of the {context.recipe.keep} groups asked for were kept within "
             f"{result.groups} sampled. The same --out with a higher --groups goes on."
         )
-    if left := generate.tasks_left_by_failures(workspace):
+    if left := generate.tasks_left_by_failures(context):
         return f"The requests for {left} tasks failed. The same --out tries them again."
     return None
 
 
-def _require_a_verdict(workspace: Workspace, result: Generated) -> None:
+def _require_a_verdict(context: RunContext, result: Generated) -> None:
     if result.groups and result.failed_rollouts == result.rollouts:
-        run = shown(workspace.folder.path)
+        run = shown(context.folder.path)
         raise RollmillError(
             f"The answers are stored, but none got a verdict. `rollmill query {run} errors` says "
             f"why, and `rollmill rescore {run}` scores them again."
         )
 
 
-def train_job(workspace: Workspace) -> Outcome:
-    warn_of_parents(workspace.invocation.parents)
-    result = train.train_on_parents(workspace)
+def train_job(context: RunContext) -> Outcome:
+    warn_of_parents(context.invocation.parents)
+    result = train.train_on_parents(context)
     figures = asdict(result) | {"path": str(result.path)}
-    return Outcome([*summaries.trained_blocks(result), *summaries.next_steps(workspace)], figures)
+    return Outcome([*summaries.trained_blocks(result), *summaries.next_steps(context)], figures)
 
 
-def evaluate_job(workspace: Workspace) -> Outcome:
-    held_out = workspace.evaluation_set
-    result = evaluate.evaluate(workspace, held_out, 0)
-    where = {"model": workspace.recipe.policy.model, "out": str(workspace.folder.path)}
+def evaluate_job(context: RunContext) -> Outcome:
+    held_out = context.evaluation_set
+    result = evaluate.evaluate(context, held_out, 0)
+    where = {"model": context.recipe.policy.model, "out": str(context.folder.path)}
     figures = evaluated_figures(result) | where | {"trained_on": held_out.trained_on}
     blocks = evaluated_blocks(result, held_out.trained_on)
-    return Outcome([*blocks, *summaries.next_steps(workspace)], figures)
+    return Outcome([*blocks, *summaries.next_steps(context)], figures)
 
 
-def score_job(workspace: Workspace) -> Outcome:
-    stage = score.score if workspace.invocation.command == "score" else rescore.rescore
-    result = stage(workspace)
-    _require_a_verdict(workspace, result)
+def score_job(context: RunContext) -> Outcome:
+    stage = score.score if context.invocation.command == "score" else rescore.rescore
+    result = stage(context)
+    _require_a_verdict(context, result)
     blocks = summaries.generated_blocks(result, "Scored")
-    return Outcome([*blocks, *summaries.next_steps(workspace)], asdict(result))
+    return Outcome([*blocks, *summaries.next_steps(context)], asdict(result))
 
 
-def calibrate_job(workspace: Workspace) -> Outcome:
-    from rollmill.pipeline.stages.calibrate import calibrate
+def calibrate_job(context: RunContext) -> Outcome:
+    from rollmill.pipeline.run.calibrate import calibrate
 
-    result = calibrate(workspace)
-    blocks = [*summaries.calibrated_blocks(asdict(result)), *summaries.next_steps(workspace)]
+    result = calibrate(context)
+    blocks = [*summaries.calibrated_blocks(asdict(result)), *summaries.next_steps(context)]
     return Outcome(blocks, asdict(result))
 
 

@@ -6,8 +6,8 @@ from rollmill.flows.display import Table, as_text
 from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.options import invocation_of
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.recipe.resolving import resolve
-from rollmill.pipeline.stages.validate import validate
+from rollmill.pipeline.run.validate import validate
+from rollmill.pipeline.store.run_settings import resolve
 
 
 def job(**options: Any) -> Outcome:

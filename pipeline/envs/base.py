@@ -8,17 +8,17 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from rollmill.pipeline.envs.panel import Panel, Role
 from rollmill.pipeline.envs.reward_functions import (
     RewardFunction,
     load_all,
     refuse_unknown_parameters,
 )
-from rollmill.pipeline.envs.task import Reply, Split, Task, TaskKey, Verdict
 from rollmill.pipeline.envs.user_calls import UserCalls, UserCodeError
 from rollmill.pipeline.envs.user_code import describe_failure, has_own
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.section import EnvSettings
+from rollmill.pipeline.scoring.judges.client import JudgeClient, Role
+from rollmill.pipeline.scoring.verdict import Reply, Verdict
 
 if TYPE_CHECKING:
     import polars as pl
@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from rollmill.pipeline.inputs.source import Source
     from rollmill.pipeline.recipe.fields import Recipe
     from rollmill.schemas.records import Rollout
+
+
+from rollmill.pipeline.envs.task import Split, Task, TaskKey
 
 
 class Environment(ABC):
@@ -53,7 +56,9 @@ class Environment(ABC):
         """Runs in a thread, and may block. An exception is an error, not a wrong answer."""
         raise NotImplementedError("an environment defines `score` or `score_group`")
 
-    async def score_group(self, task: Task, replies: list[Reply], panel: Panel) -> list[Verdict]:
+    async def score_group(
+        self, task: Task, replies: list[Reply], judge_client: JudgeClient
+    ) -> list[Verdict]:
         """One verdict a reply. Override it to compare replies, or to ask a judge."""
         distinct: dict[Reply, int] = {}
         places = [distinct.setdefault(reply, len(distinct)) for reply in replies]
@@ -66,7 +71,7 @@ class Environment(ABC):
             verdicts = await asyncio.gather(*scoring)
         return [verdicts[place] for place in places]
 
-    async def prepare(self, task: Task, key: TaskKey, panel: Panel) -> Task:
+    async def prepare(self, task: Task, key: TaskKey, judge_client: JudgeClient) -> Task:
         """A last change before sampling, such as another model's rewrite or a primed prompt."""
         return task
 

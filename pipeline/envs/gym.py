@@ -8,10 +8,11 @@ from pydantic import Field, JsonValue
 
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.splits import split_of
-from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
+from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.section import EnvSettings
 from rollmill.pipeline.scoring.thinking import after_thinking
+from rollmill.pipeline.scoring.verdict import Reply, Verdict
 
 _RULES = "\n\nEnd your reply with the final answer inside <answer></answer>."
 _TAG = re.compile(r"</?answer>", re.IGNORECASE)

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollmill.pipeline.envs import user_code
-from rollmill.pipeline.envs.task import Reply, Task
+from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.envs.user_calls import awaited
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.section import RewardTerm
 from rollmill.pipeline.scoring.thinking import after_thinking
+from rollmill.pipeline.scoring.verdict import Reply
 
 _ARGUMENTS = ("completion", "final_text", "answer", "prompt", "metadata", "cut_off")
 

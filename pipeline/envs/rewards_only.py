@@ -9,10 +9,11 @@ from rollmill.pipeline.envs.choices import read_answer, read_choices
 from rollmill.pipeline.envs.from_rows import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.prompts import ASK_FOR_A_LETTER, PROMPT_COLUMNS, read_prompt
 from rollmill.pipeline.envs.reward_functions import RewardFunction, load_all
-from rollmill.pipeline.envs.task import Reply, Task, Verdict
+from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.errors import InputError, StoppedEarlyError
 from rollmill.pipeline.inputs.rows import Row
 from rollmill.pipeline.recipe.section import RewardTerm
+from rollmill.pipeline.scoring.verdict import Reply, Verdict
 from rollmill.schemas.records import EvalRollout, Rollout
 
 _ASK_FOR_LETTERS = "Answer with the letters of all right options, in order, with commas between."

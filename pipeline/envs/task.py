@@ -1,15 +1,25 @@
-"""What an environment makes (a task), is shown (a reply) and decides (a verdict)."""
+"""What an environment makes: a task, from its key."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from rollmill.pipeline.errors import InputError
+
+if TYPE_CHECKING:
+    pass
 
 import random
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, Literal, cast
+from typing import cast
 
-from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash, stable_seed
 from rollmill.schemas.records import Message
 
 Split = Literal["train", "eval"]
+
+
 _MESSAGE_KEYS = ("role", "content")
 
 
@@ -75,33 +85,3 @@ def _refuse_unstorable(message: object) -> None:
         f"A task's prompt has {fault}. Only a `role` and a text `content` can be stored, so a "
         "message must have just those."
     )
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    """With any prefill, and any reasoning as `<think>…</think>`."""
-    cut_off: bool = False
-    share_of_limit: float = 0.0
-    """The reply's length over the token limit."""
-    prefill: str = ""
-    """The start of `text` that the model was given."""
-
-
-@dataclass(frozen=True)
-class Verdict:
-    score: float | None
-    """The verdict before shaping. None only with a failed `status`."""
-    correct: bool | None = None
-    reward: float | None = None
-    """What the trainer maximises. Default: the score."""
-    reward_parts: dict[str, float] | None = None
-    given_answer: str | None = None
-    format_error: str | None = None
-    status: str = "ok"
-    error: str | None = None
-
-    @classmethod
-    def failed(cls, status: str, error: str) -> "Verdict":
-        """No verdict was reached, which is not the same as a wrong answer."""
-        return cls(score=None, status=status, error=error)

@@ -150,7 +150,7 @@ class PolicySettings(EngineSettings):
 DECIDES_HELPER_REPLIES = ("model", "revision", "temperature", "max_tokens", "prefill", "extra_body")
 
 
-class HelperSettings(EngineSettings):
+class AuxiliarySettings(EngineSettings):
     """A judge or a rewriter."""
 
     temperature: NonNegativeFloat | None = 0.0

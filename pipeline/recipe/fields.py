@@ -15,7 +15,7 @@ from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.recipe.budget import BudgetSettings
 from rollmill.pipeline.recipe.cluster import RaySettings
 from rollmill.pipeline.recipe.curation import CurateSettings
-from rollmill.pipeline.recipe.engine import HelperSettings, PolicySettings, SamplingSettings
+from rollmill.pipeline.recipe.engine import AuxiliarySettings, PolicySettings, SamplingSettings
 from rollmill.pipeline.recipe.section import EnvSettings, Section, Share
 from rollmill.pipeline.recipe.training import TrainSettings, WarmStartSettings
 from rollmill.pipeline.store.remote import mirror_url
@@ -129,8 +129,8 @@ class Recipe(Section):
     max_format_error_rate: Share = 0.95
     """Sampling stops early if more of the replies than this fail the environment's format."""
     policy: PolicySettings
-    judge: HelperSettings | None = None
-    rewriter: HelperSettings | None = None
+    judge: AuxiliarySettings | None = None
+    rewriter: AuxiliarySettings | None = None
     sampling: SamplingSettings = SamplingSettings()
     filter: FilterSettings = FilterSettings()
     screen: ScreenSettings = ScreenSettings()

@@ -12,8 +12,8 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rollmill.pipeline.durable import write_json
 from rollmill.pipeline.hashing import file_sha256
-from rollmill.pipeline.store.durable import write_json
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.schemas.tables import SCHEMAS
 

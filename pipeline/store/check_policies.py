@@ -5,9 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rollmill.pipeline.durable import read_json
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.store import policies
-from rollmill.pipeline.store.durable import read_json
+from rollmill.pipeline.models.policy import (
+    OPTIMIZER_FILE,
+    RECORD_FILE,
+    Policy,
+    base_model_of,
+    weights_hash,
+)
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.manifest import DamagedRunError
 
@@ -50,26 +56,23 @@ def _fault(folder: RunFolder, description: dict[str, Any], version: int) -> tupl
     if not policy.is_dir():
         return name, "is missing"
     try:
-        wanted = read_json(policy / policies.RECORD_FILE)["policy_id"] if version else None
+        wanted = read_json(policy / RECORD_FILE)["policy_id"] if version else None
     except (InputError, KeyError):
-        return name, f"has no readable {policies.RECORD_FILE}"
+        return name, f"has no readable {RECORD_FILE}"
     if not any(policy.glob("*.safetensors")):
         is_needed = version in (0, versions_in(folder)[-1])
         return (name, "has no weights") if is_needed else None
     try:
-        policies.base_model_of(policy)
+        base_model_of(policy)
         if version:
-            is_same = (
-                policies.Policy.of(version, description["model_revision"], policy).policy_id
-                == wanted
-            )
+            is_same = Policy.of(version, description["model_revision"], policy).policy_id == wanted
         else:
-            is_same = policies.weights_hash(policy) == description["adapter_hash"]
+            is_same = weights_hash(policy) == description["adapter_hash"]
     except (InputError, OSError):
         return name, "has a config or weights that cannot be read"
     if not is_same:
         return name, "has other weights than were saved"
-    optimizer = policy / policies.OPTIMIZER_FILE
+    optimizer = policy / OPTIMIZER_FILE
     if optimizer.exists() and not _is_sound_archive(optimizer):
         return f"{name}/{optimizer.name}", "is damaged"
     return None

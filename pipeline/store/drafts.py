@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from rollmill.pipeline.durable import publish
 from rollmill.pipeline.errors import InputError, RollmillError
-from rollmill.pipeline.store.durable import publish
 from rollmill.pipeline.store.folder import RunFolder
 
 

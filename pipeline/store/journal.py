@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import orjson
 import pyarrow as pa
 
-from rollmill.pipeline.store.durable import sync
+from rollmill.pipeline.durable import sync
 
 _PREFIX = struct.Struct("<QQI")  # header bytes, body bytes, CRC-32 of both
 

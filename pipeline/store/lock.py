@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from rollmill.pipeline.durable import full_disk_explained
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.processes.forks import kept_from_forks
-from rollmill.pipeline.store.durable import full_disk_explained
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import segment_numbers
 from rollmill.pipeline.store.policies import saved_policies

@@ -9,6 +9,7 @@ from typing import Any
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import file_sha256
+from rollmill.pipeline.models.policy import RECORD_FILE
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.manifest import (
     DESCRIPTION,
@@ -19,7 +20,6 @@ from rollmill.pipeline.store.manifest import (
     Manifest,
     manifest_in,
 )
-from rollmill.pipeline.store.policies import RECORD_FILE
 from rollmill.pipeline.store.remote import Remote
 from rollmill.pipeline.store.snapshot import Checksums, Snapshot
 from rollmill.schemas.tables import SCHEMAS

@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from rollmill.pipeline.durable import publish
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import file_sha256
 from rollmill.pipeline.paths import expanded
-from rollmill.pipeline.store.durable import publish
 from rollmill.pipeline.store.folder import parse_description
 from rollmill.pipeline.store.manifest import DESCRIPTION, MANIFEST, Entry, Manifest, parse_manifest
 

@@ -7,18 +7,18 @@ from pathlib import Path
 
 import polars as pl
 
+from rollmill.pipeline.durable import publish, write_json
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import file_sha256
+from rollmill.pipeline.models.policy import RECORD_FILE
 from rollmill.pipeline.store.check_policies import versions_in
 from rollmill.pipeline.store.checking import UNLISTED, Findings, check
-from rollmill.pipeline.store.durable import publish, write_json
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.store.lock import claimed
 from rollmill.pipeline.store.lost_tasks import tasks_known_from_rows
 from rollmill.pipeline.store.manifest import DESCRIPTION, MANIFEST, Manifest, manifest_in
 from rollmill.pipeline.store.mirror import mirrored_run
-from rollmill.pipeline.store.policies import RECORD_FILE
 from rollmill.pipeline.store.remote import Remote
 from rollmill.pipeline.store.writer import RunWriter
 from rollmill.schemas.tables import SCHEMAS

@@ -4,9 +4,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from rollmill.pipeline.durable import write_json
 from rollmill.pipeline.hashing import file_sha256
 from rollmill.pipeline.progress import Progress
-from rollmill.pipeline.store.durable import write_json
 from rollmill.pipeline.store.folder import RESTORING, RunFolder
 from rollmill.pipeline.store.manifest import DamagedRunError, Entry, Manifest
 from rollmill.pipeline.store.remote import Remote

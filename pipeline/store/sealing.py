@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rollmill.pipeline.durable import publish, sync, write_json
 from rollmill.pipeline.hashing import file_sha256
-from rollmill.pipeline.store.durable import publish, sync, write_json
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import Destination, frames_from, segment_path
 from rollmill.pipeline.store.manifest import manifest_in

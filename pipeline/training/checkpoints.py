@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from rollmill.pipeline.durable import publish, read_json, remove, write_json
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.recipe.training import ARRANGEMENTS
-from rollmill.pipeline.store.durable import publish, read_json, remove, write_json
 from rollmill.pipeline.training.job import Measurements, TrainingJob
 
 log = logging.getLogger(__name__)

@@ -7,11 +7,11 @@ from pathlib import Path
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.chat_format import ChatFormat
 from rollmill.pipeline.models.identity import BaseModel
+from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.training import TrainSettings
-from rollmill.pipeline.store.policies import Policy
 from rollmill.pipeline.store.sources import RolloutFile
+from rollmill.pipeline.training.cache import TrainerCache
 from rollmill.pipeline.training.schedule import Stretch
-from rollmill.pipeline.training.shelf import Shelf
 
 Measurements = dict[str, float]
 
@@ -32,12 +32,12 @@ class TrainingJob:
     stretch: Stretch
     policy_folder: Path
     checkpoint_folder: Path
-    shelf: Shelf | None = None
+    shelf: TrainerCache | None = None
     """Given only if the learner may stay in memory after the training."""
 
 
 @dataclass(frozen=True)
-class Report:
+class TrainingEvent:
     phase: str
     """Empty for the updates themselves."""
     done: int
@@ -48,7 +48,7 @@ class Report:
     warning: str | None = None
 
 
-Reporter = Callable[[Report], None]
+Reporter = Callable[[TrainingEvent], None]
 
 
 def refuse_unfit_start(start: Policy, settings: TrainSettings) -> None:

@@ -12,7 +12,7 @@ from typing import IO
 
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.processes.child import Child
-from rollmill.pipeline.training.job import Report, Reporter, TrainingJob
+from rollmill.pipeline.training.job import Reporter, TrainingEvent, TrainingJob
 
 JOB_FILE, REPORTS_FILE = "job.pickle", "reports.jsonl"
 _POLL_S = 0.05
@@ -63,7 +63,7 @@ def _pass_on(reports: IO[bytes], report: Reporter) -> None:
         said = json.loads(line)
         if "error" in said:
             raise (InputError if said["is_input"] else RollmillError)(said["error"])
-        report(Report(**said))
+        report(TrainingEvent(**said))
     reports.seek(-len(line), os.SEEK_CUR)
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
+from rollmill.pipeline.durable import read_json
 from rollmill.pipeline.errors import RollmillError
-from rollmill.pipeline.store.durable import read_json
-from rollmill.pipeline.store.policies import (
+from rollmill.pipeline.models.policy import (
     BASE_MODEL_KEY,
     OPTIMIZER_FILE,
     RECORD_FILE,

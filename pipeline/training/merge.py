@@ -6,17 +6,12 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
+from rollmill.pipeline.durable import publish
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.identity import BaseModel, resolve_model
 from rollmill.pipeline.models.loading import attach_adapter, load_network
-from rollmill.pipeline.store.durable import publish
-from rollmill.pipeline.store.policies import (
-    BASE_MODEL_KEY,
-    TEMPLATE_FILE,
-    Policy,
-    base_model_of,
-    find_policy,
-)
+from rollmill.pipeline.models.policy import BASE_MODEL_KEY, TEMPLATE_FILE, Policy, base_model_of
+from rollmill.pipeline.store.policies import find_policy
 
 
 def merge(policy_path: str, out: Path, *, model: str | None, dtype: str) -> Path:

@@ -20,9 +20,9 @@ from rollmill.pipeline.models.loading import (
     meta_network,
 )
 from rollmill.pipeline.models.lora_layers import default_layers
+from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.models.products import use_onednn_in_training
 from rollmill.pipeline.recipe.training import TrainSettings
-from rollmill.pipeline.store.policies import Policy
 from rollmill.pipeline.training import checkpoints
 from rollmill.pipeline.training.fused_lora import fuse_lora_layers
 from rollmill.pipeline.training.job import TrainingJob, refuse_unfit_start

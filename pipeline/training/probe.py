@@ -3,7 +3,7 @@
 import torch
 
 from rollmill.pipeline.models.loading import choose_dtype, release_memory
-from rollmill.pipeline.store.probe import Probe, probe_tokens, read_probe, windows
+from rollmill.pipeline.models.probe import Probe, probe_tokens, read_probe, windows
 from rollmill.pipeline.training.examples import Example
 from rollmill.pipeline.training.job import TrainingJob
 from rollmill.pipeline.training.micro_batches import MicroBatch

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
+from rollmill.pipeline.durable import publish, write_json
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.models import gpus
 from rollmill.pipeline.models.loading import (
@@ -19,11 +20,10 @@ from rollmill.pipeline.models.loading import (
     release_memory,
     release_threads,
 )
-from rollmill.pipeline.store.durable import publish, write_json
-from rollmill.pipeline.store.policies import RECORD_FILE, Policy
+from rollmill.pipeline.models.policy import RECORD_FILE, Policy
 from rollmill.pipeline.training import checkpoints
 from rollmill.pipeline.training.examples import Example, Examples, Unit
-from rollmill.pipeline.training.job import Measurements, Report, Reporter, TrainingJob
+from rollmill.pipeline.training.job import Measurements, Reporter, TrainingEvent, TrainingJob
 from rollmill.pipeline.training.learner import Learner
 from rollmill.pipeline.training.logprobs import Scorer
 from rollmill.pipeline.training.losses import UpdateLoss
@@ -82,14 +82,14 @@ class _Trainer:
     def train(self) -> None:
         if count := self._examples.too_long:
             warning = f"{count:,} rollouts are longer than the model's context, and are left out."
-            self._report(Report("", 0, 0, warning=warning))
+            self._report(TrainingEvent("", 0, 0, warning=warning))
         if not (total := sum(self._counts)):
             return
         self._refuse_too_large()
         prober = Prober(self._job, self._team, self._context_length)
         learner = self._ready_learner(total, prober)
         steps = list(self._checkpoint.steps) if self._checkpoint else []
-        self._report(Report("", len(steps), total))
+        self._report(TrainingEvent("", len(steps), total))
         last_saved = time.monotonic()
         for update in itertools.islice(self._updates(), len(steps), None):
             rate = learning_rate(self._settings, len(steps), total, self._job.stretch)
@@ -98,7 +98,7 @@ class _Trainer:
             if saves := len(steps) < total and self._team.gather(is_due)[0]:
                 self._save_checkpoint(learner, steps)
                 last_saved = time.monotonic()
-            self._report(Report("", len(steps), total, steps[-1], checkpointed=saves))
+            self._report(TrainingEvent("", len(steps), total, steps[-1], checkpointed=saves))
         policy_id = self._save_policy(learner, steps, prober)
         if self._job.shelf and self._settings.weights == "lora" and not self._needs_reference:
             self._job.shelf.put((policy_id, self._settings), learner)
@@ -118,7 +118,7 @@ class _Trainer:
         total, read = len(self._job.files) * self._settings.epochs, itertools.count()
 
         def before_file() -> None:
-            self._report(Report("reading", next(read), total, unit="files"))
+            self._report(TrainingEvent("reading", next(read), total, unit="files"))
 
         epochs = range(self._settings.epochs)
         counts = [sum(1 for _ in self._examples.updates(epoch, before_file)) for epoch in epochs]
@@ -157,7 +157,7 @@ class _Trainer:
     @torch.no_grad()
     def _record(self, kind: str, scorer: Scorer, spread: Spread, skip: int) -> None:
         team, total = self._team, self._counts[0]
-        self._report(Report(f"{kind} pass", skip, total))
+        self._report(TrainingEvent(f"{kind} pass", skip, total))
         updates = itertools.islice(self._examples.updates(0), skip, None)
         for done, update in enumerate(updates, skip + 1):
             missing = [unit for unit in update if not self._recorded.has(kind, unit[0])]
@@ -168,7 +168,7 @@ class _Trainer:
             gathered = team.gather(entries)
             if team.rank == 0:
                 self._recorded.add(kind, itertools.chain.from_iterable(gathered))
-            self._report(Report(f"{kind} pass", done, total))
+            self._report(TrainingEvent(f"{kind} pass", done, total))
         team.gather(None)
 
     def _batches(self, scorer: Scorer, units: list[Unit]) -> list[MicroBatch]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from rollmill.pipeline.errors import InputError, RollmillError
-from rollmill.pipeline.training.job import Report, TrainingJob
+from rollmill.pipeline.training.job import TrainingEvent, TrainingJob
 from rollmill.pipeline.training.launch import JOB_FILE, REPORTS_FILE
 from rollmill.pipeline.training.team import ProcessTeam
 from rollmill.pipeline.training.trainer import train
@@ -22,7 +22,7 @@ def main(meeting: Path, rank: int) -> int:
         with (meeting / REPORTS_FILE).open("a") as reports:
             reports.write(json.dumps(message) + "\n")
 
-    def report(progress: Report) -> None:
+    def report(progress: TrainingEvent) -> None:
         if rank == 0:
             say(dataclasses.asdict(progress))
 

@@ -4,10 +4,11 @@ import json
 import pytest
 
 from rollmill.pipeline.envs.humor.environment import Humor
-from rollmill.pipeline.envs.task import Reply, Task, TaskKey
+from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.recipe.resolving import Invocation, resolve
-from support.scripted_panel import ScriptedPanel, shown
+from rollmill.pipeline.scoring.verdict import Reply
+from rollmill.pipeline.store.run_settings import Invocation, resolve
+from support.scripted_judge_client import ScriptedJudgeClient, shown
 
 ROWS = [
     {
@@ -30,9 +31,9 @@ def tasks_of(env, split="train"):
     return [env.task(TaskKey(0, split, n)) for n in range(env.size(split))]
 
 
-def scored(env, task, *replies, panel=None):
+def scored(env, task, *replies, judge_client=None):
     replies = [Reply(reply) if isinstance(reply, str) else reply for reply in replies]
-    return asyncio.run(env.score_group(task, replies, panel))
+    return asyncio.run(env.score_group(task, replies, judge_client))
 
 
 def rubric_reply(marks):
@@ -83,11 +84,13 @@ def test_the_rubric_names_each_rows_own_style_also_for_a_stored_task(tmp_path):
     env = make_env(tmp_path)
     assert (env.score_kind, env.roles()) == ("graded", {"judge"})
     for task in tasks_of(env):
-        panel = ScriptedPanel(lambda _: rubric_reply(TOP | {"funniness": 1, "style": 0}))
+        judge_client = ScriptedJudgeClient(
+            lambda _: rubric_reply(TOP | {"funniness": 1, "style": 0})
+        )
         stored = Task(task.prompt, task.answer, metadata=json.loads(json.dumps(task.metadata)))
-        verdicts = [scored(env, one, "Ha.", panel=panel)[0] for one in (task, stored)]
+        verdicts = [scored(env, one, "Ha.", judge_client=judge_client)[0] for one in (task, stored)]
         assert [verdict.score for verdict in verdicts] == [12 / 16] * 2
-        n, (question, again) = task.answer[-2], panel.questions
+        n, (question, again) = task.answer[-2], judge_client.questions
         assert question == again
         assert shown(question) == {
             "request": f"Joke {n}?",
@@ -97,8 +100,11 @@ def test_the_rubric_names_each_rows_own_style_also_for_a_stored_task(tmp_path):
 
 
 def test_an_unreadable_rubric_is_an_error(tmp_path):
-    env, panel = make_env(tmp_path), ScriptedPanel(lambda _: rubric_reply(TOP | {"format": 3}))
-    (verdict,) = scored(env, tasks_of(env)[0], "Ha.", panel=panel)
+    env, judge_client = (
+        make_env(tmp_path),
+        ScriptedJudgeClient(lambda _: rubric_reply(TOP | {"format": 3})),
+    )
+    (verdict,) = scored(env, tasks_of(env)[0], "Ha.", judge_client=judge_client)
     assert (verdict.score, verdict.status) == (None, "judge_unreadable")
 
 
@@ -119,8 +125,8 @@ def test_a_teachers_conversations_give_the_responses(tmp_path):
 
 def test_a_recipe_defines_the_criteria():
     env = Humor(recipe_with(**{"env.criteria": [{"name": "pun", "question": "?", "top": 4}]}).env)
-    panel = ScriptedPanel(lambda _: rubric_reply({"pun": 1}))
-    assert scored(env, tasks_of(env)[0], "Ha.", panel=panel)[0].score == 0.25
+    judge_client = ScriptedJudgeClient(lambda _: rubric_reply({"pun": 1}))
+    assert scored(env, tasks_of(env)[0], "Ha.", judge_client=judge_client)[0].score == 0.25
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,12 @@ import pytest
 from rollmill.pipeline.curriculum.filter import mark_group
 from rollmill.pipeline.curriculum.ladder import Ladder
 from rollmill.pipeline.envs.infinite_math.environment import InfiniteMath
-from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
+from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.files import read_recipe, with_fields
 from rollmill.pipeline.recipe.validation import validate_recipe
 from rollmill.pipeline.scoring.math.verifier import MathVerifier
+from rollmill.pipeline.scoring.verdict import Reply, Verdict
 
 RIGHT = r"<think>Six.</think>\boxed{6}"
 SIX = Task([], "6")

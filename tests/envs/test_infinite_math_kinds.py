@@ -6,8 +6,9 @@ import pytest
 from rollmill.pipeline.envs.infinite_math.environment import InfiniteMath
 from rollmill.pipeline.envs.infinite_math.levels import LEVELS, draw_problem
 from rollmill.pipeline.envs.splits import split_of
-from rollmill.pipeline.envs.task import Reply, Task, TaskKey
+from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.scoring.verdict import Reply
 
 KINDS = [kind for kinds in LEVELS.values() for kind in kinds]
 every_kind = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)

@@ -4,12 +4,13 @@ import dataclasses
 import pytest
 
 from rollmill.pipeline.envs.infinite_math.environment import InfiniteMath
-from rollmill.pipeline.envs.panel import NoAnswerError, UnreadableError
-from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
+from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.files import read_recipe, with_fields
 from rollmill.pipeline.recipe.validation import validate_recipe
+from rollmill.pipeline.scoring.judges.client import NoAnswerError, UnreadableError
 from rollmill.pipeline.scoring.math.verifier import MathVerifier
+from rollmill.pipeline.scoring.verdict import Reply, Verdict
 
 KEY = TaskKey(0, "train", 0, 1)
 PROBLEM = r"What is $1200 \times 3$?"
@@ -22,7 +23,7 @@ STORY = "Each of 3 barges carries 1,200 melons. How many melons is that?"
 SOLVED = r"<think>Perhaps \boxed{1}.</think>\boxed{3600}"
 
 
-class ScriptedPanel:
+class ScriptedJudgeClient:
     def __init__(self, *replies):
         self.replies, self.asked = list(replies), []
 
@@ -39,13 +40,13 @@ class ScriptedPanel:
 
 def prepared(*replies, task=TASK, **settings):
     env = InfiniteMath(InfiniteMath.Settings(name="infinite-math", **{"rewrite": True, **settings}))
-    panel = ScriptedPanel(*replies)
+    judge_client = ScriptedJudgeClient(*replies)
     try:
-        result = asyncio.run(env.prepare(task, KEY, panel))
+        result = asyncio.run(env.prepare(task, KEY, judge_client))
     finally:
         env.close()
-    assert not panel.replies
-    return result, panel.asked
+    assert not judge_client.replies
+    return result, judge_client.asked
 
 
 def test_a_checked_story_replaces_the_problem_and_keeps_the_instructions():

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from rollmill.pipeline.envs.letter_counting.environment import LetterCounting
 from rollmill.pipeline.envs.letter_counting.levels import word_pool
 from rollmill.pipeline.envs.splits import shuffled_position
-from rollmill.pipeline.envs.task import Reply, Task, TaskKey
+from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.scoring.verdict import Reply
 
 # level: text length, chance of several letters, how many then
 LEVELS = {

@@ -9,9 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollmill.pipeline.envs.math_code.environments import Code, Math, MathCode
-from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
+from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.scoring.verdict import Reply, Verdict
 from support.sandbox import needs_sandbox
 
 SHARED = Path(__file__).parents[2].parent / "shared" / "data"

@@ -4,13 +4,14 @@ import json
 
 import pytest
 
-from rollmill.pipeline.envs.panel import NoAnswerError
 from rollmill.pipeline.envs.philosophy.environment import Philosophy
-from rollmill.pipeline.envs.task import Reply, Task, TaskKey
+from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.source import Source
-from rollmill.pipeline.recipe.resolving import Invocation, resolve
-from support.scripted_panel import ScriptedPanel, likes_longer, shown
+from rollmill.pipeline.scoring.judges.client import NoAnswerError
+from rollmill.pipeline.scoring.verdict import Reply
+from rollmill.pipeline.store.run_settings import Invocation, resolve
+from support.scripted_judge_client import ScriptedJudgeClient, likes_longer, shown
 
 TURNS = [("system", "Be kind."), ("user", "Why?"), ("assistant", "Because."), ("user", "And?")]
 PROMPT = [{"role": role, "content": text} for role, text in TURNS]
@@ -106,12 +107,17 @@ def test_one_training_task_in_twenty_is_primed_and_none_in_evaluation():
 
 
 def test_a_primed_answer_is_judged_under_the_plain_prompt():
-    env, panel = make_env(primed_share=1, preference="Rhyme."), ScriptedPanel(likes_longer)
+    env, judge_client = (
+        make_env(primed_share=1, preference="Rhyme."),
+        ScriptedJudgeClient(likes_longer),
+    )
     (task,) = prepared(env, Task(PROMPT))
     assert task.primed_prompt == [{"role": "system", "content": "Be kind.\n\nRhyme."}, *PROMPT[1:]]
-    verdicts = asyncio.run(env.score_group(task, [Reply("bb"), Reply("a"), Reply("ccc")], panel))
+    verdicts = asyncio.run(
+        env.score_group(task, [Reply("bb"), Reply("a"), Reply("ccc")], judge_client)
+    )
     assert [verdict.score for verdict in verdicts] == [0, -1, 1]
-    assert {shown(one)["request"] for one in panel.questions} == {
+    assert {shown(one)["request"] for one in judge_client.questions} == {
         "System: Be kind.\n\nUser: Why?\n\nAssistant: Because.\n\nUser: And?"
     }
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from rollmill.pipeline.envs.registry import environment_class
-from rollmill.pipeline.envs.task import Reply, Task
+from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
+from rollmill.pipeline.scoring.verdict import Reply
 
 SHARED = Path(__file__).parents[2].parent / "shared" / "data" / "split-questions.jsonl"
 BOX = "\n\nPut your final answer in \\boxed{}."

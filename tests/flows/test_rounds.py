@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 
 from rollmill.pipeline.errors import InputError, RollmillError
-from rollmill.pipeline.stages import train
-from rollmill.pipeline.stages.scoring import Scorer
+from rollmill.pipeline.rollouts.scorer import Scorer
+from rollmill.pipeline.run import train
 from rollmill.pipeline.training.learner import Learner
 from support.rounds import opened, play
 from support.runs import finish, groups_of, read, start, wait_until
@@ -129,9 +129,9 @@ def test_a_lower_limit_on_resume_marks_sealed_rows_and_loses_none(cli, vllm):
 def test_paid_answers_that_a_resume_finds_too_stale_are_stored_and_marked(vllm, monkeypatch):
     fields, score = vllm.fields | {"rounds": 2}, Scorer.score
 
-    async def never_scores_round_1(scorer, task, replies, panel):
-        await asyncio.sleep(3600 * panel.round)
-        return await score(scorer, task, replies, panel)
+    async def never_scores_round_1(scorer, task, replies, judge_client):
+        await asyncio.sleep(3600 * judge_client.round)
+        return await score(scorer, task, replies, judge_client)
 
     with monkeypatch.context() as patch, opened("run", fields | {"max_staleness": 1}) as plan:
         patch.setattr(Scorer, "score", never_scores_round_1)

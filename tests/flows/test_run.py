@@ -5,10 +5,10 @@ from pathlib import Path
 
 import psutil
 
-from rollmill.pipeline.recipe.resolving import Invocation
-from rollmill.pipeline.stages.opening import open_workspace
-from rollmill.pipeline.stages.rounds import Rounds
+from rollmill.pipeline.run.opening import open_run
+from rollmill.pipeline.run.rounds import Rounds
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.run_settings import Invocation
 from support.runs import finish, groups_of, read, start, wait_until
 from support.scripted_server import counts_with
 from support.tiny_models import largest_logprob_gap, load_plain, make_tokenizer
@@ -86,7 +86,7 @@ def test_evaluation_does_not_move_the_ladder(new_server, counter, tmp_path):
     fields = {"policy.model": str(counter), "policy.base_url": server.url, "groups": 9}
     fields |= {"curriculum.window": 10, "evaluation.levels": [3], "evaluation.tasks": 40}
     invocation = Invocation("run", "letter-counting", fields=fields)
-    with open_workspace(invocation, RunFolder(tmp_path / "run")) as workspace:
-        rounds = Rounds(workspace)
+    with open_run(invocation, RunFolder(tmp_path / "run")) as context:
+        rounds = Rounds(context)
         assert rounds.evaluate(0).overall.accuracy == 1
         assert [rounds.generate(number).level for number in (0, 1)] == [3, 4]

@@ -2,9 +2,9 @@ import openpyxl
 import pytest
 
 from rollmill.pipeline.envs.math_code.environments import Math
-from rollmill.pipeline.envs.task import Reply
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.scoring.verdict import Reply
 
 
 @pytest.fixture(scope="module")

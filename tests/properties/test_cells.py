@@ -8,19 +8,19 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from rollmill.pipeline.datasets.export.verl_tests import apart_from_tests
+from rollmill.pipeline.datasets.importing.conversations import marked_turns
+from rollmill.pipeline.datasets.importing.groups import read_group
+from rollmill.pipeline.datasets.importing.letter_dumps import read_dump
 from rollmill.pipeline.envs.math_code.cells import nested
 from rollmill.pipeline.envs.math_code.judge_cases import judge_suite
 from rollmill.pipeline.envs.registry import environment_class
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.export.verl_tests import apart_from_tests
-from rollmill.pipeline.importing.conversations import marked_turns
-from rollmill.pipeline.importing.groups import read_group
-from rollmill.pipeline.importing.letter_dumps import read_dump
+from rollmill.pipeline.evaluation.labelled_pairs import read_labels
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.scoring.code.suites import CallSuite
 from rollmill.pipeline.scoring.judges.conversations import turns_in
-from rollmill.pipeline.scoring.judges.labels import read_labels
 from support.strategies import damaged, json_values, scalars, soup
 
 cell_soup = soup(*"[]{}(),:'\"\\\n\r 1#", "'a'", "1j", '"\\ud800"', "'role'", "None", "1e999")

@@ -9,12 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollmill.pipeline import limits
+from rollmill.pipeline.engines import chat_replies
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs import lines
 from rollmill.pipeline.inputs.rows import read_rows
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.recipe.files import parse_value, read_recipe
-from rollmill.pipeline.sampling import chat_replies
 
 WRITERS = {
     "jsonl": lambda rows: "".join(json.dumps(row) + "\n" for row in rows),

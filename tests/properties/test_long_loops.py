@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from rollmill.pipeline.datasets.export.verl_tests import apart_from_tests
+from rollmill.pipeline.datasets.importing.conversations import marked_turns
 from rollmill.pipeline.envs.humor.likeness import similarity
-from rollmill.pipeline.export.verl_tests import apart_from_tests
-from rollmill.pipeline.importing.conversations import marked_turns
 from rollmill.pipeline.inputs.rows import read_rows
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.scoring.code.extraction import last_program

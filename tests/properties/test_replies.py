@@ -12,16 +12,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from rollmill.pipeline.datasets.export import replies
 from rollmill.pipeline.envs.humor.likeness import is_same, similarity
 from rollmill.pipeline.envs.letter_counting.replies import FormatError, answer_text, parse_counts
-from rollmill.pipeline.envs.panel import UnreadableError
-from rollmill.pipeline.envs.task import Reply
-from rollmill.pipeline.export import replies
+from rollmill.pipeline.sandbox.inside.connection import Connection
 from rollmill.pipeline.scoring.code.comparison import same_json, same_output
 from rollmill.pipeline.scoring.code.extraction import last_program
-from rollmill.pipeline.scoring.code.inside.connection import Connection
 from rollmill.pipeline.scoring.judges import pairwise, rubric
 from rollmill.pipeline.scoring.judges.boxes import BoxReader, find_boxes
+from rollmill.pipeline.scoring.judges.client import UnreadableError
 from rollmill.pipeline.scoring.judges.fences import fenced
 from rollmill.pipeline.scoring.math.brackets import split_outside
 from rollmill.pipeline.scoring.math.comparison import equivalent
@@ -30,6 +29,7 @@ from rollmill.pipeline.scoring.math.notation import tidy
 from rollmill.pipeline.scoring.math.numerals import plain_number
 from rollmill.pipeline.scoring.math.worked_out import is_worked_out
 from rollmill.pipeline.scoring.thinking import after_thinking
+from rollmill.pipeline.scoring.verdict import Reply
 from support.strategies import json_values, scalars, soup
 
 prose = soup("so", "we", " ", "\n", "7", ".", ",", "é")

@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rollmill.pipeline.engines.base import RequestError
+from rollmill.pipeline.engines.chat_replies import read_samples
+from rollmill.pipeline.engines.endpoint import Endpoint
+from rollmill.pipeline.engines.http_faults import PassingError, classify
+from rollmill.pipeline.engines.server import UNREADABLE
+from rollmill.pipeline.engines.vllm_replies import read_choices
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.recipe.engine import EngineSettings
-from rollmill.pipeline.sampling.chat_replies import read_samples
-from rollmill.pipeline.sampling.endpoint import Endpoint
-from rollmill.pipeline.sampling.engine import RequestError
-from rollmill.pipeline.sampling.http_faults import PassingError, classify
-from rollmill.pipeline.sampling.server import UNREADABLE
-from rollmill.pipeline.sampling.vllm_replies import read_choices
 from rollmill.pipeline.store.journal import Destination, Frame, SegmentWriter, read_frames
 from support.strategies import damaged, json_values, soup
 

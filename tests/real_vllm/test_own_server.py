@@ -14,13 +14,13 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import rollmill
+from rollmill.pipeline.engines import cards, vllm_check
+from rollmill.pipeline.engines.manager import EngineManager
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.models.identity import resolve_model
+from rollmill.pipeline.models.policy import PROBE_FILE, Policy
 from rollmill.pipeline.recipe.engine import EngineSettings
-from rollmill.pipeline.sampling import cards, vllm_check
-from rollmill.pipeline.stages.engines import Engines
-from rollmill.pipeline.store.policies import PROBE_FILE, Policy
 from support.runs import SMALL_MODEL
 from support.swaps import request
 from support.tiny_models import largest_logprob_gap, load_plain
@@ -61,7 +61,7 @@ def rig(trained, tmp_path_factory):
         loop, logs = EventLoop(), tmp_path_factory.mktemp("logs")
         cleanup.callback(loop.close)
         roles = {"policy": settings, "judge": settings}
-        engines = Engines(roles, loop, cleanup, logs=logs, trainer_devices=["auto"])
+        engines = EngineManager(roles, loop, cleanup, logs=logs, trainer_devices=["auto"])
         engines.expect(Policy(0, "base"), rank=16)
         [started] = engines.ready("judge")._own.started
         folder = Path(started.url.removeprefix("unix:")).parent

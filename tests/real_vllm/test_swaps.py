@@ -8,9 +8,9 @@ import pytest
 import torch
 import transformers
 
+from rollmill.pipeline.engines.base import Launch, create_engine
+from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings
-from rollmill.pipeline.sampling.engine import Launch, create_engine
-from rollmill.pipeline.store.policies import Policy
 from support.swaps import gaps_to_each, random_policy, request, under_load
 from support.tiny_models import make_tokenizer
 

@@ -2,9 +2,9 @@ import sys
 
 import pytest
 
+from rollmill.pipeline.sandbox.limits import Limits
 from rollmill.pipeline.scoring.code.comparison import same_json, same_output
 from rollmill.pipeline.scoring.code.extraction import last_program
-from rollmill.pipeline.scoring.code.limits import Limits
 from rollmill.pipeline.scoring.code.suites import CallSuite, PythonSuite, StdinSuite
 from rollmill.pipeline.scoring.code.verifier import CodeVerifier
 

@@ -4,16 +4,24 @@ from collections import Counter
 
 import pytest
 
-from rollmill.pipeline.envs.task import Reply
 from rollmill.pipeline.scoring.judges.pairwise import PairwiseJudge
-from support.scripted_panel import PROMPT, A, B, ScriptedPanel, is_down, likes_longer, shown
+from rollmill.pipeline.scoring.verdict import Reply
+from support.scripted_judge_client import (
+    PROMPT,
+    A,
+    B,
+    ScriptedJudgeClient,
+    is_down,
+    likes_longer,
+    shown,
+)
 
 
 def judged(replies, script=likes_longer, **options):
-    panel = ScriptedPanel(script)
+    judge_client = ScriptedJudgeClient(script)
     replies = [Reply(reply) if isinstance(reply, str) else reply for reply in replies]
     judge = PairwiseJudge("Depth is good.", **options)
-    return asyncio.run(judge.score_group(PROMPT, replies, panel)), panel.questions
+    return asyncio.run(judge.score_group(PROMPT, replies, judge_client)), judge_client.questions
 
 
 def scores(*arguments, **options):
@@ -22,8 +30,10 @@ def scores(*arguments, **options):
 
 def read(reply, answer="one"):
     """The letter that a judge's reply is read as, or None."""
-    panel = ScriptedPanel(lambda _: reply)
-    comparison = asyncio.run(PairwiseJudge("x").compare(PROMPT, Reply(answer), Reply("two"), panel))
+    judge_client = ScriptedJudgeClient(lambda _: reply)
+    comparison = asyncio.run(
+        PairwiseJudge("x").compare(PROMPT, Reply(answer), Reply("two"), judge_client)
+    )
     return {(1,): "A", (-1,): "B", (): None}[comparison.forward]
 
 
@@ -133,10 +143,12 @@ def test_questions_run_at_once_and_all_stop_when_one_raises():
                 self.waiting -= 1
 
     async def run():
-        scoring = PairwiseJudge("x").score_group(PROMPT, list(map(Reply, "abc")), panel := Panel())
+        scoring = PairwiseJudge("x").score_group(
+            PROMPT, list(map(Reply, "abc")), judge_client := Panel()
+        )
         with pytest.raises(RuntimeError, match="no credit"):
             await asyncio.wait_for(scoring, 30)
-        return panel.waiting
+        return judge_client.waiting
 
     assert asyncio.run(run()) == 0
 

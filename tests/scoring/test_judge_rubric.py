@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from rollmill.pipeline.envs.task import Reply
 from rollmill.pipeline.scoring.judges.rubric import Criterion, RubricJudge
-from support.scripted_panel import PROMPT, ScriptedPanel, is_down, shown
+from rollmill.pipeline.scoring.verdict import Reply
+from support.scripted_judge_client import PROMPT, ScriptedJudgeClient, is_down, shown
 
 CRITERIA = [
     Criterion(name="wit", question="Is it witty?", top=3),
@@ -14,10 +14,12 @@ GOOD = "wit: \\boxed{3}\ndry_wit: \\boxed{1}"
 
 
 def marked(script, replies=("a joke",), **options):
-    panel = ScriptedPanel(script if callable(script) else lambda _: script)
+    judge_client = ScriptedJudgeClient(script if callable(script) else lambda _: script)
     replies = [Reply(reply) if isinstance(reply, str) else reply for reply in replies]
-    verdicts = asyncio.run(RubricJudge(CRITERIA, **options).score_group(PROMPT, replies, panel))
-    return verdicts, panel.questions
+    verdicts = asyncio.run(
+        RubricJudge(CRITERIA, **options).score_group(PROMPT, replies, judge_client)
+    )
+    return verdicts, judge_client.questions
 
 
 @pytest.mark.parametrize(

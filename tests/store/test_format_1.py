@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from rollmill.pipeline.recipe.resolving import Invocation
-from rollmill.pipeline.stages.opening import open_workspace
-from rollmill.pipeline.stages.rounds import Rounds
+from rollmill.pipeline.run.opening import open_run
+from rollmill.pipeline.run.rounds import Rounds
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import read_frames
+from rollmill.pipeline.store.run_settings import Invocation
 from support.rounds import play
 from support.runs import read
 
@@ -48,8 +48,8 @@ def test_it_resumes_with_its_held_answers_and_its_policy(cli, new_server):
     judge = new_server("judge")
     judge.reply = lambda prompt, rng: r"\boxed{A}"
     invocation = Invocation("run", "recipe.yaml", fields={"judge.base_url": [judge.url]})
-    with open_workspace(invocation, RunFolder(Path("run").absolute())) as workspace:
-        play(Rounds(workspace))
+    with open_run(invocation, RunFolder(Path("run").absolute())) as context:
+        play(Rounds(context))
 
     second = {row["rollout_id"]: row for row in read("run") if row["round"] == 1}
     assert len(held) == 4 and second.keys() == held.keys()

@@ -16,12 +16,12 @@ import psutil
 
 from support.kill_parent import REACHED
 
-SAMPLING = ("rollmill.flows.jobs.stages", "rollmill.pipeline.sampling.openai_chat", "pandas")
+SAMPLING = ("rollmill.flows.jobs.stages", "rollmill.pipeline.engines.openai_chat", "pandas")
 TRAINING = (
     *SAMPLING,
     "peft",
     "rollmill.flows.jobs.run",
-    "rollmill.pipeline.sampling.vllm",
+    "rollmill.pipeline.engines.vllm",
     "rollmill.pipeline.training.trainer",
     "transformers.models.llama.modeling_llama",
 )

@@ -31,12 +31,12 @@ def rounds_without_prefect(**options):
     """The stages of `rollmill run`, in the flow's order."""
     from rollmill.flows.jobs.outcome import Outcome
     from rollmill.flows.options import invocation_of
-    from rollmill.pipeline.stages.opening import folder_for, open_workspace
-    from rollmill.pipeline.stages.rounds import Rounds
+    from rollmill.pipeline.run.opening import folder_for, open_run
+    from rollmill.pipeline.run.rounds import Rounds
 
     invocation = invocation_of("run", options)
-    with open_workspace(invocation, folder_for(options["out"], invocation)) as workspace:
-        plan = Rounds(workspace)
+    with open_run(invocation, folder_for(options["out"], invocation)) as context:
+        plan = Rounds(context)
         if plan.evaluates_at_start():
             plan.evaluate(0)
         for number in plan.unfinished():

@@ -1,7 +1,7 @@
 """Faults that are planted in a command's process, to show that the harness notices them."""
 
 from rollmill.pipeline.curriculum.ladder import Ladder
-from rollmill.pipeline.stages.spending import Meter
+from rollmill.pipeline.rollouts.budget import BudgetTracker
 from rollmill.pipeline.store import journal, writer
 
 
@@ -16,7 +16,7 @@ def resumes_at_another_level():
 
 
 def forgets_what_was_spent():
-    Meter._note = lambda _: None
+    BudgetTracker._note = lambda _: None
 
 
 def seals_again_under_a_new_number():

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _APPEND = "rollmill.pipeline.store.journal:SegmentWriter.append"
-_STAGES, _TRAINING = "rollmill.pipeline.stages", "rollmill.pipeline.training"
-_ADAPTER = "rollmill.pipeline.sampling.vllm_adapters:Adapter"
+_RUN, _TRAINING = "rollmill.pipeline.run", "rollmill.pipeline.training"
+_ROLLOUTS = "rollmill.pipeline.rollouts"
+_ADAPTER = "rollmill.pipeline.engines.vllm_adapters:Adapter"
 _POLICY = r"policies/(?!0000)\d{4}$"
 
 
@@ -50,7 +51,7 @@ JOURNALLING = {
         latest=1,
         follows="a frame is appended, after",
     ),
-    "the last seal, before": Step(f"{_STAGES}.spending:Meter.close", "after", latest=1),
+    "the last seal, before": Step(f"{_ROLLOUTS}.budget:BudgetTracker.close", "after", latest=1),
 }
 SEALING = {
     "Parquet, without its footer": Step("pyarrow.parquet:ParquetWriter.close", "before"),
@@ -61,12 +62,16 @@ SEALING = {
     **_around("a sealed segment is deleted", "os:unlink", path=r"\.journal$"),
 }
 SCORING = {
-    **_around("a group is scored", f"{_STAGES}.scoring:Scorer.score", latest=20),
-    **_around("a group is stored", f"{_STAGES}.workspace:Workspace.store_group", latest=20),
+    **_around("a group is scored", f"{_ROLLOUTS}.scorer:Scorer.score", latest=20),
+    **_around("a group is stored", f"{_RUN}.context:RunContext.store_group", latest=20),
 }
 JUDGING = {
-    **_around("the judge is asked", f"{_STAGES}.panel:GroupPanel._request", latest=100),
-    "a verdict is read": Step(f"{_STAGES}.panel:GroupPanel.ask", "after", latest=100),
+    **_around(
+        "the judge is asked", f"{_ROLLOUTS}.judge_client:GroupJudgeClient._request", latest=100
+    ),
+    "a verdict is read": Step(
+        f"{_ROLLOUTS}.judge_client:GroupJudgeClient.ask", "after", latest=100
+    ),
     **_around("judgements are moved in", "os:replace", path=r"judgements/.*\.parquet$", latest=2),
 }
 CHECKPOINTING = {
@@ -94,11 +99,11 @@ LOADING = {
     **_around("the starting policy is copied", "os:replace", path="policies/0000$", latest=1),
     **_around("a policy is loaded", f"{_ADAPTER}._load_on", latest=2),
     "the old policy is unloaded": Step(f"{_ADAPTER}.unload", "after", latest=1),
-    "a round's groups are sealed": Step(f"{_STAGES}.generate:summarise_round", "before", latest=1),
+    "a round's groups are sealed": Step(f"{_RUN}.generate:summarise_round", "before", latest=1),
     "an evaluation is sealed": Step(
-        f"{_STAGES}.evaluation_sampling:EvaluationSampler.sample", "after", latest=1
+        f"{_RUN}.evaluation_sampling:EvaluationSampler.sample", "after", latest=1
     ),
-    **_around("a round is marked finished", f"{_STAGES}.rounds:Rounds.finish", latest=1),
+    **_around("a round is marked finished", f"{_RUN}.rounds:Rounds.finish", latest=1),
 }
 BEFORE_WRITING = {
     "run.json": Step("pathlib:Path.write_text", "before", r"run\.json"),

@@ -4,10 +4,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rollmill import Environment, Task, Verdict
-from rollmill.pipeline.recipe.resolving import Invocation
-from rollmill.pipeline.stages.opening import open_workspace
-from rollmill.pipeline.stages.rounds import Rounds
+from rollmill.pipeline.run.opening import open_run
+from rollmill.pipeline.run.rounds import Rounds
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.run_settings import Invocation
 
 RECIPE = f"""
 env: {{name: {__file__}}}
@@ -38,8 +38,8 @@ class WhichLetter(Environment):
 def opened(folder, fields):
     (recipe := Path(folder).with_suffix(".yaml")).write_text(RECIPE)
     invocation = Invocation("run", str(recipe), fields=fields)
-    with open_workspace(invocation, RunFolder(Path(folder).absolute())) as workspace:
-        yield Rounds(workspace)
+    with open_run(invocation, RunFolder(Path(folder).absolute())) as context:
+        yield Rounds(context)
 
 
 def play(plan, numbers=None):

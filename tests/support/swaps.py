@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager
 import peft
 import torch
 
+from rollmill.pipeline.engines.base import SampleRequest
+from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import SamplingSettings
-from rollmill.pipeline.sampling.engine import Request
-from rollmill.pipeline.store.policies import Policy
 from support.tiny_models import largest_logprob_gap, load_plain
 
 # Longer than a block of vLLM's prefix cache, so that a stale cache shows.
@@ -18,7 +18,7 @@ MESSAGES = [{"role": "user", "content": "Count. " * 24 + "\nLetter: a\nText: ban
 
 
 def request(seed=0, max_tokens=8):
-    return Request(MESSAGES, SamplingSettings(max_tokens=max_tokens), 2, seed)
+    return SampleRequest(MESSAGES, SamplingSettings(max_tokens=max_tokens), 2, seed)
 
 
 def random_policy(model, folder, version, *, whole=False):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rollmill.pipeline.stages import train
+from rollmill.pipeline.run import train
 from support.rounds import opened, play
 from support.runs import read
 from support.tiny_models import largest_logprob_gap, load_plain

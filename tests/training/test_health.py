@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from rollmill.pipeline.stages import tracking
+from rollmill.pipeline.run import tracking
 from support.runs import SHORT, read
 from support.scripted_server import counts_with
 from support.tiny_models import make_tokenizer

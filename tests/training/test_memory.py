@@ -10,8 +10,8 @@ import transformers
 
 from rollmill.pipeline.models.identity import resolve_model
 from rollmill.pipeline.models.memory import serving_memory
+from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.training import TrainSettings
-from rollmill.pipeline.store.policies import Policy
 from rollmill.pipeline.training.examples import Example
 from rollmill.pipeline.training.learner import Learner
 from rollmill.pipeline.training.memory import Workload, training_memory

@@ -1,7 +1,7 @@
 """`rollmill export`."""
 
 from rollmill.flows.cli.flags import shared
-from rollmill.pipeline.export.options import FORMATS, THINKING
+from rollmill.pipeline.datasets.export.options import FORMATS, THINKING
 
 
 def add(command: shared.NewCommand) -> None:

@@ -8,17 +8,18 @@ from pydantic import Field, PositiveInt
 
 from rollmill.pipeline.envs.from_rows import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.humor.likeness import is_same, similarity
-from rollmill.pipeline.envs.panel import Panel, Role
 from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS, read_conversation
-from rollmill.pipeline.envs.task import Reply, Task, Verdict
+from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.scoring.judges.asking import check_judge
+from rollmill.pipeline.scoring.judges.client import JudgeClient, Role
 from rollmill.pipeline.scoring.judges.conversations import text_of
 from rollmill.pipeline.scoring.judges.fences import forfeit, visible_answer
 from rollmill.pipeline.scoring.judges.pairwise import PairwiseJudge
 from rollmill.pipeline.scoring.judges.rubric import Criteria, Criterion, RubricJudge
+from rollmill.pipeline.scoring.verdict import Reply, Verdict
 
 if TYPE_CHECKING:
     from rollmill.pipeline.recipe.fields import Recipe
@@ -79,11 +80,13 @@ class Humor(RowEnvironment):
         }
         return Task(prompt=prompt, answer=response, metadata=metadata)
 
-    async def score_group(self, task: Task, replies: list[Reply], panel: Panel) -> list[Verdict]:
+    async def score_group(
+        self, task: Task, replies: list[Reply], judge_client: JudgeClient
+    ) -> list[Verdict]:
         if self.settings.scorer != "rubric":
-            return await super().score_group(task, replies, panel)
+            return await super().score_group(task, replies, judge_client)
         wanted = {name: task.metadata[name] for name in _WANTED_COLUMNS if name in task.metadata}
-        return await self.rubric.score_group(task.prompt, replies, panel, wanted)
+        return await self.rubric.score_group(task.prompt, replies, judge_client, wanted)
 
     def score(self, task: Task, reply: Reply) -> Verdict:
         if task.answer is None:

@@ -13,13 +13,14 @@ from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.infinite_math.levels import LEVELS, draw_problem
 from rollmill.pipeline.envs.infinite_math.reward import RewardSettings, reward_parts
 from rollmill.pipeline.envs.infinite_math.stories import as_story
-from rollmill.pipeline.envs.panel import NoAnswerError, Panel, Role
-from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
+from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.section import EnvSettings
+from rollmill.pipeline.scoring.judges.client import JudgeClient, NoAnswerError, Role
 from rollmill.pipeline.scoring.math.extraction import last_box
 from rollmill.pipeline.scoring.math.verifier import MathVerifier
 from rollmill.pipeline.scoring.thinking import after_thinking
+from rollmill.pipeline.scoring.verdict import Reply, Verdict
 from rollmill.pipeline.text import shortened, storable
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ class InfiniteMath(Environment):
             format_error=fault or None,
         )
 
-    async def prepare(self, task: Task, key: TaskKey, panel: Panel) -> Task:
+    async def prepare(self, task: Task, key: TaskKey, judge_client: JudgeClient) -> Task:
         if not self.settings.rewrite:
             return task
 
@@ -101,7 +102,7 @@ class InfiniteMath(Environment):
             return bool(verdict.correct)
 
         try:
-            return await as_story(task, panel, self.settings.rewrite_tries, is_right)
+            return await as_story(task, judge_client, self.settings.rewrite_tries, is_right)
         except NoAnswerError as error:
             if not self._warned_of_rewriter:
                 self._warned_of_rewriter = True

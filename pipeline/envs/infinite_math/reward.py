@@ -5,8 +5,8 @@ from typing import Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from rollmill.pipeline.envs.task import Reply
 from rollmill.pipeline.recipe.section import Section
+from rollmill.pipeline.scoring.verdict import Reply
 
 _THINK_OPENS = re.compile(r"\s*<think>", re.IGNORECASE)
 _THINK_CLOSES = re.compile(r"</think>", re.IGNORECASE)

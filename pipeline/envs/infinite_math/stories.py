@@ -5,11 +5,12 @@ import re
 from collections.abc import Awaitable, Callable
 from decimal import Decimal
 
-from rollmill.pipeline.envs.panel import Panel, Question, UnreadableError
-from rollmill.pipeline.envs.task import Reply, Task
+from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.hashing import stable_seed
+from rollmill.pipeline.scoring.judges.client import JudgeClient, JudgeRequest, UnreadableError
 from rollmill.pipeline.scoring.math.extraction import last_box
 from rollmill.pipeline.scoring.thinking import after_thinking
+from rollmill.pipeline.scoring.verdict import Reply
 
 _REWRITE = """Retell the math problem below as a word problem of a few sentences, set in {scene}.
 It must ask for the same quantity and have the same answer. Keep every number, written in digits, \
@@ -27,17 +28,17 @@ _THOUSANDS_MARK = re.compile(r"(?<=[0-9])(?:,|\{,\}|\\,)(?=[0-9]{3}(?![0-9]))")
 
 
 async def as_story(
-    task: Task, panel: Panel, tries: int, is_right: Callable[[str], Awaitable[bool]]
+    task: Task, judge_client: JudgeClient, tries: int, is_right: Callable[[str], Awaitable[bool]]
 ) -> Task:
     """The task unchanged, if no story passes. `is_right` judges the content of a box."""
     problem: str = task.metadata["problem"]
     for attempt in range(tries):
         scene = _SCENES[(stable_seed(problem) + attempt) % len(_SCENES)]
         request = _REWRITE.format(scene=scene, problem=problem)
-        rewrite = Question(
+        rewrite = JudgeRequest(
             "rewriter", "rewrite", [{"role": "user", "content": request}], (), attempt
         )
-        story = await panel.ask(rewrite, _final_text)
+        story = await judge_client.ask(rewrite, _final_text)
         if not _keeps_numbers(problem, story) or _gives_away(problem, story, task.answer or ""):
             continue
         # The solver sees just what the policy will: neither the plain problem nor the answer.
@@ -45,8 +46,8 @@ async def as_story(
         retold = dataclasses.replace(
             task, prompt=[{"role": "user", "content": content}], original_prompt=task.prompt
         )
-        solve = Question("rewriter", "solve", retold.prompt, (), attempt)
-        if await is_right(await panel.ask(solve, _final_box)):
+        solve = JudgeRequest("rewriter", "solve", retold.prompt, (), attempt)
+        if await is_right(await judge_client.ask(solve, _final_box)):
             return retold
     return task
 

@@ -15,9 +15,10 @@ from rollmill.pipeline.envs.letter_counting.replies import (
     as_json,
     parse_counts,
 )
-from rollmill.pipeline.envs.task import Reply, Split, Task, TaskKey, Verdict
+from rollmill.pipeline.envs.task import Split, Task, TaskKey
 from rollmill.pipeline.inputs.rows import Row
 from rollmill.pipeline.recipe.section import Share
+from rollmill.pipeline.scoring.verdict import Reply, Verdict
 
 if TYPE_CHECKING:
     import polars as pl

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING
 from pydantic import Field, PositiveInt
 
 from rollmill.pipeline.envs.from_rows import RowEnvironment, RowSettings
-from rollmill.pipeline.envs.panel import NoAnswerError, Panel, Role
 from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS, read_conversation
-from rollmill.pipeline.envs.task import Reply, Task, TaskKey, Verdict
+from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.rows import Row
 from rollmill.pipeline.recipe.section import Share
 from rollmill.pipeline.scoring.judges.asking import check_judge
+from rollmill.pipeline.scoring.judges.client import JudgeClient, NoAnswerError, Role
 from rollmill.pipeline.scoring.judges.pairwise import PairwiseJudge
+from rollmill.pipeline.scoring.verdict import Reply, Verdict
 from rollmill.schemas.records import Message
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class Philosophy(RowEnvironment):
     def task_from(self, row: Row) -> Task:
         return Task(prompt=read_conversation(row)[0])
 
-    async def prepare(self, task: Task, key: TaskKey, panel: Panel) -> Task:
+    async def prepare(self, task: Task, key: TaskKey, judge_client: JudgeClient) -> Task:
         length, limit = (
             sum(len(turn["content"]) for turn in task.prompt),
             self.settings.max_prompt_chars,
@@ -75,8 +76,10 @@ class Philosophy(RowEnvironment):
             return dataclasses.replace(task, primed_prompt=self._primed(task.prompt))
         return task
 
-    async def score_group(self, task: Task, replies: list[Reply], panel: Panel) -> list[Verdict]:
-        return await self.pairwise.score_group(task.prompt, replies, panel)
+    async def score_group(
+        self, task: Task, replies: list[Reply], judge_client: JudgeClient
+    ) -> list[Verdict]:
+        return await self.pairwise.score_group(task.prompt, replies, judge_client)
 
     def roles(self) -> set[Role]:
         return {"judge"}

@@ -6,14 +6,14 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from rollmill.pipeline.envs.task import Verdict
+from rollmill.pipeline.sandbox.launcher import Launcher, SandboxError
+from rollmill.pipeline.sandbox.limits import Limits
+from rollmill.pipeline.sandbox.process import Outcome, Sandbox, outcomes
 from rollmill.pipeline.scoring.code.comparison import has_decimals, same_json, same_output
 from rollmill.pipeline.scoring.code.extraction import last_program
-from rollmill.pipeline.scoring.code.launching import Launcher, SandboxError
 from rollmill.pipeline.scoring.code.letter_case import words_in_any_case
-from rollmill.pipeline.scoring.code.limits import Limits
-from rollmill.pipeline.scoring.code.sandbox import Outcome, Sandbox, outcomes
 from rollmill.pipeline.scoring.code.suites import CallSuite, PythonSuite, StdinSuite, Suite
+from rollmill.pipeline.scoring.verdict import Verdict
 from rollmill.pipeline.text import shortened, storable
 
 CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -6,9 +6,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, TypeVar
 
-from rollmill.pipeline.envs.panel import NoAnswerError, Panel, Question
-from rollmill.pipeline.envs.task import Reply
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.scoring.judges.client import JudgeClient, JudgeRequest, NoAnswerError
+from rollmill.pipeline.scoring.verdict import Reply
 
 if TYPE_CHECKING:
     from rollmill.pipeline.recipe.fields import Recipe
@@ -29,10 +29,10 @@ async def together(work: Iterable[Awaitable[_T]]) -> list[_T]:
 
 
 async def answer_or_failure(
-    panel: Panel, question: Question, read: Callable[[Reply], _T]
+    judge_client: JudgeClient, question: JudgeRequest, read: Callable[[Reply], _T]
 ) -> _T | NoAnswerError:
     try:
-        return await panel.ask(question, read)
+        return await judge_client.ask(question, read)
     except NoAnswerError as failure:
         return failure
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from rollmill.pipeline.envs.panel import UnreadableError
-from rollmill.pipeline.envs.task import Reply
+from rollmill.pipeline.scoring.judges.client import UnreadableError
 from rollmill.pipeline.scoring.thinking import after_thinking
+from rollmill.pipeline.scoring.verdict import Reply
 
 _OPENING = re.compile(r"\\?boxed\s{0,3}\{")
 _LONGEST_CONTENT = 64

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from itertools import combinations
 from statistics import fmean
 
-from rollmill.pipeline.envs.panel import NoAnswerError, Panel, Question
-from rollmill.pipeline.envs.task import Reply, Verdict
 from rollmill.pipeline.scoring.judges.asking import answer_or_failure, together
 from rollmill.pipeline.scoring.judges.boxes import BoxReader
+from rollmill.pipeline.scoring.judges.client import JudgeClient, JudgeRequest, NoAnswerError
 from rollmill.pipeline.scoring.judges.fences import (
     FENCE_RULE,
     fenced,
@@ -16,6 +15,7 @@ from rollmill.pipeline.scoring.judges.fences import (
     request_text,
     visible_answer,
 )
+from rollmill.pipeline.scoring.verdict import Reply, Verdict
 from rollmill.schemas.records import Message
 
 _LETTER = re.compile(r"(?:answer|response)?([AB])\.?", re.IGNORECASE)
@@ -52,7 +52,7 @@ class PairwiseJudge:
         prompt: list[Message],
         first: Reply,
         second: Reply,
-        panel: Panel,
+        judge_client: JudgeClient,
         about: tuple[int, int] = (0, 1),
     ) -> Comparison:
         one, other = self._entry(first), self._entry(second)
@@ -66,7 +66,7 @@ class PairwiseJudge:
         ]
         letters = await together(
             answer_or_failure(
-                panel, Question("judge", "pairwise", asked, shown, vote), reader.verdict
+                judge_client, JudgeRequest("judge", "pairwise", asked, shown, vote), reader.verdict
             )
             for asked, shown in orders
             for vote in range(self.votes)
@@ -81,7 +81,7 @@ class PairwiseJudge:
         return Comparison((lead > 0) - (lead < 0), forward, backward)
 
     async def score_group(
-        self, prompt: list[Message], replies: list[Reply], panel: Panel
+        self, prompt: list[Message], replies: list[Reply], judge_client: JudgeClient
     ) -> list[Verdict]:
         """Each reply's mean outcome, or an error if any of its comparisons failed."""
         # Copies of an answer share the comparisons of the first of them.
@@ -93,7 +93,8 @@ class PairwiseJudge:
         }
         pairs = sorted(set(meetings.values()))
         results = await together(
-            self.compare(prompt, replies[pair[0]], replies[pair[1]], panel, pair) for pair in pairs
+            self.compare(prompt, replies[pair[0]], replies[pair[1]], judge_client, pair)
+            for pair in pairs
         )
         comparisons = dict(zip(pairs, results, strict=True))
         outcomes: list[list[int]] = [[] for _ in replies]

@@ -8,11 +8,15 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, PositiveInt, StringConstraints
 
-from rollmill.pipeline.envs.panel import NoAnswerError, Panel, Question, UnreadableError
-from rollmill.pipeline.envs.task import Reply, Verdict
 from rollmill.pipeline.recipe.section import Section
 from rollmill.pipeline.scoring.judges.asking import answer_or_failure, together
 from rollmill.pipeline.scoring.judges.boxes import Box, BoxReader
+from rollmill.pipeline.scoring.judges.client import (
+    JudgeClient,
+    JudgeRequest,
+    NoAnswerError,
+    UnreadableError,
+)
 from rollmill.pipeline.scoring.judges.fences import (
     FENCE_RULE,
     fenced,
@@ -20,6 +24,7 @@ from rollmill.pipeline.scoring.judges.fences import (
     request_text,
     visible_answer,
 )
+from rollmill.pipeline.scoring.verdict import Reply, Verdict
 from rollmill.schemas.records import Message
 
 # Wider than any rubric, so that -1 or 7/10 is refused instead of passed over for an earlier box.
@@ -58,7 +63,7 @@ class RubricJudge:
         self,
         prompt: list[Message],
         replies: list[Reply],
-        panel: Panel,
+        judge_client: JudgeClient,
         wanted: Mapping[str, str] | None = None,
     ) -> list[Verdict]:
         """Marks over top marks. `wanted` is what else the task calls for, such as a style."""
@@ -72,7 +77,7 @@ class RubricJudge:
             if not faults[place]:
                 first_places.setdefault(answer, place)
         verdicts = await together(
-            self._mark(sections | {"answer": answer}, place, panel)
+            self._mark(sections | {"answer": answer}, place, judge_client)
             for answer, place in first_places.items()
         )
         marked = dict(zip(first_places, verdicts, strict=True))
@@ -81,7 +86,9 @@ class RubricJudge:
             for answer, fault in zip(answers, faults, strict=True)
         ]
 
-    async def _mark(self, sections: dict[str, str], place: int, panel: Panel) -> Verdict:
+    async def _mark(
+        self, sections: dict[str, str], place: int, judge_client: JudgeClient
+    ) -> Verdict:
         reader = BoxReader(_MARK, sections.values())
         opening = f"Mark an answer to a request. {FENCE_RULE}\n\n{fenced(sections, _MARK)}\n\n"
         if self.one_question_a_criterion:
@@ -94,8 +101,10 @@ class RubricJudge:
             asks = [(_ASK_ALL.format(criteria="\n".join(lines)), partial(_read_all, self.criteria))]
         results = await together(
             answer_or_failure(
-                panel,
-                Question("judge", "rubric", [{"role": "user", "content": opening + ask}], (place,)),
+                judge_client,
+                JudgeRequest(
+                    "judge", "rubric", [{"role": "user", "content": opening + ask}], (place,)
+                ),
                 partial(read, reader),
             )
             for ask, read in asks

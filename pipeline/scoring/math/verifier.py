@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal
 
-from rollmill.pipeline.envs.task import Verdict
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.scoring.math.comparison import equivalent
 from rollmill.pipeline.scoring.math.copies import is_copy
@@ -21,6 +20,7 @@ from rollmill.pipeline.scoring.math.pool import EvaluationError, NoVerdictError,
 from rollmill.pipeline.scoring.math.structure import read
 from rollmill.pipeline.scoring.math.worked_out import is_worked_out
 from rollmill.pipeline.scoring.thinking import after_thinking
+from rollmill.pipeline.scoring.verdict import Verdict
 from rollmill.pipeline.text import shortened, storable
 
 _LONGEST_ANSWER = 2000

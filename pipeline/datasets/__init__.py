@@ -1,0 +1,1 @@
+"""Work on stored runs: curate, export, import, publish and report."""

@@ -1,0 +1,92 @@
+"""Works out a curation's settings from a recipe, flags, and what the runs have stored."""
+
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from rollmill.pipeline.datasets.curate.steps import chosen_steps
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.paths import expanded
+from rollmill.pipeline.recipe.curation import CurateSettings
+from rollmill.pipeline.recipe.files import Tree, anchored, read_recipe, with_fields
+from rollmill.pipeline.recipe.validation import validate_recipe
+
+log = logging.getLogger(__name__)
+
+_USUAL_STEPS = {"cut_off": True, "looping": True, "copied_groups": True}
+_ALSO_KNOWN_AS = ("filter.min_pass_rate", "filter.max_pass_rate", "seed")
+_STEP_OF_OPTION = {
+    "overlap_words": "overlap",
+    "looping_share": "looping",
+    "similarity": "near_duplicates",
+    "balance_ratio": "balance",
+}
+
+
+def pending_section(description: Mapping[str, Any]) -> Any:
+    """What a run's own recipe asks for, unless that has been done."""
+    section = (
+        None if description.get("command") == "curate" else description["recipe"].get("curate")
+    )
+    if isinstance(section, dict) and (section.get("where") or section.get("overlap")):
+        # The run may be a stranger's, and both can read this machine's files.
+        raise InputError(
+            "The run's own `curate` section has SQL conditions or evaluation sets, which are only "
+            "used when you name them: give --recipe, or the steps' flags."
+        )
+    return section
+
+
+def choose_settings(
+    recipe: str | None, fields: Mapping[str, Any], stored: Callable[[], Any]
+) -> CurateSettings:
+    """`fields` have dotted names. `stored` gives the section to use if nothing names a step."""
+    fields = {_own_name(name): value for name, value in fields.items()}
+    section: Any
+    if recipe is not None:
+        if (section := read_recipe(recipe, small=False).get("curate")) is None:
+            raise InputError(f"The recipe {recipe} has no `curate:` section.")
+        section = _anchored(_validated(section, {}, recipe), expanded(recipe).parent)
+    elif fields.keys() - {"curate.seed"}:
+        section = {}
+    elif (section := stored()) is None:
+        log.info("No step is named, so these run: --cut-off --looping --copied-groups")
+        section = _USUAL_STEPS
+    else:
+        log.info(
+            "No step is named, so those in the run's own recipe run. Any step's flag replaces them."
+        )
+    section = _anchored(_validated(section, fields, recipe or "of this curation"), Path())
+    settings = CurateSettings.model_validate(section)
+    for option, step in _STEP_OF_OPTION.items():
+        if f"curate.{option}" in fields and not getattr(settings, step):
+            raise InputError(f"curate.{option} does nothing without --{step.replace('_', '-')}.")
+    if not chosen_steps(settings):
+        log.warning("Every step is off, so the rows are only copied.")
+    return settings
+
+
+def _own_name(name: str) -> str:
+    if name in _ALSO_KNOWN_AS:
+        return f"curate.{name.removeprefix('filter.')}"
+    if name.partition(".")[0] != "curate":
+        raise InputError(
+            f"--set {name}: curation takes only fields that begin with `curate.`, and the rest "
+            "of the recipe is that of the first run."
+        )
+    return name
+
+
+def _validated(section: Any, fields: Mapping[str, Any], name: str) -> CurateSettings:
+    """Inside the least that makes a recipe, so that faults are named as in any other."""
+    tree = {"env": "any", "policy": {"model": "any"}, "curate": section}
+    recipe = validate_recipe(with_fields(tree, fields), name, with_environment=False)
+    return recipe.curate or CurateSettings()
+
+
+def _anchored(settings: CurateSettings, folder: Path) -> Tree:
+    section = settings.model_dump()
+    for source in section["overlap"]:
+        source["path"] = anchored(source["path"], folder)
+    return section

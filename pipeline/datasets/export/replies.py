@@ -1,0 +1,99 @@
+"""The shapes that hold replies as text: SFT, KTO and DPO."""
+
+from collections.abc import Iterator, Sequence
+
+import polars as pl
+
+from rollmill.pipeline.datasets.export.choosing import Tally
+from rollmill.pipeline.datasets.export.options import Options
+from rollmill.pipeline.datasets.export.parts import ROW, Part, parts_of
+from rollmill.pipeline.store.sources import RunSource
+from rollmill.pipeline.training import selection
+
+_TEXT = ("prompt_hash", "task_prompt", "completion")
+_COMPLETION = pl.col("completion")
+_UP_TO_THE_ANSWER = r"(?is)\A.*</think>\s*"
+_ANSWERED = {
+    "unfinished_thinking": ~_COMPLETION.str.contains("(?i)<think>"),
+    "only_thinking": _COMPLETION.str.contains(r"\S"),
+}
+
+
+def sft(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iterator[pl.DataFrame]:
+    for part in parts_of(sources, "rollouts"):
+        for rows in _chosen(part, _TEXT, options, tally):
+            messages = pl.concat_list("task_prompt", as_messages("completion"))
+            yield rows.select("prompt_hash", messages=messages)
+
+
+def kto(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iterator[pl.DataFrame]:
+    for part in parts_of(sources, "rollouts"):
+        for rows in _chosen(part, _TEXT, options, tally):
+            yield rows.select(
+                "prompt_hash",
+                prompt="task_prompt",
+                completion=as_messages("completion"),
+                label=selection.PASSED,
+            )
+
+
+def dpo(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iterator[pl.DataFrame]:
+    """Reads twice, since a task's widest margin may be in any part."""
+    parts = [part for part in parts_of(sources, "rollouts") if part.size()]
+    if not parts:
+        return
+    candidates = pl.concat(
+        _candidates(part, options, tally).with_columns(part=pl.lit(number, pl.UInt32))
+        for number, part in enumerate(parts)
+    )
+    pairs = selection.best_pairs(candidates, options.pairs_per_task)
+    tally.leave_out("enough_pairs", 2 * (len(candidates) - len(pairs)))
+    for number, part in enumerate(parts):
+        yield from _with_text(part, pairs.filter(part=number), options)
+
+
+def _candidates(part: Part, options: Options, tally: Tally) -> pl.DataFrame:
+    """Numbers stand in for ids and texts, so that millions of pairs fit in memory."""
+    ranked_by = ("group_id", "sample_index", "score", "reward")
+    rows = pl.concat(
+        rows.select(*ranked_by, pl.col("prompt_hash", "completion").hash(), rollout_id=ROW)
+        for rows in _chosen(part, (*ranked_by, "prompt_hash", "completion"), options, tally)
+    )
+    candidates = selection.candidate_pairs(rows, options.min_margin)
+    tally.leave_out("no_pair", len(rows) - 2 * len(candidates))
+    return candidates
+
+
+def _with_text(part: Part, pairs: pl.DataFrame, options: Options) -> Iterator[pl.DataFrame]:
+    wanted = pl.concat(
+        pairs.select(pl.col(side).alias(ROW), pair="chosen") for side in ("chosen", "rejected")
+    )
+    waiting: list[pl.DataFrame] = []
+    for batch in part.picked(_TEXT, wanted):
+        rows = pl.concat([*waiting, _stripped(batch) if options.thinking == "strip" else batch])
+        is_chosen = pl.col(ROW) == pl.col("pair")
+        rejected = rows.filter(~is_chosen).select("pair", rejected="completion")
+        whole = rows.filter(is_chosen).join(rejected, on="pair", maintain_order="left")
+        waiting = [rows.filter(pl.col("pair").is_unique())]
+        yield whole.select(
+            "prompt_hash",
+            prompt="task_prompt",
+            chosen=as_messages("completion"),
+            rejected=as_messages("rejected"),
+        )
+
+
+def _chosen(
+    part: Part, columns: Sequence[str], options: Options, tally: Tally
+) -> Iterator[pl.DataFrame]:
+    for rows in tally.chosen(part, selection.CONDITIONS[options.format], columns):
+        yield tally.sift(_stripped(rows), _ANSWERED) if options.thinking == "strip" else rows
+
+
+def _stripped(rows: pl.DataFrame) -> pl.DataFrame:
+    """As `after_thinking` does for the scorers, on a whole column."""
+    return rows.with_columns(_COMPLETION.str.replace(_UP_TO_THE_ANSWER, ""))
+
+
+def as_messages(column: str) -> pl.Expr:
+    return pl.concat_list(pl.struct(role=pl.lit("assistant"), content=column))

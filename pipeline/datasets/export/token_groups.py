@@ -1,0 +1,84 @@
+"""Atropos's shape: a group a row, with the tokens as they were sampled."""
+
+from collections.abc import Iterator, Sequence
+
+import polars as pl
+import pyarrow as pa
+
+from rollmill.pipeline.datasets.export.choosing import Tally
+from rollmill.pipeline.datasets.export.options import Options
+from rollmill.pipeline.datasets.export.parts import ROW, Part, parts_of
+from rollmill.pipeline.datasets.export.replies import as_messages
+from rollmill.pipeline.datasets.export.split import is_held_out
+from rollmill.pipeline.store.sources import RunSource
+from rollmill.pipeline.training import selection
+
+_MASKED, _PROMPT_LOGPROB = -100, 1.0
+_PROMPT, _REPLY = pl.col("prompt_token_ids"), pl.col("completion_token_ids")
+_IS_IMPORTED = pl.col("source") == "imported"
+_COLUMNS = (
+    *("group_id", "prompt_hash", "source", "task_prompt", "completion", "reward"),
+    *("prompt_token_ids", "completion_token_ids", "logprobs", "loss_mask"),
+)
+_SEQUENCES = {
+    "tokens": pl.concat_list(_PROMPT, _REPLY),
+    "masks": pl.concat_list(
+        _PROMPT * 0 + _MASKED,
+        pl.coalesce(
+            (_REPLY - _MASKED) * pl.col("loss_mask").cast(pl.List(pl.Int32)) + _MASKED, _REPLY
+        ),
+    ),
+    "scores": pl.col("reward"),
+    "inference_logprobs": pl.concat_list(
+        _PROMPT.cast(pl.List(pl.Float32)) * 0 + _PROMPT_LOGPROB, "logprobs"
+    ),
+    "messages": pl.when(pl.col("completion").is_not_null()).then(
+        pl.concat_list("task_prompt", as_messages("completion"))
+    ),
+}
+
+
+def atropos(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iterator[pl.DataFrame]:
+    conditions = selection.CONDITIONS["grpo"].copy()
+    # Atropos chose an imported group already, so it goes back as it came, with or without signal.
+    conditions["not_kept"] |= _IS_IMPORTED | options.all_groups
+    conditions = {
+        **selection.USABLE,
+        "no_tokens": _PROMPT.is_not_null() & _REPLY.is_not_null(),
+        **conditions,
+    }
+    for part in parts_of(sources, "rollouts"):
+        for groups in _whole_groups(part, tally.chosen(part, conditions, _COLUMNS)):
+            # The rows of an imported group may differ in their prompts, and so in their sides.
+            side = is_held_out(groups["prompt_hash"], options.validation)
+            rows = groups.with_columns(group=2 * pl.col("last_row").cast(pl.Int64) + side)
+            has_rival = pl.col("group").is_duplicated() | _IS_IMPORTED | options.all_groups
+            if len(rows := tally.sift(rows, {"alone": has_rival})):
+                yield _nested(rows if rows["group"].is_sorted() else rows.sort("group", ROW))
+
+
+def _whole_groups(part: Part, batches: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    """Each row gets `last_row`, the place where its group ends."""
+    if not (names := list(part.frames(["group_id"]))):
+        return
+    ends = pl.concat(names).select(pl.col(ROW).max().over("group_id")).to_series()
+    waiting: list[pl.DataFrame] = []
+    for batch in filter(len, batches):
+        rows = pl.concat([*waiting, batch.with_columns(last_row=ends.gather(batch[ROW]))])
+        is_whole = pl.col("last_row") <= batch[ROW][-1]
+        waiting = [rows.filter(~is_whole)]
+        yield rows.filter(is_whole)
+    yield from waiting
+
+
+def _nested(rows: pl.DataFrame) -> pl.DataFrame:
+    """Puts offsets around the columns, where a `group_by` would copy every token again."""
+    sequences = rows.select(**_SEQUENCES).rechunk()
+    sizes = rows["group"].rle().struct.field("len").cast(pl.Int64)
+    offsets = pa.array([0, *sizes.cum_sum()], pa.int64())
+    groups = {"prompt_hash": rows["prompt_hash"].gather(sizes.cum_sum() - 1).to_arrow()}
+    for column in sequences:
+        lacking = column.is_null().to_frame().group_by(rows["group"], maintain_order=True)
+        mask = lacking.agg(pl.col(column.name).any())[column.name].to_arrow()
+        groups[column.name] = pa.LargeListArray.from_arrays(offsets, column.to_arrow(), mask=mask)
+    return pl.DataFrame(pa.table(groups))

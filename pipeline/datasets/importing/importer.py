@@ -1,0 +1,170 @@
+"""Stores a file's groups in its order, so that a repeated import goes on where one stopped."""
+
+import logging
+import math
+import shutil
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+from pydantic import ValidationError
+
+from rollmill.pipeline.datasets.importing.decoder import Decoder
+from rollmill.pipeline.datasets.importing.lines import Line
+from rollmill.pipeline.datasets.importing.reading import read_lines
+from rollmill.pipeline.datasets.importing.rows import new_tasks, rollouts_of
+from rollmill.pipeline.durable import write_json
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.rows import fingerprint
+from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.paths import expanded
+from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.store.description import describe
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.frames import scan
+from rollmill.pipeline.store.lock import claimed
+from rollmill.pipeline.store.run_settings import Invocation, another_run
+from rollmill.pipeline.store.writer import RunWriter
+
+log = logging.getLogger(__name__)
+
+_LINE_EVERY_S = 10
+_SAME_ON_RESUMING = {
+    "tasks_hash": "file",
+    "model_revision": "--model",
+    "env": "--env",
+    "correct_from": "--correct-from",
+    "temperature": "--temperature",
+    "encoding": "--encoding",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    file: str
+    model: str | None = None
+    env: str | None = None
+    correct_from: float | None = None
+    temperature: float | None = None
+    skip_bad_lines: bool = False
+    encoding: str | None = None
+    split: str | None = None
+
+    def __post_init__(self) -> None:
+        if not self.file:
+            raise InputError("Name a file to import.")
+        for flag, value in (("correct-from", self.correct_from), ("temperature", self.temperature)):
+            if value is not None and not (isinstance(value, int | float) and math.isfinite(value)):
+                raise InputError(f"--{flag} is a finite number, not {value!r}.")
+        if (self.temperature or 0) < 0:
+            raise InputError(f"--temperature is 0 or more, not {self.temperature}.")
+
+
+def import_file(request: Request, folder: RunFolder) -> dict[str, int]:
+    """Gives the counts that run.json holds once the import is whole."""
+    try:
+        source = Source(path=request.file, encoding=request.encoding, split=request.split)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = fault["msg"].removeprefix("Value error, ")
+        raise InputError(f"--{fault['loc'][0]}: {cause}.") from None
+    with claimed(folder):
+        content = fingerprint(source)
+        decoder = Decoder(_model_name(request.model)) if request.model else None
+        identities: dict[str, Any] = {
+            "model_revision": decoder and decoder.model.revision,
+            "tokenizer_hash": decoder and decoder.chat.tokenizer_hash,
+            "template_hash": decoder and decoder.chat.template_hash,
+            "adapter_hash": None,
+            "code_hashes": [],
+            "tasks_hash": content,
+        }
+        own = {
+            name: getattr(request, name)
+            for name in ("env", "correct_from", "temperature", "encoding")
+        }
+        description = _stored_description(folder, identities | own)
+        if description and description["import"]["counts"]:
+            log.info("%s holds this import already.", folder.path)
+            return dict(description["import"]["counts"])
+
+        counts = Counter(skipped_lines=0)
+        lines = read_lines(source, decoder, request.correct_from, request.skip_bad_lines, counts)
+        first = next(lines)
+        log.info("%s %s", "Resuming" if description else "Writing to", folder.path)
+        if description is None:
+            description = _describe(request.env or first.env, decoder, identities)
+            description["import"] = own | {"file": Path(request.file).name, "counts": None}
+            write_json(folder.description_file, description)
+        try:
+            _store(chain([first], lines), folder, description, counts)
+        except InputError:
+            _clear(folder)  # a mended file is another file, which could not resume this
+            raise
+        description["import"]["counts"] = dict(counts)
+        write_json(folder.description_file, description)
+        return dict(counts)
+
+
+def _model_name(model: str) -> str:
+    folder = expanded(model)
+    return str(folder.absolute()) if folder.is_dir() else model
+
+
+def _stored_description(folder: RunFolder, wanted: dict[str, Any]) -> dict[str, Any] | None:
+    if not folder.is_run():
+        return None
+    stored = RunFolder.existing(folder.path).description()
+    if stored["command"] != "import":
+        raise another_run(f"it was made by `rollmill {stored['command']}`")
+    for key, words in _SAME_ON_RESUMING.items():
+        if (stored | stored["import"]).get(key) != wanted[key]:
+            raise another_run(f"it was imported with another {words}")
+    return stored
+
+
+def _describe(env: str, decoder: Decoder | None, identities: dict[str, Any]) -> dict[str, Any]:
+    recipe = Recipe.model_validate({"env": {"name": env}, "policy": {"model": "unknown"}})
+    description = describe(Invocation("import"), recipe, identities, None)
+    description["recipe"]["policy"]["model"] = decoder and decoder.model.name
+    return description
+
+
+def _store(
+    lines: Iterator[Line], folder: RunFolder, description: dict[str, Any], counts: Counter[str]
+) -> None:
+    with closing(RunWriter(folder)) as writer:
+        stored = scan("rollouts", folder.parts("rollouts")).select(pl.col("group_seq").max() + 1)
+        stored_groups = stored.collect().item() or 0
+        known_tasks: set[int] = set()
+        last_line = time.monotonic()
+        for place, line in enumerate(lines):
+            rows = rollouts_of(line, place, description)
+            tasks = list(new_tasks(rows, line, known_tasks))
+            if place >= stored_groups:
+                writer.commit([*tasks, *rows])
+            counts.update(
+                groups=1,
+                kept_groups=int(rows[0].kept),
+                rollouts=len(rows),
+                with_text=sum(row.completion is not None for row in rows),
+                with_tokens=sum(row.completion_token_ids is not None for row in rows),
+                with_logprobs=sum(row.logprobs is not None for row in rows),
+                with_verdict=sum(row.correct is not None for row in rows),
+            )
+            if time.monotonic() - last_line >= _LINE_EVERY_S:
+                log.info("Importing: %d groups", place + 1)
+                last_line = time.monotonic()
+
+
+def _clear(folder: RunFolder) -> None:
+    for name in ("rollouts", "tasks", "journal"):
+        shutil.rmtree(folder.path / name, ignore_errors=True)
+    folder.manifest_file.unlink(missing_ok=True)
+    folder.description_file.unlink()

@@ -1,0 +1,108 @@
+"""Writes the files of a published run: a run folder that is also a Hub dataset."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+import pyarrow.parquet as pq
+
+from rollmill.pipeline.datasets.export import shapes
+from rollmill.pipeline.datasets.publish.cards import About, Contents, dataset_card
+from rollmill.pipeline.datasets.publish.columns import WHY_EMPTY
+from rollmill.pipeline.datasets.publish.description import lineage, public_description, scrubber_for
+from rollmill.pipeline.datasets.publish.origins import Origin, origins
+from rollmill.pipeline.datasets.publish.remaking import remake
+from rollmill.pipeline.datasets.publish.shards import Shards
+from rollmill.pipeline.datasets.publish.tables import Selection, copy_tables
+from rollmill.pipeline.durable import write_json
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.frames import scan
+from rollmill.pipeline.store.journal import has_unsealed_rows
+from rollmill.pipeline.store.policies import saved_policies
+from rollmill.pipeline.store.query import query_table
+from rollmill.pipeline.store.sampled import REMOVED
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Written:
+    contents: Contents
+    origins: list[Origin]
+    with_a_key: list[str]
+    """The columns of prompts and replies in which one of this machine's keys stands."""
+
+
+def write_dataset(
+    run: RunFolder,
+    draft: Path,
+    name: str,
+    *,
+    licence: str | None,
+    selection: Selection,
+    shard_bytes: int,
+) -> Written:
+    if has_unsealed_rows(run.journal):
+        log.warning("%s is running or was killed: the rows it has now are published.", run.path)
+    descriptions = lineage(run)
+    scrubber = scrubber_for(descriptions, run.path)
+    copied = copy_tables(run, draft, scrubber, selection, shard_bytes)
+    if not (copy := RunFolder(draft)).parts("rollouts"):
+        raise InputError(f"There is nothing to publish: {_why_empty(run, copied.removed)}.")
+    write_json(copy.description_file, public_description(descriptions[-1], scrubber))
+    for config in WHY_EMPTY:
+        log.info("Writing the %s config", config)
+        with Shards(draft / config, shapes.SCHEMAS[config], shard_bytes) as shards:
+            for batch in shapes.batches([copy], config):
+                shards.add(batch)
+                shards.end_file_if_full()
+
+    found, made = origins(descriptions, scrubber), remake(descriptions, scrubber)
+    flags = " --include-removed" * selection.removed_rows + " --no-evals" * (not selection.evals)
+    flags += f" --license {licence}" * bool(licence)
+    about = About(name, licence, found, made.paragraphs(f"rollmill publish run {name}{flags}"))
+    removed, versions, may_be_judged = (
+        scan("rollouts", copy.parts("rollouts"))
+        .select(
+            pl.col("removed").sum(),
+            pl.col("version_end").max(),
+            (pl.col("correct").is_null() & pl.col("score").is_not_null()).any(),
+        )
+        .collect(engine="streaming")
+        .row(0)
+    )
+    contents = Contents(
+        rows=_rows(draft),
+        funnel=query_table([copy], "funnel").to_pylist(),
+        pass_rates=query_table([copy], "pass_rate").to_pylist(),
+        removed_left_out=copied.removed + copied.removed_earlier,
+        removed_included=removed,
+        judges=_judges(copy) or (about.judges if may_be_judged else []),
+        trained_policies=bool(versions or any(own.get("adapter_hash") for own in descriptions)),
+    )
+    for file, content in {**made.recipes, "README.md": dataset_card(about, contents)}.items():
+        (draft / file).write_text(content, encoding="utf-8")
+    return Written(contents, found, sorted(copied.with_a_key))
+
+
+def _why_empty(run: RunFolder, removed: int) -> str:
+    if removed:
+        return f"curation removed all {removed:,} rows of {run.path}"
+    hint = ". Add --policy to publish the policy that it trained" * bool(saved_policies(run))
+    return f"{run.path} has no rollouts{hint}"
+
+
+def _rows(draft: Path) -> dict[str, int]:
+    rows: Counter[str] = Counter()
+    for file in sorted(draft.rglob("*.parquet")):
+        rows[file.relative_to(draft).parts[0]] += pq.read_metadata(file).num_rows
+    del rows[REMOVED]
+    return dict(rows)
+
+
+def _judges(copy: RunFolder) -> list[str]:
+    asked = scan("judgements", copy.parts("judgements")).filter(role="judge")
+    return sorted(asked.select("model").unique().collect(engine="streaming")["model"].drop_nulls())

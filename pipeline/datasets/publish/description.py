@@ -1,0 +1,154 @@
+"""A run's description and those of the runs it came from, without what is private."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import get_token
+
+from rollmill.pipeline.datasets.publish.public_fields import listed_parts
+from rollmill.pipeline.datasets.publish.scrubbing import (
+    ADDRESS,
+    KEY,
+    Scrubber,
+    cached_model,
+    is_path,
+    last_part,
+)
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.recipe.files import Tree, lookup
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.sources import RunSource
+
+_SECRET_NAME = re.compile(
+    r"(^|[-_.])(api[-_]?key|key|token|secret|password|authorization|credentials?)$", re.IGNORECASE
+)
+# Narrower, for any setting: an environment's `answer_key` or a template's `eos_token` is no secret.
+_SECRET_SETTING = re.compile(
+    r"(\.|\b(api|access|auth|hf|session)[-_]?|_(api|access|auth)_)token$"
+    r"|(api|access|secret|private)[-_]?key(_id)?$|(secret|password|credentials?)$",
+    re.IGNORECASE,
+)
+_ADDRESS_SETTING = re.compile(r"[-_.](host(name)?|addr|address|endpoint|url|uri)s?$", re.IGNORECASE)
+_PLACE_SETTING = re.compile(r"[_.](path|file|dir|folder|tasks|labels|overlap)$")
+_SHORTEST_KEY = 8
+_SCHEME = re.compile(r"^\s*(Bearer|Basic|Token)\s", re.IGNORECASE)
+_VARIABLES = r"api_key_env|(policy|judge|rewriter)\.headers"
+_NAMES_A_VARIABLE = re.compile(rf"(^|\.)({_VARIABLES})(\.|$)")
+_LEFT_OUT = re.compile(rf"(^|\.)(base_url|{_VARIABLES}|server\.(python|env))(\.|$)")
+_PROMPTS = re.compile(r"(^|\.)(chat_template|prefill|preference|criteria|\w+_instruction)(\.|$)")
+_ADDRESS_FLAG = re.compile(r"--[\w-]*(host|addr|address|url|endpoint|ip)(=|$)")
+
+
+def lineage(source: RunSource) -> list[Tree]:
+    """Each run after its parents, as far as their folders are still where they were."""
+    found: dict[str, Tree] = {}
+    seen = set()
+
+    def visit(description: Tree) -> None:
+        seen.add(description["run_id"])
+        for parent in description.get("parents", []):
+            with suppress(InputError, KeyError, OSError):
+                own = RunFolder(Path(parent["path"])).description()
+                if own["run_id"] == parent["run_id"] and own["run_id"] not in seen:
+                    visit(own)
+        found[description["run_id"]] = description
+
+    visit(source.description())
+    return list(found.values())
+
+
+def has_known_parents(description: Tree, descriptions: Sequence[Tree]) -> bool:
+    known = {own["run_id"] for own in descriptions}
+    return all(parent["run_id"] in known for parent in description.get("parents", []))
+
+
+def scrubber_for(descriptions: Sequence[Tree], source: Path) -> Scrubber:
+    keys = [value for name, value in os.environ.items() if _SECRET_NAME.search(name)]
+    keys.append(get_token() or "")
+    urls, paths = [], [str(source), str(source.resolve()), str(Path.home())]
+    for name, text in (pair for own in descriptions for pair in _texts(own, "")):
+        if _NAMES_A_VARIABLE.search(name):
+            keys.append(os.environ.get(text, ""))
+        elif _is_secret(name):
+            keys.append(text)
+        elif _is_address(name) and (text.startswith(("http://", "https://")) or "/" not in text):
+            urls.append(text if "/" in text else f"//{text}")
+        elif is_path(text) and not _PROMPTS.search(name):
+            paths += [text, str(Path(text).parent)]
+    # A server may quote `Bearer KEY` without its first word.
+    stripped = (own for key in keys for own in (key.strip(), _SCHEME.sub("", key).strip()))
+    return Scrubber((key for key in stripped if len(key) >= _SHORTEST_KEY), urls, paths)
+
+
+def public_description(description: Tree, scrubber: Scrubber) -> Tree:
+    public: Tree = _public(listed_parts(description), "", scrubber)
+    if name := public.get("recipe_name"):
+        public["recipe_name"] = last_part(name)
+    if cached := cached_model(lookup(description, "recipe.policy.model") or ""):
+        public["model_revision"] = cached[1]
+    return public
+
+
+def _is_secret(name: str) -> bool:
+    is_passed_on = "extra_body" in name or "server.env" in name
+    is_named = (_SECRET_NAME if is_passed_on else _SECRET_SETTING).search(name)
+    return bool(is_named) and ".columns." not in name
+
+
+def _is_address(name: str) -> bool:
+    return bool(_ADDRESS_SETTING.search(name)) and ".columns." not in name
+
+
+def _is_change(content: Tree) -> bool:
+    return {"field", "from", "to"} <= content.keys()
+
+
+def _texts(content: Any, name: str) -> Iterator[tuple[str, str]]:
+    if isinstance(content, dict) and _is_change(content):
+        yield from _texts([content["from"], content["to"]], content["field"])
+    elif isinstance(content, dict):
+        for key, value in content.items():
+            yield from _texts(value, f"{name}.{key}")
+    elif isinstance(content, list):
+        for value in content:
+            yield from _texts(value, name)
+    elif isinstance(content, str):
+        yield name, content
+
+
+def _public(content: Any, name: str, scrubber: Scrubber) -> Any:
+    if _LEFT_OUT.search(name):
+        return type(content)() if isinstance(content, list | dict) else None
+    if isinstance(content, dict) and _is_change(content):
+        sides = {end: _public(content[end], content["field"], scrubber) for end in ("from", "to")}
+        return content | sides
+    if isinstance(content, dict):
+        return {
+            scrubber.name(key): _public(value, f"{name}.{key}", scrubber)
+            for key, value in content.items()
+        }
+    if isinstance(content, list):
+        values = _without_addresses(content) if name.endswith("server.args") else content
+        return [_public(value, name, scrubber) for value in values]
+    if not isinstance(content, str) or name.startswith(".packages."):
+        return content
+    if _is_secret(name):
+        return KEY
+    if _is_address(name):
+        return ADDRESS
+    if _PLACE_SETTING.search(name):
+        return scrubber.place(content)
+    return scrubber.known(content) if _PROMPTS.search(name) else scrubber.name(content)
+
+
+def _without_addresses(arguments: list[Any]) -> Iterator[Any]:
+    remaining = iter(arguments)
+    for argument in remaining:
+        if not _ADDRESS_FLAG.match(str(argument)):
+            yield argument
+        elif "=" not in argument:
+            next(remaining, None)

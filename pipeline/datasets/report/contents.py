@@ -1,0 +1,144 @@
+"""Gathers all that a report says of a run."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+import duckdb
+
+from rollmill.pipeline.datasets.publish.description import lineage, scrubber_for
+from rollmill.pipeline.datasets.publish.scrubbing import Scrubber
+from rollmill.pipeline.datasets.report import (
+    data_checks,
+    data_sections,
+    learning_checks,
+    learning_sections,
+    reward_checks,
+)
+from rollmill.pipeline.datasets.report.database import Database
+from rollmill.pipeline.datasets.report.findings import Finding, Passed, stored_warnings
+from rollmill.pipeline.datasets.report.parts import Section
+from rollmill.pipeline.datasets.report.sample import Sample, sample_groups
+from rollmill.pipeline.datasets.report.wording import counted, dollars, percent, whole
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.journal import segment_numbers
+from rollmill.pipeline.store.sampled import connect_sampled, incomplete_figures
+from rollmill.pipeline.store.sources import RunSource
+
+_CHECKS = (*data_checks.CHECKS, *reward_checks.CHECKS, *learning_checks.CHECKS)
+_SEVERITIES = ("problem", "suspect", "warning")
+# With what the page says in place of each, if it has no data.
+_SECTIONS = (
+    (learning_sections.learning_curve, "a learning curve (no policy was evaluated)"),
+    (learning_sections.ladder, "a ladder (the level never moved)"),
+    (data_sections.pass_rates, "pass rates (no training group has an absolute score)"),
+    (data_sections.funnel, "a funnel (the run has no rollouts)"),
+    (data_sections.errors, None),
+    (data_sections.lengths, None),
+    (learning_sections.training, None),
+    (data_sections.cost, "costs (no tokens or times are stored)"),
+)
+
+
+@dataclass(frozen=True)
+class Tile:
+    label: str
+    value: str
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    facts: dict[str, str]
+    curation: str | None
+    in_progress: bool
+    model_labelled: bool
+    tiles: list[Tile]
+    findings: list[Finding]
+    passed: list[str]
+    sections: list[Section]
+    absent: list[str]
+    sample: Sample
+
+
+def gather(source: RunSource, *, groups: int, seed: int) -> Report:
+    descriptions = lineage(source)
+    scrubber = scrubber_for(descriptions, Path(source.path))
+    in_progress = isinstance(source, RunFolder) and bool(segment_numbers(source.journal))
+    try:
+        with connect_sampled(source) as connection:
+            database = Database(connection, scrubber)
+            verdicts = [check(database) for check in _CHECKS]
+            findings = [verdict for verdict in verdicts if isinstance(verdict, Finding)]
+            findings += stored_warnings(database)
+            if warning := incomplete_figures(connection):
+                title = "The removed rows are not counted"
+                findings.insert(0, Finding("incomplete", "problem", title, warning))
+            sections = [(make(database), absence) for make, absence in _SECTIONS]
+            return Report(
+                title=scrubber.name(name_of(source)),
+                facts=_facts(descriptions[-1], scrubber),
+                curation=data_sections.curation(database),
+                in_progress=in_progress,
+                model_labelled=any(r["role"] == "judge" for r in database.named("judge_requests")),
+                tiles=_tiles(database),
+                findings=sorted(findings, key=lambda one: _SEVERITIES.index(one.severity)),
+                passed=[verdict.text for verdict in verdicts if isinstance(verdict, Passed)],
+                sections=[section for section, _ in sections if section],
+                absent=[absence for section, absence in sections if absence and not section],
+                sample=sample_groups(database, groups, seed),
+            )
+    except (duckdb.IOException, duckdb.InvalidInputException, duckdb.BinderException) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"Cannot read {source.path} as a run: {cause}") from error
+
+
+def name_of(source: RunSource) -> str:
+    path = str(source.path)
+    if path.startswith("hf://datasets/"):
+        return path.removeprefix("hf://datasets/").rpartition("@")[0]
+    return PurePath(os.path.normpath(path)).name
+
+
+def _facts(description: dict[str, Any], scrubber: Scrubber) -> dict[str, str]:
+    recipe = description["recipe"]
+    policy, judge, env = (recipe.get(name) or {} for name in ("policy", "judge", "env"))
+    facts = {
+        "Model": policy.get("model"),
+        "Environment": env.get("name"),
+        "Judge": judge.get("model"),
+        "Command": description.get("command"),
+        "Started": str(description.get("created_at") or "")[:10],
+    }
+    return {label: scrubber.name(str(value)) for label, value in facts.items() if value}
+
+
+def _tiles(database: Database) -> list[Tile]:
+    tiles = []
+    scored = "Held-out score" if database.total("judged", held_out=True) else "Held-out accuracy"
+    for label, query, key in (
+        (scored, "learning_curve", "accuracy"),
+        ("Win rate", "win_rate", "win_rate"),
+    ):
+        if rows := sorted(database.newest_set(query), key=lambda row: row["version"]):
+            note = f"from {percent(rows[0][key])}" if len(rows) > 1 else ""
+            tiles.append(
+                Tile(label, percent(rows[-1][key]), note or counted(rows[0]["tasks"], "task"))
+            )
+    if groups := sum(database.outcomes().values()):
+        rounds = len({row["round"] for row in database.rows("outcomes")})
+        kept = database.outcomes().get("kept", 0)
+        answers = whole(database.total("answers", held_out=False))
+        tiles.append(Tile("Answers", answers, f"sampled in {counted(rounds, 'round')}"))
+        tiles.append(Tile("Groups kept", percent(kept / groups), f"{kept:,} of {groups:,} sampled"))
+    for row in database.rows("pass_rates"):
+        if row["per"] == "all" and row["groups"]:
+            tiles.append(Tile("Pass rate", percent(row["pass_rate"]), "while sampling"))
+    if tokens := data_sections.total_tokens(database):
+        tiles.append(Tile("Tokens", whole(tokens), "prompts and replies"))
+    if (spent := data_sections.total_dollars(database)) is not None:
+        tiles.append(Tile("Cost", dollars(spent), "of priced requests"))
+    return tiles

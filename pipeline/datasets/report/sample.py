@@ -1,0 +1,167 @@
+"""The groups of the browser: seeded, of every outcome, and bounded in number and in size."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import orjson
+
+from rollmill.pipeline.datasets.report.database import Database, Row
+from rollmill.pipeline.scoring.thinking import after_thinking
+
+_MOST_ANSWERS = 16
+_MOST_JUDGEMENTS = 24
+_MOST_MESSAGES = 8
+_TEXT_CHARS = 4000
+_REASON_CHARS = 1500
+_BYTES_A_GROUP = 12_000
+_THINK_TAG = re.compile("</?think>", re.IGNORECASE)
+
+_COLUMNS = """
+    rollout_id, sample_index, group_size, env, round, level, version_start, task_id, task_prompt,
+    answer, variant, completion, given_answer, finish_reason, status, error, format_error, correct,
+    score, reward, reward_parts, removed, drop_reason, completion_tokens
+"""
+_ROLLOUTS = f"""
+SELECT group_id, false AS opponent, {_COLUMNS} FROM stored
+WHERE group_id IN (SELECT unnest($groups))
+QUALIFY row_number() OVER (PARTITION BY group_id ORDER BY sample_index) <= {_MOST_ANSWERS}
+"""
+_EVALS = f"""
+WITH chosen AS (
+    SELECT DISTINCT group_id AS chosen_id, eval_set, task_index FROM evals
+    WHERE group_id IN (SELECT unnest($groups))
+)
+SELECT chosen_id AS group_id, group_id <> chosen_id AS opponent, {_COLUMNS}
+FROM evals JOIN chosen USING (eval_set, task_index)
+WHERE sample_index < {_MOST_ANSWERS} AND (evals.group_id = chosen_id OR eval_id LIKE '%-opponent')
+"""
+_JUDGEMENTS = f"""
+SELECT group_id, kind, rollout_ids, status, error, verdict, reply,
+       count(*) OVER (PARTITION BY group_id) AS of_group
+FROM stored_judgements
+WHERE role = 'judge' AND group_id IN (SELECT unnest($groups))
+QUALIFY row_number() OVER (
+    PARTITION BY group_id ORDER BY list_sort(rollout_ids), rollout_ids, vote, attempt, judgement_id
+) <= {_MOST_JUDGEMENTS}
+"""
+
+
+@dataclass(frozen=True)
+class Sample:
+    groups: list[Row]
+    totals: dict[str, int]
+    """The run's groups, by outcome."""
+
+
+def sample_groups(database: Database, limit: int, seed: int) -> Sample:
+    outcomes = database.rows("candidates", seed=f"{seed}:", limit=max(1, limit))
+    chosen = _in_turns(outcomes)[:limit]
+    groups: dict[str, Row] = {
+        name: {"id": name, "outcome": row["outcome"], "answers": [], "judgements": []}
+        for name, row in chosen
+    }
+    for held_out, sql in ((False, _ROLLOUTS), (True, _EVALS)):
+        names = [name for name, row in chosen if row["held_out"] == held_out]
+        for row in _streamed(database, sql, names):
+            group = groups[row["group_id"]]
+            group["answers"].append(_answer(row))
+            if not row["opponent"] and "prompt" not in group:
+                group |= _task(row)
+    for row in _streamed(database, _JUDGEMENTS, list(groups)):
+        groups[row["group_id"]]["judgement_count"] = row["of_group"]
+        groups[row["group_id"]]["judgements"].append(_judgement(row))
+
+    shown: list[Row] = []
+    room = limit * _BYTES_A_GROUP
+    for group in (group for group in groups.values() if "prompt" in group):
+        group["answers"].sort(
+            key=lambda answer: (answer["opponent"], answer["index"], answer["id"])
+        )
+        group["judgements"].sort(key=lambda one: (sorted(one["about"]), one["about"], one["text"]))
+        room -= len(orjson.dumps(group))
+        if room < 0 and len(shown) >= len(outcomes):
+            break
+        shown.append(group)
+    return Sample(shown, {row["outcome"]: row["groups"] for row in outcomes})
+
+
+def _in_turns(outcomes: list[Row]) -> list[tuple[str, Row]]:
+    """Each outcome first gives one group; then those sampled for training give three for one."""
+    turns = []
+    for place, row in enumerate(outcomes):
+        pace = 3 if row["held_out"] or row["outcome"] == "demonstration" else 1
+        turns += [(turn * pace, place, name) for turn, name in enumerate(row["group_ids"])]
+    return [(name, outcomes[place]) for _, place, name in sorted(turns)]
+
+
+def _streamed(database: Database, sql: str, groups: list[str]) -> Iterator[Row]:
+    """So that a text is clipped before the next ones are read."""
+    if groups:
+        yield from database.stream(sql, {"groups": groups})
+
+
+def _task(row: Row) -> Row:
+    messages = row["task_prompt"] or []
+    return {
+        "task": _clipped(row["task_id"], 80),
+        "env": row["env"],
+        "round": row["round"],
+        "level": row["level"],
+        "policy": row["version_start"],
+        "size": row["group_size"],
+        "gold": _clipped(row["answer"], 300),
+        "prompt": [
+            {"role": message["role"], "text": _clipped(message["content"] or "", _TEXT_CHARS)}
+            for message in messages[-_MOST_MESSAGES:]
+        ],
+        "earlier_messages": max(0, len(messages) - _MOST_MESSAGES),
+    }
+
+
+def _answer(row: Row) -> Row:
+    completion = row["completion"] or ""
+    visible = after_thinking(completion) or ""
+    thinking = _THINK_TAG.sub("", completion[: len(completion) - len(visible)])
+    return {
+        "id": row["rollout_id"],
+        "index": row["sample_index"],
+        "opponent": row["opponent"],
+        "thinking": _clipped(thinking.strip(), _TEXT_CHARS),
+        "text": _clipped(visible.strip(), _TEXT_CHARS),
+        "given": _clipped(row["given_answer"], 80),
+        "correct": row["correct"],
+        "score": row["score"],
+        "reward": row["reward"],
+        "parts": _clipped(row["reward_parts"], 300),
+        "tokens": row["completion_tokens"],
+        "error": _failure(row),
+        "cut_off": row["finish_reason"] == "length",
+        "format_error": _clipped(row["format_error"], 80),
+        "removed": (row["drop_reason"] or "no reason given") if row["removed"] else None,
+        "primed": row["variant"] == "primed",
+    }
+
+
+def _judgement(row: Row) -> Row:
+    return {
+        "about": row["rollout_ids"] or [],
+        "pairwise": row["kind"] == "pairwise",
+        "verdict": _clipped(row["verdict"], 300),
+        "error": _failure(row),
+        "text": _clipped(row["reply"] or "", _REASON_CHARS),
+    }
+
+
+def _failure(row: Row) -> str | None:
+    if row["status"] == "ok":
+        return None
+    return _clipped(": ".join(filter(None, [row["status"], row["error"]])), 500)
+
+
+def _clipped(text: str | None, limit: int) -> str | None:
+    """Loses the middle, as a reply's verdict is at its end."""
+    if text is None or len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]} [… {len(text) - 2 * half:,} characters left out …] {text[-half:]}"

@@ -1,0 +1,174 @@
+"""The `openai` engine: any compatible chat endpoint. It gives text, and no token ids."""
+
+import asyncio
+import logging
+import os
+import re
+from collections.abc import Coroutine
+from dataclasses import replace
+from typing import Any
+
+from rollmill.pipeline.engines.base import Engine, RequestError, Sample, SampleRequest
+from rollmill.pipeline.engines.chat_fields import SAMPLING_FIELDS, ChatFields, Fallback
+from rollmill.pipeline.engines.chat_replies import read_samples
+from rollmill.pipeline.engines.http_faults import (
+    ForbiddenError,
+    InternalError,
+    NotFoundError,
+    PassingError,
+    RefusedError,
+    UnreachableError,
+    said_by_server,
+)
+from rollmill.pipeline.engines.server import Server
+from rollmill.pipeline.engines.servers import ServerPool, reach, unreachable
+from rollmill.pipeline.errors import InputError, RollmillError
+from rollmill.pipeline.models.policy import Policy
+from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
+from rollmill.schemas.records import Message
+
+log = logging.getLogger(__name__)
+
+_OPENAI_URL = "https://api.openai.com/v1"
+_KEY_VARIABLE = "OPENAI_API_KEY"
+_HARMLESS: list[Message] = [{"role": "user", "content": "Say OK."}]
+_REFUSED_WITHIN_S = 10
+
+
+class OpenAIEngine(Engine):
+    def __init__(self, settings: EngineSettings) -> None:
+        super().__init__(settings)
+        self.revision = settings.model
+        key_variable = settings.api_key_env or _KEY_VARIABLE
+        urls = settings.base_url or [_default_url(key_variable)]
+        if urls == [_OPENAI_URL] and not os.environ.get(key_variable):
+            raise InputError(
+                f"OpenAI's API needs a key in the environment variable {key_variable}. "
+                "For another endpoint, give --base-url."
+            )
+        self._pool = ServerPool(urls, settings, _KEY_VARIABLE)
+        self._fields = ChatFields(settings, is_openai=urls == [_OPENAI_URL])
+        self._was_reached = self._told_of_prefill = False
+        self._checking = asyncio.Lock()
+        self._refusals_of_prompts: set[str] = set()
+
+    async def use_policy(self, policy: Policy) -> None:
+        self.policy = policy
+        if self._was_reached:  # so the address is right, and an outage is waited out
+            return
+        for server in self._pool.servers:
+            try:
+                await reach(server)
+            except UnreachableError as fault:
+                raise unreachable(fault) from None
+            except PassingError:
+                pass  # it is there, and may be loading its model
+        self._was_reached = True
+
+    def most_per_request(self, sampling: SamplingSettings) -> int:
+        return self._fields.most_choices(sampling)
+
+    async def sample(self, request: SampleRequest) -> list[Sample]:
+        if request.sampling.prefill and not self.settings.continues_prefill:
+            if not self._told_of_prefill:
+                self._told_of_prefill = True
+                log.warning(
+                    "The prefill is not sent, as a chat endpoint would take it for a finished "
+                    "turn. If yours has continue_final_message, set continues_prefill."
+                )
+            request = replace(request, sampling=request.sampling.model_copy(update={"prefill": ""}))
+        fallback = Fallback()
+
+        def attempt(own: SampleRequest, server: Server) -> Coroutine[Any, Any, list[Sample]]:
+            return self._attempt(own, server, fallback if own is request else Fallback())
+
+        samples = await self._pool.sample(request, attempt)
+        for sample in samples:
+            sample.stamp(self.policy)
+        return samples[: request.count]
+
+    def share_limits(self, place: int, among: int) -> None:
+        self._pool.share_limits(place, among)
+
+    async def close(self) -> None:
+        await self._pool.close()
+
+    async def _attempt(
+        self, request: SampleRequest, server: Server, fallback: Fallback
+    ) -> list[Sample]:
+        while True:
+            body = self._fields.body(request, fallback)
+            try:
+                samples = await _ask(server, body, request.sampling)
+                break
+            except (RefusedError, InternalError) as error:
+                if self._fields.fall_back(fallback, body, error):
+                    continue
+                if isinstance(error, RefusedError):
+                    await self._stop_if_all_are_refused(request, server, body, str(error))
+                raise
+            except ForbiddenError as error:
+                await self._stop_if_all_are_refused(request, server, body, error.refusal)
+                raise RequestError("request_refused", error.refusal) from None
+            except NotFoundError as error:
+                if self._pool.has_answered:  # as a proxy answers while its server restarts
+                    raise PassingError(f"{server.url} answered {said_by_server(error)}") from None
+                raise
+        self._fields.learn(fallback, body, request.count, len(samples))
+        if all(sample.status == "request_failed" for sample in samples):
+            request.discarded.append(samples)
+            raise PassingError(f"{server.url} answered 200: {samples[0].error}")
+        unsent = [name for name in SAMPLING_FIELDS if name not in body]
+        for sample in samples:
+            sample.unsent = unsent
+        return samples
+
+    async def _stop_if_all_are_refused(
+        self, request: SampleRequest, server: Server, body: dict[str, Any], refusal: str
+    ) -> None:
+        """The same request with a harmless prompt shows if the account or a field is at fault."""
+        async with self._checking:
+            if (kind := _kind_of(refusal)) in self._refusals_of_prompts:
+                return
+            ending = body["messages"][len(request.messages) :]
+            harmless = body | {"messages": [*_HARMLESS, *ending]}
+            harmless.pop("n", None)
+            request.before_sending()
+            try:
+                async with asyncio.timeout(_REFUSED_WITHIN_S):
+                    request.discarded.append(await _ask(server, harmless, request.sampling))
+            except RefusedError as error:
+                if not self._pool.has_answered:
+                    raise self._fields.explain(error, harmless) from None
+                if _kind_of(str(error)) == kind:  # some answer 400 once the credit or key has ended
+                    raise RollmillError(
+                        f"Stopped, since requests are now refused whatever the prompt. {error}"
+                    ) from None
+            except (TimeoutError, RequestError):
+                pass
+            except PassingError:
+                return
+            self._refusals_of_prompts.add(kind)
+
+
+async def _ask(server: Server, body: dict[str, Any], sampling: SamplingSettings) -> list[Sample]:
+    return await server.ask(
+        "/chat/completions",
+        body,
+        lambda reply: read_samples(
+            reply, sampling.prefill, server.without_secrets, sampling.max_tokens
+        ),
+    )
+
+
+def _kind_of(refusal: str) -> str:
+    """Its words, without counts and request ids."""
+    return " ".join(word for word in said_by_server(refusal).split() if not re.search(r"\d", word))
+
+
+def _default_url(key_variable: str) -> str:
+    """Where the SDK's variables describe both OpenAI and Azure, OPENAI_API_TYPE chooses."""
+    named, azure = os.environ.get("OPENAI_BASE_URL"), os.environ.get("AZURE_OPENAI_ENDPOINT")
+    has_openai = named or (os.environ.get(key_variable) and not key_variable.startswith("AZURE_"))
+    kind = os.environ.get("OPENAI_API_TYPE") or ("openai" if has_openai else "azure")
+    return azure if azure and kind == "azure" else named or _OPENAI_URL

@@ -1,0 +1,105 @@
+"""One server, reached through the `openai` SDK. Every failure comes out as one of ours."""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import httpx2
+import openai
+
+from rollmill.pipeline import limits
+from rollmill.pipeline.engines.aside import aside_if
+from rollmill.pipeline.engines.base import RequestError
+from rollmill.pipeline.engines.endpoint import CONNECT_TIMEOUT_S, Endpoint
+from rollmill.pipeline.engines.http_faults import (
+    OverloadError,
+    PassingError,
+    UnreachableError,
+    classify,
+)
+from rollmill.pipeline.engines.pacing import Quota
+from rollmill.pipeline.recipe.engine import EngineSettings
+
+_T = TypeVar("_T")
+
+_LONG_BYTES = 1 << 19
+UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+
+
+class Server:
+    def __init__(self, address: str, settings: EngineSettings, key_variable: str) -> None:
+        self._endpoint = Endpoint(address, settings, key_variable)
+        self.url = self._endpoint.url
+        self.root = self.url.removesuffix("/v1")
+        self._client, self._timeout_s = self._endpoint.client(), settings.timeout_s
+        self.quota = Quota()
+        self.without_secrets = self._endpoint.without_secrets
+
+    async def call(self, path: str, body: dict[str, Any] | None = None) -> bytes:
+        """`path` follows `url`, unless it is a whole address. With a body, it is a POST."""
+        try:
+            async with asyncio.timeout(2 * CONNECT_TIMEOUT_S if body is None else self._timeout_s):
+                return await self._content(self._endpoint.target(path), body)
+        except openai.APIStatusError as error:
+            reply = error.response
+            self.quota.read(reply.headers, time.monotonic(), refused=reply.status_code == 429)
+            raise classify(
+                reply.status_code, reply.headers, reply.content, self._endpoint
+            ) from None
+        except openai.APIConnectionError as error:
+            raise self._unreachable(error.__cause__ or error) from None
+        except (httpx2.RequestError, OSError) as error:
+            if isinstance(error, TimeoutError):
+                raise OverloadError(f"{self.url} did not answer in time") from None
+            raise self._unreachable(error) from None  # in mid-reply
+
+    async def ask(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], _T]) -> _T:
+        """`read` takes the reply's JSON apart. A reply of another shape is a passing fault."""
+        content = await self.call(path, body)
+
+        def parse() -> _T:
+            reply = json.loads(content.decode(errors="replace"))
+            if isinstance(reply, dict) and reply.get("error") and not reply.get("choices"):
+                raise classify(200, {}, content, self._endpoint)
+            return read(reply)
+
+        try:
+            return await aside_if(len(content) > _LONG_BYTES, parse)
+        except UNREADABLE as error:
+            cause = self._endpoint.without_secrets(f"{type(error).__name__}: {error}")
+            raise PassingError(f"{self.url} sent an unreadable reply ({cause})") from error
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def _content(self, target: str, body: dict[str, Any] | None) -> bytes:
+        sent_at = time.monotonic()
+        # Not the SDK's typed methods: they walk every token of a prompt and of its replies.
+        reply: Any  # with this `cast_to`, a streamed call returns the response itself, unread
+        if body is None:
+            reply = await self._client.get(target, cast_to=httpx2.Response, stream=True)
+        else:
+            reply = await self._client.post(target, cast_to=httpx2.Response, body=body, stream=True)
+        self.quota.read(reply.headers, sent_at, refused=False)
+        content = bytearray()
+        try:
+            async for chunk in reply.aiter_bytes():
+                content += chunk
+                if len(content) > limits.RESPONSE_BYTES:
+                    most = f"{limits.RESPONSE_BYTES >> 20} MiB"
+                    raise RequestError(
+                        "reply_too_long", f"{self.url} sent more than {most} at once"
+                    )
+        finally:
+            await reply.aclose()
+        return bytes(content)
+
+    def _unreachable(self, error: BaseException) -> UnreachableError:
+        if isinstance(error, httpx2.ConnectTimeout):
+            cause = "it did not accept a connection in time"
+        else:
+            cause = self._endpoint.without_secrets(str(error) or type(error).__name__)
+        way = " through the proxy" if self._endpoint.is_proxied else ""
+        return UnreachableError(f"cannot reach {self.url}{way}: {cause}")

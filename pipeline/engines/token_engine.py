@@ -1,0 +1,97 @@
+"""What the engines that work on token ids share, so that they give the same rows."""
+
+import asyncio
+from abc import abstractmethod
+from contextlib import AsyncExitStack
+
+from rollmill.pipeline.engines.base import Engine, RequestError, Sample, SampleRequest
+from rollmill.pipeline.engines.gate import Gate
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.models.chat_format import ChatFormat, EncodedPrompt
+from rollmill.pipeline.models.identity import resolve_model
+from rollmill.pipeline.models.policy import Policy
+from rollmill.pipeline.recipe.engine import EngineSettings
+from rollmill.pipeline.text import storable
+
+
+class TokenEngine(Engine):
+    def __init__(self, settings: EngineSettings) -> None:
+        super().__init__(settings)
+        self.base = resolve_model(settings.model, settings.revision)
+        self.format = ChatFormat(self.base, settings)
+        self.revision = self.base.revision
+        self.tokenizer_hash = self.format.tokenizer_hash
+        self.template_hash = self.format.template_hash
+        self.context_length: int | None = None
+        self._requests = Gate()
+        self._changing = asyncio.Lock()
+        self._asleep: AsyncExitStack | None = None  # holds the gate closed
+
+    async def use_policy(self, policy: Policy) -> None:
+        async with self._changing:
+            await self._change_to(policy)
+
+    async def sleep(self) -> None:
+        async with self._changing, AsyncExitStack() as held:
+            if self._asleep is None:
+                await held.enter_async_context(self._requests.closed())
+                await self._free_memory()
+                self._asleep = held.pop_all()
+
+    async def wake(self) -> None:
+        async with self._changing:
+            if self._asleep is not None:
+                await self._change_to(self.policy)
+
+    async def _change_to(self, policy: Policy) -> None:
+        await self._serve(policy)
+        if (held := self._asleep) is not None:
+            self._asleep = None
+            await held.aclose()
+
+    @abstractmethod
+    async def _serve(self, policy: Policy) -> None:
+        """Sets `policy` once it can be sampled from. The engine may be asleep."""
+
+    @abstractmethod
+    async def _free_memory(self) -> None: ...
+
+    def prompt_of(self, request: SampleRequest) -> EncodedPrompt:
+        try:
+            return self.format.prompt(request.messages, request.sampling.prefill)
+        except InputError as error:  # the template took a plain prompt when it was loaded
+            raise RequestError("request_refused", storable(str(error))) from error
+
+    def reply_limit(self, prompt: EncodedPrompt, max_tokens: int) -> int:
+        if self.context_length is None:
+            return max_tokens
+        room = self.context_length - len(prompt.token_ids)
+        if room < 1:
+            raise RequestError(
+                "prompt_too_long",
+                f"the prompt has {len(prompt.token_ids)} tokens, and the model's context "
+                f"{self.context_length}",
+            )
+        return min(max_tokens, room)
+
+    def sample_of(
+        self,
+        policy: Policy,
+        prompt: EncodedPrompt,
+        token_ids: list[int],
+        logprobs: list[float],
+        finish_reason: str,
+    ) -> Sample:
+        sample = Sample(
+            completion=prompt.opening + self.format.text_of(token_ids),
+            prefill=prompt.opening,
+            finish_reason=finish_reason,
+            prompt_token_ids=prompt.token_ids,
+            completion_token_ids=token_ids,
+            logprobs=logprobs,
+            logprobs_mode=self.logprobs_mode,
+            prompt_tokens=len(prompt.token_ids),
+            completion_tokens=len(token_ids),
+        )
+        sample.stamp(policy)
+        return sample

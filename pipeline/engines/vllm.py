@@ -1,0 +1,222 @@
+"""The `vllm` engine: token ids in, exact token ids and log-probabilities out."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+
+from rollmill.pipeline.engines import vllm_replies as replies
+from rollmill.pipeline.engines.aside import aside_if
+from rollmill.pipeline.engines.base import Engine, Launch, RequestError, Sample, SampleRequest
+from rollmill.pipeline.engines.http_faults import NotFoundError, PassingError
+from rollmill.pipeline.engines.server import Server
+from rollmill.pipeline.engines.servers import ServerPool, unreachable
+from rollmill.pipeline.engines.token_engine import TokenEngine
+from rollmill.pipeline.engines.vllm_adapters import Adapter
+from rollmill.pipeline.engines.vllm_check import PolicyCheck
+from rollmill.pipeline.engines.vllm_launch import OwnServers, vllm_python
+from rollmill.pipeline.engines.vllm_weights import ServerWeights
+from rollmill.pipeline.errors import InputError, RollmillError
+from rollmill.pipeline.models.chat_format import EncodedPrompt
+from rollmill.pipeline.models.policy import Policy
+from rollmill.pipeline.models.probe import probe_tokens
+from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
+from rollmill.pipeline.recipe.secrets import with_variables
+from rollmill.pipeline.recipe.server_args import ServerArgs
+
+_KEY_VARIABLE = "VLLM_API_KEY"
+_LAST_UNLOAD_S = 3
+_LONG_TOKENS = 4096
+
+
+class VllmEngine(TokenEngine):
+    _plan: Launch
+
+    def __init__(self, settings: EngineSettings) -> None:
+        if not settings.base_url:
+            vllm_python(settings)  # refuses before anything is downloaded
+        super().__init__(settings)
+        self._own = OwnServers()
+        self._pool = ServerPool(settings.base_url, settings, _KEY_VARIABLE)
+        self._weights: dict[Server, ServerWeights] = {}
+        self._checks: dict[Server, PolicyCheck] = {}
+        self._whole = self.policy.whole  # kept, as the policy's folder may be removed while in use
+        self._adapter: Adapter | None = None
+        self._unloading: set[asyncio.Task[None]] = set()
+
+    def share_servers(self, other: Engine) -> None:
+        assert isinstance(other, VllmEngine)
+        self._own = other._own
+
+    def launch(self, plan: Launch) -> None:
+        self._plan = plan
+        if self.settings.base_url:
+            return
+        self._own.start(self.settings, self.base, plan)
+        urls = [server.url for server in self._own.started]
+        self._pool = ServerPool(urls, self.settings, _KEY_VARIABLE)
+
+    def most_per_request(self, sampling: SamplingSettings) -> int:
+        return 1 if sampling.temperature == 0 else sampling.group_size
+
+    async def sample(self, request: SampleRequest) -> list[Sample]:
+        prompt = self.prompt_of(request)
+        return await self._pool.sample(request, lambda own, to: self._attempt(own, prompt, to))
+
+    async def sleep(self) -> None:
+        if self._own.started:
+            await super().sleep()
+
+    def share_limits(self, place: int, among: int) -> None:
+        self._pool.share_limits(place, among)
+
+    async def close(self) -> None:
+        try:
+            if not self._own.started:
+                self._retire(self._adapter)
+                if self._unloading:
+                    await asyncio.wait(self._unloading, timeout=_LAST_UNLOAD_S)
+                await asyncio.gather(*(weights.restore() for weights in self._weights.values()))
+        finally:
+            for task in self._unloading:
+                task.cancel()
+            stopping = (asyncio.to_thread(server.stop) for server in self._own.started)
+            await asyncio.gather(self._pool.close(), *stopping)
+
+    async def _serve(self, policy: Policy) -> None:
+        with self._explained("be made ready to sample"):
+            if self._own.is_asleep:
+                await self._tell_all("/wake_up")
+                self._own.is_asleep = False
+            self._own.users.add(self)
+            if self.logprobs_mode is None:
+                await self._inspect_servers()
+            if self._asleep and policy == self.policy:
+                return
+            whole = policy.whole
+            # In a batch with adapters, vLLM on a CPU gives the base's requests the last slot's.
+            leaves_adapters = self._adapter and not policy.adapter
+            if not leaves_adapters and all(own.holds(whole) for own in self._weights.values()):
+                await self._switch(policy)
+                return
+            async with self._requests.closed():
+                await self._pool.on_those_alive(
+                    lambda server: self._weights[server].load(policy if whole else None)
+                )
+                await self._switch(policy)
+
+    async def _switch(self, policy: Policy) -> None:
+        adapter = None
+        if policy.adapter:
+            adapter = Adapter(policy, self.base, self._pool, self._checks, self._plan)
+        try:
+            if adapter:
+                await adapter.load(self._requests)
+            self.policy, self._whole = policy, policy.whole
+            self._adapter, adapter = adapter, self._adapter
+        finally:
+            self._retire(adapter)  # the old one, or the new one if a server refused it
+
+    def _retire(self, adapter: Adapter | None) -> None:
+        if adapter:
+            task = asyncio.create_task(adapter.unload())
+            self._unloading.add(task)
+            task.add_done_callback(self._unloading.discard)
+
+    async def _free_memory(self) -> None:
+        self._own.users.discard(self)
+        if self._own.users or self._own.is_asleep:  # the last to finish its requests does it
+            return
+        # Level 1 keeps the weights and adapters in host memory, so they wake as they were.
+        with self._explained("give the GPU to the trainer"):
+            await self._tell_all("/sleep?level=1")
+        self._own.is_asleep = True
+
+    async def _tell_all(self, route: str) -> None:
+        async def tell(server: Server) -> None:
+            await self._pool.send(lambda one: one.call(one.root + route, {}), only=server)
+
+        await self._pool.on_those_alive(tell)
+
+    async def _attempt(
+        self, request: SampleRequest, prompt: EncodedPrompt, server: Server
+    ) -> list[Sample]:
+        weights = self._weights[server]
+        async with self._requests.passing():
+            policy, whole, adapter = self.policy, self._whole, self._adapter
+            if weights.holds(whole):
+                async with adapter.requests.passing() if adapter else contextlib.nullcontext():
+                    choices = await self._complete(request, prompt, adapter, server)
+                if not self._own.started:  # ours is never restarted, and no other run can reach it
+                    await weights.check()
+                if weights.holds(whole):
+                    return await aside_if(
+                        sum(len(tokens) for tokens, _, _ in choices) > _LONG_TOKENS,
+                        lambda: [self.sample_of(policy, prompt, *choice) for choice in choices],
+                    )
+        async with self._changing:
+            if not weights.holds(self._whole):
+                async with self._requests.closed():
+                    await weights.load(self.policy if self._whole else None)
+        raise PassingError(f"{server.url} had lost the policy's weights")
+
+    async def _complete(
+        self, request: SampleRequest, prompt: EncodedPrompt, adapter: Adapter | None, server: Server
+    ) -> list[replies.Choice]:
+        body = {
+            "model": adapter.name if adapter else self._weights[server].name,
+            "prompt": prompt.token_ids,
+            "max_tokens": self.reply_limit(prompt, request.sampling.max_tokens),
+            "stop_token_ids": sorted(self.format.stop_ids),
+            **replies.sampling_fields(request),
+            **with_variables(self.settings.extra_body),
+        }
+        try:
+            choices = await server.ask("/completions", body, replies.read_choices)
+        except PassingError:
+            if all(own.exit_code() is not None for own in self._own.started):
+                self._raise_if_dead()
+            raise
+        except NotFoundError as error:
+            if adapter is None:
+                raise
+            if adapter is self._adapter:  # the server restarted; an old one is not needed again
+                await adapter.load_if_lost(server)
+            raise PassingError(str(error)) from error
+        return choices[: request.count]
+
+    async def _inspect_servers(self) -> None:
+        lengths, modes = [], set()
+        probe = partial(self._complete, replies.PROBE, replies.PROBE_PROMPT, None)
+        for server in self._pool.servers:
+            try:
+                card = await replies.model_card(server, self.base.name)
+            except PassingError as fault:
+                self._raise_if_dead()
+                raise unreachable(fault) from None
+            tokens = probe_tokens(self.format, card.get("max_model_len"))
+            check = self._checks[server] = PolicyCheck(server, card["id"], tokens)
+            weights = ServerWeights(server, self._pool, self.base, card, self._plan, check)
+            await weights.inspect()
+            self._weights[server] = weights
+            lengths.append(card.get("max_model_len"))
+            [(_, logprobs, _)] = await self._pool.send(probe, only=server)
+            modes.add(replies.mode_of_probe(logprobs))
+        if len(modes) > 1:
+            raise InputError("The servers differ in --logprobs-mode: start them all alike.")
+        self.logprobs_mode = modes.pop()
+        if self._own.started:  # one that other roles use may allow more
+            lengths.append(ServerArgs(self.settings.server.args).context())
+        self.context_length = min(filter(None, lengths), default=None)
+
+    @contextlib.contextmanager
+    def _explained(self, aim: str) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:
+            self._raise_if_dead()
+            raise RollmillError(f"vLLM could not {aim}: {error}") from error
+
+    def _raise_if_dead(self) -> None:
+        for server in self._own.started:
+            server.raise_if_dead()

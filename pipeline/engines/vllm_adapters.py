@@ -1,0 +1,77 @@
+"""A policy's LoRA adapter on vLLM servers, from its loading until its last request has ended."""
+
+import asyncio
+import contextlib
+import shutil
+import uuid
+from collections.abc import Mapping
+
+from rollmill.pipeline.engines.base import Launch, RequestError
+from rollmill.pipeline.engines.gate import Gate
+from rollmill.pipeline.engines.http_faults import NotFoundError, PassingError, said_by_server
+from rollmill.pipeline.engines.server import Server
+from rollmill.pipeline.engines.servers import ServerPool
+from rollmill.pipeline.engines.vllm_check import PolicyCheck
+from rollmill.pipeline.engines.vllm_names import named_for_vllm
+from rollmill.pipeline.engines.vllm_replies import served_models
+from rollmill.pipeline.errors import InputError, RollmillError
+from rollmill.pipeline.models.identity import BaseModel
+from rollmill.pipeline.models.policy import Policy
+
+
+class Adapter:
+    def __init__(
+        self,
+        policy: Policy,
+        base: BaseModel,
+        pool: ServerPool,
+        checks: Mapping[Server, PolicyCheck],
+        plan: Launch,
+    ) -> None:
+        # vLLM's prefix cache is keyed by the name, and other runs may share the server.
+        self.name = f"rollmill-{policy.policy_id}-{plan.adapter_tag or uuid.uuid4().hex[:8]}"
+        self.requests = Gate()
+        self._policy, self._pool, self._checks = policy, pool, checks
+        self._copy = plan.logs / self.name
+        self._folder = policy.adapter and named_for_vllm(policy.adapter, base, self._copy)
+        self._reloading = asyncio.Lock()
+
+    async def load(self, all_requests: Gate) -> None:
+        async def prove(server: Server) -> None:
+            await self._checks[server].prove_in_quiet(self._policy, self.name)
+
+        await self._pool.on_those_alive(lambda server: self._pool.send(self._load_on, only=server))
+        if any(check.needs_quiet for check in self._checks.values()):
+            async with all_requests.closed():
+                await self._pool.on_those_alive(lambda server: self._pool.send(prove, only=server))
+
+    async def load_if_lost(self, server: Server) -> None:
+        async with self._reloading:
+            if self.name not in await served_models(server):
+                await self._load_on(server)
+
+    async def unload(self) -> None:
+        async with self.requests.closed():
+            for server in self._pool.servers:
+                # One that stays loaded costs the server a little memory, and this run nothing.
+                with contextlib.suppress(PassingError, RequestError, RollmillError):
+                    await server.call("/unload_lora_adapter", {"lora_name": self.name})
+            shutil.rmtree(self._copy, ignore_errors=True)
+
+    async def _load_on(self, server: Server) -> None:
+        await self._checks[server].measure_base()
+        await self._send_to(server)
+        await self._checks[server].prove_adapter(self._policy, self.name)
+
+    async def _send_to(self, server: Server) -> None:
+        body = {"lora_name": self.name, "lora_path": str(self._folder)}
+        try:
+            await server.call("/load_lora_adapter", body)
+        except (NotFoundError, RequestError) as error:
+            if self.name in await served_models(server):
+                return  # an earlier try worked, and only its answer was lost
+            raise InputError(
+                f"vLLM did not load the policy {self._folder}. It needs --enable-lora, "
+                "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, a high enough --max-lora-rank, and that "
+                f"folder at the same path. ({said_by_server(error)})"
+            ) from error

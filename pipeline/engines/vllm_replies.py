@@ -1,0 +1,89 @@
+"""What is sent to vLLM's /completions and /models, and how their replies are read."""
+
+import math
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field
+
+from rollmill.pipeline.engines.base import SampleRequest
+from rollmill.pipeline.engines.server import Server
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.models.chat_format import EncodedPrompt
+from rollmill.pipeline.recipe.engine import SamplingSettings
+
+Choice = tuple[list[int], list[float], str]
+"""Token ids, their log-probabilities, and the finish reason."""
+
+# Under top-k 1 the chosen token has probability 1 after processing, and less before it.
+PROBE = SampleRequest([], SamplingSettings(temperature=1.0, top_k=1, max_tokens=4), 1, 0)
+# Nonsense, since a model can be quite sure of how a chat reply begins.
+PROBE_PROMPT = EncodedPrompt([71, 200, 33, 154, 90, 121], "")
+
+
+def sampling_fields(request: SampleRequest) -> dict[str, Any]:
+    sampling = request.sampling
+    return {
+        "n": request.count,
+        "seed": request.seed,
+        "logprobs": 0,
+        "return_token_ids": True,
+        # All are given, or the model's generation config would fill them in unseen.
+        "temperature": sampling.exact_temperature,
+        "top_p": sampling.exact_top_p,
+        "top_k": sampling.top_k or -1,
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+    }
+
+
+class _Logprobs(BaseModel, strict=True):
+    token_logprobs: list[float | None] | None = None
+
+
+class _Choice(BaseModel, strict=True):
+    index: int
+    finish_reason: str | None
+    token_ids: list[Annotated[int, Field(ge=0, lt=2**31)]] | None = None
+    logprobs: _Logprobs | None = None
+
+
+def read_choices(reply: Any) -> list[Choice]:
+    choices = []
+    for choice in sorted(map(_Choice.model_validate, reply["choices"]), key=lambda own: own.index):
+        if choice.finish_reason not in ("stop", "length"):
+            raise ValueError(f"the server gave up on a reply: {choice.finish_reason}")
+        if choice.token_ids is None:
+            raise InputError(
+                "The server returns no token ids, so it is not vLLM or is too old. "
+                "--engine openai works with any compatible server."
+            )
+        if not choice.token_ids:
+            raise ValueError("a reply with no token, not even one that ends it")
+        logprobs: Any = choice.logprobs and choice.logprobs.token_logprobs
+        if logprobs is None or None in logprobs or len(choice.token_ids) != len(logprobs):
+            raise ValueError("not one log-probability for each token")
+        choices.append((choice.token_ids, logprobs, choice.finish_reason))
+    if not choices:
+        raise ValueError("no choices")
+    return choices
+
+
+def mode_of_probe(logprobs: list[float]) -> str:
+    # Tokens that tie for first place share the mass evenly.
+    certain = all(abs(math.exp(-value) - round(math.exp(-value))) < 1e-5 for value in logprobs)
+    return "processed" if certain else "raw"
+
+
+async def served_models(server: Server) -> dict[str, Any]:
+    return await server.ask("/models", None, lambda reply: {c["id"]: c for c in reply["data"]})
+
+
+async def model_card(server: Server, model: str) -> Any:
+    cards = await served_models(server)
+    for card in cards.values():
+        if not card.get("parent") and model in (card["id"], card.get("root")):
+            return card
+    raise InputError(
+        f"{server.url} does not serve {model}; it has: {', '.join(cards)}. "
+        "Give --model the name or folder that the server was started with."
+    )

@@ -1,0 +1,97 @@
+"""An evaluation's figures, from its stored rows."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from rollmill.pipeline.evaluation.figures import (
+    Accuracy,
+    Duel,
+    accuracy_of,
+    by_task,
+    compare,
+    duel_of,
+    outcome,
+    verdict_of,
+)
+from rollmill.pipeline.evaluation.held_out import EvaluationSet
+from rollmill.pipeline.run.context import RunContext
+from rollmill.pipeline.run.round_summary import reply_statistics
+from rollmill.pipeline.store.frames import scan
+
+OPPONENT = "opponent"
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    version: int
+    policy_id: str
+    opponent_policy_id: str | None
+    kind: str
+    samples: int
+    overall: Accuracy
+    by_level: dict[int, Accuracy]
+    duel: Duel | None
+    errors: int
+    """Tasks without a verdict, which are in none of the figures."""
+    failed_answers: int
+    """Answers without a verdict, those of `errors` included."""
+    statistics: dict[str, float]
+
+    @property
+    def verdict(self) -> str | None:
+        """How the policy stands to its opponent."""
+        if comparison := self.overall.comparison:
+            return comparison.verdict
+        return verdict_of(self.duel.win_rate_interval, even=0.5) if self.duel else None
+
+
+def eval_id(held_out: EvaluationSet, side: int | str) -> str:
+    """`side` is a policy's version, or OPPONENT."""
+    return f"{held_out.name}-{side if side == OPPONENT else f'v{side}'}"
+
+
+def evaluation_rows(context: RunContext, held_out: EvaluationSet, side: int | str) -> pl.LazyFrame:
+    return scan("evals", context.folder.parts("evals")).filter(eval_id=eval_id(held_out, side))
+
+
+def stored_evaluation(
+    context: RunContext, held_out: EvaluationSet, version: int
+) -> Evaluated | None:
+    kind, samples = context.env.score_kind, held_out.samples
+    ours, theirs = (_answers(context, held_out, side) for side in (version, OPPONENT))
+    if ours.is_empty():
+        return None
+    tasks, opponents = by_task(ours), by_task(theirs)
+    levels = tasks.drop_nulls("level").sort("level").partition_by("level")
+    return Evaluated(
+        version=version,
+        policy_id=ours["policy_id"][0],
+        opponent_policy_id=ours["opponent_policy_id"][0],
+        kind=kind,
+        samples=samples,
+        overall=accuracy_of(tasks, opponents, kind, samples),
+        by_level={part["level"][0]: accuracy_of(part, opponents, kind, samples) for part in levels},
+        duel=duel_of(ours, theirs, kind, samples),
+        errors=len(held_out.tasks) - len(tasks),
+        failed_answers=len(held_out.tasks) * samples - len(ours),
+        statistics=reply_statistics(evaluation_rows(context, held_out, version), context.env),
+    )
+
+
+def paired_gain(
+    context: RunContext, held_out: EvaluationSet, before: int, after: int
+) -> tuple[float, float] | None:
+    """The change in accuracy between two versions, and the wider side of its 95% interval."""
+    change = compare(*(by_task(_answers(context, held_out, side)) for side in (after, before)))
+    if change is None:
+        return None
+    return change.difference, max(abs(end - change.difference) for end in change.interval)
+
+
+def _answers(context: RunContext, held_out: EvaluationSet, side: int | str) -> pl.DataFrame:
+    score = outcome(pl.col("score")) if context.env.score_kind == "relative" else pl.col("score")
+    rows = evaluation_rows(context, held_out, side).filter(status="ok")
+    task = ("task_index", "level", "answer")
+    policies = ("policy_id", "opponent_policy_id")
+    return rows.select(*task, "sample_index", score, "correct", *policies).collect()

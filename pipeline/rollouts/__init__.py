@@ -1,0 +1,1 @@
+"""The path of a group, from its request to its stored rows."""

@@ -1,0 +1,204 @@
+"""Counts what a run spends, over all its starts, and lets no request begin beyond a budget.
+
+The totals ride in the journal with the answers that they paid for, and go into `metrics` every
+minute and at the end.
+"""
+
+import asyncio
+import dataclasses
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+
+from rollmill.pipeline.engines.base import Engine, Sample, SampleRequest, tokens_used
+from rollmill.pipeline.errors import InputError, StoppedShortError
+from rollmill.pipeline.recipe.budget import BudgetSettings
+from rollmill.pipeline.recipe.engine import EngineSettings
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.views import connect
+from rollmill.pipeline.store.writer import RunWriter
+from rollmill.schemas.records import Metric
+
+_NOTE = "spent"
+_NOTE_EVERY_S, _RECORD_EVERY_S = 1, 60
+_RECORDED = (
+    "SELECT name, max(value) FROM metrics WHERE stage = 'spending' AND run_id = ? GROUP BY name"
+)
+_IN_ROWS = """
+WITH answers AS (FROM rollouts UNION ALL BY NAME FROM evals), requests AS (
+    SELECT max(prompt_tokens) AS prompt, sum(completion_tokens) AS completion
+    FROM answers WHERE $sampled GROUP BY group_id
+    UNION ALL SELECT prompt_tokens, completion_tokens FROM judgements
+)
+SELECT coalesce(sum(prompt), 0) + coalesce(sum(completion), 0) FROM requests
+"""
+
+
+class BudgetSpentError(StoppedShortError):
+    pass
+
+
+@dataclass
+class Spent:
+    tokens: float = 0
+    dollars: float = 0.0
+    hours: float = 0.0
+
+
+def refuse_unpriced(budget: BudgetSettings, engines: Mapping[str, EngineSettings]) -> None:
+    """A budget in dollars that nothing counts against would never stop the run."""
+    for role, own in engines.items():
+        is_rented = budget.dollars_per_hour and own.engine != "openai"
+        if budget.dollars and own.price is None and not is_rented:
+            by_hour = "" if own.engine == "openai" else ", or budget.dollars_per_hour"
+            raise InputError(
+                f"A budget in dollars needs the {role}'s price for a million tokens, such as "
+                f"--set '{role}.price={{input: 0.4, output: 1.6}}'{by_hour}. A price may be 0."
+            )
+
+
+class Budget(ABC):
+    """Every request goes through one. A worker's passes its charges on to the run's meter."""
+
+    def __init__(self, budget: BudgetSettings) -> None:
+        self._budget = budget
+        self._in_flight = 0
+        self._idle = asyncio.Event()
+
+    @abstractmethod
+    def charge(self, tokens: int, dollars: float) -> None: ...
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raises BudgetSpentError."""
+
+    async def sample(self, engine: Engine, request: SampleRequest) -> list[Sample]:
+        """A refusal waits for the requests in flight, so that it cancels none that is paid for."""
+
+        def price_discarded() -> None:
+            while request.discarded:
+                self._price(engine.settings, request, request.discarded.pop())
+
+        def check_again() -> None:
+            price_discarded()  # or an outage's paid tries would count only at its end
+            self.check()
+
+        self._in_flight += 1
+        self._idle.clear()
+        try:
+            if self._is_limited:
+                self.check()
+                request = dataclasses.replace(request, before_sending=check_again)
+            samples = await engine.sample(request)
+            self._price(engine.settings, request, samples)
+            return samples
+        except BudgetSpentError as error:
+            refusal = error
+        finally:
+            price_discarded()
+            self._in_flight -= 1
+            if not self._in_flight:
+                self._idle.set()
+        await self._idle.wait()
+        raise refusal
+
+    @property
+    def _is_limited(self) -> bool:
+        return bool(self._budget.tokens or self._budget.dollars or self._budget.hours)
+
+    def _price(
+        self, settings: EngineSettings, request: SampleRequest, samples: list[Sample]
+    ) -> None:
+        prompt, replies = tokens_used(request, samples)
+        dollars = 0.0
+        if price := settings.price:
+            for sample in samples:
+                sample.cost_usd = price.of(prompt / len(samples), tokens_used(request, [sample])[1])
+            dollars = price.of(prompt, replies)
+        self.charge(prompt + replies, dollars)
+
+
+class BudgetTracker(Budget):
+    def __init__(
+        self,
+        budget: BudgetSettings,
+        folder: RunFolder,
+        writer: RunWriter,
+        run_id: str,
+        samples: bool,
+    ) -> None:
+        super().__init__(budget)
+        self._writer, self._run_id = writer, run_id
+        noted = writer.take_resumed(_NOTE)
+        self._before = Spent(**noted) if noted else _stored(folder, run_id, samples=samples)
+        self._started, self._tokens, self._dollars = time.monotonic(), 0, 0.0
+        # A start that finds nothing to do, or fails before any work, leaves the folder alone.
+        self._has_worked = noted is not None
+        self._closing = threading.Event()
+        self._clock = threading.Thread(target=self._note_regularly, name="meter", daemon=True)
+        self._clock.start()
+
+    def spent(self) -> Spent:
+        hours, before = (time.monotonic() - self._started) / 3600, self._before
+        dollars = self._dollars + hours * self._budget.dollars_per_hour
+        return Spent(before.tokens + self._tokens, before.dollars + dollars, before.hours + hours)
+
+    def charge(self, tokens: int, dollars: float) -> None:
+        self._tokens += tokens
+        self._dollars += dollars
+        self._has_worked = True
+        self._note()
+
+    def check(self, *units: str) -> None:
+        spent = self.spent()
+        for unit in units or ("tokens", "dollars", "hours"):
+            if (most := getattr(self._budget, unit)) and (used := getattr(spent, unit)) >= most:
+                shown = ",.0f" if unit == "tokens" else ",.4g" if most < 1000 else ",.2f"
+                raise BudgetSpentError(
+                    f"The budget of {most:{shown}} {unit} is spent ({used:{shown}}). The same "
+                    f"--out with a higher --budget-{unit} goes on."
+                )
+
+    def check_time(self) -> None:
+        """For work that costs no tokens."""
+        self.check("hours", *["dollars"] * bool(self._budget.dollars_per_hour))
+
+    def count_time(self) -> None:
+        """Once such work has got somewhere."""
+        self._has_worked = True
+
+    def close(self) -> None:
+        self._closing.set()
+        self._clock.join()
+        if self._has_worked:
+            self._writer.commit(self._metrics(), release=[_NOTE], unless_failed=True)
+
+    def _note(self) -> None:
+        self._writer.hold(_NOTE, vars(self.spent()))
+
+    def _metrics(self) -> list[Metric]:
+        return [
+            Metric(run_id=self._run_id, stage="spending", round=0, name=name, value=value)
+            for name, value in asdict(self.spent()).items()
+        ]
+
+    def _note_regularly(self) -> None:
+        recorded_at = time.monotonic()
+        while not self._closing.wait(_NOTE_EVERY_S):
+            if self._has_worked:
+                self._note()
+                if time.monotonic() - recorded_at >= _RECORD_EVERY_S:
+                    self._writer.commit(self._metrics(), unless_failed=True)
+                    recorded_at = time.monotonic()
+
+
+def _stored(folder: RunFolder, run_id: str, *, samples: bool) -> Spent:
+    """A run from before there were totals has its tokens counted from its rows."""
+    if not folder.manifest_file.exists():
+        return Spent()
+    with connect(folder) as database:
+        if recorded := database.execute(_RECORDED, [run_id]).fetchall():
+            return Spent(**dict(recorded))
+        return Spent(database.execute(_IN_ROWS, {"sampled": samples}).fetchall()[0][0])

@@ -1,0 +1,1 @@
+"""What each command does in a run folder, from start to end."""

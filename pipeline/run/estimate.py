@@ -1,0 +1,120 @@
+"""Projects a run's hours, cost and share kept from a few sampled groups."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.rollouts.group import UNANSWERED
+from rollmill.pipeline.run.context import RunContext
+from rollmill.pipeline.run.coverage import Target
+from rollmill.pipeline.statistics import wilson_interval
+from rollmill.pipeline.store.views import connect
+
+_GROUPS = f"""
+WITH helped AS (
+    SELECT group_id, sum(prompt_tokens + completion_tokens) AS tokens, sum(cost_usd) AS dollars,
+           max(latency_s) AS seconds
+    FROM judgements GROUP BY group_id
+), sampled AS (
+    SELECT group_id, bool_or(kept) AS kept, sum(cost_usd) AS dollars, max(latency_s) AS seconds,
+           max(prompt_tokens) + sum(completion_tokens) AS tokens
+    FROM rollouts GROUP BY group_id HAVING bool_or(status NOT IN {UNANSWERED})
+)
+SELECT kept, coalesce(sampled.tokens, 0) + coalesce(helped.tokens, 0),
+       coalesce(sampled.dollars, 0) + coalesce(helped.dollars, 0),
+       coalesce(sampled.seconds, 0) + coalesce(helped.seconds, 0)
+FROM sampled LEFT JOIN helped USING (group_id)
+"""
+_SAMPLING_SECONDS = "SELECT sum(value) FROM metrics WHERE stage = 'generate' AND name = 'seconds'"
+
+
+class Range(NamedTuple):
+    likely: float
+    low: float
+    high: float
+
+    def times(self, other: "Range | float") -> "Range":
+        factors = other if isinstance(other, Range) else (other,) * 3
+        return Range(*(a * b for a, b in zip(self, factors, strict=True)))
+
+
+@dataclass(frozen=True)
+class Projection:
+    sampled_groups: int
+    share_kept: Range
+    groups: Range
+    kept_groups: Range
+    tokens: Range
+    hours: Range
+    dollars: Range | None
+    """None without prices."""
+
+
+def project(context: RunContext, target: Target, rounds: int) -> Projection:
+    """Ranges multiply their parts' 95% intervals, so they are somewhat wider than 95%."""
+    with connect(context.folder) as database:
+        groups = database.execute(_GROUPS).fetchall()
+        [(took_s,)] = database.execute(_SAMPLING_SECONDS).fetchall()
+    if len(groups) < 2:
+        raise RollmillError("Fewer than two groups were answered, which says too little.")
+    kept, tokens, dollars, seconds = zip(*groups, strict=True)
+    mean = statistics.fmean(kept)
+    share = Range(mean, *wilson_interval(mean, len(kept)))
+    needed = Range(*[target.groups] * 3)
+    kept_groups = share.times(target.groups)
+    if keep := target.keep:
+        shares = (share.likely, share.high, share.low)
+        needed = Range(
+            *(min(target.groups, keep / own) if own else target.groups for own in shares)
+        )
+        kept_groups = Range(*(min(keep, own) for own in kept_groups))
+    total, recipe = needed.times(rounds), context.recipe
+
+    hours = _round_hours(needed, _mean(seconds), took_s, len(kept), context).times(rounds)
+    spent = context.meter.spent()
+    # Rows cannot show that a prompt was sent several times, and the run's total does.
+    for_tokens = _mean(tokens) if sum(tokens) else Range(1, 1, 1)
+    for_tokens = for_tokens.times(spent.tokens / len(kept) / for_tokens.likely)
+    by_token, by_hour = total.times(_mean(dollars)), hours.times(recipe.budget.dollars_per_hour)
+    engines = context.engines.by_role.values()
+    is_priced = recipe.budget.dollars_per_hour or any(own.settings.price for own in engines)
+    return Projection(
+        len(kept),
+        share,
+        total,
+        kept_groups.times(rounds),
+        total.times(for_tokens),
+        hours,
+        Range(*map(sum, zip(by_token, by_hour, strict=True))) if is_priced else None,
+    )
+
+
+def _round_hours(
+    groups: Range, latency_s: Range, took_s: float | None, sampled: int, context: RunContext
+) -> Range:
+    """At best a server is as quick with all slots full; at worst it was already at its limit."""
+    policy = context.recipe.policy
+    best = latency_s.low / policy.requests_in_flight
+    worst = max(best, (took_s or latency_s.high) / sampled * latency_s.high / latency_s.likely)
+    floor = 60 / policy.requests_per_minute if policy.requests_per_minute else 0
+    if policy.tokens_per_minute:
+        counted, sampling = context.meter.spent().tokens / sampled, context.recipe.sampling
+        if policy.engine == "openai":  # a provider counts the longest replies
+            counted = max(counted, sampling.group_size * sampling.max_tokens)
+        floor = max(floor, 60 * counted / policy.tokens_per_minute)
+    best, worst = max(best, floor), max(worst, floor)
+    # A model in this process gains little from a fuller batch.
+    likely = worst * latency_s.likely / latency_s.high
+    if policy.engine != "embedded":
+        likely = math.sqrt(best * worst)
+    seconds = groups.times(Range(max(best, likely), best, worst))
+    return Range(*(max(pair) / 3600 for pair in zip(seconds, latency_s, strict=True)))
+
+
+def _mean(values: tuple[float, ...]) -> Range:
+    mean, count = statistics.fmean(values), len(values)
+    t = 1.96 + 2.4 / (count - 1) + 8.4 / (count - 1) ** 3  # Student's, within 7%
+    half = t * statistics.stdev(map(float, values)) / math.sqrt(count)
+    return Range(mean, max(0.0, mean - half), mean + half)

@@ -1,0 +1,86 @@
+"""The generate stage: one round's groups, and what they came to."""
+
+import itertools
+import logging
+
+import polars as pl
+
+from rollmill.pipeline.engines.base import Engine
+from rollmill.pipeline.recipe.engine import SamplingSettings
+from rollmill.pipeline.rollouts.position import run_position
+from rollmill.pipeline.run import health
+from rollmill.pipeline.run.context import RunContext
+from rollmill.pipeline.run.coverage import target_of
+from rollmill.pipeline.run.round_sampler import RoundSampler
+from rollmill.pipeline.run.round_summary import Generated, summarise_round
+from rollmill.pipeline.store.frames import scan
+
+log = logging.getLogger(__name__)
+
+
+def generate(context: RunContext, most: int | None = None) -> Generated:
+    def ready() -> Engine:
+        engine = context.ready_engine()
+        if cause := unfit_for_grpo(context.recipe.sampling, engine.logprobs_mode):
+            log.warning("GRPO will refuse these rows, as %s. They still suit SFT and DPO.", cause)
+        return engine
+
+    sampler = RoundSampler(context, lambda _: "Sampling", most)
+    sampler.open({0: 0}, ready)
+    return close_round(context, sampler, 0)
+
+
+def close_round(context: RunContext, sampler: RoundSampler, number: int) -> Generated:
+    """Waits for the round's groups, seals them, and looks at their health."""
+    seconds = sampler.close_round(number)
+    context.writer.seal()
+    result = summarise_round(context, number)
+    metrics = scan("metrics", context.folder.parts("metrics"))
+    recorded = metrics.filter(stage="generate", round=number).select(pl.len()).collect().item()
+    if seconds is not None or not recorded:  # a stopped process may have sampled it ahead
+        rows = scan("rollouts", context.folder.parts("rollouts", number))
+        values = {
+            "groups": result.groups,
+            "kept_groups": result.kept,
+            "pass_rate": result.pass_rate,
+            "seconds": seconds,
+            **result.statistics,
+            **health.check_answers(context, number),
+        }
+        version = rows.select(pl.col("version_start").max()).collect().item()
+        context.record(context.metrics("generate", number, values, version=version))
+        trains_by_sft = context.invocation.command == "run" and context.recipe.train.algo == "sft"
+        if sampler.format_failures.are_too_many:
+            health.warn(context, number, "format", sampler.format_failures.describe())
+        if not result.kept and not trains_by_sft:
+            health.warn_of_no_kept_group(context, number, result.dropped)
+    return result
+
+
+def tasks_left_by_failures(context: RunContext) -> int:
+    """Those of a file whose request failed, and whose place no other task could take."""
+    target = target_of(context)
+    if (end := target.end) is None:
+        return 0
+    position = run_position(context.folder)
+    answered, kept = position.groups[0]
+    is_met = answered >= target.groups or (target.keep is not None and kept >= target.keep)
+    if is_met:
+        return 0
+    free = itertools.takewhile(lambda own: own[0] < end, position.free)
+    return sum(tries > 0 for index, tries in free if not context.first_pass.skips(index))
+
+
+def unfit_for_grpo(sampling: SamplingSettings, logprobs_mode: str | None) -> str | None:
+    if logprobs_mode is None:
+        return "this engine gives no token ids or log-probabilities"
+    if sampling.temperature == 0:
+        return "sampling is greedy"
+    if sampling.exact_top_p < 1 or sampling.top_k is not None:
+        return "top-p or top-k is set"
+    if logprobs_mode == "raw" and sampling.exact_temperature != 1:
+        return (
+            "the server's log-probabilities ignore the temperature "
+            "(start it with --logprobs-mode processed_logprobs)"
+        )
+    return None

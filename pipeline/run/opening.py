@@ -1,0 +1,119 @@
+"""Finds a command's run folder, and holds it for the length of the command."""
+
+import gc
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+from polars.exceptions import PanicException, PolarsError
+
+from rollmill.pipeline.envs.task import TaskKey
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.paths import expanded
+from rollmill.pipeline.rollouts.rows import task_columns, task_record
+from rollmill.pipeline.run.context import RunContext
+from rollmill.pipeline.store.check_policies import refuse_damaged_policy
+from rollmill.pipeline.store.folder import RESTORING, RunFolder
+from rollmill.pipeline.store.lock import claimed
+from rollmill.pipeline.store.lost_tasks import lost_tasks
+from rollmill.pipeline.store.manifest import DamagedRunError, manifest_in, refuse_damaged
+from rollmill.pipeline.store.mirror import mirrored_run
+from rollmill.pipeline.store.mirroring import mirroring
+from rollmill.pipeline.store.remote import Remote, mirror_url
+from rollmill.pipeline.store.restoring import restore
+from rollmill.pipeline.store.run_settings import Invocation, resolve
+
+# At the usual 700, the groups in flight keep setting off collections of every module's objects.
+_OBJECTS_A_COLLECTION = 20_000
+
+
+def folder_for(out: str | Path | None, invocation: Invocation) -> RunFolder:
+    if not out:
+        name = Path(invocation.recipe).stem or invocation.command
+        out = Path("runs", f"{name}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
+    return RunFolder(expanded(out).absolute())
+
+
+@contextmanager
+def open_run(invocation: Invocation, folder: RunFolder) -> Iterator[RunContext]:
+    if isinstance(given := invocation.fields.get("mirror"), str):  # a relative folder, above all
+        invocation = replace(invocation, fields=invocation.fields | {"mirror": mirror_url(given)})
+    # The mirror closes after the writer, whose last act is to seal.
+    with claimed(folder), _blaming_damage(folder), ExitStack() as cleanup:
+        if 0 < (usual := gc.get_threshold())[0] < _OBJECTS_A_COLLECTION:
+            gc.set_threshold(_OBJECTS_A_COLLECTION)
+            cleanup.callback(gc.set_threshold, *usual)
+        _restore_if_gone(invocation, folder)
+        stored = folder.description() if folder.is_run() else None
+        if stored is not None:
+            refuse_damaged(folder.path)
+            refuse_damaged_policy(folder)
+        if url := resolve(invocation, stored)[1].mirror:
+            is_proven = stored is not None and stored["recipe"].get("mirror") == url
+            cleanup.enter_context(mirroring(folder, _remote(url, folder), is_proven=is_proven))
+        context = RunContext(invocation, folder, cleanup)
+        _remake_lost_tasks(context)
+        yield context
+        context.save_description()
+
+
+def _restore_if_gone(invocation: Invocation, folder: RunFolder) -> None:
+    begun = folder.description() if folder.is_run() else None
+    if begun is not None and RESTORING not in begun:
+        return
+    url = invocation.fields.get("mirror") or (begun and begun[RESTORING])
+    if not (url := url or resolve(invocation, None)[1].mirror):
+        return
+    remote = _remote(str(url), folder)
+    description, manifest = mirrored_run(remote)
+    if begun is not None and begun["run_id"] != (description or {}).get("run_id"):
+        raise InputError(f"{folder.path} is half restored from a run that {remote.url} lacks.")
+    if description is None:
+        return
+    try:
+        resolve(invocation, description)
+    except InputError as error:
+        raise InputError(
+            str(error)
+            .replace("--out holds", f"The mirror {remote.url} holds")
+            .replace("a new folder", "a new --mirror")
+        ) from error
+    if lost := restore(folder, remote, description, manifest):
+        raise DamagedRunError(folder.path, lost[0], "is damaged or missing in the mirror")
+
+
+def _remote(url: str, folder: RunFolder) -> Remote:
+    remote, own = Remote(url), folder.path.resolve()
+    place = Path(remote.url.removeprefix("file://"))
+    if place.is_relative_to(own) or own.is_relative_to(place):
+        raise InputError("The mirror and --out must lie apart, and neither inside the other.")
+    return remote
+
+
+def _remake_lost_tasks(context: RunContext) -> None:
+    """Those with a payload, which a repair cannot take from their rows."""
+    set_aside = manifest_in(context.folder.path).get("set_aside", {})
+    samples = context.invocation.command in ("run", "generate")
+    if not (samples and any(name.startswith("tasks/") for name in set_aside)):
+        return
+    for index, own in lost_tasks(context.folder):
+        if own["split"] == "train":
+            task = context.env.task(TaskKey(context.recipe.seed, "train", index, own["level"]))
+            if task.content_hash == own["task_hash"]:
+                columns = task_columns(context.run_id, context.env, task)
+                context.store_group(task_record(columns, task, "train"), [], [])
+
+
+@contextmanager
+def _blaming_damage(folder: RunFolder) -> Iterator[None]:
+    """The quick look at the start does not read all of a large run."""
+    try:
+        yield
+    except (duckdb.Error, pa.ArrowException, OSError, PolarsError, PanicException):
+        refuse_damaged(folder.path, thorough=True)
+        raise

@@ -1,0 +1,211 @@
+"""What `rollmill run` does in each round, and what its stages gained. The flow sequences it."""
+
+import itertools
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+
+import polars as pl
+
+from rollmill.pipeline.engines.base import Engine
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.evaluation.held_out import EvaluationSet
+from rollmill.pipeline.evaluation.results import Evaluated, paired_gain, stored_evaluation
+from rollmill.pipeline.models.requirements import require_torch
+from rollmill.pipeline.run import evaluate, generate, health, preflight, train
+from rollmill.pipeline.run.context import RunContext
+from rollmill.pipeline.run.demonstrate import demonstrate
+from rollmill.pipeline.run.round_sampler import RoundSampler
+from rollmill.pipeline.run.round_summary import Generated, summarise_round
+from rollmill.pipeline.run.task_memory import screener_for
+from rollmill.pipeline.run.train import Trained, TrainingRequest
+from rollmill.pipeline.store.frames import scan
+from rollmill.pipeline.store.policies import remove_old_weights, saved_policies
+from rollmill.pipeline.store.sources import rollout_files
+from rollmill.pipeline.training.job import refuse_unfit_start
+from rollmill.pipeline.training.schedule import Stretch
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Milestone:
+    """An evaluated policy, and its gain over the one evaluated before."""
+
+    stage: str
+    result: Evaluated
+    gain: tuple[float, float | None] | None
+
+
+class Rounds:
+    """With `max_staleness` above 0, later rounds are sampled in the background meanwhile."""
+
+    def __init__(self, context: RunContext) -> None:
+        self._context, self._recipe = context, context.recipe
+        self.trains = self._recipe.train.enabled
+        self._first_sampled = int(self.trains and self._recipe.warm_start.demonstrations > 0)
+        self.count = self._first_sampled + self._recipe.rounds
+        self._ahead = 1
+        screener_for(context)  # refuses now, rather than after an evaluation is paid for
+        if not self.trains:
+            return
+        require_torch("Training")
+        if self._recipe.policy.engine == "openai":
+            raise InputError(
+                "`rollmill run` loads each new policy into its engine, which an openai endpoint "
+                "cannot do. Use vllm or embedded; or --no-train, then `rollmill train`."
+            )
+        refuse_unfit_start(context.policy(), self._recipe.train)
+        self._refuse_unfit_sampling("processed")
+        self._held_out = EvaluationSet(self._recipe, context.env)
+        if self.unfinished():
+            preflight.check_rounds(context)
+        self._ahead = 0 if context.engines.takes_turns else self._recipe.max_staleness
+        if self._ahead < self._recipe.max_staleness:
+            log.info(
+                "The sampler and the trainer take turns with one device's memory, so rounds do "
+                "not overlap. policy.server.gpus and train.device give each its own."
+            )
+
+    def unfinished(self) -> range:
+        metrics = scan("metrics", self._context.folder.parts("metrics"))
+        last = (
+            metrics.filter(stage="round", name="finished")
+            .select(pl.col("round").max())
+            .collect()
+            .item()
+        )
+        return range(0 if last is None else last + 1, self.count)
+
+    def is_warm_start(self, number: int) -> bool:
+        return number < self._first_sampled
+
+    def evaluates_at_start(self) -> bool:
+        return self.trains and self._context.policy().version == 0
+
+    def evaluates_after(self, number: int) -> bool:
+        sampled_rounds = number + 1 - self._first_sampled
+        is_due = number == self.count - 1 or sampled_rounds % self._recipe.evaluation.every == 0
+        return self.trains and is_due
+
+    def demonstrate(self, number: int) -> int:
+        return demonstrate(self._context, number)
+
+    def generate(self, number: int) -> Generated:
+        context = self._context
+        if train.trained_in(context, number):  # its data is closed, whatever --groups is now
+            return summarise_round(context, number)
+        self._open_from(number)
+        return generate.close_round(context, self._sampler, number)
+
+    def wait_for_sampling(self, number: int) -> None:
+        """Of a round that `generate` has opened, which may be a later one than its own."""
+        self._sampler.wait_for(number)
+
+    def train(self, number: int) -> Trained | None:
+        context = self._context
+        trained = train.train(context, self._lesson(number))
+        if trained is None:
+            log.warning("Round %d has nothing to learn from, so the policy stays.", number)
+        if keep := self._recipe.train.keep_policies:
+            # The sampler may still have requests in flight with the policies before.
+            remove_old_weights(context.folder, max(keep, self._ahead + 1))
+        if self._ahead and number + 1 < self.count:
+            self._open_from(number + 1)  # now, so that it need not wait for an evaluation
+        return trained
+
+    def evaluate(self, number: int) -> Evaluated:
+        if self._ahead and "_sampler" in vars(self) and self._context.opponent():
+            self._sampler.pause()  # the engine may have to sample the opponent
+        result = evaluate.evaluate(self._context, self._held_out, number)
+        log.info("Policy %d scores %.1f%%", result.version, 100 * result.overall.accuracy)
+        return result
+
+    def finish(self, number: int) -> None:
+        context = self._context
+        version = context.policy().version
+        context.writer.commit(context.metrics("round", number, {"finished": 1}, version=version))
+        context.writer.seal()
+
+    def milestones(self) -> list[Milestone]:
+        context, held_out = self._context, self._held_out
+        found: list[Milestone] = []
+        rounds: list[int] = []
+        for record in [{"version": 0}, *saved_policies(context.folder)]:
+            rounds += [record["round"]] if record["version"] else []
+            if result := stored_evaluation(context, held_out, record["version"]):
+                gain = None
+                if found:
+                    before = found[-1].result.version
+                    gain = paired_gain(context, held_out, before, result.version)
+                found.append(Milestone(self._label(rounds, record.get("algo")), result, gain))
+                rounds = []
+        return found
+
+    @cached_property
+    def _sampler(self) -> RoundSampler:
+        return RoundSampler(self._context, lambda number: f"Round {number}, sampling")
+
+    def _open_from(self, next_trained: int) -> None:
+        """Each round before one adds at most 1 to the version that will train on it."""
+
+        def ready() -> Engine:
+            engine = self._context.ready_engine()
+            self._refuse_unfit_sampling(engine.logprobs_mode)
+            return engine
+
+        oldest = self._oldest_version()
+        numbers = range(next_trained, min(self.count, next_trained + self._ahead + 1))
+        self._sampler.open({n: oldest + i * self.trains for i, n in enumerate(numbers)}, ready)
+
+    def _oldest_version(self) -> int:
+        return self._context.policy().version - self._recipe.max_staleness
+
+    def _lesson(self, number: int) -> TrainingRequest:
+        context, settings = self._context, self._recipe.train
+        files = rollout_files(context.folder, number)
+        if self.is_warm_start(number):
+            own = self._recipe.warm_start.model_dump(exclude={"demonstrations"})
+            warm = settings.model_copy(update={**own, "algo": "sft"})
+            return TrainingRequest(number, files, warm, "Warm start")
+        stretch = Stretch()
+        if settings.schedule_over == "run":
+            records = saved_policies(context.folder)
+            updates = sum(len(r["steps"]) for r in records if not self.is_warm_start(r["round"]))
+            stretch = Stretch(updates, number - self._first_sampled, self._recipe.rounds)
+        if not train.trained_in(context, number):
+            self._mark_sealed_stale_groups(number)
+        title = f"Round {number}, {settings.algo}"
+        return TrainingRequest(number, files, settings, title, self._oldest_version(), stretch)
+
+    def _mark_sealed_stale_groups(self, number: int) -> None:
+        """There are any only if max_staleness was lowered. A sealed file is never rewritten."""
+        context = self._context
+        rows = scan("rollouts", context.folder.parts("rollouts", number))
+        stale = rows.filter("kept", pl.col("version_start") < self._oldest_version())
+        if groups := sorted(stale.select("group_id").unique().collect().to_series()):
+            marks = (context.metrics("round", number, {"too_stale": name}) for name in groups)
+            context.writer.commit(itertools.chain.from_iterable(marks))
+            text = (
+                f"{len(groups):,} kept groups of round {number} are staler than max_staleness now "
+                "allows. They stay stored, and are not trained on."
+            )
+            health.warn(context, number, "too_stale", text)
+
+    def _label(self, rounds: list[int], algo: object) -> str:
+        if not rounds:
+            return "start"
+        if self.is_warm_start(rounds[-1]):
+            return "warm start (SFT)"
+        span = f"round {rounds[0]}" if len(rounds) == 1 else f"rounds {rounds[0]}-{rounds[-1]}"
+        return f"{span} ({str(algo).upper()})"
+
+    def _refuse_unfit_sampling(self, logprobs_mode: str | None) -> None:
+        """Before a round is paid for, rather than when the trainer meets its rows."""
+        settings = self._recipe.train
+        cause = generate.unfit_for_grpo(self._recipe.sampling, logprobs_mode)
+        if cause and self.trains and settings.algo == "grpo" and not settings.assume_on_policy:
+            raise InputError(
+                f"GRPO could not learn from this run's rows, as {cause}. Change that, or accept "
+                "the bias with --set train.assume_on_policy=true."
+            )

@@ -1,0 +1,148 @@
+"""Checks an environment with no model: is it repeatable, fair, and hard to cheat?"""
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, cast
+
+from rollmill.pipeline.curriculum.ladder import reachable_levels
+from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.envs.registry import environment_class
+from rollmill.pipeline.envs.task import Split, Task, TaskKey
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.rollouts.scorer import Scorer
+from rollmill.pipeline.run.first_task import checked_task, show_task
+from rollmill.pipeline.scoring.verdict import Reply, Verdict
+from rollmill.pipeline.text import shortened
+
+_TASKS_COMPARED, _TASKS_SCORED = 500, 50
+_MOST_THAT_A_CONSTANT_MAY_PASS = 0.8
+_CONSTANTS = ("yes", "0", "I don't know.")
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    outcome: Literal["passed", "failed", "skipped"]
+    detail: str
+
+
+def validate(recipe: Recipe) -> list[Check]:
+    kind = environment_class(recipe.env.name)
+    with contextlib.closing(kind(recipe.env)) as env, contextlib.closing(kind(recipe.env)) as twin:
+        env.check(recipe)
+        env.check_reward_parameters()
+        keys = _keys(recipe, env, "train", recipe.seed)
+        tasks = [checked_task(env, key) for key in keys]
+        if tasks:
+            show_task(tasks[0])
+        # In the other order, so that a task that depends on those before it shows.
+        with _without_repeating_messages():
+            again = [checked_task(twin, key) for key in reversed(keys)][::-1]
+        changed = [task for task, other in zip(tasks, again, strict=True) if task != other]
+        checks = [_check("tasks are repeatable", changed, tasks, "differ when made again")]
+        checks.append(_overlap(recipe, env, tasks))
+        return [*checks, *_scoring_checks(env, tasks[:_TASKS_SCORED], recipe.sampling.prefill)]
+
+
+@contextlib.contextmanager
+def _without_repeating_messages() -> Iterator[None]:
+    logger = logging.getLogger("rollmill")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _keys(recipe: Recipe, env: Environment, split: Split, seed: int) -> list[TaskKey]:
+    levels: list[int | None] = [*reachable_levels(recipe.curriculum, env.levels)] or [None]
+    size = env.size(split)
+    count = _TASKS_COMPARED if size is None else min(size, _TASKS_COMPARED)
+    return [TaskKey(seed, split, index, levels[index % len(levels)]) for index in range(count)]
+
+
+def _overlap(recipe: Recipe, env: Environment, tasks: list[Task]) -> Check:
+    name = "training and evaluation are apart"
+    if recipe.evaluation.file is not None:
+        held_out = env.read_tasks(recipe.evaluation.file)
+    else:
+        held_out = [checked_task(env, key) for key in _keys(recipe, env, "eval", recipe.seed)]
+    if not held_out:
+        return Check(name, "skipped", "no task is held out")
+    if size := env.size("train"):
+        more = [TaskKey(recipe.seed, "train", index, tasks[0].level) for index in range(size)]
+    else:
+        more = _keys(recipe, env, "train", recipe.seed + 1)
+    trained = {task.prompt_hash for task in tasks} | {
+        checked_task(env, key).prompt_hash for key in more
+    }
+    shared = [task for task in held_out if task.prompt_hash in trained]
+    return _check(name, shared, held_out, "held out are also for training")
+
+
+def _scoring_checks(env: Environment, tasks: list[Task], prefill: str) -> Iterator[Check]:
+    names = ("gold answers pass", "an empty reply fails", "no constant reply passes")
+    if "judge" in env.roles() or env.score_kind == "relative":
+        yield from (Check(name, "skipped", "a judge scores: see `calibrate`") for name in names)
+        return
+
+    golds = [(task, reply) for task in tasks if (reply := _gold_reply(env, task, prefill))]
+    if golds:
+        verdicts = _verdicts(env, golds)
+        wrong = [task for (task, _), v in zip(golds, verdicts, strict=True) if not _passes(v)]
+        errors = "".join(f"; {verdict.error}" for verdict in verdicts[:1] if verdict.error)
+        yield _check(names[0], wrong, golds, f"fail with their own answer{errors}")
+    else:
+        yield Check(names[0], "skipped", "the tasks have no answer or worked answer")
+
+    verdicts = _verdicts(env, [(task, "") for task in tasks])
+    bad = [task for task, v in zip(tasks, verdicts, strict=True) if _passes(v) or v.score is None]
+    errors = "".join(f": {verdict.error}" for verdict in verdicts[:1] if verdict.error)
+    yield _check(names[1], bad, tasks, f"pass or get no verdict{errors}")
+
+    commonest = Counter(task.answer for task, _ in golds).most_common(1)
+    frequent = [reply for task, reply in golds if task.answer == commonest[0][0]][:1]
+    # A scorer that only looks for the answer somewhere in the reply falls for the last one.
+    all_at_once = [" ".join(task.answer or "" for task in tasks)]
+    passed = {
+        reply: sum(map(_passes, _verdicts(env, [(task, reply) for task in tasks])))
+        for reply in (*frequent, *_CONSTANTS, *all_at_once)
+    }
+    best = max(passed, key=lambda reply: passed[reply])
+    cheats = len(tasks) > 1 and passed[best] > _MOST_THAT_A_CONSTANT_MAY_PASS * len(tasks)
+    detail = f"the best, {shortened(best, 40)!r}, passes {passed[best]} of {len(tasks)}"
+    yield Check(names[2], "failed" if cheats else "passed", detail)
+
+
+def _gold_reply(env: Environment, task: Task, prefill: str) -> str | None:
+    try:
+        return env.demonstration(task, prefill)
+    except InputError:
+        return task.answer and env.answer_as_reply(task.answer)
+
+
+def _verdicts(env: Environment, pairs: list[tuple[Task, str]]) -> list[Verdict]:
+    scorer, no_judge_client = Scorer(env), cast(Any, None)
+
+    async def score_all() -> list[list[Verdict]]:
+        scoring = (scorer.score(task, [Reply(reply)], no_judge_client) for task, reply in pairs)
+        return await asyncio.gather(*scoring)
+
+    return [verdict for [verdict] in asyncio.run(score_all())]
+
+
+def _passes(verdict: Verdict) -> bool:
+    return verdict.score is not None and verdict.score >= 1
+
+
+def _check(name: str, faulty: list[Task], of: list[Any], fault: str) -> Check:
+    if not faulty:
+        return Check(name, "passed", f"{len(of)} tasks")
+    example = shortened(faulty[0].id or faulty[0].prompt[-1]["content"], 60)
+    return Check(name, "failed", f"{len(faulty)} of {len(of)} {fault}; the first: {example}")

@@ -1,0 +1,125 @@
+"""One sandbox as rollmill sees it, and the clock of the jobs that run in it."""
+
+import contextlib
+import fcntl
+import json
+import os
+import selectors
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from typing import IO, Any
+
+from rollmill.pipeline.sandbox.inside.supervisor import TICK_S
+from rollmill.pipeline.sandbox.launcher import Launcher, SandboxError
+
+_PATIENCE_S = 120
+_LONGEST_SLOWDOWN = 20
+_EXIT_WAIT_S = 10
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exit_code: int | None = None
+    exceeded: str | None = None
+    """Which limit, if any: `time`, `memory`, `process` or `output`."""
+    stdout: str = ""
+    stderr: str = ""
+
+
+class Sandbox:
+    """Holds one program, or its tests. Each job in it is a fresh process."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._unread = bytearray()
+        self._ready = False
+        with contextlib.ExitStack() as stack:
+            self.control, theirs = socket.socketpair()
+            stack.enter_context(self.control).settimeout(_PATIENCE_S)
+            with theirs:
+                self._errors = stack.enter_context(tempfile.TemporaryFile())
+                self._process = launcher.start(theirs.fileno(), self._errors, stack)
+            self._resources = stack.pop_all()
+
+    def submit(self, job: dict[str, Any], stdin: str = "", pipes: tuple[int, ...] = ()) -> None:
+        while not self._ready:
+            self._ready = bool(self.reports())
+        with _input_file(stdin) as file:
+            socket.send_fds(self.control, [b"j"], [file.fileno(), *pipes])
+        self.control.sendall(json.dumps(job).encode() + b"\n")
+
+    def reports(self) -> list[dict[str, Any]]:
+        """Waits for some bytes, and returns the reports that they complete."""
+        if not (chunk := self.control.recv(1 << 20)):
+            self._errors.seek(0)
+            said = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise SandboxError(said or "the sandbox ended unexpectedly")
+        self._unread += chunk
+        if b"\n" not in chunk:
+            return []
+        *lines, self._unread = self._unread.split(b"\n")
+        return [json.loads(line) for line in lines]
+
+    def hang_up(self) -> None:
+        """Makes the supervisor exit. Any thread may call it."""
+        with contextlib.suppress(OSError):
+            self.control.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        with self._resources:
+            self.hang_up()
+            try:
+                self._process.wait(_EXIT_WAIT_S)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+                self._process.wait()
+
+
+def outcomes(sandboxes: list[Sandbox], time_s: float) -> list[Outcome]:
+    """Waits for one job in each sandbox. They share a clock, which a busy machine does not move.
+
+    It counts their CPU time, and the time in which all of them sleep. After a timeout the
+    sandboxes are of no further use.
+    """
+    done: dict[Sandbox, Outcome] = {}
+    cpu_s, idle, slept_s = dict.fromkeys(sandboxes, 0.0), dict.fromkeys(sandboxes, False), 0.0
+    give_up_at = time.monotonic() + _PATIENCE_S + _LONGEST_SLOWDOWN * time_s
+    with selectors.DefaultSelector() as selector:
+        for sandbox in sandboxes:
+            selector.register(sandbox.control, selectors.EVENT_READ, sandbox)
+        while idle:
+            if slept_s + sum(cpu_s.values()) > time_s:
+                return [done.get(sandbox, Outcome(exceeded="time")) for sandbox in sandboxes]
+            if (left_s := give_up_at - time.monotonic()) < 0:
+                raise SandboxError("the machine is too busy to give the program its time")
+            for key, _ in selector.select(left_s):
+                sandbox = key.data
+                for report in sandbox.reports():
+                    if "idle" in report:
+                        idle[sandbox] = report["idle"]
+                        cpu_s[sandbox] = max(cpu_s[sandbox], report["cpu_s"])
+                        slept_s += TICK_S / len(idle) * all(idle.values())
+                    else:
+                        done[sandbox] = Outcome(**report)
+                        selector.unregister(sandbox.control)
+                        del idle[sandbox]
+    return [done[sandbox] for sandbox in sandboxes]
+
+
+def _input_file(text: str) -> IO[bytes]:
+    """A file and not a pipe, since contest programs ask for the size of their input."""
+    file: IO[bytes]
+    sealable = sys.platform == "linux" and hasattr(os, "memfd_create")
+    if sealable:
+        file = os.fdopen(os.memfd_create("stdin", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b")
+    else:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+    file.write(text.encode(errors="replace"))
+    file.flush()
+    file.seek(0)
+    if sealable:
+        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW)
+    return file

@@ -1,0 +1,33 @@
+"""What a scorer is shown (a reply), and what it decides (a verdict)."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    """With any prefill, and any reasoning as `<think>…</think>`."""
+    cut_off: bool = False
+    share_of_limit: float = 0.0
+    """The reply's length over the token limit."""
+    prefill: str = ""
+    """The start of `text` that the model was given."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    score: float | None
+    """The verdict before shaping. None only with a failed `status`."""
+    correct: bool | None = None
+    reward: float | None = None
+    """What the trainer maximises. Default: the score."""
+    reward_parts: dict[str, float] | None = None
+    given_answer: str | None = None
+    format_error: str | None = None
+    status: str = "ok"
+    error: str | None = None
+
+    @classmethod
+    def failed(cls, status: str, error: str) -> "Verdict":
+        """No verdict was reached, which is not the same as a wrong answer."""
+        return cls(score=None, status=status, error=error)

@@ -1,1 +1,0 @@
-"""The stages of a round. Each reads what the folder has, and does only what is missing."""

@@ -1,0 +1,229 @@
+"""Combines a recipe, the flags, and what an earlier start of the same run stored."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.source import ALL_SPLITS
+from rollmill.pipeline.models.policy import base_model_of
+from rollmill.pipeline.models.requirements import has_device
+from rollmill.pipeline.recipe.engine import DECIDES_HELPER_REPLIES
+from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.recipe.files import (
+    CODE_FIELDS,
+    PATH_FIELDS,
+    Tree,
+    anchored,
+    anchored_code,
+    built_in_recipes,
+    lookup,
+    read_recipe,
+    with_fields,
+)
+from rollmill.pipeline.recipe.secrets import without_secrets
+from rollmill.pipeline.recipe.training import ARRANGEMENTS
+from rollmill.pipeline.recipe.validation import validate_recipe
+from rollmill.pipeline.store.command_defaults import with_command_defaults
+from rollmill.pipeline.store.policies import find_policy
+from rollmill.pipeline.store.sources import RunSource, as_first_read
+
+# What decides the data. The model's weights, the policy and files are compared by content.
+_FROZEN = (
+    *("env", "seed", "sampling", "filter", "screen", "warm_start.demonstrations"),
+    *("policy.revision", "policy.chat_template_kwargs", "policy.extra_body"),
+    *(f"{role}.{name}" for role in ("judge", "rewriter") for name in DECIDES_HELPER_REPLIES),
+)
+_ALSO_FROZEN = {
+    "run": ("train.enabled",),
+    "train": ("train",),
+    "evaluate": ("evaluation", "curriculum"),
+}
+_NEVER_FROZEN = (
+    *(f"train.{name}" for name in ARRANGEMENTS),
+    *("evaluation.file.path", "env.tasks.path", "env.unsafe_no_sandbox"),
+    *("env.score_timeout_s", "env.tasks.skip_bad_rows", "evaluation.file.skip_bad_rows"),
+    *CODE_FIELDS,
+)
+_AMOUNTS = ("groups", "keep")
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """A command as the user gave it."""
+
+    command: str
+    recipe: str = ""
+    """Empty where the recipe is that of the first parent."""
+    small: bool = False
+    fields: dict[str, Any] = field(default_factory=dict)
+    """What flags and --set changed, by dotted name."""
+    parents: tuple[RunSource, ...] = ()
+
+
+def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]:
+    """The invocation with the stored flags that it omitted, and the recipe that it means."""
+    if stored is not None and stored["command"] != given.command:
+        raise another_run(f"it was made by `rollmill {stored['command']}`")
+    stored = stored and without_secrets(_with_splits_as_read(stored))
+    new_fields = {name: _anchored_field(name, value) for name, value in given.fields.items()}
+    old: Tree = stored["flags"] if stored else {"small": False, "fields": {}}
+    old_fields = {name: value for name, value in old["fields"].items() if name not in new_fields}
+    if new_fields.get("policy.engine") == "embedded":
+        old_fields.pop("policy.base_url", None)
+    full = replace(given, small=given.small or old["small"], fields=old_fields | new_fields)
+    if stored is not None:
+        paths = [parent["path"] for parent in stored["parents"]]
+        full = replace(full, parents=tuple(as_first_read(own, paths) for own in full.parents))
+
+    tree = _base_tree(full, stored)
+    # New arguments are added to the recipe's, and not to those that an earlier start was given.
+    for name in (name for name in new_fields if stored and name.endswith(".server.args")):
+        own = lookup(_base_tree(full, None), name) or []
+        tree = with_fields(with_fields(tree, {name: []}), {name: own})
+    # The recipe's own `keep` would make `--groups 10` stop short, and its `groups` cap `--keep`.
+    # A run that has begun keeps what it had.
+    for name, other in (("groups", "keep"), ("keep", "groups")):
+        if name in full.fields and other not in full.fields:
+            tree[other] = stored["recipe"][other] if stored else None
+    if full.fields.get("policy.engine") == "embedded":
+        tree = with_fields(tree, {"policy.base_url": []})
+    if full.fields.get("policy.model", model := lookup(tree, "policy.model")) != model:
+        tree = with_fields(tree, {"policy.revision": None})
+    if "judge.base_url" in full.fields:  # it may be any chat endpoint
+        tree = with_fields(tree, {"judge.engine": "openai"})
+    tree = with_fields(tree, full.fields)
+    for name in ("sampling.temperature", "sampling.top_p"):  # their defaults were once stored as 1
+        if lookup(stored, f"recipe.{name}") == 1 and lookup(tree, name) is None:
+            tree = with_fields(tree, {name: 1.0})
+    is_new_adapter = stored is None or "policy.adapter" in new_fields
+    if is_new_adapter and "policy.model" not in full.fields:
+        tree = _with_model_of_adapter(tree)
+    elif "policy.model" not in full.fields and stored and stored["adapter_hash"]:
+        tree = with_fields(tree, {"policy.model": stored["recipe"]["policy"]["model"]})
+
+    if full.command == "train" and lookup(tree, "policy.model") is None:
+        raise InputError(f"{full.parents[0].path} does not name a model: give --model.")
+    name = full.recipe or f"of {full.parents[0].path}"
+    recipe = validate_recipe(tree, name, with_environment=full.command != "train")
+    recipe = with_command_defaults(recipe, full.command, full.fields, stored and stored["recipe"])
+    if stored is not None:
+        _refuse_frozen_changes(full.command, stored["recipe"], recipe)
+    return full, recipe
+
+
+def differences(old: Any, new: Any, name: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """A field that only one side has came or went with a release, and is no difference."""
+    has_users_keys = name.endswith(("_kwargs", "_body", ".columns"))
+    if isinstance(old, dict) and isinstance(new, dict) and not has_users_keys:
+        for key in new:
+            if key in old:
+                yield from differences(old[key], new[key], f"{name}.{key}".lstrip("."))
+    elif old != new:
+        yield name, old, new
+
+
+def another_run(reason: str) -> InputError:
+    return InputError(
+        f"--out holds another run: {reason}. Nothing was changed. Choose a new folder, "
+        "or give the same settings to resume."
+    )
+
+
+def _with_splits_as_read(stored: Tree) -> Tree:
+    """A source that was stored without `encoding` is from when no `split` meant every split."""
+    if stored["command"] in ("train", "rescore"):
+        return stored
+    whole = {
+        f"{name}.split": ALL_SPLITS
+        for name in ("env.tasks", "evaluation.file", "labels")
+        if isinstance(source := lookup(stored["recipe"], name), dict)
+        and "encoding" not in source
+        and source.get("split") is None
+    }
+    flags = stored["flags"] | {"fields": stored["flags"]["fields"] | whole}
+    return stored | {"recipe": with_fields(stored["recipe"], whole), "flags": flags}
+
+
+def _anchored_field(name: str, value: Any) -> Any:
+    if name in CODE_FIELDS:
+        return anchored_code(value, Path())
+    return anchored(value, Path()) if name in PATH_FIELDS else value
+
+
+def _base_tree(full: Invocation, stored: Tree | None) -> Tree:
+    if full.command == "rescore":
+        return dict(stored["recipe"]) if stored and not full.recipe else _recipe_for_rescoring(full)
+    if full.command == "train":
+        return _recipe_for_training(stored or full.parents[0].description(), is_own=bool(stored))
+    if (
+        stored is not None
+        and full.recipe in built_in_recipes()
+        and (full.recipe, full.small) == (stored["recipe_name"], stored["flags"]["small"])
+    ):
+        return dict(stored["recipe"])  # a later release may have changed the built-in one
+    tree = read_recipe(full.recipe, small=full.small)
+    if stored and all(stored["recipe"][name] == tree.get(name) for name in _AMOUNTS):
+        return tree  # it began with these
+    if full.command == "generate" and lookup(with_fields(tree, full.fields), "env.tasks"):
+        # A built-in recipe's amounts size a round of training, and are no limit on a user's file.
+        return read_recipe(full.recipe, small=full.small, own_only=_AMOUNTS)
+    return tree
+
+
+def _recipe_for_rescoring(full: Invocation) -> Tree:
+    """How the samples were made stays the parent's; another recipe brings scorer and filter."""
+    tree = without_secrets(full.parents[0].description()["recipe"])
+    tree |= {"budget": {}, "ray": None, "mirror": None}
+    if full.recipe:
+        other = read_recipe(full.recipe, small=full.small)
+        tree |= {"env": other.get("env"), "judge": other.get("judge")}
+        tree["filter"] = other.get("filter", {})
+    elif "unsafe_no_sandbox" in tree["env"]:  # only this user's own flag may lift the sandbox
+        tree = with_fields(tree, {"env.unsafe_no_sandbox": False})
+    return with_fields(tree, {"keep": None, "policy.adapter": None, "wandb": None})
+
+
+def _recipe_for_training(description: Tree, *, is_own: bool) -> Tree:
+    recipe = description["recipe"]
+    if is_own:
+        return dict(recipe)
+    names = ("model", "chat_template", "chat_template_kwargs")
+    policy = {name: value for name, value in recipe["policy"].items() if name in names}
+    if description["tokenizer_hash"] is not None:
+        policy["revision"] = description["model_revision"]
+    train = {k: v for k, v in recipe["train"].items() if k not in ("enabled", "devices")}
+    if not has_device(train.get("device", "auto")):  # the run was made on another machine
+        del train["device"]
+    shared = {name: recipe[name] for name in ("env", "seed", "sampling") if name in recipe}
+    return {**shared, "policy": policy, "train": train}
+
+
+def _with_model_of_adapter(tree: Tree) -> Tree:
+    """An adapter knows its base model, so `--policy` needs no `--model`."""
+    if not isinstance(adapter := lookup(tree, "policy.adapter"), str):
+        return tree
+    model = base_model_of(find_policy(adapter))[0]
+    if not model or model == lookup(tree, "policy.model"):
+        return tree
+    return with_fields(tree, {"policy.model": model, "policy.revision": None})
+
+
+def _refuse_frozen_changes(command: str, stored: Tree, recipe: Recipe) -> None:
+    frozen = tuple(f"{name}." for name in (*_FROZEN, *_ALSO_FROZEN.get(command, ())))
+    if not Path(recipe.policy.model).is_absolute():  # a folder may move; its content is compared
+        frozen += ("policy.model.",)
+    # A run from before a field existed was made as its default says.
+    for section in ("train", "evaluation", "screen"):
+        defaults = Recipe.model_fields[section].default.model_dump(mode="json")
+        stored = stored | {section: defaults | stored.get(section, {})}
+    given = recipe.model_dump(mode="json")
+    stored, given = (without_secrets(own, or_variables=True) for own in (stored, given))
+    changed = [
+        f"its {name} is {old!r:.60}, not {new!r:.60}"
+        for name, old, new in differences(stored, given)
+        if f"{name}.".startswith(frozen) and name not in _NEVER_FROZEN
+    ]
+    if changed:
+        raise another_run("; ".join(changed[:3]))

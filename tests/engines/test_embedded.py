@@ -1,0 +1,212 @@
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from rollmill.pipeline.engines.embedded import drawing, narrow_products
+from rollmill.pipeline.engines.embedded.decoder import Answer, Decoder, Job
+from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.models.prefix_tree import supports_trees
+from rollmill.pipeline.recipe.engine import SamplingSettings
+from support.runs import SMALL_MODEL, read
+from support.tiny_models import (
+    ARCHITECTURES,
+    largest_logprob_gap,
+    load_plain,
+    plain_logprobs,
+    with_biases,
+)
+
+STOP_IDS = frozenset(range(0, 256, 8))  # so that random replies end at many lengths
+
+
+def job(prompt, count, seed=0, **sampling):
+    settings = SamplingSettings(**{"max_tokens": 12, **sampling})
+    answers = [Answer(random.Random(seed + i)) for i in range(count)]
+    return Job(prompt, settings, settings.max_tokens, answers)
+
+
+def decode(network, jobs, *, stop_ids=STOP_IDS, batch_tokens=4096, join_every=0):
+    decoder = Decoder(network, stop_ids, batch_tokens)
+    for next_job in jobs:
+        decoder.waiting.append(next_job)
+        for _ in range(join_every):
+            if decoder.busy:
+                decoder.step()
+    while decoder.busy:
+        decoder.step()
+    assert all(each.done.done() for each in jobs)
+    return [[answer.token_ids for answer in each.answers] for each in jobs]
+
+
+def varied_jobs(opening=3):
+    """After a long opening, a group shares one slot of the cache."""
+    rng = random.Random(0)
+    ends = [rng.choices(range(256), k=rng.randint(0, 40)) * bool(i) for i in range(8)]
+    return [job([*range(opening), *end], 6, 10 * i, temperature=0.4) for i, end in enumerate(ends)]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("join_every", [0, 3])
+@pytest.mark.parametrize("opening", [3, 30])
+def test_logprobs_are_those_of_a_plain_forward_pass(tiny_model, architecture, join_every, opening):
+    network, jobs = load_plain(tiny_model(architecture)), varied_jobs(opening)
+    assert supports_trees(network) == (architecture != "windowed")
+    decode(load_plain(tiny_model(architecture)), jobs, join_every=join_every)
+    for each in jobs:
+        for answer in each.answers:
+            expected = plain_logprobs(network, each.prompt, answer.token_ids, 0.4)
+            assert answer.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+            assert (answer.finish_reason == "stop") == (answer.token_ids[-1] in STOP_IDS)
+    assert {a.finish_reason for each in jobs for a in each.answers} == {"stop", "length"}
+
+
+@pytest.mark.parametrize("opening", [3, 30])
+def test_an_answer_does_not_depend_on_its_batch(tiny_model, opening):
+    together, alone = (
+        decode(load_plain(tiny_model()), varied_jobs(opening), batch_tokens=most)
+        for most in (4096, 1)
+    )
+    assert together == alone
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen", "gpt2"])
+def test_short_replies_keep_their_prompt_in_the_cache_once(tiny_model, architecture):
+    decoder = Decoder(load_plain(tiny_model(architecture)), frozenset(), 4096)
+    decoder.waiting.extend(job([first] * 60, 16, max_tokens=5) for first in (1, 2))
+    for _ in range(4):
+        decoder.step()
+    slots, _, width, _ = decoder._batch._layers[0].buffers[0].shape
+    assert len(decoder._rows) > 16 and slots == 2 and width <= 60 + 16 * 5
+
+
+def test_long_replies_wait_for_a_batch_of_their_own(tiny_model):
+    decoder = Decoder(load_plain(tiny_model()), frozenset(), 4096)
+    short, long = job([1] * 30, 4, max_tokens=3), job([2, 3], 4, max_tokens=30)
+    decoder.waiting.extend([short, long])
+    for _ in range(5):
+        decoder.step()
+    assert short.done.done() and len(long.answers[0].token_ids) == 2
+
+
+@pytest.mark.parametrize("prepare", [with_biases, lambda network: network])
+def test_narrow_products_give_the_logits_of_the_usual_ones(
+    tiny_model, either_cpu, monkeypatch, prepare
+):
+    monkeypatch.setattr(narrow_products, "_MOST_PACKED_BYTES", 40_000)  # some layers, and not all
+    network, plain = (prepare(load_plain(tiny_model())) for _ in range(2))
+    narrow_products.use_narrow_products(network)
+    for rows in (1, 3, 8, 13, 200):
+        tokens = torch.arange(rows)[:, None]
+        with torch.no_grad():
+            for own in (network, plain):  # as merging an adapter does
+                own.model.layers[0].self_attn.v_proj.weight.mul_(1.5)
+            logits, expected = network(tokens).logits, plain(tokens).logits
+        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("logits_at_once", [1, 1000, 1 << 23])
+def test_jobs_in_one_batch_keep_their_own_settings(tiny_model, monkeypatch, logits_at_once):
+    def jobs():
+        kinds = [{}, {"temperature": 0}, {"top_k": 3}, {"top_p": 0.3}, {"temperature": 0.4}]
+        return [job([1, i], 1 + i % 4, 10 * i, **kind) for i, kind in enumerate(kinds * 3)]
+
+    network = load_plain(tiny_model())
+    alone = [decode(network, [each])[0] for each in jobs()]
+    monkeypatch.setattr(drawing, "_LOGITS_AT_ONCE", logits_at_once)
+    assert decode(network, jobs()) == alone
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0}, {"top_k": 3}, {"top_p": 0.3}])
+def test_one_logit_that_is_not_a_number_is_an_error(sampling):
+    logits = torch.arange(16.0).reshape(2, 8)
+    logits[1, 5] = torch.nan
+    with pytest.raises(RollmillError, match="not a number"):
+        drawing.draw_tokens(logits, [SamplingSettings(**sampling)] * 2, [[0.5], [0.5]])
+
+
+@pytest.mark.parametrize("vocabulary", [100, 256, 1000])
+def test_a_chance_draws_the_token_of_a_running_sum_and_never_an_impossible_one(vocabulary):
+    torch.manual_seed(0)
+    logits = torch.randn(vocabulary)
+    logits[:3] = logits[40:90] = logits[120:300] = logits[-2:] = -torch.inf
+    chances = [0.0, 1 - 2**-53, *torch.rand(500).tolist()]
+    [drawn] = drawing.draw_tokens(logits[None], [SamplingSettings()], [chances])
+    ends = logits.double().softmax(0).cumsum(0)
+    points = torch.tensor(chances, dtype=torch.float64) * ends[-1]
+    assert [token for token, _ in drawn] == torch.searchsorted(ends, points, right=True).tolist()
+    assert all(logprob > -torch.inf for _, logprob in drawn)
+
+
+def test_the_cache_grows_no_larger_than_its_answers_can_fill(tiny_model):
+    decoder = Decoder(load_plain(tiny_model()), frozenset(), 4096)
+    decoder.waiting.append(job([1, 2], 16, max_tokens=40))
+    for _ in range(39):
+        decoder.step()
+    rows, _, width, _ = decoder._batch._layers[0].buffers[0].shape
+    assert rows == 16 and width <= 42
+
+
+def test_greedy_answers_are_those_of_transformers(tiny_model):
+    network, prompt = load_plain(tiny_model()), [4, 5, 6, 7]
+    expected = network.generate(
+        torch.tensor([prompt]), do_sample=False, max_new_tokens=12, eos_token_id=list(STOP_IDS)
+    )
+    assert decode(network, [job(prompt, 2, temperature=0)]) == [[expected[0, 4:].tolist()] * 2]
+
+
+@pytest.mark.parametrize("cut", [{"top_k": 3}, {"top_p": 0.3}, {}])
+def test_tokens_are_drawn_with_their_stored_probabilities(tiny_model, cut):
+    network, many = (
+        load_plain(tiny_model()),
+        job([4, 5], 4000, max_tokens=1, temperature=0.5, **cut),
+    )
+    decode(network, [many])
+    drawn = Counter((answer.token_ids[0], answer.logprobs[0]) for answer in many.answers)
+    for (_, logprob), count in drawn.items():
+        assert count / 4000 == pytest.approx(torch.tensor(logprob).exp().item(), abs=0.025)
+    if cut:
+        ranked = (
+            (network(torch.tensor([[4, 5]])).logits[0, -1] / 0.5).softmax(0).sort(descending=True)
+        )
+        allowed = cut.get("top_k") or int((ranked.values.cumsum(0) < 0.3).sum()) + 1
+        assert {token for token, _ in drawn} == set(ranked.indices[:allowed].tolist())
+
+
+def test_shared_prefixes_and_identical_answers_are_computed_once(tiny_model):
+    network, computed = load_plain(tiny_model()), []
+    decoder = Decoder(network, frozenset(), 4096)
+    network.model.embed_tokens.register_forward_hook(lambda _, i, o: computed.append(i[0].numel()))
+    shared = list(range(50))
+    decoder.waiting.extend(job([*shared, end], 16, temperature=0, max_tokens=3) for end in (70, 71))
+    while decoder.busy:
+        decoder.step()
+    assert computed == [52, 2, 2]
+
+
+def test_a_short_request_ends_while_a_long_one_goes_on(tiny_model):
+    decoder = Decoder(load_plain(tiny_model()), frozenset(), 4096)
+    long, short = job([1, 2], 2, max_tokens=50), job([3, 4], 2, max_tokens=2)
+    decoder.waiting.append(long)
+    decoder.step()
+    decoder.waiting.append(short)
+    decoder.step()
+    decoder.step()
+    assert short.done.done() and not long.done.done()
+
+
+def test_a_real_model_stores_the_logprobs_of_a_plain_forward_pass(cli):
+    cli("generate", "letter-counting", "--small", "--groups", 4, "--group-size", 4, "--out", "run")
+    rows = read("run")
+    assert len(rows) == 16
+    assert largest_logprob_gap(load_plain(SMALL_MODEL), rows) < 1e-3
+    for row in rows:
+        assert row["completion"].startswith("<answer>") and "<|im_end|>" not in row["completion"]
+        assert (row["finish_reason"] == "stop") == (row["completion_token_ids"][-1] == 2)
+
+
+def test_a_prompt_beyond_the_context_is_an_error_row(cli, tiny_model):
+    arguments = ["letter-counting", "--small", "--model", tiny_model(), "--level", 10]
+    assert "prompt_too_long" in cli("generate", *arguments, "--out", "run", code=1).message
+    assert {(row["status"], row["reward"]) for row in read("run")} == {("prompt_too_long", None)}

@@ -1,0 +1,365 @@
+"""A cluster of two nodes. test_on_two_nodes.py runs these in namespaces of their own."""
+
+import asyncio
+import hashlib
+import itertools
+import json
+import os
+import re
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.views import connect
+from support import rounds
+from support.ray_nodes import ADDRESS, Node, enter_own_network, processes
+from support.runs import ROLLMILL, finish, groups_of, read, start, wait_until
+
+ON_RAY = ("--ray", ADDRESS)
+KEY = "sk-only-the-driver-has-this"
+OWN_ENVIRONMENT = """
+import os
+from pathlib import Path
+
+from marks.right import MARK
+from rollmill import Task, Verdict
+from rollmill.pipeline.envs.from_rows import RowEnvironment
+
+
+class Echo(RowEnvironment):
+    columns = ("text",)
+
+    def task_from(self, row):
+        return Task(row.get("text"))
+
+    def score(self, task, reply):
+        bonus = float((Path(__file__).parent / "data" / "bonus.txt").read_text())
+        right = MARK in reply.text
+        return Verdict(float(right), right, right + bonus, given_answer=os.environ.get("NODE"))
+"""
+VARIED_SCORES = """
+from rollmill import Environment, Task, Verdict
+
+
+class Odd(Environment):
+    def task(self, key):
+        return Task(f"{key.split} {key.index}")
+
+    def score(self, task, reply):
+        return Verdict(sum(reply.text.encode()) % 2)
+"""
+JUDGED = """
+from rollmill import Environment, Task, Verdict
+from rollmill.pipeline.scoring.judges.client import Question
+
+
+class Judged(Environment):
+    def task(self, key):
+        return Task(f"{key.split} {key.index}")
+
+    def roles(self):
+        return {"judge"}
+
+    def demonstration(self, task, prefill):
+        return f"{prefill}yes"
+
+    async def score_group(self, task, replies, judge_client):
+        question = Question("judge", "rubric", task.prompt)
+        score = await judge_client.ask(question, lambda reply: float(reply.text))
+        return [Verdict(score, True)] * len(replies)
+"""
+
+
+class Nodes:
+    def __init__(self, hidden):
+        self.hidden, self._numbers = hidden, itertools.count(1)
+        self.head = self.add()
+        self.second = self.add()
+
+    def add(self):
+        return Node(next(self._numbers), self.hidden)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def nodes(tmp_path_factory):
+    enter_own_network()
+    return Nodes(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture(autouse=True)
+def no_driver_left():
+    yield
+    for child in psutil.Process().children():
+        if child.status() != psutil.STATUS_ZOMBIE and ROLLMILL in child.cmdline():
+            child.kill()
+
+
+@pytest.fixture
+def tmp_path(nodes, request):
+    (folder := nodes.hidden / request.node.name[:40]).mkdir()
+    return folder
+
+
+@pytest.fixture
+def policy(server):
+    return ["--engine", "openai", "--model", "scripted", "--base-url", server.url]
+
+
+@pytest.fixture
+def own_vllm(tiny_model, tmp_path_factory):
+    python, script = tmp_path_factory.mktemp("bin") / "python", Path(__file__).with_name
+    python.write_text(
+        f"#!/bin/sh\nPYTHONPATH={Path(__file__).parents[3]} "
+        f'exec {sys.executable} {script("scripted_vllm.py")} "$@"\n'
+    )
+    python.chmod(0o755)
+    fields = {"engine": "vllm", "model": str(tiny_model()), "server.python": str(python)}
+    return {f"policy.{name}": value for name, value in fields.items()}
+
+
+def settings(**fields):
+    return [word for name, value in fields.items() for word in ("--set", f"{name}={value}")]
+
+
+def stored(sql):
+    if not RunFolder(Path("run")).is_run():
+        return 0
+    time.sleep(0.5)  # it is polled, and a query is not cheap
+    with connect(RunFolder(Path("run"))) as database:
+        return database.sql(sql).fetchall()[0][0]
+
+
+def comparable(run, table="rollouts"):
+    own = ("run_id", "rollout_id", "group_id", "group_seq", "given_answer")
+    own += ("latency_s", "created_at")
+    rows = sorted(
+        read(run, table), key=lambda r: (r.get("eval_id"), r["task_index"], r["sample_index"])
+    )
+    return [{name: row[name] for name in row if name not in own} for row in rows]
+
+
+def wait_for_line(process, words):
+    said = []
+    for line in process.stderr:
+        if words in line:
+            return
+        said.append(line)
+    pytest.fail("".join(said))
+
+
+def vllms():
+    return processes("scripted_vllm.py")
+
+
+def assert_nothing_is_left(nodes):
+    wait_until(lambda: not processes("ray::Worker") and not vllms(), 30)
+    wait_until(lambda: not list(nodes.head.temp.glob("rollmill-worker-*")), 30)
+
+
+def test_own_files_reach_the_nodes_and_give_the_rows_of_one_machine(
+    cli, policy, server, nodes, monkeypatch
+):
+    files = {"echo.py": OWN_ENVIRONMENT, "marks/right.py": "MARK = '1'", "data/bonus.txt": "0.5"}
+    files["tasks.jsonl"] = "\n".join(json.dumps({"text": f"Say {n}"}) for n in range(200))
+    files["recipe.yaml"] = "env: echo.py\nray: {address: off, files: [data]}"
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    keys, times, both_ready = set(), [], threading.Event()
+
+    async def slowly(request, body):
+        keys.add(request.headers["Authorization"])
+        while not both_ready.is_set():
+            await asyncio.sleep(0.05)
+        times.append(time.monotonic())
+        await asyncio.sleep(0.02)
+
+    server.reply = lambda prompt, rng: str(rng.randrange(2))
+    command = ["generate", "recipe.yaml", *policy, "--tasks", "tasks.jsonl", "--group-size", 4]
+    cli(*command, "--out", "alone")
+    server.intercept, server.most_in_flight = slowly, 0
+    limits = settings(**{"policy.concurrency": 4, "policy.requests_per_minute": 40 * 60})
+    process = start(*command, *limits, *ON_RAY, "--out", "run")
+    wait_for_line(process, "ready, which makes 2")
+    both_ready.set()
+    finish(process)
+
+    assert comparable("run") == comparable("alone") and len(read("run")) > 600
+    assert {row["given_answer"] for row in read("run")} == {"node-1", nodes.second.name}
+    assert keys == {f"Bearer {KEY}"} and server.most_in_flight <= 4
+    assert len(times) <= 40 * (times[-1] - times[0] + 1) + 4
+    logs = [path for path in Path(os.environ["RAY_TMPDIR"]).rglob("*") if path.is_file()]
+    assert any(path.name == "raylet.out" for path in logs)
+    assert [path for path in logs if KEY.encode() in path.read_bytes()] == []
+    assert_nothing_is_left(nodes)
+
+
+@pytest.fixture
+def philosophy(policy, server, new_server):
+    def prefers_depth(prompt, rng):
+        first, second = map(int, re.findall(r"depth (\d+)", prompt))
+        return rf"\boxed{{{'A' if first > second else 'B'}}}"
+
+    judge = new_server("the-judge")
+    judge.reply, server.reply = prefers_depth, lambda prompt, rng: f"depth {rng.randrange(10**6)}"
+    return judge, ["philosophy", *policy, "--judge-url", judge.url, "--judge-model", "the-judge"]
+
+
+def test_a_dead_nodes_groups_are_stored_once_and_a_new_node_is_used(cli, philosophy, server, nodes):
+    judge, recipe = philosophy
+    may_answer, asked = {server: False, judge: False}, itertools.count()
+
+    async def held_back(request, body):
+        own = judge if body["model"] == "the-judge" else server
+        at_once = own is judge and next(asked) % 2  # so each group is half judged
+        while not (may_answer[own] or at_once):
+            await asyncio.sleep(0.05)
+
+    server.intercept = judge.intercept = held_back
+    command = ["generate", *recipe, "--groups", 24, "--group-size", 2, *ON_RAY, "--out", "run"]
+    process = start(*command, "--set", "policy.concurrency=8")
+    wait_for_line(process, "ready, which makes 2")
+    may_answer[server] = True
+    wait_until(lambda: server.answered == 48 and len(judge.bodies) == 48)
+    wait_until(lambda: stored("SELECT count(*) FROM judgements") == 24)
+    nodes.second.kill()
+    wait_for_line(process, "was lost")
+    wait_until(lambda: len(judge.bodies) > 48)
+    nodes.second = nodes.add()
+    wait_for_line(process, "ready, which makes 2")
+    may_answer[judge] = True
+    finish(process)
+
+    groups = groups_of(read("run"))
+    assert sorted(group[0]["task_index"] for group in groups) == list(range(24))
+    assert [row["status"] for group in groups for row in group] == ["ok"] * 48
+    assert (server.answered, judge.answered, len(read("run", "judgements"))) == (48, 48, 48)
+    assert not list(Path("run/journal").iterdir())
+
+
+def test_a_duel_is_judged_on_the_workers(cli, philosophy):
+    command = ["evaluate", *philosophy[1], "--against", "base", "--samples", 2, "--json"]
+    alone = cli(*command, "--out", "alone").json()
+    assert cli(*command, *ON_RAY, "--out", "run").json()["accuracy"] == alone["accuracy"]
+    assert comparable("run", "evals") == comparable("alone", "evals")
+
+
+def test_one_budget_holds_for_all_workers_and_the_run_resumes_without_ray(cli, on_server, server):
+    command = ["generate", *on_server, "--groups", 400, "--group-size", 2, "--out", "run"]
+    budget = ["--budget-tokens", 50 * 300, "--set", "policy.concurrency=4"]
+    assert "15,000 tokens is spent" in cli(*command, *budget, *ON_RAY, code=3).message
+    assert 300 <= len(server.bodies) <= 300 + 3 and len(read("run")) == server.answered
+    cli(*command, "--budget-tokens", 10**6, "--ray", "off")
+    assert len(read("run")) == server.answered == 800
+
+
+def test_each_policy_reaches_every_workers_own_vllm(cli, own_vllm, nodes, caplog):
+    caplog.set_level("INFO", "rollmill")
+    Path("letter.py").write_text(VARIED_SCORES)
+    fields = own_vllm | {"env.name": "letter.py", "ray.address": ADDRESS, "rounds": 3}
+    fields |= {"sampling.max_tokens": 64, "groups": 6, "policy.concurrency": 3}
+    with rounds.opened("run", fields) as plan:
+        rounds.play(plan, [0])
+        wait_until(lambda: len(vllms()) == 2 and "ready, which makes 2" in caplog.text)
+        rounds.play(plan, [1, 2])
+    cards = set()
+    for row in read("run"):
+        adapter = Path(f"run/policies/{row['round']:04}/adapter_model.safetensors")
+        _, card, weights = row["completion"].split()
+        assert (
+            weights == hashlib.sha256(adapter.read_bytes() if row["round"] else b"").hexdigest()[:8]
+        )
+        assert row["version_start"] == row["round"]
+        cards.add(card)
+    assert cards == {"gpu1", f"gpu{nodes.second.name[-1]}"}
+    assert_nothing_is_left(nodes)
+
+
+def test_workers_share_one_copy_of_an_adapter_and_judge_a_warm_start(cli, tiny_model, new_server):
+    from support.tiny_models import make_tokenizer
+
+    vllm, judge = new_server(tiny_model(), make_tokenizer()), new_server("the-judge")
+    vllm.reply = judge.reply = lambda prompt, rng: "1"
+    Path("judged.py").write_text(JUDGED)
+    fields = {"env.name": "judged.py", "ray.address": ADDRESS, "warm_start.demonstrations": 4}
+    fields["policy"] = {"engine": "vllm", "model": str(tiny_model()), "base_url": vllm.url}
+    fields["judge"] = {"engine": "openai", "model": "the-judge", "base_url": judge.url}
+    with rounds.opened("run", fields) as plan:
+        assert plan.demonstrate(0) == len(judge.bodies) == 4
+        plan.train(0)
+        plan.generate(1)
+        assert list(vllm.adapters.values()) == [str(Path("run/policies/0001").absolute())]
+    assert {row["version_start"] for row in read("run") if row["round"] == 1} == {1}
+    assert not vllm.adapters
+
+
+def test_the_embedded_engine_samples_from_whole_weights(cli, tiny_model):
+    from support.tiny_models import largest_logprob_gap, load_plain
+
+    Path("letter.py").write_text(VARIED_SCORES)
+    fields = {"env.name": "letter.py", "policy.model": str(tiny_model()), "rounds": 2}
+    fields |= {"ray": {"address": "auto", "workers": 1, "gpus": 0}, "train.weights": "all"}
+    with rounds.opened("run", fields | {"groups": 4}) as plan:
+        rounds.play(plan)
+    rows = [row for row in read("run") if row["round"] == 1]
+    assert largest_logprob_gap(load_plain("run/policies/0001"), rows) < 1e-4
+    assert largest_logprob_gap(load_plain(tiny_model()), rows) > 1e-2
+
+
+def test_a_dead_vllm_is_restarted_and_a_killed_driver_leaves_nothing(cli, own_vllm, nodes):
+    command = ["generate", "letter-counting", "--groups", 10**6, "--group-size", 1, "--level", 1]
+    fields = settings(**own_vllm, **{"policy.concurrency": 1, "ray.workers": 1})
+    fields += settings(**{"policy.requests_per_minute": 600})
+    process = start(*command, *fields, *ON_RAY, "--out", "run")
+    wait_until(lambda: stored("SELECT count(*) FROM rollouts"))
+    [first] = vllms()
+    first.kill()
+    wait_for_line(process, "vLLM ended")
+    wait_for_line(process, "is ready")
+    before = stored("SELECT count(*) FROM rollouts")
+    wait_until(lambda: stored("SELECT count(*) FROM rollouts") > before)
+    process.kill()
+    process.wait()
+    assert_nothing_is_left(nodes)
+
+
+def test_sigterm_ends_the_run_in_good_order(cli, on_server, nodes):
+    command = ["generate", *on_server, "--groups", 10**6, *ON_RAY, "--set", "ray.workers=1"]
+    process = start(*command, "--set", "policy.requests_per_minute=600", "--out", "run")
+    wait_until(lambda: stored("SELECT count(*) FROM rollouts"))
+    process.send_signal(signal.SIGTERM)
+    errors = process.communicate(timeout=30)[1]
+    assert process.returncode == 1 and "Stopped" in errors and "Traceback" not in errors
+    assert read("run")
+    assert_nothing_is_left(nodes)
+
+
+def test_with_no_worker_the_run_stops_and_says_what_one_needs(cli, on_server):
+    fields = settings(**{"ray.gpus": 8, "ray.wait_s": 1})
+    message = cli("generate", *on_server, *fields, *ON_RAY, "--out", "run", code=1).message
+    assert "no worker for 1 s" in message and "1 CPU and 8 GPU" in message
+    cli("generate", *on_server, "--groups", 2, "--ray", "off", "--out", "run")
+
+
+def test_what_a_node_lacks_is_named(cli, on_server):
+    Path("needs.py").write_text(
+        "from pathlib import Path\nfrom rollmill import Environment, Task\n"
+        "TEXT = Path(__file__).with_name('words.txt').read_text()\n"
+        "class Needs(Environment):\n    def task(self, key):\n        return Task(TEXT)\n"
+    )
+    Path("words.txt").write_text("Hello")
+    Path("recipe.yaml").write_text("env: needs.py\nray: {workers: 1}")
+    message = cli("generate", "recipe.yaml", *on_server[1:], *ON_RAY, code=2).message
+    assert "The worker on" in message and "words.txt" in message
+
+
+def test_an_address_with_no_cluster_is_refused_at_once(cli, on_server):
+    message = cli("generate", *on_server, "--ray", "127.0.0.1:6380", code=2).message
+    assert "Cannot join the Ray cluster at 127.0.0.1:6380" in message
