@@ -6,7 +6,6 @@ whose own loop is running, or in the main thread, where Ctrl-C arrives.
 
 import asyncio
 import os
-import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,8 +13,6 @@ from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
-
-import uvloop
 
 _T = TypeVar("_T")
 THREADS = min(32, (os.cpu_count() or 1) + 4)  # asyncio's own choice
@@ -55,10 +52,8 @@ def _settle(future: Future[_T], call: Callable[[], _T]) -> None:
 
 
 class EventLoop:
-    def __init__(self, *, only_ours: bool = False) -> None:
-        """uvloop is faster, but its subprocesses differ from those that a user's code expects."""
-        has_streams = sys.__stdin__ and sys.__stdout__ and sys.__stderr__  # or libuv aborts
-        self._loop = (uvloop if only_ours and has_streams else asyncio).new_event_loop()
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(_DaemonThreads())
         self._thread = threading.Thread(target=self._run_forever, name="loop", daemon=True)
         self._thread.start()

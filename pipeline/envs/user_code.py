@@ -74,7 +74,3 @@ def has_own(env: object, *methods: str) -> bool:
     """Whether it has one of these from outside rollmill."""
     own = (kind for kind in type(env).mro() if not kind.__module__.startswith("rollmill."))
     return any(vars(kind).keys() & methods for kind in own)
-
-
-def has_own_coroutines(env: object) -> bool:
-    return has_own(env, "score_group", "prepare")

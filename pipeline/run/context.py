@@ -12,7 +12,7 @@ from rollmill.pipeline.engines.base import Engine
 from rollmill.pipeline.engines.manager import EngineManager
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.registry import environment_class
-from rollmill.pipeline.envs.user_code import code_hash, has_own_coroutines
+from rollmill.pipeline.envs.user_code import code_hash
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.evaluation.held_out import EvaluationSet
 from rollmill.pipeline.event_loop import EventLoop
@@ -70,7 +70,7 @@ class RunContext:
             self.scorer = Scorer(self.env)
             roles |= self._checked_helpers()
         refuse_unpriced(self.recipe.budget, roles)
-        self.loop = EventLoop(only_ours=command != "train" and not has_own_coroutines(self.env))
+        self.loop = EventLoop()
         cleanup.callback(self.loop.close)
         self._trains = trains = command == "run" and self.recipe.train.enabled
         opposes_whole = "policy" in roles and is_whole(self._opposing_folder)

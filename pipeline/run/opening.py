@@ -1,6 +1,5 @@
 """Finds a command's run folder, and holds it for the length of the command."""
 
-import gc
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -28,9 +27,6 @@ from rollmill.pipeline.store.remote import Remote, mirror_url
 from rollmill.pipeline.store.restoring import restore
 from rollmill.pipeline.store.run_settings import Invocation, resolve
 
-# At the usual 700, the groups in flight keep setting off collections of every module's objects.
-_OBJECTS_A_COLLECTION = 20_000
-
 
 def folder_for(out: str | Path | None, invocation: Invocation) -> RunFolder:
     if not out:
@@ -45,9 +41,6 @@ def open_run(invocation: Invocation, folder: RunFolder) -> Iterator[RunContext]:
         invocation = replace(invocation, fields=invocation.fields | {"mirror": mirror_url(given)})
     # The mirror closes after the writer, whose last act is to seal.
     with claimed(folder), _blaming_damage(folder), ExitStack() as cleanup:
-        if 0 < (usual := gc.get_threshold())[0] < _OBJECTS_A_COLLECTION:
-            gc.set_threshold(_OBJECTS_A_COLLECTION)
-            cleanup.callback(gc.set_threshold, *usual)
         _restore_if_gone(invocation, folder)
         stored = folder.description() if folder.is_run() else None
         if stored is not None:

@@ -1,5 +1,4 @@
 import asyncio
-import gc
 import json
 from datetime import timedelta
 from pathlib import Path
@@ -40,10 +39,8 @@ class Own(Environment):
 """)
     Path("own.yaml").write_text("env: {name: own.py}\npolicy: {model: scripted}\n")
     server.reply = lambda prompt, rng: "an answer"
-    thresholds = gc.get_threshold()
     rollmill.generate("own.yaml", groups=1, group_size=2, out="run", **scripted)
     assert [row["score"] for row in read("run")] == [1, 1]
-    assert gc.get_threshold() == thresholds
 
 
 @pytest.mark.parametrize("command", ["report", "export --format sft --out a.jsonl", "check"])
