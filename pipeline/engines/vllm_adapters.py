@@ -15,7 +15,7 @@ from rollmill.pipeline.engines.vllm_check import PolicyCheck
 from rollmill.pipeline.engines.vllm_names import named_for_vllm
 from rollmill.pipeline.engines.vllm_replies import served_models
 from rollmill.pipeline.errors import InputError, RollmillError
-from rollmill.pipeline.models.identity import BaseModel
+from rollmill.pipeline.models.identity import PinnedModel
 from rollmill.pipeline.models.policy import Policy
 
 
@@ -23,7 +23,7 @@ class Adapter:
     def __init__(
         self,
         policy: Policy,
-        base: BaseModel,
+        base: PinnedModel,
         pool: ServerPool,
         checks: Mapping[Server, PolicyCheck],
         plan: Launch,

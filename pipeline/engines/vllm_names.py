@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 
 from rollmill.pipeline.durable import read_json
-from rollmill.pipeline.models.identity import BaseModel, files_of
+from rollmill.pipeline.models.identity import PinnedModel, files_of
 from rollmill.pipeline.models.policy import ADAPTER_FILES
 
 _PEFT = "base_model.model."
@@ -18,7 +18,7 @@ _OF_A_TEXT_MODEL = re.compile(rf"^{re.escape(_PEFT)}model\.(?=layers\.|embed_tok
 _LENGTH_BYTES = 8  # a safetensors file is the length of its header, that in JSON, and the data
 
 
-def named_for_vllm(adapter: Path, base: BaseModel, copy: Path) -> Path:
+def named_for_vllm(adapter: Path, base: PinnedModel, copy: Path) -> Path:
     """The adapter itself, or else `copy`, which is then written."""
     config = read_json(files_of(base) / "config.json")
     if not {"text_config", "vision_config"} <= config.keys():

@@ -15,7 +15,7 @@ from rollmill.pipeline.engines.server import Server
 from rollmill.pipeline.engines.servers import ServerPool
 from rollmill.pipeline.engines.vllm_check import PolicyCheck
 from rollmill.pipeline.errors import InputError, RollmillError
-from rollmill.pipeline.models.identity import BaseModel, resolve_model
+from rollmill.pipeline.models.identity import PinnedModel, resolve_model
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.processes.stopping import worth_waiting_for
 
@@ -33,7 +33,7 @@ class ServerWeights:
         self,
         server: Server,
         pool: ServerPool,
-        base: BaseModel,
+        base: PinnedModel,
         card: Any,
         plan: Launch,
         check: PolicyCheck,

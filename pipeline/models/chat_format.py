@@ -9,7 +9,7 @@ from typing import Any
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
-from rollmill.pipeline.models.identity import BaseModel
+from rollmill.pipeline.models.identity import PinnedModel
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.text import storable
 from rollmill.schemas.records import Message
@@ -27,7 +27,7 @@ class EncodedPrompt:
 
 
 class ChatFormat:
-    def __init__(self, model: BaseModel, settings: EngineSettings) -> None:
+    def __init__(self, model: PinnedModel, settings: EngineSettings) -> None:
         from transformers import AutoTokenizer
 
         try:
@@ -116,7 +116,7 @@ class ChatFormat:
             raise InputError("The tokenizer has no token that ends a reply.")
         return end
 
-    def _declared_stop_ids(self, model: BaseModel) -> list[int]:
+    def _declared_stop_ids(self, model: PinnedModel) -> list[int]:
         from transformers import GenerationConfig
 
         declared: Any = None

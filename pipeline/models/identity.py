@@ -12,7 +12,7 @@ _SAMPLES_PER_FILE, _SAMPLE_BYTES = 256, 16_384
 
 
 @dataclass(frozen=True)
-class BaseModel:
+class PinnedModel:
     name: str
     revision: str
     """A Hub commit, or a fingerprint of a local folder."""
@@ -27,13 +27,13 @@ class BaseModel:
         return {"revision": self.hub_revision, "trust_remote_code": False}
 
 
-def resolve_model(name: str, revision: str | None) -> BaseModel:
+def resolve_model(name: str, revision: str | None) -> PinnedModel:
     if (folder := Path(name)).is_dir():
         if not (folder / "config.json").is_file():
             is_adapter = (folder / "adapter_config.json").is_file()
             hint = " It is an adapter, which goes in --policy." if is_adapter else ""
             raise InputError(f"The model folder {name} has no config.json.{hint}")
-        return BaseModel(name, _fingerprint(folder))
+        return PinnedModel(name, _fingerprint(folder))
     if name.startswith(("/", ".", "~")):
         raise InputError(f"There is no model folder {name}.")
 
@@ -48,10 +48,10 @@ def resolve_model(name: str, revision: str | None) -> BaseModel:
             f"The model '{name}'{at} is not a folder here, and the Hugging Face Hub did not give "
             f"it. Check the name, the network and, for a private model, HF_TOKEN. ({cause})"
         ) from error
-    return BaseModel(name, Path(config).parent.name)  # the cache is snapshots/COMMIT/config.json
+    return PinnedModel(name, Path(config).parent.name)  # the cache is snapshots/COMMIT/config.json
 
 
-def files_of(model: BaseModel) -> Path:
+def files_of(model: PinnedModel) -> Path:
     """The folder of a model that has been loaded."""
     if model.hub_revision is None:
         return Path(model.name)

@@ -14,7 +14,7 @@ from transformers.utils import logging as transformers_logging
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.devices import choose_device
-from rollmill.pipeline.models.identity import BaseModel
+from rollmill.pipeline.models.identity import PinnedModel
 
 Network = Any  # a transformers causal language model, of any architecture
 
@@ -27,7 +27,7 @@ def choose_dtype(name: str, device: torch.device) -> str:
     return "bfloat16" if device.type == "cuda" and torch.cuda.is_bf16_supported() else "float32"
 
 
-def load_network(model: BaseModel, device_name: str, dtype_name: str) -> Network:
+def load_network(model: PinnedModel, device_name: str, dtype_name: str) -> Network:
     device = choose_device(device_name)
     dtype_name = choose_dtype(dtype_name, device)
     transformers_logging.disable_progress_bar()
@@ -40,7 +40,7 @@ def load_network(model: BaseModel, device_name: str, dtype_name: str) -> Network
     return network.to(device).eval()
 
 
-def meta_network(model: BaseModel, dtype_name: str = "float32") -> Network:
+def meta_network(model: PinnedModel, dtype_name: str = "float32") -> Network:
     """The modules and shapes that `load_network` would give. Only the config is read."""
     try:
         config = AutoConfig.from_pretrained(model.name, **model.loading_options)
@@ -76,7 +76,7 @@ def context_length(network: Network) -> int | None:
     return _context_length(network.config)
 
 
-def declared_context_length(model: BaseModel) -> int | None:
+def declared_context_length(model: PinnedModel) -> int | None:
     """Without loading the weights."""
     try:
         return _context_length(AutoConfig.from_pretrained(model.name, **model.loading_options))

@@ -6,7 +6,7 @@ from typing import Any
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.gpus import gib
-from rollmill.pipeline.models.identity import BaseModel
+from rollmill.pipeline.models.identity import PinnedModel
 
 __all__ = ["ServingMemory", "gib", "serving_memory"]
 
@@ -25,7 +25,7 @@ class ServingMemory:
 
 
 def serving_memory(
-    model: BaseModel, *, dtype: str = "auto", tokens: int | None = None, tensor_parallel: int = 1
+    model: PinnedModel, *, dtype: str = "auto", tokens: int | None = None, tensor_parallel: int = 1
 ) -> ServingMemory | None:
     """A lower bound, or None where the config does not tell. `tokens` defaults to the context."""
     if not all(map(find_spec, ("torch", "peft"))):

@@ -6,7 +6,7 @@ from typing import Any
 
 from rollmill.pipeline.durable import read_json
 from rollmill.pipeline.hashing import file_sha256, stable_hash
-from rollmill.pipeline.models.identity import BaseModel
+from rollmill.pipeline.models.identity import PinnedModel
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 PROBE_FILE = "probe.json"
@@ -38,9 +38,9 @@ class Policy:
         """The folder of a plain model, if all weights were trained."""
         return self.folder if is_whole(self.folder) else None
 
-    def model_to_load(self, base: BaseModel) -> BaseModel:
+    def model_to_load(self, base: PinnedModel) -> PinnedModel:
         """Any adapter goes on top of it."""
-        return BaseModel(str(self.whole), self.policy_id) if self.whole else base
+        return PinnedModel(str(self.whole), self.policy_id) if self.whole else base
 
 
 def weights_hash(policy: Path) -> str:

@@ -18,7 +18,7 @@ from rollmill.pipeline.evaluation.held_out import EvaluationSet
 from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.inputs.rows import fingerprint
 from rollmill.pipeline.models.chat_format import ChatFormat
-from rollmill.pipeline.models.identity import BaseModel, resolve_model
+from rollmill.pipeline.models.identity import PinnedModel, resolve_model
 from rollmill.pipeline.models.policy import Policy, adapter_config, is_whole, weights_hash
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.recipe.files import Tree
@@ -144,7 +144,7 @@ class RunContext:
         return first_pass(self.folder, self.env, self.recipe.seed)
 
     @cached_property
-    def base_model(self) -> BaseModel:
+    def base_model(self) -> PinnedModel:
         return resolve_model(self._settings.model, self._settings.revision)
 
     @cached_property

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.chat_format import ChatFormat
-from rollmill.pipeline.models.identity import BaseModel
+from rollmill.pipeline.models.identity import PinnedModel
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.store.sources import RolloutFile
@@ -19,7 +19,7 @@ Measurements = dict[str, float]
 @dataclass(frozen=True, kw_only=True)
 class TrainingJob:
     files: Sequence[RolloutFile]
-    base: BaseModel
+    base: PinnedModel
     chat: ChatFormat
     start: Policy
     settings: TrainSettings

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from rollmill.pipeline.durable import publish
 from rollmill.pipeline.errors import InputError, RollmillError
-from rollmill.pipeline.models.identity import BaseModel, resolve_model
+from rollmill.pipeline.models.identity import PinnedModel, resolve_model
 from rollmill.pipeline.models.loading import attach_adapter, load_network
 from rollmill.pipeline.models.policy import BASE_MODEL_KEY, TEMPLATE_FILE, Policy, base_model_of
 from rollmill.pipeline.store.policies import find_policy
@@ -23,7 +23,7 @@ def merge(policy_path: str, out: Path, *, model: str | None, dtype: str) -> Path
     if not (model or name):
         raise InputError(f"{folder} does not name its base model: give --model.")
     if policy.whole:
-        source = BaseModel(str(folder), "")
+        source = PinnedModel(str(folder), "")
     else:
         source = resolve_model(model or str(name), revision if model in (None, name) else None)
 

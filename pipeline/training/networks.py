@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_seed
-from rollmill.pipeline.models.identity import BaseModel
+from rollmill.pipeline.models.identity import PinnedModel
 from rollmill.pipeline.models.loading import (
     Network,
     attach_adapter,
@@ -61,7 +61,7 @@ def policy_scorer(job: TrainingJob, team: Team) -> tuple[Scorer, Any]:
 
 
 def policy_outline(
-    base: BaseModel, start: Policy, settings: TrainSettings
+    base: PinnedModel, start: Policy, settings: TrainSettings
 ) -> tuple[Network, torch.dtype]:
     """The network that a GPU would train, without weights, and the type that it computes in."""
     dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
@@ -85,7 +85,7 @@ def _with_adapter_like(network: Network, adapter: Path) -> None:
         raise InputError(f"The policy {adapter} does not fit this model: {error}") from error
 
 
-def _load(model: BaseModel, job: TrainingJob, team: Team) -> tuple[Network, torch.dtype | None]:
+def _load(model: PinnedModel, job: TrainingJob, team: Team) -> tuple[Network, torch.dtype | None]:
     """Weights that learn are float32, as 16 bits would round a small update away."""
     dtype = choose_dtype(job.settings.dtype, team.device)
     if job.settings.weights == "all" and dtype != "float32":

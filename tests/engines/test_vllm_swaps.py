@@ -11,7 +11,7 @@ import pytest
 from rollmill.pipeline.engines import servers, vllm_weights
 from rollmill.pipeline.engines.base import Launch, create_engine
 from rollmill.pipeline.errors import InputError, RollmillError
-from rollmill.pipeline.models.identity import BaseModel
+from rollmill.pipeline.models.identity import PinnedModel
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings
 from support.scripted_server import error
@@ -253,12 +253,12 @@ def test_the_base_comes_back_at_its_pinned_revision(
     async def swap():
         async with opened(BASE) as engine:
             [weights] = engine._weights.values()
-            weights._base = BaseModel("owner/model", "pinned")
+            weights._base = PinnedModel("owner/model", "pinned")
             await engine.use_policy(policies[3])
 
     (tmp_path / "pinned").mkdir()
     monkeypatch.setattr(
-        vllm_weights, "resolve_model", lambda name, _: BaseModel(name, default_branch)
+        vllm_weights, "resolve_model", lambda name, _: PinnedModel(name, default_branch)
     )
     monkeypatch.setattr(
         huggingface_hub, "snapshot_download", lambda _, revision, **__: str(tmp_path / revision)

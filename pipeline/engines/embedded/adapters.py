@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.models.identity import BaseModel, files_of
+from rollmill.pipeline.models.identity import PinnedModel, files_of
 from rollmill.pipeline.models.loading import Network, attach_adapter
 from rollmill.pipeline.models.policy import ADAPTER_FILES, adapter_config
 
@@ -28,7 +28,7 @@ _Factors = dict[str, tuple[torch.Tensor, torch.Tensor, float]]
 class Adaptable:
     """The base model, with one plain LoRA adapter or none."""
 
-    def __init__(self, network: Network, base: BaseModel) -> None:
+    def __init__(self, network: Network, base: PinnedModel) -> None:
         self._network, self._base = network, base
         self._linear = {
             f"{name}.weight": module.weight
