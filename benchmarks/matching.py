@@ -23,14 +23,13 @@ from rollmill.pipeline.envs.letter_counting.replies import FormatError, answer_t
 from rollmill.pipeline.scoring.code.comparison import same_json, same_output
 from rollmill.pipeline.scoring.code.extraction import last_program
 from rollmill.pipeline.scoring.judges import pairwise, rubric
-from rollmill.pipeline.scoring.judges.boxes import BoxReader
 from rollmill.pipeline.scoring.judges.client import UnreadableError
-from rollmill.pipeline.scoring.judges.fences import fenced
+from rollmill.pipeline.scoring.judges.prompts import fenced
+from rollmill.pipeline.scoring.judges.verdict_parser import BoxReader
 from rollmill.pipeline.scoring.math.extraction import final_answer, gold_answer
 from rollmill.pipeline.scoring.math.verifier import MathVerifier
 from rollmill.pipeline.scoring.math.worked_out import is_worked_out
-from rollmill.pipeline.scoring.thinking import after_thinking
-from rollmill.pipeline.scoring.verdict import Reply
+from rollmill.pipeline.scoring.verdict import Reply, after_thinking
 from rollmill.pipeline.text import printable
 
 # What opens the reply, and what is then repeated.

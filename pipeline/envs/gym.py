@@ -11,8 +11,7 @@ from rollmill.pipeline.envs.splits import split_of
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.section import EnvSettings
-from rollmill.pipeline.scoring.thinking import after_thinking
-from rollmill.pipeline.scoring.verdict import Reply, Verdict
+from rollmill.pipeline.scoring.verdict import Reply, Verdict, after_thinking
 
 _RULES = "\n\nEnd your reply with the final answer inside <answer></answer>."
 _TAG = re.compile(r"</?answer>", re.IGNORECASE)

@@ -10,8 +10,7 @@ from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.envs.user_calls import awaited
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.section import RewardTerm
-from rollmill.pipeline.scoring.thinking import after_thinking
-from rollmill.pipeline.scoring.verdict import Reply
+from rollmill.pipeline.scoring.verdict import Reply, after_thinking
 
 _ARGUMENTS = ("completion", "final_text", "answer", "prompt", "metadata", "cut_off")
 

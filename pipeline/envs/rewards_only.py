@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from rollmill.pipeline.envs.choices import read_answer, read_choices
-from rollmill.pipeline.envs.from_rows import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.prompts import ASK_FOR_A_LETTER, PROMPT_COLUMNS, read_prompt
 from rollmill.pipeline.envs.reward_functions import RewardFunction, load_all
+from rollmill.pipeline.envs.row_environment import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.errors import InputError, StoppedEarlyError
 from rollmill.pipeline.inputs.rows import Row

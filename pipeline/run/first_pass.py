@@ -8,7 +8,7 @@ import logging
 from dataclasses import dataclass
 
 from rollmill.pipeline.envs.base import Environment
-from rollmill.pipeline.envs.from_rows import RowSettings
+from rollmill.pipeline.envs.row_environment import RowSettings
 from rollmill.pipeline.envs.task import TaskKey
 from rollmill.pipeline.rollouts.group import UNANSWERED
 from rollmill.pipeline.store.folder import RunFolder

@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 import pyarrow.parquet as pq
 
-from rollmill.pipeline.envs.spool import Spool
+from rollmill.pipeline.envs.disk_list import DiskList
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.envs.user_code import short_name
 from rollmill.pipeline.errors import InputError
@@ -59,7 +59,7 @@ def _resumes(context: RunContext) -> bool:
 
 
 def _groups(context: RunContext, parent: RunFolder) -> Iterator[Given]:
-    tasks = Spool[Task]()
+    tasks = DiskList[Task]()
     position_of = {row["task_hash"]: tasks.append(_task(row)) for row in _read(parent, "tasks")}
     position_of[UNPUBLISHED_TASK] = tasks.append(Task([]))  # rows without text keep their verdicts
     same_judge = _has_same_judge(context, parent)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rollmill.pipeline import limits
-from rollmill.pipeline.envs.from_rows import RowEnvironment
-from rollmill.pipeline.envs.spool import Spool
+from rollmill.pipeline.envs.disk_list import DiskList
+from rollmill.pipeline.envs.row_environment import RowEnvironment
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
@@ -33,7 +33,7 @@ def score(context: RunContext) -> Generated:
         raise InputError(
             "`rollmill score` needs --tasks FILE, and an environment that reads tasks from rows."
         )
-    spool, members = Spool[_Answered](), defaultdict(list)
+    spool, members = DiskList[_Answered](), defaultdict(list)
     for answered in env.rows(env.source(), _answered, ("completion", "finish_reason")):
         # Not by id, which may be the row's own.
         same_task = stable_hash(answered.task.prompt, answered.task.answer, answered.task.payload)

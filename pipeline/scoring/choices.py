@@ -10,8 +10,7 @@ from functools import lru_cache
 from string import ascii_uppercase
 
 from rollmill.pipeline.scoring.math.extraction import last_box
-from rollmill.pipeline.scoring.thinking import after_thinking
-from rollmill.pipeline.scoring.verdict import Verdict
+from rollmill.pipeline.scoring.verdict import Verdict, after_thinking
 from rollmill.pipeline.text import shortened, storable
 
 Options = dict[str, str]

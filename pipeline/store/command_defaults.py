@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Collection
 
-from rollmill.pipeline.envs.from_rows import RowSettings
+from rollmill.pipeline.envs.row_environment import RowSettings
 from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.recipe.files import Tree, lookup
 

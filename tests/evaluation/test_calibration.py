@@ -14,13 +14,15 @@ from rollmill.pipeline.evaluation.calibration import (
     summarise,
 )
 from rollmill.pipeline.inputs.source import Source
-from rollmill.pipeline.scoring.judges.pairwise import Comparison, PairwiseJudge
+from rollmill.pipeline.scoring.judges.pairwise import PairwiseJudge, PairwiseResult
 from support.scripted_judge_client import PROMPT, A, ScriptedJudgeClient, likes_longer
 
 LLMBAR = Path(__file__).parents[2].parent / "shared" / "data" / "llmbar-natural.jsonl"
-FIRST, SECOND = Comparison(1, (1,), (1,)), Comparison(-1, (-1,), (-1,))
-ALWAYS_A = Comparison(0, (1,), (-1,))
-UNREADABLE, DOWN = (Comparison(None, status=name) for name in ("judge_unreadable", "judge_failed"))
+FIRST, SECOND = PairwiseResult(1, (1,), (1,)), PairwiseResult(-1, (-1,), (-1,))
+ALWAYS_A = PairwiseResult(0, (1,), (-1,))
+UNREADABLE, DOWN = (
+    PairwiseResult(None, status=name) for name in ("judge_unreadable", "judge_failed")
+)
 ROW = {"input": "Why?", "output_1": "one", "output_2": "two", "label": 1}
 
 
@@ -58,7 +60,7 @@ def test_figures_with_ties_failures_and_uneven_labels():
         + cases(1, -1, FIRST)
         + cases(2, 1, UNREADABLE)
         + cases(3, 1, DOWN)
-        + cases(1, 1, Comparison(0), first="b")
+        + cases(1, 1, PairwiseResult(0), first="b")
     )
     assert (figures.pairs, figures.judged) == (14, 8)
     # Labels and verdicts both name the first 6 times in 8, so chance is 9/16 + 1/16.

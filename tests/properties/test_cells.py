@@ -16,7 +16,7 @@ from rollmill.pipeline.envs.math_code.cells import nested
 from rollmill.pipeline.envs.math_code.judge_cases import judge_suite
 from rollmill.pipeline.envs.registry import environment_class
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.evaluation.labelled_pairs import read_labels
+from rollmill.pipeline.evaluation.calibration import read_labels
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.scoring.code.suites import CallSuite

@@ -16,7 +16,7 @@ from rollmill.pipeline.scoring.code.extraction import last_program
 from rollmill.pipeline.scoring.code.suites import CallSuite
 from rollmill.pipeline.scoring.math.comparison import equivalent
 from rollmill.pipeline.scoring.math.extraction import final_answer
-from rollmill.pipeline.scoring.thinking import after_thinking
+from rollmill.pipeline.scoring.verdict import after_thinking
 
 MATCHING = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "matching.py"))
 

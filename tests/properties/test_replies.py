@@ -19,17 +19,16 @@ from rollmill.pipeline.sandbox.inside.connection import Connection
 from rollmill.pipeline.scoring.code.comparison import same_json, same_output
 from rollmill.pipeline.scoring.code.extraction import last_program
 from rollmill.pipeline.scoring.judges import pairwise, rubric
-from rollmill.pipeline.scoring.judges.boxes import BoxReader, find_boxes
 from rollmill.pipeline.scoring.judges.client import UnreadableError
-from rollmill.pipeline.scoring.judges.fences import fenced
+from rollmill.pipeline.scoring.judges.prompts import fenced
+from rollmill.pipeline.scoring.judges.verdict_parser import BoxReader, find_boxes
 from rollmill.pipeline.scoring.math.brackets import split_outside
 from rollmill.pipeline.scoring.math.comparison import equivalent
 from rollmill.pipeline.scoring.math.extraction import final_answer, gold_answer, last_box
 from rollmill.pipeline.scoring.math.notation import tidy
 from rollmill.pipeline.scoring.math.numerals import plain_number
 from rollmill.pipeline.scoring.math.worked_out import is_worked_out
-from rollmill.pipeline.scoring.thinking import after_thinking
-from rollmill.pipeline.scoring.verdict import Reply
+from rollmill.pipeline.scoring.verdict import Reply, after_thinking
 from support.strategies import json_values, scalars, soup
 
 prose = soup("so", "we", " ", "\n", "7", ".", ",", "é")

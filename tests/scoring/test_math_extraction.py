@@ -1,7 +1,7 @@
 import pytest
 
 from rollmill.pipeline.scoring.math.extraction import final_answer, gold_answer, last_box
-from rollmill.pipeline.scoring.thinking import after_thinking
+from rollmill.pipeline.scoring.verdict import after_thinking
 
 
 @pytest.mark.parametrize(

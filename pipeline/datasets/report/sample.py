@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import orjson
 
 from rollmill.pipeline.datasets.report.database import Database, Row
-from rollmill.pipeline.scoring.thinking import after_thinking
+from rollmill.pipeline.scoring.verdict import after_thinking
 
 _MOST_ANSWERS = 16
 _MOST_JUDGEMENTS = 24

@@ -6,18 +6,17 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field, PositiveInt
 
-from rollmill.pipeline.envs.from_rows import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.humor.likeness import is_same, similarity
 from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS, read_conversation
+from rollmill.pipeline.envs.row_environment import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.inputs.source import Source
-from rollmill.pipeline.scoring.judges.asking import check_judge
-from rollmill.pipeline.scoring.judges.client import JudgeClient, Role
+from rollmill.pipeline.scoring.judges.client import JudgeClient, Role, check_judge
 from rollmill.pipeline.scoring.judges.conversations import text_of
-from rollmill.pipeline.scoring.judges.fences import forfeit, visible_answer
 from rollmill.pipeline.scoring.judges.pairwise import PairwiseJudge
+from rollmill.pipeline.scoring.judges.prompts import forfeit, visible_answer
 from rollmill.pipeline.scoring.judges.rubric import Criteria, Criterion, RubricJudge
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
 

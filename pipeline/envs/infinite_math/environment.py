@@ -19,8 +19,7 @@ from rollmill.pipeline.recipe.section import EnvSettings
 from rollmill.pipeline.scoring.judges.client import JudgeClient, NoAnswerError, Role
 from rollmill.pipeline.scoring.math.extraction import last_box
 from rollmill.pipeline.scoring.math.verifier import MathVerifier
-from rollmill.pipeline.scoring.thinking import after_thinking
-from rollmill.pipeline.scoring.verdict import Reply, Verdict
+from rollmill.pipeline.scoring.verdict import Reply, Verdict, after_thinking
 from rollmill.pipeline.text import shortened, storable
 
 if TYPE_CHECKING:

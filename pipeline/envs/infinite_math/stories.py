@@ -9,8 +9,7 @@ from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.scoring.judges.client import JudgeClient, JudgeRequest, UnreadableError
 from rollmill.pipeline.scoring.math.extraction import last_box
-from rollmill.pipeline.scoring.thinking import after_thinking
-from rollmill.pipeline.scoring.verdict import Reply
+from rollmill.pipeline.scoring.verdict import Reply, after_thinking
 
 _REWRITE = """Retell the math problem below as a word problem of a few sentences, set in {scene}.
 It must ask for the same quantity and have the same answer. Keep every number, written in digits, \

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from rollmill.pipeline.envs.from_rows import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.letter_counting import rows
 from rollmill.pipeline.envs.letter_counting.levels import LEVELS, Level, draw_letters, draw_text
 from rollmill.pipeline.envs.letter_counting.replies import (
@@ -15,6 +14,7 @@ from rollmill.pipeline.envs.letter_counting.replies import (
     as_json,
     parse_counts,
 )
+from rollmill.pipeline.envs.row_environment import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.task import Split, Task, TaskKey
 from rollmill.pipeline.inputs.rows import Row
 from rollmill.pipeline.recipe.section import Share

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field, PositiveFloat
 
-from rollmill.pipeline.envs.from_rows import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.math_code.code_rows import CODE_COLUMNS, code_task, fenced, is_code
 from rollmill.pipeline.envs.math_code.math_rows import MATH_COLUMNS, math_task
 from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS
+from rollmill.pipeline.envs.row_environment import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.decimal_marks import with_pointed_numbers
@@ -20,8 +20,7 @@ from rollmill.pipeline.scoring import choices
 from rollmill.pipeline.scoring.code.suites import suite_from
 from rollmill.pipeline.scoring.code.verifier import CodeVerifier
 from rollmill.pipeline.scoring.math.verifier import MathVerifier
-from rollmill.pipeline.scoring.thinking import after_thinking
-from rollmill.pipeline.scoring.verdict import Reply, Verdict
+from rollmill.pipeline.scoring.verdict import Reply, Verdict, after_thinking
 
 if TYPE_CHECKING:
     from rollmill.pipeline.recipe.fields import Recipe

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field, PositiveInt
 
-from rollmill.pipeline.envs.from_rows import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS, read_conversation
+from rollmill.pipeline.envs.row_environment import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.rows import Row
 from rollmill.pipeline.recipe.section import Share
-from rollmill.pipeline.scoring.judges.asking import check_judge
-from rollmill.pipeline.scoring.judges.client import JudgeClient, NoAnswerError, Role
+from rollmill.pipeline.scoring.judges.client import JudgeClient, NoAnswerError, Role, check_judge
 from rollmill.pipeline.scoring.judges.pairwise import PairwiseJudge
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
 from rollmill.schemas.records import Message

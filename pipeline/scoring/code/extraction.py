@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from rollmill.pipeline.scoring.code.suites import CallSuite, PythonSuite, StdinSuite, Suite
-from rollmill.pipeline.scoring.thinking import after_thinking
+from rollmill.pipeline.scoring.verdict import after_thinking
 
 _PYTHON_LABEL = re.compile(r"(py(thon|py)?[\d.]*\b.*)?", re.IGNORECASE)
 _NOT_CODE = re.compile(r"^[ \t]*(?:#|>>>|\.\.\. |\$ ).*", re.MULTILINE)

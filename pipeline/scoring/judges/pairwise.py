@@ -5,16 +5,21 @@ from dataclasses import dataclass
 from itertools import combinations
 from statistics import fmean
 
-from rollmill.pipeline.scoring.judges.asking import answer_or_failure, together
-from rollmill.pipeline.scoring.judges.boxes import BoxReader
-from rollmill.pipeline.scoring.judges.client import JudgeClient, JudgeRequest, NoAnswerError
-from rollmill.pipeline.scoring.judges.fences import (
+from rollmill.pipeline.scoring.judges.client import (
+    JudgeClient,
+    JudgeRequest,
+    NoAnswerError,
+    answer_or_failure,
+    together,
+)
+from rollmill.pipeline.scoring.judges.prompts import (
     FENCE_RULE,
     fenced,
     forfeit,
     request_text,
     visible_answer,
 )
+from rollmill.pipeline.scoring.judges.verdict_parser import BoxReader
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
 from rollmill.schemas.records import Message
 
@@ -27,7 +32,7 @@ _PROMPT = (
 
 
 @dataclass(frozen=True)
-class Comparison:
+class PairwiseResult:
     outcome: int | None
     """+1 if `first` won, -1 if it lost, 0 for a tie. None if any vote is missing."""
     forward: tuple[int, ...] = ()
@@ -54,10 +59,10 @@ class PairwiseJudge:
         second: Reply,
         judge_client: JudgeClient,
         about: tuple[int, int] = (0, 1),
-    ) -> Comparison:
+    ) -> PairwiseResult:
         one, other = self._entry(first), self._entry(second)
         if one is None or other is None or one == other:
-            return Comparison((one is not None) - (other is not None))
+            return PairwiseResult((one is not None) - (other is not None))
         request = request_text(prompt)
         reader = BoxReader(_LETTER, [request, one, other])
         orders = [
@@ -76,9 +81,9 @@ class PairwiseJudge:
         # One order alone would count the judge's liking for a position as a verdict.
         for letter in letters:
             if isinstance(letter, NoAnswerError):
-                return Comparison(None, forward, backward, letter.status, str(letter))
+                return PairwiseResult(None, forward, backward, letter.status, str(letter))
         lead = sum(forward + backward)
-        return Comparison((lead > 0) - (lead < 0), forward, backward)
+        return PairwiseResult((lead > 0) - (lead < 0), forward, backward)
 
     async def score_group(
         self, prompt: list[Message], replies: list[Reply], judge_client: JudgeClient

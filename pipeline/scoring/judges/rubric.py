@@ -9,21 +9,22 @@ from typing import Annotated
 from pydantic import AfterValidator, Field, PositiveInt, StringConstraints
 
 from rollmill.pipeline.recipe.section import Section
-from rollmill.pipeline.scoring.judges.asking import answer_or_failure, together
-from rollmill.pipeline.scoring.judges.boxes import Box, BoxReader
 from rollmill.pipeline.scoring.judges.client import (
     JudgeClient,
     JudgeRequest,
     NoAnswerError,
     UnreadableError,
+    answer_or_failure,
+    together,
 )
-from rollmill.pipeline.scoring.judges.fences import (
+from rollmill.pipeline.scoring.judges.prompts import (
     FENCE_RULE,
     fenced,
     forfeit,
     request_text,
     visible_answer,
 )
+from rollmill.pipeline.scoring.judges.verdict_parser import Box, BoxReader
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
 from rollmill.schemas.records import Message
 

@@ -3,7 +3,7 @@
 import re
 from collections import deque
 
-from rollmill.pipeline.scoring.thinking import after_thinking
+from rollmill.pipeline.scoring.verdict import after_thinking
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*+(?:(?P<brace>\{)|(?P<bare>[^\s$]++))")
 _BOX_OR_BRACE = re.compile(_BOX.pattern + r"|\\.|[{}]")

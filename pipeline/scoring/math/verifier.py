@@ -19,8 +19,7 @@ from rollmill.pipeline.scoring.math.numerals import plain_decimal
 from rollmill.pipeline.scoring.math.pool import EvaluationError, NoVerdictError, WorkerPool
 from rollmill.pipeline.scoring.math.structure import read
 from rollmill.pipeline.scoring.math.worked_out import is_worked_out
-from rollmill.pipeline.scoring.thinking import after_thinking
-from rollmill.pipeline.scoring.verdict import Verdict
+from rollmill.pipeline.scoring.verdict import Verdict, after_thinking
 from rollmill.pipeline.text import shortened, storable
 
 _LONGEST_ANSWER = 2000

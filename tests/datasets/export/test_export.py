@@ -15,7 +15,7 @@ from rollmill.pipeline.datasets.export import files, parts, shapes
 from rollmill.pipeline.envs.splits import split_of
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
-from rollmill.pipeline.scoring.thinking import after_thinking
+from rollmill.pipeline.scoring.verdict import after_thinking
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.writer import RunWriter
 from support.dataset_hub import DatasetHub

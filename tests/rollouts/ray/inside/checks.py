@@ -29,7 +29,7 @@ from pathlib import Path
 
 from marks.right import MARK
 from rollmill import Task, Verdict
-from rollmill.pipeline.envs.from_rows import RowEnvironment
+from rollmill.pipeline.envs.row_environment import RowEnvironment
 
 
 class Echo(RowEnvironment):

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from rollmill.pipeline.scoring.judges.client import UnreadableError
-from rollmill.pipeline.scoring.thinking import after_thinking
-from rollmill.pipeline.scoring.verdict import Reply
+from rollmill.pipeline.scoring.verdict import Reply, after_thinking
 
 _OPENING = re.compile(r"\\?boxed\s{0,3}\{")
 _LONGEST_CONTENT = 64

@@ -12,10 +12,10 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import Field
 
 from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.envs.disk_list import DiskList
 from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS
 from rollmill.pipeline.envs.reward_functions import RewardFunction, refuse_unknown_parameters
 from rollmill.pipeline.envs.splits import shuffled_position, split_of
-from rollmill.pipeline.envs.spool import Spool
 from rollmill.pipeline.envs.task import Split, Task, TaskKey
 from rollmill.pipeline.envs.unused_columns import UnusedColumns
 from rollmill.pipeline.errors import InputError
@@ -121,9 +121,9 @@ class RowEnvironment(Environment):
             log.warning("%s", message)
 
     @cached_property
-    def _spools(self) -> dict[Split, Spool[Task]]:
+    def _spools(self) -> dict[Split, DiskList[Task]]:
         """The whole source is read first, so that a bad row is found before any sampling."""
-        spools: dict[Split, Spool[Task]] = {"train": Spool(), "eval": Spool()}
+        spools: dict[Split, DiskList[Task]] = {"train": DiskList(), "eval": DiskList()}
         share = self.settings.eval_share
         if share and self.settings.tasks is None:
             share = max(share, _LEAST_SHARE_OF_OWN_TASKS)
