@@ -35,3 +35,14 @@ def damaged(draw, value, replacements):
     else:
         copy[key] = draw(damaged(value[key], replacements))
     return copy
+
+
+cell_soup = soup(*"[]{}(),:'\"\\\n\r 1#", "'a'", "1j", '"\\ud800"', "'role'", "None", "1e999")
+oddities = json_values(("role", "content", "text"), scalars | cell_soup)
+_words = soup("word", " ", "\n", "'", '"', "}", "\\", "é").map("a{}z".format)
+conversations = st.lists(
+    st.fixed_dictionaries({"role": st.sampled_from(["user", "assistant"]), "content": _words}),
+    min_size=1,
+    max_size=4,
+)
+TURNS = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]

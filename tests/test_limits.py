@@ -15,6 +15,7 @@ from rollmill.pipeline.inputs import lines
 from rollmill.pipeline.inputs.rows import read_rows
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.recipe.files import parse_value, read_recipe
+from support.paths import ROOT
 
 WRITERS = {
     "jsonl": lambda rows: "".join(json.dumps(row) + "\n" for row in rows),
@@ -203,7 +204,7 @@ def test_a_settings_name_counts_towards_its_depth(cli):
 
 
 def test_the_manual_gives_every_limit():
-    manual = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
+    manual = (ROOT / "docs" / "limits.md").read_text()
     for name, value in vars(limits).items():
         if name.isupper():
             assert f"| {value:,} " in manual, name

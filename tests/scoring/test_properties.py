@@ -1,21 +1,13 @@
-"""What is read out of a model's reply."""
+"""Property tests of what verifiers and judges read out of a reply."""
 
-import io
 import json
-import re
-import unicodedata
 from contextlib import suppress
 from fractions import Fraction
 
-import polars as pl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from rollmill.pipeline.datasets.export import replies
-from rollmill.pipeline.envs.humor.likeness import is_same, similarity
-from rollmill.pipeline.envs.letter_counting.replies import FormatError, answer_text, parse_counts
-from rollmill.pipeline.sandbox.inside.connection import Connection
 from rollmill.pipeline.scoring.code.comparison import same_json, same_output
 from rollmill.pipeline.scoring.code.extraction import last_program
 from rollmill.pipeline.scoring.judges import pairwise, rubric
@@ -28,11 +20,10 @@ from rollmill.pipeline.scoring.math.extraction import final_answer, gold_answer,
 from rollmill.pipeline.scoring.math.notation import tidy
 from rollmill.pipeline.scoring.math.numerals import plain_number
 from rollmill.pipeline.scoring.math.worked_out import is_worked_out
-from rollmill.pipeline.scoring.verdict import Reply, after_thinking
-from support.strategies import json_values, scalars, soup
+from rollmill.pipeline.scoring.verdict import Reply
+from support.strategies import json_values, soup
 
 prose = soup("so", "we", " ", "\n", "7", ".", ",", "é")
-tags = soup("<think>", "</think>", "</THINK>", "<answer>", "</answer>", "3", " ", "\n", most=7)
 balanced = st.recursive(
     soup("x", "1", "+", "\\{", "\\}", "\\pi ", most=3),
     lambda inner: st.builds("{}{{{}}}".format, inner, inner),
@@ -49,38 +40,6 @@ CRITERIA = [rubric.Criterion(name=name, question="?") for name in ("wit", "dry w
 
 def same_text(gold, answer):
     return gold == answer
-
-
-@given(tags)
-def test_thinking_agrees_with_a_plain_reading_and_with_the_exports(text):
-    closed = text.lower().rfind("</think>")
-    rest = text if closed < 0 else text[closed + len("</think>") :]
-    assert after_thinking(text) == (None if "<think>" in rest else rest)
-    [stripped] = replies._stripped(pl.DataFrame({"completion": [text]}))["completion"]
-    assert stripped.strip() == rest.strip()
-
-
-@settings(max_examples=300)
-@given(st.builds("{}<think>{}</think><answer>3</answer>{}".format, tags, tags, tags) | tags)
-def test_the_letter_counting_format_agrees_with_its_grammar(text):
-    grammar = (
-        r"\s*(?:<think>(?:(?!</?think>).)*</think>\s*|(?!.*</?think>))"
-        r"<answer>((?:(?!</?(?:answer|think)>).)*)</answer>\s*"
-    )
-    expected, found = re.fullmatch(grammar, text, re.DOTALL | re.IGNORECASE), None
-    with suppress(FormatError):
-        found = answer_text(text, thinking_required=False)
-    assert found == (expected and expected[1].strip())
-
-
-@given(st.integers(-3, 10**8) | st.dictionaries(st.text(max_size=1), scalars) | json_values())
-def test_counts_come_back_and_nothing_else_passes(value):
-    counts = value.values() if isinstance(value, dict) else [value]
-    is_valid = all(type(n) is int and n >= 0 for n in counts)
-    try:
-        assert parse_counts(json.dumps(value)) == value and is_valid
-    except FormatError:
-        assert not is_valid or value >= 10**9
 
 
 @given(prose, balanced, balanced, prose)
@@ -150,12 +109,6 @@ def test_output_equals_itself_in_another_layout_and_nothing_longer(value, number
     assert not same_output(f"{given} 0", expected, 1e-6)
 
 
-@given(json_values(leaves=scalars | st.binary() | st.frozensets(scalars) | st.fractions()))
-def test_a_programs_value_crosses_to_its_tests(value):
-    Connection(io.BytesIO(), pipe := io.BytesIO()).send((value, {1: value}))
-    assert Connection(io.BytesIO(pipe.getvalue()), pipe).receive() == (value, {1: value})
-
-
 @given(boxes, prose, st.sampled_from("AB"), st.sampled_from(["{}", "\\text{{{}}}", "**{}**"]))
 def test_a_judges_verdict_comes_back(thought, reasons, letter, style):
     reply = Reply(f"<think>{thought}</think>{reasons}\\boxed{{{style.format(letter)}}}")
@@ -187,10 +140,3 @@ def test_any_judges_reply_is_on_the_scale_or_unreadable(judged, text, cut_off):
 def test_fenced_text_holds_no_verdict(text):
     for form in (pairwise._LETTER, rubric._MARK):
         assert not list(find_boxes(fenced({"answer": text}, form), form))
-
-
-@given(soup("é", "e", " ", "각", "\n", "ệ").map("a{}".format), st.integers(1, 300))
-def test_a_joke_is_itself_however_its_accents_are_stored(text, times):
-    composed, decomposed = (unicodedata.normalize(form, text * times) for form in ("NFC", "NFD"))
-    assert is_same(composed, decomposed)
-    assert similarity(composed, decomposed) == 1

@@ -1,8 +1,9 @@
+"""Property tests of what is read out of a server's reply."""
+
 import json
 import time
 from email.utils import formatdate
 
-import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,7 +16,6 @@ from rollmill.pipeline.engines.server import UNREADABLE
 from rollmill.pipeline.engines.vllm_replies import read_choices
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.recipe.engine import EngineSettings
-from rollmill.pipeline.store.journal import Destination, Frame, SegmentWriter, read_frames
 from support.strategies import damaged, json_values, soup
 
 KEY = "a-key-of-some-length"
@@ -107,31 +107,3 @@ def test_retry_after_comes_back_in_each_form(seconds):
 def test_any_retry_after_is_a_wait_or_ignored(value):
     wait = fault(headers={"retry-after": value}).retry_after_s
     assert wait is None or wait >= 0
-
-
-def frame_of(texts, held):
-    batch = pa.record_batch({"text": pa.array(texts, pa.string())})
-    return Frame({Destination("rollouts", 0): batch}, {"note": held})
-
-
-frame_lists = st.lists(
-    st.builds(frame_of, st.lists(st.text()), json_values()), min_size=1, max_size=3
-)
-
-
-@given(frame_lists, st.data())
-def test_a_journal_gives_exactly_the_frames_before_any_damage(tmp_path_factory, frames, data):
-    path = tmp_path_factory.getbasetemp() / "000001.journal"
-    path.unlink(missing_ok=True)
-    writer, ends = SegmentWriter(path), []
-    for frame in frames:
-        writer.append(frame)
-        ends.append(writer.size)
-    writer.close()
-    assert list(read_frames(path)) == frames
-
-    sound, place = path.read_bytes(), data.draw(st.integers(0, ends[-1] - 1))
-    flipped = bytes([sound[place] ^ data.draw(st.integers(1, 255))])
-    for content in (sound[:place], sound[:place] + flipped + sound[place + 1 :]):
-        path.write_bytes(content)
-        assert list(read_frames(path)) == frames[: sum(end <= place for end in ends)]

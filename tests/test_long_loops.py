@@ -3,7 +3,6 @@
 import json
 import runpy
 import unicodedata
-from pathlib import Path
 
 import pytest
 
@@ -17,8 +16,9 @@ from rollmill.pipeline.scoring.code.suites import CallSuite
 from rollmill.pipeline.scoring.math.comparison import equivalent
 from rollmill.pipeline.scoring.math.extraction import final_answer
 from rollmill.pipeline.scoring.verdict import after_thinking
+from support.paths import ROOT
 
-MATCHING = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "matching.py"))
+MATCHING = runpy.run_path(str(ROOT / "benchmarks" / "matching.py"))
 
 
 @pytest.mark.parametrize("name", MATCHING["MATCHERS"])
