@@ -13,9 +13,8 @@ from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
+from support.paths import shared_data
 from support.sandbox import needs_sandbox
-
-SHARED = Path(__file__).parents[2].parent / "shared" / "data"
 
 ADD = "```python\ndef add(a, b):\n    return a + b\n```"
 SUBTRACT = ADD.replace("+", "-")
@@ -108,9 +107,7 @@ def load(tmp_path):
 
 
 def shared(name):
-    if not (SHARED / name).exists():
-        pytest.skip(f"{name} is not in ../shared/data")
-    return str(SHARED / name)
+    return str(shared_data(name))
 
 
 def scored(env, task, *texts):

@@ -3,7 +3,6 @@
 import csv
 import json
 import logging
-from pathlib import Path
 
 import pytest
 
@@ -12,8 +11,8 @@ from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.scoring.verdict import Reply
+from support.paths import shared_data
 
-SHARED = Path(__file__).parents[2].parent / "shared" / "data" / "split-questions.jsonl"
 BOX = "\n\nPut your final answer in \\boxed{}."
 ASK = "\n\nAnswer with the letter of the right option."
 Q, CITIES = "Capital of France?", ["Rome", "Paris", "Oslo", "Bern"]
@@ -299,9 +298,7 @@ def test_an_environments_message_that_cannot_be_stored_is_refused(message, fault
 
 
 def test_the_shared_shapes_are_read_whole(load):
-    if not SHARED.exists():
-        pytest.skip("split-questions.jsonl is not in ../shared/data")
-    rows = list(map(json.loads, SHARED.read_text().splitlines()))
+    rows = list(map(json.loads, shared_data("split-questions.jsonl").read_text().splitlines()))
     replies = ["\\boxed{9}", "C) 29", "**B**", "12", "#### 42", "\\boxed{18}", "\\boxed{42}"]
     for row, reply in zip(rows, replies, strict=True):
         [task] = load(row)

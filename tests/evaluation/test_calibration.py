@@ -1,7 +1,6 @@
 import asyncio
 import dataclasses
 import json
-from pathlib import Path
 
 import pytest
 
@@ -15,9 +14,9 @@ from rollmill.pipeline.evaluation.calibration import (
 )
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.scoring.judges.pairwise import PairwiseJudge, PairwiseResult
+from support.paths import shared_data
 from support.scripted_judge_client import PROMPT, A, ScriptedJudgeClient, likes_longer
 
-LLMBAR = Path(__file__).parents[2].parent / "shared" / "data" / "llmbar-natural.jsonl"
 FIRST, SECOND = PairwiseResult(1, (1,), (1,)), PairwiseResult(-1, (-1,), (-1,))
 ALWAYS_A = PairwiseResult(0, (1,), (-1,))
 UNREADABLE, DOWN = (
@@ -90,10 +89,10 @@ def test_no_verdicts_give_no_figures(judged):
     json.dumps(dataclasses.asdict(figures), allow_nan=False)
 
 
-@pytest.mark.skipif(not LLMBAR.exists(), reason="the real inputs are not beside this checkout")
 def test_biased_judges_are_found_out_on_llmbar():
-    pairs = read_labels(Source(path=str(LLMBAR)))
-    rows = [json.loads(line) for line in LLMBAR.read_text().splitlines()]
+    path = shared_data("llmbar-natural.jsonl")
+    pairs = read_labels(Source(path=str(path)))
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
     assert [pair.label for pair in pairs] == [{1: 1, 2: -1}[row["label"]] for row in rows]
 
     async def measured(script):

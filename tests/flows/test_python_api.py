@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import rollmill
+from support.paths import ROOT
 from support.runs import read
 
 
@@ -50,7 +51,7 @@ def test_the_home_of_nobody_is_a_folder_that_is_not_there(cli, command):
 
 
 def test_the_public_names_exist_and_are_in_the_manual():
-    manual = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    manual = (ROOT / "docs/python.md").read_text()
     for name in rollmill.__all__:
         assert getattr(rollmill, name) and f"`{name}" in manual
 

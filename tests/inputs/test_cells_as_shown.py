@@ -1,13 +1,12 @@
 import datetime
 import zipfile
-from pathlib import Path
 
 import openpyxl
 import pytest
 
 from rollmill.pipeline.errors import InputError
+from support.paths import FIXTURES
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 SHOWN = [
     (0.5, "0%", "50%"),
     (0.07, "0%", "7%"),

@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 import pytest
 
@@ -7,6 +6,7 @@ from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.recipe.files import built_in_recipes, parse_value
 from rollmill.pipeline.recipe.validation import field_names
 from rollmill.pipeline.store.run_settings import Invocation, resolve
+from support.paths import ROOT
 
 
 def recipe(name, small=False, **fields):
@@ -66,6 +66,6 @@ def test_values_of_set(text, value):
 
 
 def test_the_manual_lists_every_field():
-    manual = "".join(page.read_text() for page in Path(__file__).parents[2].glob("docs/*.md"))
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     documented = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", manual))))
     assert {name.rpartition(".")[2] for name in field_names(Recipe)} <= documented

@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 
 from rollmill.pipeline.recipe.files import built_in_recipes
+from support.paths import ROOT
 from support.runs import groups_of, read
 from support.sandbox import needs_sandbox
 from support.scripted_server import error
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 FUNCTIONS = """
 def exact(completion, answer):
     return completion == answer

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from support.paths import ROOT
 from support.runs import groups_of, read, wait_until
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = ROOT / "docs"
 QUICK = ("--set", "env.score_timeout_s=1")
 LONG = "x" * 600
 

@@ -3,10 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from support.paths import shared_data
 from support.runs import SHORT, groups_of, read, snapshot
 from support.scripted_server import counts_with
-
-DATA = Path(__file__).parents[3] / "shared" / "data"
 
 
 def test_rows_of_one_task_form_a_group_wherever_they_stand(cli):
@@ -56,9 +55,7 @@ def test_a_file_without_completions_is_refused(cli):
 
 @pytest.mark.parametrize(("name", "count"), [("gsm8k-graded", 800), ("math-cases", 40)])
 def test_the_command_agrees_with_real_labels(cli, name, count):
-    if not (DATA / f"{name}.jsonl").exists():
-        pytest.skip("the shared real inputs are not beside this checkout")
-    cli("score", "math", "--tasks", DATA / f"{name}.jsonl", "--out", "run")
+    cli("score", "math", "--tasks", shared_data(f"{name}.jsonl"), "--out", "run")
     agree = [row["correct"] == json.loads(row["metadata"])["expected"] for row in read("run")]
     assert agree == [True] * count
 

@@ -6,7 +6,6 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, suppress
-from pathlib import Path
 
 import psutil
 import pytest
@@ -16,8 +15,8 @@ from hypothesis import strategies as st
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.scoring.math.comparison import equivalent
 from rollmill.pipeline.scoring.math.verifier import MathVerifier
+from support.paths import shared_data
 
-DATA = Path(__file__).parents[2].parent / "shared" / "data"
 ROOT_OF_8 = (r"\boxed{\sqrt{8}}", [r"2\sqrt{2}"])
 WRONG, ERROR = ("ok", 0, "not_evaluable"), ("verifier_error", None, None)
 TOWER = (r"\boxed{9^{9^{9^{9}}}}", ["6"])
@@ -30,9 +29,7 @@ def verifier():
 
 
 def rows(name):
-    if not (DATA / name).exists():
-        pytest.skip(f"{name} is not in ../shared/data")
-    return [json.loads(line) for line in (DATA / name).read_text().splitlines()]
+    return [json.loads(line) for line in shared_data(name).read_text().splitlines()]
 
 
 def outcome(verdict):

@@ -14,10 +14,11 @@ from rollmill.pipeline.run.rounds import Rounds
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import read_frames
 from rollmill.pipeline.store.run_settings import Invocation
+from support.paths import FIXTURES
 from support.rounds import play
 from support.runs import read
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
+FIXTURE = FIXTURES / "format-1"
 ROWS = {"tasks": 3, "evals": 2, "judgements": 6, "rollouts": 4, "metrics": 35}
 
 

@@ -13,9 +13,9 @@ import pytest
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.views import connect
 from support.dataset_hub import DatasetHub
-from support.made_up_runs import evaluation, groups, healthy, metric, new_run, votes, write_run
 from support.runs import finish, read, snapshot, start, wait_until
 from support.scripted_server import counts_with
+from support.synthetic_runs import evaluation, groups, healthy, metric, new_run, votes, write_run
 
 
 def page(name="run"):

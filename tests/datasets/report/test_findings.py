@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.made_up_runs import (
+from support.synthetic_runs import (
     duels,
     evaluation,
     groups,

@@ -8,8 +8,8 @@ from selenium.webdriver.support.ui import Select
 
 from rollmill.flows.jobs.report import job
 from support.chromium import needs_chromium, resize, start_chromium
-from support.made_up_runs import groups, healthy, metric, votes, write_run
 from support.runs import wait_until
+from support.synthetic_runs import groups, healthy, metric, votes, write_run
 
 pytestmark = needs_chromium
 
