@@ -26,11 +26,8 @@ from rollmill.flows.prefect_folders import take_over
 from rollmill.flows.prefect_keys import failures_without_keys
 from rollmill.pipeline.recipe.training import Algo
 from rollmill.pipeline.run.context import RunContext
-from rollmill.pipeline.run.coverage import coverage_of
 from rollmill.pipeline.run.opening import folder_for, open_run
-from rollmill.pipeline.run.round_summary import summarise_round
-from rollmill.pipeline.run.rounds import Rounds
-from rollmill.pipeline.store.frames import scan
+from rollmill.pipeline.run.rounds import RoundHooks, RoundResult, run_rounds
 
 _T = TypeVar("_T")
 
@@ -69,21 +66,14 @@ def run(
 ) -> Outcome:
     """Generate, train and evaluate, round after round."""
     with _opened("run", locals()) as context:
-        plan = Rounds(context)
-        if plan.evaluates_at_start():
-            _stage("evaluate-start", lambda: plan.evaluate(0))
-        for number in plan.unfinished():
-            _round(context, plan, number)
-        short = _short_rounds(context)
-        if plan.trains:
-            milestones = plan.milestones()
-            blocks = milestone_blocks(milestones)
-            stages = [{"stage": m.stage, **evaluated_figures(m.result)} for m in milestones]
+        result = run_rounds(context, _PrefectHooks(context))
+        short, coverage = result.short_rounds, result.coverage
+        if result.generated is None:
+            blocks = milestone_blocks(result.milestones)
+            stages = [{"stage": m.stage, **evaluated_figures(m.result)} for m in result.milestones]
             figures: dict[str, Any] = {"evaluations": stages}
         else:
-            generated = summarise_round(context, None)
-            blocks, figures = summaries.generated_blocks(generated), asdict(generated)
-        coverage = coverage_of(context)
+            blocks, figures = summaries.generated_blocks(result.generated), asdict(result.generated)
         blocks += [summaries.coverage_text(coverage), *summaries.next_steps(context)]
         figures["tasks"] = asdict(coverage)
         _publish(context, "summary", blocks)
@@ -166,31 +156,30 @@ def evaluate(
     return _one_stage("evaluate", locals())
 
 
-def _round(context: RunContext, plan: Rounds, number: int) -> None:
-    blocks: list[Block] = []
-    if plan.is_warm_start(number):
-        count = _stage(f"round-{number}-demonstrate", lambda: plan.demonstrate(number))
-        blocks.append(f"Stored {count:,} worked answers that the environment wrote.")
-    else:
-        generated = _stage(f"round-{number}-generate", lambda: plan.generate(number))
-        blocks += summaries.generated_blocks(generated)
-        if generated.short_by:
-            context.record(context.metrics("round", number, {"short_by": generated.short_by}))
-    if plan.trains:
-        trained = _stage(f"round-{number}-train", lambda: plan.train(number))
-        blocks += summaries.trained_blocks(trained) if trained else ["Nothing to learn from."]
-    if plan.evaluates_after(number):
-        evaluated = _stage(f"round-{number}-evaluate", lambda: plan.evaluate(number))
-        blocks += evaluated_blocks(evaluated)
-    _publish(context, f"round-{number}", blocks)
-    plan.finish(number)
+class _PrefectHooks(RoundHooks):
+    """Shows each stage as a task, and each round as an artifact."""
 
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
 
-def _short_rounds(context: RunContext) -> list[int]:
-    """Those of earlier starts too, or a retry would turn a short run into a Completed one."""
-    metrics = scan("metrics", context.folder.parts("metrics"))
-    recorded = metrics.filter(stage="round", name="short_by").collect()["round"].unique().sort()
-    return [number for number in recorded if summarise_round(context, number).short_by]
+    def run_stage(self, name: str, stage: Callable[[int], _T], number: int) -> _T:
+        return _stage(name, lambda: stage(number))
+
+    def on_round_end(self, result: RoundResult) -> None:
+        blocks: list[Block] = []
+        if result.generated:
+            blocks += summaries.generated_blocks(result.generated)
+        else:
+            blocks.append(
+                f"Stored {result.demonstrated:,} worked answers that the environment wrote."
+            )
+        if result.trained:
+            blocks += summaries.trained_blocks(result.trained)
+        elif self._context.recipe.train.enabled:
+            blocks.append("Nothing to learn from.")
+        if result.evaluated:
+            blocks += evaluated_blocks(result.evaluated)
+        _publish(self._context, f"round-{result.number}", blocks)
 
 
 def _one_stage(command: str, parameters: Mapping[str, Any]) -> Outcome:

@@ -6,6 +6,8 @@ The names in `__all__` are the whole public Python API. The subpackages are priv
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from rollmill.pipeline.version import __version__
+
 if TYPE_CHECKING:
     from rollmill.flows.api import (
         Result,
@@ -26,8 +28,6 @@ if TYPE_CHECKING:
     from rollmill.pipeline.errors import InputError, RollmillError, StoppedShortError
     from rollmill.pipeline.recipe.section import EnvSettings
     from rollmill.pipeline.scoring.verdict import Reply, Verdict
-
-__version__ = "0.1.0"
 
 __all__ = [
     "EnvSettings",

@@ -1,9 +1,13 @@
-"""What `rollmill run` does in each round, and what its stages gained. The flow sequences it."""
+"""The loop of `rollmill run`: generate, train and evaluate, round after round."""
+
+from __future__ import annotations
 
 import itertools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import polars as pl
 
@@ -14,6 +18,7 @@ from rollmill.pipeline.evaluation.results import Evaluated, paired_gain, stored_
 from rollmill.pipeline.models.requirements import require_torch
 from rollmill.pipeline.run import evaluate, generate, health, preflight, train
 from rollmill.pipeline.run.context import RunContext
+from rollmill.pipeline.run.coverage import Coverage, coverage_of
 from rollmill.pipeline.run.demonstrate import demonstrate
 from rollmill.pipeline.run.round_sampler import RoundSampler
 from rollmill.pipeline.run.round_summary import Generated, summarise_round
@@ -28,6 +33,68 @@ from rollmill.pipeline.training.schedule import Stretch
 log = logging.getLogger(__name__)
 
 
+_T = TypeVar("_T")
+
+
+def run_rounds(context: RunContext, hooks: RoundHooks | None = None) -> RunResult:
+    """Runs the rounds that the folder has not finished."""
+    hooks, rounds = hooks or RoundHooks(), Rounds(context)
+    if rounds.evaluates_at_start():
+        hooks.run_stage("evaluate-start", rounds.evaluate, 0)
+
+    for number in rounds.unfinished():
+        result, name = RoundResult(number), f"round-{number}"
+        if rounds.is_warm_start(number):
+            result.demonstrated = hooks.run_stage(f"{name}-demonstrate", rounds.demonstrate, number)
+        else:
+            result.generated = hooks.run_stage(f"{name}-generate", rounds.generate, number)
+            rounds.record_shortfall(number, result.generated)
+        if rounds.trains:
+            result.trained = hooks.run_stage(f"{name}-train", rounds.train, number)
+        if rounds.evaluates_after(number):
+            result.evaluated = hooks.run_stage(f"{name}-evaluate", rounds.evaluate, number)
+        hooks.on_round_end(result)
+        rounds.finish(number)
+
+    return RunResult(
+        milestones=rounds.milestones() if rounds.trains else [],
+        generated=None if rounds.trains else summarise_round(context, None),
+        coverage=coverage_of(context),
+        short_rounds=rounds.short_rounds(),
+    )
+
+
+class RoundHooks:
+    """Subclassed to follow the loop, as the Prefect flow does."""
+
+    def run_stage(self, name: str, stage: Callable[[int], _T], number: int) -> _T:
+        return stage(number)
+
+    def on_round_end(self, result: RoundResult) -> None:
+        pass
+
+
+@dataclass
+class RoundResult:
+    """A stage that the round did not have, or a training with nothing to learn from, is None."""
+
+    number: int
+    demonstrated: int | None = None
+    generated: Generated | None = None
+    trained: Trained | None = None
+    evaluated: Evaluated | None = None
+
+
+@dataclass(frozen=True)
+class RunResult:
+    milestones: list[Milestone]
+    generated: Generated | None
+    """All rounds together, if the run does not train."""
+    coverage: Coverage
+    short_rounds: list[int]
+    """Those that kept fewer groups than asked for."""
+
+
 @dataclass(frozen=True)
 class Milestone:
     """An evaluated policy, and its gain over the one evaluated before."""
@@ -38,7 +105,7 @@ class Milestone:
 
 
 class Rounds:
-    """With `max_staleness` above 0, later rounds are sampled in the background meanwhile."""
+    """The stages of a round. With `max_staleness` above 0, later rounds are sampled meanwhile."""
 
     def __init__(self, context: RunContext) -> None:
         self._context, self._recipe = context, context.recipe
@@ -98,13 +165,24 @@ class Rounds:
         self._open_from(number)
         return generate.close_round(context, self._sampler, number)
 
+    def record_shortfall(self, number: int, generated: Generated) -> None:
+        context = self._context
+        if generated.short_by:
+            context.record(context.metrics("round", number, {"short_by": generated.short_by}))
+
+    def short_rounds(self) -> list[int]:
+        """Those of earlier starts too, or a retry would turn a short run into a complete one."""
+        metrics = scan("metrics", self._context.folder.parts("metrics"))
+        recorded = metrics.filter(stage="round", name="short_by").collect()["round"].unique().sort()
+        return [number for number in recorded if summarise_round(self._context, number).short_by]
+
     def wait_for_sampling(self, number: int) -> None:
         """Of a round that `generate` has opened, which may be a later one than its own."""
         self._sampler.wait_for(number)
 
     def train(self, number: int) -> Trained | None:
         context = self._context
-        trained = train.train(context, self._lesson(number))
+        trained = train.train(context, self._training_request(number))
         if trained is None:
             log.warning("Round %d has nothing to learn from, so the policy stays.", number)
         if keep := self._recipe.train.keep_policies:
@@ -161,7 +239,7 @@ class Rounds:
     def _oldest_version(self) -> int:
         return self._context.policy().version - self._recipe.max_staleness
 
-    def _lesson(self, number: int) -> TrainingRequest:
+    def _training_request(self, number: int) -> TrainingRequest:
         context, settings = self._context, self._recipe.train
         files = rollout_files(context.folder, number)
         if self.is_warm_start(number):

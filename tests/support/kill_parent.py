@@ -28,23 +28,14 @@ _SEAL_BYTES = 1 << 17
 
 
 def rounds_without_prefect(**options):
-    """The stages of `rollmill run`, in the flow's order."""
     from rollmill.flows.jobs.outcome import Outcome
     from rollmill.flows.options import invocation_of
     from rollmill.pipeline.run.opening import folder_for, open_run
-    from rollmill.pipeline.run.rounds import Rounds
+    from rollmill.pipeline.run.rounds import run_rounds
 
     invocation = invocation_of("run", options)
     with open_run(invocation, folder_for(options["out"], invocation)) as context:
-        plan = Rounds(context)
-        if plan.evaluates_at_start():
-            plan.evaluate(0)
-        for number in plan.unfinished():
-            plan.demonstrate(number) if plan.is_warm_start(number) else plan.generate(number)
-            plan.train(number)
-            if plan.evaluates_after(number):
-                plan.evaluate(number)
-            plan.finish(number)
+        run_rounds(context)
     return Outcome([], {})
 
 

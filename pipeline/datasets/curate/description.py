@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 
-from rollmill import __version__
 from rollmill.pipeline.datasets.curate.parents import Parent
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.inputs.rows import fingerprint
@@ -16,6 +15,7 @@ from rollmill.pipeline.recipe.curation import CurateSettings
 from rollmill.pipeline.recipe.files import Tree, lookup
 from rollmill.pipeline.recipe.secrets import without_secrets
 from rollmill.pipeline.store.starting_policy import inherited_policy
+from rollmill.pipeline.version import __version__
 from rollmill.schemas import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
