@@ -13,10 +13,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support import kill_scenarios
-from support.kill_campaign import Campaign
-from support.kill_launcher import Launcher
-from support.kill_steps import STEPS
+from support.kills import scenarios
+from support.kills.campaign import Campaign
+from support.kills.launcher import Launcher
+from support.kills.steps import STEPS
 
 KILLS = {"Rounds": 34, "Judged": 60, "Counting": 66, "Flow": 4, "Training": 26, "Algebra": 10}
 COLUMNS = ("runs", "groups", "ladder_moves", "policies", "answers", "lost", "in_flight")
@@ -25,7 +25,7 @@ COLUMNS = ("runs", "groups", "ladder_moves", "policies", "answers", "lost", "in_
 def campaign(name: str, count: int, seed: int) -> tuple[Counter[str], Counter[str], float]:
     with (
         tempfile.TemporaryDirectory() as scratch,
-        closing(getattr(kill_scenarios, name)(scratch, seed)) as scenario,
+        closing(getattr(scenarios, name)(scratch, seed)) as scenario,
         closing(Launcher(scratch, scenario.modules)) as launcher,
     ):
         own = Campaign(scenario, launcher, seed)

@@ -3,8 +3,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from support.kill_campaign import Campaign
-from support.kill_launcher import Launcher
+from support.kills.campaign import Campaign
+from support.kills.launcher import Launcher
 
 
 @pytest.fixture(scope="package")

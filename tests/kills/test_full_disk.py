@@ -2,7 +2,7 @@
 
 import re
 
-from support.kill_scenarios import Counting, Judged, Training
+from support.kills.scenarios import Counting, Judged, Training
 
 
 def survives(campaign, *steps):

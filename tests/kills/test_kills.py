@@ -2,9 +2,9 @@
 
 import pytest
 
-from support.kill_campaign import AT_RANDOM, NeverReachedError
-from support.kill_checks import BrokenPromiseError
-from support.kill_scenarios import Counting, Judged, Rounds, Training
+from support.kills.campaign import AT_RANDOM, NeverReachedError
+from support.kills.checks import GuaranteeError
+from support.kills.scenarios import Counting, Judged, Rounds, Training
 
 DELETING = "a sealed segment is deleted, before"
 
@@ -62,8 +62,8 @@ def test_kills_between_the_stages_of_a_round(campaign):
     ],
 )
 def test_a_planted_fault_is_noticed(campaign, fault, steps, noticed):
-    with pytest.raises(BrokenPromiseError, match=noticed):
-        killed_at(campaign(Counting, f"support.kill_planted:{fault}", slow_share=0), *steps)
+    with pytest.raises(GuaranteeError, match=noticed):
+        killed_at(campaign(Counting, f"support.kills.parent:{fault}", slow_share=0), *steps)
 
 
 def test_a_step_that_is_never_reached_fails(campaign):

@@ -15,8 +15,8 @@ import pytest
 from support.runs import SHORT, read, start, wait_until
 from support.sandbox import needs_sandbox
 
-_PATIENCE_S = 60
-_IN_GOOD_ORDER = "To resume, repeat the command"
+_TIMEOUT_S = 60
+_RESUME_HINT = "To resume, repeat the command"
 _ENVIRONMENT = """
 import multiprocessing, pathlib, time
 from rollmill import Environment, Task, Verdict
@@ -59,7 +59,7 @@ def stop(process, number):
     """Returns its message. Ctrl-C goes to the whole process group, as from a terminal."""
     children = descendants(process)
     (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
-    errors = process.communicate(timeout=_PATIENCE_S)[1]
+    errors = process.communicate(timeout=_TIMEOUT_S)[1]
     assert process.returncode == 1 and "Traceback" not in errors, errors
     assert errors.count("rollmill: ") == 1, errors
     wait_until(lambda: all(map(is_gone, children)), 10)
@@ -85,7 +85,7 @@ def test_a_users_slow_scorer_is_not_waited_for_and_its_answers_are_kept(cli, scr
     command = ["generate", own_environment(method), *scripted]
     with running(*command, "--groups", 1) as process:
         wait_until(Path("busy").exists)
-        assert _IN_GOOD_ORDER in stop(process, signal.SIGINT)
+        assert _RESUME_HINT in stop(process, signal.SIGINT)
     Path("quick").touch()
     cli(*command, "--out", "run")
     assert len(read("run")) == server.answered == 4
@@ -130,7 +130,7 @@ with stopping.on_signals(lambda: None) as asked:
     print(brief.exitcode, asked.wait(0.2))
 """
     ended = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, timeout=_PATIENCE_S
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=_TIMEOUT_S
     )
     assert (ended.stdout, ended.stderr) == (f"{-signal.SIGTERM} False\n", "")
 
@@ -139,7 +139,7 @@ def test_a_long_comparison_ends_with_its_worker(scripted, server):
     server.reply = lambda prompt, rng: r"\boxed{(x+y+z+1)^{4000} + 9^{9^{9}} \cdot 7^{8^{9}}}"
     with running("generate", "math", *scripted, "--set", "env.math_timeout_s=600") as process:
         wait_until(lambda: descendants(process))
-        assert _IN_GOOD_ORDER in stop(process, signal.SIGTERM)
+        assert _RESUME_HINT in stop(process, signal.SIGTERM)
     assert not read("run")
 
 
@@ -154,7 +154,7 @@ def test_a_sandboxed_program_ends_and_gets_no_verdict(scripted, server):
 
     with running("generate", "code", *scripted, "--set", "env.limits.time_s=600") as process:
         wait_until(is_running)
-        assert _IN_GOOD_ORDER in stop(process, signal.SIGINT)
+        assert _RESUME_HINT in stop(process, signal.SIGINT)
     assert not read("run")
 
 
@@ -162,7 +162,7 @@ def test_embedded_sampling_ends_between_two_tokens(cli, tiny_model):
     endless = ["--model", tiny_model(), "--groups", 10**6, "--set", "sampling.max_tokens=50"]
     with running("generate", *SHORT, *endless) as process:
         wait_until(lambda: any(file.stat().st_size for file in Path("run").glob("journal/*")))
-        assert _IN_GOOD_ORDER in stop(process, signal.SIGINT)
+        assert _RESUME_HINT in stop(process, signal.SIGINT)
 
 
 def test_a_run_ends_in_mid_training_with_its_prefect_server_and_its_requests(
@@ -184,5 +184,5 @@ def test_a_run_ends_in_mid_training_with_its_prefect_server_and_its_requests(
     with running("run", "recipe.yaml", *command) as process:
         wait_until(lambda: any(Path("run").glob("checkpoints/step-*")) or process.poll(), 300)
         assert descendants(process) and server.in_flight
-        assert _IN_GOOD_ORDER in stop(process, signal.SIGTERM)
+        assert _RESUME_HINT in stop(process, signal.SIGTERM)
     assert len(read("run")) == 4 * 8

@@ -16,10 +16,14 @@ import sys
 import time
 import traceback
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
-from support.kill_steps import STEPS, arm
+from rollmill.pipeline.curriculum.ladder import Ladder
+from rollmill.pipeline.rollouts.budget import BudgetTracker
+from rollmill.pipeline.store import journal, writer
+from support.kills.steps import STEPS, inject
 
 REACHED = "The step was reached at "
 _PR_SET_CHILD_SUBREAPER = 36
@@ -43,38 +47,67 @@ def skip_prefect():
     importlib.import_module("rollmill.flows.jobs.run").job = rounds_without_prefect
 
 
-def _fill_disk(ballast):
-    if ballast is None:
+# Faults that a test plants in the command, to show that the checks notice them.
+
+
+def journals_rarely():
+    patch.object(writer, "_FLUSH_INTERVAL_S", 60).start()
+
+
+def resumes_at_another_level():
+    # Two levels off, which no single move makes right. The start level is sometimes the true one.
+    restore = Ladder.restore
+    Ladder.restore = lambda self, level, _: restore(self, level + (2 if level < 3 else -2), [])
+
+
+def forgets_what_was_spent():
+    patch.object(BudgetTracker, "_note").start()
+
+
+def seals_again_under_a_new_number():
+    recover = writer.RunWriter._recover
+
+    def renumbered(self):
+        folder = self._folder.journal
+        for number in journal.segment_numbers(folder):
+            journal.segment_path(folder, number).rename(journal.segment_path(folder, number + 100))
+        recover(self)
+
+    writer.RunWriter._recover = renumbered
+
+
+def _fill_disk(filler):
+    if filler is None:
         resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
         return
-    with contextlib.suppress(OSError), Path(ballast).open("ab", buffering=0) as file:
+    with contextlib.suppress(OSError), Path(filler).open("ab", buffering=0) as file:
         while True:
             file.write(bytes(1 << 16))
 
 
-def _live(order):
+def _run_command(request):
     from rollmill.flows.cli.main import main
     from rollmill.pipeline.store.writer import RunWriter
 
-    def happen():
+    def fail():
         os.write(2, f"\n{REACHED}{time.monotonic()}\n".encode())
-        if order["fills_disk"]:
-            _fill_disk(order["ballast"])
+        if request["fills_disk"]:
+            _fill_disk(request["filler"])
         else:
             os.kill(os.getpid(), signal.SIGKILL)
 
     assert "seal_bytes" in RunWriter.__init__.__kwdefaults__
     RunWriter.__init__.__kwdefaults__["seal_bytes"] = _SEAL_BYTES
-    for patch in order["patches"]:
-        pkgutil.resolve_name(patch)()
-    if order["step"]:
-        arm(STEPS[order["step"]], order["nth"], order["share"], happen)
-    elif order["fills_disk"]:
-        happen()
-    return main(order["command"])
+    for name in request["patches"]:
+        pkgutil.resolve_name(name)()
+    if request["step"]:
+        inject(STEPS[request["step"]], request["nth"], request["share"], fail)
+    elif request["fills_disk"]:
+        fail()
+    return main(request["command"])
 
 
-def _fork(order):
+def _fork(request):
     reading, writing = os.pipe()
     if pid := os.fork():
         os.close(writing)
@@ -84,7 +117,7 @@ def _fork(order):
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(writing, 1)
         os.dup2(writing, 2)
-        code = _live(order)
+        code = _run_command(request)
     except BaseException:
         traceback.print_exc()
     finally:

@@ -7,8 +7,8 @@ import signal
 import time
 from collections import Counter
 
-from support.kill_checks import Watch, require
-from support.kill_steps import STEPS
+from support.kills.checks import FolderChecker, require
+from support.kills.steps import STEPS
 
 AT_RANDOM, WHILE_STARTING = "at a random moment", "while it starts"
 _START_S = 0.5
@@ -22,7 +22,7 @@ class Campaign:
     """When a run ends before its kill, it is checked, and the kill goes to a new one."""
 
     def __init__(self, scenario, launcher, seed, patches=()):
-        self._scenario, self._launcher, self._ledger = scenario, launcher, scenario.ledger
+        self._scenario, self._launcher, self._log = scenario, launcher, scenario.log
         self._rng, self._patches = random.Random(seed), (*scenario.patches, *patches)
         self._names = (f"{type(scenario).__name__}-{seed}-{n}" for n in itertools.count())
         self.counted, self.kills, self.lost_ages = Counter(), Counter(), []
@@ -52,12 +52,14 @@ class Campaign:
         outputs = []
         for step in (where, None):
             self._start(step=step, nth=nth, fills_disk=True)
-            life = self._launcher.wait()
-            if not life.reached_at:
-                raise NeverReachedError(f"it never got to this step: {where}\n{life.output}")
-            require(life.code in (1, 2), f"exit {life.code} on a full disk:\n{life.output}")
-            self._after(life, life.reached_at)
-            outputs.append(life.output)
+            attempt = self._launcher.wait()
+            if not attempt.reached_at:
+                raise NeverReachedError(f"it never got to this step: {where}\n{attempt.output}")
+            require(
+                attempt.code in (1, 2), f"exit {attempt.code} on a full disk:\n{attempt.output}"
+            )
+            self._after(attempt, attempt.reached_at)
+            outputs.append(attempt.output)
         self._launcher.free_disk()
         return outputs
 
@@ -69,40 +71,40 @@ class Campaign:
         if where in STEPS:
             nth = self._rng.randint(1, STEPS[where].latest)
             self._start(step=where, nth=nth, share=self._rng.uniform(0, 0.95))
-            life = self._launcher.wait()
-            killed_at = life.reached_at
+            attempt = self._launcher.wait()
+            killed_at = attempt.reached_at
         else:
             longest_s = self._scenario.longest_wait_s if where == AT_RANDOM else _START_S
-            drawn_s, asked = self._rng.uniform(0, longest_s), self._ledger.requests
+            drawn_s, asked = self._rng.uniform(0, longest_s), self._log.requests
             self._start()
             if where == AT_RANDOM and self._scenario.samples:
-                self._wait_until(lambda: self._ledger.requests > asked)
+                self._wait_until(lambda: self._log.requests > asked)
             deadline = time.monotonic() + (wait_s or drawn_s)
             self._wait_until(lambda: time.monotonic() > deadline)
             killed_at = time.monotonic()
             self._launcher.kill()
-            life = self._launcher.wait()
-        is_killed = bool(killed_at) and life.code == -signal.SIGKILL
+            attempt = self._launcher.wait()
+        is_killed = bool(killed_at) and attempt.code == -signal.SIGKILL
         self.kills[where] += is_killed
-        self._after(life, killed_at if is_killed else None)
+        self._after(attempt, killed_at if is_killed else None)
         return is_killed
 
     def _wait_until(self, condition):
         while not (condition() or self._launcher.has_ended):
             time.sleep(0.005)
 
-    def _start(self, **order):
-        self._ledger.life += 1
+    def _start(self, **request):
+        self._log.attempt += 1
         command = [*self._scenario.command, "--out", self._launcher.disk / self._run.name]
-        self._launcher.start(command, self._patches, **order)
+        self._launcher.start(command, self._patches, **request)
 
-    def _after(self, life, stopped_at):
-        require(not life.survivors, f"processes outlived their run: {life.survivors}")
-        require(stopped_at or life.code == 0, f"exit {life.code}:\n{life.output}")
-        require("Traceback" not in life.output, f"a traceback:\n{life.output}")
-        self._watch.look(finished=not stopped_at)
+    def _after(self, attempt, stopped_at):
+        require(not attempt.survivors, f"processes outlived their run: {attempt.survivors}")
+        require(stopped_at or attempt.code == 0, f"exit {attempt.code}:\n{attempt.output}")
+        require("Traceback" not in attempt.output, f"a traceback:\n{attempt.output}")
+        self._checker.check(finished=not stopped_at)
         if stopped_at:
-            self._ledger.stopped_at[self._ledger.life] = stopped_at
+            self._log.stopped_at[self._log.attempt] = stopped_at
             return
         counted, ages = self._scenario.check(self._run)
         self.counted.update(counted, runs=1)
@@ -112,5 +114,5 @@ class Campaign:
 
     def _new_folder(self):
         self._run = self._launcher.disk_from_outside / next(self._names)
-        self._watch = Watch(self._run)
-        self._ledger.open_page()
+        self._checker = FolderChecker(self._run)
+        self._log.reset()

@@ -4,10 +4,10 @@ import json
 from collections import Counter
 from pathlib import Path
 
-from support import kill_checks as checks
-from support.kill_launcher import SAMPLING, THREADS, TRAINING
-from support.kill_ledger import Ledger, LedgerServer
-from support.kill_steps import CHECKPOINTING, JOURNALLING, JUDGING, LOADING, SCORING, SEALING
+from support.kills import checks
+from support.kills.launcher import SAMPLING, THREADS, TRAINING
+from support.kills.servers import LoggingServer, ResponseLog
+from support.kills.steps import CHECKPOINTING, JOURNALLING, JUDGING, LOADING, SCORING, SEALING
 from support.runs import read
 from support.scripted_server import right_answer
 
@@ -27,19 +27,21 @@ class Scenario:
     """Of a kill at a random moment."""
 
     def __init__(self, folder, seed, *, slow_share=0.02):
-        self.folder, self.ledger, self._servers = Path(folder), Ledger(), []
+        self.folder, self.log, self._servers = Path(folder), ResponseLog(), []
         self._seed, self._slow_share = seed, slow_share
         self.folder.mkdir(parents=True, exist_ok=True)
         self.command = self._command()
 
     def check(self, run):
         """Returns what it counted, and the ages of the answers that were lost."""
-        ages, uncounted = checks.check_payments(run, self.ledger)
-        sales = self.ledger.sales
+        ages, uncounted = checks.check_payments(run, self.log)
+        responses = self.log.responses
         counted = Counter(groups=checks.check_groups(run, self.by_round, self.group_size))
-        counted.update(answers=sum(len(sale.serials) for sale in sales), lost=len(ages))
-        counted.update(tokens=sum(sale.tokens for sale in sales), uncounted_tokens=uncounted)
-        counted.update(in_flight=self.ledger.requests - len(sales))
+        counted.update(answers=sum(len(response.serials) for response in responses), lost=len(ages))
+        counted.update(
+            tokens=sum(response.tokens for response in responses), uncounted_tokens=uncounted
+        )
+        counted.update(in_flight=self.log.requests - len(responses))
         counted.update(self._check_more(run))
         return counted, ages
 
@@ -54,7 +56,7 @@ class Scenario:
         return [self.verb, self.folder / "recipe.yaml", "--groups", self.by_round[-1]]
 
     def _engine(self, say, engine="openai", most_choices=1000, **options):
-        server = LedgerServer(self.ledger, say, self._seed, slow_share=self._slow_share, **options)
+        server = LoggingServer(self.log, say, self._seed, slow_share=self._slow_share, **options)
         server.most_choices = most_choices
         self._servers.append(server)
         where = {"engine": engine, "model": server.model, "base_url": server.url}
@@ -112,7 +114,7 @@ class Algebra(Scenario):
 class Rounds(Scenario):
     """A warm start and overlapping rounds from a starting policy, with the real trainer."""
 
-    verb, modules, patches = "run", TRAINING, ("support.kill_parent:skip_prefect",)
+    verb, modules, patches = "run", TRAINING, ("support.kills.parent:skip_prefect",)
     steps = LOADING | CHECKPOINTING
     by_round, group_size = [4, 10, 10], 4
     _EVALUATED = 4
@@ -139,7 +141,7 @@ class Rounds(Scenario):
         }
 
     def _check_more(self, run):
-        checks.check_policies(run, self.ledger, len(self.by_round), self._EVALUATED)
+        checks.check_policies(run, self.log, len(self.by_round), self._EVALUATED)
         return {"ladder_moves": checks.check_ladder(run), "policies": len(self.by_round)}
 
 

@@ -1,4 +1,4 @@
-"""Starts commands through `kill_parent`, on the usual disk or on a small one of their own."""
+"""Starts commands through `parent.py`, on the usual disk or on a small one of their own."""
 
 import contextlib
 import json
@@ -14,7 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from support.kill_parent import REACHED
+from support.kills.parent import REACHED
+from support.paths import TESTS
 
 SAMPLING = ("rollmill.flows.jobs.stages", "rollmill.pipeline.engines.openai_chat", "pandas")
 TRAINING = (
@@ -26,12 +27,12 @@ TRAINING = (
     "transformers.models.llama.modeling_llama",
 )
 THREADS = 1
-_PATIENCE_S = 300
+_TIMEOUT_S = 300
 _ON_TMPFS = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=32m tmpfs "$0" && exec "$@"']
 
 
 @dataclass(frozen=True)
-class Life:
+class Attempt:
     code: int
     output: str
     survivors: list[str]
@@ -49,12 +50,12 @@ class Launcher:
         self.disk.mkdir(parents=True)
         mount = [*_ON_TMPFS, str(self.disk)]
         self.has_tmpfs = small_disk and _works([*mount, "true"])
-        paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        paths = [str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
         own = {"PYTHONPATH": os.pathsep.join(paths), "PREFECT_HOME": str(Path(folder, "prefect"))}
         own |= {"OMP_NUM_THREADS": str(THREADS), "CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(folder)}
         own |= {"PREFECT_API_URL": "", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
         self._parent = subprocess.Popen(
-            [*mount * self.has_tmpfs, sys.executable, "-m", "support.kill_parent", *modules],
+            [*mount * self.has_tmpfs, sys.executable, "-m", "support.kills.parent", *modules],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -68,10 +69,10 @@ class Launcher:
             self.disk_from_outside = Path(f"/proc/{self._parent.pid}/root{self.disk}")
 
     def start(self, command, patches=(), step=None, nth=1, share=0.5, fills_disk=False):
-        order = {"command": list(map(str, command)), "patches": list(patches), "step": step}
-        order |= {"nth": nth, "share": share, "fills_disk": fills_disk}
-        order["ballast"] = str(self.disk / "ballast") if self.has_tmpfs else None
-        print(json.dumps(order), file=self._parent.stdin, flush=True)
+        request = {"command": list(map(str, command)), "patches": list(patches), "step": step}
+        request |= {"nth": nth, "share": share, "fills_disk": fills_disk}
+        request["filler"] = str(self.disk / "filler") if self.has_tmpfs else None
+        print(json.dumps(request), file=self._parent.stdin, flush=True)
         with contextlib.suppress(psutil.NoSuchProcess):
             self._process = psutil.Process(self._reply()["pid"])
 
@@ -85,10 +86,10 @@ class Launcher:
                 self._process.kill()
 
     def wait(self):
-        return Life(**self._reply())
+        return Attempt(**self._reply())
 
     def free_disk(self):
-        (self.disk_from_outside / "ballast").unlink(missing_ok=True)
+        (self.disk_from_outside / "filler").unlink(missing_ok=True)
 
     def clear(self):
         self.free_disk()
@@ -98,7 +99,7 @@ class Launcher:
     def close(self):
         self.kill()
         self._parent.stdin.close()
-        self._parent.wait(_PATIENCE_S)
+        self._parent.wait(_TIMEOUT_S)
 
     def _listen(self):
         with self._parent.stdout as lines:
@@ -107,7 +108,7 @@ class Launcher:
         self._replies.put(None)
 
     def _reply(self):
-        reply = self._replies.get(timeout=_PATIENCE_S)
+        reply = self._replies.get(timeout=_TIMEOUT_S)
         assert reply is not None, "the commands' parent has ended"
         return reply
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from support.scripted_server import ScriptedServer
 
 SLOW_S = 3
-"""Longer than the promise allows, so that what waits for a slow request must be in the journal."""
+"""Longer than `MAX_LOST_S`, so that what waits for a slow request must be in the journal."""
 
 
 @dataclass(frozen=True)
-class Sale:
-    life: int
+class Response:
+    attempt: int
     sent_at: float
     serials: list[int]
     tokens: int
@@ -27,37 +27,37 @@ def serial_of(text):
     return int(re.search(r"№(\d+)", text)[1])
 
 
-class Ledger:
+class ResponseLog:
     def __init__(self):
         self.serials = itertools.count()
-        self.open_page()
+        self.reset()
 
-    def open_page(self):
+    def reset(self):
         """For a new run folder."""
-        self.sales, self.requests, self.life = [], 0, 0
+        self.responses, self.requests, self.attempt = [], 0, 0
         self.stopped_at = {}
-        """For each life that did not end by itself, when it was killed or its disk filled."""
+        """For each attempt that did not end by itself, when it was killed or its disk filled."""
 
 
-class LedgerServer(ScriptedServer):
-    def __init__(self, ledger, say, seed, *, slow_share, model="scripted", tokenizer=None):
+class LoggingServer(ScriptedServer):
+    def __init__(self, log, say, seed, *, slow_share, model="scripted", tokenizer=None):
         """`say(prompt, serial, rng)` gives what follows the answer's serial number."""
         super().__init__(model, tokenizer)
-        self._ledger, self._say, self._slow_share = ledger, say, slow_share
+        self._log, self._say, self._slow_share = log, say, slow_share
         self._delays, self._made = random.Random(seed), []
         self.reply = self._numbered
 
     def _numbered(self, prompt, rng):
-        self._made.append(serial := next(self._ledger.serials))
+        self._made.append(serial := next(self._log.serials))
         return f"<think>№{serial}</think>{self._say(prompt, serial, rng)}"
 
     async def _sample(self, request):
-        body, ledger = await request.json(), self._ledger
+        body, log = await request.json(), self._log
         # The probes of an engine that starts, and of a policy that was loaded.
         if body.get("top_k") == 1 or "return_tokens_as_token_ids" in body:
             return await super()._sample(request)
-        life = ledger.life
-        ledger.requests += 1
+        attempt = log.attempt
+        log.requests += 1
         is_slow = self._delays.random() < self._slow_share
         await asyncio.sleep(SLOW_S if is_slow else self._delays.uniform(0.02, 0.2))
         self._made = made = []
@@ -68,5 +68,5 @@ class LedgerServer(ScriptedServer):
         else:
             tokens = sum(reply["usage"].values())
         adapter = self.adapters.get(body["model"])
-        ledger.sales.append(Sale(life, time.monotonic(), made, tokens, adapter))
+        log.responses.append(Response(attempt, time.monotonic(), made, tokens, adapter))
         return response

@@ -1,4 +1,4 @@
-"""Named steps of a command, and the wrappers that make something happen at one of them."""
+"""Named steps of a command, and the wrappers that inject a fault at one of them."""
 
 import inspect
 import itertools
@@ -13,6 +13,7 @@ _APPEND = "rollmill.pipeline.store.journal:SegmentWriter.append"
 _RUN, _TRAINING = "rollmill.pipeline.run", "rollmill.pipeline.training"
 _ROLLOUTS = "rollmill.pipeline.rollouts"
 _ADAPTER = "rollmill.pipeline.engines.vllm_adapters:Adapter"
+_WRITER = "rollmill.pipeline.store.writer:RunWriter"
 _POLICY = r"policies/(?!0000)\d{4}$"
 
 
@@ -24,7 +25,7 @@ class Step:
     path: str = ""
     """Only calls that are given a path that matches this."""
     inside: str = ""
-    """Only calls below a function of this name."""
+    """Only calls below this function."""
     latest: int = 3
     """The kill comes at one of this many first calls."""
     follows: str = ""
@@ -42,12 +43,14 @@ JOURNALLING = {
     "a frame, half written": Step(_APPEND, "cut", latest=6),
     "a frame, ending in zeros": Step(_APPEND, "zeros", latest=6),
     "a segment is begun": Step(_APPEND.replace("append", "__init__"), "after"),
-    "notes are carried over, half written": Step(_APPEND, "cut", inside="_start_segment", latest=2),
+    "notes are carried over, half written": Step(
+        _APPEND, "cut", inside=f"{_WRITER}._start_segment", latest=2
+    ),
     **_around(
         "a resume deletes an old segment",
         "os:unlink",
         path=r"\.journal$",
-        inside="_recover",
+        inside=f"{_WRITER}._recover",
         latest=1,
         follows="a frame is appended, after",
     ),
@@ -81,7 +84,12 @@ CHECKPOINTING = {
     **_around("log-probabilities are recorded", f"{_TRAINING}.recorded:RecordedLogprobs.add"),
     "an update is made": Step(f"{_TRAINING}.learner:Learner.step", "after"),
     "a checkpoint, half written": Step("torch:save", "cut", "checkpoints/"),
-    **_around("a checkpoint is moved in", "os:replace", path=r"/step-\d+$", inside="publish"),
+    **_around(
+        "a checkpoint is moved in",
+        "os:replace",
+        path=r"/step-\d+$",
+        inside="rollmill.pipeline.durable:publish",
+    ),
     "an old checkpoint is hidden": Step("os:replace", "after", r"\.removed$", latest=1),
     "a checkpoint is read": Step(
         f"{_TRAINING}.learner:Learner.restore",
@@ -92,7 +100,7 @@ CHECKPOINTING = {
     "a policy, half written": Step("torch:save", "cut", "policies/", latest=1),
     **_around("a policy is moved in", "os:replace", path=_POLICY, latest=1),
     "checkpoints are cleared, in part": Step(
-        "shutil:rmtree", "after", r"/step-\d+$", inside="clear", latest=1
+        "shutil:rmtree", "after", r"/step-\d+$", inside=f"{_TRAINING}.checkpoints:clear", latest=1
     ),
 }
 LOADING = {
@@ -117,43 +125,44 @@ BEFORE_WRITING = {
 STEPS = JOURNALLING | SEALING | SCORING | JUDGING | CHECKPOINTING | LOADING | BEFORE_WRITING
 
 
-def arm(step, nth, share, happen):
-    """Calls `happen` at the step's nth call. A torn write keeps `share` of its bytes."""
+def inject(step, nth, share, fail):
+    """Calls `fail` at the step's nth call. A torn write keeps `share` of its bytes."""
     module, _, dotted = step.function.partition(":")
     owner_name, _, name = dotted.rpartition(".")
     owner = pkgutil.resolve_name(f"{module}:{owner_name}")
     original, calls = getattr(owner, name), itertools.count(1)
+    caller = step.inside and pkgutil.resolve_name(step.inside).__code__
 
     def is_due(arguments):
         paths = [str(one) for one in arguments if isinstance(one, Path | str)]
         if step.path and not any(re.search(step.path, path) for path in paths):
             return False
-        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
-        return (not step.inside or step.inside in callers) and next(calls) == nth
+        callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
+        return (not caller or caller in callers) and next(calls) == nth
 
-    def plain(*arguments, **options):
+    def wrapper(*arguments, **options):
         if not is_due(arguments):
             return original(*arguments, **options)
         if step.when == "before":
-            happen()
+            fail()
             return original(*arguments, **options)
         start = arguments[0].size if step.function == _APPEND else 0
         result = original(*arguments, **options)
         if step.when != "after":
             _tear(_written_file(step, arguments), start, share, zeros=step.when == "zeros")
-        happen()
+        fail()
         return result
 
-    async def awaited(*arguments, **options):
+    async def async_wrapper(*arguments, **options):
         due = is_due(arguments)
         if due and step.when == "before":
-            happen()
+            fail()
         result = await original(*arguments, **options)
         if due and step.when == "after":
-            happen()
+            fail()
         return result
 
-    setattr(owner, name, awaited if inspect.iscoroutinefunction(original) else plain)
+    setattr(owner, name, async_wrapper if inspect.iscoroutinefunction(original) else wrapper)
 
 
 def _written_file(step, arguments):

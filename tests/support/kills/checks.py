@@ -11,10 +11,10 @@ import pyarrow.parquet as pq
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.query import query_table
 from rollmill.pipeline.store.views import connect
-from support.kill_ledger import serial_of
+from support.kills.servers import serial_of
 from support.runs import groups_of, read
 
-PROMISED_S = 2
+MAX_LOST_S = 2
 _TABLES = ("rollouts", "evals", "tasks", "judgements", "metrics")
 _VISIBLE = """
 SELECT rollout_id || completion FROM rollouts UNION ALL SELECT rollout_id || completion FROM evals
@@ -22,13 +22,13 @@ UNION ALL SELECT judgement_id || reply FROM judgements
 """
 
 
-class BrokenPromiseError(AssertionError):
+class GuaranteeError(AssertionError):
     pass
 
 
 def require(holds, broken):
     if not holds:
-        raise BrokenPromiseError(broken)
+        raise GuaranteeError(broken)
 
 
 def require_once(keys, what):
@@ -40,13 +40,13 @@ def sha256(file):
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
-class Watch:
-    """Looks at a folder after each life of its run, and remembers what was there."""
+class FolderChecker:
+    """Checks a folder after each attempt of its run, and remembers what was there."""
 
     def __init__(self, run):
         self._run, self._files, self._rows = run, {}, set()
 
-    def look(self, *, finished):
+    def check(self, *, finished):
         run = self._run
         sealed = [file for table in _TABLES for file in (run / table).rglob("*") if file.is_file()]
         saved = list(run.glob("policies/[0-9]*/*"))
@@ -111,7 +111,7 @@ def check_ladder(run):
     return moves
 
 
-def check_payments(run, ledger):
+def check_payments(run, log):
     """Returns how long before its kill each lost answer was sent, and the tokens not counted."""
     answers = [row for row in read(run) + read(run, "evals") if row["source"] == "sampled"]
     judgements = read(run, "judgements")
@@ -120,25 +120,30 @@ def check_payments(run, ledger):
     require_once(stored, "an answer")
     require_once(((row["group_id"], str(row["prompt"])) for row in judgements), "a judgement")
     stored, ages, kept_tokens = set(stored), [], 0
-    require(stored <= {n for sale in ledger.sales for n in sale.serials}, "an answer was made up")
-    for sale in ledger.sales:
-        if not (lost := set(sale.serials) - stored):
-            kept_tokens += sale.tokens
+    require(
+        stored <= {n for response in log.responses for n in response.serials},
+        "an answer was made up",
+    )
+    for response in log.responses:
+        if not (lost := set(response.serials) - stored):
+            kept_tokens += response.tokens
             continue
-        require(sale.life in ledger.stopped_at, "an answer was lost, and nothing was killed")
-        age = ledger.stopped_at[sale.life] - sale.sent_at
-        require(age <= PROMISED_S, f"an answer from {age:.1f} s before a kill was paid for again")
+        require(response.attempt in log.stopped_at, "an answer was lost, and nothing was killed")
+        age = log.stopped_at[response.attempt] - response.sent_at
+        require(age <= MAX_LOST_S, f"an answer from {age:.1f} s before a kill was paid for again")
         ages += [age] * len(lost)
 
     [spent] = query_table([RunFolder.existing(run)], "spending").to_pylist()
-    sold = sum(sale.tokens for sale in ledger.sales)
+    billed = sum(response.tokens for response in log.responses)
     counted = spent["tokens"]
-    require(kept_tokens <= counted <= sold, f"spending is {counted}, not {kept_tokens} to {sold}")
+    require(
+        kept_tokens <= counted <= billed, f"spending is {counted}, not {kept_tokens} to {billed}"
+    )
     require(abs(spent["dollars"] - counted / 1e6) < 2e-6, "spending in dollars is off its tokens")
-    return ages, sold - counted
+    return ages, billed - counted
 
 
-def check_policies(run, ledger, rounds, tasks):
+def check_policies(run, log, rounds, tasks):
     records = [json.loads(file.read_text()) for file in sorted(run.glob("policies/*/policy.json"))]
     order = [(record["round"], record["version"]) for record in records]
     require(order == [(n, n + 1) for n in range(rounds)], f"rounds and policies are {order}")
@@ -151,7 +156,9 @@ def check_policies(run, ledger, rounds, tasks):
         usable = sum(row["kept"] or row["source"] == "demonstration" for row in own)
         trained = sum(step["rollouts"] for step in record["steps"])
         require(trained == usable, f"round {record['round']} trained on {trained} of {usable} rows")
-    served = {n: int(Path(sale.adapter).name) for sale in ledger.sales for n in sale.serials}
+    served = {
+        n: int(Path(response.adapter).name) for response in log.responses for n in response.serials
+    }
     for row in (row for row in rows + evals if row["source"] == "sampled"):
         version = served[serial_of(row["completion"])]
         named = (row["version_start"], row["policy_id"])
