@@ -11,7 +11,7 @@ import pytest
 from hypothesis import settings
 
 from rollmill.flows.cli.main import main
-from rollmill.pipeline.engines import servers
+from rollmill.pipeline.engines.http import pool
 from rollmill.pipeline.store import command_defaults
 from support.dataset_hub import DatasetHub
 from support.scripted_server import ScriptedServer
@@ -104,7 +104,7 @@ class Result:
 def cli(capsys, tmp_path, monkeypatch):
     """Runs a command in this process, in an empty folder, and checks its exit code."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(servers, "FIRST_BACKOFF_S", 0.001)
+    monkeypatch.setattr(pool, "FIRST_BACKOFF_S", 0.001)
 
     def run(*arguments, code=0):
         capsys.readouterr()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollmill.pipeline.engines.base import SampleRequest
-from rollmill.pipeline.engines.http_faults import InternalError, TooLargeError, said_by_server
+from rollmill.pipeline.engines.http.errors import InternalError, TooLargeError, said_by_server
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from rollmill.pipeline.recipe.secrets import with_variables

@@ -5,7 +5,7 @@ from typing import Any
 
 from rollmill.pipeline import limits
 from rollmill.pipeline.engines.base import Sample
-from rollmill.pipeline.engines.http_faults import words_of
+from rollmill.pipeline.engines.http.errors import words_of
 from rollmill.pipeline.text import storable
 
 _GAVE_UP = ("abort", "error", "insufficient_system_resource")

@@ -11,17 +11,17 @@ from typing import Any
 from rollmill.pipeline.engines.base import Engine, RequestError, Sample, SampleRequest
 from rollmill.pipeline.engines.chat_fields import SAMPLING_FIELDS, ChatFields, Fallback
 from rollmill.pipeline.engines.chat_replies import read_samples
-from rollmill.pipeline.engines.http_faults import (
+from rollmill.pipeline.engines.http.client import Server
+from rollmill.pipeline.engines.http.errors import (
     ForbiddenError,
     InternalError,
     NotFoundError,
-    PassingError,
     RefusedError,
+    TransientError,
     UnreachableError,
     said_by_server,
 )
-from rollmill.pipeline.engines.server import Server
-from rollmill.pipeline.engines.servers import ServerPool, reach, unreachable
+from rollmill.pipeline.engines.http.pool import ServerPool, reach, unreachable
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
@@ -61,7 +61,7 @@ class OpenAIEngine(Engine):
                 await reach(server)
             except UnreachableError as fault:
                 raise unreachable(fault) from None
-            except PassingError:
+            except TransientError:
                 pass  # it is there, and may be loading its model
         self._was_reached = True
 
@@ -112,12 +112,12 @@ class OpenAIEngine(Engine):
                 raise RequestError("request_refused", error.refusal) from None
             except NotFoundError as error:
                 if self._pool.has_answered:  # as a proxy answers while its server restarts
-                    raise PassingError(f"{server.url} answered {said_by_server(error)}") from None
+                    raise TransientError(f"{server.url} answered {said_by_server(error)}") from None
                 raise
         self._fields.learn(fallback, body, request.count, len(samples))
         if all(sample.status == "request_failed" for sample in samples):
             request.discarded.append(samples)
-            raise PassingError(f"{server.url} answered 200: {samples[0].error}")
+            raise TransientError(f"{server.url} answered 200: {samples[0].error}")
         unsent = [name for name in SAMPLING_FIELDS if name not in body]
         for sample in samples:
             sample.unsent = unsent
@@ -146,7 +146,7 @@ class OpenAIEngine(Engine):
                     ) from None
             except (TimeoutError, RequestError):
                 pass
-            except PassingError:
+            except TransientError:
                 return
             self._refusals_of_prompts.add(kind)
 

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from functools import partial
 
 from rollmill.pipeline.engines import vllm_replies as replies
-from rollmill.pipeline.engines.aside import aside_if
 from rollmill.pipeline.engines.base import Engine, Launch, RequestError, Sample, SampleRequest
-from rollmill.pipeline.engines.http_faults import NotFoundError, PassingError
-from rollmill.pipeline.engines.server import Server
-from rollmill.pipeline.engines.servers import ServerPool, unreachable
+from rollmill.pipeline.engines.http.client import Server, aside_if
+from rollmill.pipeline.engines.http.errors import NotFoundError, TransientError
+from rollmill.pipeline.engines.http.pool import ServerPool, unreachable
 from rollmill.pipeline.engines.token_engine import TokenEngine
 from rollmill.pipeline.engines.vllm_adapters import Adapter
 from rollmill.pipeline.engines.vllm_check import PolicyCheck
@@ -158,7 +157,7 @@ class VllmEngine(TokenEngine):
             if not weights.holds(self._whole):
                 async with self._requests.closed():
                     await weights.load(self.policy if self._whole else None)
-        raise PassingError(f"{server.url} had lost the policy's weights")
+        raise TransientError(f"{server.url} had lost the policy's weights")
 
     async def _complete(
         self, request: SampleRequest, prompt: EncodedPrompt, adapter: Adapter | None, server: Server
@@ -173,7 +172,7 @@ class VllmEngine(TokenEngine):
         }
         try:
             choices = await server.ask("/completions", body, replies.read_choices)
-        except PassingError:
+        except TransientError:
             if all(own.exit_code() is not None for own in self._own.started):
                 self._raise_if_dead()
             raise
@@ -182,7 +181,7 @@ class VllmEngine(TokenEngine):
                 raise
             if adapter is self._adapter:  # the server restarted; an old one is not needed again
                 await adapter.load_if_lost(server)
-            raise PassingError(str(error)) from error
+            raise TransientError(str(error)) from error
         return choices[: request.count]
 
     async def _inspect_servers(self) -> None:
@@ -191,7 +190,7 @@ class VllmEngine(TokenEngine):
         for server in self._pool.servers:
             try:
                 card = await replies.model_card(server, self.base.name)
-            except PassingError as fault:
+            except TransientError as fault:
                 self._raise_if_dead()
                 raise unreachable(fault) from None
             tokens = probe_tokens(self.format, card.get("max_model_len"))

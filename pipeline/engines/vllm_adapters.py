@@ -7,10 +7,10 @@ import uuid
 from collections.abc import Mapping
 
 from rollmill.pipeline.engines.base import Launch, RequestError
-from rollmill.pipeline.engines.gate import Gate
-from rollmill.pipeline.engines.http_faults import NotFoundError, PassingError, said_by_server
-from rollmill.pipeline.engines.server import Server
-from rollmill.pipeline.engines.servers import ServerPool
+from rollmill.pipeline.engines.http.client import Server
+from rollmill.pipeline.engines.http.errors import NotFoundError, TransientError, said_by_server
+from rollmill.pipeline.engines.http.pool import ServerPool
+from rollmill.pipeline.engines.token_engine import Gate
 from rollmill.pipeline.engines.vllm_check import PolicyCheck
 from rollmill.pipeline.engines.vllm_names import named_for_vllm
 from rollmill.pipeline.engines.vllm_replies import served_models
@@ -54,7 +54,7 @@ class Adapter:
         async with self.requests.closed():
             for server in self._pool.servers:
                 # One that stays loaded costs the server a little memory, and this run nothing.
-                with contextlib.suppress(PassingError, RequestError, RollmillError):
+                with contextlib.suppress(TransientError, RequestError, RollmillError):
                     await server.call("/unload_lora_adapter", {"lora_name": self.name})
             shutil.rmtree(self._copy, ignore_errors=True)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.pipeline.engines.base import SampleRequest
-from rollmill.pipeline.engines.server import Server
+from rollmill.pipeline.engines.http.client import Server
 from rollmill.pipeline.engines.vllm_replies import sampling_fields
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.policy import ADAPTER_FILES, Policy

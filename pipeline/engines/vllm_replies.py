@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 
 from rollmill.pipeline.engines.base import SampleRequest
-from rollmill.pipeline.engines.server import Server
+from rollmill.pipeline.engines.http.client import Server
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.chat_format import EncodedPrompt
 from rollmill.pipeline.recipe.engine import SamplingSettings

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.pipeline.engines.base import Launch, RequestError
-from rollmill.pipeline.engines.http_faults import NotFoundError, PassingError, said_by_server
-from rollmill.pipeline.engines.server import Server
-from rollmill.pipeline.engines.servers import ServerPool
+from rollmill.pipeline.engines.http.client import Server
+from rollmill.pipeline.engines.http.errors import NotFoundError, TransientError, said_by_server
+from rollmill.pipeline.engines.http.pool import ServerPool
 from rollmill.pipeline.engines.vllm_check import PolicyCheck
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.identity import PinnedModel, resolve_model
@@ -50,7 +50,7 @@ class ServerWeights:
     async def inspect(self) -> None:
         try:
             mark = await self._read_mark(self._server)
-        except (PassingError, RequestError, InputError) as error:  # a proxy may pass only /v1
+        except (TransientError, RequestError, InputError) as error:  # a proxy may pass only /v1
             self._why_no_routes = said_by_server(error)
         else:
             self._refuse_anothers(mark)
@@ -142,7 +142,7 @@ class ServerWeights:
         """There, vLLM goes on using its packed copy of the old output layer."""
         try:
             info = await self._server.call(f"{self._server.root}/server_info")
-        except (PassingError, RequestError, InputError):
+        except (TransientError, RequestError, InputError):
             return
         if b"device_config=cpu" in info:
             from transformers import AutoConfig
@@ -180,7 +180,7 @@ class ServerWeights:
 
 async def _reset_prefix_cache(server: Server) -> None:
     if not await server.ask(f"{server.root}/reset_prefix_cache", {}, lambda r: r["success"]):
-        raise PassingError(
+        raise TransientError(
             f"{server.url} did not drop the prompts that it cached with the old weights, "
             "as other requests are running on it"
         )

@@ -10,8 +10,8 @@ import threading
 
 import pytest
 
-from rollmill.pipeline.engines.endpoint import Endpoint
-from rollmill.pipeline.engines.server import Server
+from rollmill.pipeline.engines.http.client import Server
+from rollmill.pipeline.engines.http.config import ClientConfig
 from rollmill.pipeline.recipe.engine import EngineSettings
 from support.runs import read, snapshot
 from support.scripted_server import error
@@ -151,7 +151,7 @@ def test_the_environments_proxy_is_used(generate, server, heard, monkeypatch):
         "Basic YTpi",
     )
     monkeypatch.setenv("no_proxy", ".invalid")
-    assert not Endpoint("http://models.invalid", EngineSettings(model="any"), "KEY").is_proxied
+    assert not ClientConfig("http://models.invalid", EngineSettings(model="any"), "KEY").is_proxied
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])

@@ -6,9 +6,9 @@ import threading
 import pytest
 from aiohttp import web
 
-from rollmill.pipeline.engines import outage
 from rollmill.pipeline.engines.base import RequestError
-from rollmill.pipeline.engines.servers import ServerPool
+from rollmill.pipeline.engines.http import outage
+from rollmill.pipeline.engines.http.pool import ServerPool
 from rollmill.pipeline.recipe.engine import EngineSettings
 from support.runs import free_port, groups_of, read
 from support.scripted_server import error

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from rollmill.pipeline.engines.base import RequestError
 from rollmill.pipeline.engines.chat_replies import read_samples
-from rollmill.pipeline.engines.endpoint import Endpoint
-from rollmill.pipeline.engines.http_faults import PassingError, classify
-from rollmill.pipeline.engines.server import UNREADABLE
+from rollmill.pipeline.engines.http.client import UNREADABLE
+from rollmill.pipeline.engines.http.config import ClientConfig
+from rollmill.pipeline.engines.http.errors import TransientError, classify
 from rollmill.pipeline.engines.vllm_replies import read_choices
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.recipe.engine import EngineSettings
@@ -32,7 +32,7 @@ CHOICE = {
 
 
 def fault(status=429, headers=None, content=b""):
-    endpoint = Endpoint("http://localhost", EngineSettings(model="any"), "THE_KEY")
+    endpoint = ClientConfig("http://localhost", EngineSettings(model="any"), "THE_KEY")
     endpoint.key = KEY
     return classify(status, headers or {}, content, endpoint)
 
@@ -86,7 +86,7 @@ bodies = json_values(("error", "message", "code"), soup(KEY, " ", "\ud800", "x" 
 @given(st.integers(300, 599), bodies.map(json.dumps).map(str.encode) | st.binary())
 def test_any_error_body_gives_a_short_message_without_the_key(status, content):
     error = fault(status, content=content)
-    assert isinstance(error, RollmillError | RequestError | PassingError)
+    assert isinstance(error, RollmillError | RequestError | TransientError)
     assert KEY not in str(error) and len(str(error)) < 500 and str(error).encode()
 
 

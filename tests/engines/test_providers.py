@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
-from rollmill.pipeline.engines import pacing
 from rollmill.pipeline.engines.base import SampleRequest
 from rollmill.pipeline.engines.chat_fields import ChatFields, Fallback
 from rollmill.pipeline.engines.chat_replies import read_samples
-from rollmill.pipeline.engines.http_faults import RefusedError
+from rollmill.pipeline.engines.http import rate_limiter
+from rollmill.pipeline.engines.http.errors import RefusedError
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from support.runs import groups_of, read
 from support.scripted_server import error
@@ -226,15 +226,17 @@ def test_too_large_a_request_is_split_or_refused_and_never_repeated(generate, se
 
 
 def test_tokens_a_minute_count_a_requests_longest_replies(generate, monkeypatch):
-    spent, spend = [], pacing.Pace.spend
-    monkeypatch.setattr(pacing.Pace, "spend", lambda own, n: spent.append(n) or spend(own, n))
+    spent, spend = [], rate_limiter.RateLimiter.spend
+    monkeypatch.setattr(
+        rate_limiter.RateLimiter, "spend", lambda own, n: spent.append(n) or spend(own, n)
+    )
     generate(3, "--set", "sampling.max_tokens=1000", tokens_per_minute=10**9, concurrency=1)
     assert [amount // 1000 for amount in spent if amount] == [16] * 3
 
 
 def test_a_quota_follows_the_providers_headers(monkeypatch):
-    monkeypatch.setattr(pacing, "time", type("Clock", (), {"monotonic": lambda: 100}))
-    quota = pacing.Quota()
+    monkeypatch.setattr(rate_limiter, "time", type("Clock", (), {"monotonic": lambda: 100}))
+    quota = rate_limiter.Quota()
     left = {"x-ratelimit-remaining-tokens": "900", "x-ratelimit-reset-tokens": "1m30.5s"}
     quota.read(left, 90, refused=False)
     quota.read(left | {"x-ratelimit-remaining-tokens": "9000"}, 80, refused=False)  # overtaken
@@ -243,8 +245,8 @@ def test_a_quota_follows_the_providers_headers(monkeypatch):
 
 def test_a_reset_may_be_a_unix_time(monkeypatch):
     clock = {"monotonic": lambda: 100, "time": lambda: 1_800_000_000}
-    monkeypatch.setattr(pacing, "time", type("Clock", (), clock))
-    quota = pacing.Quota()
+    monkeypatch.setattr(rate_limiter, "time", type("Clock", (), clock))
+    quota = rate_limiter.Quota()
     quota.read({"x-ratelimit-reset-requests": "1800000020"}, 90, refused=True)
     assert quota.take(1) == 20
 

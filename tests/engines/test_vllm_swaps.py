@@ -8,8 +8,9 @@ from contextlib import asynccontextmanager
 import huggingface_hub
 import pytest
 
-from rollmill.pipeline.engines import servers, vllm_weights
+from rollmill.pipeline.engines import vllm_weights
 from rollmill.pipeline.engines.base import Launch, create_engine
+from rollmill.pipeline.engines.http import pool
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.identity import PinnedModel
 from rollmill.pipeline.models.policy import Policy
@@ -30,7 +31,7 @@ def policies(tiny_model, tmp_path_factory):
 @pytest.fixture
 def vllm(new_server, tiny_model, monkeypatch):
     """It answers no request while its seed is in `held`."""
-    monkeypatch.setattr(servers, "FIRST_BACKOFF_S", 0.001)
+    monkeypatch.setattr(pool, "FIRST_BACKOFF_S", 0.001)
     server = new_server(tiny_model(), make_tokenizer())
     server.held = set()
     server.intercept = lambda _, body: until(lambda: body["seed"] not in server.held)

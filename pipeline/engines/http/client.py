@@ -4,25 +4,33 @@ import asyncio
 import json
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import httpx2
 import openai
 
 from rollmill.pipeline import limits
-from rollmill.pipeline.engines.aside import aside_if
 from rollmill.pipeline.engines.base import RequestError
-from rollmill.pipeline.engines.endpoint import CONNECT_TIMEOUT_S, Endpoint
-from rollmill.pipeline.engines.http_faults import (
+from rollmill.pipeline.engines.http.config import CONNECT_TIMEOUT_S, ClientConfig
+from rollmill.pipeline.engines.http.errors import (
     OverloadError,
-    PassingError,
+    TransientError,
     UnreachableError,
     classify,
 )
-from rollmill.pipeline.engines.pacing import Quota
+from rollmill.pipeline.engines.http.rate_limiter import Quota
 from rollmill.pipeline.recipe.engine import EngineSettings
 
 _T = TypeVar("_T")
+
+# One thread, as the work holds the GIL: the loop then waits for one reply at most.
+_THREAD = ThreadPoolExecutor(1, thread_name_prefix="long-replies")
+
+
+async def aside_if(is_long: bool, work: Callable[[], _T]) -> _T:
+    return await asyncio.get_running_loop().run_in_executor(_THREAD, work) if is_long else work()
+
 
 _LONG_BYTES = 1 << 19
 UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
@@ -30,7 +38,7 @@ UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, OverflowError,
 
 class Server:
     def __init__(self, address: str, settings: EngineSettings, key_variable: str) -> None:
-        self._endpoint = Endpoint(address, settings, key_variable)
+        self._endpoint = ClientConfig(address, settings, key_variable)
         self.url = self._endpoint.url
         self.root = self.url.removesuffix("/v1")
         self._client, self._timeout_s = self._endpoint.client(), settings.timeout_s
@@ -69,7 +77,7 @@ class Server:
             return await aside_if(len(content) > _LONG_BYTES, parse)
         except UNREADABLE as error:
             cause = self._endpoint.without_secrets(f"{type(error).__name__}: {error}")
-            raise PassingError(f"{self.url} sent an unreadable reply ({cause})") from error
+            raise TransientError(f"{self.url} sent an unreadable reply ({cause})") from error
 
     async def close(self) -> None:
         await self._client.close()

@@ -6,8 +6,8 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 
-from rollmill.pipeline.engines.http_faults import PassingError
-from rollmill.pipeline.engines.pacing import LONGEST_ASKED_WAIT_S
+from rollmill.pipeline.engines.http.errors import TransientError
+from rollmill.pipeline.engines.http.rate_limiter import LONGEST_ASKED_WAIT_S
 from rollmill.pipeline.errors import RollmillError
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class Outage:
 
     async def wait_out(
         self,
-        fault_now: Callable[[], Awaitable[PassingError | None]],
+        fault_now: Callable[[], Awaitable[TransientError | None]],
         on_waking: Callable[[], None],
         since: float,
     ) -> bool:
@@ -49,7 +49,7 @@ class Outage:
             await nap(FIRST_PAUSE_S, on_waking)
 
     async def pause(
-        self, fault: PassingError, on_waking: Callable[[], None] = lambda: None
+        self, fault: TransientError, on_waking: Callable[[], None] = lambda: None
     ) -> None:
         now = time.monotonic()
         if self._began is None:

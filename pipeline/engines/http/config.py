@@ -36,7 +36,7 @@ _KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
 ]
 
 
-class Endpoint:
+class ClientConfig:
     """`address` is a `base_url`, or `unix:PATH` for a server of ours on a Unix socket."""
 
     def __init__(self, address: str, settings: EngineSettings, key_variable: str) -> None:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rollmill.pipeline.engines.base import RequestError
-from rollmill.pipeline.engines.http_faults import (
+from rollmill.pipeline.engines.http.client import Server
+from rollmill.pipeline.engines.http.errors import (
     OverloadError,
-    PassingError,
+    TransientError,
 )
-from rollmill.pipeline.engines.server import Server
 from rollmill.pipeline.errors import RollmillError
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _LONGEST_REST_S = 10
 
 
 @dataclass(eq=False)
-class Lane:
+class Endpoint:
     server: Server
     limit: float
     in_flight: int = 0
@@ -34,26 +34,26 @@ class Lane:
     resting: asyncio.Task[None] | None = None
 
 
-class Slots:
+class LoadBalancer:
     def __init__(self, servers: Sequence[Server], most_each: int) -> None:
         self._most = most_each
-        self._lanes = [Lane(server, most_each) for server in servers]
-        self._waiting: deque[tuple[asyncio.Future[Lane], Lane | None]] = deque()
+        self._lanes = [Endpoint(server, most_each) for server in servers]
+        self._waiting: deque[tuple[asyncio.Future[Endpoint], Endpoint | None]] = deque()
 
-    async def take(self, avoid: Lane | None) -> Lane:
+    async def take(self, avoid: Endpoint | None) -> Endpoint:
         if not self._waiting and (lane := self._claim(avoid)):
             return lane
         turn = asyncio.get_running_loop().create_future()
         self._waiting.append((turn, avoid))
         try:
-            claimed: Lane = await turn
+            claimed: Endpoint = await turn
         except asyncio.CancelledError:
             if not turn.cancelled():
                 self.give_back(turn.result())
             raise
         return claimed
 
-    def give_back(self, lane: Lane) -> None:
+    def give_back(self, lane: Endpoint) -> None:
         lane.in_flight -= 1
         self._serve_waiting()
 
@@ -63,7 +63,7 @@ class Slots:
         self._most = most_each
         self._serve_waiting()
 
-    def succeeded(self, lane: Lane) -> None:
+    def succeeded(self, lane: Endpoint) -> None:
         if lane.rests:
             log.info("%s is in use again.", lane.server.url)
             lane.limit = self._most
@@ -73,7 +73,7 @@ class Slots:
         lane.failures_in_a_row = lane.rests = 0
         lane.limit = min(self._most, lane.limit + _SLOTS_A_SUCCESS)
 
-    def failed(self, lane: Lane, fault: PassingError) -> None:
+    def failed(self, lane: Endpoint, fault: TransientError) -> None:
         if isinstance(fault, OverloadError):
             lane.limit = max(1, lane.limit - 1)
         lane.failures_in_a_row += 1
@@ -90,11 +90,11 @@ class Slots:
             lane.limit = self._most
         self._serve_waiting()
 
-    def working(self) -> list[Lane]:
+    def working(self) -> list[Endpoint]:
         """With none left it is all of them, so that requests fail rather than wait for ever."""
         return [lane for lane in self._lanes if lane.resting is None] or self._lanes
 
-    def has_other(self, lane: Lane) -> bool:
+    def has_other(self, lane: Endpoint) -> bool:
         """Whether another server is working well."""
         return any(not own.failures_in_a_row for own in self._lanes if own is not lane)
 
@@ -104,7 +104,7 @@ class Slots:
             task.cancel()
         await asyncio.gather(*resting, return_exceptions=True)
 
-    def _claim(self, avoid: Lane | None) -> Lane | None:
+    def _claim(self, avoid: Endpoint | None) -> Endpoint | None:
         free = [lane for lane in self.working() if lane.in_flight < int(lane.limit)]
         if not free:
             return None
@@ -121,13 +121,13 @@ class Slots:
                 turn.set_result(lane)
             self._waiting.popleft()
 
-    async def _rest(self, lane: Lane) -> None:
+    async def _rest(self, lane: Endpoint) -> None:
         while True:
             await asyncio.sleep(min(FIRST_REST_S * 2 ** min(lane.rests, 16), _LONGEST_REST_S))
             lane.rests += 1
             try:
                 await lane.server.call("/models")
-            except PassingError:
+            except TransientError:
                 continue
             except (RequestError, RollmillError):
                 pass  # it is there; many endpoints and keys cannot list models

@@ -13,7 +13,7 @@ _LEAST_UNIX_TIME = 10**9
 LONGEST_ASKED_WAIT_S = 600
 
 
-class Pace:
+class RateLimiter:
     """Spread evenly, since providers enforce a minute's limit over much shorter spans."""
 
     def __init__(self, per_minute: float) -> None:

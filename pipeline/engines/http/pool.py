@@ -8,16 +8,16 @@ from dataclasses import replace
 from typing import TypeVar
 
 from rollmill.pipeline.engines.base import RequestError, Sample, SampleRequest, tokens_used
-from rollmill.pipeline.engines.http_faults import (
+from rollmill.pipeline.engines.http.client import Server
+from rollmill.pipeline.engines.http.errors import (
     OverloadError,
-    PassingError,
     RateLimitError,
+    TransientError,
     UnreachableError,
 )
-from rollmill.pipeline.engines.outage import Outage, nap
-from rollmill.pipeline.engines.pacing import LONGEST_ASKED_WAIT_S, Pace
-from rollmill.pipeline.engines.server import Server
-from rollmill.pipeline.engines.slots import Lane, Slots
+from rollmill.pipeline.engines.http.load_balancer import Endpoint, LoadBalancer
+from rollmill.pipeline.engines.http.outage import Outage, nap
+from rollmill.pipeline.engines.http.rate_limiter import LONGEST_ASKED_WAIT_S, RateLimiter
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.recipe.engine import EngineSettings
 
@@ -38,10 +38,10 @@ class ServerPool:
     def __init__(self, urls: list[str], settings: EngineSettings, key_variable: str) -> None:
         self.servers = [Server(url, settings, key_variable) for url in urls]
         self._retries, self._concurrency = settings.retries, settings.concurrency
-        self._slots = Slots(self.servers, settings.concurrency)
+        self._slots = LoadBalancer(self.servers, settings.concurrency)
         requests, tokens = settings.requests_per_minute, settings.tokens_per_minute
-        self._requests = Pace(requests) if requests else None
-        self._tokens = Pace(tokens) if tokens else None
+        self._requests = RateLimiter(requests) if requests else None
+        self._tokens = RateLimiter(tokens) if tokens else None
         self._turn = asyncio.Lock()
         self._slow_s = min(settings.timeout_s, _SLOW_FAILURE_S)
         self._hung_since: float | None = None
@@ -69,7 +69,7 @@ class ServerPool:
                     await nap(wait_s, request.before_sending)
                 started = time.monotonic()
                 return await self._try(request, attempt, lane, reserved)
-            except PassingError as error:
+            except TransientError as error:
                 fault, last = error, lane
                 self._slots.failed(lane, fault)
             finally:
@@ -97,7 +97,7 @@ class ServerPool:
         while True:
             try:
                 return await attempt(only)
-            except PassingError as fault:
+            except TransientError as fault:
                 await asyncio.sleep(self._backoff_s(fault, failures := failures + 1))
 
     async def on_those_alive(self, steer: Callable[[Server], Awaitable[None]]) -> None:
@@ -126,7 +126,7 @@ class ServerPool:
         await asyncio.gather(*(server.close() for server in self.servers))
 
     async def _try(
-        self, request: SampleRequest, attempt: Attempt, lane: Lane, reserved: float
+        self, request: SampleRequest, attempt: Attempt, lane: Endpoint, reserved: float
     ) -> list[Sample]:
         used, tokens = 0, self._tokens if self._counts_use else None
         try:
@@ -145,7 +145,7 @@ class ServerPool:
         return samples
 
     async def _waited_out_outage(
-        self, failed: SampleRequest, fault: PassingError, since: float
+        self, failed: SampleRequest, fault: TransientError, since: float
     ) -> bool:
         """False if the servers work, so that the failure is this request's own."""
         if not await self._outage.wait_out(
@@ -157,7 +157,7 @@ class ServerPool:
             self._slots.restore()
         return True
 
-    async def _fault_of_all(self, payer: SampleRequest) -> PassingError | None:
+    async def _fault_of_all(self, payer: SampleRequest) -> TransientError | None:
         checks = [asyncio.create_task(self._check(server, payer)) for server in self.servers]
         try:
             for check in asyncio.as_completed(checks):
@@ -169,7 +169,7 @@ class ServerPool:
                 task.cancel()
             await asyncio.gather(*checks, return_exceptions=True)
 
-    async def _check(self, server: Server, payer: SampleRequest) -> PassingError | None:
+    async def _check(self, server: Server, payer: SampleRequest) -> TransientError | None:
         """Asks for a few tokens on a prompt that has worked: a gateway lists models when down."""
         try:
             if self._last_good is None:
@@ -180,13 +180,13 @@ class ServerPool:
                 brief = good.sampling.model_copy(update={"max_tokens": most})
                 request = replace(good, sampling=brief, count=1, discarded=payer.discarded)
                 payer.discarded.append(await attempt(request, server))
-        except PassingError as fault:
+        except TransientError as fault:
             return fault
         except RequestError:
             pass  # it is there
         return None
 
-    def _stop_if_hung(self, fault: PassingError, took_s: float) -> None:
+    def _stop_if_hung(self, fault: TransientError, took_s: float) -> None:
         """Timeouts leave a server one slot, through which all retries would queue for days."""
         self._hung_since = self._hung_since or time.monotonic()
         hung_s = time.monotonic() - self._hung_since
@@ -208,7 +208,7 @@ class ServerPool:
                     own.spend(amount)
         return reserved
 
-    def _backoff_s(self, fault: PassingError, failures: int) -> float:
+    def _backoff_s(self, fault: TransientError, failures: int) -> float:
         if failures > self._retries:
             raise RequestError("request_failed", str(fault)) from fault
         backoff: float = min(FIRST_BACKOFF_S * 2 ** min(failures - 1, 32), _LONGEST_BACKOFF_S)
@@ -217,16 +217,16 @@ class ServerPool:
 
 
 async def reach(server: Server) -> None:
-    """Raises PassingError if it is away or not ready. Many endpoints cannot list their models."""
+    """Raises TransientError if it is away or not ready. Many endpoints cannot list their models."""
     try:
         await server.call("/models")
     except (UnreachableError, OverloadError):
         raise
-    except (PassingError, RequestError, RollmillError):
+    except (TransientError, RequestError, RollmillError):
         pass
 
 
-def _sign_of_outage(end: BaseException | None) -> PassingError | None:
+def _sign_of_outage(end: BaseException | None) -> TransientError | None:
     cause = end.__cause__ if isinstance(end, RequestError) else None
     return cause if isinstance(cause, UnreachableError | OverloadError) else None
 

@@ -8,7 +8,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from rollmill.pipeline.engines.base import RequestError
-from rollmill.pipeline.engines.endpoint import Endpoint
+from rollmill.pipeline.engines.http.config import ClientConfig
 from rollmill.pipeline.errors import InputError, RollmillError
 
 _READ_BYTES = 1 << 20
@@ -28,7 +28,7 @@ _MODERATED = re.compile(
 _TEMPLATE = re.compile(r"jinja|chat[ _]template\b|TemplateError|raise_exception", re.IGNORECASE)
 
 
-class PassingError(Exception):
+class TransientError(Exception):
     """The same request may succeed later, or on another server."""
 
     def __init__(self, message: str, retry_after_s: float | None = None) -> None:
@@ -36,7 +36,7 @@ class PassingError(Exception):
         self.retry_after_s = retry_after_s
 
 
-class OverloadError(PassingError):
+class OverloadError(TransientError):
     """The server has more than it can do."""
 
 
@@ -44,11 +44,11 @@ class RateLimitError(OverloadError):
     """HTTP 429."""
 
 
-class UnreachableError(PassingError):
+class UnreachableError(TransientError):
     """No whole HTTP answer came."""
 
 
-class InternalError(PassingError):
+class InternalError(TransientError):
     """HTTP 500, which some servers also give for a field that they do not take."""
 
 
@@ -79,7 +79,7 @@ class TooLargeError(RefusedError):
 
 
 def classify(
-    status: int, headers: Mapping[str, str], content: bytes, endpoint: Endpoint
+    status: int, headers: Mapping[str, str], content: bytes, endpoint: ClientConfig
 ) -> Exception:
     url, key_variable, key = endpoint.url, endpoint.key_variable, endpoint.key
     text = content[:_READ_BYTES].decode(errors="replace")
@@ -107,7 +107,7 @@ def classify(
         return RefusedError("request_refused", message)
     is_passing = status in (408, 409, 429) or status >= 500
     if (told := headers.get("x-should-retry")) == "true" or (is_passing and told != "false"):
-        usual = OverloadError if status in _OVERLOADED else PassingError
+        usual = OverloadError if status in _OVERLOADED else TransientError
         kind = {429: RateLimitError, 500: InternalError}.get(status, usual)
         return kind(message, _retry_after(headers))
     if is_passing:

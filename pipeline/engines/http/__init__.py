@@ -1,0 +1,1 @@
+"""The HTTP client that engines share: retries, load balancing and rate limits."""
