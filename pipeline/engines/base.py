@@ -152,7 +152,7 @@ class Engine(ABC):
 
 def create_engine(settings: EngineSettings) -> Engine:
     if settings.engine == "openai":
-        from rollmill.pipeline.engines.openai_chat import OpenAIEngine
+        from rollmill.pipeline.engines.openai.engine import OpenAIEngine
 
         return OpenAIEngine(settings)
     if settings.engine == "vllm":

@@ -17,7 +17,7 @@ import psutil
 from support.kills.parent import REACHED
 from support.paths import TESTS
 
-SAMPLING = ("rollmill.flows.jobs.stages", "rollmill.pipeline.engines.openai_chat", "pandas")
+SAMPLING = ("rollmill.flows.jobs.stages", "rollmill.pipeline.engines.openai.engine", "pandas")
 TRAINING = (
     *SAMPLING,
     "peft",

@@ -1,0 +1,1 @@
+"""The `openai` engine: any compatible chat endpoint."""
