@@ -15,7 +15,7 @@ import polars as pl
 
 from rollmill.pipeline.datasets.curate.looping import repeated_share
 from rollmill.pipeline.datasets.export import replies
-from rollmill.pipeline.datasets.importing.conversations import marked_turns
+from rollmill.pipeline.datasets.importer.conversations import marked_turns
 from rollmill.pipeline.engines import chat_replies
 from rollmill.pipeline.envs.humor.likeness import is_same, similarity
 from rollmill.pipeline.envs.infinite_math import reward, stories

@@ -7,7 +7,7 @@ import unicodedata
 import pytest
 
 from rollmill.pipeline.datasets.export.verl_tests import apart_from_tests
-from rollmill.pipeline.datasets.importing.conversations import marked_turns
+from rollmill.pipeline.datasets.importer.conversations import marked_turns
 from rollmill.pipeline.envs.humor.likeness import similarity
 from rollmill.pipeline.inputs.rows import read_rows
 from rollmill.pipeline.inputs.source import Source

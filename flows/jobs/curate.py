@@ -7,8 +7,8 @@ from typing import Any
 from rollmill.flows.display import Block, Commands, Table
 from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.typed import program, shown
-from rollmill.pipeline.datasets.curate.choosing import choose_settings, pending_section
 from rollmill.pipeline.datasets.curate.curate import curate
+from rollmill.pipeline.datasets.curate.settings import resolve_settings
 from rollmill.pipeline.recipe.files import parse_value
 from rollmill.pipeline.run.opening import folder_for
 from rollmill.pipeline.store.folder import RunFolder
@@ -69,13 +69,8 @@ def job(
     }
     flags = {f"curate.{name}": value for name, value in steps.items() if value is not None}
     sources, folder = open_sources(_several(runs)), folder_for(out, Invocation("curate"))
-
-    def stored() -> Any:
-        if folder.is_run():  # it is only compared with, never run
-            return folder.description()["recipe"].get("curate")
-        return pending_section(sources[0].description())
-
-    settings = choose_settings(str(recipe) if recipe else None, {**(set or {}), **flags}, stored)
+    fields = {**(set or {}), **flags}
+    settings = resolve_settings(str(recipe) if recipe else None, fields, sources, folder)
     curate(sources, settings, folder)
     return _outcome(folder)
 

@@ -6,9 +6,8 @@ from pathlib import Path
 from rollmill.flows.display import Block, Commands, Table
 from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.typed import shown
-from rollmill.pipeline.datasets.export.files import Exported, write
-from rollmill.pipeline.datasets.export.options import Options
-from rollmill.pipeline.datasets.export.reasons import counted
+from rollmill.pipeline.datasets.export.export import ExportResult, export
+from rollmill.pipeline.datasets.export.options import ExportOptions
 from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.store.sources import open_sources
 
@@ -42,7 +41,7 @@ def job(
         data_source: For verl, which selects a reward function by it. Default: the environment.
         overwrite: Replace files that exist.
     """
-    options = Options(
+    options = ExportOptions(
         format=format,
         validation=validation,
         thinking=thinking,
@@ -52,25 +51,25 @@ def job(
         data_source=data_source,
     )
     sources = open_sources([runs] if isinstance(runs, str | Path) else runs)
-    done = write(sources, expanded(out).absolute(), options, overwrite=overwrite)
+    done = export(sources, expanded(out).absolute(), options, overwrite=overwrite)
     figures = {
         "format": format,
-        "rollouts": done.tally.read,
+        "rollouts": done.counts.read,
         "rows": done.rows,
         "files": {name: str(file) for name, file in done.files.items()},
-        "left_out": dict(sorted(done.tally.left_out.items())),
+        "left_out": dict(sorted(done.counts.left_out.items())),
     }
     return Outcome(_summary(done, format), figures, out=done.files["train"])
 
 
-def _summary(done: Exported, format: str) -> list[Block]:
+def _summary(done: ExportResult, format: str) -> list[Block]:
     unit = _UNITS.get(format, "row")
     written = " and ".join(
         f"{count:,} {unit}{'s' * (count != 1)} to {shown(done.files[name])}"
         for name, count in done.rows.items()
     )
-    blocks: list[Block] = [f"Read {done.tally.read:,} rollouts, and wrote {written}"]
-    if left_out := counted(done.tally):
+    blocks: list[Block] = [f"Read {done.counts.read:,} rollouts, and wrote {written}"]
+    if left_out := done.left_out:
         rows = [[words, f"{count:,}"] for words, count in left_out]
         blocks.append(Table(["left out", "rollouts"], rows))
     if format not in ("verl", "atropos"):

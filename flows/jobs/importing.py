@@ -6,7 +6,7 @@ from pathlib import Path
 from rollmill.flows.display import Block, Commands, Table
 from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.typed import program, shown
-from rollmill.pipeline.datasets.importing.importer import Request, import_file
+from rollmill.pipeline.datasets.importer.importer import ImportOptions, import_file
 from rollmill.pipeline.run.opening import folder_for
 from rollmill.pipeline.store.run_settings import Invocation
 
@@ -44,7 +44,7 @@ def job(
         encoding: That of the files, such as `windows-1250`. Default: detected.
         split: `train`, `validation`, `test` or `all`, where the files are of several splits.
     """
-    request = Request(
+    request = ImportOptions(
         file=str(file),
         model=str(model) if model else None,
         env=env or None,

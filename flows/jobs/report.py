@@ -5,13 +5,7 @@ from pathlib import Path
 from rollmill.flows.display import Block
 from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.typed import shown
-from rollmill.pipeline.datasets.report import html_file
-from rollmill.pipeline.datasets.report.contents import gather, name_of
-from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.paths import expanded
-from rollmill.pipeline.store.sources import open_source
-
-_MOST_GROUPS = 2000
+from rollmill.pipeline.datasets.report.report import write_report
 
 
 def job(
@@ -22,20 +16,7 @@ def job(
     `out` is NAME-report.html in the current folder unless given, and replaces only an earlier
     report. The page's browser holds at most `groups` groups, chosen by `seed`.
     """
-    if not isinstance(groups, int) or not 0 <= groups <= _MOST_GROUPS:
-        raise InputError(
-            f"--groups must be from 0 to {_MOST_GROUPS}, not {groups!r}. "
-            "`rollmill query` reads every row."
-        )
-    source = open_source(str(run))
-    default = f"{name_of(source).replace('/', '-')}-report.html"
-    file = expanded(out or default).absolute()
-    html_file.check_destination(file)
-    if file.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--out {out} must end in .html, for a browser to open it.")
-    report = gather(source, groups=groups, seed=seed)
-    html_file.write(report, file)
-
+    report, file = write_report(run, out, groups=groups, seed=seed)
     blocks: list[Block] = [
         f"{one.severity.capitalize()}: {one.title}. {one.evidence} {one.advice}".rstrip()
         for one in report.findings

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from rollmill.pipeline.datasets.export import replies
 from rollmill.pipeline.datasets.export.verl_tests import apart_from_tests
-from rollmill.pipeline.datasets.importing.conversations import marked_turns
-from rollmill.pipeline.datasets.importing.groups import read_group
-from rollmill.pipeline.datasets.importing.letter_dumps import read_dump
+from rollmill.pipeline.datasets.importer.conversations import marked_turns
+from rollmill.pipeline.datasets.importer.groups import read_group
+from rollmill.pipeline.datasets.importer.letter_dumps import read_dump
 from rollmill.pipeline.envs.math_code.judge_cases import judge_suite
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.scoring.code.suites import CallSuite

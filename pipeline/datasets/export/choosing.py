@@ -12,7 +12,7 @@ _REASON = "left_out"
 
 
 @dataclass
-class Tally:
+class RowCounts:
     read: int = 0
     left_out: Counter[str] = field(default_factory=Counter)
     """Rollouts, by the first reason that applies to each."""

@@ -10,7 +10,7 @@ THINKING = ("keep", "strip")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class ExportOptions:
     format: str
     thinking: str = "keep"
     all_groups: bool = False

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import polars as pl
 
 from rollmill.pipeline.datasets.export import band
-from rollmill.pipeline.datasets.export.choosing import Tally
-from rollmill.pipeline.datasets.export.options import Options
+from rollmill.pipeline.datasets.export.choosing import RowCounts
+from rollmill.pipeline.datasets.export.options import ExportOptions
 from rollmill.pipeline.datasets.export.parts import ROW, Part, parts_of
 from rollmill.pipeline.datasets.export.verl_tests import apart_from_tests
 from rollmill.pipeline.store.sources import RunSource
@@ -25,12 +25,16 @@ _HAS_PROMPT = {"no_text": pl.col("task_prompt").list.len() > 0}
 _VERIFIER = pl.col("metadata").str.json_path_match("$.verifier")
 
 
-def grpo(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iterator[pl.DataFrame]:
+def grpo(
+    sources: Sequence[RunSource], options: ExportOptions, tally: RowCounts
+) -> Iterator[pl.DataFrame]:
     for rows in _tasks(sources, options, tally):
         yield tally.sift(rows, _HAS_PROMPT).rename({"task_prompt": "prompt"})
 
 
-def verl(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iterator[pl.DataFrame]:
+def verl(
+    sources: Sequence[RunSource], options: ExportOptions, tally: RowCounts
+) -> Iterator[pl.DataFrame]:
     start = 0
     for tasks in grpo(sources, options, tally):
         kind = pl.coalesce(_VERIFIER, pl.col("env").replace("infinite-math", "math"))
@@ -59,7 +63,9 @@ def _with_tests_as_answer(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.with_columns(pl.DataFrame(cells, schema, orient="row"))
 
 
-def _tasks(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iterator[pl.DataFrame]:
+def _tasks(
+    sources: Sequence[RunSource], options: ExportOptions, tally: RowCounts
+) -> Iterator[pl.DataFrame]:
     """From `tasks`, which has the payloads; from a rollout where a dataset lacks that table."""
     by_source = [parts_of([source], "rollouts") for source in sources]
     rollouts, tasks = [part for own in by_source for part in own], parts_of(sources, "tasks")
@@ -83,7 +89,7 @@ def _tasks(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iter
 
 
 def _in_band(
-    sources: Sequence[RunSource], by_source: Sequence[Sequence[Part]], tally: Tally
+    sources: Sequence[RunSource], by_source: Sequence[Sequence[Part]], tally: RowCounts
 ) -> pl.DataFrame:
     """A prompt is sampled afresh, so its task's pass rate decides, and not one group's."""
     conditions, columns = selection.USABLE | selection.NOT_PRIMED, (*_HASHES, *band.COLUMNS)

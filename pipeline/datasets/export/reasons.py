@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from rollmill.pipeline.datasets.export.choosing import Tally
-from rollmill.pipeline.datasets.export.options import Options
+from rollmill.pipeline.datasets.export.choosing import RowCounts
+from rollmill.pipeline.datasets.export.options import ExportOptions
 
 _KEEP_THINKING = "Use --thinking keep."
 _REASONS = {
@@ -36,7 +36,7 @@ _FOR_DROPPED_GROUPS = {
 }
 
 
-def counted(tally: Tally) -> list[tuple[str, int]]:
+def counted(tally: RowCounts) -> list[tuple[str, int]]:
     """The commonest first."""
     ranked = sorted(tally.left_out.items(), key=lambda item: (-item[1], item[0]))
     return [
@@ -45,7 +45,7 @@ def counted(tally: Tally) -> list[tuple[str, int]]:
     ]
 
 
-def why_empty(tally: Tally, options: Options) -> str:
+def why_empty(tally: RowCounts, options: ExportOptions) -> str:
     opening = f"Nothing was written, as the {options.format} export would be empty"
     if not tally.read:
         return f"{opening}: there are no rollouts. `rollmill generate` makes them."
@@ -54,7 +54,7 @@ def why_empty(tally: Tally, options: Options) -> str:
     return f"{opening}. Of {tally.read:,} rollouts:{counts}\n{advice}".rstrip()
 
 
-def _advice(tally: Tally, options: Options) -> Iterator[str]:
+def _advice(tally: RowCounts, options: ExportOptions) -> Iterator[str]:
     for reason in sorted(tally.left_out):
         if reason == "no_pair":
             yield "Lower --min-margin." if options.min_margin else "Try --format kto."

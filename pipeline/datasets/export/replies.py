@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-from rollmill.pipeline.datasets.export.choosing import Tally
-from rollmill.pipeline.datasets.export.options import Options
+from rollmill.pipeline.datasets.export.choosing import RowCounts
+from rollmill.pipeline.datasets.export.options import ExportOptions
 from rollmill.pipeline.datasets.export.parts import ROW, Part, parts_of
 from rollmill.pipeline.store.sources import RunSource
 from rollmill.pipeline.training import selection
@@ -19,14 +19,18 @@ _ANSWERED = {
 }
 
 
-def sft(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iterator[pl.DataFrame]:
+def sft(
+    sources: Sequence[RunSource], options: ExportOptions, tally: RowCounts
+) -> Iterator[pl.DataFrame]:
     for part in parts_of(sources, "rollouts"):
         for rows in _chosen(part, _TEXT, options, tally):
             messages = pl.concat_list("task_prompt", as_messages("completion"))
             yield rows.select("prompt_hash", messages=messages)
 
 
-def kto(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iterator[pl.DataFrame]:
+def kto(
+    sources: Sequence[RunSource], options: ExportOptions, tally: RowCounts
+) -> Iterator[pl.DataFrame]:
     for part in parts_of(sources, "rollouts"):
         for rows in _chosen(part, _TEXT, options, tally):
             yield rows.select(
@@ -37,7 +41,9 @@ def kto(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iterato
             )
 
 
-def dpo(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iterator[pl.DataFrame]:
+def dpo(
+    sources: Sequence[RunSource], options: ExportOptions, tally: RowCounts
+) -> Iterator[pl.DataFrame]:
     """Reads twice, since a task's widest margin may be in any part."""
     parts = [part for part in parts_of(sources, "rollouts") if part.size()]
     if not parts:
@@ -52,7 +58,7 @@ def dpo(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iterato
         yield from _with_text(part, pairs.filter(part=number), options)
 
 
-def _candidates(part: Part, options: Options, tally: Tally) -> pl.DataFrame:
+def _candidates(part: Part, options: ExportOptions, tally: RowCounts) -> pl.DataFrame:
     """Numbers stand in for ids and texts, so that millions of pairs fit in memory."""
     ranked_by = ("group_id", "sample_index", "score", "reward")
     rows = pl.concat(
@@ -64,7 +70,7 @@ def _candidates(part: Part, options: Options, tally: Tally) -> pl.DataFrame:
     return candidates
 
 
-def _with_text(part: Part, pairs: pl.DataFrame, options: Options) -> Iterator[pl.DataFrame]:
+def _with_text(part: Part, pairs: pl.DataFrame, options: ExportOptions) -> Iterator[pl.DataFrame]:
     wanted = pl.concat(
         pairs.select(pl.col(side).alias(ROW), pair="chosen") for side in ("chosen", "rejected")
     )
@@ -84,7 +90,7 @@ def _with_text(part: Part, pairs: pl.DataFrame, options: Options) -> Iterator[pl
 
 
 def _chosen(
-    part: Part, columns: Sequence[str], options: Options, tally: Tally
+    part: Part, columns: Sequence[str], options: ExportOptions, tally: RowCounts
 ) -> Iterator[pl.DataFrame]:
     for rows in tally.chosen(part, selection.CONDITIONS[options.format], columns):
         yield tally.sift(_stripped(rows), _ANSWERED) if options.thinking == "strip" else rows

@@ -7,8 +7,8 @@ import polars as pl
 import pyarrow as pa
 
 from rollmill.pipeline.datasets.export import prompts, replies, token_groups
-from rollmill.pipeline.datasets.export.choosing import Tally
-from rollmill.pipeline.datasets.export.options import Options
+from rollmill.pipeline.datasets.export.choosing import RowCounts
+from rollmill.pipeline.datasets.export.options import ExportOptions
 from rollmill.pipeline.store.sources import RunSource
 from rollmill.schemas import tables
 
@@ -51,14 +51,16 @@ _SHAPES = {
 
 
 def batches(
-    sources: Sequence[RunSource], format: str, *, tally: Tally | None = None, **options: Any
+    sources: Sequence[RunSource], format: str, *, tally: RowCounts | None = None, **options: Any
 ) -> Iterator[pa.RecordBatch]:
-    """None is empty, and there may be none. `options` are the fields of `Options`."""
-    for rows in frames(sources, Options(format=format, **options), tally or Tally()):
+    """None is empty, and there may be none. `options` are the fields of `ExportOptions`."""
+    for rows in frames(sources, ExportOptions(format=format, **options), tally or RowCounts()):
         yield from as_arrow(rows, format).to_batches()
 
 
-def frames(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iterator[pl.DataFrame]:
+def frames(
+    sources: Sequence[RunSource], options: ExportOptions, tally: RowCounts
+) -> Iterator[pl.DataFrame]:
     """The format's columns, and `prompt_hash`."""
     return (rows for rows in _SHAPES[options.format](sources, options, tally) if len(rows))
 

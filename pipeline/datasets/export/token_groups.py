@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import polars as pl
 import pyarrow as pa
 
-from rollmill.pipeline.datasets.export.choosing import Tally
-from rollmill.pipeline.datasets.export.options import Options
+from rollmill.pipeline.datasets.export.choosing import RowCounts
+from rollmill.pipeline.datasets.export.options import ExportOptions
 from rollmill.pipeline.datasets.export.parts import ROW, Part, parts_of
 from rollmill.pipeline.datasets.export.replies import as_messages
 from rollmill.pipeline.datasets.export.split import is_held_out
@@ -38,7 +38,9 @@ _SEQUENCES = {
 }
 
 
-def atropos(sources: Sequence[RunSource], options: Options, tally: Tally) -> Iterator[pl.DataFrame]:
+def atropos(
+    sources: Sequence[RunSource], options: ExportOptions, tally: RowCounts
+) -> Iterator[pl.DataFrame]:
     conditions = selection.CONDITIONS["grpo"].copy()
     # Atropos chose an imported group already, so it goes back as it came, with or without signal.
     conditions["not_kept"] |= _IS_IMPORTED | options.all_groups

@@ -11,7 +11,8 @@ import pytest
 from datasets import load_dataset
 
 from rollmill.flows.jobs.export import job
-from rollmill.pipeline.datasets.export import files, parts, shapes
+from rollmill.pipeline.datasets.export import export as files
+from rollmill.pipeline.datasets.export import parts, shapes
 from rollmill.pipeline.envs.splits import split_of
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash

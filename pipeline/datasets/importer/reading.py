@@ -4,9 +4,9 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 
-from rollmill.pipeline.datasets.importing import groups, letter_dumps
-from rollmill.pipeline.datasets.importing.decoder import Decoder
-from rollmill.pipeline.datasets.importing.lines import Line
+from rollmill.pipeline.datasets.importer import groups, letter_dumps
+from rollmill.pipeline.datasets.importer.decoder import Decoder
+from rollmill.pipeline.datasets.importer.lines import Line
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import KnownColumns, list_names
 from rollmill.pipeline.inputs.reading import read_records

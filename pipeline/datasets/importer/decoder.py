@@ -2,7 +2,7 @@
 
 import re
 
-from rollmill.pipeline.datasets.importing.conversations import Exchange, exchange_of, marked_turns
+from rollmill.pipeline.datasets.importer.conversations import Exchange, exchange_of, marked_turns
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.chat_format import ChatFormat
 from rollmill.pipeline.models.identity import resolve_model

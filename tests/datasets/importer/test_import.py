@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rollmill.pipeline.datasets.importing import importer
+from rollmill.pipeline.datasets.importer import importer
 from support.runs import groups_of, read, snapshot
 from support.tiny_models import make_tokenizer
 from support.training import settings, steps_of

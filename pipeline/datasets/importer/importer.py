@@ -15,10 +15,10 @@ from typing import Any
 import polars as pl
 from pydantic import ValidationError
 
-from rollmill.pipeline.datasets.importing.decoder import Decoder
-from rollmill.pipeline.datasets.importing.lines import Line
-from rollmill.pipeline.datasets.importing.reading import read_lines
-from rollmill.pipeline.datasets.importing.rows import new_tasks, rollouts_of
+from rollmill.pipeline.datasets.importer.decoder import Decoder
+from rollmill.pipeline.datasets.importer.lines import Line
+from rollmill.pipeline.datasets.importer.reading import read_lines
+from rollmill.pipeline.datasets.importer.rows import new_tasks, rollouts_of
 from rollmill.pipeline.durable import write_json
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.rows import fingerprint
@@ -46,7 +46,7 @@ _SAME_ON_RESUMING = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class ImportOptions:
     file: str
     model: str | None = None
     env: str | None = None
@@ -66,7 +66,7 @@ class Request:
             raise InputError(f"--temperature is 0 or more, not {self.temperature}.")
 
 
-def import_file(request: Request, folder: RunFolder) -> dict[str, int]:
+def import_file(request: ImportOptions, folder: RunFolder) -> dict[str, int]:
     """Gives the counts that run.json holds once the import is whole."""
     try:
         source = Source(path=request.file, encoding=request.encoding, split=request.split)

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from rollmill.pipeline.datasets.importing.conversations import exchange_of, read_turns
-from rollmill.pipeline.datasets.importing.lines import Line, number
+from rollmill.pipeline.datasets.importer.conversations import exchange_of, read_turns
+from rollmill.pipeline.datasets.importer.lines import Line, number
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from rollmill.pipeline.datasets.importing.conversations import (
+from rollmill.pipeline.datasets.importer.conversations import (
     Exchange,
     exchange_of,
     marked_turns,
     read_turns,
 )
-from rollmill.pipeline.datasets.importing.decoder import Decoder
-from rollmill.pipeline.datasets.importing.lines import Line, is_small, number
+from rollmill.pipeline.datasets.importer.decoder import Decoder
+from rollmill.pipeline.datasets.importer.lines import Line, is_small, number
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 

@@ -1,11 +1,19 @@
-"""Gathers all that a report says of a run."""
+"""`rollmill report`: collects findings, sections and sampled groups, and writes one HTML file."""
 
+import base64
+import gzip
+import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from importlib import metadata, resources
 from pathlib import Path, PurePath
 from typing import Any
 
 import duckdb
+import jinja2
+import orjson
+from markupsafe import Markup
 
 from rollmill.pipeline.datasets.publish.description import lineage, scrubber_for
 from rollmill.pipeline.datasets.publish.scrubbing import Scrubber
@@ -21,13 +29,17 @@ from rollmill.pipeline.datasets.report.findings import Finding, Passed, stored_w
 from rollmill.pipeline.datasets.report.parts import Section
 from rollmill.pipeline.datasets.report.sample import Sample, sample_groups
 from rollmill.pipeline.datasets.report.wording import counted, dollars, percent, whole
+from rollmill.pipeline.durable import publish
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import segment_numbers
 from rollmill.pipeline.store.sampled import connect_sampled, incomplete_figures
-from rollmill.pipeline.store.sources import RunSource
+from rollmill.pipeline.store.sources import RunSource, open_source
+from rollmill.pipeline.text import storable
 
 _CHECKS = (*data_checks.CHECKS, *reward_checks.CHECKS, *learning_checks.CHECKS)
+_MAX_GROUPS = 2000
 _SEVERITIES = ("problem", "suspect", "warning")
 # With what the page says in place of each, if it has no data.
 _SECTIONS = (
@@ -50,7 +62,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Report:
+class ReportData:
     title: str
     facts: dict[str, str]
     curation: str | None
@@ -64,7 +76,26 @@ class Report:
     sample: Sample
 
 
-def gather(source: RunSource, *, groups: int, seed: int) -> Report:
+def write_report(
+    run: str | Path, out: str | Path | None, *, groups: int, seed: int
+) -> tuple[ReportData, Path]:
+    """`out` is NAME-report.html by default. `seed` chooses the `groups` that the page shows."""
+    if not isinstance(groups, int) or not 0 <= groups <= _MAX_GROUPS:
+        raise InputError(
+            f"--groups must be from 0 to {_MAX_GROUPS}, not {groups!r}. "
+            "`rollmill query` reads every row."
+        )
+    source = open_source(str(run))
+    file = expanded(out or f"{_name_of(source).replace('/', '-')}-report.html").absolute()
+    _check_destination(file)
+    if file.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out {out} must end in .html, for a browser to open it.")
+    report = _collect(source, groups=groups, seed=seed)
+    _write(report, file)
+    return report, file
+
+
+def _collect(source: RunSource, *, groups: int, seed: int) -> ReportData:
     descriptions = lineage(source)
     scrubber = scrubber_for(descriptions, Path(source.path))
     in_progress = isinstance(source, RunFolder) and bool(segment_numbers(source.journal))
@@ -78,8 +109,8 @@ def gather(source: RunSource, *, groups: int, seed: int) -> Report:
                 title = "The removed rows are not counted"
                 findings.insert(0, Finding("incomplete", "problem", title, warning))
             sections = [(make(database), absence) for make, absence in _SECTIONS]
-            return Report(
-                title=scrubber.name(name_of(source)),
+            return ReportData(
+                title=scrubber.name(_name_of(source)),
                 facts=_facts(descriptions[-1], scrubber),
                 curation=data_sections.curation(database),
                 in_progress=in_progress,
@@ -96,7 +127,7 @@ def gather(source: RunSource, *, groups: int, seed: int) -> Report:
         raise InputError(f"Cannot read {source.path} as a run: {cause}") from error
 
 
-def name_of(source: RunSource) -> str:
+def _name_of(source: RunSource) -> str:
     path = str(source.path)
     if path.startswith("hf://datasets/"):
         return path.removeprefix("hf://datasets/").rpartition("@")[0]
@@ -142,3 +173,67 @@ def _tiles(database: Database) -> list[Tile]:
     if (spent := data_sections.total_dollars(database)) is not None:
         tiles.append(Tile("Cost", dollars(spent), "of priced requests"))
     return tiles
+
+
+_SIGNATURE = b'<meta name="generator" content="rollmill '
+
+
+def _check_destination(out: Path) -> None:
+    """An earlier report may be replaced, and nothing else."""
+    try:
+        if not out.exists():
+            return
+        if not out.is_file():
+            raise InputError(f"--out {out} is not a file. Name one, such as report.html.")
+        with out.open("rb") as file:
+            start = file.read(512)
+    except OSError as error:
+        raise InputError(f"Cannot write to --out {out}: {error.strerror}.") from error
+    if start and _SIGNATURE not in start:
+        raise InputError(f"--out {out} exists and is not a report. Choose another name.")
+
+
+def _write(report: ReportData, out: Path) -> None:
+    page = storable(_render(report))
+    draft = out.with_name(f".report-{os.getpid()}-{id(report)}.draft")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_text(page, encoding="utf-8")
+            publish(draft, out)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write to --out {out}: {error.strerror}.") from error
+
+
+def _render(report: ReportData) -> str:
+    from plotly.offline import get_plotlyjs
+
+    charts = [asdict(chart) for section in report.sections for chart in section.charts]
+    library = get_plotlyjs().encode() if charts else b""
+    scripts = [_asset("browser.js"), _asset("charts.js")]
+    data = {"charts": charts, "groups": report.sample.groups, "totals": report.sample.totals}
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    return environment.from_string(_asset("report.html")).render(
+        report=report,
+        version=metadata.version("rollmill"),
+        written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        style=Markup(_asset("report.css")),
+        scripts=[Markup(script) for script in scripts],
+        # The browser runs these scripts and no other, whatever a model wrote.
+        hashes=[_hash(code) for code in (library, *(script.encode() for script in scripts))],
+        library=base64.b64encode(gzip.compress(library, 6, mtime=0)).decode(),
+        # Without "<", no text can end the element or open a comment in it.
+        data=Markup(orjson.dumps(data).decode().replace("<", "\\u003c")),
+    )
+
+
+def _asset(name: str) -> str:
+    return resources.files(__package__).joinpath("page", name).read_text(encoding="utf-8")
+
+
+def _hash(code: bytes) -> str:
+    return base64.b64encode(hashlib.sha256(code).digest()).decode()

@@ -1,7 +1,7 @@
 """Works out a curation's settings from a recipe, flags, and what the runs have stored."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.recipe.curation import CurateSettings
 from rollmill.pipeline.recipe.files import Tree, anchored, read_recipe, with_fields
 from rollmill.pipeline.recipe.validation import validate_recipe
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.sources import RunSource
 
 log = logging.getLogger(__name__)
 
@@ -24,24 +26,10 @@ _STEP_OF_OPTION = {
 }
 
 
-def pending_section(description: Mapping[str, Any]) -> Any:
-    """What a run's own recipe asks for, unless that has been done."""
-    section = (
-        None if description.get("command") == "curate" else description["recipe"].get("curate")
-    )
-    if isinstance(section, dict) and (section.get("where") or section.get("overlap")):
-        # The run may be a stranger's, and both can read this machine's files.
-        raise InputError(
-            "The run's own `curate` section has SQL conditions or evaluation sets, which are only "
-            "used when you name them: give --recipe, or the steps' flags."
-        )
-    return section
-
-
-def choose_settings(
-    recipe: str | None, fields: Mapping[str, Any], stored: Callable[[], Any]
+def resolve_settings(
+    recipe: str | None, fields: Mapping[str, Any], sources: Sequence[RunSource], out: RunFolder
 ) -> CurateSettings:
-    """`fields` have dotted names. `stored` gives the section to use if nothing names a step."""
+    """`fields` have dotted names. If nothing names a step, the stored `curate` section is used."""
     fields = {_own_name(name): value for name, value in fields.items()}
     section: Any
     if recipe is not None:
@@ -50,7 +38,7 @@ def choose_settings(
         section = _anchored(_validated(section, {}, recipe), expanded(recipe).parent)
     elif fields.keys() - {"curate.seed"}:
         section = {}
-    elif (section := stored()) is None:
+    elif (section := _stored_section(sources[0], out)) is None:
         log.info("No step is named, so these run: --cut-off --looping --copied-groups")
         section = _USUAL_STEPS
     else:
@@ -65,6 +53,23 @@ def choose_settings(
     if not chosen_steps(settings):
         log.warning("Every step is off, so the rows are only copied.")
     return settings
+
+
+def _stored_section(first: RunSource, out: RunFolder) -> Any:
+    """What the first run's own recipe asks for, unless that has been done."""
+    if out.is_run():  # it is only compared with, never run
+        return out.description()["recipe"].get("curate")
+    description = first.description()
+    if description.get("command") == "curate":
+        return None
+    section = description["recipe"].get("curate")
+    if isinstance(section, dict) and (section.get("where") or section.get("overlap")):
+        # The run may be a stranger's, and both can read this machine's files.
+        raise InputError(
+            "The run's own `curate` section has SQL conditions or evaluation sets, which are only "
+            "used when you name them: give --recipe, or the steps' flags."
+        )
+    return section
 
 
 def _own_name(name: str) -> str:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollmill.pipeline.datasets.export import shapes
-from rollmill.pipeline.datasets.export.choosing import Tally
+from rollmill.pipeline.datasets.export.choosing import RowCounts
 from rollmill.pipeline.datasets.export.draft import Draft
-from rollmill.pipeline.datasets.export.options import Options
+from rollmill.pipeline.datasets.export.options import ExportOptions
 from rollmill.pipeline.datasets.export.parts import parts_of
-from rollmill.pipeline.datasets.export.reasons import why_empty
+from rollmill.pipeline.datasets.export.reasons import counted, why_empty
 from rollmill.pipeline.datasets.export.split import is_held_out
 from rollmill.pipeline.durable import publish
 from rollmill.pipeline.errors import InputError, RollmillError
@@ -24,16 +24,21 @@ _SUFFIXES = (".parquet", ".jsonl")
 
 
 @dataclass(frozen=True)
-class Exported:
+class ExportResult:
     files: dict[str, Path]
     """By split: `train`, and perhaps `validation`."""
     rows: dict[str, int]
-    tally: Tally
+    counts: RowCounts
+
+    @property
+    def left_out(self) -> list[tuple[str, int]]:
+        """Each reason in words, with its rollouts. The commonest is first."""
+        return counted(self.counts)
 
 
-def write(
-    sources: Sequence[RunSource], out: Path, options: Options, *, overwrite: bool = False
-) -> Exported:
+def export(
+    sources: Sequence[RunSource], out: Path, options: ExportOptions, *, overwrite: bool = False
+) -> ExportResult:
     files = {"train": out}
     beside = out.with_name(f"{out.stem}.validation{out.suffix}") if out.name else out
     if options.validation:
@@ -52,7 +57,7 @@ def write(
         with ExitStack() as cleanup:
             drafts = {name: Draft(file, options.format, cleanup) for name, file in files.items()}
             with Progress("Exporting", total, "rollouts") as progress:
-                tally = Tally(on_read=progress.update)
+                tally = RowCounts(on_read=progress.update)
                 for rows in shapes.frames(sources, options, tally):
                     held_out = is_held_out(rows["prompt_hash"], options.validation)
                     drafts["train"].add(rows.filter(~held_out))
@@ -66,7 +71,7 @@ def write(
                 publish(drafts[name].path, files[name])
     except OSError as error:
         raise RollmillError(f"Cannot write {out}: {error.strerror or error}.") from error
-    return Exported(files, counts, tally)
+    return ExportResult(files, counts, tally)
 
 
 def _refuse_unfit(file: Path, overwrite: bool) -> None:
@@ -81,7 +86,7 @@ def _refuse_unfit(file: Path, overwrite: bool) -> None:
         raise InputError(f"{file} exists. Choose another --out, or give --overwrite.")
 
 
-def _refuse_empty(counts: dict[str, int], tally: Tally, options: Options) -> None:
+def _refuse_empty(counts: dict[str, int], tally: RowCounts, options: ExportOptions) -> None:
     if not (total := sum(counts.values())):
         raise InputError(why_empty(tally, options))
     for name, change in (("train", "Lower"), ("validation", "Raise")):

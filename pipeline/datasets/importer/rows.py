@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rollmill.pipeline.curriculum.filter import mark_group
-from rollmill.pipeline.datasets.importing.lines import Line
+from rollmill.pipeline.datasets.importer.lines import Line
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.recipe.fields import FilterSettings
 from rollmill.pipeline.rollouts.position import group_id
