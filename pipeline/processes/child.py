@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.processes import watchdog
-from rollmill.pipeline.processes.forks import kept_from_forks
+from rollmill.pipeline.processes.forks import not_inherited_by_forks
 
 _TAIL_LINES = 25
 
@@ -37,7 +37,7 @@ class Child:
                 start_new_session=True,  # Ctrl-C is for us, who then stop it in good order
             )
         assert self._process.stdin is not None
-        self._lifeline = kept_from_forks(self._process.stdin)
+        self._lifeline = not_inherited_by_forks(self._process.stdin)
 
     def exit_code(self) -> int | None:
         return self._process.poll()

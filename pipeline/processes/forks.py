@@ -13,7 +13,7 @@ _File = TypeVar("_File", bound=IO[Any])
 _files: WeakSet[IO[Any]] = WeakSet()
 
 
-def kept_from_forks(file: _File) -> _File:
+def not_inherited_by_forks(file: _File) -> _File:
     _files.add(file)
     return file
 

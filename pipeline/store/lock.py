@@ -10,7 +10,7 @@ from typing import IO
 
 from rollmill.pipeline.durable import full_disk_explained
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.processes.forks import kept_from_forks
+from rollmill.pipeline.processes.forks import not_inherited_by_forks
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import segment_numbers
 from rollmill.pipeline.store.policies import saved_policies
@@ -40,7 +40,7 @@ def claimed(folder: RunFolder) -> Iterator[None]:
     folder_is_new = not folder.path.exists()
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
-        lock = kept_from_forks((folder.path / _LOCK_FILE).open("a"))
+        lock = not_inherited_by_forks((folder.path / _LOCK_FILE).open("a"))
     except OSError as error:
         raise InputError(f"Cannot write to --out {folder.path}: {error.strerror}.") from error
     with lock:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 
-from rollmill.pipeline.processes.forks import kept_from_forks
+from rollmill.pipeline.processes.forks import not_inherited_by_forks
 
 # By the clock. The limit that decides a verdict is in CPU time, and the worker keeps it.
 _PATIENCE_S = 120
@@ -38,7 +38,7 @@ class _Worker:
     def __init__(self, memory_mb: int) -> None:
         self.ready = False
         lifeline, held_end = os.pipe()
-        self._lifeline = kept_from_forks(os.fdopen(held_end, "wb"))
+        self._lifeline = not_inherited_by_forks(os.fdopen(held_end, "wb"))
         # -P: a user's own `random.py` in the working folder must not shadow the library's.
         command = [sys.executable, "-P", "-m", f"{__package__}.worker"]
         try:
