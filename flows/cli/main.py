@@ -10,7 +10,7 @@ from rollmill.flows.cli.parser import build_parser
 from rollmill.flows.console import progress_shown
 from rollmill.pipeline.durable import full_disk_explained
 from rollmill.pipeline.errors import RollmillError
-from rollmill.pipeline.processes import stopping
+from rollmill.pipeline.processes import shutdown
 from rollmill.pipeline.text import printable
 
 _WAIT_FOR_THREADS_S = 3
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
 
     # `serve` gives the flows that it runs their own time to stop.
-    with stopping.on_signals((lambda: None) if command == "serve" else _give_up) as stop_asked:
+    with shutdown.on_signals((lambda: None) if command == "serve" else _give_up) as stop_asked:
         code = _exit_code(command, options, stop_asked)
     if arguments is None:  # the process is about to end
         _exit_despite_threads(code)
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _exit_despite_threads(code: int) -> None:
     """Python waits for the threads that a user's function started, even if it was given up."""
-    if stopping.abandoned_user_code.is_set():
+    if shutdown.abandoned_user_code.is_set():
         leave = Timer(_WAIT_FOR_THREADS_S, os._exit, [code])
         leave.daemon = True
         leave.start()

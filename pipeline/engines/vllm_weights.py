@@ -17,7 +17,7 @@ from rollmill.pipeline.engines.vllm_check import PolicyCheck
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.identity import PinnedModel, resolve_model
 from rollmill.pipeline.models.policy import Policy
-from rollmill.pipeline.processes.stopping import worth_waiting_for
+from rollmill.pipeline.processes.shutdown import extended_grace_period
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ class ServerWeights:
         if self._taken:
             return
         try:
-            with worth_waiting_for():
+            with extended_grace_period():
                 await asyncio.wait_for(self.load(None), _RESTORE_TIMEOUT_S)
         except (TimeoutError, RequestError, RollmillError) as error:
             log.warning(

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.envs.user_code import describe_failure
 from rollmill.pipeline.event_loop import THREADS, EventLoop
-from rollmill.pipeline.processes import stopping
+from rollmill.pipeline.processes import shutdown
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +143,7 @@ class UserCalls:
             if hung is not None and call.returned_before == self._returned:
                 self._hung_tasks.add(hung.content_hash)
             _interrupt(thread)
-        stopping.abandoned_user_code.set()
+        shutdown.abandoned_user_code.set()
         self._add_thread()
 
     def _timed_out(self) -> UserCodeError:

@@ -12,7 +12,7 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from rollmill.pipeline.processes.stopping import interrupted_by
+from rollmill.pipeline.processes.shutdown import interrupted_by
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import read_frames, segment_numbers, segment_path
 from rollmill.pipeline.store.sources import RunSource, remote_file_systems, table_files

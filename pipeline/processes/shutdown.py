@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-PATIENCE_S = 10
+GRACE_PERIOD_S = 10
 _SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 abandoned_user_code = threading.Event()
@@ -47,11 +47,11 @@ def on_signals(when_overdue: Callable[[], None]) -> Iterator[threading.Event]:
         signal.set_wakeup_fd(wakeup_before)
         os.close(writing)
         if asked.is_set():  # Python aborts if it exits while a daemon thread is in native code
-            listener.join(PATIENCE_S)
+            listener.join(GRACE_PERIOD_S)
 
 
 @contextmanager
-def worth_waiting_for() -> Iterator[None]:
+def extended_grace_period() -> Iterator[None]:
     """Around clean-up that has a time limit of its own, and that a kill would leave undone."""
     _excuses.add(excuse := object())
     try:
@@ -77,11 +77,11 @@ def _listen(
         pass
     if number:
         asked.set()
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + GRACE_PERIOD_S
         while not ended.wait(0.1):
             _interrupt_all()
             if _excuses:
-                deadline = time.monotonic() + PATIENCE_S
+                deadline = time.monotonic() + GRACE_PERIOD_S
             elif time.monotonic() > deadline:
                 when_overdue()
     os.close(reading)
