@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 import torch
 
-from rollmill.pipeline.engines.embedded import drawing, narrow_products
+from rollmill.pipeline.engines.embedded import drawing
 from rollmill.pipeline.engines.embedded.decoder import Answer, Decoder, Job
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.models.prefix_tree import supports_trees
@@ -15,7 +15,6 @@ from support.tiny_models import (
     largest_logprob_gap,
     load_plain,
     plain_logprobs,
-    with_biases,
 )
 
 STOP_IDS = frozenset(range(0, 256, 8))  # so that random replies end at many lengths
@@ -40,18 +39,16 @@ def decode(network, jobs, *, stop_ids=STOP_IDS, batch_tokens=4096, join_every=0)
     return [[answer.token_ids for answer in each.answers] for each in jobs]
 
 
-def varied_jobs(opening=3):
-    """After a long opening, a group shares one slot of the cache."""
+def varied_jobs():
     rng = random.Random(0)
     ends = [rng.choices(range(256), k=rng.randint(0, 40)) * bool(i) for i in range(8)]
-    return [job([*range(opening), *end], 6, 10 * i, temperature=0.4) for i, end in enumerate(ends)]
+    return [job([0, 1, 2, *end], 6, 10 * i, temperature=0.4) for i, end in enumerate(ends)]
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("join_every", [0, 3])
-@pytest.mark.parametrize("opening", [3, 30])
-def test_logprobs_are_those_of_a_plain_forward_pass(tiny_model, architecture, join_every, opening):
-    network, jobs = load_plain(tiny_model(architecture)), varied_jobs(opening)
+def test_logprobs_are_those_of_a_plain_forward_pass(tiny_model, architecture, join_every):
+    network, jobs = load_plain(tiny_model(architecture)), varied_jobs()
     assert supports_trees(network) == (architecture != "windowed")
     decode(load_plain(tiny_model(architecture)), jobs, join_every=join_every)
     for each in jobs:
@@ -62,48 +59,11 @@ def test_logprobs_are_those_of_a_plain_forward_pass(tiny_model, architecture, jo
     assert {a.finish_reason for each in jobs for a in each.answers} == {"stop", "length"}
 
 
-@pytest.mark.parametrize("opening", [3, 30])
-def test_an_answer_does_not_depend_on_its_batch(tiny_model, opening):
+def test_an_answer_does_not_depend_on_its_batch(tiny_model):
     together, alone = (
-        decode(load_plain(tiny_model()), varied_jobs(opening), batch_tokens=most)
-        for most in (4096, 1)
+        decode(load_plain(tiny_model()), varied_jobs(), batch_tokens=most) for most in (4096, 1)
     )
     assert together == alone
-
-
-@pytest.mark.parametrize("architecture", ["llama", "qwen", "gpt2"])
-def test_short_replies_keep_their_prompt_in_the_cache_once(tiny_model, architecture):
-    decoder = Decoder(load_plain(tiny_model(architecture)), frozenset(), 4096)
-    decoder.waiting.extend(job([first] * 60, 16, max_tokens=5) for first in (1, 2))
-    for _ in range(4):
-        decoder.step()
-    slots, _, width, _ = decoder._batch._layers[0].buffers[0].shape
-    assert len(decoder._rows) > 16 and slots == 2 and width <= 60 + 16 * 5
-
-
-def test_long_replies_wait_for_a_batch_of_their_own(tiny_model):
-    decoder = Decoder(load_plain(tiny_model()), frozenset(), 4096)
-    short, long = job([1] * 30, 4, max_tokens=3), job([2, 3], 4, max_tokens=30)
-    decoder.waiting.extend([short, long])
-    for _ in range(5):
-        decoder.step()
-    assert short.done.done() and len(long.answers[0].token_ids) == 2
-
-
-@pytest.mark.parametrize("prepare", [with_biases, lambda network: network])
-def test_narrow_products_give_the_logits_of_the_usual_ones(
-    tiny_model, either_cpu, monkeypatch, prepare
-):
-    monkeypatch.setattr(narrow_products, "_MOST_PACKED_BYTES", 40_000)  # some layers, and not all
-    network, plain = (prepare(load_plain(tiny_model())) for _ in range(2))
-    narrow_products.use_narrow_products(network)
-    for rows in (1, 3, 8, 13, 200):
-        tokens = torch.arange(rows)[:, None]
-        with torch.no_grad():
-            for own in (network, plain):  # as merging an adapter does
-                own.model.layers[0].self_attn.v_proj.weight.mul_(1.5)
-            logits, expected = network(tokens).logits, plain(tokens).logits
-        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("logits_at_once", [1, 1000, 1 << 23])

@@ -47,7 +47,6 @@ class _Places(NamedTuple):
 
     slots_B: torch.Tensor
     columns_B: torch.Tensor
-    slots: int
     width: int
 
 
@@ -72,10 +71,10 @@ class _SlotLayer(DynamicLayer):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        slots_B, columns_B, slots, width = self.places
+        slots_B, columns_B, width = self.places
         for buffer, new in zip(self.buffers, (key_states, value_states), strict=True):
             buffer[slots_B, :, columns_B] = new[:, :, 0]
-        keys, values = (buffer[:slots, :, :width] for buffer in self.buffers)
+        keys, values = (buffer[: len(slots_B), :, :width] for buffer in self.buffers)
         return keys, values
 
     def get_seq_length(self) -> int:
@@ -132,7 +131,19 @@ class SlotBatch:
         every_column_T = torch.arange(max(self._lengths))
         visible_BT = every_column_T <= torch.tensor(positions)[:, None]
         mask = attention_bias(visible_BT[:, None, None], self._network)
-        return self._step(tokens, positions, range(len(tokens)), positions, attention_mask=mask)
+        places = _Places(
+            self._tensor(range(len(tokens))), self._tensor(positions), max(self._lengths)
+        )
+        for layer in self._layers:
+            layer.places = places
+        logits: torch.Tensor = self._network(
+            input_ids=self._tensor(tokens)[:, None],
+            position_ids=places.columns_B[:, None],
+            attention_mask=mask,
+            use_cache=True,
+            **{self._cache_argument: Cache(layers=list(self._layers))},
+        ).logits
+        return logits[:, -1]
 
     def _rearrange(self, sources: list[int], lengths: list[int]) -> None:
         """Slot i becomes a copy of the old slot `sources[i]`, with room for this length."""
@@ -143,27 +154,6 @@ class SlotBatch:
             layer.reserve(len(sources), width, self._room)
             for buffer in layer.buffers if moved else ():
                 buffer[targets, :, :width] = buffer[origins, :, :width]
-
-    def _step(
-        self,
-        tokens: list[int],
-        positions: list[int],
-        slots: Sequence[int],
-        columns: list[int],
-        **attention: Any,
-    ) -> torch.Tensor:
-        used = len(self._lengths), max(self._lengths)
-        places = _Places(self._tensor(slots), self._tensor(columns), *used)
-        for layer in self._layers:
-            layer.places = places
-        logits: torch.Tensor = self._network(
-            input_ids=self._tensor(tokens)[:, None],
-            position_ids=self._tensor(positions)[:, None],
-            use_cache=True,
-            **attention,
-            **{self._cache_argument: Cache(layers=list(self._layers))},
-        ).logits
-        return logits[:, -1]
 
     def _tensor(self, numbers: Sequence[int]) -> torch.Tensor:
         return torch.tensor(numbers, dtype=torch.long, device=self._network.device)

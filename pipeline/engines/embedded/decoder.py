@@ -20,15 +20,11 @@ from rollmill.pipeline.engines.embedded.batches import (
     with_fewest_moves,
 )
 from rollmill.pipeline.engines.embedded.drawing import Drawn, draw_tokens
-from rollmill.pipeline.engines.embedded.group_batch import GroupBatch, takes_groups
 from rollmill.pipeline.models.loading import Network
 from rollmill.pipeline.models.prefix_tree import PrefixTree, supports_trees
-from rollmill.pipeline.models.row_attention import enable_row_attention
 from rollmill.pipeline.recipe.engine import SamplingSettings
 
 _PROMPT_TOKENS_A_STEP = 2048  # so that many long prompts keep neither answers nor Ctrl-C waiting
-# A group's longest replies together, over its prompt: to start a GroupBatch, and to join one.
-_SHORT_REPLIES, _NOT_LONG_REPLIES = 4, 8
 
 
 @dataclass
@@ -54,10 +50,6 @@ class Job:
         """Of one answer, with its prompt."""
         return len(self.prompt) + self.max_tokens
 
-    @property
-    def most_reply_tokens(self) -> int:
-        return len(self.answers) * self.max_tokens
-
 
 @dataclass
 class _Row:
@@ -68,11 +60,7 @@ class _Row:
 
 class Decoder:
     def __init__(self, network: Network, stop_ids: frozenset[int], batch_tokens: int) -> None:
-        has_trees = supports_trees(network)
-        self._by_row: Batch = SlotBatch(network) if has_trees else SinglePromptBatch(network)
-        shares = has_trees and enable_row_attention(network) and takes_groups(network)
-        self._by_group = GroupBatch(network) if shares else None
-        self._batch: Batch = self._by_row
+        self._batch: Batch = (SlotBatch if supports_trees(network) else SinglePromptBatch)(network)
         self._stop_ids, self._batch_tokens = stop_ids, batch_tokens
         self._rows: list[_Row] = []
         self._logits_BV = torch.empty(0)
@@ -121,33 +109,18 @@ class Decoder:
             except Exception as refusal:
                 _settle(self.waiting.popleft(), refusal)
                 continue
-            if not self._rows:
-                is_short = job.most_reply_tokens <= _SHORT_REPLIES * len(job.prompt)
-                shares = is_short and len(job.answers) > 1
-                self._batch = self._by_group if self._by_group and shares else self._by_row
-            elif not self._fits(_Row(job, job.answers)):
+            if self._rows and not self._fits(job):
                 break
             joining.add(job.prompt)
             self._rows.append(_Row(self.waiting.popleft(), job.answers))
         if joined := self._rows[running:]:
-            room = self._room(self._batch, self._rows)
+            room = _room_for(self._rows)
             logits_BV = self._batch.add([row.job.prompt for row in joined], room)
             self._logits_BV = torch.cat([self._logits_BV, logits_BV]) if running else logits_BV
 
-    def _fits(self, row: _Row) -> bool:
-        """Also as separate rows, since that is what bounds the logits."""
-        is_long = row.job.most_reply_tokens > _NOT_LONG_REPLIES * len(row.job.prompt)
-        if not self._batch.joinable or (is_long and self._batch is self._by_group):
-            return False
-        rooms = (self._room(batch, [*self._rows, row]) for batch in {self._batch, self._by_row})
-        return all(room.slots * room.width <= self._batch_tokens for room in rooms)
-
-    def _room(self, batch: Batch, rows: list[_Row]) -> Room:
-        """Every slot is as wide as the widest."""
-        if batch is self._by_group:
-            widths = {id(row.job): len(row.job.prompt) + row.job.most_reply_tokens for row in rows}
-            return Room(len(widths), max(widths.values()))
-        return Room(sum(len(row.answers) for row in rows), max(row.job.most_tokens for row in rows))
+    def _fits(self, job: Job) -> bool:
+        room = _room_for([*self._rows, _Row(job, job.answers)])
+        return self._batch.joinable and room.slots * room.width <= self._batch_tokens
 
     def _extend(self, index: int, drawn: Drawn) -> list[_Row]:
         """Adds a token to each of the row's answers, and returns the rows that go on."""
@@ -163,6 +136,11 @@ class Decoder:
             else:
                 forks.setdefault(token, _Row(row.job, [], index)).answers.append(answer)
         return list(forks.values())
+
+
+def _room_for(rows: list[_Row]) -> Room:
+    """Each answer may come to need a slot, and every slot is as wide as the widest."""
+    return Room(sum(len(row.answers) for row in rows), max(row.job.most_tokens for row in rows))
 
 
 def _settle(job: Job, error: BaseException | None = None) -> None:

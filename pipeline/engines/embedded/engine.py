@@ -11,7 +11,6 @@ import torch
 from rollmill.pipeline.engines.base import Launch, Sample, SampleRequest
 from rollmill.pipeline.engines.embedded.adapters import Adaptable, merges_exactly
 from rollmill.pipeline.engines.embedded.decoder import Answer, Decoder, Job
-from rollmill.pipeline.engines.embedded.narrow_products import use_narrow_products
 from rollmill.pipeline.engines.token_engine import TokenEngine
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.models.devices import describe_device, find_device
@@ -20,7 +19,6 @@ from rollmill.pipeline.models.loading import (
     context_length,
     load_network,
     release_memory,
-    release_threads,
 )
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings
@@ -94,7 +92,6 @@ class EmbeddedEngine(TokenEngine):
             adapted, adaptable = attach_adapter(network, policy.adapter, trainable=False), None
             exact = merges_exactly(network)
             network = adapted.merge_and_unload() if exact else adapted.get_base_model()
-        use_narrow_products(network)
         self.context_length = context_length(network)
         return Decoder(network.eval(), self.format.stop_ids, self.settings.batch_tokens), adaptable
 
@@ -111,5 +108,3 @@ class EmbeddedEngine(TokenEngine):
             decoder.fail_all(RollmillError(f"The device ran out of memory: {advice}."))
         except Exception as error:
             decoder.fail_all(error)
-        finally:
-            release_threads()
