@@ -16,7 +16,7 @@ import polars as pl
 from rollmill.pipeline.datasets.curate.looping import repeated_share
 from rollmill.pipeline.datasets.export import replies
 from rollmill.pipeline.datasets.importer.conversations import marked_turns
-from rollmill.pipeline.engines import chat_replies
+from rollmill.pipeline.engines.openai import response
 from rollmill.pipeline.envs.humor.likeness import is_same, similarity
 from rollmill.pipeline.envs.infinite_math import reward, stories
 from rollmill.pipeline.envs.letter_counting.replies import FormatError, answer_text, parse_counts
@@ -69,7 +69,7 @@ MATCHERS: dict[str, Callable[[str], object]] = {
         _CRITERIA, BoxReader(rubric._MARK, [text]), Reply(text)
     ),
     "humor: likeness": lambda text: (is_same(text, "A joke."), similarity(text, "A joke.")),
-    "a server's reply": lambda text: chat_replies._sample({"message": {"content": text}}, ""),
+    "a server's reply": lambda text: response._sample({"message": {"content": text}}, ""),
     "import: template marks": marked_turns,
     "export: stripping thinking": lambda text: replies._stripped(
         pl.DataFrame({"completion": [text]})

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollmill.pipeline import limits
-from rollmill.pipeline.engines import chat_replies
+from rollmill.pipeline.engines.openai import response
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs import lines
 from rollmill.pipeline.inputs.rows import read_rows
@@ -146,7 +146,7 @@ def test_an_empty_list_is_no_supplied_reply(cli):
 
 def test_reasoning_counts_towards_a_replys_length():
     message = {"content": "1", "reasoning": "a" * limits.REPLY_CHARS}
-    assert chat_replies._sample({"message": message}, "").status == "reply_too_long"
+    assert response._sample({"message": message}, "").status == "reply_too_long"
 
 
 def multiplying(first, form):

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollmill.pipeline.engines.base import RequestError
-from rollmill.pipeline.engines.chat_replies import read_samples
 from rollmill.pipeline.engines.http.client import UNREADABLE
 from rollmill.pipeline.engines.http.config import ClientConfig
 from rollmill.pipeline.engines.http.errors import TransientError, classify
+from rollmill.pipeline.engines.openai.response import read_samples
 from rollmill.pipeline.engines.vllm_replies import read_choices
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.recipe.engine import EngineSettings

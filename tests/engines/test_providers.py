@@ -8,10 +8,10 @@ import pytest
 from aiohttp import web
 
 from rollmill.pipeline.engines.base import SampleRequest
-from rollmill.pipeline.engines.chat_replies import read_samples
 from rollmill.pipeline.engines.http import rate_limiter
 from rollmill.pipeline.engines.http.errors import RefusedError
 from rollmill.pipeline.engines.openai.request import ChatFields, Fallback
+from rollmill.pipeline.engines.openai.response import read_samples
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from support.runs import groups_of, read
 from support.scripted_server import error

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from rollmill.pipeline.engines.base import Engine, RequestError, Sample, SampleRequest
-from rollmill.pipeline.engines.chat_replies import read_samples
 from rollmill.pipeline.engines.http.client import Server
 from rollmill.pipeline.engines.http.errors import (
     ForbiddenError,
@@ -22,6 +21,7 @@ from rollmill.pipeline.engines.http.errors import (
 )
 from rollmill.pipeline.engines.http.pool import ServerPool, reach, unreachable
 from rollmill.pipeline.engines.openai.request import SAMPLING_FIELDS, ChatFields, Fallback
+from rollmill.pipeline.engines.openai.response import read_samples
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
