@@ -29,7 +29,7 @@ from rollmill.pipeline.rollouts.judge_client import (
     AuxiliaryModels,
     unfinished_replies,
 )
-from rollmill.pipeline.rollouts.ray.choosing import cluster_for
+from rollmill.pipeline.rollouts.ray import ray_executor_for
 from rollmill.pipeline.rollouts.scorer import Scorer
 from rollmill.pipeline.run.first_pass import FirstPass, first_pass
 from rollmill.pipeline.run.first_task import show_first_task, show_task
@@ -75,7 +75,7 @@ class RunContext:
         self._trains = trains = command == "run" and self.recipe.train.enabled
         opposes_whole = "policy" in roles and is_whole(self._opposing_folder)
         trainer_devices = self.recipe.train.all_devices if trains else ()
-        cluster = cluster_for(self.recipe, trainer_devices) if command in _SAMPLE else None
+        cluster = ray_executor_for(self.recipe, trainer_devices) if command in _SAMPLE else None
         self.engines = EngineManager(
             roles,
             self.loop,

@@ -1,17 +1,20 @@
-"""The driver's exchange with one worker, from its start until it is lost."""
+"""The driver's side of the exchange with one worker, from its start until it is lost."""
 
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rollmill.pipeline.errors import RollmillError
-from rollmill.pipeline.rollouts.ray.ledger import Ledger
-from rollmill.pipeline.rollouts.ray.messages import Message, Models
-from rollmill.pipeline.rollouts.ray.work import Work
-from rollmill.pipeline.rollouts.ray.worker import Place
+from rollmill.pipeline.rollouts.budget import BudgetSpentError, BudgetTracker
+from rollmill.pipeline.rollouts.group import Group
+from rollmill.pipeline.rollouts.judge_client import Replies
+from rollmill.pipeline.rollouts.ray.messages import Message, ModelState, Work, WorkerLocation
+from rollmill.pipeline.scoring.verdict import Reply
+from rollmill.pipeline.store.writer import RunWriter
+from rollmill.schemas.records import Judgement, Record
 
 log = logging.getLogger(__name__)
 
@@ -23,23 +26,62 @@ class WorkerLostError(Exception):
 
 
 @dataclass(eq=False)
-class Job:
+class PendingWork:
     work: Work
     on_sampled: Callable[[], None]
     result: asyncio.Future[Any] = field(default_factory=asyncio.Future)
     number: int = field(default_factory=_numbers.__next__)
 
 
-class Session:
+class RunState:
+    """Journals what workers pay for, and keeps an unfinished group's share in case one dies."""
+
+    def __init__(self, writer: RunWriter, meter: BudgetTracker, replies: Replies) -> None:
+        self._writer, self._meter, self.replies = writer, meter, replies
+        self._notes: dict[str, Any] = {}
+        self.charge = meter.charge
+
+    def hold(self, key: str, note: object) -> None:
+        self._notes[key] = note
+        self._writer.hold(key, note)
+
+    def commit(self, records: Sequence[Record]) -> None:
+        self._writer.commit(records)
+        for record in records:
+            if isinstance(record, Judgement) and record.reply is not None:
+                reply = Reply(record.reply, record.cut_off)
+                self.replies.setdefault(record.group_id, {})[record.judgement_id] = reply
+
+    def note_of(self, key: str) -> Any:
+        if resumed := self._writer.take_resumed(key):
+            self._notes.setdefault(key, resumed)
+        return self._notes.get(key)
+
+    def forget(self, group: Group) -> None:
+        self.replies.pop(group.rows[0].group_id, None)
+        for key in group.held:
+            self._notes.pop(key, None)
+
+    def refusal(self) -> str | None:
+        try:
+            self._meter.check()
+        except BudgetSpentError as error:
+            return str(error)
+        return None
+
+
+class DriverSession:
     """Once it has ended nothing more is read from it, so no group can arrive twice."""
 
-    def __init__(self, actor: Any, place: Place, ledger: Ledger, has_room: Callable[[], None]):
-        self.actor, self.place, self.number = actor, place, next(_numbers)
-        self.models: Models | None = None
+    def __init__(
+        self, actor: Any, location: WorkerLocation, state: RunState, on_capacity: Callable[[], None]
+    ):
+        self.actor, self.location, self.number = actor, location, next(_numbers)
+        self.models: ModelState | None = None
         """Those that it is ready with."""
         self.sampling: set[int] = set()
-        self._ledger, self._has_room = ledger, has_room
-        self._jobs: dict[int, Job] = {}
+        self._state, self._on_capacity = state, on_capacity
+        self._pending: dict[int, PendingWork] = {}
         self._unsent: list[Message] = []
         self._has_unsent = asyncio.Event()
         self._refused = False
@@ -48,73 +90,77 @@ class Session:
         self._unsent.append(message)
         self._has_unsent.set()
 
-    def give(self, job: Job) -> None:
-        self._jobs[job.number] = job
-        self.sampling.add(job.number)
-        job.result.add_done_callback(lambda _: self._forget(job))
-        self.send("do", job.number, job.work)
+    def assign(self, pending: PendingWork) -> None:
+        self._pending[pending.number] = pending
+        self.sampling.add(pending.number)
+        pending.result.add_done_callback(lambda _: self._forget(pending))
+        self.send("do", pending.number, pending.work)
 
     def end(self, cause: str) -> int:
-        """Gives the number of jobs that it leaves undone."""
-        undone = [job for job in self._jobs.values() if not job.result.done()]
-        for job in undone:
-            job.result.set_exception(WorkerLostError(cause))
+        """Returns how many pieces of work it leaves undone."""
+        undone = [pending for pending in self._pending.values() if not pending.result.done()]
+        for pending in undone:
+            pending.result.set_exception(WorkerLostError(cause))
         return len(undone)
 
-    async def talk(self) -> None:
+    async def send_loop(self) -> None:
         while await self._has_unsent.wait():
             self._has_unsent.clear()
             messages, self._unsent = self._unsent, []
-            await self.actor.tell.remote(self.number, messages)
+            await self.actor.receive.remote(self.number, messages)
 
-    async def listen(self, is_own_fault: Callable[[RollmillError], bool]) -> None:
-        """Raises a job's error if another worker might do better."""
+    async def receive_loop(self, is_worker_fault: Callable[[RollmillError], bool]) -> None:
+        """Raises the error of a piece of work if another worker might do better."""
         while True:
-            messages = await self.actor.listen.remote(self.number)
+            messages = await self.actor.poll.remote(self.number)
             for message in messages:
-                self._book(message)
-            if not self._refused and (refusal := self._ledger.refusal()):
+                self._record(message)
+            if not self._refused and (refusal := self._state.refusal()):
                 self._refused = True
                 self.send("refuse", refusal)
-            faults = [fault for message in messages if (fault := self._hear(message, is_own_fault))]
+            faults = [
+                fault for message in messages if (fault := self._handle(message, is_worker_fault))
+            ]
             if faults:
                 raise faults[0]
-            self._has_room()
+            self._on_capacity()
 
-    def _book(self, message: Message) -> None:
+    def _record(self, message: Message) -> None:
         match message:
             case ("charge", tokens, dollars):
-                self._ledger.charge(tokens, dollars)
+                self._state.charge(tokens, dollars)
             case ("hold", key, note):
-                self._ledger.hold(key, note)
+                self._state.hold(key, note)
             case ("commit", records):
-                self._ledger.commit(records)
+                self._state.commit(records)
 
-    def _hear(
-        self, message: Message, is_own_fault: Callable[[RollmillError], bool]
+    def _handle(
+        self, message: Message, is_worker_fault: Callable[[RollmillError], bool]
     ) -> RollmillError | None:
         match message:
-            case ("ask",):
-                self.send("answer")
+            case ("ask_permit",):
+                self.send("permit")
             case ("warn", text):
-                log.warning("On %s: %s", self.place, text)
-            case ("sampled", number) if job := self._open(number):
+                log.warning("On %s: %s", self.location, text)
+            case ("sampled", number) if pending := self._unfinished(number):
                 self.sampling.discard(number)
-                job.on_sampled()
-            case ("done", number, made) if job := self._open(number):
-                job.result.set_result(made)
-            case ("failed", number, RollmillError() as error) if job := self._open(number):
-                if is_own_fault(error):
+                pending.on_sampled()
+            case ("done", number, result) if pending := self._unfinished(number):
+                pending.result.set_result(result)
+            case ("failed", number, RollmillError() as error) if pending := self._unfinished(
+                number
+            ):
+                if is_worker_fault(error):
                     return error
-                job.result.set_exception(error)
+                pending.result.set_exception(error)
         return None
 
-    def _open(self, number: int) -> Job | None:
-        job = self._jobs.get(number)
-        return None if job is None or job.result.done() else job
+    def _unfinished(self, number: int) -> PendingWork | None:
+        pending = self._pending.get(number)
+        return None if pending is None or pending.result.done() else pending
 
-    def _forget(self, job: Job) -> None:
-        del self._jobs[job.number]
-        self.sampling.discard(job.number)
-        if job.result.cancelled():
-            self.send("cancel", job.number)
+    def _forget(self, pending: PendingWork) -> None:
+        del self._pending[pending.number]
+        self.sampling.discard(pending.number)
+        if pending.result.cancelled():
+            self.send("cancel", pending.number)

@@ -1,114 +1,314 @@
 """The Ray actor that samples and scores. It keeps nothing that the run would miss."""
 
+import asyncio
+import contextlib
+import dataclasses
 import logging
 import os
+import queue
+import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import ray
 
-from rollmill import __version__
+from rollmill.pipeline.engines.base import Engine, RequestError, Sample, SampleRequest
+from rollmill.pipeline.engines.manager import EngineManager
+from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.registry import environment_class
-from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.envs.user_code import describe_failure
+from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.event_loop import EventLoop
+from rollmill.pipeline.models.policy import Policy
+from rollmill.pipeline.recipe.budget import BudgetSettings
+from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.recipe.validation import validate_recipe
+from rollmill.pipeline.rollouts.budget import Budget, BudgetSpentError
+from rollmill.pipeline.rollouts.group import Group
 from rollmill.pipeline.rollouts.judge_client import AUXILIARY_ROLES, AuxiliaryModels
-from rollmill.pipeline.rollouts.ray.desk import Desk
-from rollmill.pipeline.rollouts.ray.messages import Message, Models, Setup
-from rollmill.pipeline.rollouts.ray.outpost import Outbox, Outpost, RemoteTill
-from rollmill.pipeline.rollouts.ray.parcels import unpack
-from rollmill.pipeline.rollouts.ray.user_files import relocated
-from rollmill.pipeline.rollouts.ray.worker_engines import WorkerEngines
-from rollmill.pipeline.rollouts.scorer import Scorer
+from rollmill.pipeline.rollouts.ray.messages import (
+    FileRefs,
+    FinishGroup,
+    Message,
+    ModelState,
+    SampleAuxiliary,
+    SessionEndedError,
+    Work,
+    WorkerLocation,
+    WorkerSetup,
+    get_files,
+    identity_of,
+    relocate_recipe,
+)
+from rollmill.pipeline.rollouts.ray.resources import assign_gpus, uses_shared_server
+from rollmill.pipeline.rollouts.scorer import Scorer, first_cause
+from rollmill.pipeline.version import __version__
+from rollmill.schemas.records import Record
 
-_LONGEST_SILENCE_S = 0.5
+_POLL_TIMEOUT_S = 0.5
+_BATCH_WINDOW_S = 0.002
 
 
-class Place(NamedTuple):
-    node_id: str
-    host: str
-    cards: list[str]
+class _Outbox(logging.Handler):
+    """Messages that wait for the driver. It stands in for the run's writer, and takes warnings."""
 
-    def __str__(self) -> str:
-        return f"{self.host} (node {self.node_id[:8]})"
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._queue: queue.SimpleQueue[Message] = queue.SimpleQueue()
+
+    def send(self, *message: object) -> None:
+        self._queue.put(message)
+
+    def hold(self, key: str, note: object) -> None:
+        self.send("hold", key, note)
+
+    def commit(self, records: Iterable[Record]) -> None:
+        if listed := list(records):
+            self.send("commit", listed)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send("warn", record.getMessage())
+
+    def collect(self, wait_s: float) -> list[Message]:
+        """All that has gathered, as soon as there is anything."""
+        messages = []
+        with contextlib.suppress(queue.Empty):
+            messages.append(self._queue.get(timeout=wait_s))
+            time.sleep(_BATCH_WINDOW_S)
+            while True:
+                messages.append(self._queue.get_nowait())
+        return messages
 
 
-class SessionEndedError(Exception):
-    """The call was meant for this actor as it was before a restart."""
+class _RemoteBudget(Budget):
+    """Under a budget, each request waits until the driver has counted this worker's charges."""
+
+    def __init__(self, budget: BudgetSettings, outbox: _Outbox) -> None:
+        super().__init__(budget)
+        self._outbox = outbox
+        self._permits: deque[asyncio.Future[None]] = deque()
+        self.refusal: str | None = None
+
+    async def sample(self, engine: Engine, request: SampleRequest) -> list[Sample]:
+        if self._is_limited:
+            self._permits.append(answer := asyncio.get_running_loop().create_future())
+            self._outbox.send("ask_permit")
+            await answer
+        return await super().sample(engine, request)
+
+    def grant(self) -> None:
+        if not (answer := self._permits.popleft()).cancelled():
+            answer.set_result(None)
+
+    def charge(self, tokens: int, dollars: float) -> None:
+        self._outbox.send("charge", tokens, dollars)
+
+    def check(self) -> None:
+        if self.refusal:
+            raise BudgetSpentError(self.refusal)
 
 
-class Worker:
+@dataclass(frozen=True)
+class _WorkerContext:
+    """The rollout context on a worker. Its budget and writer pass everything to the driver."""
+
+    run_id: str
+    recipe: Recipe
+    env: Environment
+    scorer: Scorer
+    helpers: AuxiliaryModels
+    meter: _RemoteBudget
+    writer: _Outbox
+
+
+class _WorkerSession:
+    """The worker's side of one session: the driver's messages, and the work in progress."""
+
+    def __init__(self, number: int, context: _WorkerContext, engines: Mapping[str, Engine]) -> None:
+        self.number, self.context, self._engines = number, context, engines
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+
+    async def handle(self, messages: list[Message]) -> None:
+        for message in messages:
+            match message:
+                case ("do", number, work):
+                    self._tasks[number] = asyncio.create_task(self._do(number, work))
+                case ("cancel", number) if number in self._tasks:
+                    self._tasks.pop(number).cancel()
+                case ("permit",):
+                    self.context.meter.grant()
+                case ("refuse", cause):
+                    self.context.meter.refusal = cause
+                case ("share", rank, workers):
+                    for engine in self._engines.values():
+                        if uses_shared_server(engine.settings):
+                            engine.share_limits(rank, workers)
+
+    async def clear(self) -> None:
+        tasks, self._tasks = self._tasks.values(), {}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _do(self, number: int, work: Work) -> None:
+        send = self.context.writer.send
+        result: Group | list[Sample]
+        try:
+            if isinstance(work, FinishGroup):
+                result = await self._finish_group(work, partial(send, "sampled", number))
+            else:
+                result = await self._sample_auxiliary(work)
+        except Exception as error:
+            cause = first_cause(error)
+            if not isinstance(cause, RollmillError):  # the driver may not have its class
+                cause = RollmillError(describe_failure(cause))
+            send("failed", number, cause)
+        else:
+            send("done", number, result)
+        self._tasks.pop(number, None)
+
+    async def _finish_group(self, work: FinishGroup, on_sampled: Callable[[], None]) -> Group:
+        context = self.context
+        context.helpers.replies.update(work.replies)
+        maker = dataclasses.replace(work.maker, context=context, engine=self._engines["policy"])
+        try:
+            return await maker.finish(work.draft, on_sampled)
+        finally:
+            context.helpers.replies.pop(work.draft.group_id, None)
+
+    async def _sample_auxiliary(self, work: SampleAuxiliary) -> list[Sample]:
+        try:
+            return await self._engines[work.role].sample(work.request)
+        except RequestError as error:
+            return [Sample(status=error.status, error=str(error))]
+
+
+class _WorkerEngines:
+    """A worker's engines, and its copies of the newest policies."""
+
+    def __init__(
+        self,
+        models: ModelState,
+        gpus: list[str],
+        loop: EventLoop,
+        cleanup: ExitStack,
+        *,
+        folder: Path,
+        copies_kept: int,
+    ) -> None:
+        self._folder, self._copies_kept = folder, copies_kept
+        self._copies: list[Path] = []
+        roles = assign_gpus(models.roles, gpus)
+        logs = folder
+        if any(s.engine == "vllm" and not uses_shared_server(s) for s in roles.values()):
+            logs = Path(tempfile.mkdtemp(prefix="rollmill-logs-"))  # they outlive the worker
+        self._engines = EngineManager(roles, loop, cleanup, logs=logs)
+        self.by_role = self._engines.by_role
+        for role, engine in self.by_role.items():
+            if identity_of(engine) != models.identities[role]:
+                raise InputError(
+                    f"{engine.settings.model} has other weights, another tokenizer or another "
+                    "template here than on the driver's machine."
+                )
+
+    def load(self, models: ModelState) -> None:
+        for role, plan in models.plans.items():
+            policy = models.policies[role]
+            if role == "policy" and models.weights:
+                policy = self._copy(policy, models.weights)
+            self._engines.ready_as(plan, policy)
+        while len(self._copies) > self._copies_kept:
+            shutil.rmtree(self._copies.pop(0))
+
+    def _copy(self, policy: Policy, weights: FileRefs) -> Policy:
+        folder = self._folder / policy.policy_id
+        if folder in self._copies:
+            self._copies.remove(folder)
+        else:
+            get_files(weights, folder)
+        self._copies.append(folder)
+        return dataclasses.replace(policy, folder=folder)
+
+
+class RolloutWorker:
     """Each call runs in a thread. One coroutine here would make Ray run them all in turn."""
 
     def __init__(self) -> None:
         self._loop, self._cleanup = EventLoop(), ExitStack()
-        self._desk: Desk | None = None
+        self._session: _WorkerSession | None = None
 
-    def place(self) -> Place:
+    def location(self) -> WorkerLocation:
         context = ray.get_runtime_context()
-        cards = context.get_accelerator_ids().get("GPU", [])
-        return Place(context.get_node_id(), os.uname().nodename, list(map(str, cards)))
+        gpus = context.get_accelerator_ids().get("GPU", [])
+        return WorkerLocation(context.get_node_id(), os.uname().nodename, list(map(str, gpus)))
 
-    def start(self, session: int, setup: Setup, models: Models, keys: Mapping[str, str]) -> None:
+    def start(
+        self, session: int, setup: WorkerSetup, models: ModelState, keys: Mapping[str, str]
+    ) -> None:
         """After a break in the connection it drops its work, and keeps its engines."""
-        if self._desk is None:
+        if self._session is None:
             for name, key in keys.items():
                 os.environ.setdefault(name, key)
             self._set_up(setup, models)
         else:
-            self._loop.run(self._desk.clear())
-        outbox, recipe, engines = Outbox(), self._recipe, self._engines.by_role
+            self._loop.run(self._session.clear())
+        outbox, recipe, engines = _Outbox(), self._recipe, self._engines.by_role
         logging.getLogger("rollmill").handlers = [outbox]
-        till = RemoteTill(recipe.budget, outbox)
+        budget = _RemoteBudget(recipe.budget, outbox)
         of_helpers = {role: engines[role] for role in AUXILIARY_ROLES if role in engines}
-        helpers = AuxiliaryModels(of_helpers, outbox, till, setup.run_id, recipe.seed, {})
-        context = Outpost(setup.run_id, recipe, self._env, self._scorer, helpers, till, outbox)
-        self._desk = Desk(session, context, engines)
+        helpers = AuxiliaryModels(of_helpers, outbox, budget, setup.run_id, recipe.seed, {})
+        context = _WorkerContext(
+            setup.run_id, recipe, self._env, self._scorer, helpers, budget, outbox
+        )
+        self._session = _WorkerSession(session, context, engines)
 
-    def ready(self, session: int, models: Models) -> str | None:
+    def load_models(self, session: int, models: ModelState) -> str | None:
         """Gives the policy's `logprobs_mode`."""
-        self._desk_of(session)
-        self._engines.ready(models)
+        self._session_of(session)
+        self._engines.load(models)
         return self._engines.by_role["policy"].logprobs_mode
 
-    def tell(self, session: int, messages: list[Message]) -> None:
-        self._loop.run(self._desk_of(session).obey(messages))
+    def receive(self, session: int, messages: list[Message]) -> None:
+        self._loop.run(self._session_of(session).handle(messages))
 
-    def listen(self, session: int) -> list[Message]:
-        return self._desk_of(session).context.writer.collect(_LONGEST_SILENCE_S)
+    def poll(self, session: int) -> list[Message]:
+        return self._session_of(session).context.writer.collect(_POLL_TIMEOUT_S)
 
     def close(self) -> None:
-        if self._desk is not None:
-            self._loop.run(self._desk.clear())
+        if self._session is not None:
+            self._loop.run(self._session.clear())
         self._cleanup.close()
 
-    def _set_up(self, setup: Setup, models: Models) -> None:
+    def _set_up(self, setup: WorkerSetup, models: ModelState) -> None:
         if setup.version != __version__:
             raise InputError(f"It has rollmill {__version__}, and the driver {setup.version}.")
         folder = Path(tempfile.mkdtemp(prefix="rollmill-worker-"))
         # Its input closes however this process ends.
         remove = ["sh", "-c", 'read -r _; rm -rf -- "$0"', str(folder)]
         self._remover = subprocess.Popen(remove, stdin=subprocess.PIPE, start_new_session=True)
-        unpack(setup.user_files, folder / "code")
-        tree = relocated(setup.recipe, folder / "code")
+        get_files(setup.user_files, folder / "code")
+        tree = relocate_recipe(setup.recipe, folder / "code")
         self._recipe = recipe = validate_recipe(tree, "of the run", with_environment=True)
         self._env = environment_class(recipe.env.name)(recipe.env)
         self._cleanup.callback(self._env.close)
         self._scorer = Scorer(self._env)
-        self._engines = WorkerEngines(
+        self._engines = _WorkerEngines(
             models,
-            self.place().cards,
+            self.location().gpus,
             self._loop,
             self._cleanup,
             folder=folder / "policies",
             copies_kept=recipe.max_staleness + 2,
         )
 
-    def _desk_of(self, session: int) -> Desk:
-        if self._desk is None or self._desk.session != session:
+    def _session_of(self, session: int) -> _WorkerSession:
+        if self._session is None or self._session.number != session:
             raise SessionEndedError
-        return self._desk
+        return self._session

@@ -158,7 +158,7 @@ def vllms():
 
 
 def assert_nothing_is_left(nodes):
-    wait_until(lambda: not processes("ray::Worker") and not vllms(), 30)
+    wait_until(lambda: not processes("ray::RolloutWorker") and not vllms(), 30)
     wait_until(lambda: not list(nodes.head.temp.glob("rollmill-worker-*")), 30)
 
 
@@ -269,16 +269,16 @@ def test_each_policy_reaches_every_workers_own_vllm(cli, own_vllm, nodes, caplog
         rounds.play(plan, [0])
         wait_until(lambda: len(vllms()) == 2 and "ready, which makes 2" in caplog.text)
         rounds.play(plan, [1, 2])
-    cards = set()
+    gpus = set()
     for row in read("run"):
         adapter = Path(f"run/policies/{row['round']:04}/adapter_model.safetensors")
-        _, card, weights = row["completion"].split()
+        _, gpu, weights = row["completion"].split()
         assert (
             weights == hashlib.sha256(adapter.read_bytes() if row["round"] else b"").hexdigest()[:8]
         )
         assert row["version_start"] == row["round"]
-        cards.add(card)
-    assert cards == {"gpu1", f"gpu{nodes.second.name[-1]}"}
+        gpus.add(gpu)
+    assert gpus == {"gpu1", f"gpu{nodes.second.name[-1]}"}
     assert_nothing_is_left(nodes)
 
 

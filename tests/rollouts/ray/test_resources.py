@@ -7,7 +7,7 @@ import pytest
 
 from rollmill.pipeline.recipe.cluster import RaySettings
 from rollmill.pipeline.recipe.engine import EngineSettings
-from rollmill.pipeline.rollouts.ray.demand import Demand, on_cards
+from rollmill.pipeline.rollouts.ray.resources import WorkerResources, assign_gpus
 
 NODES = [{"CPU": 32, "GPU": 8}, {"CPU": 16, "GPU": 3}, {"CPU": 16}]
 
@@ -31,12 +31,12 @@ def vllm(*gpus, args=()):
     ],
 )
 def test_a_worker_asks_for_one_copy_of_each_model(roles, gpus, workers):
-    demand = Demand.of(RaySettings(), roles, NODES)
-    assert (demand.gpus, demand.fitting(NODES)) == (gpus, workers)
+    resources = WorkerResources.of(RaySettings(), roles, NODES)
+    assert (resources.gpus, resources.workers_fitting(NODES)) == (gpus, workers)
 
 
-def test_each_role_keeps_its_own_cards_among_those_that_ray_gives():
-    placed = on_cards({"policy": vllm("0,1", "3,4"), "judge": vllm("2")}, ["5", "6", "7"])
+def test_each_role_keeps_its_own_gpus_among_those_that_ray_gives():
+    placed = assign_gpus({"policy": vllm("0,1", "3,4"), "judge": vllm("2")}, ["5", "6", "7"])
     assert [own.server.gpus for own in placed.values()] == [["5,6"], ["7"]]
 
 

@@ -1,0 +1,183 @@
+"""The executor that runs groups on a Ray cluster. It connects only once there is work."""
+
+import asyncio
+import dataclasses
+import logging
+import os
+import socket
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+
+from rollmill.pipeline.engines.base import Engine, Launch, Sample, SampleRequest
+from rollmill.pipeline.engines.cards import HOST_MEMORY, card_of_device
+from rollmill.pipeline.errors import InputError, RollmillError
+from rollmill.pipeline.models.chat_format import ChatFormat
+from rollmill.pipeline.models.identity import resolve_model
+from rollmill.pipeline.models.policy import Policy, weight_files
+from rollmill.pipeline.recipe.engine import EngineSettings
+from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.rollouts.budget import BudgetTracker
+from rollmill.pipeline.rollouts.group import Group, GroupRunner, Order
+from rollmill.pipeline.rollouts.judge_client import Replies
+from rollmill.pipeline.rollouts.ray.messages import (
+    ROOT,
+    FinishGroup,
+    ModelState,
+    SampleAuxiliary,
+    Work,
+    WorkerSetup,
+    identity_of,
+    put_files,
+    user_files,
+)
+from rollmill.pipeline.rollouts.ray.pool import RayWorkerPool, WorkerRegistry
+from rollmill.pipeline.rollouts.ray.resources import uses_shared_server
+from rollmill.pipeline.rollouts.ray.session import PendingWork, RunState, WorkerLostError
+from rollmill.pipeline.store.writer import RunWriter
+from rollmill.pipeline.version import __version__
+
+_MAX_ATTEMPTS = 5
+_DEFAULT_KEY_VARIABLES = {"openai": "OPENAI_API_KEY", "vllm": "VLLM_API_KEY"}
+_PROBE_TIMEOUT_S = 5
+
+
+class RayExecutor:
+    def __init__(self, recipe: Recipe, trainer_devices: Sequence[str]) -> None:
+        assert recipe.ray is not None
+        self._recipe, self._settings, self._trainer_devices = recipe, recipe.ray, trainer_devices
+        self._user_files = user_files(recipe)
+        self._adapter_tag = uuid.uuid4().hex[:8]
+        self._pool: RayWorkerPool | None = None
+        self._is_own_connection = False
+
+    def engine(self, settings: EngineSettings) -> Engine:
+        return _RemoteEngine(self, settings)
+
+    def open(
+        self,
+        run_id: str,
+        engines: Mapping[str, Engine],
+        writer: RunWriter,
+        meter: BudgetTracker,
+        replies: Replies,
+    ) -> None:
+        self._run_id, self._state = run_id, RunState(writer, meter, replies)
+        roles = {role: engine.settings for role, engine in engines.items()}
+        identities = {role: identity_of(engine) for role, engine in engines.items()}
+        self._registry = WorkerRegistry(ModelState(roles, identities, {}, {}))
+
+    def capacity(self) -> int:
+        return self._registry.capacity()
+
+    async def make(self, maker: GroupRunner, order: Order, on_sampled: Callable[[], None]) -> Group:
+        def work() -> FinishGroup:
+            draft = maker.begin(order, self._state.note_of)
+            return FinishGroup.of(maker, draft, self._state.replies)
+
+        group: Group = await self.submit(work, cache(on_sampled))  # once, however many workers try
+        self._state.forget(group)
+        return group
+
+    async def submit(self, work: Callable[[], Work], on_sampled: Callable[[], None]) -> Any:
+        for _ in range(_MAX_ATTEMPTS):
+            try:
+                return await self._registry.submit(PendingWork(work(), on_sampled))
+            except WorkerLostError as error:
+                cause = error
+        raise RollmillError(f"Stopped, since one group outlived {_MAX_ATTEMPTS} workers. {cause}")
+
+    async def use(self, plan: Launch, policy: Policy) -> str | None:
+        """Returns when every worker that takes work has it, with the policy's `logprobs_mode`."""
+        if not ray.is_initialized():  # a program that is connected already stays so
+            self._is_own_connection = True
+            await asyncio.to_thread(_connect, self._settings.address)
+        models = self._registry.models
+        weights = None if plan.role == "policy" else models.weights
+        if policy.folder and not uses_shared_server(models.roles[plan.role]):
+            weights = await asyncio.to_thread(put_files, weight_files(policy.folder), policy.folder)
+        plan = dataclasses.replace(plan, adapter_tag=self._adapter_tag)
+        plans, policies = {**models.plans, plan.role: plan}, {**models.policies, plan.role: policy}
+        self._pool = self._pool or await self._start_pool()
+        await self._registry.set_models(
+            ModelState(models.roles, models.identities, plans, policies, weights)
+        )
+        return self._registry.logprobs_mode
+
+    async def close(self) -> None:
+        try:
+            if self._pool is not None:
+                await self._pool.close()
+        finally:
+            if self._is_own_connection:
+                await asyncio.to_thread(ray.shutdown)
+
+    async def _start_pool(self) -> RayWorkerPool:
+        files = await asyncio.to_thread(put_files, self._user_files, ROOT)
+        setup = WorkerSetup(__version__, self._run_id, self._recipe.model_dump(mode="json"), files)
+        gpus = set(map(card_of_device, self._trainer_devices)) - {HOST_MEMORY}
+        return RayWorkerPool(self._settings, self._registry, self._state, setup, self._keys(), gpus)
+
+    def _keys(self) -> dict[str, str]:
+        """An argument of a call, since Ray logs and shows an actor's `runtime_env`."""
+        shared = filter(uses_shared_server, self._registry.models.roles.values())
+        names = [role.api_key_env or _DEFAULT_KEY_VARIABLES[role.engine] for role in shared]
+        names += ["OPENAI_BASE_URL", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"]
+        return {name: os.environ[name] for name in names if name in os.environ}
+
+
+class _RemoteEngine(Engine):
+    """The driver's stand-in for one role's engine on all workers. It needs no weights or vLLM."""
+
+    def __init__(self, executor: RayExecutor, settings: EngineSettings) -> None:
+        self._executor = executor
+        if settings.engine == "openai":
+            self.revision = settings.model
+        else:
+            base = resolve_model(settings.model, settings.revision)
+            form = ChatFormat(base, settings)
+            self.revision = base.revision
+            self.tokenizer_hash, self.template_hash = form.tokenizer_hash, form.template_hash
+            settings = settings.model_copy(update={"revision": base.hub_revision})
+        super().__init__(settings)
+
+    def launch(self, plan: Launch) -> None:
+        if plan.whole_weights and uses_shared_server(self.settings):
+            raise InputError(
+                "Workers that share a server cannot replace all its weights. Leave out "
+                "--base-url, so that each starts its own vLLM, or use a LoRA adapter."
+            )
+        self._plan = plan
+
+    async def use_policy(self, policy: Policy) -> None:
+        self.logprobs_mode = await self._executor.use(self._plan, policy)
+        self.policy = policy
+
+    async def sample(self, request: SampleRequest) -> list[Sample]:
+        work = SampleAuxiliary(
+            self._plan.role, dataclasses.replace(request, before_sending=lambda: None)
+        )
+        samples: list[Sample] = await self._executor.submit(lambda: work, lambda: None)
+        return samples
+
+    async def close(self) -> None:
+        """The executor closes its workers."""
+
+
+def _connect(address: str) -> None:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # SIGTERM is no crash
+    try:
+        if address != "auto":  # Ray itself would try for many minutes
+            head = urlsplit(f"//{address}")
+            socket.create_connection((head.hostname, head.port or 0), _PROBE_TIMEOUT_S).close()
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"Cannot join the Ray cluster at {address}: {' '.join(str(error).split()).rstrip('.')}"
+            ". This machine must be one of its nodes (`ray start`). --ray off goes on without."
+        ) from error
