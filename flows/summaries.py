@@ -91,7 +91,7 @@ def next_steps(context: RunContext) -> list[Block]:
             f"query {run} 'SELECT completion, answer, reward FROM rollouts WHERE kept LIMIT 5'",
         ]
     if invocation.command == "generate" or not context.recipe.train.enabled:
-        from_api = context.recipe.policy.engine == "openai"
+        from_api = context.recipe.policy.traits.is_api
         steps.append(f"train {run} --algo {'sft --model MODEL' if from_api else 'grpo'}")
     where = f"{_spending(context.meter.spent())}The data is in {run}"
     if policy.version and policy.folder:

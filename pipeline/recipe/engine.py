@@ -1,7 +1,8 @@
 """The recipe fields that say which model answers, and how it is reached."""
 
 import re
-from typing import Any, Literal, Self
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -26,6 +27,36 @@ _OWN_FIELDS = {"model", "messages", "prompt", "n", "stream", "temperature", "top
 _AZURE_QUERY = re.compile(r"(api-version=[\w.-]+)?")
 
 
+@dataclass(frozen=True)
+class EngineTraits:
+    """What the rest of rollmill may ask about an engine, without importing or creating it."""
+
+    is_api: bool = False
+    """A provider runs the model and bills by tokens. It gives text, and no token ids."""
+    in_process: bool = False
+    """It loads the model in our own process, on `device`, and takes no `base_url`."""
+    starts_vllm: bool = False
+    """Without a `base_url`, it starts vLLM servers on this machine's GPUs."""
+    key_variable: str = ""
+    """The default of `api_key_env`."""
+
+    @property
+    def loads_policies(self) -> bool:
+        return not self.is_api
+
+
+# Each has its class in engines/registry.py.
+ENGINE_TRAITS = {
+    "embedded": EngineTraits(in_process=True),
+    "vllm": EngineTraits(starts_vllm=True, key_variable="VLLM_API_KEY"),
+    "openai": EngineTraits(is_api=True, key_variable="OPENAI_API_KEY"),
+}
+if TYPE_CHECKING:
+    EngineName = str
+else:
+    EngineName = Literal[*ENGINE_TRAITS]
+
+
 class ServerSettings(Section):
     """The vLLM servers that rollmill starts when there is no `base_url`."""
 
@@ -47,7 +78,7 @@ class ServerSettings(Section):
 
 
 class EngineSettings(Section):
-    engine: Literal["embedded", "vllm", "openai"] = "embedded"
+    engine: EngineName = "embedded"
     """`embedded`, `vllm` or `openai`."""
     model: str = Field(min_length=1)
     """A Hub name or a folder; for `openai`, the endpoint's name for the model."""
@@ -129,7 +160,7 @@ class EngineSettings(Section):
 
     @model_validator(mode="after")
     def _fits_engine(self) -> Self:
-        if self.engine == "embedded" and self.base_url:
+        if self.traits.in_process and self.base_url:
             raise ValueError("base_url needs a server's engine: add --engine vllm or openai")
         if clash := sorted(_OWN_FIELDS & self.extra_body.keys()):
             raise ValueError(f"extra_body cannot set {clash[0]}: rollmill sets and stores it")
@@ -137,8 +168,16 @@ class EngineSettings(Section):
         return self
 
     @property
+    def traits(self) -> EngineTraits:
+        return ENGINE_TRAITS[self.engine]
+
+    @property
+    def starts_vllm(self) -> bool:
+        return self.traits.starts_vllm and not self.base_url
+
+    @property
     def requests_in_flight(self) -> int:
-        started = len(self.server.gpus) if self.engine == "vllm" else 0
+        started = len(self.server.gpus) if self.starts_vllm else 0
         return self.concurrency * (len(self.base_url) or started or 1)
 
 

@@ -50,9 +50,9 @@ class Spent:
 def refuse_unpriced(budget: BudgetSettings, engines: Mapping[str, EngineSettings]) -> None:
     """A budget in dollars that nothing counts against would never stop the run."""
     for role, own in engines.items():
-        is_rented = budget.dollars_per_hour and own.engine != "openai"
+        is_rented = budget.dollars_per_hour and not own.traits.is_api
         if budget.dollars and own.price is None and not is_rented:
-            by_hour = "" if own.engine == "openai" else ", or budget.dollars_per_hour"
+            by_hour = "" if own.traits.is_api else ", or budget.dollars_per_hour"
             raise InputError(
                 f"A budget in dollars needs the {role}'s price for a million tokens, such as "
                 f"--set '{role}.price={{input: 0.4, output: 1.6}}'{by_hour}. A price may be 0."

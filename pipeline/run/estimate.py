@@ -101,13 +101,13 @@ def _round_hours(
     floor = 60 / policy.requests_per_minute if policy.requests_per_minute else 0
     if policy.tokens_per_minute:
         counted, sampling = context.meter.spent().tokens / sampled, context.recipe.sampling
-        if policy.engine == "openai":  # a provider counts the longest replies
+        if policy.traits.is_api:  # a provider counts the longest replies
             counted = max(counted, sampling.group_size * sampling.max_tokens)
         floor = max(floor, 60 * counted / policy.tokens_per_minute)
     best, worst = max(best, floor), max(worst, floor)
     # A model in this process gains little from a fuller batch.
     likely = worst * latency_s.likely / latency_s.high
-    if policy.engine != "embedded":
+    if not policy.traits.in_process:
         likely = math.sqrt(best * worst)
     seconds = groups.times(Range(max(best, likely), best, worst))
     return Range(*(max(pair) / 3600 for pair in zip(seconds, latency_s, strict=True)))

@@ -117,7 +117,7 @@ class Rounds:
         if not self.trains:
             return
         require_torch("Training")
-        if self._recipe.policy.engine == "openai":
+        if not self._recipe.policy.traits.loads_policies:
             raise InputError(
                 "`rollmill run` loads each new policy into its engine, which an openai endpoint "
                 "cannot do. Use vllm or embedded; or --no-train, then `rollmill train`."

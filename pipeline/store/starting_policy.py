@@ -26,8 +26,10 @@ def starting_policy(
 
 
 def loadable_policy(settings: PolicySettings, path: str) -> Path:
-    if settings.engine == "openai":
-        raise InputError("The openai engine cannot load a policy: use vllm or embedded.")
+    if not settings.traits.loads_policies:
+        raise InputError(
+            f"The {settings.engine} engine cannot load a policy: use vllm or embedded."
+        )
     return policies.find_policy(path)
 
 
