@@ -9,14 +9,14 @@ from rollmill.pipeline.collapse import has_collapsed
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.text import shortened
-from rollmill.pipeline.training.job import Measurements
+from rollmill.pipeline.training.job import StepMetrics
 
 log = logging.getLogger(__name__)
 
 _CANDIDATES = 16  # from each file, for the commonest answer of all
 # A token's mean |log ratio|. Rounding to bfloat16 alone gives about 0.02.
-_GAP_OF_ONE_MODEL = 0.1
-_GAP_OF_NEAR_POLICIES = 0.5
+_MAX_SAME_POLICY_GAP = 0.1
+_MAX_STALE_POLICY_GAP = 0.5
 
 
 def warn(context: RunContext, round_number: int, name: str, text: str) -> None:
@@ -25,14 +25,14 @@ def warn(context: RunContext, round_number: int, name: str, text: str) -> None:
 
 
 def check_answers(context: RunContext, round_number: int) -> dict[str, float]:
-    """Returns the measurements that it went by."""
+    """Returns the metrics that it checked."""
     count = tasks = rewards = 0
     given, gold = Counter[str](), Counter[str]()
     for file in context.folder.parts("rollouts", round_number):
         scored = scan("rollouts", [file]).filter(status="ok")
-        own = scored.select(pl.len(), pl.col("task_hash").n_unique(), pl.col("reward").sum())
-        own_count, own_tasks, own_rewards = own.collect(engine="streaming").row(0)
-        count, tasks, rewards = count + own_count, max(tasks, own_tasks), rewards + own_rewards
+        totals = scored.select(pl.len(), pl.col("task_hash").n_unique(), pl.col("reward").sum())
+        file_count, file_tasks, file_rewards = totals.collect(engine="streaming").row(0)
+        count, tasks, rewards = count + file_count, max(tasks, file_tasks), rewards + file_rewards
         given.update(_commonest(scored, pl.coalesce("given_answer", "completion")))
         gold.update(_commonest(scored, pl.col("answer")))
     if not count:
@@ -62,14 +62,14 @@ def warn_of_no_kept_group(context: RunContext, round_number: int, dropped: dict[
     warn(context, round_number, "no_kept_group", text)
 
 
-def gap_warning(update: Measurements) -> str | None:
-    if (gap := update.get("fresh_logprob_gap", 0)) > _GAP_OF_ONE_MODEL:
+def gap_warning(update: StepMetrics) -> str | None:
+    if (gap := update.get("fresh_logprob_gap", 0)) > _MAX_SAME_POLICY_GAP:
         return (
             f"The sampler and the trainer are not the same model: for one policy, their "
             f"log-probabilities differ by {gap:.2f} a token. Check the server's revision, "
             "quantisation and adapter."
         )
-    if (gap := update.get("logprob_gap", 0)) > _GAP_OF_NEAR_POLICIES:
+    if (gap := update.get("logprob_gap", 0)) > _MAX_STALE_POLICY_GAP:
         advice = "Lower max_staleness or train.learning_rate."
         if "staleness" not in update:
             advice = "--model and --policy choose the one to train."

@@ -38,9 +38,9 @@ def check_rounds(context: RunContext) -> None:
     from rollmill.pipeline.models.loading import context_length
     from rollmill.pipeline.models.lora_layers import unfit_for_vllm
     from rollmill.pipeline.training.memory import Workload, refuse_too_large
-    from rollmill.pipeline.training.networks import policy_outline
+    from rollmill.pipeline.training.networks import meta_policy
 
-    network, compute_in = policy_outline(context.base_model, start, settings)
+    network, dtype = meta_policy(context.base_model, start, settings)
     # An adapter that exists is checked by vLLM itself, which loads it before the first request.
     if recipe.policy.engine == "vllm" and not start.adapter and (unfit := unfit_for_vllm(network)):
         name, why = next(iter(unfit.items()))
@@ -56,20 +56,20 @@ def check_rounds(context: RunContext) -> None:
     rows = min(settings.batch_size, groups * recipe.sampling.group_size)
     work = Workload(min(filter(None, limits)), rows // len(settings.all_devices), recipe.rounds > 1)
     for device, gpu in known.items():
-        share, advice = _left_to_trainer(context, device, gpu)
+        share, advice = _trainer_share(context, device, gpu)
         refuse_too_large(
             network,
             settings,
             work,
-            compute_in,
+            dtype,
             gpu,
             share=share,
-            for_more_share=advice,
+            share_advice=advice,
             length_setting="sampling.max_tokens",
         )
 
 
-def _left_to_trainer(context: RunContext, device: str, gpu: gpus.Gpu) -> tuple[float, str]:
+def _trainer_share(context: RunContext, device: str, gpu: gpus.Gpu) -> tuple[float, str]:
     """Its share of the GPU, and how to make that larger."""
     engines = context.engines
     urls = [url for engine in engines.by_role.values() for url in engine.settings.base_url]

@@ -1,4 +1,4 @@
-"""The train stage: the next policy, from the newest one and a set of Parquet files."""
+"""Trains the next policy, from the newest one and a set of Parquet files."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -20,18 +20,17 @@ from rollmill.pipeline.store.policies import remove_old_optimizer, saved_policie
 from rollmill.pipeline.store.sources import RolloutFile, rollout_files
 from rollmill.pipeline.training import checkpoints
 from rollmill.pipeline.training.cache import TrainerCache
-from rollmill.pipeline.training.job import Measurements, TrainingEvent, TrainingJob
+from rollmill.pipeline.training.job import SchedulePosition, StepMetrics, TrainingEvent, TrainingJob
 from rollmill.pipeline.training.launch import launch
-from rollmill.pipeline.training.schedule import Stretch
 
 log = logging.getLogger(__name__)
 
-_BySteps = dict[int | None, Mapping[str, float | str]]
+_MetricsByStep = dict[int | None, Mapping[str, float | str]]
 
-_shelves: WeakKeyDictionary[RunContext, TrainerCache] = WeakKeyDictionary()
+_caches: WeakKeyDictionary[RunContext, TrainerCache] = WeakKeyDictionary()
 
 _WHY_DROPPED = "`rollmill query RUN drop_reasons` says why groups were dropped; try --algo sft"
-_LACKS = {
+_MISSING_DATA = {
     "grpo": f"no kept group. {_WHY_DROPPED}",
     "dpo": f"no kept group with two scores at least train.min_margin apart. {_WHY_DROPPED}",
     "sft": "no right answer",
@@ -44,7 +43,7 @@ class Trained:
     path: Path
     algo: str
     seconds: float
-    steps: list[Measurements]
+    steps: list[StepMetrics]
 
     @property
     def rollouts(self) -> int:
@@ -60,7 +59,7 @@ class TrainingRequest:
     settings: TrainSettings
     title: str
     oldest_version: int | None = None
-    stretch: Stretch = Stretch()  # noqa: RUF009
+    schedule_position: SchedulePosition = SchedulePosition()  # noqa: RUF009
 
 
 def train_on_parents(context: RunContext) -> Trained:
@@ -75,20 +74,20 @@ def train_on_parents(context: RunContext) -> Trained:
         context, TrainingRequest(0, files, settings, f"Training ({settings.algo})")
     ):
         return trained
-    raise InputError(f"Nothing to train on: the data has {_LACKS[settings.algo]}.")
+    raise InputError(f"Nothing to train on: the data has {_MISSING_DATA[settings.algo]}.")
 
 
-def train(context: RunContext, lesson: TrainingRequest) -> Trained | None:
-    """None if the files hold nothing that this algorithm learns from."""
-    if lesson.files and trained_in(context, lesson.round) is None:
-        _make_policy(context, lesson)
+def train(context: RunContext, request: TrainingRequest) -> Trained | None:
+    """None if the files hold nothing that this algorithm trains on."""
+    if request.files and trained_in(context, request.round) is None:
+        _make_policy(context, request)
     checkpoints.clear(context.folder.checkpoints)
-    if trained := trained_in(context, lesson.round):
+    if trained := trained_in(context, request.round):
         # From the policy's own record, so that a kill right after saving it loses none.
-        values: _BySteps = dict(enumerate(trained.steps))
+        values: _MetricsByStep = dict(enumerate(trained.steps))
         values[None] = {"algo": trained.algo, "seconds": trained.seconds, "updates": len(values)}
         remove_old_optimizer(context.folder, trained.version)
-        _store_metrics(context, lesson.round, trained.version, values)
+        _store_metrics(context, request.round, trained.version, values)
     return trained
 
 
@@ -102,96 +101,97 @@ def trained_in(context: RunContext, round_number: int) -> Trained | None:
     return None
 
 
-def _make_policy(context: RunContext, lesson: TrainingRequest) -> None:
+def _make_policy(context: RunContext, request: TrainingRequest) -> None:
     require_torch("Training")
     context.meter.check_time()
     start, folder = context.policy(), context.folder
     job = TrainingJob(
-        files=lesson.files,
+        files=request.files,
         base=context.base_model,
         chat=context.chat_format,
         start=start,
-        settings=lesson.settings,
-        seed=stable_seed(context.recipe.seed, lesson.round),
-        round=lesson.round,
+        settings=request.settings,
+        seed=stable_seed(context.recipe.seed, request.round),
+        round=request.round,
         max_tokens=context.recipe.sampling.max_tokens,
-        oldest_version=lesson.oldest_version,
-        stretch=lesson.stretch,
+        oldest_version=request.oldest_version,
+        schedule_position=request.schedule_position,
         policy_folder=folder.policy(start.version + 1),
         checkpoint_folder=folder.checkpoints,
-        shelf=_shelf_of(context),
     )
-    job = checkpoints.resumed_or_new(job)
-    if checkpoint := checkpoints.newest(folder.checkpoints):
+    job = checkpoints.resume_or_start(job)
+    if checkpoint := checkpoints.latest(folder.checkpoints):
         log.info("Going on from the checkpoint after update %d", len(checkpoint.steps))
-    watcher = _Watcher(context, lesson, start.version + 1)
+    callback = _ProgressCallback(context, request, start.version + 1)
     try:
         with context.engines.asleep():
-            launch(job, watcher.hear, folder.logs)
+            launch(job, callback.on_event, folder.logs, _cache_of(context))
     finally:
-        watcher.end_phase()
+        callback.end_phase()
 
 
-def _shelf_of(context: RunContext) -> TrainerCache | None:
+def _cache_of(context: RunContext) -> TrainerCache | None:
     """None where a sampler needs the trainer's memory back, or the trainer's processes end."""
     if context.engines.takes_turns or context.recipe.train.devices:
         return None
-    if context not in _shelves:
-        _shelves[context] = shelf = TrainerCache()
-        context.at_exit(shelf.clear)
-    return _shelves[context]
+    if context not in _caches:
+        _caches[context] = cache = TrainerCache()
+        context.at_exit(cache.clear)
+    return _caches[context]
 
 
-class _Watcher:
-    """Turns the trainer's reports into progress, warnings and metrics."""
+class _ProgressCallback:
+    """Turns the trainer's events into progress, warnings and metrics."""
 
-    def __init__(self, context: RunContext, lesson: TrainingRequest, version: int) -> None:
-        self._context, self._lesson, self._version = context, lesson, version
+    def __init__(self, context: RunContext, request: TrainingRequest, version: int) -> None:
+        self._context, self._request, self._version = context, request, version
         self._updates_before = sum(len(p["steps"]) for p in saved_policies(context.folder))
         self._last: TrainingEvent | None = None
         self._progress: Progress | None = None
         self._rollouts = 0.0
-        self._steps: _BySteps = {}
+        self._steps: _MetricsByStep = {}
         self._has_warned = False
 
-    def hear(self, report: TrainingEvent) -> None:
-        if report.warning:
-            log.warning("%s", report.warning)
+    def on_event(self, event: TrainingEvent) -> None:
+        if event.warning:
+            log.warning("%s", event.warning)
             return
-        if self._progress is None or self._last is None or report.phase != self._last.phase:
+        if self._progress is None or self._last is None or event.phase != self._last.phase:
             self.end_phase()
-            title = ", ".join(filter(None, [self._lesson.title, report.phase]))
-            self._progress = Progress(title, report.total, report.unit, done=report.done)
-        self._last, details = report, ""
-        if measured := report.measurements:
+            title = ", ".join(filter(None, [self._request.title, event.phase]))
+            self._progress = Progress(title, event.total, event.unit, done=event.done)
+        self._last, details = event, ""
+        if metrics := event.metrics:
             self._context.meter.count_time()
-            self._note(report.done - 1, measured)
+            self._log_step(event.done - 1, metrics)
             rate = self._rollouts / self._progress.elapsed_s
-            details = f"{rate:.1f} rollouts/s, loss {measured['loss']:.3f}"
-        if report.checkpointed:
-            _store_metrics(self._context, self._lesson.round, self._version, self._steps)
+            details = f"{rate:.1f} rollouts/s, loss {metrics['loss']:.3f}"
+        if event.checkpointed:
+            _store_metrics(self._context, self._request.round, self._version, self._steps)
             self._steps = {}
-        self._progress.update(report.done, details)
-        if report.done < report.total:
+        self._progress.update(event.done, details)
+        if event.done < event.total:
             self._context.meter.check_time()
 
     def end_phase(self) -> None:
         if self._progress is not None and self._last is not None:
             self._progress.close(finished=self._last.done == self._last.total)
 
-    def _note(self, step: int, measured: Measurements) -> None:
-        context, number = self._context, self._lesson.round
-        self._steps[step] = measured
-        self._rollouts += measured["rollouts"]
+    def _log_step(self, step: int, metrics: StepMetrics) -> None:
+        context, number = self._context, self._request.round
+        self._steps[step] = metrics
+        self._rollouts += metrics["rollouts"]
         if context.tracker:
-            metrics = context.metrics("train", number, measured)
-            context.tracker.log(metrics, self._updates_before + step + 1)
-        if not self._has_warned and (text := health.gap_warning(measured)):
+            records = context.metrics("train", number, metrics)
+            context.tracker.log(records, self._updates_before + step + 1)
+        if not self._has_warned and (text := health.gap_warning(metrics)):
             health.warn(context, number, "logprob_gap", text)
             self._has_warned = True
 
 
-def _store_metrics(context: RunContext, round_number: int, version: int, steps: _BySteps) -> None:
+def _store_metrics(
+    context: RunContext, round_number: int, version: int, steps: _MetricsByStep
+) -> None:
     """Only those that are not stored yet."""
     stored = scan("metrics", context.folder.parts("metrics"))
     these = stored.filter(stage="train", version=version).select("step", "name", "value", "text")

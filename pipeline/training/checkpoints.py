@@ -10,7 +10,7 @@ from pathlib import Path
 from rollmill.pipeline.durable import publish, read_json, remove, write_json
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.recipe.training import ARRANGEMENTS
-from rollmill.pipeline.training.job import Measurements, TrainingJob
+from rollmill.pipeline.training.job import StepMetrics, TrainingJob
 
 log = logging.getLogger(__name__)
 
@@ -23,29 +23,29 @@ _POSITION_FILE = "position.json"
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    steps: list[Measurements]
+    steps: list[StepMetrics]
     """Of the updates so far. The order of the data is seeded, so their count is its position."""
     seconds: float
     counts: list[int]
-    """Each epoch's updates, which it takes a pass over the data to learn."""
+    """The number of updates in each epoch. Counting them again would take a pass over the data."""
 
 
-def resumed_or_new(job: TrainingJob) -> TrainingJob:
+def resume_or_start(job: TrainingJob) -> TrainingJob:
     """A resumed job reads the files that it began with, though its runs have grown since."""
     folder = job.checkpoint_folder
     if (folder / _JOB_FILE).exists():
-        begun = read_json(folder / _JOB_FILE)
-        names = set(begun["files"])
+        stored = read_json(folder / _JOB_FILE)
+        names = set(stored["files"])
         same = dataclasses.replace(job, files=[file for file in job.files if file.name in names])
-        if _fingerprint(same) == begun["fingerprint"]:
+        if _fingerprint(same) == stored["fingerprint"]:
             return same
-        if newest(folder) and begun["round"] == job.round:
+        if latest(folder) and stored["round"] == job.round:
             log.warning("The training's settings or files have changed, so it starts again.")
     clear(folder)
     folder.mkdir(exist_ok=True)
     files = [file.name for file in job.files]
-    begun = {"round": job.round, "fingerprint": _fingerprint(job), "files": files}
-    write_json(folder / _JOB_FILE, begun)
+    stored = {"round": job.round, "fingerprint": _fingerprint(job), "files": files}
+    write_json(folder / _JOB_FILE, stored)
     return job
 
 
@@ -59,28 +59,28 @@ def clear(folder: Path) -> None:
         folder.rmdir()
 
 
-def newest(folder: Path) -> Checkpoint | None:
-    if not (paths := _all(folder)):
+def latest(folder: Path) -> Checkpoint | None:
+    if not (paths := _saved(folder)):
         return None
     return Checkpoint(paths[-1], **read_json(paths[-1] / _POSITION_FILE))
 
 
-def empty_draft(folder: Path) -> Path:
-    shutil.rmtree(draft := folder / ".draft", ignore_errors=True)
-    draft.mkdir(parents=True)
-    return draft
+def staging_folder(folder: Path) -> Path:
+    shutil.rmtree(staging := folder / ".draft", ignore_errors=True)
+    staging.mkdir(parents=True)
+    return staging
 
 
-def finish(checkpoint: Checkpoint, keep: int) -> None:
+def commit(checkpoint: Checkpoint, keep: int) -> None:
     """The checkpoint appears whole or not at all, and only then do older ones go."""
     position = dataclasses.asdict(checkpoint)
-    write_json((draft := position.pop("path")) / _POSITION_FILE, position)
-    publish(draft, draft.with_name(f"step-{len(checkpoint.steps):08d}"))
-    for old in _all(draft.parent)[:-keep]:
+    write_json((staging := position.pop("path")) / _POSITION_FILE, position)
+    publish(staging, staging.with_name(f"step-{len(checkpoint.steps):08d}"))
+    for old in _saved(staging.parent)[:-keep]:
         remove(old)
 
 
-def _all(folder: Path) -> list[Path]:
+def _saved(folder: Path) -> list[Path]:
     return sorted(folder.glob("step-*"))
 
 

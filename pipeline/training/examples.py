@@ -1,13 +1,14 @@
-"""Turns the chosen rows into token sequences, and deals them into updates.
+"""Turns the selected rows into token sequences, and batches them into updates.
 
 One file is in memory at a time. A group never spans files, so every group arrives whole.
 """
 
 import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from statistics import fmean, stdev
 from typing import Any
 
 import polars as pl
@@ -16,12 +17,12 @@ from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.store.sources import RolloutFile
 from rollmill.pipeline.training import selection
 from rollmill.pipeline.training.job import TrainingJob
-from rollmill.pipeline.training.objectives import advantages
 from rollmill.schemas.tables import SCHEMAS
 
-_ALWAYS = ("task_index", "finish_reason", "version_start", *selection.PAIR_COLUMNS)
-_TEXT = ("task_prompt", "completion", "prefill")
-_TOKENS = (
+_STD_FLOOR = 1e-4
+_COMMON_COLUMNS = ("task_index", "finish_reason", "version_start", *selection.PAIR_COLUMNS)
+_TEXT_COLUMNS = ("task_prompt", "completion", "prefill")
+_TOKEN_COLUMNS = (
     *("prompt_token_ids", "completion_token_ids", "logprobs", "loss_mask", "policy_id"),
     *("tokenizer_hash", "temperature", "top_p", "top_k", "logprobs_mode"),
 )
@@ -49,19 +50,26 @@ Unit = tuple[Example, ...]
 """What one forward pass must hold together: a chosen and a rejected reply, or one reply."""
 
 
-class Examples:
-    def __init__(self, job: TrainingJob, longest: int | None) -> None:
-        self._job, self._settings, self._longest = job, job.settings, longest
+def group_advantages(rewards: Sequence[float], *, scale: bool) -> list[float]:
+    """Each reward less the group's mean. A group has at least two."""
+    mean = fmean(rewards)
+    std = stdev(rewards) + _STD_FLOOR if scale else 1.0
+    return [(reward - mean) / std for reward in rewards]
+
+
+class ExampleLoader:
+    def __init__(self, job: TrainingJob, max_length: int | None) -> None:
+        self._job, self._settings, self._max_length = job, job.settings, max_length
         self._rows = lru_cache(maxsize=1)(self._read)
         self.too_long = 0
-        """Rows of the latest epoch that did not fit in `longest` tokens."""
+        """Rows of the latest epoch that are longer than `max_length`."""
         self.longest_row = 0
-        """In tokens, of those so far that are learnt from."""
+        """In tokens, among the rows so far that have a token to train on."""
 
     def updates(
         self, epoch: int, before_file: Callable[[], None] = lambda: None
     ) -> Iterator[list[Unit]]:
-        """The same for the same epoch."""
+        """The batch of each optimizer step. The order is seeded by the job and the epoch."""
         rng = random.Random(stable_seed(self._job.seed, "training order", epoch))
         update: list[Unit] = []
         rollouts = self.too_long = 0
@@ -69,7 +77,7 @@ class Examples:
             before_file()
             for units in self._bundles(file, rng):
                 for unit in units:
-                    if self._longest and max(map(len, unit)) > self._longest:
+                    if self._max_length and max(map(len, unit)) > self._max_length:
                         self.too_long += len(unit)
                     else:
                         update.append(unit)
@@ -89,25 +97,25 @@ class Examples:
         table = self._rows(file)
         bundles: list[list[int]]
         if algo == "grpo":
-            places = itertools.groupby(enumerate(table["group_id"]), key=lambda row: row[1])
-            bundles = [[place for place, _ in group] for _, group in places]
+            groups = itertools.groupby(enumerate(table["group_id"]), key=lambda row: row[1])
+            bundles = [[index for index, _ in group] for _, group in groups]
         elif algo == "dpo":
-            place_of = {name: place for place, name in enumerate(table["rollout_id"])}
-            chosen = (name for name in place_of if name in rejected_for)
-            bundles = [[place_of[name], place_of[rejected_for[name]]] for name in chosen]
+            index_of = {name: index for index, name in enumerate(table["rollout_id"])}
+            chosen = (name for name in index_of if name in rejected_for)
+            bundles = [[index_of[name], index_of[rejected_for[name]]] for name in chosen]
         else:
-            bundles = [[place] for place in range(len(table))]
+            bundles = [[index] for index in range(len(table))]
         rng.shuffle(bundles)
         for bundle in bundles:
-            rows = [table.row(place, named=True) for place in bundle]
-            yield self._group(rows) if algo == "grpo" else [tuple(map(self._from_text, rows))]
+            rows = [table.row(index, named=True) for index in bundle]
+            yield self._from_group(rows) if algo == "grpo" else [tuple(map(self._from_text, rows))]
 
     def _read(self, file: RolloutFile) -> pl.DataFrame:
         algo, oldest = self._settings.algo, self._job.oldest_version
         chosen = selection.CHOSEN[algo]
         if oldest is not None:
             chosen &= (pl.col("version_start") >= oldest).fill_null(True)
-        columns = sorted({*_ALWAYS, *(_TOKENS if algo == "grpo" else _TEXT)})
+        columns = sorted({*_COMMON_COLUMNS, *(_TOKEN_COLUMNS if algo == "grpo" else _TEXT_COLUMNS)})
         needed = sorted({*columns, *chosen.meta.root_names()})
         parts = [rows.filter(chosen).select(columns) for rows in file.batches(needed)]
         table = pl.concat(parts or [pl.DataFrame(SCHEMAS["rollouts"].empty_table())])
@@ -126,12 +134,14 @@ class Examples:
         pairs = selection.best_pairs(candidates, self._settings.pairs_per_task)
         return dict(pairs.select("chosen", "rejected").iter_rows())
 
-    def _group(self, rows: list[dict[str, Any]]) -> list[Unit]:
+    def _from_group(self, rows: list[dict[str, Any]]) -> list[Unit]:
         if len(rows) < 2:
             return []
         settings, units = self._settings, list[Unit]()
-        relative = advantages([row["reward"] for row in rows], scale=settings.scale_advantages)
-        for row, advantage in zip(rows, relative, strict=True):
+        advantages = group_advantages(
+            [row["reward"] for row in rows], scale=settings.scale_advantages
+        )
+        for row, advantage in zip(rows, advantages, strict=True):
             if not (completion := row["completion_token_ids"]):
                 continue
             mask = row["loss_mask"] or [True] * len(completion)
@@ -145,7 +155,7 @@ class Examples:
                 advantage=advantage,
                 behaviour=None if settings.assume_on_policy else row["logprobs"],
                 policy_id=row["policy_id"],
-                **_origin(row),
+                **_provenance(row),
             )
             units.append((example,))
         return units
@@ -155,8 +165,8 @@ class Examples:
         prompt, reply = chat.example(row["task_prompt"], row["completion"], row["prefill"])
         if row["finish_reason"] == "length":  # it never ended its turn
             reply = reply[:-1] or reply
-        return Example(prompt, reply, [True] * len(reply), **_origin(row))
+        return Example(prompt, reply, [True] * len(reply), **_provenance(row))
 
 
-def _origin(row: dict[str, Any]) -> dict[str, Any]:
+def _provenance(row: dict[str, Any]) -> dict[str, Any]:
     return {"id": row["rollout_id"], "reward": row["reward"], "version": row["version_start"]}

@@ -1,19 +1,43 @@
-"""What a training is asked to do, and what it says on the way. Both cross process borders."""
+"""A training's inputs, its learning rate schedule and its progress events. It needs no torch.
 
+Jobs and events are sent between processes.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.chat_format import ChatFormat
 from rollmill.pipeline.models.identity import PinnedModel
 from rollmill.pipeline.models.policy import Policy
-from rollmill.pipeline.recipe.training import TrainSettings
+from rollmill.pipeline.recipe.training import Optimisation, TrainSettings
 from rollmill.pipeline.store.sources import RolloutFile
-from rollmill.pipeline.training.cache import TrainerCache
-from rollmill.pipeline.training.schedule import Stretch
 
-Measurements = dict[str, float]
+StepMetrics = dict[str, float]
+
+
+class SchedulePosition(NamedTuple):
+    """Where one training lies in a schedule that may span several rounds."""
+
+    updates_before: int = 0
+    rounds_before: int = 0
+    rounds: int = 1
+
+
+def learning_rate(
+    settings: Optimisation, step: int, total: int, position: SchedulePosition | None = None
+) -> float:
+    updates_before, rounds_before, rounds = position or SchedulePosition()
+    warmup = (updates_before + step + 1) / (settings.warmup_steps + 1)
+    # Rounds differ in their number of updates, so each takes an equal part of the decay.
+    warmup_steps = max(0, settings.warmup_steps - updates_before)
+    left_of_round = min(1, (total - step) / max(1, total - warmup_steps))
+    left = (rounds - rounds_before - 1 + left_of_round) / rounds
+    decay = {"constant": 1, "linear": left, "cosine": (1 - math.cos(math.pi * left)) / 2}
+    return settings.learning_rate * min(warmup, decay[settings.schedule])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,11 +53,14 @@ class TrainingJob:
     """The longest reply that sampling allowed."""
     oldest_version: int | None
     """Rows from older policies are left out. None where the rows' versions are another run's."""
-    stretch: Stretch
+    schedule_position: SchedulePosition
     policy_folder: Path
     checkpoint_folder: Path
-    shelf: TrainerCache | None = None
-    """Given only if the learner may stay in memory after the training."""
+
+    @property
+    def needs_reference(self) -> bool:
+        settings = self.settings
+        return settings.algo == "dpo" or (settings.algo == "grpo" and settings.kl_weight > 0)
 
 
 @dataclass(frozen=True)
@@ -42,13 +69,13 @@ class TrainingEvent:
     """Empty for the updates themselves."""
     done: int
     total: int
-    measurements: Measurements | None = None
+    metrics: StepMetrics | None = None
     unit: str = "updates"
     checkpointed: bool = False
     warning: str | None = None
 
 
-Reporter = Callable[[TrainingEvent], None]
+EventCallback = Callable[[TrainingEvent], None]
 
 
 def refuse_unfit_start(start: Policy, settings: TrainSettings) -> None:

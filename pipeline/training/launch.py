@@ -1,5 +1,10 @@
-"""Runs a training in this process, or in one process for each of `train.devices`."""
+"""Runs a training in this process, or in one worker process for each of `train.devices`.
 
+A worker is this module, run as a script. It reads the job from a temporary folder, and appends its
+events to a file there. torch is imported only in a process that trains.
+"""
+
+import dataclasses
 import json
 import os
 import pickle
@@ -8,37 +13,39 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.processes.child import Child
-from rollmill.pipeline.training.job import Reporter, TrainingEvent, TrainingJob
+from rollmill.pipeline.training.cache import TrainerCache
+from rollmill.pipeline.training.job import EventCallback, TrainingEvent, TrainingJob
 
-JOB_FILE, REPORTS_FILE = "job.pickle", "reports.jsonl"
+_JOB_FILE, _EVENTS_FILE = "job.pickle", "events.jsonl"
 _POLL_S = 0.05
 
 
-def launch(job: TrainingJob, report: Reporter, logs: Path) -> None:
+def launch(job: TrainingJob, report: EventCallback, logs: Path, cache: TrainerCache | None) -> None:
+    """`cache` is given only if the model may stay in this process's memory afterwards."""
     if job.settings.devices:
-        _in_workers(job, report, logs)
+        _run_workers(job, report, logs)
         return
-    from rollmill.pipeline.training.team import Team
+    from rollmill.pipeline.training.distributed import ProcessGroup
     from rollmill.pipeline.training.trainer import train
 
-    train(job, Team(job.settings.device), report)
+    train(job, ProcessGroup(job.settings.device), report, cache)
 
 
-def _in_workers(job: TrainingJob, report: Reporter, logs: Path) -> None:
+def _run_workers(job: TrainingJob, report: EventCallback, logs: Path) -> None:
     with ExitStack() as cleanup:
         # Private to this user, and never part of a run folder that someone hands on.
-        meeting = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rollmill-")))
-        (meeting / JOB_FILE).write_bytes(pickle.dumps(job))
-        reports = cleanup.enter_context((meeting / REPORTS_FILE).open("a+b"))
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rollmill-")))
+        (folder / _JOB_FILE).write_bytes(pickle.dumps(job))
+        events = cleanup.enter_context((folder / _EVENTS_FILE).open("a+b"))
         workers = []
         for rank in range(len(job.settings.devices)):
             worker = Child(
                 f"The trainer's process {rank}",
-                [sys.executable, "-P", "-m", "rollmill.pipeline.training.worker", str(meeting)],
+                [sys.executable, "-P", "-m", "rollmill.pipeline.training.launch", str(folder)],
                 log=logs / f"trainer-{rank}.log",
                 env=_environment(job.settings.devices, rank),
             )
@@ -46,7 +53,7 @@ def _in_workers(job: TrainingJob, report: Reporter, logs: Path) -> None:
             workers.append(worker)
         while True:
             codes = [worker.exit_code() for worker in workers]
-            _pass_on(reports, report)
+            _forward_events(events, report)
             # One that was killed, as for memory, is the cause of the others' errors.
             for code, worker in sorted(
                 zip(codes, workers, strict=True), key=lambda c: -(c[0] or 0)
@@ -58,13 +65,13 @@ def _in_workers(job: TrainingJob, report: Reporter, logs: Path) -> None:
             time.sleep(_POLL_S)
 
 
-def _pass_on(reports: IO[bytes], report: Reporter) -> None:
-    while (line := reports.readline()).endswith(b"\n"):
-        said = json.loads(line)
-        if "error" in said:
-            raise (InputError if said["is_input"] else RollmillError)(said["error"])
-        report(TrainingEvent(**said))
-    reports.seek(-len(line), os.SEEK_CUR)
+def _forward_events(events: IO[bytes], report: EventCallback) -> None:
+    while (line := events.readline()).endswith(b"\n"):
+        message = json.loads(line)
+        if "error" in message:
+            raise (InputError if message["is_input"] else RollmillError)(message["error"])
+        report(TrainingEvent(**message))
+    events.seek(-len(line), os.SEEK_CUR)
 
 
 def _environment(devices: list[str], rank: int) -> dict[str, str]:
@@ -79,5 +86,34 @@ def _environment(devices: list[str], rank: int) -> dict[str, str]:
         "RANK": str(rank),
         "WORLD_SIZE": str(len(devices)),
         "LOCAL_WORLD_SIZE": str(len(devices)),
-        "LOCAL_RANK": devices[rank].partition(":")[2] or str(rank),  # accelerate's choice of card
+        "LOCAL_RANK": devices[rank].partition(":")[2] or str(rank),  # accelerate's choice of GPU
     }
+
+
+def _worker_main(folder: Path, rank: int) -> int:
+    import torch
+
+    from rollmill.pipeline.training.distributed import DistributedProcessGroup
+    from rollmill.pipeline.training.trainer import train
+
+    def send(message: dict[str, Any]) -> None:
+        with (folder / _EVENTS_FILE).open("a") as events:
+            events.write(json.dumps(message) + "\n")
+
+    def report(event: TrainingEvent) -> None:
+        if rank == 0:
+            send(dataclasses.asdict(event))
+
+    job: TrainingJob = pickle.loads((folder / _JOB_FILE).read_bytes())
+    devices, parallel = job.settings.devices, job.settings.parallel
+    try:
+        train(job, DistributedProcessGroup(devices, rank, parallel, folder / "store"), report)
+    except RollmillError as error:
+        send({"error": str(error), "is_input": isinstance(error, InputError)})
+        return error.exit_code
+    torch.distributed.destroy_process_group()
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_worker_main(Path(sys.argv[1]), int(os.environ["RANK"])))

@@ -1,90 +1,181 @@
-"""The model's log-probabilities of stored completion tokens, in bounded memory."""
+"""Log-probabilities of completion tokens: computed in bounded memory, and stored for later.
 
+A tensor's name ends in its shape: T completion tokens, U the distinct positions that predict them
+(tokens after a shared prefix have one between them), and V the vocabulary.
+"""
+
+import sqlite3
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from rollmill.pipeline.models.loading import Network
 from rollmill.pipeline.models.prefix_tree import agree, supports_trees
 from rollmill.pipeline.models.row_attention import enable_row_attention
+from rollmill.pipeline.training.checkpoints import LOGPROBS_FILE
+from rollmill.pipeline.training.examples import Example
 from rollmill.pipeline.training.micro_batches import MicroBatch
-from rollmill.pipeline.training.token_logprobs import token_logprobs
 
 _LOGITS_AT_ONCE = 1 << 26  # 256 MB in float32
 
+_Entry = tuple[str, bytes]
 
-class Scorer(torch.nn.Module):
+
+class LogprobModel(torch.nn.Module):
     """A module, so that DDP and FSDP can wrap all that a forward pass does."""
 
-    def __init__(self, network: Network, compute_in: torch.dtype | None = None) -> None:
+    def __init__(self, network: Network, autocast_dtype: torch.dtype | None = None) -> None:
         super().__init__()
-        self.network, self._compute_in = network, compute_in
-        self.takes_trees = supports_trees(network)
-        self._row_attention = self.takes_trees and enable_row_attention(network)
-        self._vocabulary = network.config.get_text_config().vocab_size
-        self._body_output = self._separable_output()
+        self.network, self._autocast_dtype = network, autocast_dtype
+        self.supports_trees = supports_trees(network)
+        self._row_attention = self.supports_trees and enable_row_attention(network)
+        self._config = network.config.get_text_config()
+        self._chunks_head = self._head_is_separable()
 
     def forward(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
         """Log-probability and entropy at each completion token, at the sampling temperature."""
-        mixed = self._compute_in is not None
+        device, dtype = self.network.device.type, self._autocast_dtype
         # Its cache would hold a copy of all weights, even with checkpointing or FSDP.
-        device = self.network.device.type
-        with torch.autocast(device, self._compute_in, enabled=mixed, cache_enabled=False):
+        with torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False):
             return self._logprobs(batch)
 
     def _logprobs(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
         network, device = self.network, self.network.device
         tokens_T = torch.tensor([t for e in batch.examples for t in e.completion], device=device)
-        inputs, places = batch.inputs(network, row_attention=self._row_attention)
-        places_U, rows_T = torch.tensor(places, device=device).unique(return_inverse=True)
-        if self._body_output:
+        inputs, positions = batch.inputs(network, row_attention=self._row_attention)
+        positions_U, rows_T = torch.tensor(positions, device=device).unique(return_inverse=True)
+        if self._chunks_head:
             outputs = network.get_decoder()(**inputs, use_cache=False).last_hidden_state
         else:
             outputs = network(**inputs, use_cache=False).logits
-        states_U = outputs.flatten(0, 1)[places_U]
+        outputs_U = outputs.flatten(0, 1)[positions_U]
 
         temperature = batch.examples[0].temperature
         logprobs_T = torch.zeros(len(tokens_T), device=device)
         entropy_T = torch.zeros_like(logprobs_T)
-        size = max(1, _LOGITS_AT_ONCE // self._vocabulary)
-        for start in range(0, len(places_U), size):
+        size = max(1, _LOGITS_AT_ONCE // self._config.vocab_size)
+        for start in range(0, len(positions_U), size):
             here_T = (rows_T >= start) & (rows_T < start + size)
-            chunk = (states_U[start : start + size], rows_T[here_T] - start, tokens_T[here_T])
+            chunk = (outputs_U[start : start + size], rows_T[here_T] - start, tokens_T[here_T])
             # The backward pass starts with the last chunk, so that one may stay in memory.
-            if start + size < len(places_U) and torch.is_grad_enabled():
-                result = checkpoint(self._pick, *chunk, temperature, use_reentrant=False)
+            if start + size < len(positions_U) and torch.is_grad_enabled():
+                result = checkpoint(self._of_chunk, *chunk, temperature, use_reentrant=False)
             else:
-                result = self._pick(*chunk, temperature)
+                result = self._of_chunk(*chunk, temperature)
             logprobs_T[here_T], entropy_T[here_T] = result
         return logprobs_T, entropy_T
 
-    def _pick(
-        self, states_U: torch.Tensor, rows_T: torch.Tensor, tokens_T: torch.Tensor, heat: float
+    def _of_chunk(
+        self,
+        outputs_U: torch.Tensor,
+        rows_T: torch.Tensor,
+        tokens_T: torch.Tensor,
+        temperature: float,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        logits_UV = self._head(states_U, self._body_output) if self._body_output else states_U
-        return token_logprobs(logits_UV, rows_T, tokens_T, heat)
+        logits_UV = self._head(outputs_U) if self._chunks_head else outputs_U
+        return token_logprobs(logits_UV, rows_T, tokens_T, temperature)
 
-    def _head(self, states_U: torch.Tensor, body_output: Any) -> torch.Tensor:
-        """The model's own code with its body skipped, as some scale or cap their logits."""
-        body = self.network.get_decoder()
-        body.forward = lambda *_, **__: body_output(last_hidden_state=states_U[None])
-        try:
-            unread = torch.zeros(1, len(states_U), dtype=torch.long, device=states_U.device)
-            logits_1UV: torch.Tensor = self.network(input_ids=unread, use_cache=False).logits
-        finally:
-            del body.forward
-        return logits_1UV.squeeze(0)  # an index would copy them all in the backward pass
+    def _head(self, hidden_U: torch.Tensor) -> torch.Tensor:
+        """The output layer, with the scaling of Cohere, Falcon-H1 and Granite, and Gemma's cap."""
+        logits_UV: torch.Tensor = self.network.get_output_embeddings()(hidden_U)
+        for name in ("logit_scale", "lm_head_multiplier"):
+            if factor := getattr(self._config, name, None):
+                logits_UV = logits_UV * factor
+        if divisor := getattr(self._config, "logits_scaling", None):
+            logits_UV = logits_UV / divisor
+        if cap := getattr(self._config, "final_logit_softcapping", None):
+            logits_UV = torch.tanh(logits_UV / cap) * cap
+        return logits_UV
 
     @torch.no_grad()
-    def _separable_output(self) -> type | None:
-        """The class of the body's output, unless logits cannot be made from it alone."""
+    def _head_is_separable(self) -> bool:
+        """Whether `_head` gives the model's own logits. If not, a pass holds all of its logits."""
         network = self.network
         inputs = {"input_ids": torch.tensor([[5, 6, 7]], device=network.device), "use_cache": False}
+        expected = network(**inputs).logits[0]
         try:
-            output = network.get_decoder()(**inputs)
-            in_two_steps = self._head(output.last_hidden_state[0], type(output))
-        except (AttributeError, TypeError, IndexError, ValueError):
+            logits = self._head(network.get_decoder()(**inputs).last_hidden_state[0])
+            return agree(logits, expected, torch.float32)
+        except (AttributeError, TypeError, IndexError, ValueError, RuntimeError):
+            return False
+
+
+def token_logprobs(
+    logits_UV: torch.Tensor, rows_T: torch.Tensor, tokens_T: torch.Tensor, temperature: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """With the entropy at each token, which has no gradient. Tokens may share a row."""
+    apply: Any = _TokenLogprobs.apply
+    logprobs_T, entropy_T = apply(logits_UV, rows_T, tokens_T, temperature)
+    return logprobs_T, entropy_T
+
+
+class _TokenLogprobs(torch.autograd.Function):
+    """A log-softmax and a gather, whose backward pass needs one tensor of the logits' size."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        logits_UV: torch.Tensor,
+        rows_T: torch.Tensor,
+        tokens_T: torch.Tensor,
+        temperature: float,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        shifted_UV = (logits_UV - logits_UV.amax(-1, keepdim=True).float()).div_(temperature)
+        shifted_T, exp_UV = shifted_UV[rows_T, tokens_T], shifted_UV.exp()
+        total_U = exp_UV.sum(-1)
+        mean_U = shifted_UV.mul_(exp_UV).nansum(-1) / total_U  # a logit may be -inf
+        entropy_T = (total_U.log() - mean_U)[rows_T]
+        ctx.temperature = temperature
+        ctx.save_for_backward(exp_UV, total_U, rows_T, tokens_T)
+        ctx.mark_non_differentiable(entropy_T)
+        return shifted_T - total_U.log()[rows_T], entropy_T
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        exp_UV, total_U, rows_T, tokens_T = ctx.saved_tensors
+        grad_T = gradients[0] / ctx.temperature
+        grad_U = torch.zeros_like(total_U).index_put_((rows_T,), grad_T, accumulate=True)
+        grad_UV = exp_UV.mul_((-grad_U / total_U)[:, None])
+        return grad_UV.index_put_((rows_T, tokens_T), grad_T, accumulate=True), None, None, None
+
+
+class LogprobStore:
+    """Those of the proximal and reference policies, which are computed before any update.
+
+    They are on disk: their size is that of the data, and a resumed training cannot recompute them.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._database = sqlite3.connect(folder / LOGPROBS_FILE, timeout=600)
+        self._database.execute(
+            "CREATE TABLE IF NOT EXISTS logprobs (kind, id, floats, PRIMARY KEY (kind, id))"
+        )
+
+    def has(self, kind: str, example: Example) -> bool:
+        query = "SELECT 1 FROM logprobs WHERE kind = ? AND id = ?"
+        return bool(self._database.execute(query, (kind, example.id)).fetchall())
+
+    def add(self, kind: str, entries: Iterable[_Entry]) -> None:
+        with self._database:
+            rows = ((kind, *entry) for entry in entries)
+            self._database.executemany("INSERT OR REPLACE INTO logprobs VALUES (?, ?, ?)", rows)
+
+    def get(self, kind: str, examples: Sequence[Example]) -> torch.Tensor | None:
+        query = "SELECT floats FROM logprobs WHERE kind = ? AND id = ?"
+        found = [self._database.execute(query, (kind, e.id)).fetchall() for e in examples]
+        if not all(found):
             return None
-        same = agree(in_two_steps, network(**inputs).logits[0], torch.float32)
-        return type(output) if same else None
+        return torch.from_numpy(np.concatenate([np.frombuffer(f[0][0], "<f4") for f in found]))
+
+    def close(self) -> None:
+        self._database.close()
+
+
+def store_entries(examples: Sequence[Example], logprobs_T: torch.Tensor) -> list[_Entry]:
+    parts = logprobs_T.cpu().split([len(example.completion) for example in examples])
+    pairs = zip(examples, parts, strict=True)
+    return [(example.id, part.numpy().astype("<f4").tobytes()) for example, part in pairs]

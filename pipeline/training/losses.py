@@ -1,44 +1,113 @@
-"""Applies an objective to a micro-batch: its part of the update's loss, and its measurements."""
+"""The GRPO, DPO and SFT losses: the formulas, and then their use on a micro-batch.
+
+A name that ends in `_T` is a flat tensor of tokens, `_R` one of replies, and `_P` one of pairs.
+"""
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 
-from rollmill.pipeline.training import objectives
+from rollmill.pipeline.recipe.training import LossMean
 from rollmill.pipeline.training.examples import Example, Unit
-from rollmill.pipeline.training.job import Measurements, TrainingJob
+from rollmill.pipeline.training.job import StepMetrics, TrainingJob
 
-Lookup = Callable[[str, Sequence[Example]], torch.Tensor | None]
-"""Gives the `proximal` or `reference` log-probabilities of examples, if they were recorded."""
+LogprobLookup = Callable[[str, Sequence[Example]], torch.Tensor | None]
+"""Gives the `proximal` or `reference` log-probabilities of examples, if they were precomputed."""
+
+
+class GrpoTerms(NamedTuple):
+    loss_T: torch.Tensor
+    clipped_T: torch.Tensor
+    capped_T: torch.Tensor
+
+
+def grpo_terms(
+    logprobs_T: torch.Tensor,
+    proximal_T: torch.Tensor,
+    behaviour_T: torch.Tensor,
+    advantages_T: torch.Tensor,
+    *,
+    clip_low: float,
+    clip_high: float,
+    weight_cap: float,
+) -> GrpoTerms:
+    """The decoupled objective. With the behaviour policy as the proximal one, it is plain PPO's.
+
+    The clip holds the policy near the proximal one (the trainer's at the start of the round), and
+    the weight corrects for the behaviour policy (the sampler's) being another.
+    """
+    ratio_T = (logprobs_T - proximal_T).exp()
+    weight_T = (proximal_T - behaviour_T).exp()
+    capped_T = weight_T > weight_cap
+    unclamped_T = ratio_T * advantages_T
+    clamped_T = ratio_T.clamp(1 - clip_low, 1 + clip_high) * advantages_T
+    # Zeroed before the product: an infinite weight times 0 would be NaN.
+    loss_T = -weight_T.masked_fill(capped_T, 0) * torch.minimum(unclamped_T, clamped_T)
+    return GrpoTerms(loss_T, clamped_T < unclamped_T, capped_T)
+
+
+def kl_terms(
+    logprobs_T: torch.Tensor, proximal_T: torch.Tensor, reference_T: torch.Tensor
+) -> torch.Tensor:
+    """An estimate of KL(policy, reference) that is never negative.
+
+    Without the ratio, its gradient would be that of the divergence the other way round.
+    """
+    log_ratio_T = reference_T - logprobs_T
+    return (log_ratio_T.exp() - log_ratio_T - 1) * (logprobs_T - proximal_T).exp()
+
+
+def token_weight(
+    mean: LossMean, *, reply_tokens: int, tokens: int, replies: int, constant_length: int
+) -> float:
+    """The weight in the loss of each token of one reply.
+
+    `tokens` and `replies` are those of the whole update, so any part of it can be summed alone.
+    """
+    divisors = {
+        "token": tokens,
+        "sequence": replies * reply_tokens,
+        "constant": replies * constant_length,
+    }
+    return 1 / max(1, divisors[mean])
+
+
+def dpo_terms(
+    chosen_P: torch.Tensor, rejected_P: torch.Tensor, *, beta: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Loss and reward margin, from each reply's log-probability less the reference's."""
+    margin_P = beta * (chosen_P - rejected_P)
+    return -torch.nn.functional.logsigmoid(margin_P), margin_P
 
 
 class UpdateLoss:
-    """All means are over the whole update, so the parts add up however it is cut or spread."""
+    """All means are over the whole update, so micro-batches and processes simply add up."""
 
-    def __init__(self, job: TrainingJob, update: list[Unit], recorded: Lookup) -> None:
-        self._job, self._settings, self._recorded = job, job.settings, recorded
+    def __init__(self, job: TrainingJob, update: list[Unit], precomputed: LogprobLookup) -> None:
+        self._job, self._settings, self._precomputed = job, job.settings, precomputed
         self._examples = [example for unit in update for example in unit]
         self._tokens = sum(sum(example.mask) for example in self._examples)
         self._fresh_tokens = sum(sum(e.mask) for e in self._examples if self._is_fresh(e))
 
-    def part(
+    def micro_batch(
         self, examples: list[Example], logprobs_T: torch.Tensor, entropy_T: torch.Tensor
     ) -> dict[str, torch.Tensor]:
-        """`loss`, and other measurements. For DPO, each chosen example precedes its rejected."""
+        """`loss`, and other metrics. For DPO, each chosen example precedes its rejected."""
         flags = [flag for example in examples for flag in example.mask]
         mask_T = torch.tensor(flags, device=logprobs_T.device)
         if self._settings.algo == "grpo":
-            parts = self._grpo(examples, logprobs_T, mask_T)
+            metrics = self._grpo(examples, logprobs_T, mask_T)
         elif self._settings.algo == "dpo":
-            parts = self._dpo(examples, logprobs_T)
+            metrics = self._dpo(examples, logprobs_T)
         else:
-            parts = {"loss": self._by_token(-logprobs_T[mask_T])}
-        return parts | {"entropy": self._by_token(entropy_T[mask_T])}
+            metrics = {"loss": self._token_mean(-logprobs_T[mask_T])}
+        return metrics | {"entropy": self._token_mean(entropy_T[mask_T])}
 
-    def data_measurements(self) -> Measurements:
+    def data_metrics(self) -> StepMetrics:
         examples, job = self._examples, self._job
-        measured = {
+        metrics = {
             "rollouts": len(examples),
             "tokens": self._tokens,
             "reward": fmean(example.reward for example in examples),
@@ -46,74 +115,72 @@ class UpdateLoss:
         }
         ages = [job.start.version - e.version for e in examples if e.version is not None]
         if ages and job.oldest_version is not None:
-            measured |= {"staleness": fmean(ages), "highest_staleness": max(ages)}
-        return measured
+            metrics |= {"staleness": fmean(ages), "highest_staleness": max(ages)}
+        return metrics
 
     def _grpo(
         self, examples: list[Example], all_T: torch.Tensor, mask_T: torch.Tensor
     ) -> dict[str, torch.Tensor]:
         settings, logprobs_T = self._settings, all_T[mask_T]
 
-        def each_token(value_of: Callable[[Example], float]) -> torch.Tensor:
+        def per_token(value_of: Callable[[Example], float]) -> torch.Tensor:
             counts = torch.tensor([sum(example.mask) for example in examples])
             values = torch.tensor([float(value_of(example)) for example in examples])
             return values.repeat_interleave(counts).to(all_T.device)
 
-        def recorded(kind: str) -> torch.Tensor:
-            values_T = self._recorded(kind, examples)
+        def precomputed(kind: str) -> torch.Tensor:
+            values_T = self._precomputed(kind, examples)
             return logprobs_T.detach() if values_T is None else values_T.to(all_T.device)[mask_T]
 
-        proximal_T = recorded("proximal")
+        proximal_T = precomputed("proximal")
         stored = [value for example in examples for value in example.behaviour or ()]
         behaviour_T = all_T.new_tensor(stored)[mask_T] if stored else proximal_T
         anchor_T = proximal_T if settings.decoupled else behaviour_T
-        loss_T, clipped_T, capped_T = objectives.grpo_terms(
+        loss_T, clipped_T, capped_T = grpo_terms(
             logprobs_T,
             anchor_T,
             behaviour_T,
-            each_token(lambda example: example.advantage),
+            per_token(lambda example: example.advantage),
             clip_low=settings.clip_low,
             clip_high=settings.clip_high,
             weight_cap=settings.weight_cap,
         )
         gap_T = (proximal_T - behaviour_T).abs()
-        parts = {
-            "clipped_share": self._by_token(clipped_T),
-            "capped_share": self._by_token(capped_T),
-            "logprob_gap": self._by_token(gap_T),
+        metrics = {
+            "clipped_share": self._token_mean(clipped_T),
+            "capped_share": self._token_mean(capped_T),
+            "logprob_gap": self._token_mean(gap_T),
         }
         if self._fresh_tokens:
-            fresh_T = gap_T * each_token(self._is_fresh)
-            parts["fresh_logprob_gap"] = fresh_T.sum() / self._fresh_tokens
+            fresh_T = gap_T * per_token(self._is_fresh)
+            metrics["fresh_logprob_gap"] = fresh_T.sum() / self._fresh_tokens
         if settings.kl_weight:
-            kl_T = objectives.kl_terms(logprobs_T, anchor_T, recorded("reference"))
-            loss_T, parts["kl"] = loss_T + settings.kl_weight * kl_T, self._by_token(kl_T)
-        return {"loss": (loss_T * each_token(self._token_share)).sum(), **parts}
+            kl_T = kl_terms(logprobs_T, anchor_T, precomputed("reference"))
+            loss_T, metrics["kl"] = loss_T + settings.kl_weight * kl_T, self._token_mean(kl_T)
+        return {"loss": (loss_T * per_token(self._token_weight)).sum(), **metrics}
 
     def _dpo(self, examples: list[Example], logprobs_T: torch.Tensor) -> dict[str, torch.Tensor]:
-        reference_T = self._recorded("reference", examples)
+        reference_T = self._precomputed("reference", examples)
         assert reference_T is not None
-        gains_T = logprobs_T - reference_T.to(logprobs_T.device)
-        replies = gains_T.split([len(example.completion) for example in examples])
-        gains_R = torch.stack([reply.sum() for reply in replies])
-        loss_P, margin_P = objectives.dpo_terms(
-            gains_R[0::2], gains_R[1::2], beta=self._settings.beta
-        )
+        log_ratio_T = logprobs_T - reference_T.to(logprobs_T.device)
+        replies = log_ratio_T.split([len(example.completion) for example in examples])
+        log_ratio_R = torch.stack([reply.sum() for reply in replies])
+        loss_P, margin_P = dpo_terms(log_ratio_R[0::2], log_ratio_R[1::2], beta=self._settings.beta)
         terms = {"loss": loss_P, "pair_margin": margin_P, "pair_accuracy": margin_P > 0}
         return {name: term.sum() / (len(self._examples) // 2) for name, term in terms.items()}
 
-    def _by_token(self, values_T: torch.Tensor) -> torch.Tensor:
+    def _token_mean(self, values_T: torch.Tensor) -> torch.Tensor:
         return values_T.sum() / max(1, self._tokens)
 
-    def _token_share(self, example: Example) -> float:
-        return objectives.token_share(
+    def _token_weight(self, example: Example) -> float:
+        return token_weight(
             self._settings.loss_mean,
-            own_tokens=sum(example.mask),
+            reply_tokens=sum(example.mask),
             tokens=self._tokens,
             replies=len(self._examples),
             constant_length=self._settings.constant_length or self._job.max_tokens,
         )
 
     def _is_fresh(self, example: Example) -> bool:
-        """Its sampler claims to have had the very weights that the trainer starts from."""
+        """Whether it was sampled from the policy that the trainer starts from."""
         return example.policy_id == self._job.start.policy_id

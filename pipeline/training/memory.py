@@ -43,7 +43,7 @@ class TrainingMemory:
 
 @dataclass(frozen=True)
 class Workload:
-    longest: int
+    max_length: int
     """The tokens of the longest row."""
     rows: int = 1
     """How many of that length one process has in an update."""
@@ -52,18 +52,18 @@ class Workload:
 
 
 def training_memory(
-    network: Network, settings: TrainSettings, work: Workload, compute_in: torch.dtype
+    network: Network, settings: TrainSettings, work: Workload, compute_dtype: torch.dtype
 ) -> TrainingMemory:
     """`network` is as the trainer would hold it, adapter included, and may be without weights."""
     shards = len(settings.all_devices) if settings.parallel == "fsdp" else 1
     # A vision tower gets no gradient from text.
     used = {*network.get_decoder().parameters(), *network.get_output_embeddings().parameters()}
-    together = max(1, min(work.rows, settings.micro_batch_tokens // max(1, work.longest)))
+    rows_per_pass = max(1, min(work.rows, settings.micro_batch_tokens // max(1, work.max_length)))
     return TrainingMemory(
         weights=sum(weight.nbytes for weight in network.parameters()) // shards,
         gradients=sum(weight.nbytes for weight in used if weight.requires_grad) // shards,
-        activations=_activations(network, settings, together * work.longest, compute_in),
-        keeps_gradients=work.repeats and together < work.rows,
+        activations=_activations(network, settings, rows_per_pass * work.max_length, compute_dtype),
+        keeps_gradients=work.repeats and rows_per_pass < work.rows,
     )
 
 
@@ -71,63 +71,63 @@ def refuse_too_large(
     network: Network,
     settings: TrainSettings,
     work: Workload,
-    compute_in: torch.dtype,
+    compute_dtype: torch.dtype,
     gpu: Gpu,
     *,
     share: float = 1,
-    for_more_share: str = "",
+    share_advice: str = "",
     length_setting: str | None = None,
 ) -> None:
-    """`share` is the part of the GPU that the engines leave, and `for_more_share` the advice."""
+    """`share` is the part of the GPU that the engines leave, and `share_advice` the advice."""
 
     def memory_with(**changes: object) -> TrainingMemory:
-        return training_memory(network, settings.model_copy(update=changes), work, compute_in)
+        return training_memory(network, settings.model_copy(update=changes), work, compute_dtype)
 
-    room, needed = share * gpu.memory, memory_with()
-    if is_quantised(network) or needed.total <= room:
+    available, needed = share * gpu.memory, memory_with()
+    if is_quantised(network) or needed.total <= available:
         return
-    ways = []
+    remedies = []
     if needed.total <= gpu.memory:
-        ways += [for_more_share, "give the trainer a GPU of its own with train.device"]
-    if memory_with(gradient_checkpointing=True).total <= room:
-        ways.append("set train.gradient_checkpointing to true")
-    if memory_with(micro_batch_tokens=1).total <= room:
-        ways.append("lower train.micro_batch_tokens")
-    elif needed.state < room and length_setting:
-        ways.append(f"lower {length_setting}")
+        remedies += [share_advice, "give the trainer a GPU of its own with train.device"]
+    if memory_with(gradient_checkpointing=True).total <= available:
+        remedies.append("set train.gradient_checkpointing to true")
+    if memory_with(micro_batch_tokens=1).total <= available:
+        remedies.append("lower train.micro_batch_tokens")
+    elif needed.state < available and length_setting:
+        remedies.append(f"lower {length_setting}")
     if settings.weights == "all":
-        ways.append("set train.weights to lora")
+        remedies.append("set train.weights to lora")
     if settings.dtype == "float32":
-        ways.append("set train.dtype to bfloat16")
-    if needed.activations < room:
+        remedies.append("set train.dtype to bfloat16")
+    if needed.activations < available:
         sharded = settings.parallel == "fsdp" and settings.devices
         how = "more GPUs in train.devices" if sharded else "train.devices and train.parallel=fsdp"
-        ways.append(f"spread it with {how}")
-    beside = f", of which the engines leave it {gib(room)}" * (share < 1)
+        remedies.append(f"spread it with {how}")
+    beside = f", of which the engines leave it {gib(available)}" * (share < 1)
     raise InputError(
         f"Training needs at least {gib(needed.total)} of GPU {gpu.index} ({gpu.name}, "
         f"{gib(gpu.memory)}{beside}): {gib(needed.weights)} for weights, "
         f"{gib(needed.gradients + needed.optimizer)} for gradients and optimizer, and "
-        f"{gib(needed.activations)} for a pass over rows of {work.longest:,} tokens. "
-        f"To make it fit, {'; '.join([*ways, 'or choose a smaller policy.model'])}."
+        f"{gib(needed.activations)} for a pass over rows of {work.max_length:,} tokens. "
+        f"To make it fit, {'; '.join([*remedies, 'or choose a smaller policy.model'])}."
     )
 
 
 def _activations(
-    network: Network, settings: TrainSettings, tokens: int, compute_in: torch.dtype
+    network: Network, settings: TrainSettings, tokens: int, compute_dtype: torch.dtype
 ) -> int:
     layers = decoder_layers(network)
-    learn = [layer for layer in layers if any(p.requires_grad for p in layer.parameters())]
-    # Nothing before the first weight that learns is kept, and that may come late in its layer.
-    kept = [_kept_by(layer, tokens, compute_in.itemsize) for layer in learn[1:]]
+    trainable = [layer for layer in layers if any(p.requires_grad for p in layer.parameters())]
+    # Nothing before the first trainable weight is kept, and that may come late in its layer.
+    kept = [_saved_activations(layer, tokens, compute_dtype.itemsize) for layer in trainable[1:]]
     if not settings.gradient_checkpointing:
         return sum(kept)
     width: int = network.config.get_text_config().hidden_size
-    return len(kept) * tokens * width * compute_in.itemsize + min(kept[-1:], default=0)
+    return len(kept) * tokens * width * compute_dtype.itemsize + min(kept[-1:], default=0)
 
 
-def _kept_by(layer: torch.nn.Module, tokens: int, size: int) -> int:
-    """For the backward pass. Each linear layer's output stays, or a tensor as large made from it.
+def _saved_activations(layer: torch.nn.Module, tokens: int, size: int) -> int:
+    """Bytes. Each linear layer's output is saved, or a tensor as large that is made from it.
 
     `size` is that of a number in the type that the model computes in.
     """

@@ -31,18 +31,18 @@ def merge(policy_path: str, out: Path, *, model: str | None, dtype: str) -> Path
     if policy.adapter:
         network = attach_adapter(network, folder, trainable=False).merge_and_unload()
     vars(network.config).pop(BASE_MODEL_KEY, None)
-    draft = out.with_name(f".{out.name}.draft")
-    shutil.rmtree(draft, ignore_errors=True)
+    staging = out.with_name(f".{out.name}.draft")
+    shutil.rmtree(staging, ignore_errors=True)
     try:
-        draft.mkdir(parents=True)
-        network.to(getattr(torch, dtype)).save_pretrained(draft)
+        staging.mkdir(parents=True)
+        network.to(getattr(torch, dtype)).save_pretrained(staging)
         tokenizer = AutoTokenizer.from_pretrained(source.name, **source.loading_options)
         if (template := folder / TEMPLATE_FILE).exists():
             tokenizer.chat_template = template.read_text(encoding="utf-8")
-        tokenizer.save_pretrained(draft)
-        publish(draft, out)
+        tokenizer.save_pretrained(staging)
+        publish(staging, out)
     except OSError as error:
         raise RollmillError(f"Cannot write {out}: {error}") from error
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
     return folder

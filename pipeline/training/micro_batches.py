@@ -1,4 +1,4 @@
-"""Cuts an update into forward passes of about so many tokens, and lays each out as is cheapest."""
+"""Splits an update into micro-batches by a token budget, each a prefix tree or padded rows."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,15 +11,15 @@ from rollmill.pipeline.models.row_attention import row_attention_inputs
 from rollmill.pipeline.training.examples import Example, Unit
 
 # Beyond this, the rows' copies of queries, keys and values would take too much memory.
-_MOST_ROW_TOKENS_A_NODE = 4
+_MAX_ROW_TOKENS_PER_NODE = 4
 # Below this, a tree saves less than its mask costs.
-_LEAST_ROW_TOKENS_A_NODE = 1.25
+_MIN_ROW_TOKENS_PER_NODE = 1.25
 
 
 class MicroBatch:
-    """Examples of one temperature, and the most tokens that a pass is meant to have.
+    """The examples of one forward pass, which have one temperature.
 
-    Without a budget they are padded rows. With one they may be a prefix tree.
+    `tree_budget` is the most nodes of a tree that needs a mask. None always gives padded rows.
     """
 
     def __init__(self, examples: list[Example], *, tree_budget: int | None) -> None:
@@ -28,28 +28,28 @@ class MicroBatch:
     def inputs(
         self, network: Network, *, row_attention: bool = False
     ) -> tuple[dict[str, Any], list[int]]:
-        """With, for each completion token, the flat position whose output predicts it."""
+        """The model's arguments, and the flat position that predicts each completion token."""
         sequences = [_sequence(example) for example in self.examples]
         inputs, paths = self._as_tree(sequences, network, row_attention) or _as_rows(
             sequences, network
         )
-        ends = zip(paths, self.examples, strict=True)
-        return inputs, [place for path, own in ends for place in path[len(own.prompt) - 1 :]]
+        pairs = zip(paths, self.examples, strict=True)
+        return inputs, [node for path, example in pairs for node in path[len(example.prompt) - 1 :]]
 
     def _as_tree(
         self, sequences: list[list[int]], network: Network, row_attention: bool
     ) -> tuple[dict[str, Any], Sequence[Sequence[int]]] | None:
-        """None where plain rows cost less."""
+        """None where padded rows cost less."""
         if self._budget is None:
             return None
         tree, width = PrefixTree(), max(map(len, sequences))
         paths = [tree.add(sequence) for sequence in sequences]
-        rows, nodes, plain = len(tree.branches()), len(tree), len(sequences) * width
+        rows, nodes, padded = len(tree.branches()), len(tree), len(sequences) * width
         if rows == 1:
             return tree.inputs(network), paths
-        if row_attention and rows * width <= _MOST_ROW_TOKENS_A_NODE * nodes and nodes < plain:
+        if row_attention and rows * width <= _MAX_ROW_TOKENS_PER_NODE * nodes and nodes < padded:
             return row_attention_inputs(tree, network), paths
-        saves_little = plain <= min(self._budget, _LEAST_ROW_TOKENS_A_NODE * nodes)
+        saves_little = padded <= min(self._budget, _MIN_ROW_TOKENS_PER_NODE * nodes)
         return None if saves_little or nodes > self._budget else (tree.inputs(network), paths)
 
 

@@ -1,4 +1,4 @@
-"""The networks of a training: the policy that learns, and the reference that it is held to."""
+"""Loads the policy to train and the reference model, or builds the policy without weights."""
 
 from pathlib import Path
 from typing import Any
@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftConfig, get_peft_model
 from safetensors import safe_open
-from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.pytorch_utils import Conv1D
+from transformers import Conv1D, GradientCheckpointingLayer
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_seed
@@ -21,28 +20,26 @@ from rollmill.pipeline.models.loading import (
 )
 from rollmill.pipeline.models.lora_layers import default_layers
 from rollmill.pipeline.models.policy import Policy
-from rollmill.pipeline.models.products import use_onednn_in_training
 from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.training import checkpoints
-from rollmill.pipeline.training.fused_lora import fuse_lora_layers
+from rollmill.pipeline.training.distributed import ProcessGroup
 from rollmill.pipeline.training.job import TrainingJob, refuse_unfit_start
-from rollmill.pipeline.training.logprobs import Scorer
-from rollmill.pipeline.training.team import Team
+from rollmill.pipeline.training.logprobs import LogprobModel
 
-EVERY_LINEAR_LAYER = "all-linear"  # PEFT's word
+_ALL_LINEAR = "all-linear"  # PEFT's word
 
 
-def reference_scorer(job: TrainingJob, team: Team) -> Scorer:
+def load_reference(job: TrainingJob, processes: ProcessGroup) -> LogprobModel:
     """The base model without any adapter, computing just as the policy does."""
-    network, compute_in = _load(job.base, job, team)
-    return Scorer(network.requires_grad_(False), compute_in)
+    network, autocast_dtype = _load(job.base, job, processes)
+    return LogprobModel(network.requires_grad_(False), autocast_dtype)
 
 
-def policy_scorer(job: TrainingJob, team: Team) -> tuple[Scorer, Any]:
-    """With the model that saves the policy: PEFT's wrapper, or the network itself."""
+def load_policy(job: TrainingJob, processes: ProcessGroup) -> tuple[LogprobModel, Any]:
+    """Also returns the model that saves the policy: PEFT's wrapper, or the network itself."""
     start, settings = job.start, job.settings
     refuse_unfit_start(start, settings)
-    network, compute_in = _load(start.model_to_load(job.base), job, team)
+    network, autocast_dtype = _load(start.model_to_load(job.base), job, processes)
     if start.adapter is not None:
         model = attach_adapter(network, start.adapter, trainable=True)
         if settings.weights == "all":
@@ -50,17 +47,16 @@ def policy_scorer(job: TrainingJob, team: Team) -> tuple[Scorer, Any]:
     elif settings.weights == "all":
         model = network
     else:
-        model = _with_new_adapter(network, _with_layers_begun(job, network), job.seed)
+        model = _add_adapter(network, _settings_for_checkpoint(job, network), job.seed)
     # No dropout, or the ratio to the sampler's probabilities would be noise.
     model.eval()
-    fuse_lora_layers(network)
-    scorer = Scorer(network, compute_in)
+    logprob_model = LogprobModel(network, autocast_dtype)
     if settings.gradient_checkpointing:
-        _recompute_layers(network)
-    return scorer, model
+        _enable_gradient_checkpointing(network)
+    return logprob_model, model
 
 
-def policy_outline(
+def meta_policy(
     base: PinnedModel, start: Policy, settings: TrainSettings
 ) -> tuple[Network, torch.dtype]:
     """The network that a GPU would train, without weights, and the type that it computes in."""
@@ -69,13 +65,13 @@ def policy_outline(
     network = meta_network(model, "float32" if settings.weights == "all" else dtype)
     with torch.device("meta"):
         if settings.weights == "lora" and start.adapter:
-            _with_adapter_like(network, start.adapter)
+            _add_adapter_like(network, start.adapter)
         elif settings.weights == "lora":
-            _with_new_adapter(network, settings, seed=0)
+            _add_adapter(network, settings, seed=0)
     return network, getattr(torch, dtype)
 
 
-def _with_adapter_like(network: Network, adapter: Path) -> None:
+def _add_adapter_like(network: Network, adapter: Path) -> None:
     try:
         config: Any = PeftConfig.from_pretrained(str(adapter))
         config.inference_mode, config.base_model_name_or_path = False, None
@@ -85,32 +81,31 @@ def _with_adapter_like(network: Network, adapter: Path) -> None:
         raise InputError(f"The policy {adapter} does not fit this model: {error}") from error
 
 
-def _load(model: PinnedModel, job: TrainingJob, team: Team) -> tuple[Network, torch.dtype | None]:
-    """Weights that learn are float32, as 16 bits would round a small update away."""
-    dtype = choose_dtype(job.settings.dtype, team.device)
+def _load(
+    model: PinnedModel, job: TrainingJob, processes: ProcessGroup
+) -> tuple[Network, torch.dtype | None]:
+    """Returns the autocast type too. Trained weights are float32: 16 bits lose small updates."""
+    dtype = choose_dtype(job.settings.dtype, processes.device)
     if job.settings.weights == "all" and dtype != "float32":
-        return load_network(model, str(team.loading_device), "float32"), getattr(torch, dtype)
-    network = load_network(model, str(team.loading_device), dtype)
-    if team.device.type == "cpu":
-        use_onednn_in_training(network)
-    return network, None
+        return load_network(model, str(processes.loading_device), "float32"), getattr(torch, dtype)
+    return load_network(model, str(processes.loading_device), dtype), None
 
 
-def _with_layers_begun(job: TrainingJob, network: Network) -> TrainSettings:
-    """A checkpoint from when every linear layer was the default goes on with those."""
-    if not job.settings.lora_layers and (checkpoint := checkpoints.newest(job.checkpoint_folder)):
+def _settings_for_checkpoint(job: TrainingJob, network: Network) -> TrainSettings:
+    """A checkpoint that adapts every linear layer resumes with those, whatever the default is."""
+    if not job.settings.lora_layers and (checkpoint := checkpoints.latest(job.checkpoint_folder)):
         with safe_open(checkpoint.path / checkpoints.WEIGHTS_FILE, "pt") as saved:
             if len(saved.keys()) != 2 * len(default_layers(network)):
-                return job.settings.model_copy(update={"lora_layers": [EVERY_LINEAR_LAYER]})
+                return job.settings.model_copy(update={"lora_layers": [_ALL_LINEAR]})
     return job.settings
 
 
-def _with_new_adapter(network: Network, settings: TrainSettings, seed: int) -> Any:
+def _add_adapter(network: Network, settings: TrainSettings, seed: int) -> Any:
     layers = settings.lora_layers or default_layers(network)
     config = LoraConfig(
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,
-        target_modules=EVERY_LINEAR_LAYER if layers == [EVERY_LINEAR_LAYER] else layers,
+        target_modules=_ALL_LINEAR if layers == [_ALL_LINEAR] else layers,
         task_type="CAUSAL_LM",
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in network.modules()),
     )
@@ -122,7 +117,7 @@ def _with_new_adapter(network: Network, settings: TrainSettings, seed: int) -> A
             raise InputError(f"Check train.lora_layers: {error}") from error
 
 
-def _recompute_layers(network: Network) -> None:
+def _enable_gradient_checkpointing(network: Network) -> None:
     enable = getattr(network, "activation_checkpointing_enable", None)  # transformers renames it
     try:
         (enable or network.gradient_checkpointing_enable)({"use_reentrant": False})

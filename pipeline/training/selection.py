@@ -1,4 +1,4 @@
-"""Which stored rows each algorithm learns from. It needs no torch."""
+"""Which stored rows each algorithm trains on. It needs no torch."""
 
 from functools import reduce
 from operator import and_
@@ -87,14 +87,16 @@ def candidate_pairs(rows: pl.DataFrame, min_margin: float) -> pl.DataFrame:
     The margin is in `score`, so a bonus or a length penalty alone makes no pair. Rows pair
     only under one prompt, which those of an imported group need not share.
     """
-    rivals = ("group_id", "prompt_hash")
+    same_prompt = ("group_id", "prompt_hash")
     order = ("group_id", "score", "reward", "sample_index")
     ranked = rows.sort(order, descending=[False, True, True, False])
-    ranked = ranked.with_columns(place=pl.int_range(pl.len()).over(rivals))
-    from_below = ranked.with_columns(place=pl.col("place").reverse().over(rivals))
+    ranked = ranked.with_columns(place=pl.int_range(pl.len()).over(same_prompt))
+    from_below = ranked.with_columns(place=pl.col("place").reverse().over(same_prompt))
     margin = pl.col("score") - pl.col("score_rejected")
     return (
-        ranked.join(from_below, on=[*rivals, "place"], suffix="_rejected", maintain_order="left")
+        ranked.join(
+            from_below, on=[*same_prompt, "place"], suffix="_rejected", maintain_order="left"
+        )
         .filter(margin > 0, margin >= min_margin - 1e-9)
         .filter(pl.col("completion") != pl.col("completion_rejected"))
         .select(

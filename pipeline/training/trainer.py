@@ -1,4 +1,7 @@
-"""Makes one policy from another and a set of Parquet files. Every process of a team runs this."""
+"""The training loop: makes one policy from another and a set of Parquet files.
+
+Every process of the process group runs it, and rank 0 writes.
+"""
 
 import itertools
 import sqlite3
@@ -15,38 +18,45 @@ from rollmill.pipeline.durable import publish, write_json
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.models import gpus
 from rollmill.pipeline.models.loading import (
+    choose_dtype,
     declared_context_length,
     release_gpu_cache,
     release_memory,
-    release_threads,
 )
 from rollmill.pipeline.models.policy import RECORD_FILE, Policy
+from rollmill.pipeline.models.probe import Probe, probe_tokens, read_probe, windows
 from rollmill.pipeline.training import checkpoints
-from rollmill.pipeline.training.examples import Example, Examples, Unit
-from rollmill.pipeline.training.job import Measurements, Reporter, TrainingEvent, TrainingJob
-from rollmill.pipeline.training.learner import Learner
-from rollmill.pipeline.training.logprobs import Scorer
+from rollmill.pipeline.training.cache import TrainerCache
+from rollmill.pipeline.training.distributed import ProcessGroup, WrappedModel
+from rollmill.pipeline.training.examples import Example, ExampleLoader, Unit
+from rollmill.pipeline.training.job import (
+    EventCallback,
+    StepMetrics,
+    TrainingEvent,
+    TrainingJob,
+    learning_rate,
+)
+from rollmill.pipeline.training.logprobs import LogprobModel, LogprobStore, store_entries
 from rollmill.pipeline.training.losses import UpdateLoss
 from rollmill.pipeline.training.memory import Workload, refuse_too_large
 from rollmill.pipeline.training.micro_batches import MicroBatch, micro_batches
-from rollmill.pipeline.training.networks import policy_outline, reference_scorer
-from rollmill.pipeline.training.probe import Prober
-from rollmill.pipeline.training.recorded import RecordedLogprobs, entries_of
-from rollmill.pipeline.training.schedule import learning_rate
-from rollmill.pipeline.training.team import Spread, Team
+from rollmill.pipeline.training.networks import load_reference, meta_policy
+from rollmill.pipeline.training.train_state import TrainState
 
 # A process with less to do than another runs this, since all must take part in every pass.
-_FILLER = MicroBatch([Example([1], [1], [False])], tree_budget=None)
-# To hand the host's memory back and fetch it again takes a second or two.
-_SHORT_TRAINING_S = 20
+_DUMMY_BATCH = MicroBatch([Example([1], [1], [False])], tree_budget=None)
 
 
-def train(job: TrainingJob, team: Team, report: Reporter) -> None:
-    """Saves the policy, unless the files hold nothing to learn from."""
-    started = time.monotonic()
+def train(
+    job: TrainingJob,
+    processes: ProcessGroup,
+    report: EventCallback,
+    cache: TrainerCache | None = None,
+) -> None:
+    """Saves the policy, unless the files hold nothing to train on."""
     try:
-        with closing(RecordedLogprobs(job.checkpoint_folder)) as recorded:
-            _Trainer(job, team, recorded, report).train()
+        with closing(LogprobStore(job.checkpoint_folder)) as store:
+            _Trainer(job, processes, store, report, cache).train()
     except torch.OutOfMemoryError as error:
         raise RollmillError(
             "The trainer ran out of memory; the rollouts are safe. Lower "
@@ -59,8 +69,7 @@ def train(job: TrainingJob, team: Team, report: Reporter) -> None:
             "room. The same command resumes."
         ) from error
     finally:
-        release_threads()
-        if job.shelf and job.shelf.is_full and time.monotonic() - started < _SHORT_TRAINING_S:
+        if cache and cache.is_full:
             release_gpu_cache()
         else:
             release_memory()
@@ -68,51 +77,75 @@ def train(job: TrainingJob, team: Team, report: Reporter) -> None:
 
 class _Trainer:
     def __init__(
-        self, job: TrainingJob, team: Team, recorded: RecordedLogprobs, report: Reporter
+        self,
+        job: TrainingJob,
+        processes: ProcessGroup,
+        store: LogprobStore,
+        report: EventCallback,
+        cache: TrainerCache | None,
     ) -> None:
-        self._job, self._settings, self._team = job, job.settings, team
-        self._recorded, self._report = recorded, report
+        self._job, self._settings, self._processes = job, job.settings, processes
+        self._store, self._report, self._cache = store, report, cache
         self._context_length = declared_context_length(job.base)
-        self._examples = Examples(job, self._context_length)
-        self._checkpoint = checkpoints.newest(job.checkpoint_folder)
+        self._loader = ExampleLoader(job, self._context_length)
+        self._checkpoint = checkpoints.latest(job.checkpoint_folder)
         self._started = time.monotonic() - (self._checkpoint.seconds if self._checkpoint else 0)
-        # Before any model is loaded, so that unfit rows are refused at once.
+        # Before any model is loaded, so that unusable rows are refused at once.
         self._counts = self._checkpoint.counts if self._checkpoint else self._count_updates()
 
     def train(self) -> None:
-        if count := self._examples.too_long:
-            warning = f"{count:,} rollouts are longer than the model's context, and are left out."
-            self._report(TrainingEvent("", 0, 0, warning=warning))
+        job, settings = self._job, self._settings
         if not (total := sum(self._counts)):
             return
         self._refuse_too_large()
-        prober = Prober(self._job, self._team, self._context_length)
-        learner = self._ready_learner(total, prober)
+        probe = _ProbeWriter(job, self._processes, self._context_length)
+        state = self._prepare(total, probe)
         steps = list(self._checkpoint.steps) if self._checkpoint else []
         self._report(TrainingEvent("", len(steps), total))
         last_saved = time.monotonic()
         for update in itertools.islice(self._updates(), len(steps), None):
-            rate = learning_rate(self._settings, len(steps), total, self._job.stretch)
-            steps.append(self._update(learner, update, rate))
-            is_due = time.monotonic() - last_saved >= self._settings.checkpoint_every_s
-            if saves := len(steps) < total and self._team.gather(is_due)[0]:
-                self._save_checkpoint(learner, steps)
+            rate = learning_rate(settings, len(steps), total, job.schedule_position)
+            steps.append(self._update(state, update, rate))
+            is_due = time.monotonic() - last_saved >= settings.checkpoint_every_s
+            if saves := len(steps) < total and self._processes.all_gather(is_due)[0]:
+                self._save_checkpoint(state, steps)
                 last_saved = time.monotonic()
             self._report(TrainingEvent("", len(steps), total, steps[-1], checkpointed=saves))
-        policy_id = self._save_policy(learner, steps, prober)
-        if self._job.shelf and self._settings.weights == "lora" and not self._needs_reference:
-            self._job.shelf.put((policy_id, self._settings), learner)
+        policy_id = self._save_policy(state, steps, probe)
+        if self._cache and settings.weights == "lora" and not job.needs_reference:
+            self._cache.put((policy_id, settings), state)
 
-    @property
-    def _needs_reference(self) -> bool:
-        settings = self._settings
-        return settings.algo == "dpo" or (settings.algo == "grpo" and settings.kl_weight > 0)
+    def _update(self, state: TrainState, update: list[Unit], rate: float) -> StepMetrics:
+        """One optimizer step, with gradients accumulated over micro-batches."""
+        processes, loss = self._processes, UpdateLoss(self._job, update, self._store.get)
+        batches, local = self._micro_batches(state.model, update), Counter[str]()
+        for number, batch in enumerate(batches, 1):
+            with processes.no_sync(state.wrapped) if 1 < number < len(batches) else nullcontext():
+                logprobs_T, entropy_T = state.wrapped(batch)
+                if batch is _DUMMY_BATCH:
+                    metrics = {"loss": 0 * logprobs_T.sum()}
+                else:
+                    metrics = loss.micro_batch(batch.examples, logprobs_T, entropy_T)
+                (metrics["loss"] * processes.world_size).backward()  # DDP and FSDP take the mean
+            local.update({name: value.item() for name, value in metrics.items()})
 
-    def _refuse_too_large(self) -> None:
-        if gpu := gpus.gpu_of_device(str(self._team.device)):
-            network, compute_in = policy_outline(self._job.base, self._job.start, self._settings)
-            work = Workload(self._examples.longest_row)
-            refuse_too_large(network, self._settings, work, compute_in, gpu)
+        totals = Counter(loss=0)
+        for sums in processes.all_gather(local):
+            totals.update(sums)
+        grad_norm = state.step(rate, totals["loss"])
+        return {**totals, "grad_norm": grad_norm, "learning_rate": rate, **loss.data_metrics()}
+
+    def _updates(self) -> Iterator[list[Unit]]:
+        for epoch in range(self._settings.epochs):
+            yield from self._loader.updates(epoch)
+
+    def _micro_batches(self, model: LogprobModel, units: list[Unit]) -> list[MicroBatch]:
+        """This process's. Every process gets the same number."""
+        local = self._processes.local_units([unit for unit in units if any(unit[0].mask)])
+        budget = self._settings.micro_batch_tokens
+        batches = list(micro_batches(local, budget, trees=model.supports_trees))
+        most = max(self._processes.all_gather(len(batches)))
+        return batches + [_DUMMY_BATCH] * (most - len(batches))
 
     def _count_updates(self) -> list[int]:
         total, read = len(self._job.files) * self._settings.epochs, itertools.count()
@@ -121,100 +154,83 @@ class _Trainer:
             self._report(TrainingEvent("reading", next(read), total, unit="files"))
 
         epochs = range(self._settings.epochs)
-        counts = [sum(1 for _ in self._examples.updates(epoch, before_file)) for epoch in epochs]
+        counts = [sum(1 for _ in self._loader.updates(epoch, before_file)) for epoch in epochs]
         before_file()
+        if count := self._loader.too_long:
+            warning = f"{count:,} rollouts are longer than the model's context, and are left out."
+            self._report(TrainingEvent("", 0, 0, warning=warning))
         return counts
 
-    def _updates(self) -> Iterator[list[Unit]]:
-        for epoch in range(self._settings.epochs):
-            yield from self._examples.updates(epoch)
+    def _refuse_too_large(self) -> None:
+        if gpu := gpus.gpu_of_device(str(self._processes.device)):
+            network, dtype = meta_policy(self._job.base, self._job.start, self._settings)
+            refuse_too_large(
+                network, self._settings, Workload(self._loader.longest_row), dtype, gpu
+            )
 
-    def _ready_learner(self, total: int, prober: Prober) -> Learner:
-        job, settings, team = self._job, self._settings, self._team
-        learner = job.shelf.take((job.start.policy_id, settings)) if job.shelf else None
+    def _prepare(self, total: int, probe: "_ProbeWriter") -> TrainState:
+        """Loads the policy. A new training also precomputes the log-probabilities that it needs."""
+        job, settings, processes = self._job, self._settings, self._processes
+        state = self._cache.take((job.start.policy_id, settings)) if self._cache else None
         if self._checkpoint:
-            learner = Learner(job, team)
-            prober.before_training(learner.spread)
-            learner.restore(self._checkpoint.path)
-            return learner
+            state = TrainState(job, processes)
+            probe.before_training(state.wrapped)
+            state.restore(self._checkpoint.path)
+            return state
         torch.manual_seed(job.seed)
-        if self._needs_reference:
-            scorer = reference_scorer(job, team)
-            self._record("reference", scorer, team.spread(scorer), skip=0)
-            del scorer  # the two models are never in memory together
+        if job.needs_reference:
+            reference = load_reference(job, processes)
+            self._precompute("reference", reference, processes.wrap(reference), skip=0)
+            del reference  # the two models are never in memory together
             release_memory()
-        if learner:
-            learner.go_on(job)
+        if state:
+            state.reuse_for(job)
         else:
-            learner = Learner(job, team)
-            learner.inherit_optimizer()
-        prober.before_training(learner.spread)
+            state = TrainState(job, processes)
+            state.inherit_optimizer()
+        probe.before_training(state.wrapped)
         if settings.algo == "grpo" and total > 1:
             # The first update's own pass gives its values, unless a later epoch needs them too.
-            self._record("proximal", learner.scorer, learner.spread, skip=settings.epochs == 1)
-        return learner
+            self._precompute("proximal", state.model, state.wrapped, skip=settings.epochs == 1)
+        return state
 
     @torch.no_grad()
-    def _record(self, kind: str, scorer: Scorer, spread: Spread, skip: int) -> None:
-        team, total = self._team, self._counts[0]
+    def _precompute(self, kind: str, model: LogprobModel, wrapped: WrappedModel, skip: int) -> None:
+        processes, total = self._processes, self._counts[0]
         self._report(TrainingEvent(f"{kind} pass", skip, total))
-        updates = itertools.islice(self._examples.updates(0), skip, None)
+        updates = itertools.islice(self._loader.updates(0), skip, None)
         for done, update in enumerate(updates, skip + 1):
-            missing = [unit for unit in update if not self._recorded.has(kind, unit[0])]
+            missing = [unit for unit in update if not self._store.has(kind, unit[0])]
             entries = []
-            for batch in self._batches(scorer, missing):
-                logprobs_T, _ = spread(batch)
-                entries += entries_of(batch.examples, logprobs_T) if batch is not _FILLER else []
-            gathered = team.gather(entries)
-            if team.rank == 0:
-                self._recorded.add(kind, itertools.chain.from_iterable(gathered))
+            for batch in self._micro_batches(model, missing):
+                logprobs_T, _ = wrapped(batch)
+                if batch is not _DUMMY_BATCH:
+                    entries += store_entries(batch.examples, logprobs_T)
+            gathered = processes.all_gather(entries)
+            if processes.rank == 0:
+                self._store.add(kind, itertools.chain.from_iterable(gathered))
             self._report(TrainingEvent(f"{kind} pass", done, total))
-        team.gather(None)
+        processes.all_gather(None)  # nobody reads the store before rank 0 has written it
 
-    def _batches(self, scorer: Scorer, units: list[Unit]) -> list[MicroBatch]:
-        own = self._team.own_units([unit for unit in units if any(unit[0].mask)])
-        budget = self._settings.micro_batch_tokens
-        batches = list(micro_batches(own, budget, trees=scorer.takes_trees))
-        return batches + [_FILLER] * (max(self._team.gather(len(batches))) - len(batches))
-
-    def _update(self, learner: Learner, update: list[Unit], rate: float) -> Measurements:
-        team, loss = self._team, UpdateLoss(self._job, update, self._recorded.get)
-        batches, sums = self._batches(learner.scorer, update), Counter[str]()
-        for number, batch in enumerate(batches, 1):
-            with team.accumulating(learner.spread) if 1 < number < len(batches) else nullcontext():
-                logprobs_T, entropy_T = learner.spread(batch)
-                if batch is _FILLER:
-                    parts = {"loss": 0 * logprobs_T.sum()}
-                else:
-                    parts = loss.part(batch.examples, logprobs_T, entropy_T)
-                (parts["loss"] * team.size).backward()  # the team averages, and we want the sum
-            sums.update({name: part.item() for name, part in parts.items()})
-
-        totals = Counter(loss=0)
-        for own in team.gather(sums):
-            totals.update(own)
-        norm = learner.step(rate, totals["loss"])
-        return {**totals, "grad_norm": norm, "learning_rate": rate, **loss.data_measurements()}
-
-    def _save_checkpoint(self, learner: Learner, steps: list[Measurements]) -> None:
-        with self._draft_in(self._job.checkpoint_folder) as draft:
-            learner.write_checkpoint(draft)
-            if self._team.rank == 0:
+    def _save_checkpoint(self, state: TrainState, steps: list[StepMetrics]) -> None:
+        with self._staging_in(self._job.checkpoint_folder) as staging:
+            state.write_checkpoint(staging)
+            if self._processes.rank == 0:
                 seconds = time.monotonic() - self._started
-                checkpoint = checkpoints.Checkpoint(draft, steps, seconds, self._counts)
-                checkpoints.finish(checkpoint, self._settings.keep_checkpoints)
+                checkpoint = checkpoints.Checkpoint(staging, steps, seconds, self._counts)
+                checkpoints.commit(checkpoint, self._settings.keep_checkpoints)
 
     def _save_policy(
-        self, learner: Learner, steps: list[Measurements], prober: Prober
+        self, state: TrainState, steps: list[StepMetrics], probe: "_ProbeWriter"
     ) -> str | None:
-        """The folder appears whole or not at all. The process that wrote it returns its id."""
+        """The folder appears atomically. Rank 0 returns the policy's id."""
         job, version, policy_id = self._job, self._job.start.version + 1, None
-        with self._draft_in(job.policy_folder.parent) as draft:
-            learner.write_policy(draft)
-            logprobs = prober.score(learner.spread)
-            if self._team.rank == 0:
-                policy_id = Policy.of(version, job.base.revision, draft).policy_id
-                prober.probe(policy_id, logprobs).write(draft)
+        with self._staging_in(job.policy_folder.parent) as staging:
+            state.write_policy(staging)
+            logprobs = probe.logprobs(state.wrapped)
+            if self._processes.rank == 0:
+                policy_id = Policy.of(version, job.base.revision, staging).policy_id
+                probe.write(staging, policy_id, logprobs)
                 record = {
                     "version": version,
                     "policy_id": policy_id,
@@ -224,15 +240,15 @@ class _Trainer:
                     "seconds": time.monotonic() - self._started,
                     "steps": steps,
                 }
-                write_json(draft / RECORD_FILE, record)
-                publish(draft, job.policy_folder)
+                write_json(staging / RECORD_FILE, record)
+                publish(staging, job.policy_folder)
         return policy_id
 
     @contextmanager
-    def _draft_in(self, folder: Path) -> Iterator[Path]:
-        """Only the first process writes."""
+    def _staging_in(self, folder: Path) -> Iterator[Path]:
+        """An empty folder for rank 0 to write in."""
         try:
-            yield checkpoints.empty_draft(folder) if self._team.rank == 0 else folder
+            yield checkpoints.staging_folder(folder) if self._processes.rank == 0 else folder
         except (torch.OutOfMemoryError, torch.distributed.DistError):
             raise
         except (OSError, RuntimeError, SafetensorError) as error:  # torch.save's is a RuntimeError
@@ -240,3 +256,39 @@ class _Trainer:
                 f"Cannot save to {folder}: {error}. If the disk is full, free some room or lower "
                 "train.keep_policies and train.keep_checkpoints. The same command resumes."
             ) from error
+
+
+class _ProbeWriter:
+    """Makes the new policy's `Probe`, by which an engine checks that it serves these weights.
+
+    It is created before the policy is loaded, since it may have to load the base model.
+    """
+
+    def __init__(
+        self, job: TrainingJob, processes: ProcessGroup, context_length: int | None
+    ) -> None:
+        self._tokens = probe_tokens(job.chat, context_length)
+        device = processes.device
+        self._device_and_dtype = device.type, choose_dtype(job.settings.dtype, device)
+        # These show how much a server's rounding differs from this trainer's.
+        self._base_logprobs: list[float] = []
+        parent = read_probe(job.start, self._tokens)
+        if parent and (parent.device, parent.dtype) == self._device_and_dtype:
+            self._base_logprobs = parent.base_logprobs
+        elif job.start.folder is not None:
+            self._base_logprobs = self.logprobs(processes.wrap(load_reference(job, processes)))
+            release_memory()
+
+    def before_training(self, policy: WrappedModel) -> None:
+        """A policy that starts from the base model equals it, as a new adapter changes nothing."""
+        self._base_logprobs = self._base_logprobs or self.logprobs(policy)
+
+    @torch.no_grad()
+    def logprobs(self, model: WrappedModel) -> list[float]:
+        parts = windows(self._tokens)
+        examples = [Example([first], rest, [True] * len(rest)) for first, *rest in parts]
+        return model(MicroBatch(examples, tree_budget=None))[0].tolist()
+
+    def write(self, folder: Path, policy_id: str, logprobs: list[float]) -> None:
+        base = self._base_logprobs
+        Probe(policy_id, *self._device_and_dtype, self._tokens, base, logprobs).write(folder)

@@ -14,7 +14,7 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.identity import resolve_model
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings
-from rollmill.pipeline.training import learner, networks
+from rollmill.pipeline.training import networks, train_state
 from support.model_families import make_family
 from support.rounds import opened
 from support.tiny_models import load_plain, make_tokenizer
@@ -66,7 +66,7 @@ def test_a_checkpoint_of_every_linear_layer_goes_on_with_those(train, monkeypatc
     train("qwen2_moe", "unbroken", lora_layers=["all-linear"])
     with monkeypatch.context() as patch:
         patch.setattr(networks, "default_layers", lambda _: ["all-linear"])
-        patch.setattr(learner.Learner, "write_policy", interrupt)
+        patch.setattr(train_state.TrainState, "write_policy", interrupt)
         train("qwen2_moe", "broken", code=2)
     train("qwen2_moe", "broken")
     assert "model.mlp" in parts_of("broken")

@@ -9,7 +9,7 @@ from datasets import Dataset
 from peft import LoraConfig, PeftModel, get_peft_model
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
-from rollmill.pipeline.training.learner import Learner
+from rollmill.pipeline.training.train_state import TrainState
 from support.tiny_models import load_plain, make_tokenizer, plain_logprobs
 from support.training import settings, stale_rows, steps_of, write_rows
 
@@ -34,15 +34,15 @@ def our_last_update(cli, model, monkeypatch):
     torch.manual_seed(1)
     config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, lora_alpha=1)
     get_peft_model(load_plain(model), config).save_pretrained("start")
-    seen, step = {}, Learner.step
+    seen, step = {}, TrainState.step
 
-    def watched(learner, *arguments):
-        seen["weights"] = {name: p.detach().clone() for name, p in learner.parameters.items()}
-        seen["gradients"] = {name: p.grad.clone() for name, p in learner.parameters.items()}
-        return step(learner, *arguments)
+    def watched(state, *arguments):
+        seen["weights"] = {name: p.detach().clone() for name, p in state.parameters.items()}
+        seen["gradients"] = {name: p.grad.clone() for name, p in state.parameters.items()}
+        return step(state, *arguments)
 
     def train(**fields):
-        monkeypatch.setattr(Learner, "step", watched)
+        monkeypatch.setattr(TrainState, "step", watched)
         fields |= {"epochs": 3, "learning_rate": 0.01, "micro_batch_tokens": 48}
         cli("train", "data", "--policy", "start", "--out", "out", *settings(**fields))
         network = PeftModel.from_pretrained(load_plain(model), "start", is_trainable=True)

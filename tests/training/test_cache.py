@@ -1,4 +1,4 @@
-"""A learner that stays in memory between rounds."""
+"""A model and optimizer that stay in memory between rounds."""
 
 import gc
 import weakref
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rollmill.pipeline.training import networks
-from rollmill.pipeline.training.learner import Learner
+from rollmill.pipeline.training.train_state import TrainState
 from support.rounds import opened, play
 from support.training import steps_of, weights_of
 
@@ -31,7 +31,7 @@ def fields(cli, counter):
     return {"policy.model": str(counter), "rounds": 3, "groups": 4} | slowly
 
 
-def test_a_kept_learner_makes_the_policies_of_a_run_that_resumes_each_round(fields, loaded):
+def test_a_cached_state_makes_the_policies_of_a_run_that_resumes_each_round(fields, loaded):
     with opened("kept", fields) as plan:
         play(plan)
     assert len(loaded) == 1 and loaded[0]() is None
@@ -47,19 +47,19 @@ def test_a_kept_learner_makes_the_policies_of_a_run_that_resumes_each_round(fiel
 @pytest.mark.parametrize(
     "own", [{"take_turns": True}, {"train.kl_weight": 0.1}, {"train.weights": "all"}]
 )
-def test_no_learner_stays_where_its_memory_is_needed(fields, loaded, own):
+def test_nothing_is_cached_where_the_memory_is_needed(fields, loaded, own):
     with opened("run", fields | own) as plan:
         play(plan, [0])
         assert loaded and not any(network() for network in loaded)
 
 
-def test_a_training_that_failed_halfway_is_not_gone_on_from(fields, loaded, monkeypatch):
+def test_a_training_that_failed_halfway_is_not_reused(fields, loaded, monkeypatch):
     with opened("whole", fields) as plan:
         play(plan, [0, 1])
     with opened("broken", fields) as plan:
         play(plan, [0])
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(Learner, "write_policy", lambda *_: 1 / 0)
+            patch.setattr(TrainState, "write_policy", lambda *_: 1 / 0)
             play(plan, [1])
         gc.collect()
         assert not any(network() for network in loaded)

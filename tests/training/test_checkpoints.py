@@ -5,8 +5,8 @@ import torch
 
 from rollmill.pipeline.store import lock
 from rollmill.pipeline.training import checkpoints
-from rollmill.pipeline.training.learner import Learner
-from rollmill.pipeline.training.recorded import RecordedLogprobs
+from rollmill.pipeline.training.logprobs import LogprobStore
+from rollmill.pipeline.training.train_state import TrainState
 from support.runs import read, start, wait_until
 from support.training import settings, stale_rows, steps_of, weights_of, write_rows
 
@@ -61,7 +61,7 @@ def assert_identical(one, other):
 def test_a_training_stopped_twice_ends_with_the_same_weights(cli, interrupted, fields):
     command = ["train", "data", *LONG, *settings(**fields), "--out"]
     cli(*command, "unbroken")
-    interrupted(Learner, "step", 4, *command, "broken", *ALWAYS)
+    interrupted(TrainState, "step", 4, *command, "broken", *ALWAYS)
     assert saved("broken") == ["step-00000002", "step-00000003"]
     assert len(cli("query", "broken", "updates", "--format", "json").json()) == 3
     interrupted(checkpoints, "publish", 2, *command, "broken", *settings(keep_checkpoints=1))
@@ -85,7 +85,7 @@ def test_a_resume_ignores_what_its_run_has_sampled_since(cli, sample, interrupte
     sample(out="growing")
     command = ["train", "growing", *LONG, "--out"]
     cli(*command, "unbroken")
-    interrupted(Learner, "step", 3, *command, "broken", *ALWAYS)
+    interrupted(TrainState, "step", 3, *command, "broken", *ALWAYS)
     sample("--groups", 24, out="growing")
     cli(*command, "broken")
     assert_identical("unbroken", "broken")
@@ -102,7 +102,7 @@ def test_weights_that_are_not_numbers_reach_no_checkpoint(cli):
 def test_checkpoints_may_lie_on_another_disk_and_a_full_one_is_named(cli, interrupted, monkeypatch):
     command = ["train", "data", *LONG, *ALWAYS, "--out"]
     cli(*command, "unbroken")
-    interrupted(Learner, "step", 2, *command, "run")
+    interrupted(TrainState, "step", 2, *command, "run")
     Path("run/checkpoints").symlink_to(Path("run/checkpoints").rename("scratch").absolute())
     with monkeypatch.context() as patch:
         patch.setattr(
@@ -116,8 +116,8 @@ def test_checkpoints_may_lie_on_another_disk_and_a_full_one_is_named(cli, interr
 def test_ctrl_c_keeps_a_long_reference_pass(cli, interrupted, monkeypatch):
     monkeypatch.setattr(lock, "_QUICKLY_REDONE_BYTES", 0)
     command = ["train", "data", "--algo", "dpo", "--out", "run"]
-    interrupted(Learner, "step", 1, *command)
-    monkeypatch.setattr(RecordedLogprobs, "add", lambda _, kind, entries: added.extend(entries))
+    interrupted(TrainState, "step", 1, *command)
+    monkeypatch.setattr(LogprobStore, "add", lambda _, kind, entries: added.extend(entries))
     added = []
     cli(*command)
     assert not added

@@ -40,13 +40,13 @@ def test_the_gpu_computes_what_the_cpu_does(cli, tiny_model, architecture, weigh
 @pytest.mark.parametrize(
     ("parallel", "weights"), [("ddp", "lora"), ("fsdp", "lora"), ("fsdp", "all")]
 )
-def test_a_team_on_every_gpu_makes_the_update_of_one(cli, tiny_model, parallel, weights):
+def test_processes_on_every_gpu_make_the_update_of_one(cli, tiny_model, parallel, weights):
     write_rows("data/rows.parquet", stale_rows(tiny_model()))
     common = settings(weights=weights, batch_size=4, kl_weight=0.1, checkpoint_every_s=0)
     cli("train", "data", "--out", "one", *common)
-    team = settings(devices=list(range(torch.cuda.device_count())), parallel=parallel)
-    cli("train", "data", "--out", "team", *common, *team)
-    assert norms("team") == pytest.approx(norms("one"), rel=0.05)
+    several = settings(devices=list(range(torch.cuda.device_count())), parallel=parallel)
+    cli("train", "data", "--out", "several", *common, *several)
+    assert norms("several") == pytest.approx(norms("one"), rel=0.05)
 
 
 @pytest.mark.parametrize("take_turns", [None, False])
@@ -59,7 +59,7 @@ def test_rounds_on_one_gpu_learn_in_turns_or_side_by_side(cli, counter, take_tur
     assert max(row["staleness"] or 0 for row in ages) == (take_turns is False)
 
 
-def test_an_engine_that_takes_turns_leaves_the_card_to_the_trainer(cli, counter, monkeypatch):
+def test_an_engine_that_takes_turns_leaves_the_gpu_to_the_trainer(cli, counter, monkeypatch):
     def live_weights():
         gc.collect()
         return sum(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollmill.pipeline.training import examples, objectives
+from rollmill.pipeline.training import examples, losses
 from support.rounds import opened, play
 
 
@@ -37,14 +37,16 @@ def test_all_weights_learn(accuracies):
 
 
 def test_grpo_unlearns_with_the_advantages_sign_flipped(accuracies, monkeypatch):
-    def flipped(rewards, scale):
-        return [-value for value in objectives.advantages(rewards, scale=scale)]
+    advantages = examples.group_advantages
 
-    monkeypatch.setattr(examples, "advantages", flipped)
+    def flipped(rewards, scale):
+        return [-value for value in advantages(rewards, scale=scale)]
+
+    monkeypatch.setattr(examples, "group_advantages", flipped)
     assert accuracies("grpo")[1] < 0.25
 
 
 def test_dpo_unlearns_with_its_pairs_the_wrong_way_round(accuracies, monkeypatch):
-    terms = objectives.dpo_terms
-    monkeypatch.setattr(objectives, "dpo_terms", lambda a, b, beta: terms(b, a, beta=beta))
+    terms = losses.dpo_terms
+    monkeypatch.setattr(losses, "dpo_terms", lambda a, b, beta: terms(b, a, beta=beta))
     assert accuracies("dpo")[1] < 0.25

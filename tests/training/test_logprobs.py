@@ -1,11 +1,11 @@
 import pytest
 import torch
+import transformers
 
-from rollmill.pipeline.models import row_attention
-from rollmill.pipeline.training import logprobs, token_logprobs
+from rollmill.pipeline.training import logprobs
 from rollmill.pipeline.training.examples import Example
-from rollmill.pipeline.training.logprobs import Scorer
-from rollmill.pipeline.training.micro_batches import micro_batches
+from rollmill.pipeline.training.logprobs import LogprobModel
+from rollmill.pipeline.training.micro_batches import MicroBatch, micro_batches
 from support.tiny_models import ARCHITECTURES, load_plain, plain_logprobs
 
 UNITS = [
@@ -22,8 +22,8 @@ def test_trees_and_chunks_give_the_plain_values_and_gradients(
 ):
     monkeypatch.setattr(logprobs, "_LOGITS_AT_ONCE", 1000)  # three positions at a time
     network = load_plain(tiny_model(architecture))
-    scorer, widths = Scorer(network), []
-    batches = list(micro_batches(UNITS, budget, trees=scorer.takes_trees))
+    model, widths = LogprobModel(network), []
+    batches = list(micro_batches(UNITS, budget, trees=model.supports_trees))
     expected = [
         plain_logprobs(network, e.prompt, e.completion, e.temperature)
         for batch in batches
@@ -31,7 +31,7 @@ def test_trees_and_chunks_give_the_plain_values_and_gradients(
     ]
     head = network.get_output_embeddings()
     head.register_forward_hook(lambda *call: widths.append(call[-1].shape[:-1].numel()))
-    values = [scorer(batch)[0] for batch in batches]
+    values = [model(batch)[0] for batch in batches]
 
     assert len(expected) == len(UNITS)
     torch.testing.assert_close(torch.cat(values), torch.cat(expected), atol=1e-4, rtol=0)
@@ -67,7 +67,6 @@ def layout_of(inputs):
 UNRELATED = [(Example([first] * 9, [5, 6, 7], [True] * 3),) for first in (1, 2, 3)]
 
 
-@pytest.mark.parametrize(("longest_in_strips", "copies"), [(0, 0), (1024, 0), (1024, 100)])
 @pytest.mark.parametrize("architecture", ["llama", "qwen", "gpt2"])
 @pytest.mark.parametrize(
     ("units", "attention", "layout"),
@@ -80,20 +79,18 @@ UNRELATED = [(Example([first] * 9, [5, 6, 7], [True] * 3),) for first in (1, 2, 
     ],
 )
 def test_the_layout_that_pays_is_chosen_and_gives_the_plain_gradients(
-    tiny_model, monkeypatch, architecture, units, attention, layout, longest_in_strips, copies
+    tiny_model, monkeypatch, architecture, units, attention, layout
 ):
-    monkeypatch.setattr(row_attention, "_STRIP", 16)
-    monkeypatch.setattr(row_attention, "_TREE_STRIP", 7)
-    monkeypatch.setattr(row_attention, "_MOST_COPIES_A_NODE", copies)
-    monkeypatch.setattr(row_attention, "_LONGEST_IN_STRIPS", longest_in_strips)
     network, plain_network = (load_plain(tiny_model(architecture)) for _ in range(2))
-    network.set_attn_implementation(attention)
-    scorer, given = Scorer(network), []
+    if attention == "eager":
+        monkeypatch.setattr(logprobs, "enable_row_attention", lambda _: False)
+        network.set_attn_implementation(attention)
+    model, given = LogprobModel(network), []
     network.get_decoder().register_forward_pre_hook(
         lambda *call: given.append(call[-1]), with_kwargs=True
     )
-    [batch] = micro_batches(units, 1000, trees=scorer.takes_trees)
-    values = scorer(batch)[0]
+    [batch] = micro_batches(units, 1000, trees=model.supports_trees)
+    values = model(batch)[0]
     expected = [plain_logprobs(plain_network, e.prompt, e.completion) for e in batch.examples]
 
     assert layout_of(given[0]) == layout
@@ -104,22 +101,50 @@ def test_the_layout_that_pays_is_chosen_and_gives_the_plain_gradients(
     torch.testing.assert_close(ours, plain, atol=1e-5, rtol=1e-3)
 
 
-def test_a_long_prompt_is_not_kept_again_for_every_strip_of_its_tree(tiny_model, monkeypatch):
-    def kept_bytes(strip):
-        monkeypatch.setattr(row_attention, "_TREE_STRIP", strip)
+def test_long_replies_take_memory_in_proportion_to_their_number(tiny_model):
+    def saved_bytes(replies):
         storages = {}
 
         def note(tensor):
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor
 
+        rows = [[100 + index] + [5] * 400 for index in range(replies)]
+        units = [(Example([*range(1, 21)], row, [True] * len(row)),) for row in rows]
+        [batch] = micro_batches(units, 10_000, trees=True)
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            scorer(batch)
+            model(batch)
         return sum(storages.values())
 
-    scorer = Scorer(load_plain(tiny_model()))
-    [batch] = micro_batches(forked(120, 3, 8), 1000, trees=True)
-    assert kept_bytes(2) < 1.5 * kept_bytes(1000)
+    model = LogprobModel(load_plain(tiny_model()))
+    assert saved_bytes(8) < 4.1 * saved_bytes(2)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "is_chunked"),
+    [
+        ("gemma2", {"final_logit_softcapping": 0.5}, True),
+        ("cohere", {"logit_scale": 0.25}, True),
+        ("falcon_h1", {"lm_head_multiplier": 0.25, "mamba_d_ssm": 32, "mamba_n_heads": 4}, True),
+        ("hyperclovax", {"logits_scaling": 3.0}, False),  # multiplies, where Granite divides
+    ],
+)
+def test_a_model_that_scales_its_logits_keeps_its_values(monkeypatch, family, options, is_chunked):
+    monkeypatch.setattr(logprobs, "_LOGITS_AT_ONCE", 3 * 64)
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
+    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
+    config = transformers.AutoConfig.for_model(family, **sizes, **heads, **tokens, **options)
+    torch.manual_seed(0)
+    network = transformers.AutoModelForCausalLM.from_config(config).eval()
+    example = Example([1, 2], [*range(3, 12)], [True] * 9)
+    expected = plain_logprobs(network, example.prompt, example.completion)
+    model, widths = LogprobModel(network), []
+    head = network.get_output_embeddings()
+    head.register_forward_hook(lambda *call: widths.append(call[-1].shape[:-1].numel()))
+    values = model(MicroBatch([example], tree_budget=None))[0]
+    torch.testing.assert_close(values, expected, atol=1e-5, rtol=0)
+    assert max(widths) == (3 if is_chunked else 10)
 
 
 def test_a_model_that_keeps_the_rows_from_its_attention_gets_a_mask(tiny_model):
@@ -129,19 +154,20 @@ def test_a_model_that_keeps_the_rows_from_its_attention_gets_a_mask(tiny_model):
     )
     [batch] = micro_batches(forked(10, 30, 4), 1000, trees=True)
     expected = [plain_logprobs(network, e.prompt, e.completion) for e in batch.examples]
-    torch.testing.assert_close(Scorer(network)(batch)[0], torch.cat(expected), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        LogprobModel(network)(batch)[0], torch.cat(expected), atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_token_logprobs_and_entropy_are_those_of_a_softmax(monkeypatch, dtype):
-    monkeypatch.setattr(token_logprobs, "_IN_CPU_CACHE", 100)  # two rows at a time
+def test_token_logprobs_and_entropy_are_those_of_a_softmax(dtype):
     torch.manual_seed(0)
     logits = (30 * torch.rand(5, 50) + 200).to(dtype)
     logits[:, 7] = -torch.inf
     logits.requires_grad_()
     rows, tokens = torch.tensor([0, 0, 0, 2, 4]), torch.tensor([3, 3, 9, 1, 49])
     pulls = torch.randn(5)
-    values, entropy = token_logprobs.token_logprobs(logits, rows, tokens, 0.7)
+    values, entropy = logprobs.token_logprobs(logits, rows, tokens, 0.7)
     expected = (logits.double() / 0.7).log_softmax(-1)
 
     torch.testing.assert_close(values, expected[rows, tokens].float())

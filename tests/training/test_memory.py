@@ -1,6 +1,7 @@
-"""The memory that is foreseen from a config, against that of real tensors."""
+"""The memory that is estimated from a config, against that of real tensors."""
 
 import gc
+import json
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,12 +13,12 @@ from rollmill.pipeline.models.identity import resolve_model
 from rollmill.pipeline.models.memory import serving_memory
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.training import TrainSettings
+from rollmill.pipeline.training.distributed import ProcessGroup
 from rollmill.pipeline.training.examples import Example
-from rollmill.pipeline.training.learner import Learner
 from rollmill.pipeline.training.memory import Workload, training_memory
 from rollmill.pipeline.training.micro_batches import MicroBatch
-from rollmill.pipeline.training.networks import policy_outline
-from rollmill.pipeline.training.team import Team
+from rollmill.pipeline.training.networks import meta_policy
+from rollmill.pipeline.training.train_state import TrainState
 from support.tiny_models import load_plain
 
 TOKENS = 64
@@ -33,13 +34,14 @@ def model(tmp_path_factory):
     return resolve_model(str(folder), None)
 
 
-def most_allocated_by(work):
+def most_allocated_by(work, trace):
     gc.collect()  # or older tensors would be freed meanwhile
     with torch.profiler.profile(profile_memory=True) as profile:
         work()
-    events = [own for own in profile.profiler.kineto_results.events() if own.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return torch.tensor([event.nbytes() for event in events]).cumsum(0).max().item()
+    profile.export_chrome_trace(str(trace))
+    events = [e for e in json.loads(trace.read_text())["traceEvents"] if e["name"] == "[memory]"]
+    events.sort(key=lambda event: event["ts"])
+    return torch.tensor([event["args"]["Bytes"] for event in events]).cumsum(0).max().item()
 
 
 @pytest.mark.parametrize(
@@ -51,7 +53,9 @@ def most_allocated_by(work):
         ("all", "float32", True),
     ],
 )
-def test_a_training_takes_more_than_was_foreseen_but_not_double(model, weights, dtype, recomputes):
+def test_a_training_takes_more_than_was_estimated_but_not_double(
+    model, tmp_path, weights, dtype, recomputes
+):
     settings = TrainSettings(
         weights=weights, dtype=dtype, gradient_checkpointing=recomputes, micro_batch_tokens=TOKENS
     )
@@ -59,25 +63,26 @@ def test_a_training_takes_more_than_was_foreseen_but_not_double(model, weights, 
     job = SimpleNamespace(
         base=model, start=start, settings=settings, seed=0, checkpoint_folder=Path(model.name)
     )
-    learner = Learner(job, Team("cpu"))
+    state = TrainState(job, ProcessGroup("cpu"))
     batch = MicroBatch([Example([1], [2] * TOKENS, [True] * TOKENS)], tree_budget=TOKENS)
 
     def two_updates():
         for passes in (1, 2):
             for _ in range(passes):
-                learner.spread(batch)[0].mean().backward()
-            learner.step(1e-5, 0)
+                state.model(batch)[0].mean().backward()
+            state.step(1e-5, 0)
 
-    outline, compute_in = policy_outline(model, start, settings)
-    foreseen = training_memory(outline, settings, Workload(TOKENS, 2, repeats=True), compute_in)
-    assert foreseen.weights == sum(weight.nbytes for weight in learner.scorer.parameters())
-    assert foreseen.gradients == sum(weight.nbytes for weight in learner.parameters.values())
-    assert 0.5 < foreseen.total / (foreseen.weights + most_allocated_by(two_updates)) <= 1
+    network, compute_dtype = meta_policy(model, start, settings)
+    estimated = training_memory(network, settings, Workload(TOKENS, 2, repeats=True), compute_dtype)
+    assert estimated.weights == sum(weight.nbytes for weight in state.model.parameters())
+    assert estimated.gradients == sum(weight.nbytes for weight in state.parameters.values())
+    peak = estimated.weights + most_allocated_by(two_updates, tmp_path / "trace.json")
+    assert 0.5 < estimated.total / peak <= 1
 
 
 def test_serving_takes_the_weights_and_the_cache_of_one_sequence(model):
     network = load_plain(model.name)
     cache = network(torch.ones(1, TOKENS, dtype=torch.long), use_cache=True).past_key_values
-    foreseen = serving_memory(model, dtype="float32", tokens=TOKENS)
-    assert foreseen.weights == sum(weight.nbytes for weight in network.parameters())
-    assert foreseen.cache == sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+    estimated = serving_memory(model, dtype="float32", tokens=TOKENS)
+    assert estimated.weights == sum(weight.nbytes for weight in network.parameters())
+    assert estimated.cache == sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)

@@ -1,6 +1,6 @@
 """The weights under training and their optimizer: stepped, saved and restored.
 
-What is saved is whole, never a shard, so any number of processes can go on from it.
+Full tensors are saved, never shards, so any number of processes can resume from them.
 """
 
 import math
@@ -19,54 +19,54 @@ from rollmill.pipeline.models.policy import (
     TEMPLATE_FILE,
 )
 from rollmill.pipeline.training.checkpoints import WEIGHTS_FILE
+from rollmill.pipeline.training.distributed import ProcessGroup, full_tensor, shard_like
 from rollmill.pipeline.training.job import TrainingJob
-from rollmill.pipeline.training.networks import policy_scorer
-from rollmill.pipeline.training.team import Team, placed_like, whole
+from rollmill.pipeline.training.networks import load_policy
 
 _RANDOM_FILE = "random.pt"
 
 
-class Learner:
-    def __init__(self, job: TrainingJob, team: Team) -> None:
-        self._job, self._team = job, team
-        self.scorer, self._model = policy_scorer(job, team)
-        self.spread = team.spread(self.scorer)
-        self.parameters = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
+class TrainState:
+    def __init__(self, job: TrainingJob, processes: ProcessGroup) -> None:
+        self._job, self._processes = job, processes
+        self.model, self._saved_model = load_policy(job, processes)
+        self.wrapped = processes.wrap(self.model)
+        self.parameters = {n: p for n, p in self._saved_model.named_parameters() if p.requires_grad}
         self._optimizer = torch.optim.AdamW(
             self.parameters.values(), betas=(0.9, 0.99), foreach=job.settings.weights == "lora"
         )
 
-    def go_on(self, job: TrainingJob) -> None:
-        """With a job of the same settings, which starts from the policy that this one wrote."""
+    def reuse_for(self, job: TrainingJob) -> None:
+        """A job of the same settings, which starts from the policy that this state last wrote."""
         self._job = job
 
-    def step(self, rate: float, loss: float) -> float:
+    def step(self, learning_rate: float, loss: float) -> float:
         """Returns the gradient's norm before clipping."""
         settings = self._job.settings
         norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), settings.max_grad_norm)
-        if not math.isfinite((size := whole(norm).item()) + loss):
+        if not math.isfinite((grad_norm := full_tensor(norm).item()) + loss):
             raise _not_a_number("loss or gradient")
-        self._optimizer.param_groups[0].update(lr=rate, weight_decay=settings.weight_decay)
+        self._optimizer.param_groups[0].update(lr=learning_rate, weight_decay=settings.weight_decay)
         self._optimizer.step()
         self._optimizer.zero_grad()
-        return size
+        return grad_norm
 
-    def write_checkpoint(self, draft: Path) -> None:
+    def write_checkpoint(self, folder: Path) -> None:
         weights = self._finite_weights()
-        self._write_optimizer(draft)
-        if self._team.rank == 0:
-            save_file(weights, draft / WEIGHTS_FILE)
-            torch.save(_random_state(self._team.device), draft / _RANDOM_FILE)
+        self._write_optimizer(folder)
+        if self._processes.rank == 0:
+            save_file(weights, folder / WEIGHTS_FILE)
+            torch.save(_random_state(self._processes.device), folder / _RANDOM_FILE)
 
     @torch.no_grad()
     def restore(self, checkpoint: Path) -> None:
         for name, saved in load_file(checkpoint / WEIGHTS_FILE).items():
-            self.parameters[name].copy_(placed_like(saved, self.parameters[name]))
+            self.parameters[name].copy_(shard_like(saved, self.parameters[name]))
         self._read_optimizer(checkpoint)
         states = torch.load(checkpoint / _RANDOM_FILE, weights_only=True)
         torch.set_rng_state(states["cpu"])
-        if self._team.device.type == "cuda" and "cuda" in states:
-            torch.cuda.set_rng_state(states["cuda"], self._team.device)
+        if self._processes.device.type == "cuda" and "cuda" in states:
+            torch.cuda.set_rng_state(states["cuda"], self._processes.device)
 
     def inherit_optimizer(self) -> None:
         """Moments that another objective gathered would misjudge this one's gradients."""
@@ -77,57 +77,59 @@ class Learner:
         if same_weights and read_json(start.folder / RECORD_FILE)["algo"] == settings.algo:
             self._read_optimizer(start.folder)
 
-    def write_policy(self, draft: Path) -> None:
-        weights, base, model = self._finite_weights(), self._job.base, self._model
-        self._write_optimizer(draft)
+    def write_policy(self, folder: Path) -> None:
+        weights, base, model = self._finite_weights(), self._job.base, self._saved_model
+        self._write_optimizer(folder)
         if self._job.settings.weights == "all":
             # Persistent buffers, and weights that an architecture keeps frozen.
             aliases = dict(model.named_parameters(remove_duplicate=False))
             saved = {*self.parameters, *(aliases.keys() - dict(model.named_parameters()))}
             rest = (item for item in model.state_dict().items() if item[0] not in saved)
-            weights |= {name: self._kept_by_first(tensor) for name, tensor in rest}
-        if self._team.rank > 0:
+            weights |= {name: self._gather_to_rank_0(tensor) for name, tensor in rest}
+        if self._processes.rank > 0:
             return
         if self._job.settings.weights == "all":
             setattr(
                 model.config, BASE_MODEL_KEY, {"name": base.name, "revision": base.hub_revision}
             )
-            model.save_pretrained(draft, state_dict=weights)
-            self._job.chat.save_tokenizer(draft)
+            model.save_pretrained(folder, state_dict=weights)
+            self._job.chat.save_tokenizer(folder)
         else:
             config = model.peft_config["default"]
             config.base_model_name_or_path, config.revision = base.name, base.hub_revision
-            model.save_pretrained(draft, state_dict=weights, save_embedding_layers=False)
-            (draft / "README.md").unlink(missing_ok=True)  # PEFT's unfilled template
+            model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
+            (folder / "README.md").unlink(missing_ok=True)  # PEFT's unfilled template
             if template := self._job.chat.own_template:
-                (draft / TEMPLATE_FILE).write_text(template, encoding="utf-8")
+                (folder / TEMPLATE_FILE).write_text(template, encoding="utf-8")
 
     def _finite_weights(self) -> dict[str, torch.Tensor]:
-        weights = {name: self._kept_by_first(value) for name, value in self.parameters.items()}
-        if not all(self._team.gather(all(value.isfinite().all() for value in weights.values()))):
+        weights = {name: self._gather_to_rank_0(value) for name, value in self.parameters.items()}
+        if not all(
+            self._processes.all_gather(all(value.isfinite().all() for value in weights.values()))
+        ):
             raise _not_a_number("weight")
         return weights
 
-    def _kept_by_first(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _gather_to_rank_0(self, tensor: torch.Tensor) -> torch.Tensor:
         """All processes take part in gathering it, and only the one that writes needs it."""
-        gathered = whole(tensor)
-        return gathered.cpu().contiguous() if self._team.rank == 0 else torch.empty(0)
+        gathered = full_tensor(tensor)
+        return gathered.cpu().contiguous() if self._processes.rank == 0 else torch.empty(0)
 
-    def _write_optimizer(self, draft: Path) -> None:
+    def _write_optimizer(self, folder: Path) -> None:
         saved = self._optimizer.state_dict()
         saved["state"] = {
-            index: {name: self._kept_by_first(value) for name, value in moments.items()}
+            index: {name: self._gather_to_rank_0(value) for name, value in moments.items()}
             for index, moments in sorted(saved["state"].items())
         }
-        if self._team.rank == 0:
-            torch.save(saved, draft / OPTIMIZER_FILE)
+        if self._processes.rank == 0:
+            torch.save(saved, folder / OPTIMIZER_FILE)
 
     def _read_optimizer(self, folder: Path) -> None:
         saved = torch.load(folder / OPTIMIZER_FILE, "cpu", weights_only=True, mmap=True)
         parameters = list(self.parameters.values())
         state = {
             index: {
-                name: value.clone() if name == "step" else placed_like(value, parameters[index])
+                name: value.clone() if name == "step" else shard_like(value, parameters[index])
                 for name, value in moments.items()
             }
             for index, moments in saved["state"].items()
@@ -136,8 +138,8 @@ class Learner:
 
 
 def _random_state(device: torch.device) -> dict[str, Any]:
-    own = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
-    return {"cpu": torch.get_rng_state(), **own}
+    cuda = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
+    return {"cpu": torch.get_rng_state(), **cuda}
 
 
 def _not_a_number(what: str) -> RollmillError:

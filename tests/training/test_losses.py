@@ -4,19 +4,19 @@ import pytest
 import torch
 
 from rollmill.pipeline.recipe.training import Optimisation
-from rollmill.pipeline.training.objectives import (
-    advantages,
+from rollmill.pipeline.training.examples import group_advantages
+from rollmill.pipeline.training.job import SchedulePosition, learning_rate
+from rollmill.pipeline.training.losses import (
     dpo_terms,
     grpo_terms,
     kl_terms,
-    token_share,
+    token_weight,
 )
-from rollmill.pipeline.training.schedule import Stretch, learning_rate
 
 
 def test_advantages_are_relative_to_the_group():
-    assert advantages([1, 0, 0, 0], scale=False) == [0.75, -0.25, -0.25, -0.25]
-    assert advantages([1, 0, 0, 0], scale=True)[:2] == pytest.approx(
+    assert group_advantages([1, 0, 0, 0], scale=False) == [0.75, -0.25, -0.25, -0.25]
+    assert group_advantages([1, 0, 0, 0], scale=True)[:2] == pytest.approx(
         [0.75 / 0.5001, -0.25 / 0.5001]
     )
 
@@ -64,8 +64,8 @@ def test_a_cosine_falls_slowly_then_fast():
 
 def test_a_schedule_spans_rounds_of_unequal_size():
     settings = Optimisation(learning_rate=1, schedule="linear", warmup_steps=1)
-    first = [learning_rate(settings, step, 3, Stretch(0, 0, 2)) for step in range(3)]
-    second = [learning_rate(settings, step, 2, Stretch(3, 1, 2)) for step in range(2)]
+    first = [learning_rate(settings, step, 3, SchedulePosition(0, 0, 2)) for step in range(3)]
+    second = [learning_rate(settings, step, 2, SchedulePosition(3, 1, 2)) for step in range(2)]
     assert first + second == [0.5, 1, 0.75, 0.5, 0.25]
 
 
@@ -75,7 +75,7 @@ def test_a_schedule_spans_rounds_of_unequal_size():
 def test_the_three_means_on_paper(mean, loss):
     replies = [[4.0], [1.0, 2.0, 3.0]]
     shares = [
-        token_share(mean, own_tokens=len(reply), tokens=4, replies=2, constant_length=10)
+        token_weight(mean, reply_tokens=len(reply), tokens=4, replies=2, constant_length=10)
         for reply in replies
     ]
     assert sum(s * sum(r) for s, r in zip(shares, replies, strict=True)) == pytest.approx(loss)

@@ -1,4 +1,4 @@
-"""However an update is cut up or spread, it is the same update."""
+"""However an update is split into micro-batches or over processes, it is the same update."""
 
 import os
 from pathlib import Path
@@ -24,7 +24,7 @@ def watch(module, _):
             storages = {gradient.untyped_storage().data_ptr() for gradient in gradients}
             print(len(gradients), len(storages), file=file)
 
-if "rollmill.pipeline.training.worker" in sys.orig_argv:
+if "rollmill.pipeline.training.launch" in sys.orig_argv:
     import torch
     torch.nn.modules.module.register_module_forward_pre_hook(watch)
 """
@@ -70,8 +70,8 @@ def test_two_processes_make_the_update_of_one(train, monkeypatch, parallel, arch
     train(architecture, "one", **fields)
     Path("sitecustomize.py").write_text(WATCH_GRADIENTS)
     monkeypatch.setenv("PYTHONPATH", str(Path.cwd()), prepend=os.pathsep)
-    spread = {"devices": "[cpu, cpu]", "parallel": parallel, "micro_batch_tokens": 40}
-    train(architecture, "two", **fields, **spread)
+    distributed = {"devices": "[cpu, cpu]", "parallel": parallel, "micro_batch_tokens": 40}
+    train(architecture, "two", **fields, **distributed)
     assert len(steps_of("two")) == 3 and Path("two/logs/trainer-1.log").exists()
     assert_same_training("one", "two")
     for rank in range(2 * (parallel == "ddp")):
@@ -82,8 +82,10 @@ def test_two_processes_make_the_update_of_one(train, monkeypatch, parallel, arch
 
 def test_sharded_processes_die_with_the_command_and_one_process_goes_on(train, cli):
     train("llama", "unbroken", epochs=12)
-    spread = settings(devices="[cpu, cpu]", parallel="fsdp", checkpoint_every_s=0)
-    process = start("train", "data", "--out", "broken", *settings(**COMMON, epochs=12), *spread)
+    distributed = settings(devices="[cpu, cpu]", parallel="fsdp", checkpoint_every_s=0)
+    process = start(
+        "train", "data", "--out", "broken", *settings(**COMMON, epochs=12), *distributed
+    )
     wait_until(lambda: any(Path("broken").glob("checkpoints/step-*")) or process.poll() is not None)
     children = psutil.Process(process.pid).children(recursive=True)
     process.kill()
