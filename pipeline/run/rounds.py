@@ -27,8 +27,7 @@ from rollmill.pipeline.run.train import Trained, TrainingRequest
 from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.store.policies import remove_old_weights, saved_policies
 from rollmill.pipeline.store.sources import rollout_files
-from rollmill.pipeline.training.job import refuse_unfit_start
-from rollmill.pipeline.training.schedule import Stretch
+from rollmill.pipeline.training.job import SchedulePosition, refuse_unfit_start
 
 log = logging.getLogger(__name__)
 
@@ -246,11 +245,11 @@ class Rounds:
             own = self._recipe.warm_start.model_dump(exclude={"demonstrations"})
             warm = settings.model_copy(update={**own, "algo": "sft"})
             return TrainingRequest(number, files, warm, "Warm start")
-        stretch = Stretch()
+        stretch = SchedulePosition()
         if settings.schedule_over == "run":
             records = saved_policies(context.folder)
             updates = sum(len(r["steps"]) for r in records if not self.is_warm_start(r["round"]))
-            stretch = Stretch(updates, number - self._first_sampled, self._recipe.rounds)
+            stretch = SchedulePosition(updates, number - self._first_sampled, self._recipe.rounds)
         if not train.trained_in(context, number):
             self._mark_sealed_stale_groups(number)
         title = f"Round {number}, {settings.algo}"

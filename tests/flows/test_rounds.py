@@ -11,7 +11,7 @@ import pytest
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.rollouts.scorer import Scorer
 from rollmill.pipeline.run import train
-from rollmill.pipeline.training.learner import Learner
+from rollmill.pipeline.training.train_state import TrainState
 from support.rounds import opened, play
 from support.runs import finish, groups_of, read, start, wait_until
 from support.scripted_server import error
@@ -232,7 +232,7 @@ def test_iterated_dpo_on_philosophy_is_one_command(cli, counter, new_server):
 def test_a_training_begun_again_with_other_settings_leaves_none_of_its_old_steps(cli, vllm):
     fields = vllm.fields | {"rounds": 1, "train.checkpoint_every_s": 0}
     with (
-        mock.patch.object(Learner, "write_policy", side_effect=KeyboardInterrupt),
+        mock.patch.object(TrainState, "write_policy", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
         opened("run", fields | {"train.epochs": 5}) as plan,
     ):

@@ -91,7 +91,7 @@ def test_a_training_goes_on_from_the_mirrors_checkpoint(
     train = ["train", url, "--algo", "sft", "--model", tiny_model()]
     train += settings(batch_size=2, checkpoint_every_s=0)
     cli(*train, "--out", "straight")
-    finish = checkpoints.finish
+    finish = checkpoints.commit
 
     def stop_after_one(*arguments):
         finish(*arguments)
@@ -99,7 +99,7 @@ def test_a_training_goes_on_from_the_mirrors_checkpoint(
 
     train += ["--out", "trained", "--mirror", "s3://runs/trained"]
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "finish", stop_after_one)
+        patch.setattr(checkpoints, "commit", stop_after_one)
         cli(*train, code=1)
     shutil.rmtree("trained")
     assert "Going on from the checkpoint after update 1" in cli(*train).err

@@ -81,8 +81,8 @@ CHECKPOINTING = {
     "the job is described, half written": Step(
         "pathlib:Path.write_text", "cut", r"job\.json", latest=1
     ),
-    **_around("log-probabilities are recorded", f"{_TRAINING}.recorded:RecordedLogprobs.add"),
-    "an update is made": Step(f"{_TRAINING}.learner:Learner.step", "after"),
+    **_around("log-probabilities are recorded", f"{_TRAINING}.logprobs:LogprobStore.add"),
+    "an update is made": Step(f"{_TRAINING}.train_state:TrainState.step", "after"),
     "a checkpoint, half written": Step("torch:save", "cut", "checkpoints/"),
     **_around(
         "a checkpoint is moved in",
@@ -92,7 +92,7 @@ CHECKPOINTING = {
     ),
     "an old checkpoint is hidden": Step("os:replace", "after", r"\.removed$", latest=1),
     "a checkpoint is read": Step(
-        f"{_TRAINING}.learner:Learner.restore",
+        f"{_TRAINING}.train_state:TrainState.restore",
         "after",
         latest=1,
         follows="a checkpoint is moved in, after",
