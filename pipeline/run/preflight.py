@@ -3,7 +3,7 @@
 import logging
 from urllib.parse import urlsplit
 
-from rollmill.pipeline.engines.cards import card_of_device, starts_vllm
+from rollmill.pipeline.engines.cards import card_of_device
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models import gpus
 from rollmill.pipeline.models.requirements import require_torch
@@ -50,7 +50,7 @@ def check_rounds(context: RunContext) -> None:
         )
 
     limits = [recipe.sampling.max_tokens, context_length(network)]
-    if starts_vllm(recipe.policy):
+    if recipe.policy.starts_vllm:
         limits.append(ServerArgs(recipe.policy.server.args).context())
     groups = recipe.keep or recipe.groups or 1
     rows = min(settings.batch_size, groups * recipe.sampling.group_size)

@@ -42,7 +42,6 @@ from rollmill.pipeline.store.writer import RunWriter
 from rollmill.pipeline.version import __version__
 
 _MAX_ATTEMPTS = 5
-_DEFAULT_KEY_VARIABLES = {"openai": "OPENAI_API_KEY", "vllm": "VLLM_API_KEY"}
 _PROBE_TIMEOUT_S = 5
 
 
@@ -125,7 +124,7 @@ class RayExecutor:
     def _keys(self) -> dict[str, str]:
         """An argument of a call, since Ray logs and shows an actor's `runtime_env`."""
         shared = filter(uses_shared_server, self._registry.models.roles.values())
-        names = [role.api_key_env or _DEFAULT_KEY_VARIABLES[role.engine] for role in shared]
+        names = [role.api_key_env or role.traits.key_variable for role in shared]
         names += ["OPENAI_BASE_URL", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"]
         return {name: os.environ[name] for name in names if name in os.environ}
 
@@ -135,7 +134,7 @@ class _RemoteEngine(Engine):
 
     def __init__(self, executor: RayExecutor, settings: EngineSettings) -> None:
         self._executor = executor
-        if settings.engine == "openai":
+        if settings.traits.is_api:
             self.revision = settings.model
         else:
             base = resolve_model(settings.model, settings.revision)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rollmill.pipeline.engines.cards import starts_vllm
 from rollmill.pipeline.recipe.cluster import RaySettings
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.recipe.server_args import ServerArgs
@@ -37,7 +36,7 @@ class WorkerResources:
 
 def uses_shared_server(settings: EngineSettings) -> bool:
     """All workers use the same servers. Otherwise each has a copy of the model."""
-    return settings.engine == "openai" or bool(settings.base_url)
+    return settings.traits.is_api or bool(settings.base_url)
 
 
 def assign_gpus(roles: Roles, gpus: Sequence[str]) -> dict[str, EngineSettings]:
@@ -46,9 +45,9 @@ def assign_gpus(roles: Roles, gpus: Sequence[str]) -> dict[str, EngineSettings]:
     given = {name: gpus[index % len(gpus)] for index, name in enumerate(named) if gpus}
     placed = {}
     for role, engine in roles.items():
-        if engine.engine == "embedded" and engine.device.startswith("cuda"):
+        if engine.traits.in_process and engine.device.startswith("cuda"):
             engine = engine.model_copy(update={"device": "cuda"})
-        elif starts_vllm(engine):
+        elif engine.starts_vllm:
             assigned = (
                 dict.fromkeys(given[name] for name in _gpus_of_first_server(engine) if given)
                 or gpus
@@ -61,9 +60,9 @@ def assign_gpus(roles: Roles, gpus: Sequence[str]) -> dict[str, EngineSettings]:
 
 
 def _needs_a_gpu(settings: EngineSettings, *, has_gpus: bool) -> bool:
-    if settings.engine == "embedded":
+    if settings.traits.in_process:
         return settings.device.startswith("cuda") or (settings.device == "auto" and has_gpus)
-    return starts_vllm(settings)
+    return settings.starts_vllm
 
 
 def _gpus_of_first_server(settings: EngineSettings) -> list[str]:
@@ -74,5 +73,5 @@ def _gpus_of_first_server(settings: EngineSettings) -> list[str]:
 
 
 def _named_gpus(roles: Roles) -> list[str]:
-    servers = [engine for engine in roles.values() if starts_vllm(engine)]
+    servers = [engine for engine in roles.values() if engine.starts_vllm]
     return list(dict.fromkeys(name for engine in servers for name in _gpus_of_first_server(engine)))

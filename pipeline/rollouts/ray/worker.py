@@ -207,7 +207,7 @@ class _WorkerEngines:
         self._copies: list[Path] = []
         roles = assign_gpus(models.roles, gpus)
         logs = folder
-        if any(s.engine == "vllm" and not uses_shared_server(s) for s in roles.values()):
+        if any(s.starts_vllm for s in roles.values()):
             logs = Path(tempfile.mkdtemp(prefix="rollmill-logs-"))  # they outlive the worker
         self._engines = EngineManager(roles, loop, cleanup, logs=logs)
         self.by_role = self._engines.by_role
