@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from rollmill.pipeline.engines.base import Engine, Launch, create_engine
+from rollmill.pipeline.engines.base import Engine, Launch
 from rollmill.pipeline.engines.cards import (
     HOST_MEMORY,
     card_of_device,
@@ -16,6 +16,7 @@ from rollmill.pipeline.engines.cards import (
     starts_vllm,
 )
 from rollmill.pipeline.engines.placement import Placement
+from rollmill.pipeline.engines.registry import create_engine
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.models.policy import Policy

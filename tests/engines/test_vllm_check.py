@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 import rollmill
 from rollmill.pipeline.durable import read_json
-from rollmill.pipeline.engines.base import Launch, create_engine
+from rollmill.pipeline.engines.base import Launch
+from rollmill.pipeline.engines.registry import create_engine
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.models.identity import resolve_model
 from rollmill.pipeline.models.policy import PROBE_FILE, Policy, weight_files

@@ -9,8 +9,9 @@ import huggingface_hub
 import pytest
 
 from rollmill.pipeline.engines import vllm_weights
-from rollmill.pipeline.engines.base import Launch, create_engine
+from rollmill.pipeline.engines.base import Launch
 from rollmill.pipeline.engines.http import pool
+from rollmill.pipeline.engines.registry import create_engine
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.identity import PinnedModel
 from rollmill.pipeline.models.policy import Policy

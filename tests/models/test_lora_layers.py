@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rollmill.pipeline.engines.base import Launch, create_engine
+from rollmill.pipeline.engines.base import Launch
+from rollmill.pipeline.engines.registry import create_engine
 from rollmill.pipeline.engines.vllm_names import named_for_vllm
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.identity import resolve_model

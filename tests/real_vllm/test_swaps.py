@@ -8,7 +8,8 @@ import pytest
 import torch
 import transformers
 
-from rollmill.pipeline.engines.base import Launch, create_engine
+from rollmill.pipeline.engines.base import Launch
+from rollmill.pipeline.engines.registry import create_engine
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings
 from support.swaps import gaps_to_each, random_policy, request, under_load
