@@ -11,7 +11,7 @@ from pathlib import Path
 import aiohttp
 
 import rollmill
-from rollmill.pipeline.engines.base import Launch, SampleRequest
+from rollmill.pipeline.engines.base import LaunchPlan, SampleRequest
 from rollmill.pipeline.engines.vllm_launch import vllm_command
 from rollmill.pipeline.engines.vllm_replies import sampling_fields
 from rollmill.pipeline.hashing import stable_seed
@@ -72,7 +72,7 @@ def compare(repeats, fields, *, small, during_ours=contextlib.nullcontext):
     stop_ids = sorted(ChatFormat(model, recipe.policy).stop_ids)
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as cleanup:
         # On a port, as a user's server is, so that both clients and every repeat can use it.
-        command, env = vllm_command(recipe.policy, model, None, Launch(Path(scratch)))
+        command, env = vllm_command(recipe.policy, model, None, LaunchPlan(Path(scratch)))
         server = LocalServer(
             "vLLM",
             lambda port: [*command, "--host", HOST, "--port", str(port)],

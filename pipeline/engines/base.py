@@ -74,7 +74,7 @@ def tokens_used(request: SampleRequest, samples: Sequence[Sample]) -> tuple[int,
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchPlan:
     """What will be asked of an engine, which a server must know from its start."""
 
     logs: Path
@@ -90,7 +90,7 @@ class Launch:
     """For each card that is shared, how much of its memory one server may take."""
     server_args: Sequence[str] | None = None
     """In place of its own `server.args`, for a server that several roles use."""
-    of_policy: "Launch | None" = None
+    of_policy: "LaunchPlan | None" = None
     """In a judge's or rewriter's: the policy's, which decides if they can use one server."""
     adapter_tag: str | None = None
     """Engines with the same one use one copy of an adapter on the servers that they share."""
@@ -119,7 +119,7 @@ class Engine(ABC):
     def share_servers(self, other: "Engine") -> None:  # noqa: B027
         """Before either is launched: both use the servers that the first of them starts."""
 
-    def launch(self, plan: Launch) -> None:  # noqa: B027
+    def launch(self, plan: LaunchPlan) -> None:  # noqa: B027
         """Starts any process that the engine needs. `close` ends it, whatever happened here."""
 
     @abstractmethod

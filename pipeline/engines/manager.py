@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from rollmill.pipeline.engines.base import Engine, Launch
+from rollmill.pipeline.engines.base import Engine, LaunchPlan
 from rollmill.pipeline.engines.cards import (
     HOST_MEMORY,
     card_of_device,
@@ -49,7 +49,7 @@ class EngineManager:
         self._loop, self._are_remote = loop, create is not None
         self._trainer_devices = trainer_devices
         self._take_turns = take_turns
-        self._needs = Launch(logs, overlaps=overlaps, whole_weights=whole_weights)
+        self._needs = LaunchPlan(logs, overlaps=overlaps, whole_weights=whole_weights)
         """The policy's."""
         self._launched: set[str] = set()
         self._turn = threading.RLock()
@@ -89,7 +89,7 @@ class EngineManager:
             self._loop.run(engine.wake() if engine.policy == policy else engine.use_policy(policy))
         return engine
 
-    def ready_as(self, plan: Launch, policy: Policy) -> None:
+    def ready_as(self, plan: LaunchPlan, policy: Policy) -> None:
         """For a worker: by the driver's plan, with this machine's logs and GPUs."""
         self._needs = dataclasses.replace(
             plan.of_policy or plan, logs=self._needs.logs, adapter_tag=plan.adapter_tag
@@ -132,7 +132,7 @@ class EngineManager:
         return Placement(engines, self._needs, self._trainer_cards, takes_turns=self.takes_turns)
 
     @cached_property
-    def _plans(self) -> dict[str, Launch]:
+    def _plans(self) -> dict[str, LaunchPlan]:
         """Of all roles at once, so that none starts unless all fit."""
         if self._needs.whole_weights and "policy" in self.by_role:
             self._refuse_shared_server()
@@ -143,7 +143,7 @@ class EngineManager:
             if host != role:
                 log.info("The %s is the same model as the %s, and uses its vLLM.", role, host)
                 engine.share_servers(self.by_role[host])
-            needs = self._needs if host == "policy" else Launch(self._needs.logs)
+            needs = self._needs if host == "policy" else LaunchPlan(self._needs.logs)
             plans[role] = dataclasses.replace(
                 needs,
                 role=role,

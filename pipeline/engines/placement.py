@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from rollmill.pipeline.engines import cards
-from rollmill.pipeline.engines.base import Engine, Launch
+from rollmill.pipeline.engines.base import Engine, LaunchPlan
 from rollmill.pipeline.engines.token_engine import TokenEngine
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models import gpus
@@ -61,7 +61,7 @@ class Placement:
     def __init__(
         self,
         engines: Mapping[str, Engine],
-        needs: Launch,
+        needs: LaunchPlan,
         trainer_cards: Collection[str],
         *,
         takes_turns: bool,

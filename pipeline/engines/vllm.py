@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from rollmill.pipeline.engines import vllm_replies as replies
-from rollmill.pipeline.engines.base import Engine, Launch, RequestError, Sample, SampleRequest
+from rollmill.pipeline.engines.base import Engine, LaunchPlan, RequestError, Sample, SampleRequest
 from rollmill.pipeline.engines.http.client import Server, aside_if
 from rollmill.pipeline.engines.http.errors import NotFoundError, TransientError
 from rollmill.pipeline.engines.http.pool import ServerPool, unreachable
@@ -29,7 +29,7 @@ _LONG_TOKENS = 4096
 
 
 class VllmEngine(TokenEngine):
-    _plan: Launch
+    _plan: LaunchPlan
 
     def __init__(self, settings: EngineSettings) -> None:
         if not settings.base_url:
@@ -47,7 +47,7 @@ class VllmEngine(TokenEngine):
         assert isinstance(other, VllmEngine)
         self._own = other._own
 
-    def launch(self, plan: Launch) -> None:
+    def launch(self, plan: LaunchPlan) -> None:
         self._plan = plan
         if self.settings.base_url:
             return

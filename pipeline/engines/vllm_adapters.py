@@ -6,7 +6,7 @@ import shutil
 import uuid
 from collections.abc import Mapping
 
-from rollmill.pipeline.engines.base import Launch, RequestError
+from rollmill.pipeline.engines.base import LaunchPlan, RequestError
 from rollmill.pipeline.engines.http.client import Server
 from rollmill.pipeline.engines.http.errors import NotFoundError, TransientError, said_by_server
 from rollmill.pipeline.engines.http.pool import ServerPool
@@ -26,7 +26,7 @@ class Adapter:
         base: PinnedModel,
         pool: ServerPool,
         checks: Mapping[Server, PolicyCheck],
-        plan: Launch,
+        plan: LaunchPlan,
     ) -> None:
         # vLLM's prefix cache is keyed by the name, and other runs may share the server.
         self.name = f"rollmill-{policy.policy_id}-{plan.adapter_tag or uuid.uuid4().hex[:8]}"

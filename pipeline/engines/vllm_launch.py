@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
-from rollmill.pipeline.engines.base import Engine, Launch
+from rollmill.pipeline.engines.base import Engine, LaunchPlan
 from rollmill.pipeline.engines.cards import cards_of_server, gpu_sets
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.identity import PinnedModel
@@ -55,7 +55,7 @@ class OwnServers:
         """The engines that are awake."""
         self.is_asleep = False
 
-    def start(self, settings: EngineSettings, model: PinnedModel, plan: Launch) -> None:
+    def start(self, settings: EngineSettings, model: PinnedModel, plan: LaunchPlan) -> None:
         if not self.started:
             for entry in gpu_sets(settings):
                 self.started.append(_start_server(settings, model, entry, plan))
@@ -64,7 +64,7 @@ class OwnServers:
 
 
 def vllm_command(
-    settings: EngineSettings, model: PinnedModel, entry: str | None, plan: Launch
+    settings: EngineSettings, model: PinnedModel, entry: str | None, plan: LaunchPlan
 ) -> tuple[list[str], dict[str, str]]:
     """With its environment, and without an address. `entry` is one of `server.gpus`."""
     python = vllm_python(settings)
@@ -99,7 +99,7 @@ def vllm_command(
 
 
 def _start_server(
-    settings: EngineSettings, model: PinnedModel, entry: str | None, plan: Launch
+    settings: EngineSettings, model: PinnedModel, entry: str | None, plan: LaunchPlan
 ) -> PrivateServer:
     command, env = vllm_command(settings, model, entry, plan)
     path = plan.logs / f"vllm-{len(list(plan.logs.glob('vllm-*.log')))}.log"

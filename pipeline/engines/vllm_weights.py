@@ -9,7 +9,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from rollmill.pipeline.engines.base import Launch, RequestError
+from rollmill.pipeline.engines.base import LaunchPlan, RequestError
 from rollmill.pipeline.engines.http.client import Server
 from rollmill.pipeline.engines.http.errors import NotFoundError, TransientError, said_by_server
 from rollmill.pipeline.engines.http.pool import ServerPool
@@ -35,7 +35,7 @@ class ServerWeights:
         pool: ServerPool,
         base: PinnedModel,
         card: Any,
-        plan: Launch,
+        plan: LaunchPlan,
         check: PolicyCheck,
     ) -> None:
         self.name: str = card["id"]

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from rollmill.pipeline.engines import cards, placement, vllm_launch
-from rollmill.pipeline.engines.base import Launch
+from rollmill.pipeline.engines.base import LaunchPlan
 from rollmill.pipeline.engines.manager import EngineManager
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.event_loop import EventLoop
@@ -171,8 +171,8 @@ def test_a_judge_has_its_own_server_where_it_would_not_get_the_model_it_names(ri
 
 def test_a_worker_shares_a_server_by_the_drivers_plans(rig, tmp_path):
     worker = rig.engines({"policy": vllm(), "judge": vllm()})
-    of_policy = Launch(tmp_path, adapter_rank=16)
-    worker.ready_as(Launch(tmp_path, role="judge", of_policy=of_policy), BASE)
+    of_policy = LaunchPlan(tmp_path, adapter_rank=16)
+    worker.ready_as(LaunchPlan(tmp_path, role="judge", of_policy=of_policy), BASE)
     worker.ready_as(of_policy, BASE)
     assert [server.given["--max-lora-rank"] for server in rig.started] == ["16"]
 

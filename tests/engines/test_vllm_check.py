@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import rollmill
 from rollmill.pipeline.durable import read_json
-from rollmill.pipeline.engines.base import Launch
+from rollmill.pipeline.engines.base import LaunchPlan
 from rollmill.pipeline.engines.registry import create_engine
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.models.identity import resolve_model
@@ -58,7 +58,7 @@ def serve(new_server, counter, tmp_path):
             return [{0: -30.0} | dict(zip(*pair, strict=True)) for pair in pairs]
 
         async def use():
-            engine.launch(Launch(tmp_path / "logs"))
+            engine.launch(LaunchPlan(tmp_path / "logs"))
             try:
                 for policy in policies:
                     await engine.use_policy(policy)

@@ -9,7 +9,7 @@ import huggingface_hub
 import pytest
 
 from rollmill.pipeline.engines import vllm_weights
-from rollmill.pipeline.engines.base import Launch
+from rollmill.pipeline.engines.base import LaunchPlan
 from rollmill.pipeline.engines.http import pool
 from rollmill.pipeline.engines.registry import create_engine
 from rollmill.pipeline.errors import InputError, RollmillError
@@ -45,7 +45,7 @@ def opened(vllm, tmp_path):
     async def open_engine(policy, run="run", whole_weights=False, **settings):
         given = {"engine": "vllm", "model": vllm.model, "base_url": vllm.url}
         engine = create_engine(EngineSettings(**given | settings))
-        engine.launch(Launch(tmp_path / run / "logs", whole_weights=whole_weights))
+        engine.launch(LaunchPlan(tmp_path / run / "logs", whole_weights=whole_weights))
         try:
             await engine.use_policy(policy)
             yield engine

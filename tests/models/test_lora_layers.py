@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rollmill.pipeline.engines.base import Launch
+from rollmill.pipeline.engines.base import LaunchPlan
 from rollmill.pipeline.engines.registry import create_engine
 from rollmill.pipeline.engines.vllm_names import named_for_vllm
 from rollmill.pipeline.errors import InputError
@@ -105,7 +105,7 @@ def test_vllm_gets_a_text_models_adapter_under_the_whole_models_names(train, fam
     async def given():
         server = new_server(model, make_tokenizer())
         engine = create_engine(EngineSettings(engine="vllm", model=str(model), base_url=server.url))
-        engine.launch(Launch(Path("run/logs").absolute()))
+        engine.launch(LaunchPlan(Path("run/logs").absolute()))
         try:
             await engine.use_policy(Policy.of(1, engine.revision, adapter))
             [folder] = map(Path, server.adapters.values())

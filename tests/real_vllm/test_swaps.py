@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from rollmill.pipeline.engines.base import Launch
+from rollmill.pipeline.engines.base import LaunchPlan
 from rollmill.pipeline.engines.registry import create_engine
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings
@@ -78,7 +78,7 @@ def test_every_reply_has_the_logprobs_of_the_policy_that_it_names(model, tmp_pat
 
     async def as_a_users_server(root):
         guest = create_engine(EngineSettings(**common).model_copy(update={"base_url": [root]}))
-        guest.launch(Launch(tmp_path / "guest/logs", whole_weights=True))
+        guest.launch(LaunchPlan(tmp_path / "guest/logs", whole_weights=True))
         await guest.use_policy(users)
         # What a restart leaves: the base model's weights, and no mark.
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(model)}}
@@ -92,7 +92,7 @@ def test_every_reply_has_the_logprobs_of_the_policy_that_it_names(model, tmp_pat
     async def session():
         try:
             plan = {"overlaps": True, "whole_weights": True, "sleeps": True}
-            engine.launch(Launch(tmp_path / "logs", 8, **plan, gpu_shares={"0": 0.2}))
+            engine.launch(LaunchPlan(tmp_path / "logs", 8, **plan, gpu_shares={"0": 0.2}))
             root = engine._own.started[0].url
             return await swap_and_sleep(root) + await as_a_users_server(root)
         finally:

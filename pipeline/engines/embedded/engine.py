@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from rollmill.pipeline.engines.base import Launch, Sample, SampleRequest
+from rollmill.pipeline.engines.base import LaunchPlan, Sample, SampleRequest
 from rollmill.pipeline.engines.embedded.adapters import Adaptable, merges_exactly
 from rollmill.pipeline.engines.embedded.decoder import Answer, Decoder, Job
 from rollmill.pipeline.engines.token_engine import TokenEngine
@@ -38,7 +38,7 @@ class EmbeddedEngine(TokenEngine):
         self._adaptable: Adaptable | None = None
         self._closing = False
 
-    def launch(self, plan: Launch) -> None:
+    def launch(self, plan: LaunchPlan) -> None:
         device = find_device(self.settings.device, f"{plan.role}.device")
         log.info("The %s uses %s", plan.role, describe_device(device))
 

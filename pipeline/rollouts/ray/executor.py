@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 import ray
 
-from rollmill.pipeline.engines.base import Engine, Launch, Sample, SampleRequest
+from rollmill.pipeline.engines.base import Engine, LaunchPlan, Sample, SampleRequest
 from rollmill.pipeline.engines.cards import HOST_MEMORY, card_of_device
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.chat_format import ChatFormat
@@ -90,7 +90,7 @@ class RayExecutor:
                 cause = error
         raise RollmillError(f"Stopped, since one group outlived {_MAX_ATTEMPTS} workers. {cause}")
 
-    async def use(self, plan: Launch, policy: Policy) -> str | None:
+    async def use(self, plan: LaunchPlan, policy: Policy) -> str | None:
         """Returns when every worker that takes work has it, with the policy's `logprobs_mode`."""
         if not ray.is_initialized():  # a program that is connected already stays so
             self._is_own_connection = True
@@ -144,7 +144,7 @@ class _RemoteEngine(Engine):
             settings = settings.model_copy(update={"revision": base.hub_revision})
         super().__init__(settings)
 
-    def launch(self, plan: Launch) -> None:
+    def launch(self, plan: LaunchPlan) -> None:
         if plan.whole_weights and uses_shared_server(self.settings):
             raise InputError(
                 "Workers that share a server cannot replace all its weights. Leave out "

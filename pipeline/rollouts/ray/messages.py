@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from rollmill.pipeline.engines.base import Engine, Launch, SampleRequest
+from rollmill.pipeline.engines.base import Engine, LaunchPlan, SampleRequest
 from rollmill.pipeline.envs.user_code import split_reference
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.policy import Policy
@@ -62,7 +62,7 @@ class ModelState:
 
     roles: Roles
     identities: Mapping[str, tuple[str | None, ...]]
-    plans: Mapping[str, Launch]
+    plans: Mapping[str, LaunchPlan]
     """Of the roles that the run has asked for so far."""
     policies: Mapping[str, Policy]
     weights: FileRefs | None = None
