@@ -9,10 +9,10 @@ from functools import cached_property
 from pathlib import Path
 
 from rollmill.pipeline.engines.base import Engine, LaunchPlan
-from rollmill.pipeline.engines.cards import (
+from rollmill.pipeline.engines.devices import (
     HOST_MEMORY,
-    card_of_device,
-    cards_of_engine,
+    gpu_id_of_device,
+    gpu_ids_of_engine,
     starts_vllm,
 )
 from rollmill.pipeline.engines.placement import Placement
@@ -118,11 +118,11 @@ class EngineManager:
 
     @cached_property
     def _trainer_cards(self) -> set[str]:
-        return set(map(card_of_device, self._trainer_devices))
+        return set(map(gpu_id_of_device, self._trainer_devices))
 
     @cached_property
     def _cards(self) -> dict[str, list[str]]:
-        return {role: cards_of_engine(engine.settings) for role, engine in self.by_role.items()}
+        return {role: gpu_ids_of_engine(engine.settings) for role, engine in self.by_role.items()}
 
     def _sleeps(self, role: str) -> bool:
         return self.takes_turns and not self._trainer_cards.isdisjoint(self._cards[role])

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from rollmill.pipeline.engines import cards
+from rollmill.pipeline.engines import devices
 from rollmill.pipeline.engines.base import Engine, LaunchPlan
 from rollmill.pipeline.engines.token_engine import TokenEngine
 from rollmill.pipeline.errors import InputError
@@ -76,18 +76,18 @@ class Placement:
         """By host, its part of each GPU that it does not have to itself."""
         self._copies: dict[str, list[_Copy]] = defaultdict(list)
         for role in sorted(self._engines, key=lambda role: (role != "policy", role)):
-            if cards.starts_vllm(self._engines[role].settings):
+            if devices.starts_vllm(self._engines[role].settings):
                 self._find_host(role)
         for role, engine in self._engines.items():
             if self.hosts.get(role, role) == role:
-                for card in cards.cards_of_engine(engine.settings):
+                for card in devices.gpu_ids_of_engine(engine.settings):
                     self._copies[card].append(self._copy(role, card))
         for card in self._copies:
             self._divide(card)
 
     def refuse_what_does_not_fit(self) -> None:
         for role in self.hosts:
-            cards.refuse_too_few_cards(role, self._engines[role].settings)
+            devices.refuse_too_few_gpus(role, self._engines[role].settings)
         for card, copies in self._copies.items():
             asking = [copy for copy in copies if copy.asked_share]
             if sum(copy.share for copy in asking) > 1 or any(own.share <= 0 for own in copies):
@@ -119,7 +119,7 @@ class Placement:
             if self._needs.whole_weights:  # they replace the base model's
                 return False
             # In a batch with adapters, vLLM on a CPU can give the base's requests one of them.
-            if self._needs.adapter_rank and not (gpus.find_gpus() or cards.has_cuda()):
+            if self._needs.adapter_rank and not (gpus.find_gpus() or devices.has_cuda()):
                 return False
         return self._identity(host) == self._identity(role)
 
@@ -129,7 +129,7 @@ class Placement:
         names = args.names - _ABOUT_CAPACITY - {TENSOR_PARALLEL}  # the GPUs tell that one
         return (
             *(engine.base, settings.dtype, settings.server.python, settings.server.env),
-            [cards.cards_of_server(settings, entry) for entry in cards.gpu_sets(settings)],
+            [devices.gpu_ids_of_server(settings, entry) for entry in devices.gpu_sets(settings)],
             {name: args.value(name) for name in names},
         )
 
@@ -138,7 +138,9 @@ class Placement:
         settings, args = engine.settings, ServerArgs(self.server_args.get(role, []))
         memory = None
         if gpus.gpu_named(card) and not any(name.startswith(_SAVES_MEMORY) for name in args.names):
-            each = [cards.cards_of_server(settings, entry) for entry in cards.gpu_sets(settings)]
+            each = [
+                devices.gpu_ids_of_server(settings, entry) for entry in devices.gpu_sets(settings)
+            ]
             count = max((len(own) for own in each if card in own), default=1) if is_server else 1
             replicas = (
                 args.gpu_count() // args.size(TENSOR_PARALLEL) // args.size(PIPELINE_PARALLEL)

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from rollmill.pipeline.engines.base import Engine, LaunchPlan
-from rollmill.pipeline.engines.cards import cards_of_server, gpu_sets
+from rollmill.pipeline.engines.devices import gpu_ids_of_server, gpu_sets
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.identity import PinnedModel
 from rollmill.pipeline.paths import expanded
@@ -81,7 +81,7 @@ def vllm_command(
         arguments += ["--enable-lora", "--max-lora-rank", str(rank)]
         if plan.overlaps:  # or the new policy's requests would queue behind the old one's
             arguments += ["--max-loras", "2"]
-    cards = cards_of_server(settings, entry)
+    cards = gpu_ids_of_server(settings, entry)
     if shares := [plan.gpu_shares[card] for card in cards if card in plan.gpu_shares]:
         arguments += [MEMORY_SHARE, f"{min(shares):.3f}"]
     if plan.sleeps:

@@ -3,7 +3,7 @@
 import logging
 from urllib.parse import urlsplit
 
-from rollmill.pipeline.engines.cards import card_of_device
+from rollmill.pipeline.engines.devices import gpu_id_of_device
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models import gpus
 from rollmill.pipeline.models.requirements import require_torch
@@ -73,7 +73,7 @@ def _trainer_share(context: RunContext, device: str, gpu: gpus.Gpu) -> tuple[flo
     """Its share of the GPU, and how to make that larger."""
     engines = context.engines
     urls = [url for engine in engines.by_role.values() for url in engine.settings.base_url]
-    if not engines.takes_turns and (taken := engines.gpu_shares().get(card_of_device(device))):
+    if not engines.takes_turns and (taken := engines.gpu_shares().get(gpu_id_of_device(device))):
         return 1 - taken, "set take_turns to true"
     if any(is_loopback(urlsplit(url).hostname or "") for url in urls):  # it never sleeps
         return 1 - gpu.used / gpu.memory, "leave out base_url, so that rollmill starts vLLM itself"

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollmill.pipeline.engines import cards, placement, vllm_launch
+from rollmill.pipeline.engines import devices, placement, vllm_launch
 from rollmill.pipeline.engines.base import LaunchPlan
 from rollmill.pipeline.engines.manager import EngineManager
 from rollmill.pipeline.errors import InputError
@@ -43,7 +43,7 @@ def rig(new_server, tiny_model, tmp_path, monkeypatch):
         return EngineManager(settings, loop, cleanup, logs=tmp_path / "logs", **plan)
 
     monkeypatch.setattr(vllm_launch, "PrivateServer", start)
-    monkeypatch.setattr(cards, "has_cuda", lambda: True)
+    monkeypatch.setattr(devices, "has_cuda", lambda: True)
     monkeypatch.setattr(gpus, "find_gpus", list)
     monkeypatch.setenv("ROLLMILL_VLLM_PYTHON", "sh")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -106,7 +106,7 @@ def test_turns_are_taken_only_on_a_card_that_is_really_shared(rig, server, monke
     assert not takes_turns({"engine": "vllm", "base_url": server.url})
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,0")
     assert takes_turns(vllm()) and takes_turns(vllm("3")) and not takes_turns(vllm("0"))
-    monkeypatch.setattr(cards, "has_cuda", lambda: False)
+    monkeypatch.setattr(devices, "has_cuda", lambda: False)
     assert not takes_turns(vllm()) and not takes_turns({"engine": "embedded"})
 
 
@@ -165,7 +165,7 @@ def test_a_judge_has_its_own_server_where_it_would_not_get_the_model_it_names(ri
         return len(rig.started)
 
     assert servers(vllm(args=["-q", "fp8"])) == servers(vllm(), whole_weights=True) == 2
-    monkeypatch.setattr(cards, "has_cuda", lambda: False)
+    monkeypatch.setattr(devices, "has_cuda", lambda: False)
     assert (servers(vllm()), servers(vllm(), rank=8)) == (1, 2)
 
 

@@ -14,7 +14,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import rollmill
-from rollmill.pipeline.engines import cards, vllm_check
+from rollmill.pipeline.engines import devices, vllm_check
 from rollmill.pipeline.engines.manager import EngineManager
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.event_loop import EventLoop
@@ -57,7 +57,7 @@ def rig(trained, tmp_path_factory):
         patch.delenv("no_proxy", raising=False)
         patch.delenv("NO_PROXY", raising=False)
         patch.setenv("HF_HUB_OFFLINE", "1")
-        patch.setattr(cards, "has_cuda", lambda: True)  # or a CPU's adapters get a server alone
+        patch.setattr(devices, "has_cuda", lambda: True)  # or a CPU's adapters get a server alone
         loop, logs = EventLoop(), tmp_path_factory.mktemp("logs")
         cleanup.callback(loop.close)
         roles = {"policy": settings, "judge": settings}

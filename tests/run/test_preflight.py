@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from rollmill.pipeline.engines import cards
+from rollmill.pipeline.engines import devices as cards
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models import devices, gpus
 from rollmill.pipeline.run.opening import open_run

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import ray
 
 from rollmill.pipeline.engines.base import Engine, LaunchPlan, Sample, SampleRequest
-from rollmill.pipeline.engines.cards import HOST_MEMORY, card_of_device
+from rollmill.pipeline.engines.devices import HOST_MEMORY, gpu_id_of_device
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.chat_format import ChatFormat
 from rollmill.pipeline.models.identity import resolve_model
@@ -118,7 +118,7 @@ class RayExecutor:
     async def _start_pool(self) -> RayWorkerPool:
         files = await asyncio.to_thread(put_files, self._user_files, ROOT)
         setup = WorkerSetup(__version__, self._run_id, self._recipe.model_dump(mode="json"), files)
-        gpus = set(map(card_of_device, self._trainer_devices)) - {HOST_MEMORY}
+        gpus = set(map(gpu_id_of_device, self._trainer_devices)) - {HOST_MEMORY}
         return RayWorkerPool(self._settings, self._registry, self._state, setup, self._keys(), gpus)
 
     def _keys(self) -> dict[str, str]:

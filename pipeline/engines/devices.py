@@ -14,14 +14,14 @@ HOST_MEMORY = "cpu"
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
-def card_of_device(device: str) -> str:
+def gpu_id_of_device(device: str) -> str:
     kind, _, index = device.partition(":")
     if kind not in ("auto", "cuda") or not has_cuda():
         return HOST_MEMORY
     return _visible_card(int(index) if index.isdecimal() else 0)
 
 
-def cards_of_server(settings: EngineSettings, entry: str | None) -> list[str]:
+def gpu_ids_of_server(settings: EngineSettings, entry: str | None) -> list[str]:
     """`entry` is one of `server.gpus`."""
     args = ServerArgs(settings.server.args)
     count = args.gpu_count()
@@ -31,7 +31,7 @@ def cards_of_server(settings: EngineSettings, entry: str | None) -> list[str]:
     return named[:count] or [_visible_card(index) for index in range(count)]
 
 
-def refuse_too_few_cards(role: str, settings: EngineSettings) -> None:
+def refuse_too_few_gpus(role: str, settings: EngineSettings) -> None:
     count = ServerArgs(settings.server.args).gpu_count()
     visible = _names(os.environ.get(_VISIBLE, "")) or [gpu.index for gpu in gpus.find_gpus()]
     for entry in gpu_sets(settings):
@@ -45,12 +45,12 @@ def refuse_too_few_cards(role: str, settings: EngineSettings) -> None:
             )
 
 
-def cards_of_engine(settings: EngineSettings) -> list[str]:
+def gpu_ids_of_engine(settings: EngineSettings) -> list[str]:
     """Once for each copy of the model that rollmill itself puts there."""
     if settings.engine == "embedded":
-        return [card_of_device(settings.device)]
+        return [gpu_id_of_device(settings.device)]
     if starts_vllm(settings):
-        return [card for entry in gpu_sets(settings) for card in cards_of_server(settings, entry)]
+        return [card for entry in gpu_sets(settings) for card in gpu_ids_of_server(settings, entry)]
     return []
 
 
