@@ -12,8 +12,8 @@ import aiohttp
 
 import rollmill
 from rollmill.pipeline.engines.base import LaunchPlan, SampleRequest
-from rollmill.pipeline.engines.vllm_launch import vllm_command
-from rollmill.pipeline.engines.vllm_replies import sampling_fields
+from rollmill.pipeline.engines.vllm.launcher import vllm_command
+from rollmill.pipeline.engines.vllm.protocol import sampling_fields
 from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.models.chat_format import ChatFormat
 from rollmill.pipeline.models.identity import resolve_model

@@ -9,7 +9,7 @@ def create_engine(settings: EngineSettings) -> Engine:
 
         return OpenAIEngine(settings)
     if settings.engine == "vllm":
-        from rollmill.pipeline.engines.vllm import VllmEngine
+        from rollmill.pipeline.engines.vllm.engine import VllmEngine
 
         return VllmEngine(settings)
 

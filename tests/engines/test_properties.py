@@ -13,7 +13,7 @@ from rollmill.pipeline.engines.http.client import UNREADABLE
 from rollmill.pipeline.engines.http.config import ClientConfig
 from rollmill.pipeline.engines.http.errors import TransientError, classify
 from rollmill.pipeline.engines.openai.response import read_samples
-from rollmill.pipeline.engines.vllm_replies import read_choices
+from rollmill.pipeline.engines.vllm.protocol import read_choices
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.recipe.engine import EngineSettings
 from support.strategies import damaged, json_values, soup

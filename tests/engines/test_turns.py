@@ -9,9 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollmill.pipeline.engines import devices, placement, vllm_launch
+from rollmill.pipeline.engines import devices, placement
 from rollmill.pipeline.engines.base import LaunchPlan
 from rollmill.pipeline.engines.manager import EngineManager
+from rollmill.pipeline.engines.vllm import launcher
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.models import gpus
@@ -42,7 +43,7 @@ def rig(new_server, tiny_model, tmp_path, monkeypatch):
         settings = {role: EngineSettings(**{"model": model} | own) for role, own in roles.items()}
         return EngineManager(settings, loop, cleanup, logs=tmp_path / "logs", **plan)
 
-    monkeypatch.setattr(vllm_launch, "PrivateServer", start)
+    monkeypatch.setattr(launcher, "PrivateServer", start)
     monkeypatch.setattr(devices, "has_cuda", lambda: True)
     monkeypatch.setattr(gpus, "find_gpus", list)
     monkeypatch.setenv("ROLLMILL_VLLM_PYTHON", "sh")

@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager
 import huggingface_hub
 import pytest
 
-from rollmill.pipeline.engines import vllm_weights
 from rollmill.pipeline.engines.base import LaunchPlan
 from rollmill.pipeline.engines.http import pool
 from rollmill.pipeline.engines.registry import create_engine
+from rollmill.pipeline.engines.vllm import weights as vllm_weights
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.identity import PinnedModel
 from rollmill.pipeline.models.policy import Policy

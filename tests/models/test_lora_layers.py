@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from rollmill.pipeline.engines.base import LaunchPlan
 from rollmill.pipeline.engines.registry import create_engine
-from rollmill.pipeline.engines.vllm_names import named_for_vllm
+from rollmill.pipeline.engines.vllm.adapters import named_for_vllm
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.identity import resolve_model
 from rollmill.pipeline.models.policy import Policy

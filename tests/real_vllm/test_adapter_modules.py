@@ -8,7 +8,7 @@ from pathlib import Path
 import peft
 import pytest
 
-from rollmill.pipeline.engines.vllm_names import named_for_vllm
+from rollmill.pipeline.engines.vllm.adapters import named_for_vllm
 from rollmill.pipeline.models.identity import resolve_model
 from rollmill.pipeline.models.lora_layers import default_layers, unfit_for_vllm
 from support.model_families import FAMILIES, make_family

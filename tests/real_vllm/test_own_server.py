@@ -14,8 +14,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import rollmill
-from rollmill.pipeline.engines import devices, vllm_check
+from rollmill.pipeline.engines import devices
 from rollmill.pipeline.engines.manager import EngineManager
+from rollmill.pipeline.engines.vllm import policy_check
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.models.identity import resolve_model
@@ -85,8 +86,8 @@ def test_it_takes_requests_only_in_its_private_folder(rig):
 
 
 def test_true_adapters_pass_and_the_judge_keeps_the_base(rig, trained, caplog):
-    caplog.set_level(logging.DEBUG, vllm_check.log.name)
-    vllm_check.log.addHandler(caplog.handler)
+    caplog.set_level(logging.DEBUG, policy_check.log.name)
+    policy_check.log.addHandler(caplog.handler)
     for policy in trained.values():
         with rig.engines.asleep():
             pass

@@ -22,7 +22,7 @@ TRAINING = (
     *SAMPLING,
     "peft",
     "rollmill.flows.jobs.run",
-    "rollmill.pipeline.engines.vllm",
+    "rollmill.pipeline.engines.vllm.engine",
     "rollmill.pipeline.training.trainer",
     "transformers.models.llama.modeling_llama",
 )

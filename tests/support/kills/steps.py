@@ -12,7 +12,7 @@ from pathlib import Path
 _APPEND = "rollmill.pipeline.store.journal:SegmentWriter.append"
 _RUN, _TRAINING = "rollmill.pipeline.run", "rollmill.pipeline.training"
 _ROLLOUTS = "rollmill.pipeline.rollouts"
-_ADAPTER = "rollmill.pipeline.engines.vllm_adapters:Adapter"
+_ADAPTER = "rollmill.pipeline.engines.vllm.adapters:Adapter"
 _WRITER = "rollmill.pipeline.store.writer:RunWriter"
 _POLICY = r"policies/(?!0000)\d{4}$"
 

@@ -13,7 +13,7 @@ from rollmill.pipeline.engines.base import LaunchPlan, RequestError
 from rollmill.pipeline.engines.http.client import Server
 from rollmill.pipeline.engines.http.errors import NotFoundError, TransientError, said_by_server
 from rollmill.pipeline.engines.http.pool import ServerPool
-from rollmill.pipeline.engines.vllm_check import PolicyCheck
+from rollmill.pipeline.engines.vllm.policy_check import PolicyCheck
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.identity import PinnedModel, resolve_model
 from rollmill.pipeline.models.policy import Policy

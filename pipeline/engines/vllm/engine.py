@@ -5,16 +5,16 @@ import contextlib
 from collections.abc import Iterator
 from functools import partial
 
-from rollmill.pipeline.engines import vllm_replies as replies
 from rollmill.pipeline.engines.base import Engine, LaunchPlan, RequestError, Sample, SampleRequest
 from rollmill.pipeline.engines.http.client import Server, aside_if
 from rollmill.pipeline.engines.http.errors import NotFoundError, TransientError
 from rollmill.pipeline.engines.http.pool import ServerPool, unreachable
 from rollmill.pipeline.engines.token_engine import TokenEngine
-from rollmill.pipeline.engines.vllm_adapters import Adapter
-from rollmill.pipeline.engines.vllm_check import PolicyCheck
-from rollmill.pipeline.engines.vllm_launch import OwnServers, vllm_python
-from rollmill.pipeline.engines.vllm_weights import ServerWeights
+from rollmill.pipeline.engines.vllm import protocol as replies
+from rollmill.pipeline.engines.vllm.adapters import Adapter
+from rollmill.pipeline.engines.vllm.launcher import OwnServers, vllm_python
+from rollmill.pipeline.engines.vllm.policy_check import PolicyCheck
+from rollmill.pipeline.engines.vllm.weights import ServerWeights
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.chat_format import EncodedPrompt
 from rollmill.pipeline.models.policy import Policy

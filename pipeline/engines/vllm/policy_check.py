@@ -14,7 +14,7 @@ from typing import Any
 
 from rollmill.pipeline.engines.base import SampleRequest
 from rollmill.pipeline.engines.http.client import Server
-from rollmill.pipeline.engines.vllm_replies import sampling_fields
+from rollmill.pipeline.engines.vllm.protocol import sampling_fields
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.policy import ADAPTER_FILES, Policy
 from rollmill.pipeline.models.probe import Probe, read_probe, windows

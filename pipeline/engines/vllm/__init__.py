@@ -1,0 +1,1 @@
+"""The `vllm` engine: servers that rollmill starts, or that the user runs."""
