@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.processes.local_server import HOST, LocalServer
+from rollmill.pipeline.processes.child import HOST, LocalServer
 from rollmill.pipeline.proxies import bypass_proxy_for_loopback
 
 log = logging.getLogger(__name__)

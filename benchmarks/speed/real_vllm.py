@@ -17,7 +17,7 @@ from rollmill.pipeline.engines.vllm.protocol import sampling_fields
 from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.models.chat_format import ChatFormat
 from rollmill.pipeline.models.identity import resolve_model
-from rollmill.pipeline.processes.local_server import HOST, LocalServer
+from rollmill.pipeline.processes.child import HOST, LocalServer
 from rollmill.pipeline.store.run_settings import Invocation, resolve
 from speed.rows import Row, medians
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rollmill.pipeline.errors import InputError, RollmillError
-from rollmill.pipeline.processes.child import Child
+from rollmill.pipeline.processes.child import ChildProcess
 from rollmill.pipeline.training.cache import TrainerCache
 from rollmill.pipeline.training.job import EventCallback, TrainingEvent, TrainingJob
 
@@ -43,7 +43,7 @@ def _run_workers(job: TrainingJob, report: EventCallback, logs: Path) -> None:
         events = cleanup.enter_context((folder / _EVENTS_FILE).open("a+b"))
         workers = []
         for rank in range(len(job.settings.devices)):
-            worker = Child(
+            worker = ChildProcess(
                 f"The trainer's process {rank}",
                 [sys.executable, "-P", "-m", "rollmill.pipeline.training.launch", str(folder)],
                 log=logs / f"trainer-{rank}.log",

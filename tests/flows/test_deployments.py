@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rollmill.pipeline.processes.local_server import LocalServer
+from rollmill.pipeline.processes.child import LocalServer
 from rollmill.pipeline.recipe.files import built_in_recipes
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import has_unsealed_rows

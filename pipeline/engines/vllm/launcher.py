@@ -13,7 +13,7 @@ from rollmill.pipeline.engines.devices import gpu_ids_of_server, gpu_sets
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.identity import PinnedModel
 from rollmill.pipeline.paths import expanded
-from rollmill.pipeline.processes.local_server import HOST, PrivateServer
+from rollmill.pipeline.processes.child import HOST, PrivateServer
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.recipe.server_args import MEMORY_SHARE, TENSOR_PARALLEL, ServerArgs
 
