@@ -1,7 +1,6 @@
 """Messages to token ids and back, the same for every engine and for the trainer. No torch."""
 
 import contextlib
-import itertools
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +14,7 @@ from rollmill.pipeline.text import storable
 from rollmill.schemas.records import Message
 
 _OPEN_THINK = re.compile(r"<think>\s*\Z", re.IGNORECASE)
-_MANY_TOKENS = 256
-_PROBE = [{"role": "user", "content": "Hello"}]
+_GREETING = [{"role": "user", "content": "Hello"}]
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,6 @@ class ChatFormat:
             )
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot load the tokenizer of {model.name}: {error}") from error
-        self._backend = _decoding_backend(self._tokenizer)
         self.own_template = settings.chat_template
         if settings.chat_template:
             self._tokenizer.chat_template = settings.chat_template
@@ -46,7 +43,7 @@ class ChatFormat:
                 "template in the recipe's chat_template."
             )
         self._kwargs = settings.chat_template_kwargs
-        self._render(_PROBE)
+        self._render(_GREETING)
         self.tokenizer_hash = stable_hash(self._tokenizer.get_vocab())[:16]
         self.vocabulary_size = len(self._tokenizer)
         self.template_hash = stable_hash(self._tokenizer.chat_template)[:16]
@@ -79,8 +76,6 @@ class ChatFormat:
         """Only the stop token is left out, since some models' think tags are special tokens."""
         if token_ids and token_ids[-1] in self.stop_ids:
             token_ids = token_ids[:-1]
-        if self._backend and len(token_ids) > _MANY_TOKENS:  # unlike `decode`, it frees the GIL
-            return str(self._backend.decode_batch([token_ids], skip_special_tokens=False)[0])
         return storable(self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
 
     def save_tokenizer(self, folder: Path) -> None:
@@ -107,7 +102,7 @@ class ChatFormat:
 
     def _find_end_of_turn(self) -> int:
         """Some templates close a turn with another token than the tokenizer's end of text."""
-        turn = self._render([*_PROBE, {"role": "assistant", "content": "END"}], open_reply=False)
+        turn = self._render([*_GREETING, {"role": "assistant", "content": "END"}], open_reply=False)
         added = self._tokenizer.added_tokens_decoder
         closing = self._encode(turn.rpartition("END")[2])
         special = [token for token in closing if token in added and added[token].special]
@@ -127,14 +122,3 @@ class ChatFormat:
             declared = config.eos_token_id
         listed = declared if isinstance(declared, list) else [declared]
         return [token for token in (*listed, self._tokenizer.eos_token_id) if token is not None]
-
-
-def _decoding_backend(tokenizer: Any) -> Any:
-    """The Rust tokenizer inside, unless there is none or its class decodes in a way of its own."""
-    from transformers import TokenizersBackend
-
-    subclasses = itertools.takewhile(
-        lambda kind: kind is not TokenizersBackend, type(tokenizer).mro()
-    )
-    has_own_way = any({"decode", "_decode"} & vars(kind).keys() for kind in subclasses)
-    return None if has_own_way else tokenizer.backend_tokenizer

@@ -1,4 +1,4 @@
-"""Chooses the device that torch computes on. A GPU that does not work is never passed over."""
+"""Chooses the device that torch computes on. A GPU that does not work is an error."""
 
 import warnings
 

@@ -1,15 +1,13 @@
-"""Loads weights onto a device."""
+"""Loads a model onto a device, or builds it without weights, and frees its memory."""
 
 import ctypes
 import gc
-import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import AutoConfig, AutoModelForCausalLM, GradientCheckpointingLayer
 from transformers.utils import logging as transformers_logging
 
 from rollmill.pipeline.errors import InputError
@@ -17,8 +15,6 @@ from rollmill.pipeline.models.devices import choose_device
 from rollmill.pipeline.models.identity import PinnedModel
 
 Network = Any  # a transformers causal language model, of any architecture
-
-_OMP_PAUSE_SOFT = 1
 
 
 def choose_dtype(name: str, device: torch.device) -> str:
@@ -90,7 +86,7 @@ def _context_length(config: Any) -> int | None:
 
 
 def release_memory() -> None:
-    """Hands freed memory back, for a sampler that shares the card or the machine."""
+    """Hands freed memory back, for a sampler that shares the GPU or the machine."""
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps freed activations
         trim(0)
@@ -100,15 +96,3 @@ def release_memory() -> None:
 def release_gpu_cache() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
-
-
-def release_threads() -> None:
-    """Ends the calling thread's OpenMP workers, which torch starts again when it needs them.
-
-    While there are more of them than cores, those of every thread sleep between two operations
-    where they would spin. A sampler beside a trainer's idle workers loses a fifth of its speed.
-    """
-    if pause := sys.platform == "linux" and getattr(
-        ctypes.CDLL(None), "omp_pause_resource_all", None
-    ):
-        pause(_OMP_PAUSE_SOFT)

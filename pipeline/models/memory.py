@@ -39,13 +39,13 @@ def serving_memory(
     if is_quantised(network):
         return None
     size = 4 if dtype in ("float32", "float") else 2
-    cached = _cached_numbers(network, tokens or context_length(network) or 0)
+    cached = _kv_cache_elements(network, tokens or context_length(network) or 0)
     return ServingMemory(
         network.num_parameters() * size // tensor_parallel, cached * size // tensor_parallel
     )
 
 
-def _cached_numbers(network: Any, tokens: int) -> int:
+def _kv_cache_elements(network: Any, tokens: int) -> int:
     """A kind of layer that is not known here counts for nothing."""
     from rollmill.pipeline.models.loading import decoder_layers
 
@@ -56,12 +56,12 @@ def _cached_numbers(network: Any, tokens: int) -> int:
     lengths = {"full_attention": tokens, "sliding_attention": min(tokens, window or 0)}
     with_own_cache = layers[: len(layers) - (getattr(config, "num_kv_shared_layers", 0) or 0)]
     return sum(
-        lengths.get(kind, 0) * _cached_a_token(getattr(layer, "self_attn", None))
+        lengths.get(kind, 0) * _kv_elements_per_token(getattr(layer, "self_attn", None))
         for layer, kind in zip(with_own_cache, kinds, strict=False)
     )
 
 
-def _cached_a_token(attention: Any) -> int:
+def _kv_elements_per_token(attention: Any) -> int:
     if hasattr(attention, "qkv_proj") and hasattr(attention, "o_proj"):
         return int(attention.qkv_proj.out_features - attention.o_proj.in_features)
     parts = (getattr(attention, name, None) for name in ("k_proj", "v_proj", "kv_a_proj_with_mqa"))

@@ -1,16 +1,21 @@
 """Many sequences as one row, in which a shared prefix is computed once.
 
-Each node attends to its ancestors only, so every sequence sees what it would see alone.
+Each node attends to its ancestors only, so every sequence sees what it would see alone. There are
+two ways to tell the model that. A mask costs the square of the tree's size, and suits short replies
+to a long prompt. Row attention computes the attention alone as padded rows, one for each branch,
+and suits long replies. All other layers see each node once either way.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from rollmill.pipeline.models.loading import Network
 
 _WINDOW_FIELDS = ("sliding_window", "window_size", "attention_chunk_size")
+_SDPA, _ROW_ATTENTION = "sdpa", "tree_rows"
 
 
 class PrefixTree:
@@ -54,14 +59,9 @@ class PrefixTree:
             paths.append(path[::-1])
         return paths
 
-    def nodes(self, network: Network) -> dict[str, torch.Tensor]:
-        return {
-            "input_ids": torch.tensor([self._tokens], device=network.device),
-            "position_ids": torch.tensor([self._depths], device=network.device),
-        }
-
     def inputs(self, network: Network) -> dict[str, torch.Tensor]:
-        inputs = self.nodes(network)
+        """The model's arguments, with a mask."""
+        inputs = self._nodes(network)
         if self._depths[-1] == len(self) - 1:  # one chain needs no mask, and gets faster kernels
             return {"input_ids": inputs["input_ids"]}
         visible_NN = torch.eye(len(self), dtype=torch.bool)
@@ -72,6 +72,19 @@ class PrefixTree:
         inputs["attention_mask"] = attention_bias(visible_NN[None, None], network)
         return inputs
 
+    def row_attention_inputs(self, network: Network) -> dict[str, Any]:
+        """The model's arguments, after `enable_row_attention`."""
+        # Given a mask of four dimensions, the model builds none of its own.
+        unread = torch.zeros(1, 1, 1, 1, dtype=network.dtype, device=network.device)
+        rows = _Rows(self.branches(), len(self), network.device)
+        return self._nodes(network) | {"attention_mask": unread, "tree_rows": rows}
+
+    def _nodes(self, network: Network) -> dict[str, torch.Tensor]:
+        return {
+            "input_ids": torch.tensor([self._tokens], device=network.device),
+            "position_ids": torch.tensor([self._depths], device=network.device),
+        }
+
 
 def attention_bias(visible: torch.Tensor, network: Network) -> torch.Tensor:
     bias = torch.zeros(visible.shape, dtype=network.dtype, device=network.device)
@@ -79,18 +92,37 @@ def attention_bias(visible: torch.Tensor, network: Network) -> torch.Tensor:
 
 
 def supports_trees(network: Network) -> bool:
-    """False for windowed, recurrent and ALiBi models, which a mask and positions cannot steer."""
+    """False for windowed, recurrent and ALiBi models, which ignore or misread a tree's mask."""
     config = network.config.get_text_config()
     if layer_types := getattr(config, "layer_types", None):
         if set(layer_types) != {"full_attention"}:
             return False
     elif any(getattr(config, name, None) for name in _WINDOW_FIELDS):
         return False
-    return steered_by(network, PrefixTree.inputs)
+    return _matches_plain_pass(network, PrefixTree.inputs)
+
+
+def enable_row_attention(network: Network) -> bool:
+    """For a model that supports trees. False if its attention cannot be replaced."""
+    if not network.is_backend_compatible():
+        return False
+    try:
+        network.set_attn_implementation(_SDPA)
+    except ValueError:  # its attention does something that SDPA lacks
+        return False
+    AttentionInterface.register(_ROW_ATTENTION, _attend)
+    AttentionMaskInterface.register(_ROW_ATTENTION, AttentionMaskInterface()[_SDPA])
+    network.set_attn_implementation(_ROW_ATTENTION)
+    layouts = PrefixTree.row_attention_inputs, PrefixTree.inputs
+    if not (works := all(_matches_plain_pass(network, inputs) for inputs in layouts)):
+        network.set_attn_implementation(_SDPA)
+    return works
 
 
 @torch.no_grad()
-def steered_by(network: Network, inputs: Callable[[PrefixTree, Network], dict[str, Any]]) -> bool:
+def _matches_plain_pass(
+    network: Network, inputs: Callable[[PrefixTree, Network], dict[str, Any]]
+) -> bool:
     """Whether a tree, given in this way, has the logits of a plain pass."""
     tree = PrefixTree()
     tree.add([5, 6, *range(20, 32)])
@@ -100,10 +132,52 @@ def steered_by(network: Network, inputs: Callable[[PrefixTree, Network], dict[st
         together = network(**inputs(tree, network), use_cache=False)
     except (RuntimeError, ValueError, TypeError, IndexError):
         return False
-    return agree(together.logits[0, path], alone.logits[0], network.dtype)
+    return logits_match(together.logits[0, path], alone.logits[0], network.dtype)
 
 
-def agree(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:
+def logits_match(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:
     """Equal but for the rounding of this type."""
     error = (logits.float() - expected.float()).norm() / expected.float().norm()
     return bool(error < (1e-4 if dtype == torch.float32 else 0.04))
+
+
+class _Rows:
+    """Maps a tree's N nodes to B padded rows of T tokens, and back. H heads have D numbers each."""
+
+    def __init__(self, paths: Sequence[list[int]], nodes: int, device: torch.device) -> None:
+        width = max(map(len, paths))
+        padded = [path + [0] * (width - len(path)) for path in paths]
+        positions = [0] * nodes
+        for row, path in enumerate(paths):
+            for column, node in enumerate(path):
+                positions[node] = row * width + column
+        self._nodes_BT = torch.tensor(padded, device=device)
+        self._positions_1N = torch.tensor([positions], device=device)
+
+    def from_nodes(self, states_1HND: torch.Tensor) -> torch.Tensor:
+        return _gather(states_1HND.squeeze(0).transpose(0, 1), self._nodes_BT).transpose(1, 2)
+
+    def to_nodes(self, states_BTHD: torch.Tensor) -> torch.Tensor:
+        return _gather(states_BTHD.flatten(0, 1), self._positions_1N)
+
+
+def _gather(states_NHD: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """Unlike that of indexing, this one's gradient is always summed in the same order."""
+    gathered = torch.nn.functional.embedding(indices, states_NHD.flatten(1))
+    return gathered.view(*indices.shape, *states_NHD.shape[1:])
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    tree_rows: _Rows | None = None,
+    **options: Any,
+) -> Any:
+    sdpa = AttentionInterface()[_SDPA]
+    if tree_rows is None:
+        return sdpa(module, query, key, value, attention_mask, **options)
+    output, _ = sdpa(module, *map(tree_rows.from_nodes, (query, key, value)), None, **options)
+    return tree_rows.to_nodes(output), None

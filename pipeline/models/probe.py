@@ -1,4 +1,4 @@
-"""What the trainer found a policy to make of a fixed text, for a server to be compared with."""
+"""A policy's log-probabilities of a fixed text, to check that a server has loaded that policy."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ def count(word, letter):
 Is a promise still binding if nobody remembers it? I would argue that it is, although one might \
 object that duties need a witness. Sorry, I cannot tell jokes about pigeons: they always go over \
 people's heads."""
-_MOST_TOKENS = 192
+_MAX_TOKENS = 192
 _WINDOW = 10
 
 
@@ -45,8 +45,8 @@ class Probe:
 
 
 def probe_tokens(chat: ChatFormat, context_length: int | None) -> list[int]:
-    room = context_length - 1 if context_length else _MOST_TOKENS  # a server samples one more
-    return chat.without_template(_TEXT)[: min(_MOST_TOKENS, room)]
+    room = context_length - 1 if context_length else _MAX_TOKENS  # a server samples one more
+    return chat.without_template(_TEXT)[: min(_MAX_TOKENS, room)]
 
 
 def windows(token_ids: list[int]) -> list[list[int]]:

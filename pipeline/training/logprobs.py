@@ -14,8 +14,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from rollmill.pipeline.models.loading import Network
-from rollmill.pipeline.models.prefix_tree import agree, supports_trees
-from rollmill.pipeline.models.row_attention import enable_row_attention
+from rollmill.pipeline.models.prefix_tree import enable_row_attention, logits_match, supports_trees
 from rollmill.pipeline.training.checkpoints import LOGPROBS_FILE
 from rollmill.pipeline.training.examples import Example
 from rollmill.pipeline.training.micro_batches import MicroBatch
@@ -99,7 +98,7 @@ class LogprobModel(torch.nn.Module):
         expected = network(**inputs).logits[0]
         try:
             logits = self._head(network.get_decoder()(**inputs).last_hidden_state[0])
-            return agree(logits, expected, torch.float32)
+            return logits_match(logits, expected, torch.float32)
         except (AttributeError, TypeError, IndexError, ValueError, RuntimeError):
             return False
 

@@ -7,7 +7,6 @@ import torch
 
 from rollmill.pipeline.models.loading import Network
 from rollmill.pipeline.models.prefix_tree import PrefixTree
-from rollmill.pipeline.models.row_attention import row_attention_inputs
 from rollmill.pipeline.training.examples import Example, Unit
 
 # Beyond this, the rows' copies of queries, keys and values would take too much memory.
@@ -48,7 +47,7 @@ class MicroBatch:
         if rows == 1:
             return tree.inputs(network), paths
         if row_attention and rows * width <= _MAX_ROW_TOKENS_PER_NODE * nodes and nodes < padded:
-            return row_attention_inputs(tree, network), paths
+            return tree.row_attention_inputs(network), paths
         saves_little = padded <= min(self._budget, _MIN_ROW_TOKENS_PER_NODE * nodes)
         return None if saves_little or nodes > self._budget else (tree.inputs(network), paths)
 

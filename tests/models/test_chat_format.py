@@ -1,5 +1,3 @@
-import random
-
 import pytest
 
 from rollmill.pipeline.models.chat_format import ChatFormat
@@ -44,21 +42,9 @@ def test_sft_trains_on_neither_prompt_nor_prefill_and_ends_the_turn(chat):
     assert make_tokenizer().decode(reply) == "3</answer><|end|>"
 
 
-def test_a_long_reply_is_decoded_as_transformers_decodes_it(chat):
-    tokenizer, rng = make_tokenizer(), random.Random(0)
-    tokens = [*rng.choices(range(len(tokenizer)), k=3000), 65]
-    expected = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
-    assert "<|start|>" in expected and chat().text_of(tokens) == expected
-
-
-def test_a_tokenizer_that_decodes_in_its_own_way_keeps_it(chat, monkeypatch):
-    class Own(type(make_tokenizer())):
-        def _decode(self, *_, **__):
-            return "its own"
-
-    (tokenizer := make_tokenizer()).__class__ = Own
-    monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", lambda *_, **__: tokenizer)
-    assert chat().text_of([65] * 3000) == "its own"
+def test_a_reply_keeps_its_special_tokens_but_not_the_stop_token(chat):
+    tokens = make_tokenizer().encode("<think>a , b</think><|start|><|end|>")
+    assert chat().text_of(tokens) == "<think>a , b</think><|start|>"
 
 
 def test_template_arguments_reach_the_template(chat):
