@@ -70,19 +70,6 @@ def own_environment(tmp_path_factory):
         yield
 
 
-@pytest.fixture(params=["AVX2", "AVX512"])
-def either_cpu(request, monkeypatch):
-    """Products of every size take the way that they would on such a processor."""
-    from rollmill.pipeline.models import products
-
-    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: request.param)
-    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"cpu_name": "AMD EPYC"})
-    monkeypatch.setattr(products, "_LEAST_MULTIPLICATIONS", 1)
-    products.prefers_onednn.cache_clear()
-    yield
-    products.prefers_onednn.cache_clear()
-
-
 @dataclass
 class Result:
     code: int

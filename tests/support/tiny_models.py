@@ -58,13 +58,6 @@ def load_plain(model, adapter=None):
     return (peft.PeftModel.from_pretrained(network, adapter) if adapter else network).eval()
 
 
-def with_biases(network):
-    for module in network.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.bias = torch.nn.Parameter(torch.linspace(-0.1, 0.1, module.out_features))
-    return network
-
-
 def plain_logprobs(network, prompt, completion, temperature=1.0):
     logits = network(input_ids=torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
     return (logits / temperature).log_softmax(-1)[range(len(completion)), completion]
