@@ -1,8 +1,10 @@
 """False accepts, false rejects and speed of the math verifier, beside plain Math-Verify."""
 
 import json
+import multiprocessing
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,20 +55,20 @@ def _ours() -> Iterator[Check]:
 @contextmanager
 def _plain_math_verify() -> Iterator[Check]:
     """With its defaults, which need the main thread and report errors as wrong answers."""
-    from math_verify import parse, parser, verify
-    from sympy.core.cache import clear_cache
+    from math_verify import parse, verify
 
-    clear_cache()
-    parser.parse_latex_cached.cache_clear()
-    parser.parse_expr_cached.cache_clear()
     yield lambda reply, gold: verify(parse(f"${gold}$"), parse(reply))
 
 
-def _tally(check: Check, cases: list[Case]) -> dict[str, Any]:
-    check(*_WARM_UP)
-    started = time.perf_counter()
-    outcomes = [(check(case.reply, case.gold), case.expected) for case in cases]
-    seconds = time.perf_counter() - started
+VERIFIERS = {"rollmill": _ours, "Math-Verify": _plain_math_verify}
+
+
+def _tally(verifier: str, cases: list[Case]) -> dict[str, Any]:
+    with VERIFIERS[verifier]() as check:
+        check(*_WARM_UP)
+        started = time.perf_counter()
+        outcomes = [(check(case.reply, case.gold), case.expected) for case in cases]
+        seconds = time.perf_counter() - started
     return {
         "cases": len(cases),
         "false_accepts": outcomes.count((True, False)),
@@ -82,7 +84,8 @@ def measure(data: Path) -> list[dict[str, Any]]:
     for name, make_cases in FILES.items():
         with (data / name).open(encoding="utf-8") as lines:
             cases = make_cases([json.loads(line) for line in lines])
-        for verifier, start in (("rollmill", _ours), ("Math-Verify", _plain_math_verify)):
-            with start() as check:
-                results.append({"verifier": verifier, "file": name, **_tally(check, cases)})
+        for verifier in VERIFIERS:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as new_process:
+                counts = new_process.submit(_tally, verifier, cases).result()
+            results.append({"verifier": verifier, "file": name, **counts})
     return results

@@ -203,17 +203,17 @@ def test_an_answer_is_never_run_as_code(verifier, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_sympy_itself_refuses_text_in_a_worker(monkeypatch, tmp_path):
-    import sympy
-    from sympy.parsing import sympy_parser
-
-    from rollmill.pipeline.scoring.math.parsing import forbid_evaluating_text
-
-    for name in ("parse_expr", "eval_expr"):  # to be put back afterwards
-        monkeypatch.setattr(sympy_parser, name, getattr(sympy_parser, name))
-    forbid_evaluating_text()
-    with pytest.raises(ValueError, match="never evaluated"):
-        sympy.sympify(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+def test_sympy_itself_refuses_text_in_a_worker(tmp_path):
+    script = """
+import sympy
+from rollmill.pipeline.scoring.math.parsing import forbid_evaluating_text
+forbid_evaluating_text()
+print(sympy.sympify("12") + 1)
+sympy.sympify("open('ran', 'w').close()")
+"""
+    ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert ran.stdout == b"13\n"
+    assert b"never evaluated" in ran.stderr
     assert not list(tmp_path.iterdir())
 
 

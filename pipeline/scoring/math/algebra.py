@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import sympy
-from math_verify.grader import sympy_compare_sets
+from math_verify import verify
 from sympy.core.function import AppliedUndef
-from sympy.core.relational import Relational
 
 from rollmill.pipeline.scoring.math.notation import compact
 from rollmill.pipeline.scoring.math.numerals import rounding_allowance
@@ -21,6 +20,7 @@ _DIGITS = (30, 60)
 _WORKING_DIGITS_PER_DIGIT = 30
 _MAGNITUDES = (0.5, 2, 9, 40, 700, -0.5, -3, -40, -700)
 _SET_DIGITS = 50
+_LETTER_I = sympy.Symbol("i", real=True)
 
 
 def same_expression(gold: str, answer: str) -> bool:
@@ -29,13 +29,13 @@ def same_expression(gold: str, answer: str) -> bool:
         return False
     if wanted == given:
         return not wanted.has(sympy.zoo, sympy.nan)
-    if isinstance(wanted, Relational) and isinstance(given, Relational):
+    if isinstance(wanted, sympy.Rel) and isinstance(given, sympy.Rel):
         return _same_relation(wanted, given)
     if not all(isinstance(e, sympy.Expr | sympy.Set | sympy.MatrixBase) for e in (wanted, given)):
         return False
     wanted, given = _evaluated(wanted), _evaluated(given)
     if isinstance(wanted, sympy.Set) and isinstance(given, sympy.Set):
-        return bool(sympy_compare_sets(wanted, given, _SET_DIGITS, _SET_DIGITS))
+        return _same_set(wanted, given)
     if isinstance(wanted, sympy.MatrixBase) and isinstance(given, sympy.MatrixBase):
         return wanted.shape == given.shape and all(map(_same_scalar, wanted, given))
     if not all(isinstance(e, sympy.Expr) and not e.is_Matrix for e in (wanted, given)):
@@ -48,7 +48,8 @@ def same_expression(gold: str, answer: str) -> bool:
 
 def _evaluated(expression: Any) -> Any:
     try:
-        return expression.replace(_is_odd_root_of_negative, _real_root).doit()
+        with_real_roots = expression.replace(_is_odd_root_of_negative, _real_root)
+        return with_real_roots.xreplace({_LETTER_I: sympy.I}).doit()
     except (ValueError, TypeError, ZeroDivisionError):  # as in `5 \mod 0`: the answer's own fault
         return sympy.nan
 
@@ -66,6 +67,12 @@ def _real_root(power: Any) -> Any:
 
 def _is_undefined(value: Any) -> bool:
     return bool(value.has(sympy.nan, sympy.zoo, sympy.oo, -sympy.oo))
+
+
+def _same_set(gold: Any, answer: Any) -> bool:
+    """Without Math-Verify's time limit, since the worker keeps its own."""
+    digits = {"float_rounding": _SET_DIGITS, "numeric_precision": _SET_DIGITS}
+    return bool(verify(gold, answer, **digits, timeout_seconds=None, raise_on_error=True))
 
 
 def _same_scalar(gold: Any, answer: Any) -> bool:
