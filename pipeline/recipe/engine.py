@@ -1,7 +1,6 @@
 """The recipe fields that say which model answers, and how it is reached."""
 
 import re
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -17,6 +16,7 @@ from pydantic import (
 )
 
 from rollmill.pipeline.recipe.budget import Price
+from rollmill.pipeline.recipe.engine_traits import ENGINE_TRAITS, EngineTraits
 from rollmill.pipeline.recipe.secrets import VARIABLE, refuse_secret_names, refuse_secrets_in_body
 from rollmill.pipeline.recipe.section import Section, Share
 
@@ -27,30 +27,6 @@ _OWN_FIELDS = {"model", "messages", "prompt", "n", "stream", "temperature", "top
 _AZURE_QUERY = re.compile(r"(api-version=[\w.-]+)?")
 
 
-@dataclass(frozen=True)
-class EngineTraits:
-    """What the rest of rollmill may ask about an engine, without importing or creating it."""
-
-    is_api: bool = False
-    """A provider runs the model and bills by tokens. It gives text, and no token ids."""
-    in_process: bool = False
-    """It loads the model in our own process, on `device`, and takes no `base_url`."""
-    starts_vllm: bool = False
-    """Without a `base_url`, it starts vLLM servers on this machine's GPUs."""
-    key_variable: str = ""
-    """The default of `api_key_env`."""
-
-    @property
-    def loads_policies(self) -> bool:
-        return not self.is_api
-
-
-# Each has its class in engines/registry.py.
-ENGINE_TRAITS = {
-    "embedded": EngineTraits(in_process=True),
-    "vllm": EngineTraits(starts_vllm=True, key_variable="VLLM_API_KEY"),
-    "openai": EngineTraits(is_api=True, key_variable="OPENAI_API_KEY"),
-}
 if TYPE_CHECKING:
     EngineName = str
 else:

@@ -1,0 +1,29 @@
+"""The engines that a recipe may name. It imports nothing heavy, since `--help` lists them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class EngineTraits:
+    """What the rest of rollmill may ask about an engine, without importing or creating it."""
+
+    is_api: bool = False
+    """A provider runs the model and bills by tokens. It gives text, and no token ids."""
+    in_process: bool = False
+    """It loads the model in our own process, on `device`, and takes no `base_url`."""
+    starts_vllm: bool = False
+    """Without a `base_url`, it starts vLLM servers on this machine's GPUs."""
+    key_variable: str = ""
+    """The default of `api_key_env`."""
+
+    @property
+    def loads_policies(self) -> bool:
+        return not self.is_api
+
+
+# Each has its class in engines/registry.py.
+ENGINE_TRAITS = {
+    "embedded": EngineTraits(in_process=True),
+    "vllm": EngineTraits(starts_vllm=True, key_variable="VLLM_API_KEY"),
+    "openai": EngineTraits(is_api=True, key_variable="OPENAI_API_KEY"),
+}
