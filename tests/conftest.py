@@ -5,7 +5,6 @@ import signal
 import sys
 import threading
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -14,6 +13,8 @@ from rollmill.flows.cli.main import main
 from rollmill.pipeline.engines.http import pool
 from rollmill.pipeline.store import command_defaults
 from support.dataset_hub import DatasetHub
+from support.isolation import isolated
+from support.paths import TESTS
 from support.scripted_server import ScriptedServer
 
 # Read when the Hub's client is imported, which is before any fixture runs.
@@ -22,7 +23,6 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-TESTS = Path(__file__).parent
 # They have the longest files. Begun last, one would run on while the other worker stood idle.
 SLOW_FIRST = ("flows", "kills", "rollouts/ray", "training")
 
@@ -67,6 +67,18 @@ def own_environment(tmp_path_factory):
         patch.setenv("PYTHONPATH", str(TESTS / "support/startup"), prepend=os.pathsep)
         # Tests are seeded. A command in a process of its own needs `--seed` for that.
         patch.setattr(command_defaults, "draw_seed", lambda: 0)
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def isolated_module(tmp_path_factory):
+    with isolated(tmp_path_factory.getbasetemp()):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def isolated_test(tmp_path_factory):
+    with isolated(tmp_path_factory.getbasetemp()):
         yield
 
 
