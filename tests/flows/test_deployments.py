@@ -13,11 +13,11 @@ from rollmill.pipeline.processes.child import LocalServer
 from rollmill.pipeline.recipe.files import built_in_recipes
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import has_unsealed_rows
+from support.paths import ROOT
 from support.prefect_server import PREFECT, Prefect
 from support.runs import ROLLMILL, SHORT, SMALL_MODEL, finish, groups_of, read, start, wait_until
 from support.scripted_server import error
 
-PROJECT = Path(__file__).parents[2]
 WORKERS_KEY, BLOCKS_KEY, TYPED_KEY = "w0rkers0wn1key2abc", "bl0cks0wn1key2abcd", "typed1by2mistake3"
 
 
@@ -47,7 +47,7 @@ def worker(prefect, tmp_path_factory):
     command = [PREFECT, "worker", "start", "--pool", "rollmill", "--type", "process"]
     with prefect.running(command, folder, OPENAI_API_KEY=WORKERS_KEY) as process:
         prefect.wait_for("work_pools", lambda pool: pool["name"] == "rollmill")
-        prefect.command("deploy", "--all", cwd=PROJECT)
+        prefect.command("deploy", "--all", cwd=ROOT)
         yield process
 
 

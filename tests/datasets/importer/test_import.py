@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from rollmill.pipeline.datasets.importer import importer
+from support.paths import shared_data
 from support.runs import groups_of, read, snapshot
 from support.tiny_models import make_tokenizer
 from support.training import settings, steps_of
 
-REAL = Path(__file__).parents[3].parent / "shared" / "data" / "atropos-groups.jsonl"
 PROMPT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2 + 2?"}]
 PLAIN = {"tokens": [[1, 2, 3], [1, 2, 4]], "masks": [[-100, 2, 3], [-100, 2, 4]], "scores": [1, 0]}
 CALL = {"type": "function", "function": {"name": "add", "arguments": '{"a": 2, "b": 2}'}}
@@ -80,16 +80,16 @@ def test_every_group_comes_back_the_same(cli):
         assert "again with --model" in refusal.message
 
 
-@pytest.mark.skipif(not REAL.exists(), reason="it is not in ../shared/data")
 def test_a_file_that_atropos_wrote(cli):
-    rows = there_and_back(cli, REAL)
+    path = shared_data("atropos-groups.jsonl")
+    rows = there_and_back(cli, path)
     assert {turn["role"] for row in rows for turn in row["task_prompt"]} == {
         *("system", "user", "assistant")
     }
     assert all(row["completion"].startswith("<think>") for row in rows)
     assert json.loads(rows[3]["metadata"]) == {"seed": 263075, "parsed_actions": "R"}
     payload = json.loads(read("run", "tasks")[0]["payload"])
-    assert payload["token_scores"] == lines(REAL)[0]["token_scores"]
+    assert payload["token_scores"] == lines(path)[0]["token_scores"]
 
 
 @pytest.mark.parametrize("template", TEMPLATES)

@@ -18,6 +18,7 @@ import pytest
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.views import connect
 from support import rounds
+from support.paths import TESTS
 from support.ray_nodes import ADDRESS, Node, enter_own_network, processes
 from support.runs import ROLLMILL, finish, groups_of, read, start, wait_until
 
@@ -115,8 +116,7 @@ def policy(server):
 def own_vllm(tiny_model, tmp_path_factory):
     python, script = tmp_path_factory.mktemp("bin") / "python", Path(__file__).with_name
     python.write_text(
-        f"#!/bin/sh\nPYTHONPATH={Path(__file__).parents[3]} "
-        f'exec {sys.executable} {script("scripted_vllm.py")} "$@"\n'
+        f'#!/bin/sh\nPYTHONPATH={TESTS} exec {sys.executable} {script("scripted_vllm.py")} "$@"\n'
     )
     python.chmod(0o755)
     fields = {"engine": "vllm", "model": str(tiny_model()), "server.python": str(python)}
