@@ -5,7 +5,7 @@ from typing import Any
 
 from rollmill.flows.display import Block, Commands, Table
 from rollmill.flows.typed import program, shown
-from rollmill.pipeline.rollouts.budget import Spent
+from rollmill.pipeline.rollouts.budget import Usage
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.coverage import Coverage
 from rollmill.pipeline.run.round_summary import Generated
@@ -70,7 +70,7 @@ def calibrated_blocks(figures: dict[str, Any]) -> list[Block]:
 
 
 def next_steps(context: RunContext) -> list[Block]:
-    invocation, policy = context.invocation, context.policy()
+    invocation, policy = context.invocation, context.policies.newest()
     run = shown(context.folder.path)
     recipe = shlex.quote(
         invocation.recipe or invocation.parents[0].description()["recipe_name"] or "RECIPE"
@@ -93,7 +93,7 @@ def next_steps(context: RunContext) -> list[Block]:
     if invocation.command == "generate" or not context.recipe.train.enabled:
         from_api = context.recipe.policy.traits.is_api
         steps.append(f"train {run} --algo {'sft --model MODEL' if from_api else 'grpo'}")
-    where = f"{_spending(context.meter.spent())}The data is in {run}"
+    where = f"{_spending(context.budget.spent())}The data is in {run}"
     if policy.version and policy.folder:
         where += f"\nThe policy is in {shown(policy.folder)}"
         steps.append(f"evaluate {recipe} --policy {shown(policy.folder)} --seed 1")
@@ -101,7 +101,7 @@ def next_steps(context: RunContext) -> list[Block]:
     return [f"{where}\nTry next:", Commands([f"{program()} {step}" for step in steps])]
 
 
-def _spending(spent: Spent) -> str:
+def _spending(spent: Usage) -> str:
     dollars = f" and {money(spent.dollars)}" if spent.dollars else ""
     return f"The run has spent {spent.tokens:,.0f} tokens{dollars}.\n" if spent.tokens else ""
 

@@ -40,17 +40,17 @@ async def watched(work):
 
 
 def ours(url):
-    figures, make_groups = [], round_sampler.make_groups
+    figures, run_groups = [], round_sampler.run_groups
 
-    async def timed(*arguments):
-        figures.extend(await watched(make_groups(*arguments)))
+    async def timed(*arguments, **keywords):
+        figures.extend(await watched(run_groups(*arguments, **keywords)))
 
     fields = {"sampling.max_tokens": TOKENS, "policy.concurrency": IN_FLIGHT}
     fields["max_format_error_rate"] = 1  # the replies are random tokens
     flags = {"model": MODEL, "base_url": url, "groups": GROUPS, "group_size": GROUP_SIZE}
     with (
         tempfile.TemporaryDirectory() as out,
-        mock.patch.object(round_sampler, "make_groups", timed),
+        mock.patch.object(round_sampler, "run_groups", timed),
     ):
         run = rollmill.generate("letter-counting", level=1, set=fields, out=out, **flags)
         stored = rollmill.query(run, "SELECT sum(len(logprobs)) FROM rollouts").item()

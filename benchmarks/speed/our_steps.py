@@ -42,14 +42,14 @@ def main(turns: Turns) -> None:
         engine = plan._context.engines.by_role["policy"]
         if work.fills_limit:
             engine.format.stop_ids = frozenset()
-        plan._context.ready_engine()
+        plan._context.start_engines()
         turns.loaded()
         return False
 
     def finish_and_wait(plan: Rounds, number: int, finish=Rounds.finish) -> None:
         finish(plan, number)
         context = plan._context
-        context.ready_engine()  # the step ends when the new policy can be sampled from
+        context.start_engines()  # the step ends when the new policy can be sampled from
         turns.stop_clock()
         rows = pl.read_parquet(context.folder.parts("rollouts", number))
         if work.trains:

@@ -12,7 +12,7 @@ from rollmill.flows.typed import program, shown
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.run.coverage import target_of
 from rollmill.pipeline.run.estimate import Range, project
-from rollmill.pipeline.run.generate import generate
+from rollmill.pipeline.run.generate import sample_round
 from rollmill.pipeline.run.opening import folder_for, open_run
 
 
@@ -24,7 +24,7 @@ def job(sample: int, **options: Any) -> Outcome:
     folder = folder_for(options["out"], asked)
     with open_run(asked, folder) as context:
         target, rounds = target_of(context), options["rounds"] or 1
-        generate(context, most=sample)
+        sample_round(context, target, most=sample)
         found = project(context, target, rounds)
 
     styles: dict[str, Callable[[float], str]] = {

@@ -12,12 +12,10 @@ from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.options import invocation_of
 from rollmill.flows.typed import shown
 from rollmill.pipeline.errors import RollmillError
-from rollmill.pipeline.rollouts.budget import BudgetSpentError
-from rollmill.pipeline.run import evaluate, generate, rescore, score, train
+from rollmill.pipeline.run import evaluate, generate, score, train
 from rollmill.pipeline.run.context import RunContext
-from rollmill.pipeline.run.coverage import coverage_of, target_of
 from rollmill.pipeline.run.opening import folder_for, open_run
-from rollmill.pipeline.run.round_summary import Generated, summarise_round
+from rollmill.pipeline.run.round_summary import Generated
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.lineage import warn_of_parents
 
@@ -39,36 +37,17 @@ def saying_how_to_resume(folder: RunFolder) -> Iterator[None]:
 
 
 def generate_job(context: RunContext) -> Outcome:
-    try:
-        result = generate.generate(context)
-        _require_a_verdict(context, result)
-        shortfall = _shortfall(context, result)
-    except BudgetSpentError as stop:
-        context.writer.seal()
-        result, shortfall = summarise_round(context, 0), str(stop)
-    tasks = coverage_of(context)
-    target = target_of(context)
-    if tasks.done < min(tasks.failed, target.keep or target.groups) and not shortfall:
-        shortfall = f"{tasks.failed:,} tasks got no verdict, and only {tasks.done:,} did."
+    result = generate.generate(context)
+    generated, tasks = result.generated, result.coverage
+    if not result.is_budget_spent:
+        _require_a_verdict(context, generated)
     covered = summaries.coverage_text(tasks)
-    if tasks.total and tasks.left and not shortfall:
-        flags = f"--groups {context.first_pass.groups}"
+    if tasks.total and tasks.left and not result.shortfall:
+        flags = f"--groups {result.target.first_pass.groups}"
         flags += " --set keep=null" * bool(context.recipe.keep)
         covered += f" The same --out with {flags} does the rest."
-    blocks = [covered, *summaries.generated_blocks(result)]
-    figures = asdict(result) | {"tasks": asdict(tasks)}
-    return Outcome([*blocks, *summaries.next_steps(context)], figures, shortfall)
-
-
-def _shortfall(context: RunContext, result: Generated) -> str | None:
-    if result.short_by:
-        return (
-            f"Only {result.kept} of the {context.recipe.keep} groups asked for were kept within "
-            f"{result.groups} sampled. The same --out with a higher --groups goes on."
-        )
-    if left := generate.tasks_left_by_failures(context):
-        return f"The requests for {left} tasks failed. The same --out tries them again."
-    return None
+    blocks = [covered, *summaries.generated_blocks(generated), *summaries.next_steps(context)]
+    return Outcome(blocks, asdict(generated) | {"tasks": asdict(tasks)}, result.shortfall)
 
 
 def _require_a_verdict(context: RunContext, result: Generated) -> None:
@@ -88,7 +67,8 @@ def train_job(context: RunContext) -> Outcome:
 
 
 def evaluate_job(context: RunContext) -> Outcome:
-    held_out = context.evaluation_set
+    held_out = context.held_out
+    assert held_out is not None
     result = evaluate.evaluate(context, held_out, 0)
     where = {"model": context.recipe.policy.model, "out": str(context.folder.path)}
     figures = evaluated_figures(result) | where | {"trained_on": held_out.trained_on}
@@ -97,7 +77,7 @@ def evaluate_job(context: RunContext) -> Outcome:
 
 
 def score_job(context: RunContext) -> Outcome:
-    stage = score.score if context.invocation.command == "score" else rescore.rescore
+    stage = score.score if context.invocation.command == "score" else score.rescore
     result = stage(context)
     _require_a_verdict(context, result)
     blocks = summaries.generated_blocks(result, "Scored")

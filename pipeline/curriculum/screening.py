@@ -11,8 +11,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
+from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_seed
-from rollmill.pipeline.recipe.fields import FilterSettings, ScreenSettings
+from rollmill.pipeline.recipe.fields import FilterSettings, Recipe, ScreenSettings
 
 _GROUPS_REMEMBERED = 1024
 _REPLAN_EVERY = 16
@@ -20,7 +21,7 @@ _IMAGINED_GROUPS = 8  # of Beta(0.5, 0.5), so that a few groups cannot make it v
 
 
 @dataclass(frozen=True)
-class Plan:
+class ScreeningPlan:
     """It depends only on earlier groups, so a group's first answers are an unbiased sample."""
 
     looks: tuple[int, ...]
@@ -42,7 +43,7 @@ class Plan:
         prefixes = (scores[:count] for count in self.looks if count <= len(scores))
         return self.finish_share if any(map(self.stops_at, prefixes)) else 1.0
 
-    def for_solved_task(self) -> "Plan":
+    def for_solved_task(self) -> "ScreeningPlan":
         """One answer shows whether it still is."""
         if not self.looks or (self.looks[0], self.looks[0]) not in self.stops:
             return self
@@ -73,7 +74,7 @@ class Screener:
         if self._news >= max(_REPLAN_EVERY, len(self._recent) // 8):
             self.plan, self._news = self._best_plan(), 0
 
-    def _best_plan(self) -> Plan:
+    def _best_plan(self) -> ScreeningPlan:
         """Dinkelbach's method: the best stops at a price for a kept group give a better price."""
         price, stops = 1e9, frozenset[tuple[int, int]]()
         prior = self._fitted_prior()
@@ -82,7 +83,7 @@ class Screener:
             if not kept or answers / kept >= price * (1 - 1e-9):
                 break
             price = answers / kept
-        return Plan(self._looks, stops, self._settings.finish_share)
+        return ScreeningPlan(self._looks, stops, self._settings.finish_share)
 
     def _stops_at_price(
         self, price: float, prior: tuple[float, float]
@@ -113,6 +114,23 @@ class Screener:
         correlation = (pairs / (count * (count - 1)) - mean**2) / (mean * (1 - mean))
         strength = 1 / min(max(correlation, 0.01), 0.999) - 1
         return mean * strength, (1 - mean) * strength
+
+
+def screener_for(recipe: Recipe, score_kind: str) -> Screener | None:
+    if not recipe.screen.enabled:
+        return None
+    if score_kind != "binary":
+        raise InputError(
+            f"--screen needs answers that are right or wrong, and the scores of {recipe.env.name} "
+            f"are {score_kind}."
+        )
+    screener = Screener(recipe.screen, recipe.filter, recipe.sampling.group_size)
+    if screener.first >= recipe.sampling.group_size:
+        raise InputError(
+            f"--screen looks at {screener.first} answers first, so it needs larger groups than "
+            f"{recipe.sampling.group_size}."
+        )
+    return screener
 
 
 @cache

@@ -19,7 +19,7 @@ _DEFAULT_TASKS = 500
 class EvaluationSet:
     def __init__(self, recipe: Recipe, env: Environment) -> None:
         settings = recipe.evaluation
-        self.samples = settings.samples
+        self.env, self.score_kind, self.samples = env, env.score_kind, settings.samples
         if self.samples > 1:
             _refuse_greedy_sampling(recipe)
         if settings.file is not None:

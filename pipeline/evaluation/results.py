@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.evaluation.figures import (
     Accuracy,
     Duel,
@@ -15,8 +16,7 @@ from rollmill.pipeline.evaluation.figures import (
     verdict_of,
 )
 from rollmill.pipeline.evaluation.held_out import EvaluationSet
-from rollmill.pipeline.run.context import RunContext
-from rollmill.pipeline.run.round_summary import reply_statistics
+from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.frames import scan
 
 OPPONENT = "opponent"
@@ -51,15 +51,13 @@ def eval_id(held_out: EvaluationSet, side: int | str) -> str:
     return f"{held_out.name}-{side if side == OPPONENT else f'v{side}'}"
 
 
-def evaluation_rows(context: RunContext, held_out: EvaluationSet, side: int | str) -> pl.LazyFrame:
-    return scan("evals", context.folder.parts("evals")).filter(eval_id=eval_id(held_out, side))
+def evaluation_rows(folder: RunFolder, held_out: EvaluationSet, side: int | str) -> pl.LazyFrame:
+    return scan("evals", folder.parts("evals")).filter(eval_id=eval_id(held_out, side))
 
 
-def stored_evaluation(
-    context: RunContext, held_out: EvaluationSet, version: int
-) -> Evaluated | None:
-    kind, samples = context.env.score_kind, held_out.samples
-    ours, theirs = (_answers(context, held_out, side) for side in (version, OPPONENT))
+def stored_evaluation(folder: RunFolder, held_out: EvaluationSet, version: int) -> Evaluated | None:
+    kind, samples = held_out.score_kind, held_out.samples
+    ours, theirs = (_answers(folder, held_out, side) for side in (version, OPPONENT))
     if ours.is_empty():
         return None
     tasks, opponents = by_task(ours), by_task(theirs)
@@ -75,23 +73,43 @@ def stored_evaluation(
         duel=duel_of(ours, theirs, kind, samples),
         errors=len(held_out.tasks) - len(tasks),
         failed_answers=len(held_out.tasks) * samples - len(ours),
-        statistics=reply_statistics(evaluation_rows(context, held_out, version), context.env),
+        statistics=reply_statistics(evaluation_rows(folder, held_out, version), held_out.env),
     )
 
 
 def paired_gain(
-    context: RunContext, held_out: EvaluationSet, before: int, after: int
+    folder: RunFolder, held_out: EvaluationSet, before: int, after: int
 ) -> tuple[float, float] | None:
     """The change in accuracy between two versions, and the wider side of its 95% interval."""
-    change = compare(*(by_task(_answers(context, held_out, side)) for side in (after, before)))
+    change = compare(*(by_task(_answers(folder, held_out, side)) for side in (after, before)))
     if change is None:
         return None
     return change.difference, max(abs(end - change.difference) for end in change.interval)
 
 
-def _answers(context: RunContext, held_out: EvaluationSet, side: int | str) -> pl.DataFrame:
-    score = outcome(pl.col("score")) if context.env.score_kind == "relative" else pl.col("score")
-    rows = evaluation_rows(context, held_out, side).filter(status="ok")
+def reply_statistics(rows: pl.LazyFrame, env: Environment) -> dict[str, float]:
+    """Rates of errors and mean lengths, of an evaluation or of a round."""
+    scored = pl.col("status") == "ok"
+    fault = pl.col("format_error")
+
+    def share_of_scored(test: pl.Expr) -> pl.Expr:
+        return pl.when(scored).then(test.fill_null(False)).mean()
+
+    common = rows.select(
+        error_rate=(~scored).mean(),
+        think_format_error_rate=share_of_scored(fault == "think"),
+        answer_format_error_rate=share_of_scored((fault != "think") & (fault != "cut_off")),
+        cut_off_rate=share_of_scored(pl.col("finish_reason") == "length"),
+        mean_completion_tokens=pl.col("completion_tokens").mean(),
+    )
+    figures = common.collect(engine="streaming").row(0, named=True)
+    figures |= env.statistics(rows.filter(pl.col("sample_index") == 0))
+    return {name: value for name, value in figures.items() if value is not None}
+
+
+def _answers(folder: RunFolder, held_out: EvaluationSet, side: int | str) -> pl.DataFrame:
+    score = outcome(pl.col("score")) if held_out.score_kind == "relative" else pl.col("score")
+    rows = evaluation_rows(folder, held_out, side).filter(status="ok")
     task = ("task_index", "level", "answer")
     policies = ("policy_id", "opponent_policy_id")
     return rows.select(*task, "sample_index", score, "correct", *policies).collect()

@@ -26,14 +26,6 @@ _NOTE_EVERY_S, _RECORD_EVERY_S = 1, 60
 _RECORDED = (
     "SELECT name, max(value) FROM metrics WHERE stage = 'spending' AND run_id = ? GROUP BY name"
 )
-_IN_ROWS = """
-WITH answers AS (FROM rollouts UNION ALL BY NAME FROM evals), requests AS (
-    SELECT max(prompt_tokens) AS prompt, sum(completion_tokens) AS completion
-    FROM answers WHERE $sampled GROUP BY group_id
-    UNION ALL SELECT prompt_tokens, completion_tokens FROM judgements
-)
-SELECT coalesce(sum(prompt), 0) + coalesce(sum(completion), 0) FROM requests
-"""
 
 
 class BudgetSpentError(StoppedShortError):
@@ -41,7 +33,7 @@ class BudgetSpentError(StoppedShortError):
 
 
 @dataclass
-class Spent:
+class Usage:
     tokens: float = 0
     dollars: float = 0.0
     hours: float = 0.0
@@ -60,7 +52,7 @@ def refuse_unpriced(budget: BudgetSettings, engines: Mapping[str, EngineSettings
 
 
 class Budget(ABC):
-    """Every request goes through one. A worker's passes its charges on to the run's meter."""
+    """Every request goes through one. A worker's passes its charges on to the run's tracker."""
 
     def __init__(self, budget: BudgetSettings) -> None:
         self._budget = budget
@@ -122,28 +114,23 @@ class Budget(ABC):
 
 class BudgetTracker(Budget):
     def __init__(
-        self,
-        budget: BudgetSettings,
-        folder: RunFolder,
-        writer: RunWriter,
-        run_id: str,
-        samples: bool,
+        self, budget: BudgetSettings, folder: RunFolder, writer: RunWriter, run_id: str
     ) -> None:
         super().__init__(budget)
         self._writer, self._run_id = writer, run_id
         noted = writer.take_resumed(_NOTE)
-        self._before = Spent(**noted) if noted else _stored(folder, run_id, samples=samples)
+        self._before = Usage(**noted) if noted else _recorded(folder, run_id)
         self._started, self._tokens, self._dollars = time.monotonic(), 0, 0.0
         # A start that finds nothing to do, or fails before any work, leaves the folder alone.
         self._has_worked = noted is not None
         self._closing = threading.Event()
-        self._clock = threading.Thread(target=self._note_regularly, name="meter", daemon=True)
+        self._clock = threading.Thread(target=self._note_regularly, name="budget", daemon=True)
         self._clock.start()
 
-    def spent(self) -> Spent:
+    def spent(self) -> Usage:
         hours, before = (time.monotonic() - self._started) / 3600, self._before
         dollars = self._dollars + hours * self._budget.dollars_per_hour
-        return Spent(before.tokens + self._tokens, before.dollars + dollars, before.hours + hours)
+        return Usage(before.tokens + self._tokens, before.dollars + dollars, before.hours + hours)
 
     def charge(self, tokens: int, dollars: float) -> None:
         self._tokens += tokens
@@ -194,11 +181,8 @@ class BudgetTracker(Budget):
                     recorded_at = time.monotonic()
 
 
-def _stored(folder: RunFolder, run_id: str, *, samples: bool) -> Spent:
-    """A run from before there were totals has its tokens counted from its rows."""
+def _recorded(folder: RunFolder, run_id: str) -> Usage:
     if not folder.manifest_file.exists():
-        return Spent()
+        return Usage()
     with connect(folder) as database:
-        if recorded := database.execute(_RECORDED, [run_id]).fetchall():
-            return Spent(**dict(recorded))
-        return Spent(database.execute(_IN_ROWS, {"sampled": samples}).fetchall()[0][0])
+        return Usage(**dict(database.execute(_RECORDED, [run_id]).fetchall()))

@@ -1,35 +1,35 @@
-"""All that the making of a group may use: a run's context, or a worker on another machine."""
+"""All that a group may use while it runs, in the run's own process or on a Ray worker."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
 
+from rollmill.pipeline.engines.base import Engine
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.rollouts.budget import Budget
-from rollmill.pipeline.rollouts.scorer import Scorer
+from rollmill.pipeline.scoring.verdict import Reply
 from rollmill.schemas.records import Record
 
-if TYPE_CHECKING:
-    from rollmill.pipeline.rollouts.judge_client import AuxiliaryModels
+JudgeReplies = dict[str, dict[str, Reply]]
+"""By the group or task that asked, and then by `judgement_id`."""
 
 
 class Journal(Protocol):
+    """The run's writer, or on a worker the way to it."""
+
     def hold(self, key: str, note: object) -> None: ...
     def commit(self, records: Iterable[Record]) -> None: ...
 
 
-class RolloutContext(Protocol):
-    @property
-    def run_id(self) -> str: ...
-    @property
-    def recipe(self) -> Recipe: ...
-    @property
-    def env(self) -> Environment: ...
-    @property
-    def scorer(self) -> Scorer: ...
-    @property
-    def helpers(self) -> "AuxiliaryModels": ...
-    @property
-    def meter(self) -> Budget: ...
-    @property
-    def writer(self) -> Journal: ...
+@dataclass(frozen=True)
+class RolloutContext:
+    run_id: str
+    recipe: Recipe
+    env: Environment
+    engines: Mapping[str, Engine]
+    """By role: `policy`, `judge` and `rewriter`, as far as the command needs them."""
+    budget: Budget
+    journal: Journal
+    judge_replies: JudgeReplies
+    """Those of judges and rewriters that are paid for, and may be needed again."""

@@ -1,9 +1,12 @@
-"""Where a run's groups are made. By default that is here, in the run's own process."""
+"""Where a run's groups run. By default that is its own process; `ray` has the other executor."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Protocol
 
-from rollmill.pipeline.rollouts.group import Group, GroupRunner, Order
+from rollmill.pipeline.rollouts.context import RolloutContext
+from rollmill.pipeline.rollouts.group import Group, GroupRequest
+from rollmill.pipeline.rollouts.runner import run_group, with_journalled
 from rollmill.pipeline.store.writer import RunWriter
 
 
@@ -11,19 +14,18 @@ class Executor(Protocol):
     def capacity(self) -> int:
         """How many groups may be sampled at once. On a cluster it changes."""
 
-    def make(
-        self, maker: GroupRunner, order: Order, on_sampled: Callable[[], None]
-    ) -> Awaitable[Group]: ...
+    def run(self, request: GroupRequest, on_sampled: Callable[[], None]) -> Awaitable[Group]:
+        """As `run_group`, and without paying again for what the journal holds."""
 
 
+@dataclass(frozen=True)
 class LocalExecutor:
-    def __init__(self, writer: RunWriter, requests_in_flight: int) -> None:
-        self._writer, self._requests_in_flight = writer, requests_in_flight
+    context: RolloutContext
+    writer: RunWriter
 
     def capacity(self) -> int:
-        return self._requests_in_flight
+        return self.context.recipe.policy.requests_in_flight
 
-    def make(
-        self, maker: GroupRunner, order: Order, on_sampled: Callable[[], None]
-    ) -> Awaitable[Group]:
-        return maker.finish(maker.begin(order, self._writer.take_resumed), on_sampled)
+    def run(self, request: GroupRequest, on_sampled: Callable[[], None]) -> Awaitable[Group]:
+        request = with_journalled(request, self.context.env, self.writer.take_resumed)
+        return run_group(self.context, request, on_sampled)

@@ -1,244 +1,128 @@
-"""Makes one group: its task, all its answers, and their verdicts.
+"""A group's shapes: the request for it, and its rollouts. The store makes Arrow rows of those."""
 
-A group is begun where the run folder is, and may be finished on another machine. So an order, a
-draft and a maker's fields after `task_for` must survive pickling, and `finish` makes no task.
-"""
-
-import asyncio
-import dataclasses
-import time
-from collections.abc import Awaitable, Callable, Iterator
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
-from rollmill.pipeline.curriculum.screening import Plan
-from rollmill.pipeline.engines.base import Engine, RequestError, Sample, SampleRequest
+from rollmill.pipeline.curriculum.screening import ScreeningPlan
+from rollmill.pipeline.engines.base import Sample
+from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.task import Task, TaskKey
-from rollmill.pipeline.hashing import stable_seed
-from rollmill.pipeline.lockstep import let_others_catch_up
+from rollmill.pipeline.envs.user_code import short_name
 from rollmill.pipeline.recipe.engine import SamplingSettings
-from rollmill.pipeline.rollouts.context import RolloutContext
-from rollmill.pipeline.rollouts.judge_client import GroupJudgeClient
-from rollmill.pipeline.rollouts.rows import reply_of, set_verdict, task_columns, task_record
-from rollmill.pipeline.scoring.judges.client import NoAnswerError
-from rollmill.pipeline.scoring.verdict import Reply, Verdict
+from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.scoring.verdict import Reply
+from rollmill.pipeline.text import storable
 from rollmill.schemas.records import Rollout, TaskRecord
 
 UNANSWERED = ("request_failed", "request_refused", "prompt_too_long")
 
-Scoring = Callable[
-    [RolloutContext, TaskKey, Task, list[Reply], GroupJudgeClient], Awaitable[list[Verdict]]
-]
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 
 
-@dataclass
-class Order:
+@dataclass(frozen=True, kw_only=True)
+class EvalRequest:
+    """What a group of an evaluation has besides. Its rollouts go to the table `evals`."""
+
+    eval_id: str
+    eval_set: str
+    sample_indices: Sequence[int]
+    """Those of the task's answers that the evaluation still lacks."""
+    opponent_policy_id: str | None = None
+    opponent_replies: Mapping[int, tuple[str, Reply]] | None = None
+    """For a relative score: the `rollout_id` and reply that each `sample_index` is set against."""
+    is_judged_later: bool = False
+    """These are the opponent's replies for such a score."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupRequest:
+    """Plain data, since it may go to another machine."""
+
     group_id: str
+    round: int
     key: TaskKey
-    screening: Plan | None = None
+    task: Task
+    sampling: SamplingSettings
+    seed_stream: str = "sampling"
+    """Two requests with different streams get different answers from one policy."""
+    screening: ScreeningPlan | None = None
+    evaluation: EvalRequest | None = None
+    journalled: Mapping[int, Sample] = field(default_factory=dict)
+    """By their place in the group, the samples that a killed process or lost worker paid for."""
+    supplied: Sequence[Rollout] = ()
+    """Rollouts that exist already, and are only scored."""
+    keeps_verdicts: bool = False
+    """The supplied ones are not even scored."""
+
+    @classmethod
+    def to_score(
+        cls,
+        recipe: Recipe,
+        task: Task,
+        rollouts: Sequence[Rollout],
+        *,
+        keeps_verdicts: bool = False,
+    ) -> Self:
+        first = rollouts[0]
+        return cls(
+            group_id=first.group_id,
+            round=first.round,
+            key=TaskKey(recipe.seed, "train", first.task_index, first.level),
+            task=task,
+            sampling=recipe.sampling,
+            supplied=rollouts,
+            keeps_verdicts=keeps_verdicts,
+        )
+
+    @property
+    def preparation_id(self) -> str:
+        """Every policy is evaluated on the same rewrite, so that belongs to the task."""
+        return f"task-{self.task.content_hash}" if self.evaluation else self.group_id
 
 
 @dataclass
 class Group:
-    task: TaskRecord
-    rows: list[Rollout]
-    held: list[str] = field(default_factory=list)
-    """The journal's notes on its answers, to be released when the rows are committed."""
+    request: GroupRequest
+    task: Task
+    """As the environment's `prepare` left it."""
+    rollouts: list[Rollout] = field(default_factory=list)
+    journal_keys: list[str] = field(default_factory=list)
+    """Of its samples in the journal, which are dropped there when the rollouts are stored."""
 
     @property
     def answered(self) -> bool:
-        return any(row.status not in UNANSWERED for row in self.rows)
+        return any(rollout.status not in UNANSWERED for rollout in self.rollouts)
 
 
-@dataclass
-class Draft:
-    group_id: str
-    key: TaskKey
-    task: Task
-    samples: dict[int, Sample]
-    held: list[str]
-    screening: Plan | None = None
-
-    @property
-    def preparer(self) -> str:
-        """Every policy is evaluated on the same rewrite, so that belongs to the task."""
-        return f"task-{self.task.content_hash}" if self.key.split == "eval" else self.group_id
+def group_id(prefix: str, index: int, failed_tries: int = 0) -> str:
+    return f"{prefix}-{index:08d}" + (f"r{failed_tries}" if failed_tries else "")
 
 
-@dataclass(frozen=True)
-class GroupRunner:
-    context: RolloutContext
-    engine: Engine
-    sampling: SamplingSettings
-    round: int
-    task_for: Callable[[TaskKey], Task]
-    recast: Callable[[Rollout], Rollout] | None = None
-    """Makes each new row one of another table."""
-    scoring: Scoring | None = None
-    """In place of the environment's own."""
-    stream: str = "sampling"
-    """Two makers with different streams give different answers from one policy."""
-
-    def begin(self, order: Order, note_of: Callable[[str], Any]) -> Draft:
-        """With the answers that a killed process paid for, at the level that it asked them."""
-        key, samples, held = order.key, {}, []
-        for index in range(self.sampling.group_size):
-            if note := note_of(_rollout_id(order.group_id, index)):
-                key = dataclasses.replace(key, level=note["level"])
-                samples[index] = Sample(**note["sample"])
-                held.append(_rollout_id(order.group_id, index))
-        return Draft(order.group_id, key, self.task_for(key), samples, held, order.screening)
-
-    async def finish(self, draft: Draft, on_sampled: Callable[[], None]) -> Group:
-        await self._prepare(draft)
-        shared = task_columns(self.context.run_id, self.context.env, draft.task)
-        await let_others_catch_up()
-        rows, plan = list[Rollout](), draft.screening
-        is_audited = plan is not None and plan.always_finishes(draft.key.seed, draft.key.index)
-        is_quick = plan is None and self.scoring is None and self.context.env.scores_at_once
-        for count in (*(plan.looks if plan and not is_audited else ()), self.sampling.group_size):
-            await self._sample_up_to(draft, count)
-            await let_others_catch_up()
-            new = self._rows(draft, shared, range(len(rows), count))
-            await let_others_catch_up()
-            if not (
-                rows or is_quick
-            ):  # what follows is little, and the server must not wait for it
-                on_sampled()
-            await score_rows(self.context, draft.key, draft.task, new, self.scoring)
-            rows += new
-            if plan and _ends_here(plan, rows, len(draft.samples), is_audited=is_audited):
-                break
-        if is_quick:  # only now, so that it reaches the ladder before the next group is begun
-            await let_others_catch_up()
-            on_sampled()
-        return Group(task_record(shared, draft.task, draft.key.split), rows, draft.held)
-
-    async def _sample_up_to(self, draft: Draft, count: int) -> None:
-        while spans := list(self._missing_spans(draft, count)):
-            if len(spans) == 1:
-                await self._fetch(draft, spans[0])
-                continue
-            async with asyncio.TaskGroup() as requests:
-                for span in spans:
-                    requests.create_task(self._fetch(draft, span))
-
-    def _rows(self, draft: Draft, shared: dict[str, Any], indices: range) -> list[Rollout]:
-        common = Rollout(**shared, **self._group_columns(draft), rollout_id="", sample_index=0)
-        rows = []
-        for index in indices:
-            rows.append(row := common.with_columns(draft.samples[index].columns()))
-            row.rollout_id, row.sample_index = _rollout_id(draft.group_id, index), index
-        if draft.task.primed_prompt and self._primed_index(draft) in indices:
-            rows[-1].prompt, rows[-1].variant = draft.task.primed_prompt, "primed"
-        return list(map(self.recast, rows)) if self.recast else rows
-
-    async def _prepare(self, draft: Draft) -> None:
-        held_out = draft.key.split == "eval"
-        judge_client = GroupJudgeClient(
-            self.context.helpers, draft.preparer, self.round, recurs=held_out
-        )
-        try:
-            draft.task = await self.context.env.prepare(draft.task, draft.key, judge_client)
-        except NoAnswerError as error:
-            skipped = Sample(status=error.status, error=str(error))
-            draft.samples = dict.fromkeys(range(self.sampling.group_size), skipped)
-
-    def _primed_index(self, draft: Draft) -> int | None:
-        size = self.sampling.group_size
-        return size - 1 if draft.task.primed_prompt and size > 1 else None
-
-    def _missing_spans(self, draft: Draft, size: int) -> Iterator[range]:
-        if len(draft.samples) == self.sampling.group_size:
-            return
-        most = self.engine.most_per_request(self.sampling)
-        primed, start = self._primed_index(draft), 0
-        while start < size:
-            end = start
-            limit = min(
-                start + most, size, primed if primed is not None and start < primed else size
-            )
-            while end < limit and end not in draft.samples:
-                end += 1
-            if end > start:
-                yield range(start, end)
-            start = max(end, start + 1)
-
-    async def _fetch(self, draft: Draft, span: range) -> None:
-        key, task = draft.key, draft.task
-        seed = stable_seed(self.sampling.seed, key.split, key.index, self.stream) + span.start
-        prompt = task.primed_prompt if span.start == self._primed_index(draft) else None
-        started = time.monotonic()
-        try:
-            request = SampleRequest(prompt or task.prompt, self.sampling, len(span), seed)
-            got = await self.context.meter.sample(self.engine, request)
-        except RequestError as error:
-            got = [Sample(status=error.status, error=str(error)) for _ in span]
-            for failed in got:
-                failed.stamp(self.engine.policy)
-        stored_at_once = len(got) == self.sampling.group_size and self.context.env.scores_at_once
-        latency_s = time.monotonic() - started
-        for index, sample in zip(span, got, strict=False):
-            sample.latency_s = latency_s
-            draft.samples[index] = sample
-            if not stored_at_once and sample.status not in UNANSWERED:
-                draft.held.append(_rollout_id(draft.group_id, index))
-                note = {"level": key.level, "sample": vars(sample)}
-                self.context.writer.hold(draft.held[-1], note)
-
-    def _group_columns(self, draft: Draft) -> dict[str, Any]:
-        return {
-            "group_id": draft.group_id,
-            "prompt": draft.task.prompt,
-            "task_index": draft.key.index,
-            "group_size": self.sampling.group_size,
-            "round": self.round,
-            "engine": self.engine.settings.engine,
-            "model": self.engine.settings.model,
-            "tokenizer_hash": self.engine.tokenizer_hash,
-            "temperature": self.sampling.exact_temperature,
-            "top_p": self.sampling.exact_top_p,
-            "top_k": self.sampling.top_k,
-        }
+def rollout_id(group: str, place: int) -> str:
+    return f"{group}-{place}"
 
 
-async def score_rows(
-    context: RolloutContext,
-    key: TaskKey,
-    task: Task,
-    rows: list[Rollout],
-    scoring: Scoring | None = None,
-) -> None:
-    """Fills in the verdicts of those rows of one group that have a reply."""
-    answered = [row for row in rows if row.completion is not None]
-    max_tokens, score_kind = context.recipe.sampling.max_tokens, context.env.score_kind
-    replies = [reply_of(row, max_tokens) for row in answered]
-    ids = [row.rollout_id for row in answered]
-    judge_client = GroupJudgeClient(context.helpers, rows[0].group_id, rows[0].round, ids)
-    if scoring is not None and replies:
-        verdicts = await scoring(context, key, task, replies, judge_client)
-    else:
-        verdicts = await context.scorer.score(task, replies, judge_client)
-    for row in rows:
-        row.score_kind = score_kind
-    for row, verdict in zip(answered, verdicts, strict=True):
-        set_verdict(row, verdict)
+def task_columns(run_id: str, env: Environment, task: Task) -> dict[str, Any]:
+    """Those that the task's own row shares with its rollouts."""
+    return {
+        "run_id": run_id,
+        "task_id": task.id or task.content_hash,
+        "task_hash": task.content_hash,
+        "prompt_hash": task.prompt_hash,
+        "env": short_name(env.settings.name),
+        "level": task.level,
+        "task_prompt": task.prompt,
+        "answer": task.answer,
+        "metadata": json_column(task.metadata),
+    }
 
 
-def _ends_here(plan: Plan, rows: list[Rollout], paid_for: int, *, is_audited: bool) -> bool:
-    """Marks the rows of a group that screening stops, or would have stopped."""
-    scores = [row.score for row in rows]
-    stops = not is_audited and paid_for == len(rows) and plan.stops_at(scores)
-    unanswered = paid_for == len(rows) and all(row.status in UNANSWERED for row in rows)
-    if stops or is_audited or unanswered:
-        for row in rows:
-            row.group_size, row.inclusion_probability = (
-                len(rows),
-                plan.inclusion_probability(scores),
-            )
-            row.drop_reason = "screened_out" if stops else None
-    return stops or unanswered
+def task_record(columns: dict[str, Any], task: Task, split: str) -> TaskRecord:
+    payload = None if task.payload is None else json_column(task.payload)
+    return TaskRecord(**columns, split=split, payload=payload, original_prompt=task.original_prompt)
 
 
-def _rollout_id(group_id: str, index: int) -> str:
-    return f"{group_id}-{index}"
+def json_column(value: object) -> str:
+    return storable(_ENCODER.encode(value))

@@ -2,19 +2,17 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from rollmill.pipeline.engines.base import Engine, RequestError, Sample, SampleRequest
 from rollmill.pipeline.hashing import stable_hash, stable_seed
 from rollmill.pipeline.recipe.engine import AuxiliarySettings, SamplingSettings
-from rollmill.pipeline.rollouts.budget import Budget
-from rollmill.pipeline.rollouts.context import Journal
+from rollmill.pipeline.rollouts.context import JudgeReplies, RolloutContext
 from rollmill.pipeline.scoring.judges.client import (
     JudgeRequest,
     NoAnswerError,
-    Role,
     UnreadableError,
 )
 from rollmill.pipeline.scoring.verdict import Reply
@@ -34,26 +32,8 @@ WHERE reply IS NOT NULL
 """
 
 
-AUXILIARY_ROLES: tuple[Role, ...] = ("judge", "rewriter")
-
-Replies = dict[str, dict[str, Reply]]
-"""By the group or task that asked, and then by `judgement_id`."""
-
-
-@dataclass(frozen=True)
-class AuxiliaryModels:
-    """A run's judge and rewriter, and the replies that it may need again."""
-
-    engines: Mapping[Role, Engine]
-    writer: Journal
-    meter: Budget
-    run_id: str
-    seed: int
-    replies: Replies
-
-
-def unfinished_replies(folder: RunFolder) -> Replies:
-    replies: Replies = {}
+def unfinished_replies(folder: RunFolder) -> JudgeReplies:
+    replies: JudgeReplies = {}
     with connect(folder) as database:
         for owner, key, text, cut_off in database.execute(_OF_UNFINISHED_GROUPS).fetchall():
             replies.setdefault(owner, {})[key] = Reply(text, cut_off)
@@ -62,31 +42,31 @@ def unfinished_replies(folder: RunFolder) -> Replies:
 
 @dataclass
 class GroupJudgeClient:
-    helpers: AuxiliaryModels
+    context: RolloutContext
     group_id: str
     round: int
     rollout_ids: Sequence[str] = ()
     recurs: bool = False
-    """The same questions come again in this process, as for a held-out task's rewrite."""
+    """The same requests come again in this process, as for a held-out task's rewrite."""
 
-    async def ask(self, question: JudgeRequest, read: Callable[[Reply], _T]) -> _T:
-        if (engine := self.helpers.engines.get(question.role)) is None:
-            raise ValueError(f"the environment asks a {question.role} that its roles() lacks")
+    async def ask(self, request: JudgeRequest, read: Callable[[Reply], _T]) -> _T:
+        if (engine := self.context.engines.get(request.role)) is None:
+            raise ValueError(f"the environment asks a {request.role} that its roles() lacks")
         settings = engine.settings
         assert isinstance(settings, AuxiliarySettings)
-        prompt, cause = question.prompt, ""
+        prompt, cause = request.prompt, ""
         for attempt in range(settings.tries):
-            what = (question.role, question.kind, prompt, question.about, question.vote, attempt)
+            what = (request.role, request.kind, prompt, request.about, request.vote, attempt)
             key = stable_hash(self.group_id, *what)
             record = None
-            if (reply := self.helpers.replies.get(self.group_id, {}).get(key)) is None:
-                record = await self._request(engine, settings, question, prompt, key, attempt)
+            if (reply := self.context.judge_replies.get(self.group_id, {}).get(key)) is None:
+                record = await self._send(engine, settings, request, prompt, key, attempt)
                 if record.reply is None:
-                    self.helpers.writer.commit([record])
-                    raise NoAnswerError(f"{question.role}_error", record.error or record.status)
+                    self.context.journal.commit([record])
+                    raise NoAnswerError(f"{request.role}_error", record.error or record.status)
                 reply = Reply(record.reply, record.cut_off)
                 if self.recurs:
-                    self.helpers.replies.setdefault(self.group_id, {})[key] = reply
+                    self.context.judge_replies.setdefault(self.group_id, {})[key] = reply
             try:
                 given = settings.prefill if reply.text.startswith(settings.prefill) else ""
                 verdict = read(replace(reply, prefill=given))
@@ -98,44 +78,44 @@ class GroupJudgeClient:
                 if record is not None:
                     record.status, record.error = "unreadable", cause
             finally:
-                self.helpers.writer.commit([record] if record else [])
+                self.context.journal.commit([record] if record else [])
             # At temperature 0 the same prompt would only get the same reply.
             prompt = [
-                *question.prompt,
+                *request.prompt,
                 {"role": "assistant", "content": reply.text[-_QUOTED_CHARS:]},
                 {"role": "user", "content": _ASK_AGAIN.format(cause=cause)},
             ]
-        message = f"{settings.tries} replies of the {question.role} were unreadable: {cause}"
-        raise NoAnswerError(f"{question.role}_unreadable", message)
+        message = f"{settings.tries} replies of the {request.role} were unreadable: {cause}"
+        raise NoAnswerError(f"{request.role}_unreadable", message)
 
-    async def _request(
+    async def _send(
         self,
         engine: Engine,
         settings: AuxiliarySettings,
-        question: JudgeRequest,
+        request: JudgeRequest,
         prompt: list[Message],
         key: str,
         attempt: int,
     ) -> Judgement:
         own: dict[str, Any] = settings.model_dump(include={"temperature", "max_tokens", "prefill"})
         sampling = SamplingSettings(group_size=1, **own)
-        seed = stable_seed(self.helpers.seed, prompt, question.vote, attempt)
+        seed = stable_seed(self.context.recipe.seed, prompt, request.vote, attempt)
         started = time.monotonic()
         try:
-            [sample] = await self.helpers.meter.sample(
+            [sample] = await self.context.budget.sample(
                 engine, SampleRequest(prompt, sampling, 1, seed)
             )
         except RequestError as error:
             sample = Sample(status=error.status, error=str(error))
         return Judgement(
-            run_id=self.helpers.run_id,
+            run_id=self.context.run_id,
             judgement_id=key,
             group_id=self.group_id,
             round=self.round,
-            role=question.role,
-            kind=question.kind,
-            rollout_ids=[self.rollout_ids[place] for place in question.about if self.rollout_ids],
-            vote=question.vote,
+            role=request.role,
+            kind=request.kind,
+            rollout_ids=[self.rollout_ids[place] for place in request.about if self.rollout_ids],
+            vote=request.vote,
             attempt=attempt,
             prompt=prompt,
             reply=sample.completion,

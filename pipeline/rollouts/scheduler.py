@@ -2,15 +2,13 @@
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import Callable
 
 from rollmill.pipeline.errors import RollmillError, StoppedEarlyError
 from rollmill.pipeline.rollouts.budget import BudgetSpentError
-from rollmill.pipeline.rollouts.group import Group
+from rollmill.pipeline.rollouts.executor import Executor
+from rollmill.pipeline.rollouts.group import Group, GroupRequest
 from rollmill.pipeline.rollouts.scorer import first_cause
-
-_Order = TypeVar("_Order")
 
 _UNFINISHED_PER_REQUEST = 4  # bounds memory when scoring is the slower side
 _MOST_FAILURES_IN_A_ROW = 32
@@ -21,47 +19,56 @@ class _ScorerFailsError(RollmillError):
     """The replies are good, so all that were bought are stored for `rescore`."""
 
 
-async def make_groups(
-    make_group: Callable[[_Order, Callable[[], None]], Awaitable[Group]],
-    next_order: Callable[[int], _Order | None],
+# After these the groups in flight still end, as far as they need nothing that is refused.
+_ORDERLY_STOPS = (BudgetSpentError, StoppedEarlyError, _ScorerFailsError)
+
+
+async def run_groups(
+    executor: Executor,
+    next_request: Callable[[], GroupRequest | None],
     on_group: Callable[[Group], None],
-    capacity: Callable[[], int],
+    *,
+    in_flight: int | None = None,
     ask_again: asyncio.Event | None = None,
 ) -> None:
-    """`next_order` is told how many groups are unfinished, and asked again as each one ends."""
+    """Until no group is unfinished and `next_request` has none. It is asked as each one ends.
+
+    `in_flight` is in place of the executor's capacity.
+    """
     changed, streak = ask_again or asyncio.Event(), _FailureStreak()
-    sampling = unfinished = 0
-    numbers = itertools.count()
+    sampling, unfinished, numbers = set[int](), set[int](), itertools.count()
     stop: Exception | None = None
 
-    def on_sampled() -> None:
-        nonlocal sampling
-        sampling -= 1
-        changed.set()
+    def has_room() -> bool:
+        most = in_flight or executor.capacity()
+        return len(sampling) < most and len(unfinished) < most * _UNFINISHED_PER_REQUEST
 
-    async def make(order: _Order, number: int) -> None:
-        nonlocal unfinished, stop
+    async def run(request: GroupRequest, number: int) -> None:
+        nonlocal stop
+
+        def on_sampled() -> None:
+            sampling.discard(number)
+            changed.set()
+
         try:
-            group = await make_group(order, on_sampled)
+            group = await executor.run(request, on_sampled)
             on_group(group)
             streak.observe(number, group)
-        # The groups in flight still end, as far as they need nothing that is refused.
-        except* (BudgetSpentError, StoppedEarlyError, _ScorerFailsError) as reasons:
+        except* _ORDERLY_STOPS as reasons:
             stop = stop or first_cause(reasons)
-        unfinished -= 1
-        changed.set()
+        unfinished.remove(number)
+        on_sampled()
 
     try:
         async with asyncio.TaskGroup() as groups:
             while True:
-                while (
-                    stop is None
-                    and sampling < (most := capacity())
-                    and unfinished < most * _UNFINISHED_PER_REQUEST
-                    and (order := next_order(unfinished))
-                ):
-                    sampling, unfinished = sampling + 1, unfinished + 1
-                    groups.create_task(make(order, next(numbers)))
+                try:
+                    while stop is None and has_room() and (request := next_request()):
+                        sampling.add(number := next(numbers))
+                        unfinished.add(number)
+                        groups.create_task(run(request, number))
+                except _ORDERLY_STOPS as reason:
+                    stop = reason
                 if not unfinished:
                     break
                 await changed.wait()
@@ -82,7 +89,7 @@ class _FailureStreak:
         self._streak_starting_at: dict[int, int] = {}
 
     def observe(self, number: int, group: Group) -> None:
-        if any(row.status == "ok" for row in group.rows):
+        if any(row.status == "ok" for row in group.rollouts):
             return
         before = self._streak_ending_at.pop(number - 1, 0)
         after = self._streak_starting_at.pop(number + 1, 0)
@@ -93,7 +100,7 @@ class _FailureStreak:
                 del ends[next(iter(ends))]
 
         if length >= _MOST_FAILURES_IN_A_ROW:
-            row = group.rows[0]
+            row = group.rollouts[0]
             raise (_ScorerFailsError if row.status == "scorer_error" else RollmillError)(
                 f"Stopped, since {length} groups in a row failed. The last of them "
                 f"({row.status}): {row.error}"

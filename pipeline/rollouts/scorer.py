@@ -1,80 +1,164 @@
 """Gets a group's verdicts from its environment, and lets no fault pass for a wrong answer."""
 
 import asyncio
-import dataclasses
+import json
 import math
-from functools import partial
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.envs.user_calls import UserCodeError, timeout_message
 from rollmill.pipeline.envs.user_code import describe_failure, has_own
 from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.rollouts.context import RolloutContext
+from rollmill.pipeline.rollouts.group import Group, json_column
+from rollmill.pipeline.rollouts.judge_client import GroupJudgeClient
 from rollmill.pipeline.scoring.judges.client import JudgeClient, NoAnswerError
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
+from rollmill.pipeline.text import storable
+from rollmill.schemas.records import Rollout
 
 
-class Scorer:
-    def __init__(self, env: Environment) -> None:
-        self._env, self._shaping = env, env.shaping
-        # A judge's requests have limits of their own, and may wait out an outage.
-        self._is_timed = has_own(env, "score_group") and not (env.roles() or env.runs_user_code)
+async def score_rollouts(context: RolloutContext, group: Group, rollouts: list[Rollout]) -> None:
+    """Fills in the verdicts of those of the rollouts that have a reply."""
+    request, evaluation = group.request, group.request.evaluation
+    for rollout in rollouts:
+        rollout.score_kind = context.env.score_kind
+    answered = [rollout for rollout in rollouts if rollout.completion is not None]
+    if evaluation and evaluation.is_judged_later:
+        _set_verdicts(answered, [Verdict(0.0)] * len(answered))
+    elif evaluation and evaluation.opponent_replies is not None:
+        await _score_against(evaluation.opponent_replies, context, group.task, answered)
+    elif request.supplied and context.env.score_kind != "relative":
+        # Each may bring its own metadata, and a scorer may read it.
+        alike = defaultdict(list)
+        for rollout in answered:
+            alike[rollout.metadata].append(rollout)
+        tasks = [_with_metadata(group.task, metadata) for metadata in alike]
+        await asyncio.gather(*map(_score_together, [context] * len(tasks), tasks, alike.values()))
+    else:
+        await _score_together(context, group.task, answered)
 
-    async def score(
-        self, task: Task, replies: list[Reply], judge_client: JudgeClient
-    ) -> list[Verdict]:
-        if not replies:
-            return []
-        try:
-            verdicts = await self._verdicts(task, replies, judge_client)
-            if len(verdicts) != len(replies):
-                raise ValueError(f"{len(verdicts)} verdicts for {len(replies)} replies")
-        except Exception as error:
-            cause = first_cause(error)
-            if isinstance(cause, RollmillError):  # such as the judge's key: no row could do better
-                raise cause from None
-            if isinstance(cause, NoAnswerError):
-                return [Verdict.failed(cause.status, str(cause))] * len(replies)
-            return [Verdict.failed("scorer_error", describe_failure(cause))] * len(replies)
-        distinct = {id(verdict): verdict for verdict in verdicts}
-        checked = {key: _checked(verdict) for key, verdict in distinct.items()}
-        verdicts = [checked[id(verdict)] for verdict in verdicts]
-        if self._shaping:
-            return await asyncio.gather(*map(partial(self._shaped, task), replies, verdicts))
-        return verdicts
 
-    async def _verdicts(
-        self, task: Task, replies: list[Reply], judge_client: JudgeClient
-    ) -> list[Verdict]:
-        limit_s = self._env.settings.score_timeout_s * len(replies)
-        try:
-            async with asyncio.timeout(limit_s if self._is_timed else None) as limit:
-                return list(await self._env.score_group(task, replies, judge_client))
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            return [Verdict.failed("scorer_error", timeout_message(limit_s))] * len(replies)
-        except SystemExit as error:
-            return [Verdict.failed("scorer_error", describe_failure(error))] * len(replies)
-
-    async def _shaped(self, task: Task, reply: Reply, verdict: Verdict) -> Verdict:
-        if verdict.score is None:
-            return verdict
-        own = verdict.score if verdict.reward is None else verdict.reward
-        try:
-            extra = await self._env.user_calls.run(
-                lambda: {f.name: f.weight * f(task, reply) for f in self._shaping}, task
-            )
-        except UserCodeError as error:
-            return Verdict.failed("scorer_error", str(error))
-        parts = (verdict.reward_parts or {"verdict": own}) | extra
-        return dataclasses.replace(verdict, reward=own + sum(extra.values()), reward_parts=parts)
+async def score_replies(
+    env: Environment, task: Task, replies: list[Reply], judge_client: JudgeClient
+) -> list[Verdict]:
+    """The environment's verdicts, checked and shaped."""
+    try:
+        verdicts = await _verdicts_in_time(env, task, replies, judge_client)
+        if len(verdicts) != len(replies):
+            raise ValueError(f"{len(verdicts)} verdicts for {len(replies)} replies")
+    except Exception as error:
+        cause = first_cause(error)
+        if isinstance(cause, RollmillError):  # such as the judge's key: no row could do better
+            raise cause from None
+        if isinstance(cause, NoAnswerError):
+            return [Verdict.failed(cause.status, str(cause))] * len(replies)
+        return [Verdict.failed("scorer_error", describe_failure(cause))] * len(replies)
+    verdicts = list(map(_checked, verdicts))
+    if env.shaping:
+        pairs = zip(replies, verdicts, strict=True)
+        return await asyncio.gather(*(_shaped(env, task, *pair) for pair in pairs))
+    return verdicts
 
 
 def first_cause(error: Exception) -> Exception:
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]
     return error
+
+
+async def _score_together(context: RolloutContext, task: Task, rollouts: list[Rollout]) -> None:
+    if rollouts:
+        replies = [_reply_of(context, rollout) for rollout in rollouts]
+        judge_client = _judge_client(context, rollouts[0], [own.rollout_id for own in rollouts])
+        _set_verdicts(rollouts, await score_replies(context.env, task, replies, judge_client))
+
+
+async def _score_against(
+    opponents: Mapping[int, tuple[str, Reply]],
+    context: RolloutContext,
+    task: Task,
+    rollouts: list[Rollout],
+) -> None:
+    """A relative score needs a second answer: the opponent's of the same task and number."""
+    # A pair that comes twice is judged, and paid for, once.
+    by_pair: dict[tuple[Reply, Reply], asyncio.Task[list[Verdict]]] = {}
+    by_number = {}
+    async with asyncio.TaskGroup() as judging:
+        for rollout in rollouts:
+            if rollout.sample_index not in opponents:
+                continue
+            their_id, theirs = opponents[rollout.sample_index]
+            pair = _reply_of(context, rollout), theirs
+            if pair not in by_pair:
+                judge_client = _judge_client(context, rollout, [rollout.rollout_id, their_id])
+                verdicts = score_replies(context.env, task, list(pair), judge_client)
+                by_pair[pair] = judging.create_task(verdicts)
+            by_number[rollout.sample_index] = by_pair[pair]
+    alone = Verdict.failed("request_failed", "the opponent gave no answer to this task")
+    judged = [by_number.get(rollout.sample_index) for rollout in rollouts]
+    _set_verdicts(rollouts, [own.result()[0] if own else alone for own in judged])
+
+
+def _with_metadata(task: Task, column: str) -> Task:
+    """The task's own values, which need not be JSON's, where the column is only their copy."""
+    is_same = column == json_column(task.metadata)
+    return task if is_same else replace(task, metadata=json.loads(column))
+
+
+def _judge_client(context: RolloutContext, of: Rollout, rollout_ids: list[str]) -> JudgeClient:
+    return GroupJudgeClient(context, of.group_id, of.round, rollout_ids)
+
+
+def _reply_of(context: RolloutContext, rollout: Rollout) -> Reply:
+    assert rollout.completion is not None
+    share_of_limit = (rollout.completion_tokens or 0) / context.recipe.sampling.max_tokens
+    is_cut_off = rollout.finish_reason == "length"
+    return Reply(rollout.completion, is_cut_off, share_of_limit, rollout.prefill)
+
+
+def _set_verdicts(rollouts: Sequence[Rollout], verdicts: Sequence[Verdict]) -> None:
+    for rollout, verdict in zip(rollouts, verdicts, strict=True):
+        rollout.status, rollout.error = verdict.status, verdict.error and storable(verdict.error)
+        rollout.correct, rollout.score = verdict.correct, verdict.score
+        rollout.reward = verdict.score if verdict.reward is None else verdict.reward
+        rollout.reward_parts = json_column(verdict.reward_parts) if verdict.reward_parts else None
+        rollout.given_answer = verdict.given_answer and storable(verdict.given_answer)
+        rollout.format_error = verdict.format_error
+
+
+async def _verdicts_in_time(
+    env: Environment, task: Task, replies: list[Reply], judge_client: JudgeClient
+) -> list[Verdict]:
+    # A judge's requests have limits of their own, and may wait out an outage.
+    is_timed = has_own(env, "score_group") and not (env.roles() or env.runs_user_code)
+    limit_s = env.settings.score_timeout_s * len(replies)
+    try:
+        async with asyncio.timeout(limit_s if is_timed else None) as limit:
+            return list(await env.score_group(task, replies, judge_client))
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        return [Verdict.failed("scorer_error", timeout_message(limit_s))] * len(replies)
+    except SystemExit as error:
+        return [Verdict.failed("scorer_error", describe_failure(error))] * len(replies)
+
+
+async def _shaped(env: Environment, task: Task, reply: Reply, verdict: Verdict) -> Verdict:
+    if verdict.score is None:
+        return verdict
+    own = verdict.score if verdict.reward is None else verdict.reward
+    try:
+        extra = await env.user_calls.run(
+            lambda: {f.name: f.weight * f(task, reply) for f in env.shaping}, task
+        )
+    except UserCodeError as error:
+        return Verdict.failed("scorer_error", str(error))
+    parts = (verdict.reward_parts or {"verdict": own}) | extra
+    return replace(verdict, reward=own + sum(extra.values()), reward_parts=parts)
 
 
 def _checked(verdict: object) -> Verdict:

@@ -5,8 +5,8 @@ import asyncio
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.evaluation import calibration
 from rollmill.pipeline.progress import Progress
+from rollmill.pipeline.rollouts.group import group_id
 from rollmill.pipeline.rollouts.judge_client import GroupJudgeClient
-from rollmill.pipeline.rollouts.position import group_id
 from rollmill.pipeline.rollouts.scorer import first_cause
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.scoring.judges.pairwise import PairwiseJudge
@@ -18,13 +18,15 @@ def calibrate(context: RunContext) -> calibration.Calibration:
         raise InputError(f"{context.invocation.recipe} has no judge to calibrate.")
     assert recipe.labels is not None
     pairs = calibration.read_labels(recipe.labels)
-    context.ready_helpers()
+    context.start_engines()
     judged: dict[int, calibration.JudgedPair] = {}
     waiting = iter(enumerate(pairs))
 
     async def work(progress: Progress) -> None:
         for index, pair in waiting:
-            judge_client = GroupJudgeClient(context.helpers, group_id(context.run_id, index, 0), 0)
+            judge_client = GroupJudgeClient(
+                context.rollout_context, group_id(context.run_id, index), 0
+            )
             judged[index] = await calibration.judge_pair(judge, pair, judge_client)
             progress.update(len(judged))
 

@@ -13,7 +13,7 @@ from rollmill.pipeline.statistics import wilson_interval
 from rollmill.pipeline.store.views import connect
 
 _GROUPS = f"""
-WITH helped AS (
+WITH judged AS (
     SELECT group_id, sum(prompt_tokens + completion_tokens) AS tokens, sum(cost_usd) AS dollars,
            max(latency_s) AS seconds
     FROM judgements GROUP BY group_id
@@ -22,10 +22,10 @@ WITH helped AS (
            max(prompt_tokens) + sum(completion_tokens) AS tokens
     FROM rollouts GROUP BY group_id HAVING bool_or(status NOT IN {UNANSWERED})
 )
-SELECT kept, coalesce(sampled.tokens, 0) + coalesce(helped.tokens, 0),
-       coalesce(sampled.dollars, 0) + coalesce(helped.dollars, 0),
-       coalesce(sampled.seconds, 0) + coalesce(helped.seconds, 0)
-FROM sampled LEFT JOIN helped USING (group_id)
+SELECT kept, coalesce(sampled.tokens, 0) + coalesce(judged.tokens, 0),
+       coalesce(sampled.dollars, 0) + coalesce(judged.dollars, 0),
+       coalesce(sampled.seconds, 0) + coalesce(judged.seconds, 0)
+FROM sampled LEFT JOIN judged USING (group_id)
 """
 _SAMPLING_SECONDS = "SELECT sum(value) FROM metrics WHERE stage = 'generate' AND name = 'seconds'"
 
@@ -73,7 +73,7 @@ def project(context: RunContext, target: Target, rounds: int) -> Projection:
     total, recipe = needed.times(rounds), context.recipe
 
     hours = _round_hours(needed, _mean(seconds), took_s, len(kept), context).times(rounds)
-    spent = context.meter.spent()
+    spent = context.budget.spent()
     # Rows cannot show that a prompt was sent several times, and the run's total does.
     for_tokens = _mean(tokens) if sum(tokens) else Range(1, 1, 1)
     for_tokens = for_tokens.times(spent.tokens / len(kept) / for_tokens.likely)
@@ -100,7 +100,7 @@ def _round_hours(
     worst = max(best, (took_s or latency_s.high) / sampled * latency_s.high / latency_s.likely)
     floor = 60 / policy.requests_per_minute if policy.requests_per_minute else 0
     if policy.tokens_per_minute:
-        counted, sampling = context.meter.spent().tokens / sampled, context.recipe.sampling
+        counted, sampling = context.budget.spent().tokens / sampled, context.recipe.sampling
         if policy.traits.is_api:  # a provider counts the longest replies
             counted = max(counted, sampling.group_size * sampling.max_tokens)
         floor = max(floor, 60 * counted / policy.tokens_per_minute)

@@ -1,47 +1,53 @@
 """The evaluate stage: the newest policy on held-out tasks. It never moves the ladder."""
 
-import asyncio
-import dataclasses
+import logging
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import polars as pl
 
-from rollmill.pipeline.envs.task import Task
+from rollmill.pipeline.envs.task import TaskKey
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.evaluation.figures import Accuracy
 from rollmill.pipeline.evaluation.held_out import EvaluationSet
 from rollmill.pipeline.evaluation.results import (
     OPPONENT,
     Evaluated,
+    eval_id,
     evaluation_rows,
     stored_evaluation,
 )
-from rollmill.pipeline.rollouts.context import RolloutContext
-from rollmill.pipeline.rollouts.judge_client import GroupJudgeClient
+from rollmill.pipeline.models.policy import Policy
+from rollmill.pipeline.progress import Progress
+from rollmill.pipeline.rollouts.format_failures import FormatFailures
+from rollmill.pipeline.rollouts.group import EvalRequest, Group, GroupRequest, group_id
 from rollmill.pipeline.run.context import RunContext
-from rollmill.pipeline.run.evaluation_sampling import EvaluationSampler, NumberedScoring
-from rollmill.pipeline.scoring.verdict import Reply, Verdict
+from rollmill.pipeline.scoring.verdict import Reply
 from rollmill.pipeline.store.frames import scan
+from rollmill.pipeline.store.views import connect
 from rollmill.schemas.records import Metric
+
+log = logging.getLogger(__name__)
+
+_STORED = """
+SELECT task_index, count(DISTINCT group_seq), max(group_seq),
+       list(sample_index) FILTER (status NOT IN ('request_failed', 'judge_error', 'sandbox_error'))
+FROM evals WHERE eval_id = ? GROUP BY task_index
+"""
 
 
 def evaluate(context: RunContext, held_out: EvaluationSet, round_number: int) -> Evaluated:
-    policy, opponent = context.policy(), context.opponent()
-    sampled, scoring, against = False, None, None
+    policy, opponent = context.policies.newest(), context.policies.opponent(held_out.score_kind)
+    sampled = False
     if opponent is not None:
-        is_relative = context.env.score_kind == "relative"
-        deferred = (lambda _: _left_for_the_duel) if is_relative else None
-        theirs = EvaluationSampler(context, held_out, round_number, OPPONENT, deferred)
-        sampled = theirs.sample(opponent)
-        scoring, against = _duels(context, held_out) if is_relative else None, opponent.policy_id
-    ours = EvaluationSampler(context, held_out, round_number, policy.version, scoring, against)
+        sampled = EvaluationSampler(context, held_out, round_number, OPPONENT).sample(opponent)
+    ours = EvaluationSampler(context, held_out, round_number, policy.version, opponent)
     sampled |= ours.sample(policy)
 
-    result = stored_evaluation(context, held_out, policy.version)
+    result = stored_evaluation(context.folder, held_out, policy.version)
     if result is None:
-        failure = evaluation_rows(context, held_out, policy.version).select("error").tail(1)
+        failure = evaluation_rows(context.folder, held_out, policy.version).select("error").tail(1)
         raise RollmillError(
             f"No evaluation task got a verdict. The last error: {failure.collect().item()}"
         )
@@ -50,6 +56,112 @@ def evaluate(context: RunContext, held_out: EvaluationSet, round_number: int) ->
     if sampled or recorded.is_empty():  # a kill may have come right after the last answer
         context.record(_metrics(context, result, round_number))
     return result
+
+
+@dataclass(frozen=True)
+class _MissingAnswers:
+    """Those to one task that were never asked for, or that failed for a transient cause."""
+
+    task_index: int
+    sample_indices: list[int]
+    earlier_tries: int
+
+
+@dataclass(frozen=True)
+class EvaluationSampler:
+    """Samples the answers that an evaluation still lacks, for a policy or for its opponent."""
+
+    context: RunContext
+    held_out: EvaluationSet
+    round: int
+    side: int | str
+    """A policy's version, or OPPONENT."""
+    opponent: Policy | None = None
+
+    def sample(self, policy: Policy) -> bool:
+        """Returns whether any answer was still missing."""
+        context, total = self.context, len(self.held_out.tasks)
+        missing, next_seq = self._missing()
+        if not missing:
+            return False
+
+        context.start_engines(policy)
+        is_opponent = self.side == OPPONENT
+        title = "Sampling the opponent" if is_opponent else f"Evaluating policy {self.side}"
+        done = before = total - len(missing)
+        failures = FormatFailures(context.env, context.recipe.max_format_error_rate)
+        # A model that a `run` is yet to teach, or an opponent, may well fail the format.
+        may_warn = context.invocation.command == "evaluate" and not is_opponent
+
+        def store(group: Group) -> None:
+            nonlocal done, next_seq, may_warn
+            for rollout in group.rollouts:
+                rollout.group_seq = next_seq
+            context.store_group(group)
+            next_seq, done = next_seq + 1, done + 1
+            progress.update(done, f"{(done - before) / progress.elapsed_s:.1f} tasks/s")
+            context.env.check_rows(group.rollouts)
+            failures.observe(group.rollouts)
+            if may_warn and failures.are_too_many:
+                log.warning("So far, %s", failures.describe())
+                may_warn = False
+
+        with Progress(title, total, "tasks", done=done) as progress:
+            context.run_groups(self._requests(missing, self._opponent_replies()), store)
+        return True
+
+    def _missing(self) -> tuple[list[_MissingAnswers], int]:
+        """With the next `group_seq`."""
+        with connect(self.context.folder) as database:
+            rows = database.execute(_STORED, [eval_id(self.held_out, self.side)]).fetchall()
+        stored = {index: (tries, settled or []) for index, tries, _, settled in rows}
+        missing = []
+        for index in range(len(self.held_out.tasks)):
+            tries, settled = stored.get(index, (0, []))
+            if numbers := sorted(set(range(self.held_out.samples)).difference(settled)):
+                missing.append(_MissingAnswers(index, numbers, tries))
+        return missing, max((last_seq + 1 for _, _, last_seq, _ in rows), default=0)
+
+    def _opponent_replies(self) -> Mapping[int, dict[int, tuple[str, Reply]]] | None:
+        """By task and `sample_index`, where the score is relative to them."""
+        if self.opponent is None or self.held_out.score_kind != "relative":
+            return None
+        rows = evaluation_rows(self.context.folder, self.held_out, OPPONENT).filter(status="ok")
+        columns = ("rollout_id", "completion", pl.col("finish_reason") == "length")
+        table = rows.select("task_index", "sample_index", *columns).collect()
+        replies: dict[int, dict[int, tuple[str, Reply]]] = defaultdict(dict)
+        for index, number, rollout_id, text, cut_off in table.iter_rows():
+            replies[index][number] = rollout_id, Reply(text, cut_off)
+        return replies
+
+    def _requests(
+        self,
+        missing: list[_MissingAnswers],
+        opponent_replies: Mapping[int, dict[int, tuple[str, Reply]]] | None,
+    ) -> Iterator[GroupRequest]:
+        context, held_out, name = self.context, self.held_out, eval_id(self.held_out, self.side)
+        is_opponent = self.side == OPPONENT
+        for answers in missing:
+            index, count = answers.task_index, len(answers.sample_indices)
+            stream = OPPONENT if is_opponent else "sampling"
+            if count < held_out.samples:
+                stream += f"-{answers.earlier_tries}"  # the first seeds would repeat stored answers
+            yield GroupRequest(
+                group_id=group_id(f"{context.run_id}-{name}", index, answers.earlier_tries),
+                round=self.round,
+                key=TaskKey(context.recipe.seed, "eval", index, held_out.tasks[index].level),
+                task=held_out.tasks[index],
+                sampling=held_out.sampling.model_copy(update={"group_size": count}),
+                seed_stream=stream,
+                evaluation=EvalRequest(
+                    eval_id=name,
+                    eval_set=held_out.name,
+                    sample_indices=answers.sample_indices,
+                    opponent_policy_id=self.opponent.policy_id if self.opponent else None,
+                    opponent_replies=None if opponent_replies is None else opponent_replies[index],
+                    is_judged_later=is_opponent and held_out.score_kind == "relative",
+                ),
+            )
 
 
 def _metrics(context: RunContext, result: Evaluated, round_number: int) -> list[Metric]:
@@ -64,7 +176,7 @@ def _metrics(context: RunContext, result: Evaluated, round_number: int) -> list[
     for level, part in result.by_level.items():
         by_level[level] = _estimates(part, result.samples)
     return [
-        dataclasses.replace(metric, level=level)
+        replace(metric, level=level)
         for level, values in by_level.items()
         for metric in context.metrics("evaluate", round_number, values, version=result.version)
     ]
@@ -82,44 +194,3 @@ def _estimates(part: Accuracy, samples: int) -> dict[str, float]:
         values |= with_interval("difference", paired.difference, paired.interval)
         values |= {"opponent_accuracy": paired.opponent_accuracy, "p_value": paired.p_value}
     return values
-
-
-async def _left_for_the_duel(
-    context: RolloutContext, task: Task, replies: dict[int, Reply], judge_client: GroupJudgeClient
-) -> list[Verdict]:
-    return [Verdict(0.0)] * len(replies)
-
-
-def _duels(context: RunContext, held_out: EvaluationSet) -> Callable[[int], NumberedScoring]:
-    """A relative score needs a second answer: the opponent's of the same task and number."""
-    rows = evaluation_rows(context, held_out, OPPONENT).filter(status="ok")
-    columns = ("rollout_id", "completion", pl.col("finish_reason") == "length")
-    table = rows.select("task_index", "sample_index", *columns).collect()
-    opponents: dict[int, dict[int, tuple[str, Reply]]] = defaultdict(dict)
-    for index, number, rollout_id, text, cut_off in table.iter_rows():
-        opponents[index][number] = rollout_id, Reply(text, cut_off)
-    return lambda index: partial(_duel, opponents[index])
-
-
-async def _duel(
-    opponents: dict[int, tuple[str, Reply]],
-    context: RolloutContext,
-    task: Task,
-    replies: dict[int, Reply],
-    judge_client: GroupJudgeClient,
-) -> list[Verdict]:
-    # A pair that comes twice is judged, and paid for, once.
-    by_pair: dict[tuple[Reply, Reply], asyncio.Task[list[Verdict]]] = {}
-    by_number = {}
-    async with asyncio.TaskGroup() as judging:
-        for our_id, (number, ours) in zip(judge_client.rollout_ids, replies.items(), strict=True):
-            if number not in opponents:
-                continue
-            their_id, theirs = opponents[number]
-            if (ours, theirs) not in by_pair:
-                own = dataclasses.replace(judge_client, rollout_ids=[our_id, their_id])
-                verdicts = context.scorer.score(task, [ours, theirs], own)
-                by_pair[ours, theirs] = judging.create_task(verdicts)
-            by_number[number] = by_pair[ours, theirs]
-    alone = Verdict.failed("request_failed", "the opponent gave no answer to this task")
-    return [by_number[n].result()[0] if n in by_number else alone for n in replies]

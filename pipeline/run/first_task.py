@@ -17,9 +17,9 @@ _CHARS_AT_EACH_END = 500
 _LONGEST_ANSWER = 200
 
 
-def show_first_task(recipe: Recipe, env: Environment) -> None:
+def first_task(recipe: Recipe, env: Environment) -> Task:
     levels = reachable_levels(recipe.curriculum, env.levels)
-    show_task(checked_task(env, TaskKey(recipe.seed, "train", 0, next(iter(levels), None))))
+    return checked_task(env, TaskKey(recipe.seed, "train", 0, next(iter(levels), None)))
 
 
 def checked_task(env: Environment, key: TaskKey) -> Task:

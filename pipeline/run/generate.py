@@ -2,15 +2,16 @@
 
 import itertools
 import logging
+from dataclasses import dataclass
 
 import polars as pl
 
-from rollmill.pipeline.engines.base import Engine
 from rollmill.pipeline.recipe.engine import SamplingSettings
-from rollmill.pipeline.rollouts.position import run_position
+from rollmill.pipeline.rollouts.budget import BudgetSpentError
 from rollmill.pipeline.run import health
 from rollmill.pipeline.run.context import RunContext
-from rollmill.pipeline.run.coverage import target_of
+from rollmill.pipeline.run.coverage import Coverage, Target, coverage_of, target_of
+from rollmill.pipeline.run.position import run_position
 from rollmill.pipeline.run.round_sampler import RoundSampler
 from rollmill.pipeline.run.round_summary import Generated, summarise_round
 from rollmill.pipeline.store.frames import scan
@@ -18,15 +19,42 @@ from rollmill.pipeline.store.frames import scan
 log = logging.getLogger(__name__)
 
 
-def generate(context: RunContext, most: int | None = None) -> Generated:
-    def ready() -> Engine:
-        engine = context.ready_engine()
-        if cause := unfit_for_grpo(context.recipe.sampling, engine.logprobs_mode):
-            log.warning("GRPO will refuse these rows, as %s. They still suit SFT and DPO.", cause)
-        return engine
+@dataclass(frozen=True)
+class GenerateResult:
+    generated: Generated
+    coverage: Coverage
+    target: Target
+    shortfall: str | None
+    """Why it has less than it was asked for."""
+    is_budget_spent: bool = False
 
-    sampler = RoundSampler(context, lambda _: "Sampling", most)
-    sampler.open({0: 0}, ready)
+
+def generate(context: RunContext) -> GenerateResult:
+    """The command `generate`: one round, and no training."""
+    target = target_of(context)
+    try:
+        generated = sample_round(context, target)
+    except BudgetSpentError as stop:
+        context.writer.seal()
+        generated, coverage = summarise_round(context, 0), coverage_of(context, target)
+        return GenerateResult(generated, coverage, target, str(stop), is_budget_spent=True)
+    coverage = coverage_of(context, target)
+    return GenerateResult(
+        generated, coverage, target, _shortfall(context, target, generated, coverage)
+    )
+
+
+def sample_round(context: RunContext, target: Target, most: int | None = None) -> Generated:
+    """`most` stops after so many groups, without changing what the run is to do."""
+
+    def start_engines() -> None:
+        context.start_engines()
+        logprobs_mode = context.engines.by_role["policy"].logprobs_mode
+        if cause := unfit_for_grpo(context.recipe.sampling, logprobs_mode):
+            log.warning("GRPO will refuse these rows, as %s. They still suit SFT and DPO.", cause)
+
+    sampler = RoundSampler(context, target, lambda _: "Sampling", most)
+    sampler.open({0: 0}, start_engines)
     return close_round(context, sampler, 0)
 
 
@@ -57,20 +85,6 @@ def close_round(context: RunContext, sampler: RoundSampler, number: int) -> Gene
     return result
 
 
-def tasks_left_by_failures(context: RunContext) -> int:
-    """Those of a file whose request failed, and whose place no other task could take."""
-    target = target_of(context)
-    if (end := target.end) is None:
-        return 0
-    position = run_position(context.folder)
-    answered, kept = position.groups[0]
-    is_met = answered >= target.groups or (target.keep is not None and kept >= target.keep)
-    if is_met:
-        return 0
-    free = itertools.takewhile(lambda own: own[0] < end, position.free)
-    return sum(tries > 0 for index, tries in free if not context.first_pass.skips(index))
-
-
 def unfit_for_grpo(sampling: SamplingSettings, logprobs_mode: str | None) -> str | None:
     if logprobs_mode is None:
         return "this engine gives no token ids or log-probabilities"
@@ -84,3 +98,31 @@ def unfit_for_grpo(sampling: SamplingSettings, logprobs_mode: str | None) -> str
             "(start it with --logprobs-mode processed_logprobs)"
         )
     return None
+
+
+def _shortfall(
+    context: RunContext, target: Target, generated: Generated, coverage: Coverage
+) -> str | None:
+    if generated.short_by:
+        return (
+            f"Only {generated.kept} of the {target.keep} groups asked for were kept within "
+            f"{generated.groups} sampled. The same --out with a higher --groups goes on."
+        )
+    if left := _tasks_left_by_failures(context, target):
+        return f"The requests for {left} tasks failed. The same --out tries them again."
+    if coverage.done < min(coverage.failed, target.keep or target.groups):
+        return f"{coverage.failed:,} tasks got no verdict, and only {coverage.done:,} did."
+    return None
+
+
+def _tasks_left_by_failures(context: RunContext, target: Target) -> int:
+    """Those of a file whose request failed, and whose place no other task could take."""
+    if (end := target.end) is None:
+        return 0
+    position = run_position(context.folder)
+    answered, kept = position.groups[0]
+    is_met = answered >= target.groups or (target.keep is not None and kept >= target.keep)
+    if is_met:
+        return 0
+    free = itertools.takewhile(lambda own: own[0] < end, position.free)
+    return sum(tries > 0 for index, tries in free if not target.first_pass.skips(index))

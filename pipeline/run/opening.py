@@ -14,8 +14,9 @@ from polars.exceptions import PanicException, PolarsError
 from rollmill.pipeline.envs.task import TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.paths import expanded
-from rollmill.pipeline.rollouts.rows import task_columns, task_record
+from rollmill.pipeline.rollouts.group import task_columns, task_record
 from rollmill.pipeline.run.context import RunContext
+from rollmill.pipeline.run.setup import NEEDS, set_up
 from rollmill.pipeline.store.check_policies import refuse_damaged_policy
 from rollmill.pipeline.store.folder import RESTORING, RunFolder
 from rollmill.pipeline.store.lock import claimed
@@ -49,7 +50,7 @@ def open_run(invocation: Invocation, folder: RunFolder) -> Iterator[RunContext]:
         if url := resolve(invocation, stored)[1].mirror:
             is_proven = stored is not None and stored["recipe"].get("mirror") == url
             cleanup.enter_context(mirroring(folder, _remote(url, folder), is_proven=is_proven))
-        context = RunContext(invocation, folder, cleanup)
+        context = set_up(invocation, folder, cleanup)
         _remake_lost_tasks(context)
         yield context
         context.save_description()
@@ -91,7 +92,7 @@ def _remote(url: str, folder: RunFolder) -> Remote:
 def _remake_lost_tasks(context: RunContext) -> None:
     """Those with a payload, which a repair cannot take from their rows."""
     set_aside = manifest_in(context.folder.path).get("set_aside", {})
-    samples = context.invocation.command in ("run", "generate")
+    samples = NEEDS[context.invocation.command].samples == "train"
     if not (samples and any(name.startswith("tasks/") for name in set_aside)):
         return
     for index, own in lost_tasks(context.folder):
@@ -99,7 +100,7 @@ def _remake_lost_tasks(context: RunContext) -> None:
             task = context.env.task(TaskKey(context.recipe.seed, "train", index, own["level"]))
             if task.content_hash == own["task_hash"]:
                 columns = task_columns(context.run_id, context.env, task)
-                context.store_group(task_record(columns, task, "train"), [], [])
+                context.store_task(task_record(columns, task, "train"))
 
 
 @contextmanager

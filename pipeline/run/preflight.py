@@ -31,7 +31,7 @@ def check_devices(context: RunContext) -> list[str]:
 
 def check_rounds(context: RunContext) -> None:
     """The trainer must take the longest replies that are allowed, and the engine its adapter."""
-    recipe, settings, start = context.recipe, context.recipe.train, context.policy()
+    recipe, settings, start = context.recipe, context.recipe.train, context.policies.newest()
     known = {name: gpu for name in check_devices(context) if (gpu := gpus.gpu_of_device(name))}
     if not (known or settings.lora_layers or recipe.policy.engine == "vllm"):
         return
@@ -40,7 +40,7 @@ def check_rounds(context: RunContext) -> None:
     from rollmill.pipeline.training.memory import Workload, refuse_too_large
     from rollmill.pipeline.training.networks import meta_policy
 
-    network, dtype = meta_policy(context.base_model, start, settings)
+    network, dtype = meta_policy(context.policies.base_model, start, settings)
     # An adapter that exists is checked by vLLM itself, which loads it before the first request.
     if recipe.policy.engine == "vllm" and not start.adapter and (unfit := unfit_for_vllm(network)):
         name, why = next(iter(unfit.items()))

@@ -12,18 +12,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from rollmill.pipeline.curriculum.filter import mark_group, mark_too_stale
+from rollmill.pipeline.curriculum.history import TaskHistory
 from rollmill.pipeline.curriculum.ladder import Ladder
-from rollmill.pipeline.engines.base import Engine
 from rollmill.pipeline.envs.task import TaskKey
 from rollmill.pipeline.errors import StoppedEarlyError
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.rollouts.format_failures import FormatFailures
-from rollmill.pipeline.rollouts.group import Group, GroupRunner, Order
-from rollmill.pipeline.rollouts.position import Counts, group_id, run_position
-from rollmill.pipeline.rollouts.scheduler import make_groups
+from rollmill.pipeline.rollouts.group import Group, GroupRequest, group_id
+from rollmill.pipeline.rollouts.scheduler import run_groups
 from rollmill.pipeline.run.context import RunContext
-from rollmill.pipeline.run.coverage import target_of
-from rollmill.pipeline.run.task_memory import TaskMemory
+from rollmill.pipeline.run.coverage import Target
+from rollmill.pipeline.run.position import Counts, run_position
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +35,6 @@ class _Round:
     oldest_version: int = 0
     unfinished: int = 0
     rollouts: int = 0
-    maker: GroupRunner | None = None
     progress: Progress | None = None
     seconds: float | None = None
     complete: asyncio.Event = field(default_factory=asyncio.Event)
@@ -44,36 +42,40 @@ class _Round:
 
 class RoundSampler:
     def __init__(
-        self, context: RunContext, title: Callable[[int], str], most: int | None = None
+        self,
+        context: RunContext,
+        target: Target,
+        title: Callable[[int], str],
+        most: int | None = None,
     ) -> None:
         """`most` stops a round after so many groups, without changing what the run is to do."""
-        self._most = most
         self._context, self._recipe, self._title = context, context.recipe, title
+        self._target, self._end = target, target.end
+        self._limit = min(target.groups, most or target.groups)
         self._ladder = Ladder(self._recipe.curriculum, context.env.levels)
-        self._memory = TaskMemory(context)
-        self._at = run_position(context.folder, self._ladder, self._memory.first)
-        self._size = context.env.size("train")
-        self._target = target_of(context)
-        self._end, self._first_pass = self._target.end, context.first_pass
+        self._history = TaskHistory(self._recipe, context.env, context.folder)
+        self._position = run_position(context.folder, self._ladder, self._history.first)
         self.format_failures = FormatFailures(context.env, self._recipe.max_format_error_rate)
 
         self._rounds: dict[int, _Round] = {}
         self._failed: list[tuple[int, int]] = []
+        """The task indices whose request failed in this round, each with its failed tries."""
+        self._failed_tries: dict[int, int] = {}
+        """Of the task indices in flight."""
         self._exhausted = self._paused = False
-        self._engine: Engine | None = None
         self._changed = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
-        context.at_exit(lambda: context.loop.run(self._cancel()))
+        context.cleanup.callback(lambda: context.loop.run(self._cancel()))
 
-    def open(self, oldest_versions: Mapping[int, int], ready: Callable[[], Engine]) -> None:
+    def open(self, oldest_versions: Mapping[int, int], start_engines: Callable[[], None]) -> None:
         """Opens these rounds, each with the oldest policy whose rows its training could take.
 
-        `ready` gives the engine with the newest policy. It is called only if there is work.
+        `start_engines` is called only if there is work.
         """
-        new = {n: _Round(n, *self._at.groups[n]) for n in oldest_versions}
+        new = {n: _Round(n, *self._position.groups[n]) for n in oldest_versions}
         rounds = new | self._rounds
         if any(round.unfinished or self._wants_more(round) for round in rounds.values()):
-            self._engine = ready()
+            start_engines()
         self._context.loop.run(self._open(dict(sorted(rounds.items())), oldest_versions))
 
     def wait_for(self, number: int) -> None:
@@ -85,7 +87,7 @@ class RoundSampler:
         """Waits for it, and gives its seconds of sampling: None if it was already complete."""
         self.wait_for(number)
         closed = self._rounds[number]
-        self._at.groups[number] = Counts(closed.groups, closed.kept)
+        self._position.groups[number] = Counts(closed.groups, closed.kept)
         self._rounds = {n: round for n, round in self._rounds.items() if n != number}
         return closed.seconds
 
@@ -97,11 +99,15 @@ class RoundSampler:
         self._rounds, self._paused = rounds, False
         for number, version in oldest_versions.items():
             rounds[number].oldest_version = version
-        self._settle()
+        self._mark_complete_rounds()
         self._changed.set()
         if self._task is None or (self._task.done() and not self._task.exception()):
-            capacity = self._context.workshop.capacity
-            work = make_groups(self._make, self._next_order, self._store, capacity, self._changed)
+            work = run_groups(
+                self._context.executor,
+                self._next_request,
+                self._filter_and_store,
+                ask_again=self._changed,
+            )
             self._task = asyncio.create_task(work)
 
     async def _wait_for(self, round: _Round) -> None:
@@ -130,7 +136,7 @@ class RoundSampler:
 
     def _wants_more(self, round: _Round) -> bool:
         keep = self._recipe.keep
-        if self._exhausted or round.groups + round.unfinished >= self._limit():
+        if self._exhausted or round.groups + round.unfinished >= self._limit:
             return False
         if keep is None:
             return True
@@ -138,77 +144,81 @@ class RoundSampler:
         likely = (keep - round.kept) * (round.groups + 1) / (round.kept + 1)
         return round.unfinished < math.ceil(likely)
 
-    def _next_order(self, unfinished: int) -> tuple[_Round, int, Order] | None:
+    def _next_request(self) -> GroupRequest | None:
         round = next(filter(self._wants_more, self._rounds.values()), None)
-        if round is None or self._paused:
+        if round is None or self._paused or self._waits_for_format_verdict():
             return None
-        if self.format_failures.are_too_many:
-            if unfinished:  # bad replies are often the quick ones, so those in flight count too
-                return None
-            raise StoppedEarlyError(
-                f"Stopped early, as {self.format_failures.describe()} To go on as it is, set "
-                "max_format_error_rate=1."
-            )
         if round.progress is None:
             self._begin(round)
-        memory = self._memory
-        for index, failed_tries in self._at.free:
+        recipe, history, first_pass = self._recipe, self._history, self._target.first_pass
+        for index, failed_tries in self._position.free:
             if self._end is not None and index >= self._end:
                 break
-            if self._first_pass.skips(index):
+            if first_pass.skips(index):
                 continue
-            key = self._key(index)
-            if not (memory.may_retire and memory.is_retired(key)):
+            key = TaskKey(recipe.seed, "train", index, self._ladder.level)
+            if not history.is_retired(task := self._context.env.task(key)):
                 round.unfinished += 1
-                name = group_id(self._context.run_id, index, failed_tries)
-                return round, failed_tries, Order(name, key, memory.plan_for(key))
-            if self._size and all(memory.is_retired(self._key(own)) for own in range(self._size)):
+                self._failed_tries[index] = failed_tries
+                return GroupRequest(
+                    group_id=group_id(self._context.run_id, index, failed_tries),
+                    round=round.number,
+                    key=key,
+                    task=task,
+                    sampling=recipe.sampling,
+                    screening=history.screening_plan(task),
+                )
+            if history.are_all_retired(self._ladder.level):
                 log.warning("Every task is solved and retired.")
                 break
-            if self._end is not None and self._end != self._first_pass.end:
+            if self._end is not None and self._end != first_pass.end:
                 self._end += 1  # a retired task uses up none of the further passes asked for
         self._exhausted = True
-        self._settle()
+        self._mark_complete_rounds()
         return None
 
+    def _waits_for_format_verdict(self) -> bool:
+        """Bad replies are often the quick ones, so those in flight count too before it stops."""
+        if not self.format_failures.are_too_many:
+            return False
+        if any(round.unfinished for round in self._rounds.values()):
+            return True
+        raise StoppedEarlyError(
+            f"Stopped early, as {self.format_failures.describe()} To go on as it is, set "
+            "max_format_error_rate=1."
+        )
+
     def _begin(self, round: _Round) -> None:
-        context, keep = self._context, self._recipe.keep
-        assert self._engine is not None
-        sampling, task_for = self._recipe.sampling, context.env.task
-        round.maker = GroupRunner(context, self._engine, sampling, round.number, task_for)
-        total, unit = (keep, "kept") if keep else (self._limit(), "groups")
+        keep = self._recipe.keep
+        total, unit = (keep, "kept") if keep else (self._limit, "groups")
         round.progress = Progress(self._title(round.number), total, unit, done=self._done(round))
         if self._failed:  # a task whose request failed comes up again in the next round
-            self._at.free, self._failed = itertools.chain(sorted(self._failed), self._at.free), []
+            self._position.free = itertools.chain(sorted(self._failed), self._position.free)
+            self._failed = []
 
-    async def _make(self, ordered: tuple[_Round, int, Order], sampled: Callable[[], None]) -> Group:
-        round, failed_tries, order = ordered
-        assert round.maker is not None
-        group = await self._context.workshop.make(round.maker, order, sampled)
-        if all(row.status == "request_failed" for row in group.rows):
-            self._failed.append((order.key.index, failed_tries + 1))
-        return group
+    def _filter_and_store(self, group: Group) -> None:
+        position, ladder, rollouts = self._position, self._ladder, group.rollouts
+        round, index = self._rounds[group.request.round], group.request.key.index
+        mark_group(rollouts, self._recipe.filter)
+        mark_too_stale(rollouts, round.oldest_version)
+        ladder.observe(rollouts[0].level, self._history.observe(rollouts))
+        for rollout in rollouts:
+            rollout.group_seq, rollout.ladder_level = position.next_seq, ladder.level
+        self._context.store_group(group)
 
-    def _store(self, group: Group) -> None:
-        at, ladder, rows = self._at, self._ladder, group.rows
-        round = self._rounds[rows[0].round]
-        mark_group(rows, self._recipe.filter)
-        mark_too_stale(rows, round.oldest_version)
-        ladder.observe(rows[0].level, self._memory.observe(rows))
-        for row in rows:
-            row.group_seq, row.ladder_level = at.next_seq, ladder.level
-        self._context.store_group(group.task, rows, group.held)
-        at.next_seq += 1
+        position.next_seq += 1
+        failed_tries = self._failed_tries.pop(index)
+        if all(rollout.status == "request_failed" for rollout in rollouts):
+            self._failed.append((index, failed_tries + 1))
         round.unfinished -= 1
         round.groups += (answered := group.answered)
-        round.kept += any(row.kept for row in rows)
-        round.rollouts += len(rows) * answered
-
+        round.kept += any(rollout.kept for rollout in rollouts)
+        round.rollouts += len(rollouts) * answered
         assert round.progress is not None
         round.progress.update(self._done(round), lambda: self._details(round))
-        self.format_failures.observe(rows)
-        self._context.env.check_rows(rows)
-        self._settle()
+        self.format_failures.observe(rollouts)
+        self._context.env.check_rows(rollouts)
+        self._mark_complete_rounds()
 
     def _details(self, round: _Round) -> str:
         assert round.progress is not None
@@ -216,7 +226,7 @@ class RoundSampler:
         details += f", {round.kept / max(1, round.groups):.0%} kept"
         return details + (f", level {self._ladder.level}" if self._ladder.level else "")
 
-    def _settle(self) -> None:
+    def _mark_complete_rounds(self) -> None:
         for round in self._rounds.values():
             if not (round.complete.is_set() or round.unfinished or self._wants_more(round)):
                 if round.progress is not None:
@@ -226,9 +236,3 @@ class RoundSampler:
 
     def _done(self, round: _Round) -> int:
         return round.kept if self._recipe.keep else round.groups
-
-    def _key(self, index: int) -> TaskKey:
-        return TaskKey(self._recipe.seed, "train", index, self._ladder.level)
-
-    def _limit(self) -> int:
-        return min(self._target.groups, self._most or self._target.groups)

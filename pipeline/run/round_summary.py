@@ -7,9 +7,10 @@ from pathlib import Path
 
 import polars as pl
 
-from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.evaluation.results import reply_statistics
 from rollmill.pipeline.rollouts.group import UNANSWERED
 from rollmill.pipeline.run.context import RunContext
+from rollmill.pipeline.run.coverage import kept_groups_required
 from rollmill.pipeline.store.frames import scan
 
 _SAMPLED = pl.col("source") != "demonstration"
@@ -47,9 +48,6 @@ def summarise_round(context: RunContext, round_number: int | None) -> Generated:
         dropped.update(answered.filter(~pl.col("kept"))["reason"].fill_null("error"))
         if len(groups):
             newest = max(newest, groups.select("group_seq", "ladder_level").row(-1))
-    keep, invocation = context.recipe.keep or 0, context.invocation
-    if invocation.command == "generate" and not {"groups", "keep"} & invocation.fields.keys():
-        keep *= not context.env.size("train")  # a recipe's `keep` asks for no more than one pass
     return Generated(
         groups=totals["groups"],
         kept=totals["kept"],
@@ -59,7 +57,7 @@ def summarise_round(context: RunContext, round_number: int | None) -> Generated:
         dropped=dict(dropped.most_common()),
         level=newest[1],
         statistics=reply_statistics(scan("rollouts", files).filter(_SAMPLED), context.env),
-        short_by=max(0, keep - totals["kept"]),
+        short_by=max(0, kept_groups_required(context) - totals["kept"]),
     )
 
 
@@ -83,22 +81,3 @@ def _groups(rows: pl.LazyFrame, first: int | None) -> pl.DataFrame:
         ladder_level=pl.col("ladder_level").first(),
     )
     return groups.sort("group_seq").collect(engine="streaming")
-
-
-def reply_statistics(rows: pl.LazyFrame, env: Environment) -> dict[str, float]:
-    scored = pl.col("status") == "ok"
-    fault = pl.col("format_error")
-
-    def share_of_scored(test: pl.Expr) -> pl.Expr:
-        return pl.when(scored).then(test.fill_null(False)).mean()
-
-    common = rows.select(
-        error_rate=(~scored).mean(),
-        think_format_error_rate=share_of_scored(fault == "think"),
-        answer_format_error_rate=share_of_scored((fault != "think") & (fault != "cut_off")),
-        cut_off_rate=share_of_scored(pl.col("finish_reason") == "length"),
-        mean_completion_tokens=pl.col("completion_tokens").mean(),
-    )
-    figures = common.collect(engine="streaming").row(0, named=True)
-    figures |= env.statistics(rows.filter(pl.col("sample_index") == 0))
-    return {name: value for name, value in figures.items() if value is not None}

@@ -11,19 +11,18 @@ from typing import TypeVar
 
 import polars as pl
 
-from rollmill.pipeline.engines.base import Engine
+from rollmill.pipeline.curriculum.screening import screener_for
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.evaluation.held_out import EvaluationSet
 from rollmill.pipeline.evaluation.results import Evaluated, paired_gain, stored_evaluation
 from rollmill.pipeline.models.requirements import require_torch
 from rollmill.pipeline.run import evaluate, generate, health, preflight, train
 from rollmill.pipeline.run.context import RunContext
-from rollmill.pipeline.run.coverage import Coverage, coverage_of
-from rollmill.pipeline.run.demonstrate import demonstrate
+from rollmill.pipeline.run.coverage import Coverage, coverage_of, target_of
 from rollmill.pipeline.run.round_sampler import RoundSampler
 from rollmill.pipeline.run.round_summary import Generated, summarise_round
-from rollmill.pipeline.run.task_memory import screener_for
 from rollmill.pipeline.run.train import Trained, TrainingRequest
+from rollmill.pipeline.run.warm_start import demonstrate
 from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.store.policies import remove_old_weights, saved_policies
 from rollmill.pipeline.store.sources import rollout_files
@@ -58,7 +57,7 @@ def run_rounds(context: RunContext, hooks: RoundHooks | None = None) -> RunResul
     return RunResult(
         milestones=rounds.milestones() if rounds.trains else [],
         generated=None if rounds.trains else summarise_round(context, None),
-        coverage=coverage_of(context),
+        coverage=coverage_of(context, target_of(context)),
         short_rounds=rounds.short_rounds(),
     )
 
@@ -112,7 +111,8 @@ class Rounds:
         self._first_sampled = int(self.trains and self._recipe.warm_start.demonstrations > 0)
         self.count = self._first_sampled + self._recipe.rounds
         self._ahead = 1
-        screener_for(context)  # refuses now, rather than after an evaluation is paid for
+        # It refuses now, rather than after an evaluation is paid for.
+        screener_for(self._recipe, context.env.score_kind)
         if not self.trains:
             return
         require_torch("Training")
@@ -121,7 +121,7 @@ class Rounds:
                 "`rollmill run` loads each new policy into its engine, which an openai endpoint "
                 "cannot do. Use vllm or embedded; or --no-train, then `rollmill train`."
             )
-        refuse_unfit_start(context.policy(), self._recipe.train)
+        refuse_unfit_start(context.policies.newest(), self._recipe.train)
         self._refuse_unfit_sampling("processed")
         self._held_out = EvaluationSet(self._recipe, context.env)
         if self.unfinished():
@@ -147,7 +147,7 @@ class Rounds:
         return number < self._first_sampled
 
     def evaluates_at_start(self) -> bool:
-        return self.trains and self._context.policy().version == 0
+        return self.trains and self._context.policies.newest().version == 0
 
     def evaluates_after(self, number: int) -> bool:
         sampled_rounds = number + 1 - self._first_sampled
@@ -192,7 +192,11 @@ class Rounds:
         return trained
 
     def evaluate(self, number: int) -> Evaluated:
-        if self._ahead and "_sampler" in vars(self) and self._context.opponent():
+        if (
+            self._ahead
+            and "_sampler" in vars(self)
+            and self._context.policies.opponent(self._held_out.score_kind)
+        ):
             self._sampler.pause()  # the engine may have to sample the opponent
         result = evaluate.evaluate(self._context, self._held_out, number)
         log.info("Policy %d scores %.1f%%", result.version, 100 * result.overall.accuracy)
@@ -200,7 +204,7 @@ class Rounds:
 
     def finish(self, number: int) -> None:
         context = self._context
-        version = context.policy().version
+        version = context.policies.newest().version
         context.writer.commit(context.metrics("round", number, {"finished": 1}, version=version))
         context.writer.seal()
 
@@ -210,33 +214,36 @@ class Rounds:
         rounds: list[int] = []
         for record in [{"version": 0}, *saved_policies(context.folder)]:
             rounds += [record["round"]] if record["version"] else []
-            if result := stored_evaluation(context, held_out, record["version"]):
+            if result := stored_evaluation(context.folder, held_out, record["version"]):
                 gain = None
                 if found:
                     before = found[-1].result.version
-                    gain = paired_gain(context, held_out, before, result.version)
+                    gain = paired_gain(context.folder, held_out, before, result.version)
                 found.append(Milestone(self._label(rounds, record.get("algo")), result, gain))
                 rounds = []
         return found
 
     @cached_property
     def _sampler(self) -> RoundSampler:
-        return RoundSampler(self._context, lambda number: f"Round {number}, sampling")
+        return RoundSampler(
+            self._context, target_of(self._context), lambda number: f"Round {number}, sampling"
+        )
 
     def _open_from(self, next_trained: int) -> None:
         """Each round before one adds at most 1 to the version that will train on it."""
 
-        def ready() -> Engine:
-            engine = self._context.ready_engine()
-            self._refuse_unfit_sampling(engine.logprobs_mode)
-            return engine
+        def start_engines() -> None:
+            self._context.start_engines()
+            self._refuse_unfit_sampling(self._context.engines.by_role["policy"].logprobs_mode)
 
         oldest = self._oldest_version()
         numbers = range(next_trained, min(self.count, next_trained + self._ahead + 1))
-        self._sampler.open({n: oldest + i * self.trains for i, n in enumerate(numbers)}, ready)
+        self._sampler.open(
+            {n: oldest + i * self.trains for i, n in enumerate(numbers)}, start_engines
+        )
 
     def _oldest_version(self) -> int:
-        return self._context.policy().version - self._recipe.max_staleness
+        return self._context.policies.newest().version - self._recipe.max_staleness
 
     def _training_request(self, number: int) -> TrainingRequest:
         context, settings = self._context, self._recipe.train

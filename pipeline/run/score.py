@@ -1,24 +1,48 @@
-"""The score stage: grades completions that were made elsewhere."""
+"""`score` and `rescore`: verdicts and the filter for rollouts that were sampled elsewhere."""
 
+import itertools
+import json
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Container, Iterator
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import polars as pl
+import pyarrow.parquet as pq
 
 from rollmill.pipeline import limits
+from rollmill.pipeline.curriculum.filter import mark_without_removed
 from rollmill.pipeline.envs.disk_list import DiskList
 from rollmill.pipeline.envs.row_environment import RowEnvironment
 from rollmill.pipeline.envs.task import Task
+from rollmill.pipeline.envs.user_code import short_name
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.inputs.column_names import column_key
 from rollmill.pipeline.inputs.rows import BadRowError, Row
-from rollmill.pipeline.rollouts.position import group_id
-from rollmill.pipeline.rollouts.rows import task_columns
+from rollmill.pipeline.progress import Progress
+from rollmill.pipeline.recipe.engine import DECIDES_HELPER_REPLIES
+from rollmill.pipeline.rollouts.group import Group, GroupRequest, group_id, rollout_id, task_columns
 from rollmill.pipeline.run.context import RunContext
-from rollmill.pipeline.run.regrading import Given, regrade
-from rollmill.pipeline.run.round_summary import Generated
+from rollmill.pipeline.run.round_summary import Generated, summarise_round
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.frames import scan
+from rollmill.pipeline.store.journal import has_unsealed_rows
+from rollmill.pipeline.store.run_settings import differences
+from rollmill.pipeline.store.sampled import (
+    FIRST_VERDICT,
+    REMOVED,
+    UNPUBLISHED_TASK,
+    connect_sampled,
+    removed_files,
+    whole_groups,
+)
 from rollmill.pipeline.text import storable
 from rollmill.schemas.records import Rollout
+
+_GROUPS_IN_FLIGHT = 64
+_ROWS_AT_ONCE = 256
+_SCREENED_OUT = "SELECT DISTINCT group_seq FROM sampled WHERE drop_reason = 'screened_out'"
 
 
 class _Answered(NamedTuple):
@@ -39,12 +63,14 @@ def score(context: RunContext) -> Generated:
         same_task = stable_hash(answered.task.prompt, answered.task.answer, answered.task.payload)
         members[same_task].append(spool.append(answered))
 
-    def groups() -> Iterator[Given]:
+    def groups() -> Iterator[GroupRequest]:
         for index, positions in enumerate(members.values()):
             group = [spool[position] for position in positions]
-            yield Given(group[0].task, list(_rows(context, index, group)))
+            yield GroupRequest.to_score(
+                context.recipe, group[0].task, list(_supplied(context, index, group))
+            )
 
-    return regrade(context, groups(), len(members))
+    return _score_groups(context, groups(), len(members))
 
 
 def _answered(task: Task, row: Row) -> _Answered:
@@ -63,14 +89,14 @@ def _answered(task: Task, row: Row) -> _Answered:
     return _Answered(task, storable(str(completion)), str(row.get("finish_reason") or "stop"))
 
 
-def _rows(context: RunContext, index: int, group: list[_Answered]) -> Iterator[Rollout]:
-    name = group_id(context.run_id, index, 0)
+def _supplied(context: RunContext, index: int, group: list[_Answered]) -> Iterator[Rollout]:
+    name = group_id(context.run_id, index)
     shared = task_columns(context.run_id, context.env, group[0].task)
     for place, answered in enumerate(group):
         own = task_columns(context.run_id, context.env, answered.task)
         yield Rollout(
             **(own | {"task_hash": shared["task_hash"]}),
-            rollout_id=f"{name}-{place}",
+            rollout_id=rollout_id(name, place),
             group_id=name,
             task_index=index,
             sample_index=place,
@@ -82,3 +108,123 @@ def _rows(context: RunContext, index: int, group: list[_Answered]) -> Iterator[R
             completion=answered.completion,
             finish_reason=answered.finish_reason,
         )
+
+
+def rescore(context: RunContext) -> Generated:
+    [parent] = context.invocation.parents
+    assert isinstance(parent, RunFolder)
+    if has_unsealed_rows(parent.journal):
+        raise InputError(f"{parent.path} is running or was killed: let it finish first.")
+    stored = scan("rollouts", [*parent.parts("rollouts"), *parent.parts(f"{REMOVED}/rollouts")])
+    if not (total := stored.select(pl.col("group_seq").n_unique()).collect().item()):
+        raise InputError(f"{parent.path} has no rollouts.")
+    envs = stored.select(pl.col("env").unique().sort()).collect().to_series()
+    if len(envs) > 1 and not (context.invocation.recipe or _resumes(context)):
+        raise InputError(
+            f"{parent.path} joins the environments {', '.join(envs)}, and its recipe scores only "
+            "one. Rescore its parents and curate them again, or give a --recipe that scores all."
+        )
+    with connect_sampled(parent) as database:
+        screened_out = {seq for (seq,) in database.execute(_SCREENED_OUT).fetchall()}
+    return _score_groups(context, _stored_groups(context, parent), total, screened_out)
+
+
+def _resumes(context: RunContext) -> bool:
+    return bool(context.folder.parts("rollouts"))
+
+
+def _stored_groups(context: RunContext, parent: RunFolder) -> Iterator[GroupRequest]:
+    tasks = DiskList[Task]()
+    position_of = {row["task_hash"]: tasks.append(_task(row)) for row in _read(parent, "tasks")}
+    position_of[UNPUBLISHED_TASK] = tasks.append(Task([]))  # rows without text keep their verdicts
+    same_judge = _has_same_judge(context, parent)
+    for _, stored in itertools.groupby(_stored_rollouts(parent), itemgetter("group_id")):
+        rows = [Rollout(**row) for row in stored]
+        name = group_id(context.run_id, rows[0].group_seq)
+        for row in rows:
+            row.parent_rollout_id, row.rollout_id = (
+                row.rollout_id,
+                rollout_id(name, row.sample_index),
+            )
+            row.run_id, row.group_id = context.run_id, name
+            row.env = short_name(context.recipe.env.name)
+        judged = all(row.status == "ok" or row.completion is None or row.removed for row in rows)
+        task = min((row.task_hash for row in rows), key=lambda own: own == UNPUBLISHED_TASK)
+        yield GroupRequest.to_score(
+            context.recipe, tasks[position_of[task]], rows, keeps_verdicts=same_judge and judged
+        )
+
+
+def _has_same_judge(context: RunContext, parent: RunFolder) -> bool:
+    """Then a new filter costs no judgement. Verifiers are cheap, and always run again."""
+    old, new = parent.description()["recipe"], context.recipe.model_dump(mode="json")
+    if "judge" not in context.env.roles() or not old.get("judge"):
+        return False
+    if any(name != "score_timeout_s" for name, *_ in differences(old["env"], new["env"])):
+        return False
+    same_code = parent.description()["code_hashes"] == context.description["code_hashes"]
+    return same_code and all(old["judge"][k] == new["judge"][k] for k in DECIDES_HELPER_REPLIES)
+
+
+def _stored_rollouts(folder: RunFolder) -> Iterator[dict[str, Any]]:
+    if removed_files(folder, "rollouts"):
+        return (row for batch in whole_groups(folder) for row in batch.to_pylist())
+    return _read(folder, "rollouts")
+
+
+def _read(folder: RunFolder, table: str) -> Iterator[dict[str, Any]]:
+    for file in folder.parts(table):
+        for batch in pq.ParquetFile(file).iter_batches(_ROWS_AT_ONCE):
+            yield from batch.to_pylist()
+
+
+def _task(row: dict[str, Any]) -> Task:
+    return Task(
+        row["task_prompt"],
+        row["answer"],
+        row["level"],
+        row["task_id"],
+        json.loads(row["metadata"]),
+        row["payload"] and json.loads(row["payload"]),
+        row["original_prompt"],
+    )
+
+
+def _score_groups(
+    context: RunContext,
+    requests: Iterator[GroupRequest],
+    total: int,
+    screened_out: Container[int] = (),
+) -> Generated:
+    """A rollout's `group_seq` is its group's place in the input.
+
+    `screened_out` has those of such groups, whose rollouts may all be removed.
+    """
+    stored = scan("rollouts", context.folder.parts("rollouts")).select("group_seq").unique()
+    done = set(stored.collect().to_series())
+    if len(done) < total:
+        context.start_engines()
+
+    def waiting() -> Iterator[GroupRequest]:
+        for request in requests:
+            if request.supplied[0].group_seq not in done:
+                context.budget.check_time()
+                yield request
+
+    def store(group: Group) -> None:
+        first = group.rollouts[0]
+        if first.source != "demonstration":
+            outcome = mark_without_removed(group.rollouts, context.recipe.filter)
+            if any(rollout.removed for rollout in group.rollouts):
+                outcome = "screened_out" if first.group_seq in screened_out else outcome
+                note = context.metrics(FIRST_VERDICT, first.round, {outcome: first.group_id})
+                context.writer.commit(note)
+        context.store_group(group)
+        context.budget.count_time()
+        done.add(first.group_seq)
+        progress.update(len(done))
+        context.env.check_rows(group.rollouts)
+
+    with Progress("Scoring", total, "groups", done=len(done)) as progress:
+        context.run_groups(waiting(), store, in_flight=_GROUPS_IN_FLIGHT)
+    return summarise_round(context, None)

@@ -103,12 +103,12 @@ def trained_in(context: RunContext, round_number: int) -> Trained | None:
 
 def _make_policy(context: RunContext, request: TrainingRequest) -> None:
     require_torch("Training")
-    context.meter.check_time()
-    start, folder = context.policy(), context.folder
+    context.budget.check_time()
+    start, folder = context.policies.newest(), context.folder
     job = TrainingJob(
         files=request.files,
-        base=context.base_model,
-        chat=context.chat_format,
+        base=context.policies.base_model,
+        chat=context.policies.chat_format,
         start=start,
         settings=request.settings,
         seed=stable_seed(context.recipe.seed, request.round),
@@ -136,7 +136,7 @@ def _cache_of(context: RunContext) -> TrainerCache | None:
         return None
     if context not in _caches:
         _caches[context] = cache = TrainerCache()
-        context.at_exit(cache.clear)
+        context.cleanup.callback(cache.clear)
     return _caches[context]
 
 
@@ -162,7 +162,7 @@ class _ProgressCallback:
             self._progress = Progress(title, event.total, event.unit, done=event.done)
         self._last, details = event, ""
         if metrics := event.metrics:
-            self._context.meter.count_time()
+            self._context.budget.count_time()
             self._log_step(event.done - 1, metrics)
             rate = self._rollouts / self._progress.elapsed_s
             details = f"{rate:.1f} rollouts/s, loss {metrics['loss']:.3f}"
@@ -171,7 +171,7 @@ class _ProgressCallback:
             self._steps = {}
         self._progress.update(event.done, details)
         if event.done < event.total:
-            self._context.meter.check_time()
+            self._context.budget.check_time()
 
     def end_phase(self) -> None:
         if self._progress is not None and self._last is not None:

@@ -14,7 +14,7 @@ from rollmill.pipeline.envs.registry import environment_class
 from rollmill.pipeline.envs.task import Split, Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.fields import Recipe
-from rollmill.pipeline.rollouts.scorer import Scorer
+from rollmill.pipeline.rollouts.scorer import score_replies
 from rollmill.pipeline.run.first_task import checked_task, show_task
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
 from rollmill.pipeline.text import shortened
@@ -128,10 +128,12 @@ def _gold_reply(env: Environment, task: Task, prefill: str) -> str | None:
 
 
 def _verdicts(env: Environment, pairs: list[tuple[Task, str]]) -> list[Verdict]:
-    scorer, no_judge_client = Scorer(env), cast(Any, None)
+    no_judge_client = cast(Any, None)
 
     async def score_all() -> list[list[Verdict]]:
-        scoring = (scorer.score(task, [Reply(reply)], no_judge_client) for task, reply in pairs)
+        scoring = (
+            score_replies(env, task, [Reply(reply)], no_judge_client) for task, reply in pairs
+        )
         return await asyncio.gather(*scoring)
 
     return [verdict for [verdict] in asyncio.run(score_all())]

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from rollmill.pipeline.errors import InputError, RollmillError
-from rollmill.pipeline.rollouts.scorer import Scorer
+from rollmill.pipeline.rollouts import scorer
 from rollmill.pipeline.run import train
 from rollmill.pipeline.training.train_state import TrainState
 from support.rounds import opened, play
@@ -127,14 +127,14 @@ def test_a_lower_limit_on_resume_marks_sealed_rows_and_loses_none(cli, vllm):
 
 
 def test_paid_answers_that_a_resume_finds_too_stale_are_stored_and_marked(vllm, monkeypatch):
-    fields, score = vllm.fields | {"rounds": 2}, Scorer.score
+    fields, score = vllm.fields | {"rounds": 2}, scorer.score_replies
 
-    async def never_scores_round_1(scorer, task, replies, judge_client):
+    async def never_scores_round_1(env, task, replies, judge_client):
         await asyncio.sleep(3600 * judge_client.round)
-        return await score(scorer, task, replies, judge_client)
+        return await score(env, task, replies, judge_client)
 
     with monkeypatch.context() as patch, opened("run", fields | {"max_staleness": 1}) as plan:
-        patch.setattr(Scorer, "score", never_scores_round_1)
+        patch.setattr(scorer, "score_replies", never_scores_round_1)
         play(plan, [0])
     asked = vllm.answered
     with opened("run", fields | {"max_staleness": 0}) as plan:

@@ -8,7 +8,7 @@ from rollmill.pipeline.curriculum.filter import mark_group
 from rollmill.pipeline.datasets.importer.lines import Line
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.recipe.fields import FilterSettings
-from rollmill.pipeline.rollouts.position import group_id
+from rollmill.pipeline.rollouts.group import group_id
 from rollmill.schemas.records import Rollout, TaskRecord
 
 _OF_THE_TASK = (

@@ -6,9 +6,7 @@ import logging
 import os
 import socket
 import uuid
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
 import ray
@@ -22,14 +20,11 @@ from rollmill.pipeline.models.policy import Policy, weight_files
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.rollouts.budget import BudgetTracker
-from rollmill.pipeline.rollouts.group import Group, GroupRunner, Order
-from rollmill.pipeline.rollouts.judge_client import Replies
+from rollmill.pipeline.rollouts.context import RolloutContext
+from rollmill.pipeline.rollouts.group import Group, GroupRequest
 from rollmill.pipeline.rollouts.ray.messages import (
     ROOT,
-    FinishGroup,
     ModelState,
-    SampleAuxiliary,
-    Work,
     WorkerSetup,
     identity_of,
     put_files,
@@ -57,15 +52,9 @@ class RayExecutor:
     def engine(self, settings: EngineSettings) -> Engine:
         return _RemoteEngine(self, settings)
 
-    def open(
-        self,
-        run_id: str,
-        engines: Mapping[str, Engine],
-        writer: RunWriter,
-        meter: BudgetTracker,
-        replies: Replies,
-    ) -> None:
-        self._run_id, self._state = run_id, RunState(writer, meter, replies)
+    def open(self, context: RolloutContext, writer: RunWriter, budget: BudgetTracker) -> None:
+        self._run_id, self._state = context.run_id, RunState(context, writer, budget)
+        engines = context.engines
         roles = {role: engine.settings for role, engine in engines.items()}
         identities = {role: identity_of(engine) for role, engine in engines.items()}
         self._registry = WorkerRegistry(ModelState(roles, identities, {}, {}))
@@ -73,21 +62,16 @@ class RayExecutor:
     def capacity(self) -> int:
         return self._registry.capacity()
 
-    async def make(self, maker: GroupRunner, order: Order, on_sampled: Callable[[], None]) -> Group:
-        def work() -> FinishGroup:
-            draft = maker.begin(order, self._state.note_of)
-            return FinishGroup.of(maker, draft, self._state.replies)
-
-        group: Group = await self.submit(work, cache(on_sampled))  # once, however many workers try
-        self._state.forget(group)
-        return group
-
-    async def submit(self, work: Callable[[], Work], on_sampled: Callable[[], None]) -> Any:
+    async def run(self, request: GroupRequest, on_sampled: Callable[[], None]) -> Group:
         for _ in range(_MAX_ATTEMPTS):
             try:
-                return await self._registry.submit(PendingWork(work(), on_sampled))
+                pending = PendingWork(self._state.work_for(request), on_sampled)
+                group = await self._registry.submit(pending)
             except WorkerLostError as error:
                 cause = error
+            else:
+                self._state.forget(group)
+                return group
         raise RollmillError(f"Stopped, since one group outlived {_MAX_ATTEMPTS} workers. {cause}")
 
     async def use(self, plan: LaunchPlan, policy: Policy) -> str | None:
@@ -157,11 +141,7 @@ class _RemoteEngine(Engine):
         self.policy = policy
 
     async def sample(self, request: SampleRequest) -> list[Sample]:
-        work = SampleAuxiliary(
-            self._plan.role, dataclasses.replace(request, before_sending=lambda: None)
-        )
-        samples: list[Sample] = await self._executor.submit(lambda: work, lambda: None)
-        return samples
+        raise NotImplementedError("only the workers sample")
 
     async def close(self) -> None:
         """The executor closes its workers."""

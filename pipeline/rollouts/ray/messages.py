@@ -1,6 +1,5 @@
 """What passes between the driver and a worker: setup, models, work and files."""
 
-import dataclasses
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,14 +10,14 @@ from typing import Any, NamedTuple
 
 import ray
 
-from rollmill.pipeline.engines.base import Engine, LaunchPlan, SampleRequest
+from rollmill.pipeline.engines.base import Engine, LaunchPlan
 from rollmill.pipeline.envs.user_code import split_reference
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.recipe.files import Tree
-from rollmill.pipeline.rollouts.group import Draft, GroupRunner
-from rollmill.pipeline.rollouts.judge_client import Replies
+from rollmill.pipeline.rollouts.context import JudgeReplies
+from rollmill.pipeline.rollouts.group import GroupRequest
 from rollmill.pipeline.rollouts.ray.resources import Roles
 
 ROOT = Path("/")
@@ -74,29 +73,10 @@ def identity_of(engine: Engine) -> tuple[str | None, ...]:
 
 
 @dataclass(frozen=True)
-class FinishGroup:
-    maker: GroupRunner
-    draft: Draft
-    replies: Replies
-    """Those of judges and rewriters that are paid for already."""
-
-    @classmethod
-    def of(cls, maker: GroupRunner, draft: Draft, replies: Replies) -> "FinishGroup":
-        staying: dict[str, Any] = dict.fromkeys(("context", "engine", "task_for"))
-        owners = replies.keys() & {draft.group_id, draft.preparer}
-        own = {owner: dict(replies[owner]) for owner in owners}
-        return cls(dataclasses.replace(maker, **staying), draft, own)
-
-
-@dataclass(frozen=True)
-class SampleAuxiliary:
-    """A request that the driver makes, and counts, itself: to judge a demonstration."""
-
-    role: str
-    request: SampleRequest
-
-
-Work = FinishGroup | SampleAuxiliary
+class Work:
+    request: GroupRequest
+    judge_replies: JudgeReplies
+    """Those for this group that are paid for already."""
 
 
 def put_files(files: Iterable[Path], root: Path) -> FileRefs:

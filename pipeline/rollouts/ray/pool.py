@@ -13,6 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from rollmill.pipeline.errors import InputError, RollmillError, StoppedShortError
 from rollmill.pipeline.recipe.cluster import RaySettings
+from rollmill.pipeline.rollouts.group import Group
 from rollmill.pipeline.rollouts.ray.messages import ModelState, SessionEndedError, WorkerSetup
 from rollmill.pipeline.rollouts.ray.resources import WorkerResources, uses_shared_server
 from rollmill.pipeline.rollouts.ray.session import DriverSession, PendingWork, RunState
@@ -62,7 +63,7 @@ class WorkerRegistry:
         while session.models is self.models:
             await self._changed.wait()
 
-    async def submit(self, pending: PendingWork) -> Any:
+    async def submit(self, pending: PendingWork) -> Group:
         if self._failure:
             raise self._failure
         self._waiting.append(pending)

@@ -9,9 +9,10 @@ from typing import Any
 
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.rollouts.budget import BudgetSpentError, BudgetTracker
-from rollmill.pipeline.rollouts.group import Group
-from rollmill.pipeline.rollouts.judge_client import Replies
+from rollmill.pipeline.rollouts.context import RolloutContext
+from rollmill.pipeline.rollouts.group import Group, GroupRequest
 from rollmill.pipeline.rollouts.ray.messages import Message, ModelState, Work, WorkerLocation
+from rollmill.pipeline.rollouts.runner import with_journalled
 from rollmill.pipeline.scoring.verdict import Reply
 from rollmill.pipeline.store.writer import RunWriter
 from rollmill.schemas.records import Judgement, Record
@@ -29,17 +30,24 @@ class WorkerLostError(Exception):
 class PendingWork:
     work: Work
     on_sampled: Callable[[], None]
-    result: asyncio.Future[Any] = field(default_factory=asyncio.Future)
+    result: asyncio.Future[Group] = field(default_factory=asyncio.Future)
     number: int = field(default_factory=_numbers.__next__)
 
 
 class RunState:
     """Journals what workers pay for, and keeps an unfinished group's share in case one dies."""
 
-    def __init__(self, writer: RunWriter, meter: BudgetTracker, replies: Replies) -> None:
-        self._writer, self._meter, self.replies = writer, meter, replies
+    def __init__(self, context: RolloutContext, writer: RunWriter, budget: BudgetTracker) -> None:
+        self._env, self._replies = context.env, context.judge_replies
+        self._writer, self._budget = writer, budget
         self._notes: dict[str, Any] = {}
-        self.charge = meter.charge
+        self.charge = budget.charge
+
+    def work_for(self, request: GroupRequest) -> Work:
+        """With all that a killed process or a lost worker has paid for."""
+        request = with_journalled(request, self._env, self._note_of)
+        owners = self._replies.keys() & {request.group_id, request.preparation_id}
+        return Work(request, {owner: dict(self._replies[owner]) for owner in owners})
 
     def hold(self, key: str, note: object) -> None:
         self._notes[key] = note
@@ -50,21 +58,21 @@ class RunState:
         for record in records:
             if isinstance(record, Judgement) and record.reply is not None:
                 reply = Reply(record.reply, record.cut_off)
-                self.replies.setdefault(record.group_id, {})[record.judgement_id] = reply
+                self._replies.setdefault(record.group_id, {})[record.judgement_id] = reply
 
-    def note_of(self, key: str) -> Any:
+    def _note_of(self, key: str) -> Any:
         if resumed := self._writer.take_resumed(key):
             self._notes.setdefault(key, resumed)
         return self._notes.get(key)
 
     def forget(self, group: Group) -> None:
-        self.replies.pop(group.rows[0].group_id, None)
-        for key in group.held:
+        self._replies.pop(group.request.group_id, None)
+        for key in group.journal_keys:
             self._notes.pop(key, None)
 
     def refusal(self) -> str | None:
         try:
-            self._meter.check()
+            self._budget.check()
         except BudgetSpentError as error:
             return str(error)
         return None

@@ -11,15 +11,14 @@ import subprocess
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import ray
 
-from rollmill.pipeline.engines.base import Engine, RequestError, Sample, SampleRequest
+from rollmill.pipeline.engines.base import Engine, Sample, SampleRequest
 from rollmill.pipeline.engines.manager import EngineManager
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.registry import environment_class
@@ -31,14 +30,11 @@ from rollmill.pipeline.recipe.budget import BudgetSettings
 from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.recipe.validation import validate_recipe
 from rollmill.pipeline.rollouts.budget import Budget, BudgetSpentError
-from rollmill.pipeline.rollouts.group import Group
-from rollmill.pipeline.rollouts.judge_client import AUXILIARY_ROLES, AuxiliaryModels
+from rollmill.pipeline.rollouts.context import RolloutContext
 from rollmill.pipeline.rollouts.ray.messages import (
     FileRefs,
-    FinishGroup,
     Message,
     ModelState,
-    SampleAuxiliary,
     SessionEndedError,
     Work,
     WorkerLocation,
@@ -48,7 +44,8 @@ from rollmill.pipeline.rollouts.ray.messages import (
     relocate_recipe,
 )
 from rollmill.pipeline.rollouts.ray.resources import assign_gpus, uses_shared_server
-from rollmill.pipeline.rollouts.scorer import Scorer, first_cause
+from rollmill.pipeline.rollouts.runner import run_group
+from rollmill.pipeline.rollouts.scorer import first_cause
 from rollmill.pipeline.version import __version__
 from rollmill.schemas.records import Record
 
@@ -115,24 +112,20 @@ class _RemoteBudget(Budget):
             raise BudgetSpentError(self.refusal)
 
 
-@dataclass(frozen=True)
-class _WorkerContext:
-    """The rollout context on a worker. Its budget and writer pass everything to the driver."""
-
-    run_id: str
-    recipe: Recipe
-    env: Environment
-    scorer: Scorer
-    helpers: AuxiliaryModels
-    meter: _RemoteBudget
-    writer: _Outbox
-
-
 class _WorkerSession:
     """The worker's side of one session: the driver's messages, and the work in progress."""
 
-    def __init__(self, number: int, context: _WorkerContext, engines: Mapping[str, Engine]) -> None:
-        self.number, self.context, self._engines = number, context, engines
+    def __init__(
+        self,
+        number: int,
+        run_id: str,
+        recipe: Recipe,
+        env: Environment,
+        engines: Mapping[str, Engine],
+    ) -> None:
+        self.number, self.outbox = number, _Outbox()
+        self._budget = _RemoteBudget(recipe.budget, self.outbox)
+        self._context = RolloutContext(run_id, recipe, env, engines, self._budget, self.outbox, {})
         self._tasks: dict[int, asyncio.Task[None]] = {}
 
     async def handle(self, messages: list[Message]) -> None:
@@ -143,11 +136,11 @@ class _WorkerSession:
                 case ("cancel", number) if number in self._tasks:
                     self._tasks.pop(number).cancel()
                 case ("permit",):
-                    self.context.meter.grant()
+                    self._budget.grant()
                 case ("refuse", cause):
-                    self.context.meter.refusal = cause
+                    self._budget.refusal = cause
                 case ("share", rank, workers):
-                    for engine in self._engines.values():
+                    for engine in self._context.engines.values():
                         if uses_shared_server(engine.settings):
                             engine.share_limits(rank, workers)
 
@@ -158,36 +151,20 @@ class _WorkerSession:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _do(self, number: int, work: Work) -> None:
-        send = self.context.writer.send
-        result: Group | list[Sample]
+        send, judge_replies = self.outbox.send, self._context.judge_replies
+        judge_replies.update(work.judge_replies)
         try:
-            if isinstance(work, FinishGroup):
-                result = await self._finish_group(work, partial(send, "sampled", number))
-            else:
-                result = await self._sample_auxiliary(work)
+            group = await run_group(self._context, work.request, partial(send, "sampled", number))
         except Exception as error:
             cause = first_cause(error)
             if not isinstance(cause, RollmillError):  # the driver may not have its class
                 cause = RollmillError(describe_failure(cause))
             send("failed", number, cause)
         else:
-            send("done", number, result)
-        self._tasks.pop(number, None)
-
-    async def _finish_group(self, work: FinishGroup, on_sampled: Callable[[], None]) -> Group:
-        context = self.context
-        context.helpers.replies.update(work.replies)
-        maker = dataclasses.replace(work.maker, context=context, engine=self._engines["policy"])
-        try:
-            return await maker.finish(work.draft, on_sampled)
+            send("done", number, group)
         finally:
-            context.helpers.replies.pop(work.draft.group_id, None)
-
-    async def _sample_auxiliary(self, work: SampleAuxiliary) -> list[Sample]:
-        try:
-            return await self._engines[work.role].sample(work.request)
-        except RequestError as error:
-            return [Sample(status=error.status, error=str(error))]
+            judge_replies.pop(work.request.group_id, None)
+        self._tasks.pop(number, None)
 
 
 class _WorkerEngines:
@@ -259,15 +236,9 @@ class RolloutWorker:
             self._set_up(setup, models)
         else:
             self._loop.run(self._session.clear())
-        outbox, recipe, engines = _Outbox(), self._recipe, self._engines.by_role
-        logging.getLogger("rollmill").handlers = [outbox]
-        budget = _RemoteBudget(recipe.budget, outbox)
-        of_helpers = {role: engines[role] for role in AUXILIARY_ROLES if role in engines}
-        helpers = AuxiliaryModels(of_helpers, outbox, budget, setup.run_id, recipe.seed, {})
-        context = _WorkerContext(
-            setup.run_id, recipe, self._env, self._scorer, helpers, budget, outbox
-        )
-        self._session = _WorkerSession(session, context, engines)
+        engines = self._engines.by_role
+        self._session = _WorkerSession(session, setup.run_id, self._recipe, self._env, engines)
+        logging.getLogger("rollmill").handlers = [self._session.outbox]
 
     def load_models(self, session: int, models: ModelState) -> str | None:
         """Gives the policy's `logprobs_mode`."""
@@ -279,7 +250,7 @@ class RolloutWorker:
         self._loop.run(self._session_of(session).handle(messages))
 
     def poll(self, session: int) -> list[Message]:
-        return self._session_of(session).context.writer.collect(_POLL_TIMEOUT_S)
+        return self._session_of(session).outbox.collect(_POLL_TIMEOUT_S)
 
     def close(self) -> None:
         if self._session is not None:
@@ -298,7 +269,7 @@ class RolloutWorker:
         self._recipe = recipe = validate_recipe(tree, "of the run", with_environment=True)
         self._env = environment_class(recipe.env.name)(recipe.env)
         self._cleanup.callback(self._env.close)
-        self._scorer = Scorer(self._env)
+        _ = self._env.shaping  # loads the user's functions, so that a node that cannot says so now
         self._engines = _WorkerEngines(
             models,
             self.location().gpus,

@@ -15,7 +15,7 @@ from datasets import load_dataset
 
 from rollmill.pipeline.envs.math_code.environments import MathCode
 from rollmill.pipeline.inputs.source import Source
-from rollmill.pipeline.rollouts.rows import task_columns, task_record
+from rollmill.pipeline.rollouts.group import task_columns, task_record
 from rollmill.schemas.tables import to_arrow
 from support.tiny_models import load_plain, make_tokenizer
 from support.training import row, stale_rows, write_rows

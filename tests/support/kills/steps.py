@@ -65,13 +65,11 @@ SEALING = {
     **_around("a sealed segment is deleted", "os:unlink", path=r"\.journal$"),
 }
 SCORING = {
-    **_around("a group is scored", f"{_ROLLOUTS}.scorer:Scorer.score", latest=20),
+    **_around("a group is scored", f"{_ROLLOUTS}.scorer:score_replies", latest=20),
     **_around("a group is stored", f"{_RUN}.context:RunContext.store_group", latest=20),
 }
 JUDGING = {
-    **_around(
-        "the judge is asked", f"{_ROLLOUTS}.judge_client:GroupJudgeClient._request", latest=100
-    ),
+    **_around("the judge is asked", f"{_ROLLOUTS}.judge_client:GroupJudgeClient._send", latest=100),
     "a verdict is read": Step(
         f"{_ROLLOUTS}.judge_client:GroupJudgeClient.ask", "after", latest=100
     ),
@@ -108,9 +106,7 @@ LOADING = {
     **_around("a policy is loaded", f"{_ADAPTER}._load_on", latest=2),
     "the old policy is unloaded": Step(f"{_ADAPTER}.unload", "after", latest=1),
     "a round's groups are sealed": Step(f"{_RUN}.generate:summarise_round", "before", latest=1),
-    "an evaluation is sealed": Step(
-        f"{_RUN}.evaluation_sampling:EvaluationSampler.sample", "after", latest=1
-    ),
+    "an evaluation is sealed": Step(f"{_RUN}.evaluate:EvaluationSampler.sample", "after", latest=1),
     **_around("a round is marked finished", f"{_RUN}.rounds:Rounds.finish", latest=1),
 }
 BEFORE_WRITING = {

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from math import fsum
 
-from rollmill.pipeline.curriculum.screening import Plan, Screener
-from rollmill.pipeline.envs.task import TaskKey
-from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.run.context import RunContext
+from rollmill.pipeline.curriculum.screening import ScreeningPlan, screener_for
+from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.envs.task import Task, TaskKey
+from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.views import connect
 from rollmill.schemas.records import Rollout
 
@@ -25,53 +26,42 @@ GROUP BY group_seq HAVING count(score) = {first} ORDER BY group_seq
 """
 
 
-def screener_for(context: RunContext) -> Screener | None:
-    recipe = context.recipe
-    if not recipe.screen.enabled:
-        return None
-    if context.env.score_kind != "binary":
-        raise InputError(
-            f"--screen needs answers that are right or wrong, and the scores of {recipe.env.name} "
-            f"are {context.env.score_kind}."
-        )
-    screener = Screener(recipe.screen, recipe.filter, recipe.sampling.group_size)
-    if screener.first >= recipe.sampling.group_size:
-        raise InputError(
-            f"--screen looks at {screener.first} answers first, so it needs larger groups than "
-            f"{recipe.sampling.group_size}."
-        )
-    return screener
-
-
-class TaskMemory:
-    def __init__(self, context: RunContext) -> None:
-        self._env, self._recipe = context.env, context.recipe
-        self._screener = screener = screener_for(context)
+class TaskHistory:
+    def __init__(self, recipe: Recipe, env: Environment, folder: RunFolder) -> None:
+        self._recipe, self._env = recipe, env
+        self._screener = screener = screener_for(recipe, env.score_kind)
         self.first = screener.first if screener else None
-        self._retires = self._recipe.curriculum.retire_solved
-        self._repeats = bool(self._env.size("train")) and not self._env.levels
+        """How many answers of each group screening always lets be sampled."""
+        self._size, self._retires = env.size("train") or 0, recipe.curriculum.retire_solved
+        self._repeats = bool(self._size) and not env.levels
         self._remembers = self._retires or (screener is not None and self._repeats)
         self._streaks: dict[str, int] = {}
         """Of each task whose latest groups were all right, their answers."""
-        if context.folder.parts("rollouts") and (screener or self._remembers):
-            with connect(context.folder) as database:
+        self._unsolved_index = 0
+        if folder.parts("rollouts") and (screener or self._remembers):
+            with connect(folder) as database:
                 if self._remembers:
                     self._streaks = dict(database.execute(_STREAKS).fetchall())
                 if screener:
                     recent = _RECENT_FIRSTS.format(first=screener.first, window=screener.window)
                     screener.observe(right for (right,) in database.execute(recent).fetchall())
 
-    @property
-    def may_retire(self) -> bool:
-        return self._retires and bool(self._streaks)
+    def is_retired(self, task: Task) -> bool:
+        return self._retires and self._streak(task) >= self._recipe.sampling.group_size
 
-    def is_retired(self, key: TaskKey) -> bool:
-        return self._streak(key) >= self._recipe.sampling.group_size
+    def are_all_retired(self, level: int | None) -> bool:
+        """It looks on from the last task that was not, so a pass over the tasks stays linear."""
+        for _ in range(self._size):
+            key = TaskKey(self._recipe.seed, "train", self._unsolved_index, level)
+            if not self.is_retired(self._env.task(key)):
+                return False
+            self._unsolved_index = (self._unsolved_index + 1) % self._size
+        return self._size > 0
 
-    def plan_for(self, key: TaskKey) -> Plan | None:
+    def screening_plan(self, task: Task) -> ScreeningPlan | None:
         if self._screener is None:
             return None
-        is_solved = self._repeats and self._streak(key) >= self._screener.first
+        is_solved = self._repeats and self._streak(task) >= self._screener.first
         return self._screener.plan.for_solved_task() if is_solved else self._screener.plan
 
     def observe(self, rows: Sequence[Rollout]) -> float | None:
@@ -88,5 +78,5 @@ class TaskMemory:
             self._screener.observe([round(fsum(scores))])
         return fsum(scores) / len(scores) if scores else None
 
-    def _streak(self, key: TaskKey) -> int:
-        return self._streaks.get(self._env.task(key).content_hash, 0) if self._streaks else 0
+    def _streak(self, task: Task) -> int:
+        return self._streaks.get(task.content_hash, 0)

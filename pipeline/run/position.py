@@ -67,10 +67,6 @@ def run_position(
         return _position(database)
 
 
-def group_id(prefix: str, index: int, failed_tries: int) -> str:
-    return f"{prefix}-{index:08d}" + (f"r{failed_tries}" if failed_tries else "")
-
-
 def _position(database: duckdb.DuckDBPyConnection) -> Position:
     counts = {number: Counts(*own) for number, *own in database.execute(_COUNTS).fetchall()}
     [(next_seq, next_index)] = database.execute(

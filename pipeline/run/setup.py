@@ -1,0 +1,205 @@
+"""Builds a run's context. All that can be refused is, before run.json is written."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollmill.pipeline.curriculum.ladder import reachable_levels
+from rollmill.pipeline.durable import write_json
+from rollmill.pipeline.engines.manager import EngineManager
+from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.envs.registry import environment_class
+from rollmill.pipeline.envs.task import Split
+from rollmill.pipeline.envs.user_code import code_hash
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.evaluation.held_out import EvaluationSet
+from rollmill.pipeline.event_loop import EventLoop
+from rollmill.pipeline.inputs.rows import fingerprint
+from rollmill.pipeline.models.policy import weights_hash
+from rollmill.pipeline.recipe.engine import EngineSettings
+from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.recipe.files import Tree
+from rollmill.pipeline.rollouts.budget import BudgetTracker, refuse_unpriced
+from rollmill.pipeline.rollouts.ray import ray_executor_for
+from rollmill.pipeline.run.context import RunContext
+from rollmill.pipeline.run.first_task import first_task, show_task
+from rollmill.pipeline.run.policies import Policies
+from rollmill.pipeline.run.tracking import Tracker
+from rollmill.pipeline.store.description import describe
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.run_settings import Invocation, resolve
+from rollmill.pipeline.store.starting_policy import copy_policy, inherited_policy, starting_policy
+from rollmill.pipeline.store.writer import RunWriter
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class CommandNeeds:
+    samples: Split | None = None
+    """The tasks that the policy's engine is asked. None: there is no such engine."""
+    trains: bool = False
+    scores: bool = True
+    """It loads the environment."""
+    reads_tasks: bool = True
+    """If not, its tasks are those that its parent stored."""
+    reads_labels: bool = False
+    """It asks only the judge, about `labels`."""
+
+    @property
+    def has_policy(self) -> bool:
+        return bool(self.samples) or self.trains
+
+
+NEEDS = {
+    "run": CommandNeeds(samples="train", trains=True),
+    "generate": CommandNeeds(samples="train"),
+    "evaluate": CommandNeeds(samples="eval"),
+    "train": CommandNeeds(trains=True, scores=False),
+    "score": CommandNeeds(),
+    "rescore": CommandNeeds(reads_tasks=False),
+    "calibrate": CommandNeeds(reads_labels=True),
+}
+
+
+def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> RunContext:
+    stored = folder.description() if folder.is_run() else None
+    invocation, recipe = resolve(invocation, stored)
+    needs = NEEDS[invocation.command]
+    has_rounds = bool(needs.samples) and needs.trains and recipe.train.enabled
+    policies = Policies(recipe, folder, stored, trains=has_rounds)
+
+    env = None
+    roles: dict[str, EngineSettings] = {"policy": policies.settings} if needs.samples else {}
+    if needs.scores:
+        env = environment_class(recipe.env.name)(recipe.env)
+        cleanup.callback(env.close)
+        _check_environment(needs, recipe, env)
+        roles |= _auxiliary_models(needs, recipe, env)
+    refuse_unpriced(recipe.budget, roles)
+
+    loop = EventLoop()
+    cleanup.callback(loop.close)
+    trainer_devices = recipe.train.all_devices if has_rounds else ()
+    ray = ray_executor_for(recipe, trainer_devices) if needs.samples else None
+    engines = EngineManager(
+        roles,
+        loop,
+        cleanup,
+        logs=folder.logs,
+        trainer_devices=() if ray else trainer_devices,
+        take_turns=recipe.take_turns,
+        overlaps=has_rounds and recipe.max_staleness > 0,
+        whole_weights=bool(needs.samples) and policies.has_whole_weights(),
+        create=ray.engine if ray else None,
+    )
+
+    identities = _model_identity(needs, invocation, policies, engines)
+    adapter = starting_policy(policies.settings, folder, stored) if needs.has_policy else None
+    if adapter is None and invocation.parents:
+        adapter = inherited_policy(invocation.parents[0], identities["model_revision"])
+    identities |= _input_identities(needs, invocation, recipe, adapter)
+    description = describe(invocation, recipe, identities, stored)
+    held_out = None
+    if env and needs.samples:
+        held_out = EvaluationSet(recipe, env) if needs.samples == "eval" else None
+        show_task(held_out.tasks[0] if held_out else first_task(recipe, env))
+
+    log.info("%s %s", "Resuming" if stored else "Writing to", folder.path)
+    if stored is None:
+        write_json(folder.description_file, description)
+    if adapter is not None and not folder.policy(0).exists():
+        copy_policy(adapter, folder.policy(0))
+    writer = RunWriter(folder, seal_after_s=recipe.seal_after_s)
+    cleanup.callback(writer.close)
+    budget = BudgetTracker(recipe.budget, folder, writer, description["run_id"])
+    cleanup.callback(budget.close)
+    tracker = None
+    if recipe.wandb is not None and needs.has_policy:
+        tracker = Tracker(recipe, folder, description["run_id"])
+        cleanup.push(tracker.close)
+
+    context = RunContext(
+        invocation=invocation,
+        recipe=recipe,
+        folder=folder,
+        description=description,
+        loaded_env=env,
+        held_out=held_out,
+        policies=policies,
+        engines=engines,
+        writer=writer,
+        budget=budget,
+        tracker=tracker,
+        loop=loop,
+        cleanup=cleanup,
+        remote_executor=ray,
+    )
+    if ray:
+        ray.open(context.rollout_context, writer, budget)
+        cleanup.callback(lambda: loop.run(ray.close()))
+    return context
+
+
+def _check_environment(needs: CommandNeeds, recipe: Recipe, env: Environment) -> None:
+    _ = env.shaping  # loads the user's functions
+    if needs.samples:
+        reachable_levels(recipe.curriculum, env.levels)
+    if needs.reads_tasks:
+        env.check(recipe)
+        env.check_reward_parameters()
+
+
+def _auxiliary_models(
+    needs: CommandNeeds, recipe: Recipe, env: Environment
+) -> dict[str, EngineSettings]:
+    roles = env.roles() if needs.samples else env.roles() - {"rewriter"}
+    found = {}
+    for role in ["judge"] if needs.reads_labels else sorted(roles):
+        if (settings := getattr(recipe, role)) is None:
+            flags = ", or give --judge-model" * (role == "judge")
+            raise InputError(f"This needs a {role}: add a `{role}:` section to the recipe{flags}.")
+        found[role] = settings
+    return found
+
+
+def _model_identity(
+    needs: CommandNeeds, invocation: Invocation, policies: Policies, engines: EngineManager
+) -> Tree:
+    """What a resumed run must share with its start, by content rather than by name."""
+    names = ("model_revision", "tokenizer_hash", "template_hash")
+    if needs.samples:
+        engine = engines.by_role["policy"]
+        values = (engine.revision, engine.tokenizer_hash, engine.template_hash)
+    elif needs.trains:
+        chat = policies.chat_format
+        values = (policies.base_model.revision, chat.tokenizer_hash, chat.template_hash)
+    else:
+        parent = invocation.parents[0].description() if invocation.parents else {}
+        return {name: parent.get(name) for name in names}
+    return dict(zip(names, values, strict=True))
+
+
+def _input_identities(
+    needs: CommandNeeds, invocation: Invocation, recipe: Recipe, adapter: Path | None
+) -> Tree:
+    identities: Tree = {"adapter_hash": adapter and weights_hash(adapter)}
+    if parents := invocation.parents:
+        identities["parent_ids"] = sorted(run.description()["run_id"] for run in parents)
+    if needs.scores:
+        identities["code_hashes"] = _code_hashes(recipe)
+    source = recipe.labels if needs.reads_labels else getattr(recipe.env, "tasks", None)
+    if source is not None and not parents:
+        identities["tasks_hash"] = fingerprint(source)
+    return identities
+
+
+def _code_hashes(recipe: Recipe) -> list[str]:
+    terms = {"rewards": getattr(recipe.env, "rewards", []), "shaping": recipe.env.shaping}
+    return [code_hash(recipe.env.name)] + [
+        f"{use} {term.weight} {code_hash(term.function)}"
+        + (f" of {term.full_mark}" if term.full_mark else "")
+        for use in terms
+        for term in terms[use]
+    ]
