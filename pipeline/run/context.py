@@ -25,10 +25,11 @@ from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.run_settings import Invocation
 from rollmill.pipeline.store.seen import SeenTasks
 from rollmill.pipeline.store.writer import RunWriter
+from rollmill.pipeline.training.cache import TrainerCache
 from rollmill.schemas.records import Metric, Record, TaskRecord
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(kw_only=True)
 class RunContext:
     invocation: Invocation
     recipe: Recipe
@@ -67,6 +68,15 @@ class RunContext:
     @cached_property
     def executor(self) -> Executor:
         return self.remote_executor or LocalExecutor(self.rollout_context, self.writer)
+
+    @cached_property
+    def trainer_cache(self) -> TrainerCache | None:
+        """None where a sampler needs the trainer's memory back, or the trainer's processes end."""
+        if self.engines.takes_turns or self.recipe.train.devices:
+            return None
+        cache = TrainerCache()
+        self.cleanup.callback(cache.clear)
+        return cache
 
     def start_engines(self, policy: Policy | None = None) -> None:
         """Starts or wakes every engine. The policy's gets this policy, or else the newest."""

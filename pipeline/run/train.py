@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_seed
@@ -19,7 +18,6 @@ from rollmill.pipeline.store.journal import has_unsealed_rows
 from rollmill.pipeline.store.policies import remove_old_optimizer, saved_policies
 from rollmill.pipeline.store.sources import RolloutFile, rollout_files
 from rollmill.pipeline.training import checkpoints
-from rollmill.pipeline.training.cache import TrainerCache
 from rollmill.pipeline.training.job import SchedulePosition, StepMetrics, TrainingEvent, TrainingJob
 from rollmill.pipeline.training.launch import launch
 
@@ -27,7 +25,6 @@ log = logging.getLogger(__name__)
 
 _MetricsByStep = dict[int | None, Mapping[str, float | str]]
 
-_caches: WeakKeyDictionary[RunContext, TrainerCache] = WeakKeyDictionary()
 
 _WHY_DROPPED = "`rollmill query RUN drop_reasons` says why groups were dropped; try --algo sft"
 _MISSING_DATA = {
@@ -125,19 +122,9 @@ def _make_policy(context: RunContext, request: TrainingRequest) -> None:
     callback = _ProgressCallback(context, request, start.version + 1)
     try:
         with context.engines.asleep():
-            launch(job, callback.on_event, folder.logs, _cache_of(context))
+            launch(job, callback.on_event, folder.logs, context.trainer_cache)
     finally:
         callback.end_phase()
-
-
-def _cache_of(context: RunContext) -> TrainerCache | None:
-    """None where a sampler needs the trainer's memory back, or the trainer's processes end."""
-    if context.engines.takes_turns or context.recipe.train.devices:
-        return None
-    if context not in _caches:
-        _caches[context] = cache = TrainerCache()
-        context.cleanup.callback(cache.clear)
-    return _caches[context]
 
 
 class _ProgressCallback:
