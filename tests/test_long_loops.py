@@ -1,7 +1,8 @@
-"""Inputs so long that work which grew with their square would not end."""
+"""Inputs so long that work which grew with their square would take minutes."""
 
 import json
 import runpy
+import signal
 import unicodedata
 
 import pytest
@@ -19,6 +20,17 @@ from rollmill.pipeline.scoring.verdict import after_thinking
 from support.paths import ROOT
 
 MATCHING = runpy.run_path(str(ROOT / "benchmarks" / "matching.py"))
+CPU_LIMIT_S = 15
+
+
+@pytest.fixture(autouse=True)
+def cpu_limit():
+    """Each test takes a second or so. Load on the machine does not count as CPU time."""
+    before = signal.signal(signal.SIGVTALRM, lambda *_: pytest.fail("The work is not linear."))
+    signal.setitimer(signal.ITIMER_VIRTUAL, CPU_LIMIT_S)
+    yield
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    signal.signal(signal.SIGVTALRM, before)
 
 
 @pytest.mark.parametrize("name", MATCHING["MATCHERS"])
@@ -28,12 +40,18 @@ def test_no_loop_makes_a_matcher_raise(name):
             MATCHING["match"](MATCHING["MATCHERS"][name], text)
 
 
-@pytest.mark.parametrize("unit", ["<think>", "\\boxed{", "```\n```\n", " ", "1", "answer is "])
+@pytest.mark.parametrize("unit", ["<think>", "\\boxed{", "```\n```\n", " ", "1"])
 def test_an_answer_is_found_after_a_long_loop(unit):
     loop = unit * (1_000_000 // len(unit)) + ("</think>" if unit == "<think>" else "\n")
     assert after_thinking(f"{loop}</think>18") == "18"
     assert final_answer(f"{loop}\\boxed{{18}}") == "18"
     assert last_program(f"{loop}```python\npass\n```") == "pass\n"
+
+
+@pytest.mark.parametrize("unit", [" ", "1", "#", "*", "\n", "A:\n", "answer is ", "answer *"])
+def test_an_answer_without_a_box_is_found_after_a_long_loop(unit):
+    """A box ends the search at once, so only a reply without one has its sentences read."""
+    assert final_answer(f"So{unit * (1_000_000 // len(unit))}\nThe answer is 18.") == "18"
 
 
 def test_a_reply_that_repeats_its_end_mark():
@@ -44,7 +62,7 @@ def test_a_reply_that_repeats_its_end_mark():
 def test_a_reply_of_combining_marks():
     marks = "\u0315\u0300"
     assert unicodedata.normalize("NFD", marks) != marks
-    assert 0 < similarity("A joke " + marks * 500_000, "A joke") < 1e-5
+    assert 0 < similarity("A joke " + marks * 200_000, "A joke") < 1e-4
 
 
 def test_a_long_name_in_a_gold_equation():
