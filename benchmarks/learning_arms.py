@@ -17,9 +17,9 @@ from rollmill.pipeline.run.opening import open_run
 from rollmill.pipeline.run.rounds import Rounds
 from rollmill.pipeline.run.train import trained_in
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.store.policies import saved_policies
 from rollmill.pipeline.store.run_settings import Invocation
+from rollmill.pipeline.store.sources import scan_table
 
 RECIPE = Path(__file__).with_name("learning.yaml")
 GRPO, CONTROL, DECOUPLED, COUPLED = "grpo", "more-sft", "stale-decoupled", "stale-coupled"
@@ -108,7 +108,9 @@ def _round(context: RunContext, plan: Rounds, number: int) -> None:
 def _point(context: RunContext, result: Evaluated) -> Result:
     folder = context.folder
     round_of = {record["version"]: record["round"] for record in saved_policies(folder)}
-    evals = scan("evals", folder.parts("evals")).filter(status="ok", policy_id=result.policy_id)
+    evals = scan_table("evals", folder.parts("evals")).filter(
+        status="ok", policy_id=result.policy_id
+    )
     scores = evals.select("task_index", "score").collect()
     return {
         "round": round_of.get(result.version),
@@ -120,7 +122,7 @@ def _point(context: RunContext, result: Evaluated) -> Result:
 
 def _measure(context: RunContext) -> Result:
     folder = context.folder
-    times = scan("metrics", folder.parts("metrics")).filter(
+    times = scan_table("metrics", folder.parts("metrics")).filter(
         pl.col("stage").is_in(["generate", "train"]), name="seconds"
     )
     seconds = times.select(
@@ -128,7 +130,7 @@ def _measure(context: RunContext) -> Result:
         grpo_s=pl.col("value").filter(pl.col("round") > 0).sum(),
     )
     trainer_version = {record["round"]: record["version"] - 1 for record in saved_policies(folder)}
-    learnt = scan("rollouts", folder.parts("rollouts")).filter(
+    learnt = scan_table("rollouts", folder.parts("rollouts")).filter(
         "kept", pl.col("round").is_in(list(trainer_version))
     )
     age = pl.col("round").replace_strict(trainer_version) - pl.col("version_start")

@@ -16,9 +16,8 @@ from english_words import get_english_words_set
 
 from rollmill.pipeline.durable import write_json
 from rollmill.pipeline.hashing import file_sha256, stable_hash
-from rollmill.pipeline.store.description import describe
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.run_settings import Invocation, resolve
+from rollmill.pipeline.store.run_settings import Invocation, describe, resolve
 from rollmill.schemas.tables import SCHEMAS
 
 GROUP_SIZE, GROUPS_A_FILE, ROWS_A_ROW_GROUP, COPY_EVERY = 8, 12_500, 12_800, 50

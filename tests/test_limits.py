@@ -11,7 +11,7 @@ import pytest
 from rollmill.pipeline import limits
 from rollmill.pipeline.engines.openai import response
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.inputs import lines
+from rollmill.pipeline.inputs import text_files
 from rollmill.pipeline.inputs.rows import read_rows
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.recipe.files import parse_value, read_recipe
@@ -76,7 +76,7 @@ def test_parquet_is_refused_by_its_footer_where_that_is_enough(tmp_path, monkeyp
 
 def test_a_line_beyond_the_limit_is_never_held(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "ROW_CHARS", 64 << 20)
-    monkeypatch.setattr(lines, "_HELD_BYTES", 1 << 20)
+    monkeypatch.setattr(text_files, "_HELD_BYTES", 1 << 20)
     path = tmp_path / "tasks.jsonl.gz"
     path.write_bytes(gzip.compress(b"a" * (1 << 20)) * ((limits.ROW_CHARS >> 20) + 1))
     tracemalloc.start()

@@ -10,7 +10,7 @@ import tempfile
 import rollmill
 from rollmill.pipeline.curriculum.ladder import Ladder
 from rollmill.pipeline.curriculum.screening import Screener
-from rollmill.pipeline.recipe.fields import CurriculumSettings, FilterSettings, ScreenSettings
+from rollmill.pipeline.recipe.schema import CurriculumSettings, FilterSettings, ScreenSettings
 from speed.rows import Row
 
 SIZE, GROUPS, REAL_GROUPS = 16, 100_000, 200

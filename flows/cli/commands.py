@@ -35,8 +35,8 @@ def execute(command: str, options: Options) -> None:
 
 def _query(options: Options) -> None:
     from rollmill.flows.cli.query_output import print_answer, print_names
+    from rollmill.pipeline.paths import is_url
     from rollmill.pipeline.store.query import is_sql, run_query
-    from rollmill.pipeline.store.remote import is_url
     from rollmill.pipeline.store.sources import open_sources
 
     *runs, last = options["words"]

@@ -11,7 +11,7 @@ from decimal import Decimal
 from typing import Any
 
 from rollmill.flows.display import Table, as_text
-from rollmill.pipeline.store.query import Answer, named_queries
+from rollmill.pipeline.store.query import QueryResult, named_queries
 from rollmill.pipeline.text import printable, shortened
 
 log = logging.getLogger(__name__)
@@ -28,24 +28,24 @@ def print_names() -> None:
     print(as_text([Table(["name", "question"], rows)]))
 
 
-def print_answer(answer: Answer, style: str) -> None:
+def print_answer(answer: QueryResult, style: str) -> None:
     {"table": _print_table, "csv": _print_csv, "json": _print_json}[style](answer)
 
 
-def _print_table(answer: Answer) -> None:
+def _print_table(answer: QueryResult) -> None:
     rows = [[_table_cell(v) for v in row] for row in itertools.islice(answer.rows, _TABLE_ROWS)]
     print(as_text([Table(answer.columns, rows)]))
     if next(answer.rows, None) is not None:
         log.info("These are the first %d rows; --format csv or json gives all.", _TABLE_ROWS)
 
 
-def _print_csv(answer: Answer) -> None:
+def _print_csv(answer: QueryResult) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     for row in itertools.chain([answer.columns], answer.rows):
         writer.writerow(map(_csv_cell, row))
 
 
-def _print_json(answer: Answer) -> None:
+def _print_json(answer: QueryResult) -> None:
     names = _made_unique(answer.columns)
     print("[", end="")
     for number, row in enumerate(answer.rows):

@@ -7,9 +7,9 @@ from rollmill.flows.display import Block, Commands, Table, as_text
 from rollmill.flows.jobs.outcome import Outcome
 from rollmill.flows.typed import program, shown
 from rollmill.pipeline.errors import InputError, RollmillError
-from rollmill.pipeline.store.checking import Findings, check, run_to_check
+from rollmill.pipeline.store.check import CheckResult, check, run_to_check
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.repair import FETCHED, LISTED, Repaired
+from rollmill.pipeline.store.repair import FETCHED, LISTED, RepairResult
 from rollmill.pipeline.store.repair import repair as repair_folder
 from rollmill.schemas.tables import SCHEMAS
 
@@ -43,7 +43,7 @@ def job(
         raise InputError("Give either --mirror or --without-mirror, and only with --repair.")
     source = run_to_check(str(run))
     if not repair:
-        done = Repaired(found := check(source), found)
+        done = RepairResult(found := check(source), found)
     elif isinstance(source, RunFolder):
         done = repair_folder(source, mirror, use_mirror=not without_mirror)
     else:
@@ -80,7 +80,7 @@ def job(
     return outcome
 
 
-def _repair_blocks(done: Repaired, name: str) -> list[Block]:
+def _repair_blocks(done: RepairResult, name: str) -> list[Block]:
     problems = done.before.problems
     rows = [[file, problems.get(file, ""), action] for file, action in done.actions.items()]
     blocks: list[Block] = [Table(["file", "problem", "repair"], rows)]
@@ -91,7 +91,7 @@ def _repair_blocks(done: Repaired, name: str) -> list[Block]:
     return blocks
 
 
-def _notes(found: Findings) -> list[Block]:
+def _notes(found: CheckResult) -> list[Block]:
     notes: list[Block] = []
     if found.has_unsealed_rows:
         notes.append("The run is in progress, or was killed. Resuming seals its journal.")

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     import polars as pl
 
     from rollmill.pipeline.inputs.source import Source
-    from rollmill.pipeline.recipe.fields import Recipe
+    from rollmill.pipeline.recipe.schema import Recipe
     from rollmill.schemas.records import Rollout
 
 

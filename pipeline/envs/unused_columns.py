@@ -5,9 +5,9 @@ from collections import defaultdict
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import column_key, list_names
+from rollmill.pipeline.inputs.records import is_blank
 from rollmill.pipeline.inputs.rows import Row
 from rollmill.pipeline.inputs.source import Source
-from rollmill.pipeline.inputs.values import is_blank
 
 _ROWS_COMPARED = 500
 _ANSWERS_A_PROMPT = 3  # on average; a few repeated questions with other answers are mere dirt

@@ -10,7 +10,7 @@ from typing import Literal
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import KnownColumns
-from rollmill.pipeline.inputs.records import DataFile, Record, Unreadable
+from rollmill.pipeline.inputs.records import DataFile, RawRow, UnreadableRow
 from rollmill.pipeline.inputs.source import ALL_SPLITS, Source
 from rollmill.pipeline.paths import expanded
 
@@ -74,8 +74,8 @@ def default_files(files: list[DataFile], source: Source, purpose: Purpose) -> li
 
 
 def default_rows(
-    read: Callable[[], Iterator[Record | Unreadable]], source: Source, purpose: Purpose
-) -> Iterator[Record | Unreadable]:
+    read: Callable[[], Iterator[RawRow | UnreadableRow]], source: Source, purpose: Purpose
+) -> Iterator[RawRow | UnreadableRow]:
     """Goes by a column `split`, if its rows are of several splits."""
     chosen: Collection[str] | None = None
     for record in read():
@@ -92,15 +92,15 @@ def default_rows(
 
 
 def rows_of_split(
-    records: Iterator[Record | Unreadable], source: Source
-) -> Iterator[Record | Unreadable]:
+    records: Iterator[RawRow | UnreadableRow], source: Source
+) -> Iterator[RawRow | UnreadableRow]:
     """Those whose column `split` says that they are of `source.split`."""
     found: dict[str, None] = {}
     any_chosen = False
     for record in records:
         if (stated := _stated_split(record)) is not None:
             found[stated] = None
-        if isinstance(record, Unreadable):
+        if isinstance(record, UnreadableRow):
             yield record
         elif stated is not None and source.split in (stated, split_in(stated)):
             any_chosen = True
@@ -147,8 +147,8 @@ def _root(source: Source) -> Path:
     return path if path.exists() else Path(*takewhile(_NO_WILDCARD.fullmatch, path.parts))
 
 
-def _stated_split(record: Record | Unreadable) -> str | None:
-    for name, value in record.fields.items() if isinstance(record, Record) else ():
+def _stated_split(record: RawRow | UnreadableRow) -> str | None:
+    for name, value in record.fields.items() if isinstance(record, RawRow) else ():
         if name in _SPLIT_COLUMN and isinstance(value, str) and len(value) < 64:
             return value.strip() or None
     return None

@@ -23,7 +23,7 @@ def with_pointed_numbers(text: str) -> str:
     return _NUMBER.sub(_with_point, text)
 
 
-def doubtful(answer: str, delimiter: str | None) -> bool:
+def is_ambiguous(answer: str, delimiter: str | None) -> bool:
     """Excel separates with semicolons where commas are decimal; Google Sheets does not."""
     if delimiter is None or with_decimal_points(answer) == answer:
         return False

@@ -9,11 +9,15 @@ from itertools import chain, islice
 from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import KnownColumns
-from rollmill.pipeline.inputs.header import Cells, find_header
-from rollmill.pipeline.inputs.lines import NumberedLine, numbered_lines
-from rollmill.pipeline.inputs.records import DataFile, Record, Unreadable
-from rollmill.pipeline.inputs.table import read_table
-from rollmill.pipeline.inputs.text_files import DAMAGE_CAUSE, DAMAGE_MARK, open_text
+from rollmill.pipeline.inputs.records import DataFile, RawRow, UnreadableRow
+from rollmill.pipeline.inputs.table import Cells, find_header, read_table
+from rollmill.pipeline.inputs.text_files import (
+    DAMAGE_CAUSE,
+    DAMAGE_MARK,
+    NumberedLine,
+    numbered_lines,
+    open_text,
+)
 
 _DELIMITERS = ",;\t|"
 _LINES_SAMPLED = 200
@@ -21,7 +25,7 @@ _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
 _STRAY_QUOTE = 'a quote is not closed, or one inside a cell is not doubled ("")'
 
 
-def read_delimited(file: DataFile, known: KnownColumns) -> Iterator[Record | Unreadable]:
+def read_delimited(file: DataFile, known: KnownColumns) -> Iterator[RawRow | UnreadableRow]:
     csv.field_size_limit(2**31 - 1)  # The default, 128 kB, is less than some tasks' tests.
     with open_text(file) as text:
         lines = numbered_lines(text)
@@ -64,20 +68,20 @@ def _try_delimiter(
         return [], 0.0
     header = list(top[start].values)
     regular = sum(len(row.values) == len(header) for row in top[start:])
-    broken = sum(isinstance(row, Unreadable) for row in rows)
+    broken = sum(isinstance(row, UnreadableRow) for row in rows)
     return header, regular / (len(top) - start + broken)
 
 
 def _split(
     numbered: Iterable[NumberedLine], name: str, delimiter: str, padded: bool
-) -> Iterator[Cells | Unreadable]:
+) -> Iterator[Cells | UnreadableRow]:
     """Splits lines into rows. A stray quote costs its own line, not those that it swallowed."""
     lines = _Lines(numbered)
     while first := lines.start_row():
         number, line = first
         where = f"{name}, line {number}"
         if line is None:
-            yield Unreadable(limits.row_too_large(), where)
+            yield UnreadableRow(limits.row_too_large(), where)
             continue
         reader = csv.reader(
             lines.of_row(line), delimiter=delimiter, skipinitialspace=padded, strict=True
@@ -89,11 +93,11 @@ def _split(
             # Many programs write TSV with no quoting at all; a quote is then just a character.
             if delimiter != "\t" or "\t" not in line:
                 too_large = f"{limits.row_too_large()}, or a quote is not closed"
-                yield Unreadable(too_large if lines.overflowed else _STRAY_QUOTE, where)
+                yield UnreadableRow(too_large if lines.overflowed else _STRAY_QUOTE, where)
                 continue
             values = line.removesuffix("\n").split("\t")
         if any(DAMAGE_MARK in value for value in values):
-            yield Unreadable(DAMAGE_CAUSE, where)
+            yield UnreadableRow(DAMAGE_CAUSE, where)
         else:
             yield Cells(values, where)
 

@@ -11,10 +11,9 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import KnownColumns
 from rollmill.pipeline.inputs.delimited import read_delimited
 from rollmill.pipeline.inputs.json_rows import read_json
-from rollmill.pipeline.inputs.plain_text import has_table_header, read_plain_text
-from rollmill.pipeline.inputs.records import DataFile, Record, Unreadable
+from rollmill.pipeline.inputs.records import DataFile, RawRow, UnreadableRow
 from rollmill.pipeline.inputs.source import Source
-from rollmill.pipeline.inputs.text_files import encoding_of
+from rollmill.pipeline.inputs.text_files import encoding_of, has_table_header, read_plain_text
 
 
 class Format(Enum):
@@ -73,7 +72,9 @@ def find_format(file: DataFile) -> Format:
     return next((kind for start, kind in _SIGNATURES.items() if opening.startswith(start)), named)
 
 
-def read_file(file: DataFile, source: Source, known: KnownColumns) -> Iterator[Record | Unreadable]:
+def read_file(
+    file: DataFile, source: Source, known: KnownColumns
+) -> Iterator[RawRow | UnreadableRow]:
     kind = find_format(file)
     if source.sheet is not None and kind is not Format.WORKBOOK:
         raise InputError(f"`sheet` is for workbooks; {file.name} has no sheets.")

@@ -12,9 +12,8 @@ from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError, as_input_error
 from rollmill.pipeline.inputs.dataset_splits import Purpose, dataset_splits
 from rollmill.pipeline.inputs.locations import DatasetFolder, HubDataset
-from rollmill.pipeline.inputs.records import Record, Unreadable
+from rollmill.pipeline.inputs.records import RawRow, UnreadableRow, as_raw_row, text_size
 from rollmill.pipeline.inputs.source import Source
-from rollmill.pipeline.inputs.values import as_record, text_size
 
 _TIMEOUT_S = 30
 
@@ -38,7 +37,7 @@ def resolve_commit(dataset: HubDataset, source: Source) -> str:
 
 def read_dataset(
     location: HubDataset | DatasetFolder, source: Source, purpose: Purpose
-) -> Iterator[Record | Unreadable]:
+) -> Iterator[RawRow | UnreadableRow]:
     if source.sheet is not None:
         raise InputError(f"`sheet` is for workbooks; {source.path} is read as a dataset.")
     if isinstance(location, HubDataset):
@@ -49,9 +48,9 @@ def read_dataset(
     with _naming_failures(source):
         for split, rows in _open_splits(path, commit, source, purpose):
             for number, row in enumerate(rows, 1):
-                record = as_record(row, f"{source.path}, split {split}, row {number}")
-                if isinstance(record, Record) and text_size(record.fields) > limits.ROW_CHARS:
-                    record = Unreadable(limits.row_too_large(), record.where)
+                record = as_raw_row(row, f"{source.path}, split {split}, row {number}")
+                if isinstance(record, RawRow) and text_size(record.fields) > limits.ROW_CHARS:
+                    record = UnreadableRow(limits.row_too_large(), record.where)
                 yield record
 
 

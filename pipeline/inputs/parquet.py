@@ -8,19 +8,18 @@ import pyarrow.parquet as pq
 
 from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.inputs.records import DataFile, Record, Unreadable
-from rollmill.pipeline.inputs.values import as_record
+from rollmill.pipeline.inputs.records import DataFile, RawRow, UnreadableRow, as_raw_row
 
 _BATCH_ROWS = 256
 _BATCH_BYTES = 1 << 26  # Rows with tests run to megabytes.
 
 
-def read_parquet(file: DataFile) -> Iterator[Record | Unreadable]:
+def read_parquet(file: DataFile) -> Iterator[RawRow | UnreadableRow]:
     try:
         with pq.ParquetFile(file.path, buffer_size=1 << 20, pre_buffer=False) as parquet:
             for number, row in enumerate(_rows(parquet, file), 1):
                 where = f"{file.name}, row {number}"
-                yield Unreadable(_too_large(), where) if row is None else as_record(row, where)
+                yield UnreadableRow(_too_large(), where) if row is None else as_raw_row(row, where)
     except (pa.ArrowException, ValueError, KeyError, OverflowError) as error:
         raise InputError(f"{file.name} cannot be read as Parquet: {error}") from error
 

@@ -12,15 +12,14 @@ from typing import Any, TypeVar
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import KnownColumns, column_key, list_names
 from rollmill.pipeline.inputs.dataset_splits import Purpose
-from rollmill.pipeline.inputs.decimal_marks import doubtful, with_decimal_points
+from rollmill.pipeline.inputs.decimal_marks import is_ambiguous, with_decimal_points
 from rollmill.pipeline.inputs.formats import naming_read_failures
 from rollmill.pipeline.inputs.hub import resolve_commit
 from rollmill.pipeline.inputs.locations import DatasetFolder, HubDataset, locate
-from rollmill.pipeline.inputs.reading import read_records
-from rollmill.pipeline.inputs.records import DataFile, Record, Unreadable
+from rollmill.pipeline.inputs.reader import read_raw_rows
+from rollmill.pipeline.inputs.records import DataFile, RawRow, UnreadableRow, is_blank
 from rollmill.pipeline.inputs.source import ALL_SPLITS, Source
 from rollmill.pipeline.inputs.text_files import open_bytes
-from rollmill.pipeline.inputs.values import is_blank
 
 T = TypeVar("T")
 Traits = Callable[["Row"], Iterable[str]]
@@ -100,7 +99,7 @@ class Row:
             return answer  # it is no text, and so has no mark to misread
         if self.decimal == ",":
             return with_decimal_points(answer)
-        if self.decimal is None and doubtful(answer, self.delimiter):
+        if self.decimal is None and is_ambiguous(answer, self.delimiter):
             # No bad row: skipping it would leave the file's other answers in the same doubt.
             raise InputError(
                 f"{self.where}: the answer {answer!r:.60} could mean "
@@ -125,10 +124,10 @@ class RowsFile:
     """What the rows of one reading share."""
 
     source: Source
-    records: Callable[[], Iterator[Record | Unreadable]]
+    records: Callable[[], Iterator[RawRow | UnreadableRow]]
     _tallies: dict[Traits, Counter[str]] = field(default_factory=dict)
 
-    def row(self, record: Record) -> Row:
+    def row(self, record: RawRow) -> Row:
         columns, decimal = self.source.columns, self.source.decimal
         return Row(
             record.fields,
@@ -145,7 +144,7 @@ class RowsFile:
             counts = self._tallies[traits] = Counter[str]()
             for record in self.records():
                 with suppress(BadRowError):  # the reading proper reports it
-                    counts.update(traits(self.row(record)) if isinstance(record, Record) else ())
+                    counts.update(traits(self.row(record)) if isinstance(record, RawRow) else ())
         return self._tallies[traits]
 
 
@@ -164,10 +163,10 @@ def read_rows(
     `source.skip_bad_rows`, `on_skip` is told of each row left out.
     """
     known = KnownColumns([*expected, *source.columns.values()])
-    file = RowsFile(source, partial(read_records, source, known, purpose))
+    file = RowsFile(source, partial(read_raw_rows, source, known, purpose))
     any_usable, first_problem = False, None
     for record in file.records():
-        if isinstance(record, Unreadable):
+        if isinstance(record, UnreadableRow):
             cause = record.cause
         else:
             row = file.row(record)

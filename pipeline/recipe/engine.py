@@ -15,10 +15,9 @@ from pydantic import (
     model_validator,
 )
 
-from rollmill.pipeline.recipe.budget import Price
 from rollmill.pipeline.recipe.engine_traits import ENGINE_TRAITS, EngineTraits
 from rollmill.pipeline.recipe.secrets import VARIABLE, refuse_secret_names, refuse_secrets_in_body
-from rollmill.pipeline.recipe.section import Section, Share
+from rollmill.pipeline.recipe.section import RecipeSection, Share
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
@@ -33,7 +32,17 @@ else:
     EngineName = Literal[*ENGINE_TRAITS]
 
 
-class ServerSettings(Section):
+class Price(RecipeSection):
+    """Dollars for a million tokens."""
+
+    input: NonNegativeFloat
+    output: NonNegativeFloat
+
+    def of(self, prompt_tokens: float, completion_tokens: float) -> float:
+        return (prompt_tokens * self.input + completion_tokens * self.output) / 1e6
+
+
+class ServerSettings(RecipeSection):
     """The vLLM servers that rollmill starts when there is no `base_url`."""
 
     python: str | None = None
@@ -53,7 +62,7 @@ class ServerSettings(Section):
         return self
 
 
-class EngineSettings(Section):
+class EngineSettings(RecipeSection):
     engine: EngineName = "embedded"
     """`embedded`, `vllm` or `openai`."""
     model: str = Field(min_length=1)
@@ -162,7 +171,7 @@ class PolicySettings(EngineSettings):
     """A LoRA policy to start from (`--policy`), or a run folder for its newest one."""
 
 
-DECIDES_HELPER_REPLIES = ("model", "revision", "temperature", "max_tokens", "prefill", "extra_body")
+AUXILIARY_REPLY_FIELDS = ("model", "revision", "temperature", "max_tokens", "prefill", "extra_body")
 
 
 class AuxiliarySettings(EngineSettings):
@@ -176,7 +185,7 @@ class AuxiliarySettings(EngineSettings):
     """How often an unreadable reply is asked for in all."""
 
 
-class SamplingSettings(Section):
+class SamplingSettings(RecipeSection):
     group_size: PositiveInt = 16
     """Answers to each task."""
     temperature: NonNegativeFloat | None = None
@@ -200,3 +209,6 @@ class SamplingSettings(Section):
     @property
     def exact_top_p(self) -> float:
         return self.top_p or 1.0
+
+
+DECIDES_HELPER_REPLIES = AUXILIARY_REPLY_FIELDS  # forwarded

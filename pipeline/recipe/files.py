@@ -4,10 +4,10 @@ import contextlib
 import difflib
 import io
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -15,18 +15,10 @@ from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.text_files import detect_encoding
 from rollmill.pipeline.paths import expanded
-from rollmill.pipeline.recipe.bounded_yaml import (
-    BeyondLimitError,
-    BoundedLoader,
-    StrictLoader,
-    too_deep,
-)
 from rollmill.pipeline.recipe.server_args import ServerArgs
 
 Tree = dict[str, Any]
-
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-
 # Fields that may name a file: in a recipe, one that lies beside the recipe is found there.
 PATH_FIELDS = (
     "policy.model",
@@ -69,8 +61,8 @@ def parse_value(text: str) -> Any:
     if text.startswith(("[", "{", "'", '"')) or text.lower() in ("null", "true", "false"):
         try:
             with contextlib.suppress(yaml.YAMLError, ValueError, OverflowError):
-                return yaml.load(text, BoundedLoader)
-        except BeyondLimitError as error:
+                return yaml.load(text, _BoundedLoader)
+        except _BeyondLimitError as error:
             raise InputError(f"The value is refused, since {error}.") from None
     return text
 
@@ -92,7 +84,7 @@ def with_fields(tree: Tree, fields: Mapping[str, Any]) -> Tree:
     for dotted, value in fields.items():
         levels_left = limits.RECIPE_NESTING - dotted.count(".") - 1
         if levels_left < 0 or limits.is_deeper(value, levels_left):
-            raise InputError(f"The setting {dotted:.60}: {too_deep()}.")
+            raise InputError(f"The setting {dotted:.60}: {_too_deep()}.")
         if f"{dotted}.path" in PATH_FIELDS and isinstance(lookup(tree, dotted), dict):
             value = {"path": value} if isinstance(value, str) else value  # its options stay
         *sections, _ = keys = dotted.split(".")
@@ -113,7 +105,7 @@ def lookup(tree: Any, dotted: str) -> Any:
     return tree
 
 
-def anchored(value: Any, folder: Path) -> Any:
+def resolve_path(value: Any, folder: Path) -> Any:
     """The absolute path, if the value names a file, folder or glob in `folder`."""
     if not isinstance(value, str) or not value or "://" in value:
         return value
@@ -126,23 +118,23 @@ def anchored(value: Any, folder: Path) -> Any:
     return str(path.resolve()) if found else value
 
 
-def anchored_code(value: Any, folder: Path) -> Any:
+def resolve_code_paths(value: Any, folder: Path) -> Any:
     """The same for the files in `FILE.py:NAME`, alone or in a list of reward terms."""
     if isinstance(value, list):
-        return [anchored_code(term, folder) for term in value]
+        return [resolve_code_paths(term, folder) for term in value]
     if isinstance(value, dict) and "function" in value:
-        return value | {"function": anchored_code(value["function"], folder)}
+        return value | {"function": resolve_code_paths(value["function"], folder)}
     if isinstance(value, str) and (found := re.fullmatch(r"(.+\.py)(:\w+)?", value)):
-        return anchored(found[1], folder) + (found[2] or "")
+        return resolve_path(found[1], folder) + (found[2] or "")
     return value
 
 
-def _anchored_sources(value: Any, folder: Path) -> Any:
+def _resolve_source_paths(value: Any, folder: Path) -> Any:
     if isinstance(value, list):
-        return [_anchored_sources(source, folder) for source in value]
+        return [_resolve_source_paths(source, folder) for source in value]
     if isinstance(value, dict) and "path" in value:
-        return value | {"path": anchored(value["path"], folder)}
-    return anchored(value, folder)
+        return value | {"path": resolve_path(value["path"], folder)}
+    return resolve_path(value, folder)
 
 
 def _read_with_parents(
@@ -163,14 +155,14 @@ def _read_with_parents(
             tree.get("small", {}).pop(key, None)
     for field in (*PATH_FIELDS, *(f"small.{field}" for field in PATH_FIELDS)):
         if isinstance(value := lookup(tree, field), str):
-            tree = with_fields(tree, {field: anchored(value, path.parent)})
+            tree = with_fields(tree, {field: resolve_path(value, path.parent)})
     if (sources := lookup(tree, "curate.overlap")) is not None:
-        tree["curate"] = tree["curate"] | {"overlap": _anchored_sources(sources, path.parent)}
+        tree["curate"] = tree["curate"] | {"overlap": _resolve_source_paths(sources, path.parent)}
     if isinstance(tree.get("env"), str):
         tree["env"] = {"name": tree["env"]}
     for field in CODE_FIELDS:
         if (value := lookup(tree, field)) is not None:
-            tree = with_fields(tree, {field: anchored_code(value, path.parent)})
+            tree = with_fields(tree, {field: resolve_code_paths(value, path.parent)})
     if (parent := tree.pop("extends", None)) is None:
         return tree
     inherited = _read_with_parents(str(parent), path.parent, (*children, path), own_only)
@@ -206,8 +198,8 @@ def _parse(path: Path) -> Tree:
                 f"{path} is larger than the limit for a recipe, {limits.RECIPE_BYTES:,} bytes. "
                 "A file of tasks goes after --tasks."
             )
-        tree = yaml.load(content.decode(detect_encoding(io.BytesIO(content))), StrictLoader)
-    except BeyondLimitError as error:
+        tree = yaml.load(content.decode(detect_encoding(io.BytesIO(content))), _StrictLoader)
+    except _BeyondLimitError as error:
         raise InputError(f"{path}, line {error.line}: {error}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -218,3 +210,89 @@ def _parse(path: Path) -> Tree:
     if not isinstance(tree, dict) or not tree:
         raise InputError(f"{path} is not a recipe: it should hold `key: value` lines.")
     return tree
+
+
+class _BeyondLimitError(Exception):
+    def __init__(self, cause: str, line: int) -> None:
+        super().__init__(cause)
+        self.line = line
+
+
+class _Size(NamedTuple):
+    values: int
+    characters: int
+    levels: int
+
+
+def _too_deep() -> str:
+    return f"it is nested too deeply: the limit is {limits.RECIPE_NESTING} levels"
+
+
+class _BoundedLoader(yaml.SafeLoader):
+    """Stops at the first value that passes a limit. An alias counts as all that it stands for."""
+
+    def __init__(self, stream: str | bytes) -> None:
+        super().__init__(stream)
+        self._values = self._characters = self._depth = 0
+        self._sizes: dict[yaml.Node, _Size] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        line = event.start_mark.line + 1
+        if isinstance(event, yaml.AliasEvent):
+            node = super().compose_node(parent, index)
+            if node not in self._sizes:
+                raise _BeyondLimitError(f"the alias *{event.anchor} holds itself", line)
+            self._count(self._sizes[node], line)
+            return node
+        values, characters = self._values, self._characters
+        opens = isinstance(event, yaml.CollectionStartEvent)
+        self._count(_Size(1, 0 if opens else len(event.value), opens), line)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        levels = opens + max((self._sizes[part].levels for part in _parts(node)), default=0)
+        self._sizes[node] = _Size(self._values - values, self._characters - characters, levels)
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError, TypeError, OverflowError) as error:
+            # As PyYAML does for `!!bool maybe`, or the date 2024-13-01.
+            problem = f"a value cannot be read as {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from error
+
+    def _count(self, size: _Size, line: int) -> None:
+        self._values += size.values
+        self._characters += size.characters
+        if self._depth + size.levels > limits.RECIPE_NESTING:
+            raise _BeyondLimitError(_too_deep(), line)
+        for count, limit, unit in (
+            (self._values, limits.RECIPE_VALUES, "keys and values"),
+            (self._characters, limits.RECIPE_BYTES, "characters"),
+        ):
+            if count > limit:
+                cause = f"with any aliases written out, it passes the limit of {limit:,} {unit}"
+                raise _BeyondLimitError(cause, line)
+
+
+class _StrictLoader(_BoundedLoader):
+    """Refuses a repeated key, where PyYAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key '{key.value}' appears twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _parts(node: yaml.Node) -> list[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return [part for pair in node.value for part in pair]
+    return list(node.value) if isinstance(node, yaml.SequenceNode) else []

@@ -7,13 +7,13 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validato
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
-class Section(BaseModel):
+class RecipeSection(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
 
 
-class RewardTerm(Section):
+class RewardTerm(RecipeSection):
     function: str
     """`FILE.py:NAME` or `package.module:NAME`."""
     weight: float = 1.0
@@ -26,7 +26,7 @@ class RewardTerm(Section):
         return {"function": value} if isinstance(value, str) else value
 
 
-class EnvSettings(Section):
+class EnvSettings(RecipeSection):
     """An environment adds its own fields in a subclass."""
 
     name: str
@@ -35,3 +35,6 @@ class EnvSettings(Section):
     """Functions whose weighted values are added to the reward. They never change the score."""
     score_timeout_s: PositiveFloat = 60
     """How long the user's own code may take to score one reply."""
+
+
+Section = RecipeSection  # forwarded

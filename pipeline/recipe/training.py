@@ -14,19 +14,19 @@ from pydantic import (
 )
 
 from rollmill.pipeline.recipe.engine import Dtype
-from rollmill.pipeline.recipe.section import Section, Share
+from rollmill.pipeline.recipe.section import RecipeSection, Share
 
 Algo = Literal["grpo", "dpo", "sft"]
 LossMean = Literal["token", "sequence", "constant"]
 
 # These decide where and how safely an update is computed, never what it is.
-ARRANGEMENTS = (
+EXECUTION_FIELDS = (
     *("micro_batch_tokens", "gradient_checkpointing", "device", "devices", "parallel"),
     *("checkpoint_every_s", "keep_checkpoints", "keep_policies"),
 )
 
 
-class Optimisation(Section):
+class OptimizerSettings(RecipeSection):
     learning_rate: PositiveFloat = 1e-5
     """AdamW's highest rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -39,14 +39,14 @@ class Optimisation(Section):
     """Passes over the rows."""
 
 
-class WarmStartSettings(Optimisation):
+class WarmStartSettings(OptimizerSettings):
     """SFT on the environment's own worked answers, as round 0 of `rollmill run`."""
 
     demonstrations: NonNegativeInt = 0
     """How many worked answers. 0: no warm start."""
 
 
-class TrainSettings(Optimisation):
+class TrainSettings(OptimizerSettings):
     enabled: bool = True
     """If false (`--no-train`), `run` only samples and scores."""
     algo: Algo = "grpo"

@@ -9,8 +9,8 @@ from pydantic_core import ErrorDetails
 
 from rollmill.pipeline.envs.registry import environment_class
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.recipe.files import Tree, lookup
+from rollmill.pipeline.recipe.schema import Recipe
 
 _Model = TypeVar("_Model", bound=BaseModel)
 

@@ -2,10 +2,10 @@
 
 from pydantic import PositiveFloat, PositiveInt
 
-from rollmill.pipeline.recipe.section import Section
+from rollmill.pipeline.recipe.section import RecipeSection
 
 
-class Limits(Section):
+class Limits(RecipeSection):
     time_s: PositiveFloat = 6
     """Time spent computing or sleeping. Waiting for a busy CPU does not count."""
     memory_mb: PositiveInt = 1024

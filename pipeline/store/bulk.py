@@ -1,9 +1,16 @@
-"""Writes a draft run's tables straight from Arrow batches, with no journal."""
+"""Writes a whole run in one go, straight from Arrow batches and with no journal.
 
+It is staged in a hidden folder beside its place, and moved there when it is complete.
+"""
+
+import fcntl
 import itertools
+import shutil
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -12,7 +19,8 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollmill.pipeline.durable import write_json
+from rollmill.pipeline.durable import publish, write_json
+from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.hashing import file_sha256
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.schemas.tables import SCHEMAS
@@ -22,6 +30,57 @@ FILE_BYTES = 128 << 20
 _ROW_GROUP_BYTES = 16 << 20
 _ROW_GROUPS_WAITING = 3
 _RARELY_REPEATED = ("rollout_id", "parent_rollout_id", "completion", "logprobs", "latency_s")
+
+
+@dataclass(frozen=True)
+class StagedRun:
+    run: RunFolder
+    scratch: Path
+    final: Path
+
+    def publish(self) -> None:
+        publish(self.run.path, self.final)
+
+
+@contextmanager
+def staged_run(out: RunFolder) -> Iterator[StagedRun]:
+    """`out` may hold a run, which the caller compares with its own. It is never written to."""
+    final = out.path.resolve()
+    if not out.is_run():
+        _refuse_occupied(final)
+    work = final.with_name(f".{final.name}.draft")
+    try:
+        work.mkdir(parents=True, exist_ok=True)
+        lock = (work / "lock").open("a")
+    except OSError as error:
+        raise InputError(f"Cannot write to --out {out.path}: {error.strerror}.") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another rollmill is working on {out.path}.") from None
+        draft = StagedRun(RunFolder(work / "run"), work / "scratch", final)
+        try:
+            for folder in (draft.run.path, draft.scratch):
+                shutil.rmtree(folder, ignore_errors=True)  # what a killed process left
+                folder.mkdir()
+            yield draft
+        except OSError as error:
+            raise RollmillError(f"Cannot write to {out.path}: {error}") from error
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def _refuse_occupied(path: Path) -> None:
+    if path.exists() and not path.is_dir():
+        raise InputError(f"--out {path} is a file, and a run is a folder.")
+    if path.is_dir() and (names := sorted(own.name for own in path.iterdir())):
+        raise InputError(
+            f"--out {path} holds files that are not a run, such as {names[0]}. "
+            "Choose a new or empty folder."
+        )
+    if path.is_mount() or path == Path.cwd():
+        raise InputError(f"--out {path} is in use and cannot be replaced. Name a folder inside it.")
 
 
 class BulkWriter:

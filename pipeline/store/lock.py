@@ -34,7 +34,7 @@ def refuse_foreign(folder: RunFolder) -> None:
 
 
 @contextmanager
-def claimed(folder: RunFolder) -> Iterator[None]:
+def locked(folder: RunFolder) -> Iterator[None]:
     """A new run that fails before it stores anything is undone, so that a fixed command works."""
     refuse_foreign(folder)
     folder_is_new = not folder.path.exists()
@@ -81,3 +81,6 @@ def _undo(folder: RunFolder, *, remove_folder: bool) -> None:
         if remove_folder:
             with suppress(OSError):
                 folder.path.rmdir()
+
+
+claimed = locked  # forwarded

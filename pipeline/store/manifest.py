@@ -59,7 +59,7 @@ def manifest_in(run: Path) -> Manifest:
         raise DamagedRunError(run, MANIFEST, f"cannot be read ({error.strerror})") from error
 
 
-def entry_of(stream: IO[bytes]) -> Entry:
+def manifest_entry(stream: IO[bytes]) -> Entry:
     digest, size = hashlib.sha256(), 0
     while block := stream.read(8 << 20):
         digest.update(block)

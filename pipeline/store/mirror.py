@@ -1,16 +1,26 @@
-"""Brings a mirror up to date with its run folder.
+"""Keeps a copy of a run folder at a URL, and restores the folder from it.
 
 The mirror is what its manifest lists. Files go up first, the manifest follows in one write, and
 only then do the files go that it no longer lists. A listed file is never written to.
 """
 
+import logging
+import shutil
+import threading
+import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.durable import write_json
+from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.hashing import file_sha256
 from rollmill.pipeline.models.policy import RECORD_FILE
-from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.progress import Progress
+from rollmill.pipeline.store.folder import RESTORING, RunFolder
 from rollmill.pipeline.store.manifest import (
     DESCRIPTION,
     MANIFEST,
@@ -18,19 +28,26 @@ from rollmill.pipeline.store.manifest import (
     DamagedRunError,
     Entry,
     Manifest,
+    manifest_entry,
     manifest_in,
 )
-from rollmill.pipeline.store.remote import Remote
-from rollmill.pipeline.store.snapshot import Checksums, Snapshot
+from rollmill.pipeline.store.remote import Remote, RemoteError
 from rollmill.schemas.tables import SCHEMAS
 
+log = logging.getLogger(__name__)
+
+_Stamp = tuple[int, int, int]
 _WRITER = ".writer"
 _BEFORE_ANY_DATA = {
     own for name in (_WRITER, DESCRIPTION, MANIFEST) for own in (name, f".{name}.draft")
 }
+POLL_S = 2.0
+RETRY_AT_END_S = 120.0
+"""For a store that keeps failing when the work is done."""
+_WAIT_WHEN_STOPPED_S = 8.0
 
 
-def mirrored_run(remote: Remote) -> tuple[dict[str, Any] | None, Manifest]:
+def read_mirror(remote: Remote) -> tuple[dict[str, Any] | None, Manifest]:
     """Its description, or None where the place is free. Refuses what `--mirror` did not write."""
     description, manifest = remote.description(), remote.manifest()
     if manifest is not None and description is None:
@@ -45,30 +62,128 @@ def mirrored_run(remote: Remote) -> tuple[dict[str, Any] | None, Manifest]:
     return description, {"files": {}, "mirrored": {}}
 
 
+@contextmanager
+def keep_mirrored(folder: RunFolder, remote: Remote, *, is_proven: bool) -> Iterator[None]:
+    """Uploads in the background, and waits for the mirror when the block ends.
+
+    `is_proven`: the run has used this mirror before, so a failure now is not a typing error.
+    """
+    mirror = Mirror(folder, remote)
+    try:
+        mirror.claim()
+    except RemoteError:
+        if not is_proven:
+            raise
+    uploader = _Uploader(mirror)
+    try:
+        yield
+    except BaseException as stop:
+        if lag := uploader.finish(None if isinstance(stop, Exception) else _WAIT_WHEN_STOPPED_S):
+            log.warning("%s", lag)
+        raise
+    if lag := uploader.finish(None):
+        raise RollmillError(lag)
+
+
+def restore(
+    folder: RunFolder, remote: Remote, description: dict[str, Any], manifest: Manifest
+) -> list[str]:
+    """Fills the folder from its mirror. Until it is whole, its run.json says so.
+
+    Returns the sealed files of which the mirror has no good copy, for a repair to deal with.
+    """
+    write_json(folder.description_file, description | {RESTORING: remote.url})
+    write_json(folder.manifest_file, {k: own for k, own in manifest.items() if k != "mirrored"})
+    shutil.rmtree(folder.checkpoints, ignore_errors=True)  # an earlier try's may be outdated
+    entries, lost = manifest["files"] | manifest["mirrored"], []
+    with Progress(f"Restoring from {remote.url}", len(entries), "files") as progress:
+        for done, (name, entry) in enumerate(entries.items(), 1):
+            if not (
+                _is_there(folder.path / name, entry)
+                or remote.fetch(name, entry, folder.path / name)
+            ):
+                lost.append(name)
+            progress.update(done)
+    if lost and remote.manifest() != manifest:
+        raise DamagedRunError(remote.url, lost[0], "went meanwhile, as its run is still going on")
+    if any(name.startswith("checkpoints/") for name in lost):
+        shutil.rmtree(folder.checkpoints, ignore_errors=True)
+    write_json(folder.description_file, description)
+    return [name for name in lost if not name.startswith("checkpoints/")]
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """What a run folder holds at one moment, while its writer and its trainer go on."""
+
+    description: dict[str, Any]
+    manifest: Manifest
+    training: dict[str, _Stamp]
+    """The files of the policies, and of the newest checkpoint."""
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> "_Snapshot":
+        """A policy needs the rows before it, and a finished round its policy."""
+        while True:
+            try:
+                training = _training_files(folder)
+                taken = cls(folder.description(), manifest_in(folder.path), training)
+                if training == _training_files(folder):
+                    return taken
+            except FileNotFoundError:
+                if not folder.is_run():
+                    raise
+
+    def is_empty(self) -> bool:
+        """Such a run is undone if it fails, so it must leave nothing in a mirror."""
+        trained = any(not name.startswith("policies/0000/") for name in self.training)
+        return not (self.manifest["files"] or self.manifest.get("set_aside") or trained)
+
+
+class _Checksums:
+    """Each version of a file is read once."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._known: dict[str, tuple[_Stamp, Entry]] = {}
+
+    def of(self, name: str, stamp: _Stamp) -> Entry:
+        if name not in self._known or self._known[name][0] != stamp:
+            with (self._folder.path / name).open("rb") as file:
+                entry = manifest_entry(file)
+            self.require(name, stamp)
+            self._known[name] = stamp, entry
+        return self._known[name][1]
+
+    def require(self, name: str, stamp: _Stamp) -> None:
+        if _stamp(self._folder.path / name) != stamp:
+            raise FileNotFoundError(f"{name} was replaced")
+
+
 class Mirror:
     """The caller holds the folder's lock."""
 
     def __init__(self, folder: RunFolder, remote: Remote) -> None:
         self._folder, self.remote = folder, remote
         self._token = uuid.uuid4().hex
-        self._checksums = Checksums(folder)
+        self._checksums = _Checksums(folder)
         self._is_claimed = False
         self._description: dict[str, Any] | None = None
         self._listed: Manifest | None = None
         """None where a failed write leaves it unknown."""
         self._uploaded: dict[str, str | None] = {}
         """The checksum of each file that lies there, listed or not, if it is known."""
-        self._pushed: Snapshot | None = None
+        self._pushed: _Snapshot | None = None
 
     def claim(self) -> Manifest:
         """From now on, a process that wrote to it before is turned away."""
         if self._is_claimed:
             self._require_claim()
         else:
-            self._refuse_other_history(*mirrored_run(self.remote))
+            self._refuse_other_history(*read_mirror(self.remote))
             self.remote.write(_WRITER, self._token)
             self._is_claimed = True
-        self._description, listed = mirrored_run(self.remote)
+        self._description, listed = read_mirror(self.remote)
         self._refuse_other_history(self._description, listed)
         sizes, entries = self.remote.sizes(), _entries(listed)
         self._uploaded = {
@@ -83,7 +198,7 @@ class Mirror:
 
     def push(self) -> bool:
         """Returns False if training removed a file meanwhile, so that another push is needed."""
-        if not self._folder.is_run() or (now := Snapshot.of(self._folder)) == self._pushed:
+        if not self._folder.is_run() or (now := _Snapshot.of(self._folder)) == self._pushed:
             return True
         if now.is_empty():
             return True
@@ -115,7 +230,7 @@ class Mirror:
         self._pushed = None if checkpoint is None else now
         return checkpoint is not None
 
-    def _push_training(self, now: Snapshot, prefix: str) -> dict[str, Entry] | None:
+    def _push_training(self, now: _Snapshot, prefix: str) -> dict[str, Entry] | None:
         entries = {}
         for name, stamp in now.training.items():
             if not name.startswith(prefix):
@@ -175,5 +290,80 @@ class Mirror:
                 )
 
 
+class _Uploader:
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
+        self._ending, self._abandoned = threading.Event(), threading.Event()
+        self._ended_at = 0.0
+        self._failure: Exception | None = None
+        self._is_in_sync = False
+        # A daemon, so that a store that hangs cannot keep a stopped process alive.
+        self._thread = threading.Thread(target=self._work, name="mirror", daemon=True)
+        self._thread.start()
+
+    def finish(self, timeout_s: float | None) -> str | None:
+        """Says why the mirror is behind, if it is."""
+        self._ended_at = time.monotonic()
+        self._ending.set()
+        try:
+            self._thread.join(1)
+            if self._thread.is_alive():
+                log.info("Waiting for the mirror %s", self._mirror.remote.url)
+                self._thread.join(timeout_s)
+        finally:
+            self._abandoned.set()
+        if self._is_in_sync:
+            return None
+        return (
+            f"The mirror is behind. {self._failure or 'Its upload was cut short.'} The run's "
+            "folder has everything, and the same command uploads the rest."
+        )
+
+    def _work(self) -> None:
+        while not self._abandoned.is_set():
+            is_last = self._ending.is_set()
+            try:
+                is_in_sync = self._mirror.push()
+            except RemoteError as error:
+                if self._failure is None:
+                    log.warning("%s The run goes on, and the mirror is tried again.", error)
+                self._failure = error
+                if is_last and time.monotonic() - self._ended_at >= RETRY_AT_END_S:
+                    return
+            except Exception as error:
+                log.warning("The run is no longer mirrored. %s", error)
+                self._failure = error
+                return
+            else:
+                if self._failure is not None:
+                    log.info("The mirror answers again.")
+                self._failure = None
+                if is_last and is_in_sync:
+                    self._is_in_sync = True
+                    return
+            (self._abandoned if is_last else self._ending).wait(POLL_S)
+
+
+def _is_there(path: Path, entry: Entry) -> bool:
+    return path.is_file() and file_sha256(path) == entry["sha256"]
+
+
+def _training_files(folder: RunFolder) -> dict[str, _Stamp]:
+    paths = list(folder.policies.glob("[0-9]*/*"))
+    if steps := sorted(folder.checkpoints.glob("step-*")):
+        paths += [*steps[-1].iterdir(), *folder.checkpoints.glob("[!.]*")]
+    # A link could lead to any file of the user's.
+    files = (path for path in paths if path.is_file() and not path.is_symlink())
+    return {path.relative_to(folder.path).as_posix(): _stamp(path) for path in sorted(files)}
+
+
+def _stamp(path: Path) -> _Stamp:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def _entries(manifest: Manifest) -> dict[str, Entry]:
     return manifest["files"] | manifest["mirrored"]
+
+
+mirrored_run = read_mirror  # forwarded

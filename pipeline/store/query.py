@@ -17,13 +17,13 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.sampled import connect_sampled, incomplete_figures
 from rollmill.pipeline.store.sources import RunSource
-from rollmill.pipeline.store.views import connect, quoted, stoppable
+from rollmill.pipeline.store.views import connect, interruptible, quoted
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Answer:
+class QueryResult:
     columns: list[str]
     rows: Iterator[tuple[Any, ...]]
 
@@ -37,18 +37,18 @@ def named_queries() -> dict[str, str]:
     }
 
 
-def run_query(sources: Sequence[RunSource], name_or_sql: str) -> Answer:
+def run_query(sources: Sequence[RunSource], name_or_sql: str) -> QueryResult:
     with _explained():
         connection, sql = _prepared(sources, name_or_sql)
-        with stoppable(connection):
+        with interruptible(connection):
             connection.execute(sql)
-    return Answer([column[0] for column in connection.description or []], _rows(connection))
+    return QueryResult([column[0] for column in connection.description or []], _rows(connection))
 
 
 def query_table(sources: Sequence[RunSource], name_or_sql: str) -> pa.Table:
     with _explained():
         connection, sql = _prepared(sources, name_or_sql)
-        with connection, stoppable(connection):
+        with connection, interruptible(connection):
             answer = connection.sql(sql)
             return pa.table({}) if answer is None else answer.to_arrow_table()
 
@@ -86,7 +86,7 @@ def _prepared(
 
 
 def _rows(connection: duckdb.DuckDBPyConnection) -> Iterator[tuple[Any, ...]]:
-    with _explained(), connection, stoppable(connection):
+    with _explained(), connection, interruptible(connection):
         while connection.description and (rows := connection.fetchmany(2048)):
             yield from rows
 
@@ -117,3 +117,6 @@ def _sql_for(text: str) -> str:
     nearest = difflib.get_close_matches(name, queries, n=1)
     hint = f" Did you mean {nearest[0]}?" if nearest else ""
     raise InputError(f"There is no query named '{text}'.{hint} Names: {', '.join(queries)}.")
+
+
+Answer = QueryResult  # forwarded

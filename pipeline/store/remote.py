@@ -1,7 +1,6 @@
 """A run at a URL, through fsspec. Credentials and endpoints come from the environment."""
 
 import json
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,44 +10,16 @@ from typing import IO, Any
 from rollmill.pipeline.durable import publish
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import file_sha256
-from rollmill.pipeline.paths import expanded
+from rollmill.pipeline.paths import is_url, mirror_url
 from rollmill.pipeline.store.folder import parse_description
 from rollmill.pipeline.store.manifest import DESCRIPTION, MANIFEST, Entry, Manifest, parse_manifest
 
-_URL = re.compile(r"([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
-_WITH_CREDENTIALS = re.compile(r"://[^/]*:.*@|\?")
 _WHOLE_OR_NOTHING = ("s3", "s3a", "gs", "gcs", "az", "abfs")
 _BLOCK_BYTES = 16 << 20
 
 
-class StoreError(InputError):
+class RemoteError(InputError):
     """The store did not answer, or refused. It may do better later."""
-
-
-def is_url(text: str) -> bool:
-    return bool(_URL.match(text))
-
-
-def mirror_url(text: str) -> str:
-    """Its one spelling. No message repeats the text, which may hold a key."""
-    if not text.strip():
-        raise InputError("A mirror is a URL such as s3://BUCKET/NAME, or a folder.")
-    if not (match := _URL.match(text)) and "://" not in text:
-        return f"file://{expanded(text).resolve()}"
-    if _WITH_CREDENTIALS.search(text):
-        raise InputError(
-            "A mirror's URL is stored, so it may hold no password and no `?`. Give credentials "
-            "in the environment, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-        )
-    if not match or "::" in text or match[1].lower() in ("http", "https", "hf"):
-        raise InputError(
-            "A mirror is a plain URL of a store, such as s3://BUCKET/NAME. An S3 server's "
-            "address goes in AWS_ENDPOINT_URL, and `rollmill publish` writes to the Hub."
-        )
-    if not (place := text[match.end() :].rstrip("/")):
-        raise InputError(f"{text} names no place: add a bucket or a folder.")
-    protocol = match[1].lower()
-    return mirror_url(place) if protocol == "file" else f"{protocol}://{place}"
 
 
 class Remote:
@@ -150,4 +121,7 @@ class Remote:
             raise
         except Exception as error:  # each store's client has its own kinds
             cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-            raise StoreError(f"Cannot use {self.url}: {cause}.") from error
+            raise RemoteError(f"Cannot use {self.url}: {cause}.") from error
+
+
+__all__ = ["Remote", "RemoteError", "is_url", "mirror_url"]  # forwarded

@@ -1,4 +1,4 @@
-"""Mends a run folder: from its mirror, or else by setting files aside. None is deleted."""
+"""Repairs a run folder from its mirror, or else by moving files to damaged/. None is deleted."""
 
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -11,15 +11,14 @@ from rollmill.pipeline.durable import publish, write_json
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import file_sha256
 from rollmill.pipeline.models.policy import RECORD_FILE
-from rollmill.pipeline.store.check_policies import versions_in
-from rollmill.pipeline.store.checking import UNLISTED, Findings, check
+from rollmill.pipeline.store.check import UNLISTED, CheckResult, check, versions_in
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.frames import scan
-from rollmill.pipeline.store.lock import claimed
-from rollmill.pipeline.store.lost_tasks import tasks_known_from_rows
+from rollmill.pipeline.store.lock import locked
 from rollmill.pipeline.store.manifest import DESCRIPTION, MANIFEST, Manifest, manifest_in
-from rollmill.pipeline.store.mirror import mirrored_run
+from rollmill.pipeline.store.mirror import read_mirror
 from rollmill.pipeline.store.remote import Remote
+from rollmill.pipeline.store.sources import scan_table
+from rollmill.pipeline.store.tasks import tasks_known_from_rows
 from rollmill.pipeline.store.writer import RunWriter
 from rollmill.schemas.tables import SCHEMAS
 
@@ -28,39 +27,41 @@ _TASKS_A_FILE = 1 << 16
 
 
 @dataclass
-class Repaired:
-    before: Findings
-    after: Findings
+class RepairResult:
+    before: CheckResult
+    after: CheckResult
     actions: dict[str, str] = field(default_factory=dict)
     """What was done to each file."""
 
 
-def repair(folder: RunFolder, mirror: str | None, *, use_mirror: bool = True) -> Repaired:
+def repair(folder: RunFolder, mirror: str | None, *, use_mirror: bool = True) -> RepairResult:
     """`mirror` stands in for the one that run.json names."""
     if not folder.is_run():
         _fetch_description(folder, mirror)
-    with claimed(folder):
+    with locked(folder):
         before = check(folder)
         if not before.problems and not before.lost_tasks:
-            return Repaired(before, before)
-        mender = _Mender(folder)
+            return RepairResult(before, before)
+        repairer = _Repairer(folder)
         if before.description is None:
-            _fetch_description(folder, mirror, mender)
+            _fetch_description(folder, mirror, repairer)
         if use_mirror and (url := mirror or folder.description()["recipe"].get("mirror")):
-            mender.use_mirror(Remote(url), is_named=bool(mirror))
+            repairer.use_mirror(Remote(url), is_named=bool(mirror))
         found = before
         if MANIFEST in before.problems:
-            mender.begin_manifest()
+            repairer.begin_manifest()
         if MANIFEST in before.problems or before.description is None:
             found = check(folder)
-        mender.mend(found)
+        repairer.repair_files(found)
         if (after := check(folder)).lost_tasks and not after.problems:
-            mender.rebuild_tasks()
+            repairer.rebuild_tasks()
             after = check(folder)
-        return Repaired(before, after, mender.actions)
+        return RepairResult(before, after, repairer.actions)
 
 
-def _fetch_description(folder: RunFolder, url: str | None, mender: "_Mender | None" = None) -> None:
+def _fetch_description(
+    folder: RunFolder, url: str | None, repairer: "_Repairer | None" = None
+) -> None:
     if not (url and (description := Remote(url).description())):
         raise InputError(
             f"{folder.description_file} cannot be made again from the rows. Put a copy back, or "
@@ -68,19 +69,24 @@ def _fetch_description(folder: RunFolder, url: str | None, mender: "_Mender | No
         )
     for table in SCHEMAS:
         with suppress(pl.exceptions.PolarsError):
-            ids = scan(table, folder.parts(table)[:1]).select("run_id").head(1).collect()["run_id"]
+            ids = (
+                scan_table(table, folder.parts(table)[:1])
+                .select("run_id")
+                .head(1)
+                .collect()["run_id"]
+            )
             if len(ids) and ids[0] != description["run_id"]:
                 raise InputError(f"{url} mirrors another run.")
-    if mender:
-        mender.move_aside(DESCRIPTION)
-        mender.actions[DESCRIPTION] = FETCHED
+    if repairer:
+        repairer.move_to_damaged(DESCRIPTION)
+        repairer.actions[DESCRIPTION] = FETCHED
     write_json(folder.description_file, description)
 
 
-class _Mender:
+class _Repairer:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._aside = folder.path / "damaged" / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
+        self._damaged = folder.path / "damaged" / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
         self._remote: Remote | None = None
         self._mirrored: Manifest = {"files": {}, "mirrored": {}}
         self._manifest: Manifest = {"files": {}}
@@ -88,7 +94,7 @@ class _Mender:
 
     def use_mirror(self, remote: Remote, *, is_named: bool) -> None:
         try:
-            description, manifest = mirrored_run(remote)
+            description, manifest = read_mirror(remote)
         except InputError as error:
             raise InputError(f"{error} --without-mirror repairs without it.") from error
         if description and description["run_id"] == self._folder.description()["run_id"]:
@@ -97,23 +103,23 @@ class _Mender:
             raise InputError(f"{remote.url} is not a mirror of this run.")
 
     def begin_manifest(self) -> None:
-        self.move_aside(MANIFEST)
+        self.move_to_damaged(MANIFEST)
         known = {key: own for key, own in self._mirrored.items() if key != "mirrored"}
         write_json(self._folder.manifest_file, known)
         self.actions[MANIFEST] = FETCHED if self._remote else "written again"
 
-    def mend(self, found: Findings) -> None:
+    def repair_files(self, found: CheckResult) -> None:
         self._manifest = manifest_in(self._folder.path)
         for name, fault in found.problems.items():
             if fault == UNLISTED:
                 self._manifest["files"][name], self.actions[name] = found.sound[name], LISTED
             elif name.partition("/")[0] in SCHEMAS:
-                self._mend_table_file(name)
+                self._repair_table_file(name)
             elif name == "checkpoints":
-                self._set_aside(name)
+                self._quarantine(name)
         # The newest first: one that is set aside makes the one before it the newest.
         for name in sorted((n for n in found.problems if n.startswith("policies/")), reverse=True):
-            self._mend_policy(name)
+            self._repair_policy(name)
         write_json(self._folder.manifest_file, self._manifest)
 
     def rebuild_tasks(self) -> None:
@@ -124,18 +130,18 @@ class _Mender:
                 if count % _TASKS_A_FILE == 0:
                     writer.seal()
 
-    def move_aside(self, name: str) -> None:
+    def move_to_damaged(self, name: str) -> None:
         if (path := self._folder.path / name).exists():
-            (target := self._aside / name).parent.mkdir(parents=True, exist_ok=True)
+            (target := self._damaged / name).parent.mkdir(parents=True, exist_ok=True)
             path.rename(target)
 
-    def _mend_table_file(self, name: str) -> None:
+    def _repair_table_file(self, name: str) -> None:
         entry = self._manifest["files"].get(name)
         is_as_sealed = entry and self._checksum(name) == entry["sha256"]  # a copy is no better
         if not (entry and not is_as_sealed and self._fetch({name: entry})):
-            self._set_aside(name)
+            self._quarantine(name)
 
-    def _mend_policy(self, name: str) -> None:
+    def _repair_policy(self, name: str) -> None:
         listed = self._mirrored["mirrored"].items()
         copies = {n: own for n, own in listed if f"{n}/".startswith(f"{name}/")}
         wrong = {n: own for n, own in copies.items() if self._checksum(n) != own["sha256"]}
@@ -143,10 +149,10 @@ class _Mender:
             return
         policy, version = self._folder.path / name, int(name.split("/")[1])
         if policy != self._folder.policy(version):  # only its optimizer
-            self._set_aside(name)
+            self._quarantine(name)
         elif 0 < version < max(versions_in(self._folder), default=0):
             for weights in list(policy.glob("*.safetensors")):
-                self._set_aside(f"{name}/{weights.name}")
+                self._quarantine(f"{name}/{weights.name}")
         elif version == 1 or any(self._folder.policy(version - 1).glob("*.safetensors")):
             self._undo_training(name, version)
 
@@ -158,12 +164,12 @@ class _Mender:
         }
         for table, mark in marks.items():
             for file in self._folder.parts(table):
-                if len(scan(table, [file]).filter(mark).head(1).collect()):
-                    self._set_aside(file.relative_to(self._folder.path).as_posix())
+                if len(scan_table(table, [file]).filter(mark).head(1).collect()):
+                    self._quarantine(file.relative_to(self._folder.path).as_posix())
         record = f"{name}/{RECORD_FILE}"
         entry = self._mirrored["mirrored"].get(record) or {"sha256": self._checksum(record)}
         self._manifest.setdefault("set_aside", {})[record] = entry
-        self._set_aside(name)
+        self._quarantine(name)
 
     def _fetch(self, entries: dict[str, dict[str, object]]) -> bool:
         """A damaged file stays where it is until a good one has come."""
@@ -171,19 +177,22 @@ class _Mender:
             copy: Path = self._folder.path / ".fetched"
             if not (self._remote and self._remote.fetch(name, entry, copy)):
                 return False
-            self.move_aside(name)
+            self.move_to_damaged(name)
             publish(copy, self._folder.path / name)
             self.actions[name] = FETCHED
         return True
 
-    def _set_aside(self, name: str) -> None:
+    def _quarantine(self, name: str) -> None:
         self.actions[name] = SET_ASIDE if (self._folder.path / name).exists() else "given up"
         if name.partition("/")[0] in SCHEMAS:
             entry = self._manifest["files"].pop(name, {})
             self._manifest.setdefault("set_aside", {})[name] = entry
-        self.move_aside(name)
+        self.move_to_damaged(name)
 
     def _checksum(self, name: str) -> str | None:
         with suppress(OSError):
             return file_sha256(self._folder.path / name)
         return None
+
+
+Repaired = RepairResult  # forwarded

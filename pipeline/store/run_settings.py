@@ -1,39 +1,48 @@
-"""Combines a recipe, the flags, and what an earlier start of the same run stored."""
+"""A run's settings: from its recipe, the flags and its earlier starts, and into run.json."""
 
-from collections.abc import Iterator
+import logging
+import platform
+import secrets
+import uuid
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from rollmill.pipeline.envs.row_environment import RowSettings
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.source import ALL_SPLITS
 from rollmill.pipeline.models.policy import base_model_of
 from rollmill.pipeline.models.requirements import has_device
-from rollmill.pipeline.recipe.engine import DECIDES_HELPER_REPLIES
-from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.recipe.engine import AUXILIARY_REPLY_FIELDS
 from rollmill.pipeline.recipe.files import (
     CODE_FIELDS,
     PATH_FIELDS,
     Tree,
-    anchored,
-    anchored_code,
     built_in_recipes,
     lookup,
     read_recipe,
+    resolve_code_paths,
+    resolve_path,
     with_fields,
 )
+from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.recipe.secrets import without_secrets
-from rollmill.pipeline.recipe.training import ARRANGEMENTS
+from rollmill.pipeline.recipe.training import EXECUTION_FIELDS
 from rollmill.pipeline.recipe.validation import validate_recipe
-from rollmill.pipeline.store.command_defaults import with_command_defaults
 from rollmill.pipeline.store.policies import find_policy
-from rollmill.pipeline.store.sources import RunSource, as_first_read
+from rollmill.pipeline.store.sources import RunSource, pin_revision
+from rollmill.schemas import FORMAT_VERSION
+
+log = logging.getLogger(__name__)
 
 # What decides the data. The model's weights, the policy and files are compared by content.
 _FROZEN = (
     *("env", "seed", "sampling", "filter", "screen", "warm_start.demonstrations"),
     *("policy.revision", "policy.chat_template_kwargs", "policy.extra_body"),
-    *(f"{role}.{name}" for role in ("judge", "rewriter") for name in DECIDES_HELPER_REPLIES),
+    *(f"{role}.{name}" for role in ("judge", "rewriter") for name in AUXILIARY_REPLY_FIELDS),
 )
 _ALSO_FROZEN = {
     "run": ("train.enabled",),
@@ -41,12 +50,22 @@ _ALSO_FROZEN = {
     "evaluate": ("evaluation", "curriculum"),
 }
 _NEVER_FROZEN = (
-    *(f"train.{name}" for name in ARRANGEMENTS),
+    *(f"train.{name}" for name in EXECUTION_FIELDS),
     *("evaluation.file.path", "env.tasks.path", "env.unsafe_no_sandbox"),
     *("env.score_timeout_s", "env.tasks.skip_bad_rows", "evaluation.file.skip_bad_rows"),
     *CODE_FIELDS,
 )
 _AMOUNTS = ("groups", "keep")
+_PACKAGES = ("rollmill", "transformers", "torch", "peft", "vllm", "pyarrow", "prefect")
+_IDENTITIES = {
+    "model_revision": "model",
+    "tokenizer_hash": "tokenizer",
+    "template_hash": "chat template",
+    "adapter_hash": "starting policy",
+    "parent_ids": "list of runs",
+    "code_hashes": "environment or reward function",
+    "tasks_hash": "task file",
+}
 
 
 @dataclass(frozen=True)
@@ -65,9 +84,9 @@ class Invocation:
 def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]:
     """The invocation with the stored flags that it omitted, and the recipe that it means."""
     if stored is not None and stored["command"] != given.command:
-        raise another_run(f"it was made by `rollmill {stored['command']}`")
+        raise different_run_error(f"it was made by `rollmill {stored['command']}`")
     stored = stored and without_secrets(_with_splits_as_read(stored))
-    new_fields = {name: _anchored_field(name, value) for name, value in given.fields.items()}
+    new_fields = {name: _with_absolute_paths(name, value) for name, value in given.fields.items()}
     old: Tree = stored["flags"] if stored else {"small": False, "fields": {}}
     old_fields = {name: value for name, value in old["fields"].items() if name not in new_fields}
     if new_fields.get("policy.engine") == "embedded":
@@ -75,7 +94,7 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
     full = replace(given, small=given.small or old["small"], fields=old_fields | new_fields)
     if stored is not None:
         paths = [parent["path"] for parent in stored["parents"]]
-        full = replace(full, parents=tuple(as_first_read(own, paths) for own in full.parents))
+        full = replace(full, parents=tuple(pin_revision(own, paths) for own in full.parents))
 
     tree = _base_tree(full, stored)
     # New arguments are added to the recipe's, and not to those that an earlier start was given.
@@ -107,10 +126,47 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
         raise InputError(f"{full.parents[0].path} does not name a model: give --model.")
     name = full.recipe or f"of {full.parents[0].path}"
     recipe = validate_recipe(tree, name, with_environment=full.command != "train")
-    recipe = with_command_defaults(recipe, full.command, full.fields, stored and stored["recipe"])
+    recipe = _with_command_defaults(recipe, full.command, full.fields, stored and stored["recipe"])
     if stored is not None:
         _refuse_frozen_changes(full.command, stored["recipe"], recipe)
     return full, recipe
+
+
+def describe(
+    invocation: Invocation, recipe: Recipe, identities: dict[str, Any], stored: Tree | None
+) -> Tree:
+    """The content of run.json: new, or checked against `stored` and brought up to date."""
+    now = datetime.now(UTC).isoformat(timespec="seconds")
+    current = {
+        "recipe_name": invocation.recipe,
+        "recipe": recipe.model_dump(mode="json"),
+        "flags": {"small": invocation.small, "fields": invocation.fields},
+    }
+    if stored is None:
+        parents = [
+            {"run_id": parent.description()["run_id"], "path": str(parent.path)}
+            for parent in invocation.parents
+        ]
+        return {
+            "format_version": FORMAT_VERSION,
+            "run_id": uuid.uuid4().hex[:16],
+            "command": invocation.command,
+            "created_at": now,
+            **identities,
+            "parents": parents,
+            "packages": _package_versions(),
+            **current,
+            "changes": [],
+        }
+
+    for key, value in identities.items():
+        if stored.get(key, value) != value:
+            raise different_run_error(f"it was made with another {_IDENTITIES[key]}")
+    stored, changes = Tree(without_secrets(stored)), []
+    for name, old, new in differences(stored["recipe"], current["recipe"]):
+        log.info("%s changes from %s to %s", name, old, new)
+        changes.append({"at": now, "field": name, "from": old, "to": new})
+    return stored | current | {"changes": stored["changes"] + changes}
 
 
 def differences(old: Any, new: Any, name: str = "") -> Iterator[tuple[str, Any, Any]]:
@@ -124,11 +180,15 @@ def differences(old: Any, new: Any, name: str = "") -> Iterator[tuple[str, Any, 
         yield name, old, new
 
 
-def another_run(reason: str) -> InputError:
+def different_run_error(reason: str) -> InputError:
     return InputError(
         f"--out holds another run: {reason}. Nothing was changed. Choose a new folder, "
         "or give the same settings to resume."
     )
+
+
+def draw_seed() -> int:
+    return secrets.randbits(31)
 
 
 def _with_splits_as_read(stored: Tree) -> Tree:
@@ -146,10 +206,10 @@ def _with_splits_as_read(stored: Tree) -> Tree:
     return stored | {"recipe": with_fields(stored["recipe"], whole), "flags": flags}
 
 
-def _anchored_field(name: str, value: Any) -> Any:
+def _with_absolute_paths(name: str, value: Any) -> Any:
     if name in CODE_FIELDS:
-        return anchored_code(value, Path())
-    return anchored(value, Path()) if name in PATH_FIELDS else value
+        return resolve_code_paths(value, Path())
+    return resolve_path(value, Path()) if name in PATH_FIELDS else value
 
 
 def _base_tree(full: Invocation, stored: Tree | None) -> Tree:
@@ -210,6 +270,44 @@ def _with_model_of_adapter(tree: Tree) -> Tree:
     return with_fields(tree, {"policy.model": model, "policy.revision": None})
 
 
+def _with_command_defaults(
+    recipe: Recipe, command: str, flags: Collection[str], stored: Tree | None
+) -> Recipe:
+    """The defaults that depend on the command. `stored`, the recipe in run.json, keeps its own."""
+    if command not in ("run", "generate", "evaluate"):
+        return recipe
+    if recipe.sampling.seed is None:
+        recipe = _with(recipe, "sampling", seed=_sampling_seed(recipe, stored))
+    if not isinstance(recipe.env, RowSettings) or recipe.env.tasks is None:
+        return recipe
+    if command == "evaluate":
+        return _on_given_file(recipe, flags, stored)
+    if "eval_share" in recipe.env.model_fields_set or (command == "run" and recipe.train.enabled):
+        return recipe
+    return _with(recipe, "env", eval_share=lookup(stored, "env.eval_share") or 0.0)
+
+
+def _sampling_seed(recipe: Recipe, stored: Tree | None) -> int:
+    if stored is not None:
+        return int(stored["sampling"].get("seed", stored["seed"]))
+    return recipe.seed if "seed" in recipe.model_fields_set else draw_seed()
+
+
+def _on_given_file(recipe: Recipe, flags: Collection[str], stored: Tree | None) -> Recipe:
+    """A recipe's own `env.tasks` is what it trains on, so only `--tasks` is scored whole."""
+    given = {"env.tasks", "env.tasks.path"} & set(flags)
+    chosen = {"env.eval_share", "evaluation.file", "evaluation.file.path"} & set(flags)
+    began_otherwise = stored and lookup(stored, "evaluation.file") != lookup(stored, "env.tasks")
+    if not given or chosen or began_otherwise:
+        return recipe
+    most = recipe.evaluation.tasks if "evaluation.tasks" in flags else None
+    return _with(recipe, "evaluation", file=vars(recipe.env)["tasks"], tasks=most)
+
+
+def _with(recipe: Recipe, section: str, **fields: object) -> Recipe:
+    return recipe.model_copy(update={section: getattr(recipe, section).model_copy(update=fields)})
+
+
 def _refuse_frozen_changes(command: str, stored: Tree, recipe: Recipe) -> None:
     frozen = tuple(f"{name}." for name in (*_FROZEN, *_ALSO_FROZEN.get(command, ())))
     if not Path(recipe.policy.model).is_absolute():  # a folder may move; its content is compared
@@ -226,4 +324,14 @@ def _refuse_frozen_changes(command: str, stored: Tree, recipe: Recipe) -> None:
         if f"{name}.".startswith(frozen) and name not in _NEVER_FROZEN
     ]
     if changed:
-        raise another_run("; ".join(changed[:3]))
+        raise different_run_error("; ".join(changed[:3]))
+
+
+def _package_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions

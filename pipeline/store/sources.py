@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 from rollmill.pipeline.errors import InputError, as_input_error
 from rollmill.pipeline.hashing import stable_hash
-from rollmill.pipeline.paths import expanded
+from rollmill.pipeline.paths import expanded, is_url
 from rollmill.pipeline.store.folder import RunFolder, parse_description
 from rollmill.pipeline.store.manifest import (
     DESCRIPTION,
@@ -26,10 +26,17 @@ from rollmill.pipeline.store.manifest import (
     Manifest,
     refuse_wrong_size,
 )
-from rollmill.pipeline.store.remote import Remote, is_url
+from rollmill.pipeline.store.remote import Remote
 
 if TYPE_CHECKING:
     import polars as pl
+
+
+import logging
+
+from rollmill.schemas.tables import SCHEMAS
+
+log = logging.getLogger(__name__)
 
 _HUB = "hf://datasets/"
 _HUB_NAME = re.compile(r"([\w.-]+/[\w.-]+)(?:@(.+?))?/?")
@@ -48,7 +55,7 @@ class RolloutFile:
         """Only these columns are read, also from the Hub, and nothing is kept on disk."""
         import polars as pl
 
-        with opened(self.location) as stream:
+        with open_location(self.location) as stream:
             file = pq.ParquetFile(stream)
             if missing := [name for name in columns if name not in file.schema_arrow.names]:
                 raise InputError(
@@ -60,7 +67,7 @@ class RolloutFile:
 
 
 @dataclass(frozen=True)
-class Dataset:
+class ParquetDataset:
     """Rollouts outside a run folder: on the Hub at one commit, or in any folder."""
 
     path: str
@@ -86,7 +93,7 @@ class Dataset:
     def _description(self) -> dict[str, Any]:
         files = self.rollout_files()
         if "run.json" in self.names:
-            with opened(f"{self.path}/run.json") as stream:
+            with open_location(f"{self.path}/run.json") as stream:
                 return parse_description(stream.read(), self.path)
         run_id = stable_hash([file.name for file in files])[:16]
         return {"run_id": run_id, **_described_by_rows(files)}
@@ -95,14 +102,14 @@ class Dataset:
         """The commit says what a file holds; on disk, the footer's sizes and statistics do."""
         if self.path.startswith(_HUB):
             return f"{self.path}/{name}"
-        with opened(f"{self.path}/{name}") as stream:
+        with open_location(f"{self.path}/{name}") as stream:
             size = stream.seek(0, os.SEEK_END)
             stream.seek(max(0, size - _FOOTER_BYTES))
             return f"{stable_hash(size, stream.read().hex())}/{name}"
 
 
 @dataclass(frozen=True, kw_only=True)
-class MirroredRun(Dataset):
+class MirroredRun(ParquetDataset):
     """A run at a URL, as its manifest listed it at one moment."""
 
     stored: dict[str, Any] = field(compare=False)
@@ -143,7 +150,7 @@ class MirroredRun(Dataset):
         return RunFolder(scratch).policy(0)
 
 
-RunSource = RunFolder | Dataset
+RunSource = RunFolder | ParquetDataset
 
 
 def open_source(text: str) -> RunSource:
@@ -157,7 +164,7 @@ def open_source(text: str) -> RunSource:
     if (path / MANIFEST).is_file() and (path / "journal").is_dir():
         raise DamagedRunError(path, DESCRIPTION, "is missing")
     names = (file.relative_to(path).as_posix() for file in path.rglob("*.parquet"))
-    return Dataset(str(path), tuple(sorted(names)))
+    return ParquetDataset(str(path), tuple(sorted(names)))
 
 
 def open_sources(texts: Sequence[str | Path]) -> tuple[RunSource, ...]:
@@ -169,14 +176,37 @@ def open_sources(texts: Sequence[str | Path]) -> tuple[RunSource, ...]:
     return sources
 
 
+def warn_of_parents(sources: Sequence[RunSource]) -> None:
+    """Of a curated run that is named beside its parent, as `runs/*` easily does."""
+    described = [(source.path, source.description()) for source in sources]
+    places = {own["run_id"]: path for path, own in described}
+    for path, own in described:
+        parents = own.get("parent_ids", []) if own.get("command") == "curate" else []
+        for parent in sorted(places.keys() & parents):
+            log.warning(
+                "%s was curated from %s, which brings back the removed rows and repeats the "
+                "others. Name only one of the two.",
+                path,
+                places[parent],
+            )
+
+
 def table_files(source: RunSource, table: str) -> list[str]:
-    """The sealed ones, as locations for `opened`."""
+    """The sealed ones, as locations for `open_location`."""
     if isinstance(source, RunFolder):
         return [str(path) for path in source.parts(table)]
     if table == "rollouts":
         return [file.location for file in source.rollout_files()]
     own = (name for name in source.names if name.startswith(f"{table}/"))
     return [f"{source.path}/{name}" for name in own if name.endswith(".parquet")]
+
+
+def scan_table(table: str, files: Sequence[Path]) -> "pl.LazyFrame":
+    import polars as pl
+
+    if not files:
+        return pl.LazyFrame(schema=pl.Schema(SCHEMAS[table]))
+    return pl.scan_parquet(list(files), glob=False, hive_partitioning=False)
 
 
 def remote_file_systems(sources: Sequence[RunSource]) -> list[Any]:
@@ -186,9 +216,9 @@ def remote_file_systems(sources: Sequence[RunSource]) -> list[Any]:
     return [_hub_files() if url.startswith(_HUB) else Remote(url).files for url in urls.values()]
 
 
-def as_first_read(source: RunSource, earlier_paths: Sequence[str]) -> RunSource:
+def pin_revision(source: RunSource, earlier_paths: Sequence[str]) -> RunSource:
     """A resumed training stays with the commit that it began with."""
-    if isinstance(source, Dataset) and source.is_latest and source.path not in earlier_paths:
+    if isinstance(source, ParquetDataset) and source.is_latest and source.path not in earlier_paths:
         name = source.path.rpartition("@")[0]
         for path in earlier_paths:
             if path.rpartition("@")[0] == name:
@@ -197,7 +227,7 @@ def as_first_read(source: RunSource, earlier_paths: Sequence[str]) -> RunSource:
 
 
 def rollout_files(source: RunSource, round_number: int | None = None) -> list[RolloutFile]:
-    if isinstance(source, Dataset):
+    if isinstance(source, ParquetDataset):
         return source.rollout_files()
     run_id = source.description()["run_id"]
     return [
@@ -206,7 +236,22 @@ def rollout_files(source: RunSource, round_number: int | None = None) -> list[Ro
     ]
 
 
-def _on_the_hub(text: str) -> Dataset:
+@contextmanager
+def open_location(location: str) -> Iterator[IO[bytes]]:
+    with as_input_error(f"Cannot read {location}"):
+        if location.startswith(_HUB):
+            with _hub_files().open(location, "rb") as remote:
+                yield remote
+        elif is_url(location):
+            parent, _, name = location.rpartition("/")
+            with Remote(parent).open(name) as stored:
+                yield stored
+        else:
+            with Path(location).open("rb") as local:
+                yield local
+
+
+def _on_the_hub(text: str) -> ParquetDataset:
     from huggingface_hub import HfApi
 
     from rollmill.pipeline.inputs.hub import resolve_commit
@@ -219,7 +264,7 @@ def _on_the_hub(text: str) -> Dataset:
     commit = resolve_commit(HubDataset(name), Source(path=text, revision=revision))
     with as_input_error(f"Cannot read {text}"):
         names = HfApi().list_repo_files(name, repo_type="dataset", revision=commit)
-    return Dataset(f"{_HUB}{name}@{commit}", tuple(sorted(names)), revision is None)
+    return ParquetDataset(f"{_HUB}{name}@{commit}", tuple(sorted(names)), revision is None)
 
 
 def _described_by_rows(files: Sequence[RolloutFile]) -> dict[str, Any]:
@@ -248,18 +293,3 @@ def _hub_files() -> Any:
             return datetime.fromtimestamp(0, UTC)
 
     return ExactRanges()
-
-
-@contextmanager
-def opened(location: str) -> Iterator[IO[bytes]]:
-    with as_input_error(f"Cannot read {location}"):
-        if location.startswith(_HUB):
-            with _hub_files().open(location, "rb") as remote:
-                yield remote
-        elif is_url(location):
-            parent, _, name = location.rpartition("/")
-            with Remote(parent).open(name) as stored:
-                yield stored
-        else:
-            with Path(location).open("rb") as local:
-                yield local

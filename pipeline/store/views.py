@@ -75,7 +75,7 @@ def connect_files(source: RunSource, names: dict[str, list[str]]) -> duckdb.Duck
 
 
 @contextlib.contextmanager
-def stoppable(connection: duckdb.DuckDBPyConnection) -> Iterator[None]:
+def interruptible(connection: duckdb.DuckDBPyConnection) -> Iterator[None]:
     """A stop ends the query in hand and raises KeyboardInterrupt, whichever thread hears first."""
     try:
         with interrupted_by(connection.interrupt):

@@ -12,22 +12,30 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rollmill.pipeline.durable import publish, sync, write_json
 from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.hashing import file_sha256
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import (
     Destination,
     Frame,
     SegmentWriter,
+    frames_from,
     read_frames,
     segment_numbers,
     segment_path,
 )
-from rollmill.pipeline.store.sealing import Sealing, last_sealed_segment
+from rollmill.pipeline.store.manifest import manifest_in
 from rollmill.schemas.records import Record, Rollout
-from rollmill.schemas.tables import TABLE_OF, Encoded, batch_of, encoded
+from rollmill.schemas.tables import SCHEMAS, TABLE_OF, Encoded, batch_of, encoded
 
+_ROW_GROUP_BYTES = 16 << 20
 _FLUSH_INTERVAL_S = 0.25
 _FLUSH_BYTES = 4 << 20  # a frame takes several times its size in each thread that handles it
 _PARTS_OF_A_SEGMENT = 16  # each goes into the Parquet drafts as soon as it is full
@@ -55,7 +63,7 @@ class RunWriter:
         self._failure: Exception | None = None
 
         self._on_request = ThreadPoolExecutor(1, thread_name_prefix="journal")
-        self._sealer = ThreadPoolExecutor(1, thread_name_prefix="sealer")
+        self._sealer_thread = ThreadPoolExecutor(1, thread_name_prefix="sealer")
         self._last_seal: Future[None] | None = None
         self._recover()
         self._resumed = dict(self._held)
@@ -102,7 +110,7 @@ class RunWriter:
             self.seal()
         finally:
             self._on_request.shutdown()
-            self._sealer.shutdown()
+            self._sealer_thread.shutdown()
             if self._segment is not None:
                 self._segment.close()
         if self._segment is not None and not self._held:
@@ -115,17 +123,17 @@ class RunWriter:
         for number in left_behind:
             for frame in read_frames(segment_path(journal, number)):
                 self._apply(frame.held)
-        self._number = max([last_sealed_segment(self._folder), *left_behind])
+        self._number = max([_last_sealed_segment(self._folder), *left_behind])
         self._start_segment()
         for number in left_behind:
-            Sealing(self._folder, number).finish()
+            _SegmentSealer(self._folder, number).finish()
 
     def _start_segment(self) -> None:
         if self._segment is not None:
             self._segment.close()
         self._number += 1
         self._segment = SegmentWriter(segment_path(self._folder.journal, self._number))
-        self._sealing, self._drafted_parts = Sealing(self._folder, self._number), 0
+        self._segment_sealer, self._drafted_parts = _SegmentSealer(self._folder, self._number), 0
         self._first_row_at = None
         if self._held:  # the segment that has them is about to be deleted
             self._segment.append(Frame(held=self._held))
@@ -150,12 +158,12 @@ class RunWriter:
             try:
                 self._journal_queue()
                 if self._first_row_at is not None and (seal_now or self._segment_is_due()):
-                    full = self._sealing
+                    full = self._segment_sealer
                     self._start_segment()
-                    self._last_seal = self._sealer.submit(self._guarded, full.finish)
+                    self._last_seal = self._sealer_thread.submit(self._guarded, full.finish)
                 elif self._drafted_parts < (parts := self._filled_parts()):
                     self._drafted_parts = parts
-                    self._sealer.submit(self._guarded, self._sealing.catch_up)
+                    self._sealer_thread.submit(self._guarded, self._segment_sealer.catch_up)
             except Exception as error:
                 self._failure = error
 
@@ -205,3 +213,85 @@ class RunWriter:
 
 def _table_and_round(record: Record) -> tuple[str, int | None]:
     return TABLE_OF[type(record)], record.round if type(record) is Rollout else None
+
+
+class _SegmentSealer:
+    """Turns a journal segment, which may grow until `finish`, into Parquet files in the manifest.
+
+    A file's name comes from its segment's number, so sealing again after a crash finishes the job
+    and never doubles a row. The segment is deleted last. A folder has one at work at a time.
+    """
+
+    def __init__(self, folder: RunFolder, number: int) -> None:
+        self._folder, self._number = folder, number
+        self._segment, self._offset = segment_path(folder.journal, number), 0
+        self._drafts: dict[Destination, _ParquetDraft] = {}
+
+    def catch_up(self) -> None:
+        for frame, end in frames_from(self._segment, self._offset):
+            self._offset = end
+            for destination, batch in frame.batches.items():
+                if destination not in self._drafts:
+                    path = self._folder.journal / f"{destination.table}-{destination.round}.draft"
+                    self._drafts[destination] = _ParquetDraft(path, destination.table)
+                self._drafts[destination].add(batch)
+
+    def finish(self) -> None:
+        self.catch_up()
+        _publish_all(self._folder, self._number, self._drafts)
+        self._segment.unlink()
+        sync(self._folder.journal)
+        pa.default_memory_pool().release_unused()  # or freed gaps add up over a long run
+
+
+class _ParquetDraft:
+    """A Parquet file in the making, where no glob over the tables can see it."""
+
+    def __init__(self, path: Path, table: str) -> None:
+        self.path = path
+        path.unlink(missing_ok=True)  # a writer that failed may still have it open
+        self._writer = pq.ParquetWriter(path, SCHEMAS[table], compression="zstd")
+        self._waiting: list[pa.RecordBatch] = []
+        self._waiting_bytes = 0
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        self._waiting.append(batch)
+        self._waiting_bytes += batch.nbytes
+        if self._waiting_bytes >= _ROW_GROUP_BYTES:
+            self._write_row_group()
+
+    def finish(self) -> None:
+        self._write_row_group()
+        self._writer.close()
+
+    def _write_row_group(self) -> None:
+        if self._waiting:
+            self._writer.write_table(pa.Table.from_batches(self._waiting))
+        self._waiting, self._waiting_bytes = [], 0
+
+
+def _publish_all(folder: RunFolder, number: int, drafts: dict[Destination, _ParquetDraft]) -> None:
+    manifest = manifest_in(folder.path)
+    # In the schemas' order, so that a reader who sees a rollout also sees its task.
+    for destination in sorted(drafts, key=lambda key: list(SCHEMAS).index(key.table)):
+        draft, final = drafts[destination], folder.part(*destination, number)
+        draft.finish()
+        if final.exists():
+            draft.path.unlink()
+        else:
+            publish(draft.path, final)
+        manifest["files"][final.relative_to(folder.path).as_posix()] = {
+            "rows": pq.read_metadata(final).num_rows,
+            "bytes": final.stat().st_size,
+            "sha256": file_sha256(final),
+        }
+    if drafts:
+        write_json(folder.manifest_file, manifest)
+
+
+def _last_sealed_segment(folder: RunFolder) -> int:
+    manifest = manifest_in(folder.path)
+    names = [Path(name) for name in (*manifest["files"], *manifest.get("set_aside", {}))]
+    names += [path for table in SCHEMAS for path in folder.parts(table)]
+    numbers = (path.stem.removeprefix("part-") for path in names)
+    return max((int(number) for number in numbers if number.isdecimal()), default=0)

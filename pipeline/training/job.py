@@ -13,7 +13,7 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.chat_format import ChatFormat
 from rollmill.pipeline.models.identity import PinnedModel
 from rollmill.pipeline.models.policy import Policy
-from rollmill.pipeline.recipe.training import Optimisation, TrainSettings
+from rollmill.pipeline.recipe.training import OptimizerSettings, TrainSettings
 from rollmill.pipeline.store.sources import RolloutFile
 
 StepMetrics = dict[str, float]
@@ -28,7 +28,7 @@ class SchedulePosition(NamedTuple):
 
 
 def learning_rate(
-    settings: Optimisation, step: int, total: int, position: SchedulePosition | None = None
+    settings: OptimizerSettings, step: int, total: int, position: SchedulePosition | None = None
 ) -> float:
     updates_before, rounds_before, rounds = position or SchedulePosition()
     warmup = (updates_before + step + 1) / (settings.warmup_steps + 1)

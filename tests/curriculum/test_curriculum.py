@@ -4,7 +4,7 @@ import pytest
 
 from rollmill.pipeline.curriculum.filter import mark_group
 from rollmill.pipeline.curriculum.ladder import Ladder
-from rollmill.pipeline.recipe.fields import CurriculumSettings, FilterSettings
+from rollmill.pipeline.recipe.schema import CurriculumSettings, FilterSettings
 
 BAND = FilterSettings(min_pass_rate=0.2, max_pass_rate=0.8)
 

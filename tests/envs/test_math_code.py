@@ -11,7 +11,7 @@ import pytest
 from rollmill.pipeline.envs.math_code.environments import Code, Math, MathCode
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
 from support.paths import shared_data
 from support.sandbox import needs_sandbox

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.inputs import json_cursor
+from rollmill.pipeline.inputs import json_rows
 
 ROWS = [{"id": "007", "prompt": "Café\u2028?", "answer": 2**80}, {"prompt": "b", "answer": [1.5]}]
 LINES = "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
@@ -32,7 +32,7 @@ def test_gzip(write, fields):
 
 @pytest.mark.parametrize("window", [1, 7, 64])
 def test_values_and_lines_survive_any_window(window, write, read, monkeypatch):
-    monkeypatch.setattr(json_cursor, "_WINDOW", window)
+    monkeypatch.setattr(json_rows, "_WINDOW", window)
     rng = random.Random(window)
     rows = [
         {"prompt": '😀"\\]' * rng.randrange(30), "answer": [rng.random() * 1e-9, None, False]}

@@ -13,13 +13,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.inputs import delimited, json_cursor, lines
-from rollmill.pipeline.inputs.header import Cells
+from rollmill.pipeline.inputs import delimited, json_rows, text_files
 from rollmill.pipeline.inputs.rows import read_rows
 from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.inputs.table import Cells
 from support.strategies import json_values, soup
 
-json_rows = st.lists(
+row_lists = st.lists(
     st.fixed_dictionaries({"prompt": st.text(), "answer": json_values()}), min_size=1, max_size=4
 )
 cells = soup("x", "7", " ", ",", ";", "\t", "|", '"', "\n", "é", "字", most=6).map("q{}".format)
@@ -55,16 +55,16 @@ def as_workbook(rows):
     return sink.getvalue()
 
 
-@given(json_rows, st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]), st.booleans())
+@given(row_lists, st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]), st.booleans())
 def test_json_lines_come_back(read, rows, encoding, packed):
     content = "\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows).encode(encoding)
     assert read("rows.jsonl", gzip.compress(content) if packed else content) == rows
 
 
-@given(json_rows, st.sampled_from([None, 1]), st.booleans(), st.integers(1, 40))
+@given(row_lists, st.sampled_from([None, 1]), st.booleans(), st.integers(1, 40))
 def test_json_comes_back_wherever_the_window_ends(read, rows, indent, wrapped, window):
     content = json.dumps({"version": 1.5, "data": rows} if wrapped else rows, indent=indent)
-    with patch.object(json_cursor, "_WINDOW", window):
+    with patch.object(json_rows, "_WINDOW", window):
         assert read("rows.json", content.encode()) == rows
 
 
@@ -106,8 +106,11 @@ def test_plain_text_comes_back(read, prompts):
 @given(soup("a", "é", "\udcff", "\n", most=30), st.integers(1, 8), st.integers(1, 4))
 def test_lines_are_pythons_own_up_to_the_limit(text, limit, piece):
     expected = [None if len(line.rstrip("\n")) > limit else line for line in io.StringIO(text)]
-    with patch.object(lines.limits, "ROW_CHARS", limit), patch.object(lines, "_PIECE_CHARS", piece):
-        assert list(lines.numbered_lines(io.StringIO(text))) == list(enumerate(expected, 1))
+    with (
+        patch.object(text_files.limits, "ROW_CHARS", limit),
+        patch.object(text_files, "_PIECE_CHARS", piece),
+    ):
+        assert list(text_files.numbered_lines(io.StringIO(text))) == list(enumerate(expected, 1))
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "txt"])

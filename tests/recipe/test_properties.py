@@ -7,8 +7,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.recipe.files import lookup, parse_value, read_recipe, with_fields
+from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.recipe.validation import field_names, validate_recipe
 from support.strategies import json_values, soup
 

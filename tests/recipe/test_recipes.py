@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.recipe.files import built_in_recipes, parse_value
+from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.recipe.validation import field_names
 from rollmill.pipeline.store.run_settings import Invocation, resolve
 from support.paths import ROOT

@@ -9,7 +9,7 @@ import pytest
 
 from rollmill.pipeline.envs.letter_counting import rows as letter_rows
 from rollmill.pipeline.inputs.rows import BadRowError
-from rollmill.pipeline.store import command_defaults
+from rollmill.pipeline.store import run_settings
 from support.runs import groups_of, read
 from support.scripted_server import error
 
@@ -119,7 +119,7 @@ def test_a_run_begun_with_rows_held_out_and_no_sampling_seed_resumes_as_it_began
     del description["flags"]["fields"]["env.eval_share"], description["recipe"]["sampling"]["seed"]
     Path("old/run.json").write_text(json.dumps(description))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(command_defaults, "draw_seed", lambda: 99)
+        patch.setattr(run_settings, "draw_seed", lambda: 99)
         cli(*command, "--groups", len(groups_of(read("whole"))), "--out", "old")
     assert replies("old") == replies("whole")
 
@@ -163,7 +163,7 @@ def replies(run):
 
 
 def test_a_second_batch_is_no_copy_unless_a_seed_is_set(cli, on_server, server, monkeypatch):
-    monkeypatch.setattr(command_defaults, "draw_seed", iter(range(10, 99)).__next__)
+    monkeypatch.setattr(run_settings, "draw_seed", iter(range(10, 99)).__next__)
 
     def seeds(out, *flags, groups=3):
         server.bodies.clear()

@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 
 from rollmill.pipeline.curriculum.screening import Screener
-from rollmill.pipeline.recipe.fields import FilterSettings, ScreenSettings
+from rollmill.pipeline.recipe.schema import FilterSettings, ScreenSettings
 from support.runs import groups_of, read
 from support.scripted_server import counts_with
 

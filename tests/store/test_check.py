@@ -7,10 +7,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollmill.pipeline.hashing import file_sha256
-from rollmill.pipeline.store import manifest, sealing
-from rollmill.pipeline.store.checking import check
+from rollmill.pipeline.store import manifest, writer
+from rollmill.pipeline.store.check import check
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.lock import claimed
+from rollmill.pipeline.store.lock import locked
 from support.rounds import opened, play
 from support.runs import groups_of, read, snapshot
 
@@ -168,16 +168,16 @@ def test_a_lost_tasks_file_is_made_again_without_sampling(cli, generate, server)
 
 
 def test_a_file_that_is_being_sealed_is_no_alarm(cli, generate, monkeypatch):
-    seen, write_json = [], sealing.write_json
+    seen, write_json = [], writer.write_json
 
     def check_first(path, listed):
         seen.append(problems())
         write_json(path, listed)
 
-    monkeypatch.setattr(sealing, "write_json", check_first)
+    monkeypatch.setattr(writer, "write_json", check_first)
     cli(*generate, "--groups", 12)
     assert seen and not any(seen)
-    with claimed(RunFolder(Path("run"))):
+    with locked(RunFolder(Path("run"))):
         cli("check", "run")
         assert "Another rollmill" in cli("check", "run", "--repair", code=2).message
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.store import mirroring
-from rollmill.pipeline.store.checking import check, run_to_check
+from rollmill.pipeline.store import mirror
+from rollmill.pipeline.store.check import check, run_to_check
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.mirror import Mirror
 from rollmill.pipeline.store.remote import Remote
@@ -29,7 +29,7 @@ def store(tmp_path_factory, monkeypatch):
     for name, value in store.environment.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
-    monkeypatch.setattr(mirroring, "POLL_S", 0.05)
+    monkeypatch.setattr(mirror, "POLL_S", 0.05)
     s3fs.S3FileSystem.clear_instance_cache()
     yield store
     store.stop()
@@ -154,12 +154,12 @@ def test_an_outage_stops_no_sampling_and_is_no_success(cli, generate, url, store
     cli(*generate, "--groups", 2, "--out", "run")
     store.stop()
     assert "Cannot use" in cli(*generate, "--groups", 2, "--out", "new", code=2).message
-    monkeypatch.setattr(mirroring, "PATIENCE_S", 0)
+    monkeypatch.setattr(mirror, "RETRY_AT_END_S", 0)
     assert "mirror is behind" in cli(*generate, "--groups", 5, "--out", "run", code=1).message
     assert len(read("run")) == 20
 
-    monkeypatch.setattr(mirroring, "PATIENCE_S", 60)
-    monkeypatch.setattr(mirroring.log, "warning", lambda *_: store.start())
+    monkeypatch.setattr(mirror, "RETRY_AT_END_S", 60)
+    monkeypatch.setattr(mirror.log, "warning", lambda *_: store.start())
     assert "answers again" in cli(*generate, "--groups", 6, "--out", "run").err
     assert len(ids(cli, url)) == 24
 

@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 from rollmill.pipeline.curriculum.filter import mark_group
-from rollmill.pipeline.recipe.fields import FilterSettings
+from rollmill.pipeline.recipe.schema import FilterSettings
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.writer import RunWriter
 from rollmill.schemas.records import EvalRollout, Judgement, Metric, Rollout

@@ -6,7 +6,7 @@ import duckdb
 
 from rollmill.pipeline.datasets.curate.ledger import Ledger
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.recipe.curation import CurateSettings
+from rollmill.pipeline.recipe.schema import CurateSettings
 from rollmill.pipeline.store.sampled import HAS_PASS_RATE, POLICY, SAMPLES
 
 log = logging.getLogger(__name__)

@@ -12,12 +12,11 @@ from rollmill.pipeline.datasets.curate.steps import STEPS, chosen_steps
 from rollmill.pipeline.datasets.curate.verdicts import judge_again
 from rollmill.pipeline.durable import write_json
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.recipe.curation import CurateSettings
-from rollmill.pipeline.store.bulk import BulkWriter
-from rollmill.pipeline.store.drafts import drafted
+from rollmill.pipeline.recipe.schema import CurateSettings
+from rollmill.pipeline.store.bulk import BulkWriter, staged_run
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.policies import copy_policy
 from rollmill.pipeline.store.sources import RunSource
-from rollmill.pipeline.store.starting_policy import copy_policy
 from rollmill.schemas.records import Metric
 from rollmill.schemas.tables import to_arrow
 
@@ -33,7 +32,7 @@ def curate(sources: Sequence[RunSource], settings: CurateSettings, out: RunFolde
     """`out` appears whole or not at all. If it holds this very curation, nothing is done."""
     if out.is_run() and (command := out.description().get("command")) != "curate":
         raise _occupied(f"it was made by `rollmill {command}`")
-    with drafted(out) as draft:
+    with staged_run(out) as draft:
         parents = [snapshot(own, draft.scratch / str(n)) for n, own in enumerate(sources)]
         run_id = description.run_id_of(parents, settings)
         if out.is_run():

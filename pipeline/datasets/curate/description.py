@@ -11,10 +11,10 @@ from rollmill.pipeline.datasets.curate.parents import Parent
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.inputs.rows import fingerprint
 from rollmill.pipeline.models.policy import weights_hash
-from rollmill.pipeline.recipe.curation import CurateSettings
 from rollmill.pipeline.recipe.files import Tree, lookup
+from rollmill.pipeline.recipe.schema import CurateSettings
 from rollmill.pipeline.recipe.secrets import without_secrets
-from rollmill.pipeline.store.starting_policy import inherited_policy
+from rollmill.pipeline.store.policies import inherited_policy
 from rollmill.pipeline.version import __version__
 from rollmill.schemas import FORMAT_VERSION
 

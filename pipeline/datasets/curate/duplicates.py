@@ -1,7 +1,7 @@
 """Exact copies, of a row or of a whole group: the same plain prompt and the same text."""
 
 from rollmill.pipeline.datasets.curate.ledger import Ledger
-from rollmill.pipeline.recipe.curation import CurateSettings
+from rollmill.pipeline.recipe.schema import CurateSettings
 
 _CONTENTS = """
 CREATE TABLE IF NOT EXISTS contents AS

@@ -23,7 +23,7 @@ import pyarrow as pa
 from rollmill.pipeline.datasets.curate.parents import Parent
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.progress import Progress
-from rollmill.pipeline.store.views import quoted, stoppable
+from rollmill.pipeline.store.views import interruptible, quoted
 from rollmill.schemas.tables import SCHEMAS
 
 MEMORY_LIMIT = "600MB"
@@ -156,7 +156,7 @@ def open_ledger(parents: Sequence[Parent], scratch: Path) -> Iterator[Ledger]:
     }
     with duckdb.connect(config=config) as database:
         try:
-            with stoppable(database):
+            with interruptible(database):
                 database.execute("SET enable_progress_bar = false")
                 database.execute("SET enable_external_file_cache = false")
                 yield Ledger(database, parents, scratch)

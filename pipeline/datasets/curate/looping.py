@@ -5,7 +5,7 @@ import polars as pl
 
 from rollmill.pipeline.datasets.curate.ledger import Ledger
 from rollmill.pipeline.datasets.curate.words import WORDS_AND_SIGNS, Words
-from rollmill.pipeline.recipe.curation import CurateSettings
+from rollmill.pipeline.recipe.schema import CurateSettings
 
 # Long enough that lists, tables and worked sums, whose lines look alike, do not count.
 _RUN = 20

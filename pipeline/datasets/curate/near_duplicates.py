@@ -16,7 +16,7 @@ from rensa import RMinHash  # type: ignore[import-untyped]
 from rollmill.pipeline.datasets.curate.ledger import Ledger
 from rollmill.pipeline.datasets.curate.words import Hashes, Words
 from rollmill.pipeline.progress import Progress
-from rollmill.pipeline.recipe.curation import CurateSettings
+from rollmill.pipeline.recipe.schema import CurateSettings
 
 SHINGLE_WORDS = 3
 SHORT_WORDS = 20

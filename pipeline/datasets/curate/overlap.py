@@ -13,7 +13,7 @@ from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS, read_question
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.rows import Row, read_rows
 from rollmill.pipeline.inputs.source import Source
-from rollmill.pipeline.recipe.curation import CurateSettings
+from rollmill.pipeline.recipe.schema import CurateSettings
 
 log = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollmill.pipeline.errors import InputError, as_input_error
-from rollmill.pipeline.recipe.fields import FilterSettings
+from rollmill.pipeline.recipe.schema import FilterSettings
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import Destination, read_frames, segment_numbers, segment_path
 from rollmill.pipeline.store.sampled import removed_files, whole_groups
-from rollmill.pipeline.store.sources import RunSource, opened, table_files
+from rollmill.pipeline.store.sources import RunSource, open_location, table_files
 from rollmill.schemas.tables import SCHEMAS
 
 log = logging.getLogger(__name__)
@@ -120,7 +120,7 @@ def _with_removed(source: RunSource, path: Path) -> Path:
 
 def _downloaded(location: str, path: Path) -> Path:
     log.info("Downloading %s", location)
-    with path.open("wb") as local, opened(location) as remote:
+    with path.open("wb") as local, open_location(location) as remote:
         shutil.copyfileobj(remote, local, 32 << 20)
     return path
 

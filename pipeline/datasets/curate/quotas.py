@@ -2,7 +2,7 @@
 
 from rollmill.pipeline.datasets.curate.ledger import Ledger
 from rollmill.pipeline.datasets.curate.verdicts import judge_again
-from rollmill.pipeline.recipe.curation import CurateSettings
+from rollmill.pipeline.recipe.schema import CurateSettings
 
 _CANDIDATES = """
 CREATE OR REPLACE TABLE candidates AS

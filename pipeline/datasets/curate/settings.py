@@ -8,8 +8,8 @@ from typing import Any
 from rollmill.pipeline.datasets.curate.steps import chosen_steps
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.paths import expanded
-from rollmill.pipeline.recipe.curation import CurateSettings
-from rollmill.pipeline.recipe.files import Tree, anchored, read_recipe, with_fields
+from rollmill.pipeline.recipe.files import Tree, read_recipe, resolve_path, with_fields
+from rollmill.pipeline.recipe.schema import CurateSettings
 from rollmill.pipeline.recipe.validation import validate_recipe
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.sources import RunSource
@@ -93,5 +93,5 @@ def _validated(section: Any, fields: Mapping[str, Any], name: str) -> CurateSett
 def _anchored(settings: CurateSettings, folder: Path) -> Tree:
     section = settings.model_dump()
     for source in section["overlap"]:
-        source["path"] = anchored(source["path"], folder)
+        source["path"] = resolve_path(source["path"], folder)
     return section

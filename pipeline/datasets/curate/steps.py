@@ -8,7 +8,7 @@ from rollmill.pipeline.datasets.curate.ledger import Ledger
 from rollmill.pipeline.datasets.curate.looping import remove_looping
 from rollmill.pipeline.datasets.curate.near_duplicates import remove_near_duplicates
 from rollmill.pipeline.datasets.curate.overlap import remove_overlap
-from rollmill.pipeline.recipe.curation import CurateSettings
+from rollmill.pipeline.recipe.schema import CurateSettings
 
 
 class Step(NamedTuple):

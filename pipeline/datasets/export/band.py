@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from rollmill.pipeline.errors import as_input_error
-from rollmill.pipeline.recipe.fields import FilterSettings
+from rollmill.pipeline.recipe.schema import FilterSettings
 from rollmill.pipeline.store.sampled import HAS_PASS_RATE, OUTCOME, POLICY, SAMPLES, connect_sampled
 from rollmill.pipeline.store.sources import RunSource
 

@@ -16,8 +16,7 @@ from rollmill.pipeline.durable import publish
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.lineage import warn_of_parents
-from rollmill.pipeline.store.sources import RunSource
+from rollmill.pipeline.store.sources import RunSource, warn_of_parents
 from rollmill.schemas.tables import SCHEMAS
 
 _SUFFIXES = (".parquet", ".jsonl")

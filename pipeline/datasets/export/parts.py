@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import read_frames, segment_numbers, segment_path
-from rollmill.pipeline.store.sources import RunSource, opened, table_files
+from rollmill.pipeline.store.sources import RunSource, open_location, table_files
 
 ROW = "row"
 """A column added to every batch: the row's number in its part."""
@@ -29,7 +29,7 @@ class Part:
     def size(self) -> int:
         if self.journalled:
             return sum(map(len, self.journalled))
-        with opened(self.location) as stream:
+        with open_location(self.location) as stream:
             return int(pq.ParquetFile(stream).metadata.num_rows)
 
     def frames(self, columns: Iterable[str]) -> Iterator[pl.DataFrame]:
@@ -50,7 +50,7 @@ class Part:
             table = pa.Table.from_batches(self.journalled).select(columns).combine_chunks()
             yield from table.to_batches(_rows_at_once(table.num_rows, table.nbytes))
             return
-        with opened(self.location) as stream:
+        with open_location(self.location) as stream:
             file = pq.ParquetFile(stream)
             if missing := [name for name in columns if name not in file.schema_arrow.names]:
                 raise InputError(

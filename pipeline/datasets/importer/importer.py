@@ -24,12 +24,11 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.rows import fingerprint
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.paths import expanded
-from rollmill.pipeline.recipe.fields import Recipe
-from rollmill.pipeline.store.description import describe
+from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.frames import scan
-from rollmill.pipeline.store.lock import claimed
-from rollmill.pipeline.store.run_settings import Invocation, another_run
+from rollmill.pipeline.store.lock import locked
+from rollmill.pipeline.store.run_settings import Invocation, describe, different_run_error
+from rollmill.pipeline.store.sources import scan_table
 from rollmill.pipeline.store.writer import RunWriter
 
 log = logging.getLogger(__name__)
@@ -74,7 +73,7 @@ def import_file(request: ImportOptions, folder: RunFolder) -> dict[str, int]:
         fault = error.errors()[0]
         cause = fault["msg"].removeprefix("Value error, ")
         raise InputError(f"--{fault['loc'][0]}: {cause}.") from None
-    with claimed(folder):
+    with locked(folder):
         content = fingerprint(source)
         decoder = Decoder(_model_name(request.model)) if request.model else None
         identities: dict[str, Any] = {
@@ -122,10 +121,10 @@ def _stored_description(folder: RunFolder, wanted: dict[str, Any]) -> dict[str, 
         return None
     stored = RunFolder.existing(folder.path).description()
     if stored["command"] != "import":
-        raise another_run(f"it was made by `rollmill {stored['command']}`")
+        raise different_run_error(f"it was made by `rollmill {stored['command']}`")
     for key, words in _SAME_ON_RESUMING.items():
         if (stored | stored["import"]).get(key) != wanted[key]:
-            raise another_run(f"it was imported with another {words}")
+            raise different_run_error(f"it was imported with another {words}")
     return stored
 
 
@@ -140,7 +139,9 @@ def _store(
     lines: Iterator[Line], folder: RunFolder, description: dict[str, Any], counts: Counter[str]
 ) -> None:
     with closing(RunWriter(folder)) as writer:
-        stored = scan("rollouts", folder.parts("rollouts")).select(pl.col("group_seq").max() + 1)
+        stored = scan_table("rollouts", folder.parts("rollouts")).select(
+            pl.col("group_seq").max() + 1
+        )
         stored_groups = stored.collect().item() or 0
         known_tasks: set[int] = set()
         last_line = time.monotonic()

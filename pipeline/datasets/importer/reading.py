@@ -9,8 +9,8 @@ from rollmill.pipeline.datasets.importer.decoder import Decoder
 from rollmill.pipeline.datasets.importer.lines import Line
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import KnownColumns, list_names
-from rollmill.pipeline.inputs.reading import read_records
-from rollmill.pipeline.inputs.records import Record, Unreadable
+from rollmill.pipeline.inputs.reader import read_raw_rows
+from rollmill.pipeline.inputs.records import RawRow, UnreadableRow
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.inputs.source import Source
 
@@ -28,7 +28,7 @@ def read_lines(
 ) -> Iterator[Line]:
     """At least one, or else an InputError."""
     any_usable = False
-    for record in read_records(source, KnownColumns([*groups.COLUMNS, *letter_dumps.COLUMNS])):
+    for record in read_raw_rows(source, KnownColumns([*groups.COLUMNS, *letter_dumps.COLUMNS])):
         try:
             line = _read(record, decoder, correct_from)
         except BadRowError as refusal:
@@ -46,8 +46,10 @@ def read_lines(
         raise InputError(f"{source.path} has no line that can be imported.")
 
 
-def _read(record: Record | Unreadable, decoder: Decoder | None, correct_from: float | None) -> Line:
-    if isinstance(record, Unreadable):
+def _read(
+    record: RawRow | UnreadableRow, decoder: Decoder | None, correct_from: float | None
+) -> Line:
+    if isinstance(record, UnreadableRow):
         raise BadRowError(record.cause)
     row = Row(record.fields, record.where)
     if row.get("tokens") is not None:

@@ -19,11 +19,11 @@ from rollmill.pipeline.datasets.publish.tables import Selection, copy_tables
 from rollmill.pipeline.durable import write_json
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.store.journal import has_unsealed_rows
 from rollmill.pipeline.store.policies import saved_policies
 from rollmill.pipeline.store.query import query_table
 from rollmill.pipeline.store.sampled import REMOVED
+from rollmill.pipeline.store.sources import scan_table
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def write_dataset(
     flags += f" --license {licence}" * bool(licence)
     about = About(name, licence, found, made.paragraphs(f"rollmill publish run {name}{flags}"))
     removed, versions, may_be_judged = (
-        scan("rollouts", copy.parts("rollouts"))
+        scan_table("rollouts", copy.parts("rollouts"))
         .select(
             pl.col("removed").sum(),
             pl.col("version_end").max(),
@@ -104,5 +104,5 @@ def _rows(draft: Path) -> dict[str, int]:
 
 
 def _judges(copy: RunFolder) -> list[str]:
-    asked = scan("judgements", copy.parts("judgements")).filter(role="judge")
+    asked = scan_table("judgements", copy.parts("judgements")).filter(role="judge")
     return sorted(asked.select("model").unique().collect(engine="streaming")["model"].drop_nulls())

@@ -21,7 +21,7 @@ from rollmill.pipeline.scoring.judges.rubric import Criteria, Criterion, RubricJ
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
 
 if TYPE_CHECKING:
-    from rollmill.pipeline.recipe.fields import Recipe
+    from rollmill.pipeline.recipe.schema import Recipe
 
 _RESPONSE_COLUMNS = ("response", "answer", "output")
 _WANTED_COLUMNS = ("comedian", "style", "format")

@@ -23,7 +23,7 @@ from rollmill.pipeline.scoring.verdict import Reply, Verdict, after_thinking
 from rollmill.pipeline.text import shortened, storable
 
 if TYPE_CHECKING:
-    from rollmill.pipeline.recipe.fields import Recipe
+    from rollmill.pipeline.recipe.schema import Recipe
 
 log = logging.getLogger(__name__)
 

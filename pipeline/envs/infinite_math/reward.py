@@ -5,14 +5,14 @@ from typing import Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from rollmill.pipeline.recipe.section import Section
+from rollmill.pipeline.recipe.section import RecipeSection
 from rollmill.pipeline.scoring.verdict import Reply
 
 _THINK_OPENS = re.compile(r"\s*<think>", re.IGNORECASE)
 _THINK_CLOSES = re.compile(r"</think>", re.IGNORECASE)
 
 
-class RewardSettings(Section):
+class RewardSettings(RecipeSection):
     right: float = 1.0
     """For a right answer."""
     wrong: float = -0.5

@@ -23,7 +23,7 @@ from rollmill.pipeline.scoring.math.verifier import MathVerifier
 from rollmill.pipeline.scoring.verdict import Reply, Verdict, after_thinking
 
 if TYPE_CHECKING:
-    from rollmill.pipeline.recipe.fields import Recipe
+    from rollmill.pipeline.recipe.schema import Recipe
 
 _NO_SANDBOX = (
     "Code tasks need a sandbox, and none works here: {problem}. Install bubblewrap (Linux only: "

@@ -12,7 +12,7 @@ from rollmill.pipeline.scoring.verdict import Reply
 from rollmill.schemas.records import Message
 
 if TYPE_CHECKING:
-    from rollmill.pipeline.recipe.fields import Recipe
+    from rollmill.pipeline.recipe.schema import Recipe
 
 
 _T = TypeVar("_T")

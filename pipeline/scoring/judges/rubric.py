@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, PositiveInt, StringConstraints
 
-from rollmill.pipeline.recipe.section import Section
+from rollmill.pipeline.recipe.section import RecipeSection
 from rollmill.pipeline.scoring.judges.client import (
     JudgeClient,
     JudgeRequest,
@@ -37,7 +37,7 @@ _ASK_ALL = (
 _ASK_ONE = "{question}\nGive a whole number from 0 (no) to {top} (fully) in \\boxed{{}}."
 
 
-class Criterion(Section):
+class Criterion(RecipeSection):
     name: Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^\w[\w -]*$")]
     question: str = Field(min_length=1)
     """What the judge is asked about the answer."""

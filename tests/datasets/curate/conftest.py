@@ -6,7 +6,7 @@ import pytest
 
 from rollmill.pipeline.curriculum.filter import mark_group
 from rollmill.pipeline.hashing import stable_hash
-from rollmill.pipeline.recipe.fields import FilterSettings
+from rollmill.pipeline.recipe.schema import FilterSettings
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.writer import RunWriter
 from rollmill.schemas.records import Rollout

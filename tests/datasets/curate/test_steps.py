@@ -10,7 +10,7 @@ import pytest
 
 from rollmill.pipeline.curriculum.filter import mark_group
 from rollmill.pipeline.datasets.curate.steps import STEPS
-from rollmill.pipeline.recipe.fields import FilterSettings
+from rollmill.pipeline.recipe.schema import FilterSettings
 from rollmill.schemas.records import Rollout
 from support.runs import groups_of
 

@@ -96,7 +96,7 @@ def test_removed_rows_and_their_tasks_stay_behind_unless_asked_for(cli, run):
 
 
 def test_rows_that_are_only_journalled_are_published_too(cli, on_server, monkeypatch):
-    monkeypatch.setattr("rollmill.pipeline.store.sealing.Sealing.finish", lambda *_: None)
+    monkeypatch.setattr("rollmill.pipeline.store.writer._SegmentSealer.finish", lambda *_: None)
     cli("generate", *on_server, "--groups", 3, "--group-size", 4, "--out", "run")
     assert not read("run")
     assert "running or was killed" in publish(cli, "run").err
@@ -118,7 +118,7 @@ def test_the_card_s_command_makes_the_run_again(cli, run, server, monkeypatch):
 
 
 def test_the_card_s_command_repeats_the_seed_and_a_second_pass(cli, server, monkeypatch):
-    monkeypatch.setattr("rollmill.pipeline.store.command_defaults.draw_seed", count(7).__next__)
+    monkeypatch.setattr("rollmill.pipeline.store.run_settings.draw_seed", count(7).__next__)
     server.reply = lambda prompt, rng: rf"\boxed{{{rng.randrange(1000)}}}"
     Path("sums.jsonl").write_text('{"problem": "1+1?", "answer": "2"}')
     policy = ["--engine", "openai", "--model", "scripted", "--base-url", server.url]

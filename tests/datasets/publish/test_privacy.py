@@ -7,7 +7,7 @@ from huggingface_hub import DatasetCard
 
 from rollmill.pipeline.datasets.publish.public_fields import OF_THE_RECIPE
 from rollmill.pipeline.datasets.publish.scrubbing import Scrubber
-from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.recipe.schema import Recipe
 from support.published import alter, alter_json, places_of
 from support.runs import read
 

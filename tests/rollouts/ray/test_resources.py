@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from rollmill.pipeline.recipe.cluster import RaySettings
 from rollmill.pipeline.recipe.engine import EngineSettings
+from rollmill.pipeline.recipe.schema import RaySettings
 from rollmill.pipeline.rollouts.ray.resources import WorkerResources, assign_gpus
 
 NODES = [{"CPU": 32, "GPU": 8}, {"CPU": 16, "GPU": 3}, {"CPU": 16}]

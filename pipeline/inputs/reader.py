@@ -16,14 +16,14 @@ from rollmill.pipeline.inputs.dataset_splits import (
 from rollmill.pipeline.inputs.formats import Format, format_by_name, read_file
 from rollmill.pipeline.inputs.hub import has_card_with_splits, read_dataset
 from rollmill.pipeline.inputs.locations import DatasetFolder, HubDataset, locate
-from rollmill.pipeline.inputs.records import DataFile, Record, Unreadable
+from rollmill.pipeline.inputs.records import DataFile, RawRow, UnreadableRow
 from rollmill.pipeline.inputs.source import ALL_SPLITS, Source
 from rollmill.pipeline.paths import expanded
 
 
-def read_records(
+def read_raw_rows(
     source: Source, known: KnownColumns, purpose: Purpose = None
-) -> Iterator[Record | Unreadable]:
+) -> Iterator[RawRow | UnreadableRow]:
     location, folder = locate(source), expanded(source.path)
     if isinstance(location, list) and source.split is None and has_card_with_splits(folder):
         location = DatasetFolder(folder, location)
@@ -58,7 +58,7 @@ def _tables_of_split(location: HubDataset | DatasetFolder, source: Source) -> li
 
 def _read_files(
     files: list[DataFile], source: Source, known: KnownColumns
-) -> Iterator[Record | Unreadable]:
+) -> Iterator[RawRow | UnreadableRow]:
     for file in files:
         # Programs that write Parquet in shards leave some empty; other empty files are mishaps.
         is_shard = format_by_name(file.path) is Format.PARQUET
@@ -67,12 +67,12 @@ def _read_files(
 
 
 def _checked(
-    read: Callable[[], Iterator[Record | Unreadable]],
+    read: Callable[[], Iterator[RawRow | UnreadableRow]],
     name: str,
     source: Source,
     *,
     may_be_empty: bool = False,
-) -> Iterator[Record | Unreadable]:
+) -> Iterator[RawRow | UnreadableRow]:
     """The records of one file, once it is certain that it has some, and every mapped column."""
     records = read()
     first = next(records, None)
@@ -81,14 +81,14 @@ def _checked(
             return iter(())
         raise InputError(f"{name} has no rows.")
 
-    def look_ahead() -> Iterator[Record | Unreadable]:
+    def look_ahead() -> Iterator[RawRow | UnreadableRow]:
         yield first
         yield from read()  # Only reached if the first row lacks a column, as a JSON row may.
 
     missing = {column_key(theirs): theirs for theirs in source.columns.values()}
     seen: dict[str, None] = {}
     for record in look_ahead():
-        for column in record.fields if isinstance(record, Record) else ():
+        for column in record.fields if isinstance(record, RawRow) else ():
             seen[column] = None
             missing.pop(column_key(column), None)
         if not missing:
