@@ -11,7 +11,7 @@ from hypothesis import settings
 
 from rollmill.flows.cli.main import main
 from rollmill.pipeline.engines.http import pool
-from rollmill.pipeline.store import command_defaults
+from rollmill.pipeline.store import run_settings
 from support.dataset_hub import DatasetHub
 from support.isolation import isolated
 from support.paths import TESTS
@@ -66,7 +66,7 @@ def own_environment(tmp_path_factory):
         patch.setenv("DO_NOT_TRACK", "1")
         patch.setenv("PYTHONPATH", str(TESTS / "support/startup"), prepend=os.pathsep)
         # Tests are seeded. A command in a process of its own needs `--seed` for that.
-        patch.setattr(command_defaults, "draw_seed", lambda: 0)
+        patch.setattr(run_settings, "draw_seed", lambda: 0)
         yield
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import fsum
 
-from rollmill.pipeline.recipe.fields import FilterSettings
+from rollmill.pipeline.recipe.schema import FilterSettings
 from rollmill.schemas.records import Rollout
 
 

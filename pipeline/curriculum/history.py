@@ -6,7 +6,7 @@ from math import fsum
 from rollmill.pipeline.curriculum.screening import ScreeningPlan, screener_for
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.task import Task, TaskKey
-from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.views import connect
 from rollmill.schemas.records import Rollout

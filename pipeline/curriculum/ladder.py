@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from math import fsum
 
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.recipe.fields import CurriculumSettings
+from rollmill.pipeline.recipe.schema import CurriculumSettings
 
 
 def reachable_levels(settings: CurriculumSettings, levels: int | None) -> list[int]:

@@ -13,7 +13,7 @@ from functools import cache
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_seed
-from rollmill.pipeline.recipe.fields import FilterSettings, Recipe, ScreenSettings
+from rollmill.pipeline.recipe.schema import FilterSettings, Recipe, ScreenSettings
 
 _GROUPS_REMEMBERED = 1024
 _REPLAN_EVERY = 16

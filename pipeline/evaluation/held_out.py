@@ -9,9 +9,9 @@ from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
-from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.frames import scan
+from rollmill.pipeline.store.sources import scan_table
 
 _DEFAULT_TASKS = 500
 
@@ -58,7 +58,7 @@ def _trained_on(tasks: list[Task], policy: str | None) -> int:
         return 0
     runs = [run, *(RunFolder(Path(parent["path"])) for parent in run.description()["parents"])]
     prompts = [task.prompt_hash for task in tasks]
-    rows = scan("rollouts", [part for own in runs for part in own.parts("rollouts")])
+    rows = scan_table("rollouts", [part for own in runs for part in own.parts("rollouts")])
     shared = rows.filter(pl.col("prompt_hash").is_in(prompts), ~pl.col("removed"))
     seen = set(shared.select("prompt_hash").unique().collect().to_series())
     return sum(prompt in seen for prompt in prompts)

@@ -17,7 +17,7 @@ from rollmill.pipeline.evaluation.figures import (
 )
 from rollmill.pipeline.evaluation.held_out import EvaluationSet
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.frames import scan
+from rollmill.pipeline.store.sources import scan_table
 
 OPPONENT = "opponent"
 
@@ -52,7 +52,7 @@ def eval_id(held_out: EvaluationSet, side: int | str) -> str:
 
 
 def evaluation_rows(folder: RunFolder, held_out: EvaluationSet, side: int | str) -> pl.LazyFrame:
-    return scan("evals", folder.parts("evals")).filter(eval_id=eval_id(held_out, side))
+    return scan_table("evals", folder.parts("evals")).filter(eval_id=eval_id(held_out, side))
 
 
 def stored_evaluation(folder: RunFolder, held_out: EvaluationSet, version: int) -> Evaluated | None:

@@ -14,8 +14,8 @@ from dataclasses import asdict, dataclass
 
 from rollmill.pipeline.engines.base import Engine, Sample, SampleRequest, tokens_used
 from rollmill.pipeline.errors import InputError, StoppedShortError
-from rollmill.pipeline.recipe.budget import BudgetSettings
 from rollmill.pipeline.recipe.engine import EngineSettings
+from rollmill.pipeline.recipe.schema import BudgetSettings
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.views import connect
 from rollmill.pipeline.store.writer import RunWriter

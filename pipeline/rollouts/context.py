@@ -6,7 +6,7 @@ from typing import Protocol
 
 from rollmill.pipeline.engines.base import Engine
 from rollmill.pipeline.envs.base import Environment
-from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.rollouts.budget import Budget
 from rollmill.pipeline.scoring.verdict import Reply
 from rollmill.schemas.records import Record

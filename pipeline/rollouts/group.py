@@ -11,7 +11,7 @@ from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.envs.user_code import short_name
 from rollmill.pipeline.recipe.engine import SamplingSettings
-from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.scoring.verdict import Reply
 from rollmill.pipeline.text import storable
 from rollmill.schemas.records import Rollout, TaskRecord

@@ -11,8 +11,8 @@ from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.evaluation.held_out import EvaluationSet
 from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.models.policy import Policy
-from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.recipe.files import Tree
+from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.rollouts.budget import BudgetTracker
 from rollmill.pipeline.rollouts.context import RolloutContext
 from rollmill.pipeline.rollouts.executor import Executor, LocalExecutor
@@ -23,7 +23,7 @@ from rollmill.pipeline.run.policies import Policies
 from rollmill.pipeline.run.tracking import Tracker
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.run_settings import Invocation
-from rollmill.pipeline.store.seen import SeenTasks
+from rollmill.pipeline.store.tasks import SeenTasks
 from rollmill.pipeline.store.writer import RunWriter
 from rollmill.pipeline.training.cache import TrainerCache
 from rollmill.schemas.records import Metric, Record, TaskRecord

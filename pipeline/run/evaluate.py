@@ -24,7 +24,7 @@ from rollmill.pipeline.rollouts.format_failures import FormatFailures
 from rollmill.pipeline.rollouts.group import EvalRequest, Group, GroupRequest, group_id
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.scoring.verdict import Reply
-from rollmill.pipeline.store.frames import scan
+from rollmill.pipeline.store.sources import scan_table
 from rollmill.pipeline.store.views import connect
 from rollmill.schemas.records import Metric
 
@@ -51,7 +51,7 @@ def evaluate(context: RunContext, held_out: EvaluationSet, round_number: int) ->
         raise RollmillError(
             f"No evaluation task got a verdict. The last error: {failure.collect().item()}"
         )
-    metrics = scan("metrics", context.folder.parts("metrics"))
+    metrics = scan_table("metrics", context.folder.parts("metrics"))
     recorded = metrics.filter(stage="evaluate", version=policy.version).head(1).collect()
     if sampled or recorded.is_empty():  # a kill may have come right after the last answer
         context.record(_metrics(context, result, round_number))

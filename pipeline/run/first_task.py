@@ -8,7 +8,7 @@ from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.envs.user_code import describe_failure
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.text import shortened
 
 log = logging.getLogger(__name__)

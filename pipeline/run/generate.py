@@ -14,7 +14,7 @@ from rollmill.pipeline.run.coverage import Coverage, Target, coverage_of, target
 from rollmill.pipeline.run.position import run_position
 from rollmill.pipeline.run.round_sampler import RoundSampler
 from rollmill.pipeline.run.round_summary import Generated, summarise_round
-from rollmill.pipeline.store.frames import scan
+from rollmill.pipeline.store.sources import scan_table
 
 log = logging.getLogger(__name__)
 
@@ -63,10 +63,10 @@ def close_round(context: RunContext, sampler: RoundSampler, number: int) -> Gene
     seconds = sampler.close_round(number)
     context.writer.seal()
     result = summarise_round(context, number)
-    metrics = scan("metrics", context.folder.parts("metrics"))
+    metrics = scan_table("metrics", context.folder.parts("metrics"))
     recorded = metrics.filter(stage="generate", round=number).select(pl.len()).collect().item()
     if seconds is not None or not recorded:  # a stopped process may have sampled it ahead
-        rows = scan("rollouts", context.folder.parts("rollouts", number))
+        rows = scan_table("rollouts", context.folder.parts("rollouts", number))
         values = {
             "groups": result.groups,
             "kept_groups": result.kept,

@@ -7,7 +7,7 @@ import polars as pl
 
 from rollmill.pipeline.collapse import has_collapsed
 from rollmill.pipeline.run.context import RunContext
-from rollmill.pipeline.store.frames import scan
+from rollmill.pipeline.store.sources import scan_table
 from rollmill.pipeline.text import shortened
 from rollmill.pipeline.training.job import StepMetrics
 
@@ -29,7 +29,7 @@ def check_answers(context: RunContext, round_number: int) -> dict[str, float]:
     count = tasks = rewards = 0
     given, gold = Counter[str](), Counter[str]()
     for file in context.folder.parts("rollouts", round_number):
-        scored = scan("rollouts", [file]).filter(status="ok")
+        scored = scan_table("rollouts", [file]).filter(status="ok")
         totals = scored.select(pl.len(), pl.col("task_hash").n_unique(), pl.col("reward").sum())
         file_count, file_tasks, file_rewards = totals.collect(engine="streaming").row(0)
         count, tasks, rewards = count + file_count, max(tasks, file_tasks), rewards + file_rewards

@@ -13,20 +13,18 @@ from polars.exceptions import PanicException, PolarsError
 
 from rollmill.pipeline.envs.task import TaskKey
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.paths import expanded
+from rollmill.pipeline.paths import expanded, mirror_url
 from rollmill.pipeline.rollouts.group import task_columns, task_record
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.setup import NEEDS, set_up
-from rollmill.pipeline.store.check_policies import refuse_damaged_policy
+from rollmill.pipeline.store.check import refuse_damaged_policy
 from rollmill.pipeline.store.folder import RESTORING, RunFolder
-from rollmill.pipeline.store.lock import claimed
-from rollmill.pipeline.store.lost_tasks import lost_tasks
+from rollmill.pipeline.store.lock import locked
 from rollmill.pipeline.store.manifest import DamagedRunError, manifest_in, refuse_damaged
-from rollmill.pipeline.store.mirror import mirrored_run
-from rollmill.pipeline.store.mirroring import mirroring
-from rollmill.pipeline.store.remote import Remote, mirror_url
-from rollmill.pipeline.store.restoring import restore
+from rollmill.pipeline.store.mirror import keep_mirrored, read_mirror, restore
+from rollmill.pipeline.store.remote import Remote
 from rollmill.pipeline.store.run_settings import Invocation, resolve
+from rollmill.pipeline.store.tasks import lost_tasks
 
 
 def folder_for(out: str | Path | None, invocation: Invocation) -> RunFolder:
@@ -41,7 +39,7 @@ def open_run(invocation: Invocation, folder: RunFolder) -> Iterator[RunContext]:
     if isinstance(given := invocation.fields.get("mirror"), str):  # a relative folder, above all
         invocation = replace(invocation, fields=invocation.fields | {"mirror": mirror_url(given)})
     # The mirror closes after the writer, whose last act is to seal.
-    with claimed(folder), _blaming_damage(folder), ExitStack() as cleanup:
+    with locked(folder), _blaming_damage(folder), ExitStack() as cleanup:
         _restore_if_gone(invocation, folder)
         stored = folder.description() if folder.is_run() else None
         if stored is not None:
@@ -49,7 +47,7 @@ def open_run(invocation: Invocation, folder: RunFolder) -> Iterator[RunContext]:
             refuse_damaged_policy(folder)
         if url := resolve(invocation, stored)[1].mirror:
             is_proven = stored is not None and stored["recipe"].get("mirror") == url
-            cleanup.enter_context(mirroring(folder, _remote(url, folder), is_proven=is_proven))
+            cleanup.enter_context(keep_mirrored(folder, _remote(url, folder), is_proven=is_proven))
         context = set_up(invocation, folder, cleanup)
         _remake_lost_tasks(context)
         yield context
@@ -64,7 +62,7 @@ def _restore_if_gone(invocation: Invocation, folder: RunFolder) -> None:
     if not (url := url or resolve(invocation, None)[1].mirror):
         return
     remote = _remote(str(url), folder)
-    description, manifest = mirrored_run(remote)
+    description, manifest = read_mirror(remote)
     if begun is not None and begun["run_id"] != (description or {}).get("run_id"):
         raise InputError(f"{folder.path} is half restored from a run that {remote.url} lacks.")
     if description is None:

@@ -6,11 +6,10 @@ from pathlib import Path
 from rollmill.pipeline.models.chat_format import ChatFormat
 from rollmill.pipeline.models.identity import PinnedModel, resolve_model
 from rollmill.pipeline.models.policy import Policy, adapter_config, is_whole
-from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.recipe.files import Tree
+from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.policies import saved_policies
-from rollmill.pipeline.store.starting_policy import loadable_policy
+from rollmill.pipeline.store.policies import loadable_policy, saved_policies
 
 
 class Policies:

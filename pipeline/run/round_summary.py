@@ -11,7 +11,7 @@ from rollmill.pipeline.evaluation.results import reply_statistics
 from rollmill.pipeline.rollouts.group import UNANSWERED
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.coverage import kept_groups_required
-from rollmill.pipeline.store.frames import scan
+from rollmill.pipeline.store.sources import scan_table
 
 _SAMPLED = pl.col("source") != "demonstration"
 
@@ -39,7 +39,7 @@ def summarise_round(context: RunContext, round_number: int | None) -> Generated:
     newest: tuple[int, int | None] = (-1, None)
     first = _answers_before_any_stop(files)
     for file in files:
-        groups = _groups(scan("rollouts", [file]).filter(_SAMPLED), first)
+        groups = _groups(scan_table("rollouts", [file]).filter(_SAMPLED), first)
         answered = groups.filter("answered")
         totals.update(groups.select("rollouts", "failed").sum().row(0, named=True))
         totals.update(groups=len(answered), kept=int(answered["kept"].sum()))
@@ -56,13 +56,13 @@ def summarise_round(context: RunContext, round_number: int | None) -> Generated:
         pass_rate=rates / totals["rated"] if totals["rated"] else None,
         dropped=dict(dropped.most_common()),
         level=newest[1],
-        statistics=reply_statistics(scan("rollouts", files).filter(_SAMPLED), context.env),
+        statistics=reply_statistics(scan_table("rollouts", files).filter(_SAMPLED), context.env),
         short_by=max(0, kept_groups_required(context) - totals["kept"]),
     )
 
 
 def _answers_before_any_stop(files: Sequence[Path]) -> int | None:
-    stopped = scan("rollouts", files).filter(drop_reason="screened_out")
+    stopped = scan_table("rollouts", files).filter(drop_reason="screened_out")
     first: int | None = stopped.select(pl.col("group_size").min()).collect().item()
     return first
 

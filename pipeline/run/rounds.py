@@ -23,9 +23,8 @@ from rollmill.pipeline.run.round_sampler import RoundSampler
 from rollmill.pipeline.run.round_summary import Generated, summarise_round
 from rollmill.pipeline.run.train import Trained, TrainingRequest
 from rollmill.pipeline.run.warm_start import demonstrate
-from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.store.policies import remove_old_weights, saved_policies
-from rollmill.pipeline.store.sources import rollout_files
+from rollmill.pipeline.store.sources import rollout_files, scan_table
 from rollmill.pipeline.training.job import SchedulePosition, refuse_unfit_start
 
 log = logging.getLogger(__name__)
@@ -134,7 +133,7 @@ class Rounds:
             )
 
     def unfinished(self) -> range:
-        metrics = scan("metrics", self._context.folder.parts("metrics"))
+        metrics = scan_table("metrics", self._context.folder.parts("metrics"))
         last = (
             metrics.filter(stage="round", name="finished")
             .select(pl.col("round").max())
@@ -171,7 +170,7 @@ class Rounds:
 
     def short_rounds(self) -> list[int]:
         """Those of earlier starts too, or a retry would turn a short run into a complete one."""
-        metrics = scan("metrics", self._context.folder.parts("metrics"))
+        metrics = scan_table("metrics", self._context.folder.parts("metrics"))
         recorded = metrics.filter(stage="round", name="short_by").collect()["round"].unique().sort()
         return [number for number in recorded if summarise_round(self._context, number).short_by]
 
@@ -265,7 +264,7 @@ class Rounds:
     def _mark_sealed_stale_groups(self, number: int) -> None:
         """There are any only if max_staleness was lowered. A sealed file is never rewritten."""
         context = self._context
-        rows = scan("rollouts", context.folder.parts("rollouts", number))
+        rows = scan_table("rollouts", context.folder.parts("rollouts", number))
         stale = rows.filter("kept", pl.col("version_start") < self._oldest_version())
         if groups := sorted(stale.select("group_id").unique().collect().to_series()):
             marks = (context.metrics("round", number, {"too_stale": name}) for name in groups)

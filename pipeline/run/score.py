@@ -21,12 +21,11 @@ from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.inputs.column_names import column_key
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.progress import Progress
-from rollmill.pipeline.recipe.engine import DECIDES_HELPER_REPLIES
+from rollmill.pipeline.recipe.engine import AUXILIARY_REPLY_FIELDS
 from rollmill.pipeline.rollouts.group import Group, GroupRequest, group_id, rollout_id, task_columns
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.round_summary import Generated, summarise_round
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.store.journal import has_unsealed_rows
 from rollmill.pipeline.store.run_settings import differences
 from rollmill.pipeline.store.sampled import (
@@ -37,6 +36,7 @@ from rollmill.pipeline.store.sampled import (
     removed_files,
     whole_groups,
 )
+from rollmill.pipeline.store.sources import scan_table
 from rollmill.pipeline.text import storable
 from rollmill.schemas.records import Rollout
 
@@ -115,7 +115,9 @@ def rescore(context: RunContext) -> Generated:
     assert isinstance(parent, RunFolder)
     if has_unsealed_rows(parent.journal):
         raise InputError(f"{parent.path} is running or was killed: let it finish first.")
-    stored = scan("rollouts", [*parent.parts("rollouts"), *parent.parts(f"{REMOVED}/rollouts")])
+    stored = scan_table(
+        "rollouts", [*parent.parts("rollouts"), *parent.parts(f"{REMOVED}/rollouts")]
+    )
     if not (total := stored.select(pl.col("group_seq").n_unique()).collect().item()):
         raise InputError(f"{parent.path} has no rollouts.")
     envs = stored.select(pl.col("env").unique().sort()).collect().to_series()
@@ -163,7 +165,7 @@ def _has_same_judge(context: RunContext, parent: RunFolder) -> bool:
     if any(name != "score_timeout_s" for name, *_ in differences(old["env"], new["env"])):
         return False
     same_code = parent.description()["code_hashes"] == context.description["code_hashes"]
-    return same_code and all(old["judge"][k] == new["judge"][k] for k in DECIDES_HELPER_REPLIES)
+    return same_code and all(old["judge"][k] == new["judge"][k] for k in AUXILIARY_REPLY_FIELDS)
 
 
 def _stored_rollouts(folder: RunFolder) -> Iterator[dict[str, Any]]:
@@ -200,7 +202,7 @@ def _score_groups(
 
     `screened_out` has those of such groups, whose rollouts may all be removed.
     """
-    stored = scan("rollouts", context.folder.parts("rollouts")).select("group_seq").unique()
+    stored = scan_table("rollouts", context.folder.parts("rollouts")).select("group_seq").unique()
     done = set(stored.collect().to_series())
     if len(done) < total:
         context.start_engines()

@@ -18,18 +18,17 @@ from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.inputs.rows import fingerprint
 from rollmill.pipeline.models.policy import weights_hash
 from rollmill.pipeline.recipe.engine import EngineSettings
-from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.recipe.files import Tree
+from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.rollouts.budget import BudgetTracker, refuse_unpriced
 from rollmill.pipeline.rollouts.ray import ray_executor_for
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.first_task import first_task, show_task
 from rollmill.pipeline.run.policies import Policies
 from rollmill.pipeline.run.tracking import Tracker
-from rollmill.pipeline.store.description import describe
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.run_settings import Invocation, resolve
-from rollmill.pipeline.store.starting_policy import copy_policy, inherited_policy, starting_policy
+from rollmill.pipeline.store.policies import copy_policy, inherited_policy, starting_policy
+from rollmill.pipeline.store.run_settings import Invocation, describe, resolve
 from rollmill.pipeline.store.writer import RunWriter
 
 log = logging.getLogger(__name__)

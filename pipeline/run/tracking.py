@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.schemas.records import Metric
 

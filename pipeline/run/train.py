@@ -13,10 +13,9 @@ from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.run import health, preflight
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.frames import scan
 from rollmill.pipeline.store.journal import has_unsealed_rows
 from rollmill.pipeline.store.policies import remove_old_optimizer, saved_policies
-from rollmill.pipeline.store.sources import RolloutFile, rollout_files
+from rollmill.pipeline.store.sources import RolloutFile, rollout_files, scan_table
 from rollmill.pipeline.training import checkpoints
 from rollmill.pipeline.training.job import SchedulePosition, StepMetrics, TrainingEvent, TrainingJob
 from rollmill.pipeline.training.launch import launch
@@ -180,7 +179,7 @@ def _store_metrics(
     context: RunContext, round_number: int, version: int, steps: _MetricsByStep
 ) -> None:
     """Only those that are not stored yet."""
-    stored = scan("metrics", context.folder.parts("metrics"))
+    stored = scan_table("metrics", context.folder.parts("metrics"))
     these = stored.filter(stage="train", version=version).select("step", "name", "value", "text")
     known = set(these.collect().iter_rows())
     context.writer.commit(

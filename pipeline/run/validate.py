@@ -13,7 +13,7 @@ from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.registry import environment_class
 from rollmill.pipeline.envs.task import Split, Task, TaskKey
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.rollouts.scorer import score_replies
 from rollmill.pipeline.run.first_task import checked_task, show_task
 from rollmill.pipeline.scoring.verdict import Reply, Verdict

@@ -12,12 +12,12 @@ from pydantic import PositiveInt, model_validator
 from rollmill.pipeline.envs.splits import shuffled_position, split_of
 from rollmill.pipeline.envs.task import Split, TaskKey
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.recipe.section import Section, Share
+from rollmill.pipeline.recipe.section import RecipeSection, Share
 
 _RANDOM_TEXT_TRIES = 100_000
 
 
-class Level(Section):
+class Level(RecipeSection):
     length: tuple[PositiveInt, PositiveInt]
     several_chance: Share = 0.0
     several: tuple[PositiveInt, PositiveInt] = (2, 2)

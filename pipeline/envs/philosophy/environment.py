@@ -20,7 +20,7 @@ from rollmill.pipeline.scoring.verdict import Reply, Verdict
 from rollmill.schemas.records import Message
 
 if TYPE_CHECKING:
-    from rollmill.pipeline.recipe.fields import Recipe
+    from rollmill.pipeline.recipe.schema import Recipe
 
 log = logging.getLogger(__name__)
 

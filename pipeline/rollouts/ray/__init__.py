@@ -9,8 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.recipe.cluster import OFF
-from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.recipe.schema import OFF, Recipe
 
 if TYPE_CHECKING:
     from rollmill.pipeline.rollouts.ray.executor import RayExecutor

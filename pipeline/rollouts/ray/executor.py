@@ -18,7 +18,7 @@ from rollmill.pipeline.models.chat_format import ChatFormat
 from rollmill.pipeline.models.identity import resolve_model
 from rollmill.pipeline.models.policy import Policy, weight_files
 from rollmill.pipeline.recipe.engine import EngineSettings
-from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.rollouts.budget import BudgetTracker
 from rollmill.pipeline.rollouts.context import RolloutContext
 from rollmill.pipeline.rollouts.group import Group, GroupRequest

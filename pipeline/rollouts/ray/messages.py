@@ -14,8 +14,8 @@ from rollmill.pipeline.engines.base import Engine, LaunchPlan
 from rollmill.pipeline.envs.user_code import split_reference
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.policy import Policy
-from rollmill.pipeline.recipe.fields import Recipe
 from rollmill.pipeline.recipe.files import Tree
+from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.rollouts.context import JudgeReplies
 from rollmill.pipeline.rollouts.group import GroupRequest
 from rollmill.pipeline.rollouts.ray.resources import Roles

@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from rollmill.pipeline.errors import InputError, RollmillError, StoppedShortError
-from rollmill.pipeline.recipe.cluster import RaySettings
+from rollmill.pipeline.recipe.schema import RaySettings
 from rollmill.pipeline.rollouts.group import Group
 from rollmill.pipeline.rollouts.ray.messages import ModelState, SessionEndedError, WorkerSetup
 from rollmill.pipeline.rollouts.ray.resources import WorkerResources, uses_shared_server

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rollmill.pipeline.recipe.cluster import RaySettings
 from rollmill.pipeline.recipe.engine import EngineSettings
+from rollmill.pipeline.recipe.schema import RaySettings
 from rollmill.pipeline.recipe.server_args import ServerArgs
 
 Roles = Mapping[str, EngineSettings]

@@ -26,8 +26,7 @@ from rollmill.pipeline.envs.user_code import describe_failure
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.models.policy import Policy
-from rollmill.pipeline.recipe.budget import BudgetSettings
-from rollmill.pipeline.recipe.fields import Recipe
+from rollmill.pipeline.recipe.schema import BudgetSettings, Recipe
 from rollmill.pipeline.recipe.validation import validate_recipe
 from rollmill.pipeline.rollouts.budget import Budget, BudgetSpentError
 from rollmill.pipeline.rollouts.context import RolloutContext
