@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from rollmill.pipeline.envs.row_environment import RowEnvironment
 from rollmill.pipeline.recipe.files import built_in_recipes
 from support.paths import ROOT
 from support.runs import groups_of, read
@@ -177,6 +178,21 @@ def test_a_file_is_passed_once_unless_more_is_asked_and_solved_tasks_can_retire(
 
     Path("mine/tasks.csv").write_text(f"question;answer\n{rows}One more;a\n")
     assert "another task file" in cli(*command, "--out", "once", code=2).message
+
+
+def test_retiring_makes_each_task_a_few_times_a_pass(cli, api, server, recipe, monkeypatch):
+    size = 200
+    rows = "".join(f"Question {n};{'a' if n else 'b'}\n" for n in range(size))
+    Path("mine/tasks.csv").write_text(f"question;answer\n{rows}")
+    server.reply = lambda *_: "a"
+    command = ["generate", recipe(rewards=["rewards.py:exact"]), *api, "--out", "run"]
+    cli(*command)
+
+    made, task = [], RowEnvironment.task
+    monkeypatch.setattr(RowEnvironment, "task", lambda *given: made.append(1) or task(*given))
+    cli(*command, "--groups", size + 3, "--set", "curriculum.retire_solved=true")
+    assert [group[0]["answer"] for group in groups_of(read("run"))[size:]] == ["b"] * 3
+    assert 3 * size < len(made) < 10 * size
 
 
 def test_a_bad_row_is_named_before_any_sampling_and_skipping_is_counted(cli, api, server, recipe):
