@@ -13,9 +13,9 @@ from contextlib import suppress
 
 import polars as pl
 
-from rollmill.pipeline.datasets.curate.looping import repeated_share
+from rollmill.pipeline.datasets.curate.steps import repeated_share
 from rollmill.pipeline.datasets.export import replies
-from rollmill.pipeline.datasets.importer.conversations import marked_turns
+from rollmill.pipeline.datasets.importer.conversations import parse_chat_text
 from rollmill.pipeline.engines.openai import response
 from rollmill.pipeline.envs.humor.likeness import is_same, similarity
 from rollmill.pipeline.envs.infinite_math import reward, stories
@@ -70,7 +70,7 @@ MATCHERS: dict[str, Callable[[str], object]] = {
     ),
     "humor: likeness": lambda text: (is_same(text, "A joke."), similarity(text, "A joke.")),
     "a server's reply": lambda text: response._sample({"message": {"content": text}}, ""),
-    "import: template marks": marked_turns,
+    "import: template marks": parse_chat_text,
     "export: stripping thinking": lambda text: replies._stripped(
         pl.DataFrame({"completion": [text]})
     ),

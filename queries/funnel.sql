@@ -18,14 +18,19 @@ WITH outcomes AS (
         step,
         sum(dropped)::BIGINT AS dropped,
         list_position(['input', 'curation', 'filter'], stage) AS stage_place,
-        list_position([
+        coalesce(
+            list_position(step_order, step),
+            CASE WHEN stage = 'curation' THEN list_position(step_order, 'any other') END
+        ) AS step_place
+    FROM outcomes, (
+        SELECT [
             'condition', 'pass_rate', 'eval_overlap', 'cut_off', 'too_long', 'looping',
-            'copied_group', 'duplicate', 'near_duplicate', 'task_limit', 'balance',
+            'copied_group', 'duplicate', 'near_duplicate', 'any other', 'task_limit', 'balance',
             'error', 'demonstration', 'screened_out', 'too_easy', 'too_hard', 'no_signal',
             'too_stale'
-        ], step) AS step_place
-    FROM outcomes
-    GROUP BY stage, step
+        ] AS step_order
+    )
+    GROUP BY stage, step, step_order
 ), total AS (
     SELECT count(*) AS stored FROM rollouts
 )

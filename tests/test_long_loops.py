@@ -7,8 +7,8 @@ import unicodedata
 
 import pytest
 
-from rollmill.pipeline.datasets.export.verl_tests import apart_from_tests
-from rollmill.pipeline.datasets.importer.conversations import marked_turns
+from rollmill.pipeline.datasets.export.prompts import split_off_tests
+from rollmill.pipeline.datasets.importer.conversations import parse_chat_text
 from rollmill.pipeline.envs.humor.likeness import similarity
 from rollmill.pipeline.inputs.rows import read_rows
 from rollmill.pipeline.inputs.source import Source
@@ -56,7 +56,7 @@ def test_an_answer_without_a_box_is_found_after_a_long_loop(unit):
 
 def test_a_reply_that_repeats_its_end_mark():
     reply = "<|im_end|>\n" * 500_000 + "more"
-    assert marked_turns(f"<|im_start|>assistant\n{reply}<|im_end|>")[0]["content"] == reply
+    assert parse_chat_text(f"<|im_start|>assistant\n{reply}<|im_end|>")[0]["content"] == reply
 
 
 def test_a_reply_of_combining_marks():
@@ -71,7 +71,7 @@ def test_a_long_name_in_a_gold_equation():
 
 def test_a_call_with_many_arguments():
     suite = CallSuite(function="f", cases=[(json.dumps(["x" * 40] * 300_000), ["1"])])
-    truth, _ = apart_from_tests(None, json.dumps({"tests": suite.model_dump()}))
+    truth, _ = split_off_tests(None, json.dumps({"tests": suite.model_dump()}))
     assert json.loads(truth)["inputs"][0].count("\n") == 299_999
 
 

@@ -9,10 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollmill.pipeline.datasets.export import replies
-from rollmill.pipeline.datasets.export.verl_tests import apart_from_tests
-from rollmill.pipeline.datasets.importer.conversations import marked_turns
-from rollmill.pipeline.datasets.importer.groups import read_group
-from rollmill.pipeline.datasets.importer.letter_dumps import read_dump
+from rollmill.pipeline.datasets.export.prompts import split_off_tests
+from rollmill.pipeline.datasets.importer.atropos import read_dump, read_group
+from rollmill.pipeline.datasets.importer.conversations import parse_chat_text
 from rollmill.pipeline.envs.math_code.judge_cases import judge_suite
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.scoring.code.suites import CallSuite
@@ -34,7 +33,7 @@ DUMP = {"item_id": "a", "group_average_score": 0.5, "rollouts": [ROLLOUT]}
 def test_calls_come_back_from_verls_form(cases):
     written = [(json.dumps(arguments), [json.dumps(result)]) for arguments, result in cases]
     payload = json.dumps({"tests": CallSuite(function="f", cases=written).model_dump()})
-    suite = judge_suite(json.loads(apart_from_tests(None, payload)[0]))
+    suite = judge_suite(json.loads(split_off_tests(None, payload)[0]))
     assert [(json.loads(given), json.loads(wanted)) for given, [wanted] in suite.cases] == cases
 
 
@@ -48,7 +47,7 @@ def test_calls_come_back_from_verls_form(cases):
 )
 @given(conversations)
 def test_a_conversation_comes_back_from_a_chat_template(template, turns):
-    assert marked_turns("".join(template.format(**turn) for turn in turns)) == turns
+    assert parse_chat_text("".join(template.format(**turn) for turn in turns)) == turns
 
 
 ids = st.lists(st.integers(0, 2**31 - 1), min_size=1, max_size=5)

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import polars as pl
 
-from rollmill.pipeline.datasets.curate.ledger import Ledger
-from rollmill.pipeline.datasets.curate.words import Hashes, Indices, Words
+from rollmill.pipeline.datasets.curate.database import CurationDatabase
+from rollmill.pipeline.datasets.curate.ngrams import Hashes, Indices, Words
 from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS, read_question
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.rows import Row, read_rows
@@ -17,13 +17,13 @@ from rollmill.pipeline.recipe.schema import CurateSettings
 
 log = logging.getLogger(__name__)
 
-_FEWEST_WORDS = 4  # a shorter prompt would be found everywhere, so it has to be a whole line
+_MIN_WORDS = 4  # a shorter prompt would be found everywhere, so it has to be a whole line
 _BOILERPLATE_FROM = 3  # prompts that share an n-gram
-_PROMPTS_AT_ONCE = 2048
-_SIEVE_BITS = 26
+_BATCH_PROMPTS = 2048
+_BLOOM_BITS = 26
 
 
-class EvaluationIndex:
+class _EvaluationIndex:
     def __init__(self, sources: Sequence[Source], size: int) -> None:
         self._size = size
         grams = pl.concat(_ngrams(sources, size)).unique()
@@ -33,17 +33,17 @@ class EvaluationIndex:
             (pl.col("sharing") < _BOILERPLATE_FROM)
             | (pl.col("sharing") == pl.col("sharing").min().over("prompt"))
         )
-        self._sizes = {size, *grams["size"].filter(grams["size"] >= _FEWEST_WORDS).unique()}
-        self._has_tiny = bool((grams["size"] < _FEWEST_WORDS).any())
+        self._sizes = {size, *grams["size"].filter(grams["size"] >= _MIN_WORDS).unique()}
+        self._has_tiny = bool((grams["size"] < _MIN_WORDS).any())
         self._hashes = grams["gram"].unique().sort().to_numpy()
-        self._sieve = np.zeros(1 << _SIEVE_BITS, bool)
-        self._sieve[self._hashes >> (64 - _SIEVE_BITS)] = True
+        self._bloom = np.zeros(1 << _BLOOM_BITS, bool)
+        self._bloom[self._hashes >> (64 - _BLOOM_BITS)] = True
 
     def in_prompts(self, prompts: pl.Series) -> pl.Series:
         found = self._in(prompts, self._sizes)
         if self._has_tiny:
             lines = prompts.str.split("\n").to_frame("line").with_row_index().explode("line")
-            tiny = self._known(*Words.of(lines["line"]).ngrams(_FEWEST_WORDS))
+            tiny = self._known(*Words.of(lines["line"]).ngrams(_MIN_WORDS))
             found = found.scatter(lines["index"].gather(tiny).unique().sort(), True)
         return found
 
@@ -52,38 +52,38 @@ class EvaluationIndex:
 
     def _in(self, texts: pl.Series, sizes: set[int]) -> pl.Series:
         found = np.zeros(len(texts), bool)
-        for owners, hashes in Words.of(texts).runs(sizes):
+        for owners, hashes in Words.of(texts).ngrams_of_sizes(sizes):
             found[self._known(owners, hashes)] = True
         return pl.Series(found)
 
     def _known(self, owners: Indices, hashes: Hashes) -> Indices:
-        likely = self._sieve[hashes >> (64 - _SIEVE_BITS)]  # much quicker than a search
+        likely = self._bloom[hashes >> (64 - _BLOOM_BITS)]  # much quicker than a search
         owners, hashes = owners[likely], hashes[likely]
         nearest = np.searchsorted(self._hashes, hashes).clip(max=len(self._hashes) - 1)
         known: Indices = owners[self._hashes[nearest] == hashes]
         return known
 
 
-def remove_overlap(ledger: Ledger, reason: str, settings: CurateSettings) -> None:
-    index = EvaluationIndex(settings.overlap, settings.overlap_words)
+def remove_overlap(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:
+    index = _EvaluationIndex(settings.overlap, settings.overlap_words)
 
     def overlapping(rows: pl.DataFrame) -> pl.Series:
         contents = rows["task_prompt"].list.eval(pl.element().struct.field("content"))
         prompts = contents.list.join("\n").fill_null("")
         distinct = prompts.unique()
         in_prompt = prompts.is_in(distinct.filter(index.in_prompts(distinct)).implode())
-        return rows["place"].filter(in_prompt | index.in_replies(rows["completion"]))
+        return rows["row_id"].filter(in_prompt | index.in_replies(rows["completion"]))
 
-    ledger.remove_found(reason, map(overlapping, ledger.texts("Finding overlap", "task_prompt")))
+    db.remove_ids(reason, map(overlapping, db.texts("Finding overlap", "task_prompt")))
 
 
 def _ngrams(sources: Sequence[Source], size: int) -> Iterator[pl.DataFrame]:
     for source in sources:
         prompts = read_rows(
-            source, _asked, expected=PROMPT_COLUMNS, purpose="decontaminate", on_skip=_warn
+            source, _question, expected=PROMPT_COLUMNS, purpose="decontaminate", on_skip=_warn
         )
         count = 0
-        while some := list(itertools.islice(prompts, _PROMPTS_AT_ONCE)):
+        while some := list(itertools.islice(prompts, _BATCH_PROMPTS)):
             words = Words.of(pl.Series(some))
             owners, hashes = words.ngrams(size)
             count += int(np.count_nonzero(words.counts))
@@ -98,7 +98,7 @@ def _ngrams(sources: Sequence[Source], size: int) -> Iterator[pl.DataFrame]:
         log.info("%s has %d prompts", source.path, count)
 
 
-def _asked(row: Row) -> str:
+def _question(row: Row) -> str:
     """Without passage or options, which other questions share, or another set words anew."""
     turns = read_question(row)[1].turns
     return "\n".join(turn["content"] for turn in turns if turn["role"] == "user")

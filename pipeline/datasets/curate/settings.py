@@ -1,11 +1,11 @@
-"""Works out a curation's settings from a recipe, flags, and what the runs have stored."""
+"""Resolves a curation's settings from a recipe, flags, and what the runs have stored."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rollmill.pipeline.datasets.curate.steps import chosen_steps
+from rollmill.pipeline.datasets.curate.steps import STEPS, enabled_steps
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.recipe.files import Tree, read_recipe, resolve_path, with_fields
@@ -16,21 +16,15 @@ from rollmill.pipeline.store.sources import RunSource
 
 log = logging.getLogger(__name__)
 
-_USUAL_STEPS = {"cut_off": True, "looping": True, "copied_groups": True}
-_ALSO_KNOWN_AS = ("filter.min_pass_rate", "filter.max_pass_rate", "seed")
-_STEP_OF_OPTION = {
-    "overlap_words": "overlap",
-    "looping_share": "looping",
-    "similarity": "near_duplicates",
-    "balance_ratio": "balance",
-}
+_DEFAULT_STEPS = {"cut_off": True, "looping": True, "copied_groups": True}
+_ALIASES = ("filter.min_pass_rate", "filter.max_pass_rate", "seed")
 
 
 def resolve_settings(
     recipe: str | None, fields: Mapping[str, Any], sources: Sequence[RunSource], out: RunFolder
 ) -> CurateSettings:
     """`fields` have dotted names. If nothing names a step, the stored `curate` section is used."""
-    fields = {_own_name(name): value for name, value in fields.items()}
+    fields = {_full_name(name): value for name, value in fields.items()}
     section: Any
     if recipe is not None:
         if (section := read_recipe(recipe, small=False).get("curate")) is None:
@@ -40,17 +34,19 @@ def resolve_settings(
         section = {}
     elif (section := _stored_section(sources[0], out)) is None:
         log.info("No step is named, so these run: --cut-off --looping --copied-groups")
-        section = _USUAL_STEPS
+        section = _DEFAULT_STEPS
     else:
         log.info(
             "No step is named, so those in the run's own recipe run. Any step's flag replaces them."
         )
     section = _anchored(_validated(section, fields, recipe or "of this curation"), Path())
     settings = CurateSettings.model_validate(section)
-    for option, step in _STEP_OF_OPTION.items():
-        if f"curate.{option}" in fields and not getattr(settings, step):
-            raise InputError(f"curate.{option} does nothing without --{step.replace('_', '-')}.")
-    if not chosen_steps(settings):
+    for step in STEPS:
+        for option in step.options:
+            if f"curate.{option}" in fields and step not in enabled_steps(settings):
+                flag = step.enabled_by[0].replace("_", "-")
+                raise InputError(f"curate.{option} does nothing without --{flag}.")
+    if not enabled_steps(settings):
         log.warning("Every step is off, so the rows are only copied.")
     return settings
 
@@ -72,8 +68,8 @@ def _stored_section(first: RunSource, out: RunFolder) -> Any:
     return section
 
 
-def _own_name(name: str) -> str:
-    if name in _ALSO_KNOWN_AS:
+def _full_name(name: str) -> str:
+    if name in _ALIASES:
         return f"curate.{name.removeprefix('filter.')}"
     if name.partition(".")[0] != "curate":
         raise InputError(

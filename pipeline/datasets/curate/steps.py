@@ -1,38 +1,226 @@
-"""The steps in their order, each under the reason that it gives. funnel.sql has the same order."""
+"""Curation's steps. To add one: a function, its entry in `STEPS`, and a field of `CurateSettings`.
 
+A step marks rows with `db.remove(reason, SQL)`, as `remove_cut_off` does, or finds them in Python
+with `db.texts` and `db.remove_ids`, as `remove_looping` does. database.py lists the tables.
+"""
+
+import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rollmill.pipeline.datasets.curate import conditions, duplicates, quotas
-from rollmill.pipeline.datasets.curate.ledger import Ledger
-from rollmill.pipeline.datasets.curate.looping import remove_looping
+import duckdb
+import numpy as np
+import polars as pl
+
+from rollmill.pipeline.datasets.curate.database import CurationDatabase, refilter_groups
 from rollmill.pipeline.datasets.curate.near_duplicates import remove_near_duplicates
+from rollmill.pipeline.datasets.curate.ngrams import WORDS_AND_SIGNS, Words
 from rollmill.pipeline.datasets.curate.overlap import remove_overlap
+from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.schema import CurateSettings
+from rollmill.pipeline.store.sampled import HAS_PASS_RATE, POLICY, SAMPLES
+
+log = logging.getLogger(__name__)
+
+# Long enough that lists, tables and worked sums, whose lines look alike, do not count.
+_LOOP_NGRAM = 20
+
+_TOKENS = "coalesce(completion_tokens, len(completion_token_ids))"
+
+
+def parse_condition(db: CurationDatabase, condition: str) -> duckdb.DuckDBPyRelation:
+    """Each row's row_id, and whether the condition holds. Nothing is read yet."""
+    wanted = "must be one SQL expression that is true or false, as after WHERE"
+    try:
+        holds = duckdb.SQLExpression(condition).alias("holds")
+    except duckdb.Error as error:
+        raise InputError(f"The condition {condition!r} {wanted}. {error}") from error
+    try:
+        rows = db.connection.view("rollouts").select(duckdb.ColumnExpression("_row_id"), holds)
+    except duckdb.Error as error:
+        raise InputError(f"The condition {condition!r} failed: {error}") from error
+    if (kinds := [str(kind) for kind in rows.types[1:]]) != ["BOOLEAN"]:
+        given = kinds[0] if len(kinds) == 1 else "several columns"
+        raise InputError(f"The condition {condition!r} {wanted}, and it gives {given}.")
+    return rows
+
+
+def remove_by_condition(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:
+    for condition in settings.where:
+        parse_condition(db, condition).create_view("tested")
+        try:
+            db.remove(reason, "SELECT _row_id FROM tested WHERE holds IS NOT TRUE")
+        except duckdb.Error as error:
+            raise InputError(f"The condition {condition!r} failed: {error}") from error
+
+
+# Removed rows were sampled too, so they count.
+_PASS_RATE_OUT_OF_RANGE = f"""
+SELECT _row_id FROM (SELECT *, {POLICY} AS policy FROM rollouts) SEMI JOIN (
+    SELECT prompt_hash, {POLICY} AS policy, round(sum(score) / sum({SAMPLES}), 9) AS rate
+    FROM rollouts WHERE {HAS_PASS_RATE} GROUP BY ALL
+    HAVING rate < round($low::DOUBLE, 9) OR rate > round($high::DOUBLE, 9)
+) USING (prompt_hash, policy)
+WHERE source <> 'demonstration' AND score_kind <> 'relative'
+"""
+
+
+def remove_by_pass_rate(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:
+    if db.count("SELECT count(*) FROM row_info WHERE score_kind = 'relative'"):
+        log.warning("Groups that were judged in pairs have no pass rate, so they stay.")
+    limits = {"low": settings.min_pass_rate, "high": settings.max_pass_rate}
+    db.remove(reason, _PASS_RATE_OUT_OF_RANGE, limits)
+
+
+def remove_cut_off(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:
+    db.remove(reason, "SELECT _row_id FROM rollouts WHERE finish_reason = 'length'")
+
+
+def remove_too_long(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:
+    if limit := settings.max_reply_tokens:
+        db.remove(reason, f"SELECT _row_id FROM rollouts WHERE {_TOKENS} > {limit}")
+        uncounted = f"SELECT count(*) FROM rollouts WHERE status = 'ok' AND {_TOKENS} IS NULL"
+        if count := db.count(uncounted):
+            log.warning("%d replies have no count of tokens; --max-reply-chars limits them.", count)
+    if limit := settings.max_reply_chars:
+        db.remove(reason, f"SELECT _row_id FROM rollouts WHERE length(completion) > {limit}")
+
+
+def remove_looping(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:
+    found = (
+        rows["row_id"].filter(repeated_share(rows["completion"]) > settings.looping_share)
+        for rows in db.texts("Finding loops")
+    )
+    db.remove_ids(reason, found)
+
+
+def repeated_share(replies: pl.Series) -> pl.Series:
+    """Of each reply's n-grams of words and signs, the share that it has had before."""
+    [(texts, hashes)] = Words.of(replies, WORDS_AND_SIGNS).ngrams_of_sizes({_LOOP_NGRAM})
+    is_new = pl.Series(hashes + texts.astype(np.uint64)).is_first_distinct().to_numpy()
+    repeats = np.bincount(texts[~is_new], minlength=len(replies))
+    return pl.Series(repeats / np.maximum(1, np.bincount(texts, minlength=len(replies))))
+
+
+_CONTENTS = """
+CREATE TABLE IF NOT EXISTS contents AS
+SELECT _row_id AS row_id, md5_number(prompt_hash || ' ' || completion) AS content
+FROM rollouts WHERE completion IS NOT NULL
+"""
+# A sum does not depend on the order of the replies. The shift leaves it room.
+_COPIED_GROUPS = """
+SELECT row_id FROM remaining_rows SEMI JOIN (
+    SELECT seq FROM (
+        SELECT seq, sum((content >> 32)::HUGEINT) AS replies, count(*) FILTER (ok) AS scored
+        FROM remaining_rows JOIN contents USING (row_id) GROUP BY seq
+    )
+    QUALIFY row_number() OVER (PARTITION BY replies ORDER BY scored DESC, seq) > 1
+) USING (seq)
+"""
+_COPIED_ROWS = """
+SELECT row_id FROM remaining_rows JOIN contents USING (row_id) WHERE ok
+QUALIFY row_number() OVER (PARTITION BY content ORDER BY row_id) > 1
+"""
+
+
+def remove_copied_groups(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:
+    """Groups with the same plain prompt and the same replies as an earlier one."""
+    db.connection.execute(_CONTENTS)
+    db.remove(reason, _COPIED_GROUPS)
+
+
+def remove_exact_duplicates(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:
+    db.connection.execute(_CONTENTS)
+    db.remove(reason, _COPIED_ROWS)
+
+
+_CANDIDATES = """
+CREATE OR REPLACE TABLE candidates AS
+SELECT seq, min(prompt) AS prompt, min(env) AS env, min(level) AS level, bool_or(kept) AS kept,
+       md5_number(concat($seed, ' ', seq)) AS tie_break
+FROM outcomes WHERE ok AND NOT removed GROUP BY seq
+"""
+_SURPLUS_GROUPS = """
+SELECT row_id FROM remaining_rows SEMI JOIN (
+    SELECT seq FROM candidates
+    QUALIFY row_number() OVER (PARTITION BY prompt ORDER BY kept DESC, tie_break) > $limit
+) USING (seq)
+"""
+# A group gives its best row, its worst, its second best and so on, so that its signal lasts.
+_SURPLUS_ROWS = """
+SELECT row_id FROM (
+    SELECT row_id, seq, count(*) OVER (PARTITION BY seq) AS size,
+           row_number() OVER (
+               PARTITION BY seq ORDER BY score DESC, md5_number(concat($seed, ' ', row_id))
+           ) AS rank
+    FROM remaining_rows WHERE ok
+) JOIN candidates USING (seq)
+QUALIFY row_number() OVER (
+    PARTITION BY prompt ORDER BY kept DESC, tie_break, least(2 * rank - 1, 2 * (size - rank + 1))
+) > $limit
+"""
+# First the kept groups are evened out, for GRPO and DPO; then all, for SFT.
+_SURPLUS_OF_CLASSES = """
+SELECT row_id FROM remaining_rows SEMI JOIN (
+    SELECT seq FROM candidates WHERE {among}
+    QUALIFY row_number() OVER (PARTITION BY {columns} ORDER BY kept DESC, tie_break) > $ratio * (
+        SELECT min(size) FROM (
+            SELECT count(*) AS size FROM candidates WHERE {among} GROUP BY {columns}
+        )
+    ) + 1e-9
+) USING (seq)
+"""
+
+
+def limit_per_task(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:
+    if limit := settings.max_groups_per_task:
+        _find_candidates(db, settings)
+        db.remove(reason, _SURPLUS_GROUPS, {"limit": limit})
+    if limit := settings.max_per_task:
+        _find_candidates(db, settings)
+        db.remove(reason, _SURPLUS_ROWS, {"limit": limit, "seed": str(settings.seed)})
+
+
+def balance(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:
+    columns = ", ".join(settings.balance)
+    for among in ("kept", "true"):
+        _find_candidates(db, settings)
+        surplus = _SURPLUS_OF_CLASSES.format(among=among, columns=columns)
+        db.remove(reason, surplus, {"ratio": settings.balance_ratio})
+
+
+def _find_candidates(db: CurationDatabase, settings: CurateSettings) -> None:
+    refilter_groups(db)
+    db.connection.execute(_CANDIDATES, {"seed": str(settings.seed)})
 
 
 class Step(NamedTuple):
     reason: str
-    apply: Callable[[Ledger, str, CurateSettings], None]
-    switches: tuple[str, ...]
-    """The fields that turn it on."""
+    """The `drop_reason` of the rows that it removes."""
+    apply: Callable[[CurationDatabase, str, CurateSettings], None]
+    enabled_by: tuple[str, ...]
+    """The settings that turn it on, when one differs from its default."""
+    options: tuple[str, ...] = ()
+    """The settings that only tune it."""
 
 
+# In the order in which they run.
 STEPS = (
-    Step("condition", conditions.remove_by_condition, ("where",)),
-    Step("pass_rate", conditions.remove_outside_band, ("min_pass_rate", "max_pass_rate")),
-    Step("eval_overlap", remove_overlap, ("overlap",)),
-    Step("cut_off", conditions.remove_cut_off, ("cut_off",)),
-    Step("too_long", conditions.remove_too_long, ("max_reply_tokens", "max_reply_chars")),
-    Step("looping", remove_looping, ("looping",)),
-    Step("copied_group", duplicates.remove_copied_groups, ("copied_groups",)),
-    Step("duplicate", duplicates.remove_exact_duplicates, ("exact_duplicates",)),
-    Step("near_duplicate", remove_near_duplicates, ("near_duplicates",)),
-    Step("task_limit", quotas.limit_per_task, ("max_groups_per_task", "max_per_task")),
-    Step("balance", quotas.balance, ("balance",)),
+    Step("condition", remove_by_condition, ("where",)),
+    Step("pass_rate", remove_by_pass_rate, ("min_pass_rate", "max_pass_rate")),
+    Step("eval_overlap", remove_overlap, ("overlap",), ("overlap_words",)),
+    Step("cut_off", remove_cut_off, ("cut_off",)),
+    Step("too_long", remove_too_long, ("max_reply_tokens", "max_reply_chars")),
+    Step("looping", remove_looping, ("looping",), ("looping_share",)),
+    Step("copied_group", remove_copied_groups, ("copied_groups",)),
+    Step("duplicate", remove_exact_duplicates, ("exact_duplicates",)),
+    Step("near_duplicate", remove_near_duplicates, ("near_duplicates",), ("similarity",)),
+    # A new filter goes here, where the query `funnel` shows it. The last two choose among the rest.
+    Step("task_limit", limit_per_task, ("max_groups_per_task", "max_per_task")),
+    Step("balance", balance, ("balance",), ("balance_ratio",)),
 )
 
 
-def chosen_steps(settings: CurateSettings) -> list[Step]:
+def enabled_steps(settings: CurateSettings) -> list[Step]:
     changed = settings.model_dump(exclude_defaults=True)
-    return [step for step in STEPS if any(name in changed for name in step.switches)]
+    return [step for step in STEPS if any(name in changed for name in step.enabled_by)]

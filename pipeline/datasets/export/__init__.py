@@ -1,1 +1,1 @@
-"""Stored rollouts in the shapes that other trainers read."""
+"""Stored rollouts in the formats that other trainers read. Start at export.py."""

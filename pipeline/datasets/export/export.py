@@ -1,23 +1,34 @@
-"""Writes an export as Parquet or JSON Lines. Its files appear whole, or not at all."""
+"""`rollmill export`: writes Parquet or JSON Lines. The files appear whole, or not at all."""
 
+import os
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from rollmill.pipeline.datasets.export import shapes
-from rollmill.pipeline.datasets.export.choosing import RowCounts
-from rollmill.pipeline.datasets.export.draft import Draft
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rollmill.pipeline.datasets.export import formats
 from rollmill.pipeline.datasets.export.options import ExportOptions
-from rollmill.pipeline.datasets.export.parts import parts_of
-from rollmill.pipeline.datasets.export.reasons import counted, why_empty
-from rollmill.pipeline.datasets.export.split import is_held_out
+from rollmill.pipeline.datasets.export.rows import (
+    RowCounts,
+    describe_left_out,
+    explain_empty,
+    is_validation,
+)
+from rollmill.pipeline.datasets.parts import parts_of
 from rollmill.pipeline.durable import publish
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.sources import RunSource, warn_of_parents
 from rollmill.schemas.tables import SCHEMAS
+
+_ROW_GROUP_BYTES = 16 << 20
+
 
 _SUFFIXES = (".parquet", ".jsonl")
 
@@ -32,48 +43,50 @@ class ExportResult:
     @property
     def left_out(self) -> list[tuple[str, int]]:
         """Each reason in words, with its rollouts. The commonest is first."""
-        return counted(self.counts)
+        return describe_left_out(self.counts)
 
 
 def export(
     sources: Sequence[RunSource], out: Path, options: ExportOptions, *, overwrite: bool = False
 ) -> ExportResult:
     files = {"train": out}
-    beside = out.with_name(f"{out.stem}.validation{out.suffix}") if out.name else out
+    validation_file = out.with_name(f"{out.stem}.validation{out.suffix}") if out.name else out
     if options.validation:
-        files["validation"] = beside
+        files["validation"] = validation_file
     for file in files.values():
-        _refuse_unfit(file, overwrite)
-    if not options.validation and beside.exists():
+        _check_destination(file, overwrite)
+    if not options.validation and validation_file.exists():
         raise InputError(
-            f"{beside} is of an earlier export, and would share prompts with this one. "
+            f"{validation_file} is of an earlier export, and would share prompts with this one. "
             "Remove it, give --validation, or choose another --out."
         )
 
     warn_of_parents(sources)
-    total = sum(part.size() for part in parts_of(sources, "rollouts"))
+    total = sum(part.num_rows() for part in parts_of(sources, "rollouts"))
     try:
         with ExitStack() as cleanup:
-            drafts = {name: Draft(file, options.format, cleanup) for name, file in files.items()}
+            outputs = {
+                name: _OutputFile(file, options.format, cleanup) for name, file in files.items()
+            }
             with Progress("Exporting", total, "rollouts") as progress:
-                tally = RowCounts(on_read=progress.update)
-                for rows in shapes.frames(sources, options, tally):
-                    held_out = is_held_out(rows["prompt_hash"], options.validation)
-                    drafts["train"].add(rows.filter(~held_out))
+                counts = RowCounts(on_read=progress.update)
+                for rows in formats.frames(sources, options, counts):
+                    in_validation = is_validation(rows["prompt_hash"], options.validation)
+                    outputs["train"].add(rows.filter(~in_validation))
                     if options.validation:
-                        drafts["validation"].add(rows.filter(held_out))
-            counts = {name: draft.rows for name, draft in drafts.items()}
-            _refuse_empty(counts, tally, options)
-            for draft in drafts.values():
-                draft.finish()
+                        outputs["validation"].add(rows.filter(in_validation))
+            written = {name: output.rows for name, output in outputs.items()}
+            _check_not_empty(written, counts, options)
+            for output in outputs.values():
+                output.finish()
             for name in reversed(files):
-                publish(drafts[name].path, files[name])
+                publish(outputs[name].path, files[name])
     except OSError as error:
         raise RollmillError(f"Cannot write {out}: {error.strerror or error}.") from error
-    return ExportResult(files, counts, tally)
+    return ExportResult(files, written, counts)
 
 
-def _refuse_unfit(file: Path, overwrite: bool) -> None:
+def _check_destination(file: Path, overwrite: bool) -> None:
     if file.suffix.lower() not in _SUFFIXES:
         raise InputError(f"--out {file} must end in {' or '.join(_SUFFIXES)}.")
     if file.is_dir():
@@ -85,13 +98,63 @@ def _refuse_unfit(file: Path, overwrite: bool) -> None:
         raise InputError(f"{file} exists. Choose another --out, or give --overwrite.")
 
 
-def _refuse_empty(counts: dict[str, int], tally: RowCounts, options: ExportOptions) -> None:
-    if not (total := sum(counts.values())):
-        raise InputError(why_empty(tally, options))
+def _check_not_empty(written: dict[str, int], counts: RowCounts, options: ExportOptions) -> None:
+    if not (total := sum(written.values())):
+        raise InputError(explain_empty(counts, options))
     for name, change in (("train", "Lower"), ("validation", "Raise")):
-        if counts.get(name) == 0:
+        if written.get(name) == 0:
             raise InputError(
                 f"Nothing was written, as the {name} file would be empty: with --validation "
                 f"{options.validation}, the prompts of all {total:,} rows fall on the other side. "
                 f"{change} it, leave it out, or sample more tasks."
             )
+
+
+class _OutputFile:
+    """A file in the making, under a hidden name that `cleanup` removes."""
+
+    def __init__(self, final: Path, format: str, cleanup: ExitStack) -> None:
+        self.path = final.with_name(f".{final.name}.{os.getpid()}.draft")
+        self.rows, self._format = 0, format
+        try:
+            final.parent.mkdir(parents=True, exist_ok=True)
+            self._stream = cleanup.enter_context(self.path.open("wb"))
+        except OSError as error:
+            raise InputError(f"Cannot write to --out {final}: {error.strerror}.") from error
+        cleanup.callback(self.path.unlink, missing_ok=True)
+        self._waiting: list[pa.Table] = []
+        self._parquet = None
+        if final.suffix.lower() == ".parquet":
+            # Dictionaries make tokens no smaller, and much slower to write.
+            encoding = {"compression": "zstd", "use_dictionary": format != "atropos"}
+            writer = pq.ParquetWriter(self._stream, formats.SCHEMAS[format], **encoding)
+            self._parquet = cleanup.enter_context(writer)
+        # Encoding is half of the work, and goes on while the next rows are read.
+        self._encoder = cleanup.enter_context(ThreadPoolExecutor(1, "export"))
+        self._last_write: Future[None] | None = None
+
+    def add(self, rows: pl.DataFrame) -> None:
+        self.rows += len(rows)
+        if self._parquet is None:
+            rows.select(formats.SCHEMAS[self._format].names).write_ndjson(self._stream)
+        elif len(rows):
+            self._waiting.append(formats.as_arrow(rows, self._format))
+            if sum(table.nbytes for table in self._waiting) >= _ROW_GROUP_BYTES:
+                self._write_row_group()
+
+    def finish(self) -> None:
+        self._write_row_group()
+        self._wait()
+        if self._parquet is not None:
+            self._parquet.close()
+        self._stream.close()
+
+    def _write_row_group(self) -> None:
+        if self._parquet is not None and self._waiting:
+            self._wait()
+            table, self._waiting = pa.concat_tables(self._waiting), []
+            self._last_write = self._encoder.submit(self._parquet.write_table, table)
+
+    def _wait(self) -> None:
+        if self._last_write is not None:
+            self._last_write.result()

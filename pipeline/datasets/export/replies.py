@@ -1,12 +1,12 @@
-"""The shapes that hold replies as text: SFT, KTO and DPO."""
+"""The formats that hold replies as text: SFT, KTO and DPO."""
 
 from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-from rollmill.pipeline.datasets.export.choosing import RowCounts
 from rollmill.pipeline.datasets.export.options import ExportOptions
-from rollmill.pipeline.datasets.export.parts import ROW, Part, parts_of
+from rollmill.pipeline.datasets.export.rows import RowCounts, as_messages
+from rollmill.pipeline.datasets.parts import ROW, TablePart, parts_of
 from rollmill.pipeline.store.sources import RunSource
 from rollmill.pipeline.training import selection
 
@@ -20,19 +20,19 @@ _ANSWERED = {
 
 
 def sft(
-    sources: Sequence[RunSource], options: ExportOptions, tally: RowCounts
+    sources: Sequence[RunSource], options: ExportOptions, counts: RowCounts
 ) -> Iterator[pl.DataFrame]:
     for part in parts_of(sources, "rollouts"):
-        for rows in _chosen(part, _TEXT, options, tally):
+        for rows in _selected(part, _TEXT, options, counts):
             messages = pl.concat_list("task_prompt", as_messages("completion"))
             yield rows.select("prompt_hash", messages=messages)
 
 
 def kto(
-    sources: Sequence[RunSource], options: ExportOptions, tally: RowCounts
+    sources: Sequence[RunSource], options: ExportOptions, counts: RowCounts
 ) -> Iterator[pl.DataFrame]:
     for part in parts_of(sources, "rollouts"):
-        for rows in _chosen(part, _TEXT, options, tally):
+        for rows in _selected(part, _TEXT, options, counts):
             yield rows.select(
                 "prompt_hash",
                 prompt="task_prompt",
@@ -42,40 +42,42 @@ def kto(
 
 
 def dpo(
-    sources: Sequence[RunSource], options: ExportOptions, tally: RowCounts
+    sources: Sequence[RunSource], options: ExportOptions, counts: RowCounts
 ) -> Iterator[pl.DataFrame]:
     """Reads twice, since a task's widest margin may be in any part."""
-    parts = [part for part in parts_of(sources, "rollouts") if part.size()]
+    parts = [part for part in parts_of(sources, "rollouts") if part.num_rows()]
     if not parts:
         return
     candidates = pl.concat(
-        _candidates(part, options, tally).with_columns(part=pl.lit(number, pl.UInt32))
+        _candidates(part, options, counts).with_columns(part=pl.lit(number, pl.UInt32))
         for number, part in enumerate(parts)
     )
     pairs = selection.best_pairs(candidates, options.pairs_per_task)
-    tally.leave_out("enough_pairs", 2 * (len(candidates) - len(pairs)))
+    counts.add_left_out("enough_pairs", 2 * (len(candidates) - len(pairs)))
     for number, part in enumerate(parts):
         yield from _with_text(part, pairs.filter(part=number), options)
 
 
-def _candidates(part: Part, options: ExportOptions, tally: RowCounts) -> pl.DataFrame:
+def _candidates(part: TablePart, options: ExportOptions, counts: RowCounts) -> pl.DataFrame:
     """Numbers stand in for ids and texts, so that millions of pairs fit in memory."""
     ranked_by = ("group_id", "sample_index", "score", "reward")
     rows = pl.concat(
         rows.select(*ranked_by, pl.col("prompt_hash", "completion").hash(), rollout_id=ROW)
-        for rows in _chosen(part, (*ranked_by, "prompt_hash", "completion"), options, tally)
+        for rows in _selected(part, (*ranked_by, "prompt_hash", "completion"), options, counts)
     )
     candidates = selection.candidate_pairs(rows, options.min_margin)
-    tally.leave_out("no_pair", len(rows) - 2 * len(candidates))
+    counts.add_left_out("no_pair", len(rows) - 2 * len(candidates))
     return candidates
 
 
-def _with_text(part: Part, pairs: pl.DataFrame, options: ExportOptions) -> Iterator[pl.DataFrame]:
+def _with_text(
+    part: TablePart, pairs: pl.DataFrame, options: ExportOptions
+) -> Iterator[pl.DataFrame]:
     wanted = pl.concat(
         pairs.select(pl.col(side).alias(ROW), pair="chosen") for side in ("chosen", "rejected")
     )
     waiting: list[pl.DataFrame] = []
-    for batch in part.picked(_TEXT, wanted):
+    for batch in part.take(_TEXT, wanted):
         rows = pl.concat([*waiting, _stripped(batch) if options.thinking == "strip" else batch])
         is_chosen = pl.col(ROW) == pl.col("pair")
         rejected = rows.filter(~is_chosen).select("pair", rejected="completion")
@@ -89,17 +91,13 @@ def _with_text(part: Part, pairs: pl.DataFrame, options: ExportOptions) -> Itera
         )
 
 
-def _chosen(
-    part: Part, columns: Sequence[str], options: ExportOptions, tally: RowCounts
+def _selected(
+    part: TablePart, columns: Sequence[str], options: ExportOptions, counts: RowCounts
 ) -> Iterator[pl.DataFrame]:
-    for rows in tally.chosen(part, selection.CONDITIONS[options.format], columns):
-        yield tally.sift(_stripped(rows), _ANSWERED) if options.thinking == "strip" else rows
+    for rows in counts.scan(part, selection.CONDITIONS[options.format], columns):
+        yield counts.filter(_stripped(rows), _ANSWERED) if options.thinking == "strip" else rows
 
 
 def _stripped(rows: pl.DataFrame) -> pl.DataFrame:
     """As `after_thinking` does for the scorers, on a whole column."""
     return rows.with_columns(_COMPLETION.str.replace(_UP_TO_THE_ANSWER, ""))
-
-
-def as_messages(column: str) -> pl.Expr:
-    return pl.concat_list(pl.struct(role=pl.lit("assistant"), content=column))

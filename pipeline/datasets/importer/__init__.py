@@ -1,1 +1,1 @@
-"""Files that Atropos wrote, as a run."""
+"""Makes a run of files that Atropos wrote. Start at importer.py."""

@@ -1,4 +1,4 @@
-"""Finds a prompt and a reply in a list of messages, or in text with a chat template's marks."""
+"""Finds a prompt and a reply in messages, in text with a chat template's marks, or in tokens."""
 
 import json
 import re
@@ -6,7 +6,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.rows import BadRowError
+from rollmill.pipeline.models.chat_format import ChatFormat
+from rollmill.pipeline.models.identity import resolve_model
+from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.schemas.records import Message
 
 _ROLES = {"agent": "assistant", "model": "assistant", "environment": "user"}
@@ -20,6 +24,12 @@ _END_MARKS = re.compile(rf"(?:(?:{_ENDS})\s*+)++")
 _BEGINNING = re.compile(r"<\|begin_of_text\|>|<bos>|<｜begin▁of▁sentence｜>")
 
 
+_PROBE = "PROBE"
+_WORD = re.compile(r"\w{4,}")
+_MIN_WORDS = 8
+_MAX_WORDS = 200  # each is sought in the whole text
+
+
 @dataclass(frozen=True)
 class Exchange:
     prompt: list[Message] = field(default_factory=list)
@@ -28,11 +38,11 @@ class Exchange:
     """The turns after the reply."""
 
 
-def exchange_of(turns: list[Message]) -> Exchange:
+def last_exchange(turns: list[Message]) -> Exchange:
     """The reply is the assistant's last turn, and the prompt all that precedes it."""
-    for place in range(len(turns) - 1, 0, -1):
-        if turns[place]["role"] == "assistant":
-            return Exchange(turns[:place], turns[place]["content"], turns[place + 1 :])
+    for index in range(len(turns) - 1, 0, -1):
+        if turns[index]["role"] == "assistant":
+            return Exchange(turns[:index], turns[index]["content"], turns[index + 1 :])
     if turns and turns[0]["role"] == "assistant":
         return Exchange(later=turns)
     return Exchange(turns)
@@ -55,7 +65,7 @@ def read_turns(value: Any, name: str, also_kept: Collection[str] = ()) -> list[M
     return turns
 
 
-def marked_turns(text: str) -> list[Message]:
+def parse_chat_text(text: str) -> list[Message]:
     """Empty unless the text is in one of the common templates."""
     before, *pieces = _OPENING.split(text)
     if not pieces:
@@ -107,3 +117,68 @@ def _is_part(part: Any) -> bool:
 def _is_text_part(part: Any) -> bool:
     is_text = isinstance(part, dict) and isinstance(part.get("text"), str)
     return is_text and not _extra_key(part, ("type", "text"))
+
+
+class TokenDecoder:
+    """Reads token ids as a conversation, with the tokenizer and template of their model."""
+
+    def __init__(self, name: str) -> None:
+        self.model = resolve_model(name, None)
+        self.chat = ChatFormat(self.model, EngineSettings(model=name))
+        self._has_agreed = False
+        # What the template puts before, between and after the turns.
+        first, to_assistant, to_user, _ = self._marks("user", "assistant", "user")
+        self._openings = [first]
+        self._role_after = {to_assistant: "assistant", to_user: "user"}
+        try:
+            first, after_system, _ = self._marks("system", "user")
+        except (InputError, ValueError):  # the template refuses or drops a system prompt
+            return
+        self._openings.append(first)
+        self._role_after.setdefault(after_system, "user")
+
+    def check(self, tokens: list[int], reply: str | None, where: str) -> None:
+        """A wrong model would give the rows a `tokenizer_hash` that the trainer believes."""
+        fault = None
+        if not self._text([highest := max(tokens)] * 2):
+            fault = f"it has no token {highest}"
+        elif not self._has_agreed and len(words := _WORD.findall(reply or "")) >= _MIN_WORDS:
+            text, words = self._text(tokens), words[:: len(words) // _MAX_WORDS + 1]
+            self._has_agreed = 2 * sum(word in text for word in words) >= len(words)
+            fault = None if self._has_agreed else "they do not decode to the text of `messages`"
+        if fault:
+            raise InputError(
+                f"{where}: the tokens are not those of {self.model.name}: {fault}. Give the model "
+                "that sampled them, or no --model; `train --algo sft` or `dpo` takes any model."
+            )
+
+    def exchange(self, prompt: list[int], reply: list[int]) -> Exchange:
+        text = self._text(prompt + reply)
+        found = last_exchange(parse_chat_text(text) or self._own_turns(text))
+        if found.reply is not None or not prompt:
+            return found
+        return Exchange([{"role": "user", "content": self._text(prompt)}], self.chat.text_of(reply))
+
+    def _own_turns(self, text: str) -> list[Message]:
+        marks = sorted(filter(str.strip, self._role_after), key=len, reverse=True)
+        if not marks:
+            return []
+        head, *pieces = re.split(f"({'|'.join(map(re.escape, marks))})", text)
+        if not pieces:
+            return []
+        head = min((head.removeprefix(opening) for opening in self._openings), key=len)
+        roles = [self._role_after[mark] for mark in pieces[::2]]
+        roles.insert(0, "system" if roles[0] == "user" else "user")
+        contents = [head, *pieces[1::2]]
+        before, end, after = contents[-1].rpartition(self._text([self.chat.end_of_turn]))
+        if end and not after.strip():
+            contents[-1] = before
+        return [{"role": r, "content": c} for r, c in zip(roles, contents, strict=True)]
+
+    def _marks(self, *roles: str) -> list[str]:
+        probe = [{"role": role, "content": _PROBE} for role in roles]
+        return self._text(self.chat.prompt(probe, "").token_ids).split(_PROBE)
+
+    def _text(self, tokens: list[int]) -> str:
+        """Of every token: `text_of` drops one stop token from the end."""
+        return self.chat.text_of([*tokens, self.chat.end_of_turn])

@@ -1,5 +1,6 @@
-"""Stores a file's groups in its order, so that a repeated import goes on where one stopped."""
+"""`rollmill import`: stores a file's groups in order, so that a stopped import can resume."""
 
+import json
 import logging
 import math
 import shutil
@@ -15,26 +16,32 @@ from typing import Any
 import polars as pl
 from pydantic import ValidationError
 
-from rollmill.pipeline.datasets.importer.decoder import Decoder
-from rollmill.pipeline.datasets.importer.lines import Line
-from rollmill.pipeline.datasets.importer.reading import read_lines
-from rollmill.pipeline.datasets.importer.rows import new_tasks, rollouts_of
+from rollmill.pipeline.curriculum.filter import mark_group
+from rollmill.pipeline.datasets.importer.atropos import ImportedGroup, read_groups
+from rollmill.pipeline.datasets.importer.conversations import TokenDecoder
 from rollmill.pipeline.durable import write_json
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.inputs.rows import fingerprint
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.paths import expanded
+from rollmill.pipeline.recipe.fields import FilterSettings
 from rollmill.pipeline.recipe.schema import Recipe
+from rollmill.pipeline.rollouts.group import group_id
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.lock import locked
 from rollmill.pipeline.store.run_settings import Invocation, describe, different_run_error
 from rollmill.pipeline.store.sources import scan_table
 from rollmill.pipeline.store.writer import RunWriter
+from rollmill.schemas.records import Rollout, TaskRecord
+from rollmill.schemas.tables import SCHEMAS
 
 log = logging.getLogger(__name__)
 
-_LINE_EVERY_S = 10
-_SAME_ON_RESUMING = {
+_TASK_COLUMNS = [name for name in SCHEMAS["tasks"].names if name in SCHEMAS["rollouts"].names]
+
+_LOG_EVERY_S = 10
+_MUST_MATCH_ON_RESUME = {
     "tasks_hash": "file",
     "model_revision": "--model",
     "env": "--env",
@@ -65,17 +72,17 @@ class ImportOptions:
             raise InputError(f"--temperature is 0 or more, not {self.temperature}.")
 
 
-def import_file(request: ImportOptions, folder: RunFolder) -> dict[str, int]:
+def import_file(options: ImportOptions, folder: RunFolder) -> dict[str, int]:
     """Gives the counts that run.json holds once the import is whole."""
     try:
-        source = Source(path=request.file, encoding=request.encoding, split=request.split)
+        source = Source(path=options.file, encoding=options.encoding, split=options.split)
     except ValidationError as error:
         fault = error.errors()[0]
         cause = fault["msg"].removeprefix("Value error, ")
         raise InputError(f"--{fault['loc'][0]}: {cause}.") from None
     with locked(folder):
         content = fingerprint(source)
-        decoder = Decoder(_model_name(request.model)) if request.model else None
+        decoder = TokenDecoder(_model_name(options.model)) if options.model else None
         identities: dict[str, Any] = {
             "model_revision": decoder and decoder.model.revision,
             "tokenizer_hash": decoder and decoder.chat.tokenizer_hash,
@@ -85,7 +92,7 @@ def import_file(request: ImportOptions, folder: RunFolder) -> dict[str, int]:
             "tasks_hash": content,
         }
         own = {
-            name: getattr(request, name)
+            name: getattr(options, name)
             for name in ("env", "correct_from", "temperature", "encoding")
         }
         description = _stored_description(folder, identities | own)
@@ -94,15 +101,15 @@ def import_file(request: ImportOptions, folder: RunFolder) -> dict[str, int]:
             return dict(description["import"]["counts"])
 
         counts = Counter(skipped_lines=0)
-        lines = read_lines(source, decoder, request.correct_from, request.skip_bad_lines, counts)
-        first = next(lines)
+        groups = read_groups(source, decoder, options.correct_from, options.skip_bad_lines, counts)
+        first = next(groups)
         log.info("%s %s", "Resuming" if description else "Writing to", folder.path)
         if description is None:
-            description = _describe(request.env or first.env, decoder, identities)
-            description["import"] = own | {"file": Path(request.file).name, "counts": None}
+            description = _describe(options.env or first.env, decoder, identities)
+            description["import"] = own | {"file": Path(options.file).name, "counts": None}
             write_json(folder.description_file, description)
         try:
-            _store(chain([first], lines), folder, description, counts)
+            _store(chain([first], groups), folder, description, counts)
         except InputError:
             _clear(folder)  # a mended file is another file, which could not resume this
             raise
@@ -122,13 +129,13 @@ def _stored_description(folder: RunFolder, wanted: dict[str, Any]) -> dict[str, 
     stored = RunFolder.existing(folder.path).description()
     if stored["command"] != "import":
         raise different_run_error(f"it was made by `rollmill {stored['command']}`")
-    for key, words in _SAME_ON_RESUMING.items():
+    for key, words in _MUST_MATCH_ON_RESUME.items():
         if (stored | stored["import"]).get(key) != wanted[key]:
             raise different_run_error(f"it was imported with another {words}")
     return stored
 
 
-def _describe(env: str, decoder: Decoder | None, identities: dict[str, Any]) -> dict[str, Any]:
+def _describe(env: str, decoder: TokenDecoder | None, identities: dict[str, Any]) -> dict[str, Any]:
     recipe = Recipe.model_validate({"env": {"name": env}, "policy": {"model": "unknown"}})
     description = describe(Invocation("import"), recipe, identities, None)
     description["recipe"]["policy"]["model"] = decoder and decoder.model.name
@@ -136,7 +143,10 @@ def _describe(env: str, decoder: Decoder | None, identities: dict[str, Any]) -> 
 
 
 def _store(
-    lines: Iterator[Line], folder: RunFolder, description: dict[str, Any], counts: Counter[str]
+    groups: Iterator[ImportedGroup],
+    folder: RunFolder,
+    description: dict[str, Any],
+    counts: Counter[str],
 ) -> None:
     with closing(RunWriter(folder)) as writer:
         stored = scan_table("rollouts", folder.parts("rollouts")).select(
@@ -144,11 +154,11 @@ def _store(
         )
         stored_groups = stored.collect().item() or 0
         known_tasks: set[int] = set()
-        last_line = time.monotonic()
-        for place, line in enumerate(lines):
-            rows = rollouts_of(line, place, description)
-            tasks = list(new_tasks(rows, line, known_tasks))
-            if place >= stored_groups:
+        last_log = time.monotonic()
+        for seq, group in enumerate(groups):
+            rows = _rollouts_of(group, seq, description)
+            tasks = list(_new_tasks(rows, group, known_tasks))
+            if seq >= stored_groups:
                 writer.commit([*tasks, *rows])
             counts.update(
                 groups=1,
@@ -159,9 +169,54 @@ def _store(
                 with_logprobs=sum(row.logprobs is not None for row in rows),
                 with_verdict=sum(row.correct is not None for row in rows),
             )
-            if time.monotonic() - last_line >= _LINE_EVERY_S:
-                log.info("Importing: %d groups", place + 1)
-                last_line = time.monotonic()
+            if time.monotonic() - last_log >= _LOG_EVERY_S:
+                log.info("Importing: %d groups", seq + 1)
+                last_log = time.monotonic()
+
+
+def _rollouts_of(group: ImportedGroup, seq: int, description: dict[str, Any]) -> list[Rollout]:
+    name = group_id(description["run_id"], seq, 0)
+    shared = {
+        "run_id": description["run_id"],
+        "group_id": name,
+        "group_seq": seq,
+        "task_index": seq,
+        "group_size": len(group.rollouts),
+        "round": 0,
+        "source": "imported",
+        "env": description["import"]["env"] or group.env,
+        "model": description["recipe"]["policy"]["model"],
+        "tokenizer_hash": description["tokenizer_hash"],
+        "temperature": description["import"]["temperature"],
+    }
+    rows = []
+    for index, own in enumerate(group.rollouts):
+        # A payload is this group's alone, so the group gets a task of its own.
+        task = [own.get(key) for key in ("prompt_hash", "answer", "task_id", "level")]
+        derived = {
+            "rollout_id": f"{name}-{index}",
+            "sample_index": index,
+            "task_hash": stable_hash(*task, seq if group.payload else None),
+            "task_id": own.get("task_id") or own["prompt_hash"],
+            "prompt": own["task_prompt"],
+            "metadata": json.dumps(own["metadata"], ensure_ascii=False),
+        }
+        rows.append(Rollout(**(shared | own | derived)))
+    mark_group(rows, FilterSettings())
+    if group.pass_rate is not None:
+        for row in rows:
+            row.pass_rate = group.pass_rate
+    return rows
+
+
+def _new_tasks(rows: list[Rollout], group: ImportedGroup, known: set[int]) -> Iterator[TaskRecord]:
+    for row in rows:
+        if (short_hash := int(row.task_hash[:15], 16)) not in known:
+            known.add(short_hash)
+            has_payload = group.payload and row is rows[0]
+            payload = json.dumps(group.payload, ensure_ascii=False) if has_payload else None
+            columns = {name: getattr(row, name) for name in _TASK_COLUMNS}
+            yield TaskRecord(**columns, split="train", payload=payload)
 
 
 def _clear(folder: RunFolder) -> None:

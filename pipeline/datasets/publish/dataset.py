@@ -8,7 +8,7 @@ from pathlib import Path
 import polars as pl
 import pyarrow.parquet as pq
 
-from rollmill.pipeline.datasets.export import shapes
+from rollmill.pipeline.datasets.export import formats
 from rollmill.pipeline.datasets.publish.cards import About, Contents, dataset_card
 from rollmill.pipeline.datasets.publish.columns import WHY_EMPTY
 from rollmill.pipeline.datasets.publish.description import lineage, public_description, scrubber_for
@@ -55,8 +55,8 @@ def write_dataset(
     write_json(copy.description_file, public_description(descriptions[-1], scrubber))
     for config in WHY_EMPTY:
         log.info("Writing the %s config", config)
-        with Shards(draft / config, shapes.SCHEMAS[config], shard_bytes) as shards:
-            for batch in shapes.batches([copy], config):
+        with Shards(draft / config, formats.SCHEMAS[config], shard_bytes) as shards:
+            for batch in formats.record_batches([copy], config):
                 shards.add(batch)
                 shards.end_file_if_full()
 

@@ -1,6 +1,6 @@
 """Copies a run's tables, scrubbed, and without the rows that are not to be shared."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -9,10 +9,11 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rollmill.pipeline.datasets.publish.parts import Part, parts_of
+from rollmill.pipeline.datasets.parts import TablePart, snapshot
 from rollmill.pipeline.datasets.publish.removed import without_text
 from rollmill.pipeline.datasets.publish.scrubbing import Scrubber
 from rollmill.pipeline.datasets.publish.shards import Shards
+from rollmill.pipeline.errors import as_input_error
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.sampled import REMOVED, removed_files
@@ -24,6 +25,7 @@ _MESSAGES = {"error", "format_error", "text"}
 _NAMES = {"model", "env", "name", "drop_reason"}
 _ORDER = ("rollouts", "evals", "tasks", "judgements", "metrics")  # the first two decide the rest
 _UNMISTAKABLE_KEY = 16
+_BATCH_BYTES, _MAX_BATCH_ROWS = 2 << 20, 2048
 
 
 @dataclass(frozen=True)
@@ -109,16 +111,16 @@ class _Sieve:
 def copy_tables(
     run: RunFolder, draft: Path, scrubber: Scrubber, selection: Selection, shard_bytes: int
 ) -> Copied:
-    parts, sieve, copied, done = parts_of(run), _Sieve(selection), Copied(), 0
+    parts, sieve, copied, done = snapshot(run), _Sieve(selection), Copied(), 0
     keys = [key for key in scrubber.keys if len(key) >= _UNMISTAKABLE_KEY]
-    total = sum(part.rows() for own in parts.values() for part in own)
+    total = sum(part.num_rows() for own in parts.values() for part in own)
     with Progress("Writing shards", total, "rows") as progress:
         for table in _ORDER:
-            for folder, own in groupby(parts[table], lambda part: part.path.parent):
+            for folder, own in groupby(parts[table], lambda part: Path(part.location).parent):
                 target = draft / folder.relative_to(run.path)
                 with Shards(target, SCHEMAS[table], shard_bytes) as shards:
                     for part in own:
-                        for batch in part.batches(SCHEMAS[table]):
+                        for batch in _batches(part, table):
                             passed = sieve.passed(table, batch)
                             copied.removed += (len(batch) - len(passed)) * (table == "rollouts")
                             copied.with_a_key |= {f"{table}.{n}" for n in _holding(passed, keys)}
@@ -127,16 +129,26 @@ def copy_tables(
                         shards.end_file_if_full()
     for table in ("rollouts", "judgements"):
         # A dataset that is published again has such rows already.
-        earlier = [Part(Path(file)) for file in removed_files(run, table)]
+        earlier = [TablePart(file) for file in removed_files(run, table)]
         with Shards(draft / REMOVED / table, SCHEMAS[table], shard_bytes) as shards:
             for part in [*earlier, *(parts[table] if copied.removed else [])]:
-                for batch in part.batches(SCHEMAS[table]):
+                for batch in _batches(part, table):
                     if table == "rollouts" or part not in earlier:
                         batch = sieve.numbers_of_removed(table, batch)
                     shards.add(_scrubbed(batch, scrubber))
                     shards.end_file_if_full()
-                copied.removed_earlier += part.rows() * (table == "rollouts" and part in earlier)
+                copied.removed_earlier += part.num_rows() * (
+                    table == "rollouts" and part in earlier
+                )
     return copied
+
+
+def _batches(part: TablePart, table: str) -> Iterator[pa.RecordBatch]:
+    """With no metadata but the schema's."""
+    schema = SCHEMAS[table]
+    with as_input_error(f"Cannot read {part.location}"):
+        for batch in part.batches(schema.names, _BATCH_BYTES, _MAX_BATCH_ROWS):
+            yield pa.record_batch([batch[name] for name in schema.names], schema=schema)
 
 
 def _scrubbed(batch: pa.RecordBatch, scrubber: Scrubber) -> pa.RecordBatch:

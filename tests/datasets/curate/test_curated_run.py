@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollmill.flows.jobs.curate import job
-from rollmill.pipeline.datasets.curate import ledger, parents
+from rollmill.pipeline.datasets.curate import database, parents
 from rollmill.pipeline.hashing import file_sha256
 from rollmill.pipeline.store import bulk
 from rollmill.pipeline.store.folder import RunFolder
@@ -65,8 +65,8 @@ def test_files_hold_whole_groups_of_one_round_and_are_in_the_manifest(cli, make_
     make_run((f"p{n % 50}", MIXED, {"round": n // 70}) for n in range(100))
     cli("curate", "run", "--exact-duplicates", "--looping", "--out", "large")
     monkeypatch.setattr(bulk, "FILE_BYTES", 10_000)
-    monkeypatch.setattr(parents, "_MOST_BATCH_ROWS", 7)
-    monkeypatch.setattr(ledger, "_ROWS_AT_ONCE", 11)
+    monkeypatch.setattr(parents, "_MAX_BATCH_ROWS", 7)
+    monkeypatch.setattr(database, "_BATCH_ROWS", 11)
     cli("curate", "run", "--exact-duplicates", "--looping", "--out", "new")
     assert read("new") == read("large")
     listed = json.loads(Path("new/manifest.json").read_text())["files"]

@@ -11,8 +11,9 @@ import pytest
 from datasets import load_dataset
 
 from rollmill.flows.jobs.export import job
-from rollmill.pipeline.datasets.export import export as files
-from rollmill.pipeline.datasets.export import parts, shapes
+from rollmill.pipeline.datasets import parts
+from rollmill.pipeline.datasets.export import formats
+from rollmill.pipeline.datasets.export.export import _OutputFile
 from rollmill.pipeline.envs.splits import split_of
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
@@ -75,7 +76,7 @@ def test_sft_and_kto_go_by_each_rows_own_verdict(export):
     }
 
 
-@pytest.mark.parametrize("format", shapes.SCHEMAS)
+@pytest.mark.parametrize("format", formats.SCHEMAS)
 def test_no_format_holds_a_primed_prompt_or_a_removed_row(export, format):
     rows = mixed(2)
     rows[1].variant, rows[1].prompt = "primed", [{"role": "user", "content": "PRIMED"}]
@@ -135,13 +136,12 @@ def test_pairs_are_chosen_after_stripping_and_a_prefill_stays_in_its_reply(expor
     assert pairs(export(rows, "dpo", "--thinking", "strip")) == [("right", "Answer: wrong")]
 
 
-@pytest.mark.parametrize("format", shapes.SCHEMAS)
+@pytest.mark.parametrize("format", formats.SCHEMAS)
 def test_batches_and_file_types_change_no_row(cli, export, monkeypatch, format):
     rows = mixed(20)
     random.Random(0).shuffle(rows)
     at_once = export(rows, format)
-    monkeypatch.setattr(parts, "_MOST_ROWS", 3)
-    monkeypatch.setattr(parts, "_FEWEST_ROWS", 3)
+    monkeypatch.setattr(parts, "_MAX_BATCH_ROWS", 3)
     in_batches = export(rows, format)
     assert sorted(map(json.dumps, in_batches)) == sorted(map(json.dumps, at_once))
     assert len(at_once) == {"sft": 40, "kto": 80}.get(format, 20)
@@ -160,7 +160,7 @@ def test_a_prompts_side_is_the_same_in_every_run_and_format(cli):
     ]
     write_rows("b/rows.parquet", again)
     sides = {"train": set(), "validation": set()}
-    for format in shapes.SCHEMAS:
+    for format in formats.SCHEMAS:
         for runs in (["a"], ["b", "a"]):
             flags = ["--validation", 0.2, "--out", "x.jsonl", "--overwrite", "--json"]
             for side, file in (
@@ -221,11 +221,11 @@ def test_a_file_is_replaced_only_on_request_and_only_by_a_whole_one(cli, monkeyp
     command = ("export", "data", "--format", "sft", "--out", "x.jsonl")
     assert "--overwrite" in cli(*command, code=2).message
 
-    def full_disk(draft):
+    def full_disk(file):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(files.Draft, "finish", full_disk)
+        patch.setattr(_OutputFile, "finish", full_disk)
         assert "No space left" in cli(*command, "--overwrite", code=1).message
     Path("data/b.parquet").write_text("damaged")
     assert "b.parquet" in cli(*command, "--overwrite", code=2).message

@@ -273,7 +273,7 @@ def test_the_encoding_and_the_split_can_be_named(cli):
 
 def test_an_interrupted_import_resumes_and_a_whole_one_stays(cli, monkeypatch):
     file = write(PLAIN | {"scores": [number, -1]} for number in range(9))
-    whole = importer.rollouts_of
+    whole = importer._rollouts_of
 
     def interrupted(line, place, description):
         if place == 4:
@@ -281,7 +281,7 @@ def test_an_interrupted_import_resumes_and_a_whole_one_stays(cli, monkeypatch):
         return whole(line, place, description)
 
     with monkeypatch.context() as patch:
-        patch.setattr(importer, "rollouts_of", interrupted)
+        patch.setattr(importer, "_rollouts_of", interrupted)
         assert "To resume" in cli("import", file, "--out", "run", code=1).message
     assert len(read("run")) == 8
     first = cli("import", file, "--out", "run").out

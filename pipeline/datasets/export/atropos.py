@@ -1,15 +1,13 @@
-"""Atropos's shape: a group a row, with the tokens as they were sampled."""
+"""Atropos's format: a group a row, with the tokens as they were sampled."""
 
 from collections.abc import Iterator, Sequence
 
 import polars as pl
 import pyarrow as pa
 
-from rollmill.pipeline.datasets.export.choosing import RowCounts
 from rollmill.pipeline.datasets.export.options import ExportOptions
-from rollmill.pipeline.datasets.export.parts import ROW, Part, parts_of
-from rollmill.pipeline.datasets.export.replies import as_messages
-from rollmill.pipeline.datasets.export.split import is_held_out
+from rollmill.pipeline.datasets.export.rows import RowCounts, as_messages, is_validation
+from rollmill.pipeline.datasets.parts import ROW, TablePart, parts_of
 from rollmill.pipeline.store.sources import RunSource
 from rollmill.pipeline.training import selection
 
@@ -39,7 +37,7 @@ _SEQUENCES = {
 
 
 def atropos(
-    sources: Sequence[RunSource], options: ExportOptions, tally: RowCounts
+    sources: Sequence[RunSource], options: ExportOptions, counts: RowCounts
 ) -> Iterator[pl.DataFrame]:
     conditions = selection.CONDITIONS["grpo"].copy()
     # Atropos chose an imported group already, so it goes back as it came, with or without signal.
@@ -50,17 +48,17 @@ def atropos(
         **conditions,
     }
     for part in parts_of(sources, "rollouts"):
-        for groups in _whole_groups(part, tally.chosen(part, conditions, _COLUMNS)):
+        for groups in _whole_groups(part, counts.scan(part, conditions, _COLUMNS)):
             # The rows of an imported group may differ in their prompts, and so in their sides.
-            side = is_held_out(groups["prompt_hash"], options.validation)
+            side = is_validation(groups["prompt_hash"], options.validation)
             rows = groups.with_columns(group=2 * pl.col("last_row").cast(pl.Int64) + side)
             has_rival = pl.col("group").is_duplicated() | _IS_IMPORTED | options.all_groups
-            if len(rows := tally.sift(rows, {"alone": has_rival})):
+            if len(rows := counts.filter(rows, {"alone": has_rival})):
                 yield _nested(rows if rows["group"].is_sorted() else rows.sort("group", ROW))
 
 
-def _whole_groups(part: Part, batches: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-    """Each row gets `last_row`, the place where its group ends."""
+def _whole_groups(part: TablePart, batches: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    """Each row gets `last_row`, the row where its group ends."""
     if not (names := list(part.frames(["group_id"]))):
         return
     ends = pl.concat(names).select(pl.col(ROW).max().over("group_id")).to_series()

@@ -42,7 +42,7 @@ class Words:
         whole = short | (left >= size)
         return texts[whole], hashes[whole]
 
-    def runs(self, sizes: set[int]) -> Iterator[tuple[Indices, Hashes]]:
+    def ngrams_of_sizes(self, sizes: set[int]) -> Iterator[tuple[Indices, Hashes]]:
         """The same for each of these sizes, of the texts that are long enough."""
         texts, left = self._positions()
         for length, rolled in self._rolled(max(sizes, default=0)):
