@@ -1,1 +1,1 @@
-"""Turns a run or a policy into files that are fit to share, and puts them on the Hub."""
+"""A run as a Hugging Face dataset, or a policy as a model. Start at publish.py."""

@@ -1,4 +1,29 @@
-"""What a dataset card says of each column."""
+"""What publishing knows of each column: how private its text is, and what the card says of it.
+
+A new column is published without an entry here, but a test asks that one with text gets a kind.
+"""
+
+# The kinds of text, in any table. Of a row that curation removed, only NAMES and LABELS are shown.
+CONTENT = {
+    *("prompt", "task_prompt", "original_prompt", "prefill", "completion", "reply", "verdict"),
+    *("answer", "given_answer", "payload"),
+}
+"""The data itself. It is never changed, and a key in it stops a public upload."""
+MESSAGES = {"error", "format_error", "text"}
+"""Errors and warnings, which lose all that looks like a key, an address or a path."""
+NAMES = {"model", "env", "name", "drop_reason"}
+"""These may be a path, of which the last part stays."""
+FIELDS = {
+    *("task_id", "task_hash", "prompt_hash", "metadata", "reward_parts"),
+    *("eval_id", "eval_set", "opponent_policy_id", "split", "stage"),
+}
+"""Small values, perhaps the user's. They lose keys, private addresses and personal paths."""
+LABELS = {
+    *("run_id", "rollout_id", "group_id", "parent_rollout_id", "judgement_id", "rollout_ids"),
+    *("source", "variant", "engine", "tokenizer_hash", "logprobs_mode", "policy_id"),
+    *("finish_reason", "status", "score_kind", "role", "kind"),
+}
+"""rollmill's own ids and fixed words, which cannot quote a prompt or a reply."""
 
 ROLLOUTS = {
     "run_id, rollout_id, group_id": "unique across runs; a group is the answers to one task",

@@ -9,13 +9,11 @@ import polars as pl
 import pyarrow.parquet as pq
 
 from rollmill.pipeline.datasets.export import formats
-from rollmill.pipeline.datasets.publish.cards import About, Contents, dataset_card
+from rollmill.pipeline.datasets.publish.cards import CardInfo, DatasetStats, dataset_card
 from rollmill.pipeline.datasets.publish.columns import WHY_EMPTY
 from rollmill.pipeline.datasets.publish.description import lineage, public_description, scrubber_for
-from rollmill.pipeline.datasets.publish.origins import Origin, origins
-from rollmill.pipeline.datasets.publish.remaking import remake
-from rollmill.pipeline.datasets.publish.shards import Shards
-from rollmill.pipeline.datasets.publish.tables import Selection, copy_tables
+from rollmill.pipeline.datasets.publish.provenance import Origin, origins, reproduction
+from rollmill.pipeline.datasets.publish.tables import RowSelection, ShardWriter, copy_tables
 from rollmill.pipeline.durable import write_json
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.store.folder import RunFolder
@@ -29,41 +27,41 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Written:
-    contents: Contents
+class WrittenDataset:
+    contents: DatasetStats
     origins: list[Origin]
-    with_a_key: list[str]
+    columns_with_key: list[str]
     """The columns of prompts and replies in which one of this machine's keys stands."""
 
 
 def write_dataset(
     run: RunFolder,
-    draft: Path,
+    staging: Path,
     name: str,
     *,
     licence: str | None,
-    selection: Selection,
+    selection: RowSelection,
     shard_bytes: int,
-) -> Written:
+) -> WrittenDataset:
     if has_unsealed_rows(run.journal):
         log.warning("%s is running or was killed: the rows it has now are published.", run.path)
     descriptions = lineage(run)
     scrubber = scrubber_for(descriptions, run.path)
-    copied = copy_tables(run, draft, scrubber, selection, shard_bytes)
-    if not (copy := RunFolder(draft)).parts("rollouts"):
+    copied = copy_tables(run, staging, scrubber, selection, shard_bytes)
+    if not (copy := RunFolder(staging)).parts("rollouts"):
         raise InputError(f"There is nothing to publish: {_why_empty(run, copied.removed)}.")
     write_json(copy.description_file, public_description(descriptions[-1], scrubber))
     for config in WHY_EMPTY:
         log.info("Writing the %s config", config)
-        with Shards(draft / config, formats.SCHEMAS[config], shard_bytes) as shards:
+        with ShardWriter(staging / config, formats.SCHEMAS[config], shard_bytes) as shards:
             for batch in formats.record_batches([copy], config):
                 shards.add(batch)
                 shards.end_file_if_full()
 
-    found, made = origins(descriptions, scrubber), remake(descriptions, scrubber)
+    found, made = origins(descriptions, scrubber), reproduction(descriptions, scrubber)
     flags = " --include-removed" * selection.removed_rows + " --no-evals" * (not selection.evals)
     flags += f" --license {licence}" * bool(licence)
-    about = About(name, licence, found, made.paragraphs(f"rollmill publish run {name}{flags}"))
+    info = CardInfo(name, licence, found, made, f"rollmill publish run {name}{flags}")
     removed, versions, may_be_judged = (
         scan_table("rollouts", copy.parts("rollouts"))
         .select(
@@ -74,18 +72,18 @@ def write_dataset(
         .collect(engine="streaming")
         .row(0)
     )
-    contents = Contents(
-        rows=_rows(draft),
+    contents = DatasetStats(
+        rows=_rows(staging),
         funnel=query_table([copy], "funnel").to_pylist(),
         pass_rates=query_table([copy], "pass_rate").to_pylist(),
         removed_left_out=copied.removed + copied.removed_earlier,
         removed_included=removed,
-        judges=_judges(copy) or (about.judges if may_be_judged else []),
+        judges=_judges(copy) or (info.judges if may_be_judged else []),
         trained_policies=bool(versions or any(own.get("adapter_hash") for own in descriptions)),
     )
-    for file, content in {**made.recipes, "README.md": dataset_card(about, contents)}.items():
-        (draft / file).write_text(content, encoding="utf-8")
-    return Written(contents, found, sorted(copied.with_a_key))
+    for file, content in {**made.recipes, "README.md": dataset_card(info, contents)}.items():
+        (staging / file).write_text(content, encoding="utf-8")
+    return WrittenDataset(contents, found, sorted(copied.columns_with_key))
 
 
 def _why_empty(run: RunFolder, removed: int) -> str:
@@ -95,10 +93,10 @@ def _why_empty(run: RunFolder, removed: int) -> str:
     return f"{run.path} has no rollouts{hint}"
 
 
-def _rows(draft: Path) -> dict[str, int]:
+def _rows(staging: Path) -> dict[str, int]:
     rows: Counter[str] = Counter()
-    for file in sorted(draft.rglob("*.parquet")):
-        rows[file.relative_to(draft).parts[0]] += pq.read_metadata(file).num_rows
+    for file in sorted(staging.rglob("*.parquet")):
+        rows[file.relative_to(staging).parts[0]] += pq.read_metadata(file).num_rows
     del rows[REMOVED]
     return dict(rows)
 

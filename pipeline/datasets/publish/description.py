@@ -9,19 +9,33 @@ from typing import Any
 
 from huggingface_hub import get_token
 
-from rollmill.pipeline.datasets.publish.public_fields import listed_parts
-from rollmill.pipeline.datasets.publish.scrubbing import (
+from rollmill.pipeline.datasets.publish.scrubber import (
     ADDRESS,
     KEY,
     Scrubber,
+    base_name,
     cached_model,
     is_path,
-    last_part,
 )
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.files import Tree, lookup
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.sources import RunSource
+
+# The parts of run.json that are published. One that is not listed here stays private.
+_PUBLIC_KEYS = {
+    *("format_version", "run_id", "command", "created_at", "packages", "import"),
+    *("model_revision", "tokenizer_hash", "template_hash", "adapter_hash"),
+    *("code_hashes", "tasks_hash", "parent_ids", "parents"),
+    *("recipe_name", "recipe", "flags", "changes"),
+}
+PUBLIC_RECIPE_SECTIONS = {
+    *("env", "seed", "groups", "keep", "rounds", "max_staleness", "take_turns"),
+    *("policy", "judge", "rewriter", "sampling", "filter", "screen", "curriculum"),
+    *("warm_start", "train", "evaluation", "curate", "budget", "labels", "seal_after_s"),
+    "max_format_error_rate",
+}
+
 
 _SECRET_NAME = re.compile(
     r"(^|[-_.])(api[-_]?key|key|token|secret|password|authorization|credentials?)$", re.IGNORECASE
@@ -33,8 +47,8 @@ _SECRET_SETTING = re.compile(
     re.IGNORECASE,
 )
 _ADDRESS_SETTING = re.compile(r"[-_.](host(name)?|addr|address|endpoint|url|uri)s?$", re.IGNORECASE)
-_PLACE_SETTING = re.compile(r"[_.](path|file|dir|folder|tasks|labels|overlap)$")
-_SHORTEST_KEY = 8
+_PATH_SETTING = re.compile(r"[_.](path|file|dir|folder|tasks|labels|overlap)$")
+_MIN_KEY_CHARS = 8
 _SCHEME = re.compile(r"^\s*(Bearer|Basic|Token)\s", re.IGNORECASE)
 _VARIABLES = r"api_key_env|(policy|judge|rewriter)\.headers"
 _NAMES_A_VARIABLE = re.compile(rf"(^|\.)({_VARIABLES})(\.|$)")
@@ -81,16 +95,35 @@ def scrubber_for(descriptions: Sequence[Tree], source: Path) -> Scrubber:
             paths += [text, str(Path(text).parent)]
     # A server may quote `Bearer KEY` without its first word.
     stripped = (own for key in keys for own in (key.strip(), _SCHEME.sub("", key).strip()))
-    return Scrubber((key for key in stripped if len(key) >= _SHORTEST_KEY), urls, paths)
+    return Scrubber((key for key in stripped if len(key) >= _MIN_KEY_CHARS), urls, paths)
 
 
 def public_description(description: Tree, scrubber: Scrubber) -> Tree:
-    public: Tree = _public(listed_parts(description), "", scrubber)
+    public: Tree = _public(_public_keys(description), "", scrubber)
     if name := public.get("recipe_name"):
-        public["recipe_name"] = last_part(name)
+        public["recipe_name"] = base_name(name)
     if cached := cached_model(lookup(description, "recipe.policy.model") or ""):
         public["model_revision"] = cached[1]
     return public
+
+
+def _public_keys(description: Tree) -> Tree:
+    """A recipe's section also shows in the flags that set it, and in its changes."""
+    public = {key: value for key, value in description.items() if key in _PUBLIC_KEYS}
+    flags = public.get("flags") or {}
+    return public | {
+        "recipe": _sections(public["recipe"]),
+        "flags": {"small": bool(flags.get("small")), "fields": _sections(flags.get("fields", {}))},
+        "changes": [own for own in public.get("changes", []) if _is_listed(own["field"])],
+    }
+
+
+def _sections(fields: Tree) -> Tree:
+    return {name: value for name, value in fields.items() if _is_listed(name)}
+
+
+def _is_listed(dotted: str) -> bool:
+    return dotted.partition(".")[0] in PUBLIC_RECIPE_SECTIONS
 
 
 def _is_secret(name: str) -> bool:
@@ -140,8 +173,8 @@ def _public(content: Any, name: str, scrubber: Scrubber) -> Any:
         return KEY
     if _is_address(name):
         return ADDRESS
-    if _PLACE_SETTING.search(name):
-        return scrubber.place(content)
+    if _PATH_SETTING.search(name):
+        return scrubber.path(content)
     return scrubber.known(content) if _PROMPTS.search(name) else scrubber.name(content)
 
 

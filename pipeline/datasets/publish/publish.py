@@ -11,15 +11,20 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from rollmill.pipeline.datasets.publish.cards import Contents
+from rollmill.pipeline.datasets.publish.cards import DatasetStats
 from rollmill.pipeline.datasets.publish.columns import WHY_EMPTY
 from rollmill.pipeline.datasets.publish.dataset import write_dataset
-from rollmill.pipeline.datasets.publish.hub import Kind, Repository, checked_name
-from rollmill.pipeline.datasets.publish.local import LocalFolder
-from rollmill.pipeline.datasets.publish.manifest import names_in, write_manifest
-from rollmill.pipeline.datasets.publish.origins import NOT_KNOWN, Origin, model_flag
-from rollmill.pipeline.datasets.publish.policy import policy_in, write_policy
-from rollmill.pipeline.datasets.publish.tables import Selection
+from rollmill.pipeline.datasets.publish.destinations import (
+    HubRepository,
+    LocalFolder,
+    RepoType,
+    list_files,
+    parse_repo_id,
+    write_manifest,
+)
+from rollmill.pipeline.datasets.publish.policy import find_publishable, write_policy
+from rollmill.pipeline.datasets.publish.provenance import NOT_KNOWN, Origin, model_flag
+from rollmill.pipeline.datasets.publish.tables import RowSelection
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.store.folder import RunFolder
@@ -30,13 +35,13 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, kw_only=True)
 class PublishResult:
     name: str
-    kind: Kind
+    kind: RepoType
     files: list[str]
     bytes: int
     deleted: list[str]
     """Files of an earlier publication."""
     origins: list[Origin]
-    contents: Contents | None
+    contents: DatasetStats | None
     """Of a dataset."""
     folder: Path | None
     """Of a dry run."""
@@ -76,15 +81,15 @@ def publish(
     shard_mb: float = 256,
 ) -> PublishResult:
     """`run` is a run folder or a policy's folder. With `policy`, a run means its newest policy."""
-    name, source = checked_name(name), expanded(run).absolute()
+    name, source = parse_repo_id(name), expanded(run).absolute()
     _check_options(dry_run, licence, shard_mb)
     is_policy = policy or any((source / f"{own}config.json").is_file() for own in ("", "adapter_"))
     if is_policy and (include_removed or not evals):
         raise InputError("--include-removed and --no-evals are for a run's data, not for a policy.")
-    kind: Kind = "model" if is_policy else "dataset"
-    folder = policy_in(source) if is_policy else RunFolder.existing(run).path
+    kind: RepoType = "model" if is_policy else "dataset"
+    folder = find_publishable(source) if is_policy else RunFolder.existing(run).path
     target = (
-        LocalFolder(Path(dry_run), source) if dry_run else Repository(name, kind, public=public)
+        LocalFolder(Path(dry_run), source) if dry_run else HubRepository(name, kind, public=public)
     )
     out = target.path if isinstance(target, LocalFolder) else None
 
@@ -97,20 +102,20 @@ def publish(
                 staging,
                 name,
                 licence=licence,
-                selection=Selection(removed_rows=include_removed, evals=evals),
+                selection=RowSelection(removed_rows=include_removed, evals=evals),
                 shard_bytes=math.ceil(shard_mb * 1e6),
             )
-            _check_for_keys(written.with_a_key, is_public=public and not dry_run)
+            _check_for_keys(written.columns_with_key, is_public=public and not dry_run)
             origins, contents = written.origins, written.contents
         write_manifest(staging)
-        files = names_in(staging)
+        files = list_files(staging)
         size = sum((staging / file).stat().st_size for file in files)
         if isinstance(target, LocalFolder):
-            url, commit, deleted = None, None, target.receive(staging)
+            url, commit, deleted = None, None, target.write(staging)
         else:
             log.info("Uploading %d files, %s", len(files), tqdm.format_sizeof(size, "B"))
             url = target.url
-            commit, deleted = target.receive(staging, f"Publish the {kind} with rollmill")
+            commit, deleted = target.write(staging, f"Publish the {kind} with rollmill")
     return PublishResult(
         name=name,
         kind=kind,

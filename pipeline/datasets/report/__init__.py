@@ -1,1 +1,1 @@
-"""A run as one HTML page that works offline: findings, charts and sampled groups."""
+"""A run as one HTML page that works offline. Start at report.py."""

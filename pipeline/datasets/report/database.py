@@ -1,4 +1,4 @@
-"""The questions that a report asks of a run: the named queries, and its own under sql/."""
+"""The queries that a report runs: the named queries, and its own under sql/."""
 
 from collections.abc import Iterator
 from importlib import resources
@@ -6,10 +6,10 @@ from typing import Any
 
 import duckdb
 
-from rollmill.pipeline.datasets.publish.scrubbing import Scrubber, each_text
+from rollmill.pipeline.datasets.publish.scrubber import Scrubber, map_strings
 from rollmill.pipeline.store.query import named_queries
 
-Row = dict[str, Any]
+QueryRow = dict[str, Any]
 
 _TOKENS_ARE_KNOWN = """
 SELECT 2 * count(completion_tokens) >= count(*) FILTER (status = 'ok')
@@ -23,7 +23,7 @@ _NAMES = ("env", "drop_reason", "outcome", "step", "warning")
 _DATA = ("task_prompt", "completion", "answer", "given_answer", "reply", "verdict")
 
 
-class Database:
+class ReportDatabase:
     """Each query runs once. The rows of each are few, however large the run.
 
     `connection` is one of `connect_sampled`. Text is scrubbed as it is read, before it is clipped.
@@ -36,7 +36,7 @@ class Database:
         self._scrubbers |= dict.fromkeys(_DATA, scrubber.known)
         self._scrub_field = scrubber.field
         self._named = named_queries()
-        self._answers: dict[str, list[Row]] = {}
+        self._cache: dict[str, list[QueryRow]] = {}
         [(in_tokens,)] = connection.execute(_TOKENS_ARE_KNOWN).fetchall()
         self.length_unit = "tokens" if in_tokens else "characters"
         [(lacks_text,)] = connection.execute(_LACKS_TEXT).fetchall()
@@ -48,44 +48,44 @@ class Database:
             f"CREATE TEMP VIEW report_answers AS SELECT *, {length} AS length "
             "FROM rollouts WHERE source <> 'demonstration'"
         )
-        connection.execute(_own("groups"))
+        connection.execute(_report_sql("groups"))
         replies = "report_answers" if self.rows("outcomes") else "evals"
         connection.execute(
             f"CREATE TEMP VIEW report_replies AS SELECT round, finish_reason, correct, "
             f"{length} AS length FROM {replies}"
         )
 
-    def rows(self, name: str, **parameters: object) -> list[Row]:
+    def rows(self, name: str, **parameters: object) -> list[QueryRow]:
         if parameters:
-            return self.ask(_own(name), parameters)
-        if name not in self._answers:
-            self._answers[name] = self.ask(_own(name))
-        return self._answers[name]
+            return self._fetch(_report_sql(name), parameters)
+        if name not in self._cache:
+            self._cache[name] = self._fetch(_report_sql(name))
+        return self._cache[name]
 
-    def named(self, name: str) -> list[Row]:
-        if (key := f"queries/{name}") not in self._answers:
-            self._answers[key] = self.ask(self._named[name])
-        return self._answers[key]
+    def named(self, name: str) -> list[QueryRow]:
+        if (key := f"queries/{name}") not in self._cache:
+            self._cache[key] = self._fetch(self._named[name])
+        return self._cache[key]
 
-    def ask(self, sql: str, parameters: object = None) -> list[Row]:
+    def _fetch(self, sql: str, parameters: object = None) -> list[QueryRow]:
         return list(self.stream(sql, parameters))
 
-    def stream(self, sql: str, parameters: object = None) -> Iterator[Row]:
+    def stream(self, sql: str, parameters: object = None) -> Iterator[QueryRow]:
         cursor = self._connection.execute(sql, parameters)
         columns = [column[0] for column in cursor.description]
         while values := cursor.fetchone():
             yield {
-                name: each_text(value, self._scrubbers.get(name, self._scrub_field))
+                name: map_strings(value, self._scrubbers.get(name, self._scrub_field))
                 for name, value in zip(columns, values, strict=True)
             }
 
-    def funnel(self) -> list[Row]:
+    def funnel(self) -> list[QueryRow]:
         """The one query about what was selected, and not about what was sampled."""
-        if "funnel" not in self._answers:
+        if "funnel" not in self._cache:
             funnel = self._named["funnel"].rstrip().removesuffix(";")
             selected = f"WITH rollouts AS NOT MATERIALIZED (FROM with_removed) FROM ({funnel})"
-            self._answers["funnel"] = self.ask(selected)
-        return self._answers["funnel"]
+            self._cache["funnel"] = self._fetch(selected)
+        return self._cache["funnel"]
 
     def total(self, name: str, *, held_out: bool | None = None) -> int:
         """A count of sql/totals.sql: over the answers for training, those held out, or both."""
@@ -98,11 +98,11 @@ class Database:
             counts[row["outcome"]] = counts.get(row["outcome"], 0) + row["groups"]
         return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
 
-    def newest_set(self, name: str) -> list[Row]:
+    def newest_set(self, name: str) -> list[QueryRow]:
         """A named query's rows for its last evaluation set, as no two sets can be compared."""
         rows = self.named(name)
         return [row for row in rows if row["eval_set"] == rows[-1]["eval_set"]]
 
 
-def _own(name: str) -> str:
+def _report_sql(name: str) -> str:
     return resources.files(__package__).joinpath("sql", f"{name}.sql").read_text(encoding="utf-8")

@@ -16,19 +16,17 @@ import orjson
 from markupsafe import Markup
 
 from rollmill.pipeline.datasets.publish.description import lineage, scrubber_for
-from rollmill.pipeline.datasets.publish.scrubbing import Scrubber
-from rollmill.pipeline.datasets.report import (
-    data_checks,
-    data_sections,
-    learning_checks,
-    learning_sections,
-    reward_checks,
+from rollmill.pipeline.datasets.publish.scrubber import Scrubber
+from rollmill.pipeline.datasets.report.browser import GroupSample, sample_groups
+from rollmill.pipeline.datasets.report.checks import Finding, run_checks
+from rollmill.pipeline.datasets.report.database import ReportDatabase
+from rollmill.pipeline.datasets.report.elements import PageSection, counted, dollars, percent, whole
+from rollmill.pipeline.datasets.report.sections import (
+    build_sections,
+    curation,
+    total_dollars,
+    total_tokens,
 )
-from rollmill.pipeline.datasets.report.database import Database
-from rollmill.pipeline.datasets.report.findings import Finding, Passed, stored_warnings
-from rollmill.pipeline.datasets.report.parts import Section
-from rollmill.pipeline.datasets.report.sample import Sample, sample_groups
-from rollmill.pipeline.datasets.report.wording import counted, dollars, percent, whole
 from rollmill.pipeline.durable import publish
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.paths import expanded
@@ -38,20 +36,10 @@ from rollmill.pipeline.store.sampled import connect_sampled, incomplete_figures
 from rollmill.pipeline.store.sources import RunSource, open_source
 from rollmill.pipeline.text import storable
 
-_CHECKS = (*data_checks.CHECKS, *reward_checks.CHECKS, *learning_checks.CHECKS)
 _MAX_GROUPS = 2000
-_SEVERITIES = ("problem", "suspect", "warning")
-# With what the page says in place of each, if it has no data.
-_SECTIONS = (
-    (learning_sections.learning_curve, "a learning curve (no policy was evaluated)"),
-    (learning_sections.ladder, "a ladder (the level never moved)"),
-    (data_sections.pass_rates, "pass rates (no training group has an absolute score)"),
-    (data_sections.funnel, "a funnel (the run has no rollouts)"),
-    (data_sections.errors, None),
-    (data_sections.lengths, None),
-    (learning_sections.training, None),
-    (data_sections.cost, "costs (no tokens or times are stored)"),
-)
+
+
+_SIGNATURE = b'<meta name="generator" content="rollmill '
 
 
 @dataclass(frozen=True)
@@ -71,9 +59,9 @@ class ReportData:
     tiles: list[Tile]
     findings: list[Finding]
     passed: list[str]
-    sections: list[Section]
+    sections: list[PageSection]
     absent: list[str]
-    sample: Sample
+    sample: GroupSample
 
 
 def write_report(
@@ -101,25 +89,23 @@ def _collect(source: RunSource, *, groups: int, seed: int) -> ReportData:
     in_progress = isinstance(source, RunFolder) and bool(segment_numbers(source.journal))
     try:
         with connect_sampled(source) as connection:
-            database = Database(connection, scrubber)
-            verdicts = [check(database) for check in _CHECKS]
-            findings = [verdict for verdict in verdicts if isinstance(verdict, Finding)]
-            findings += stored_warnings(database)
+            database = ReportDatabase(connection, scrubber)
+            findings, passed = run_checks(database)
             if warning := incomplete_figures(connection):
                 title = "The removed rows are not counted"
                 findings.insert(0, Finding("incomplete", "problem", title, warning))
-            sections = [(make(database), absence) for make, absence in _SECTIONS]
+            sections, absent = build_sections(database)
             return ReportData(
                 title=scrubber.name(_name_of(source)),
                 facts=_facts(descriptions[-1], scrubber),
-                curation=data_sections.curation(database),
+                curation=curation(database),
                 in_progress=in_progress,
                 model_labelled=any(r["role"] == "judge" for r in database.named("judge_requests")),
                 tiles=_tiles(database),
-                findings=sorted(findings, key=lambda one: _SEVERITIES.index(one.severity)),
-                passed=[verdict.text for verdict in verdicts if isinstance(verdict, Passed)],
-                sections=[section for section, _ in sections if section],
-                absent=[absence for section, absence in sections if absence and not section],
+                findings=findings,
+                passed=passed,
+                sections=sections,
+                absent=absent,
                 sample=sample_groups(database, groups, seed),
             )
     except (duckdb.IOException, duckdb.InvalidInputException, duckdb.BinderException) as error:
@@ -147,7 +133,7 @@ def _facts(description: dict[str, Any], scrubber: Scrubber) -> dict[str, str]:
     return {label: scrubber.name(str(value)) for label, value in facts.items() if value}
 
 
-def _tiles(database: Database) -> list[Tile]:
+def _tiles(database: ReportDatabase) -> list[Tile]:
     tiles = []
     scored = "Held-out score" if database.total("judged", held_out=True) else "Held-out accuracy"
     for label, query, key in (
@@ -168,14 +154,11 @@ def _tiles(database: Database) -> list[Tile]:
     for row in database.rows("pass_rates"):
         if row["per"] == "all" and row["groups"]:
             tiles.append(Tile("Pass rate", percent(row["pass_rate"]), "while sampling"))
-    if tokens := data_sections.total_tokens(database):
+    if tokens := total_tokens(database):
         tiles.append(Tile("Tokens", whole(tokens), "prompts and replies"))
-    if (spent := data_sections.total_dollars(database)) is not None:
+    if (spent := total_dollars(database)) is not None:
         tiles.append(Tile("Cost", dollars(spent), "of priced requests"))
     return tiles
-
-
-_SIGNATURE = b'<meta name="generator" content="rollmill '
 
 
 def _check_destination(out: Path) -> None:
@@ -194,7 +177,7 @@ def _check_destination(out: Path) -> None:
 
 
 def _write(report: ReportData, out: Path) -> None:
-    page = storable(_render(report))
+    page = storable(_render(report))  # a folder's name need not be UTF-8
     draft = out.with_name(f".report-{os.getpid()}-{id(report)}.draft")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

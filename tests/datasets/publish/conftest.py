@@ -3,7 +3,7 @@ import os
 import pytest
 from huggingface_hub import constants, get_session
 
-from rollmill.pipeline.datasets.publish import hub as uploading
+from rollmill.pipeline.datasets.publish import destinations
 from support.writable_hub import TOKEN, WritableHub
 
 
@@ -24,7 +24,7 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf" / "hub"))
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "hf" / "token"))
-        monkeypatch.setattr(uploading, "FIRST_WAIT_S", 0.001)
+        monkeypatch.setattr(destinations, "FIRST_WAIT_S", 0.001)
 
         def stay_here(request):
             if not str(request.url).startswith(f"{server.url}/"):

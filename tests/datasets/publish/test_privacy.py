@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import DatasetCard
 
-from rollmill.pipeline.datasets.publish.public_fields import OF_THE_RECIPE
-from rollmill.pipeline.datasets.publish.scrubbing import Scrubber
+from rollmill.pipeline.datasets.publish.description import PUBLIC_RECIPE_SECTIONS
+from rollmill.pipeline.datasets.publish.scrubber import Scrubber
 from rollmill.pipeline.recipe.schema import Recipe
 from support.published import alter, alter_json, places_of
 from support.runs import read
@@ -134,7 +134,7 @@ def test_unknown_sections_and_settings_named_like_keys_or_addresses_stay_private
 
 
 def test_every_section_of_a_recipe_is_published_or_meant_to_be_private():
-    assert Recipe.model_fields.keys() - OF_THE_RECIPE <= {"wandb", "mirror", "ray"}
+    assert Recipe.model_fields.keys() - PUBLIC_RECIPE_SECTIONS <= {"wandb", "mirror", "ray"}
 
 
 def test_a_judgement_that_quotes_a_removed_row_stays_behind(cli, judged):

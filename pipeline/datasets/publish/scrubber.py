@@ -42,7 +42,7 @@ _HOME = re.compile(r"(?:/home|/Users|[A-Za-z]:\\Users)[/\\][^/\\]+")
 _HUB_CACHE = re.compile(r"models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})/?$")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*/?", re.ASCII)
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|[ct]sv|txt|parquet|xlsx?|gz|zst|py|ya?ml)$", re.I)
-_SIGNS = r"/|\\\\|\d\.\d+\.\d+\.\d|localhost|sk-|hf_|gh[pousr]_|AKIA|AIza"
+_PREFILTER = r"/|\\\\|\d\.\d+\.\d+\.\d|localhost|sk-|hf_|gh[pousr]_|AKIA|AIza"
 
 
 def is_path(text: str) -> bool:
@@ -60,7 +60,7 @@ def cached_model(path: str) -> tuple[str, str] | None:
     return (f"{found[1]}/{found[2]}", found[3]) if found else None
 
 
-def last_part(path: str) -> str:
+def base_name(path: str) -> str:
     """A file's own name says what it was, and not where."""
     if model := cached_model(path):
         return model[0]
@@ -77,7 +77,7 @@ class Scrubber:
         folders = {path.rstrip("/") for path in paths if path.rstrip("/").count("/") > 1}
         self._hosts = re.compile(rf"(?:\b\w+://)?(?<![\w-])(?:{_any(hosts)})(?![\w-]){_NO_STOP}*")
         self._paths = re.compile(rf"(?<![\w.])(?:{_any(folders)})(?![\w-]){_NO_STOP}*")
-        self.signs = "|".join([_SIGNS, *map(_for_re2, sorted({*self.keys, *hosts}))])
+        self.prefilter = "|".join([_PREFILTER, *map(_for_re2, sorted({*self.keys, *hosts}))])
         """An RE2 pattern. `field` changes no text that lacks it."""
 
     def known(self, text: str) -> str:
@@ -91,7 +91,7 @@ class Scrubber:
             content = json.loads(text) if text.startswith(("{", "[")) else text
         except (ValueError, RecursionError):
             content = text
-        cleaned = each_text(content, self._private)
+        cleaned = map_strings(content, self._private)
         if isinstance(cleaned, str):
             return cleaned
         return text if cleaned == content else json.dumps(cleaned, ensure_ascii=False)
@@ -106,15 +106,15 @@ class Scrubber:
     def name(self, text: str) -> str:
         """For a setting or a model's name, which may be one path with spaces in it."""
         if is_path(text):
-            return self.known(_KEY.sub(KEY, last_part(text)))
+            return self.known(_KEY.sub(KEY, base_name(text)))
         if re.fullmatch(r"[\w.-]+:\d{4}", text) and "." not in text:  # a tag, such as `model:2507`
             return self.known(_KEY.sub(KEY, text))
         return self.message(text)
 
-    def place(self, text: str) -> str:
+    def path(self, text: str) -> str:
         """For a setting that names a file or a Hub dataset, so that a relative path is one too."""
         is_local = "/" in text and "://" not in text and not is_hub_name(text)
-        return self.name(last_part(text) if is_local else text)
+        return self.name(base_name(text) if is_local else text)
 
     def _without_keys(self, text: str) -> str:
         for key in self.keys:
@@ -123,16 +123,16 @@ class Scrubber:
 
     def _private(self, text: str) -> str:
         if _PERSONAL_PATH.match(text) and "\n" not in text:
-            text = last_part(text)
+            text = base_name(text)
         text = _KEY.sub(KEY, self.known(_PRIVATE_URL.sub(ADDRESS, text)))
         return _PERSONAL_PATH.sub(_shortened, text)
 
 
-def each_text(content: Any, change: Callable[[str], str]) -> Any:
+def map_strings(content: Any, change: Callable[[str], str]) -> Any:
     if isinstance(content, dict):
-        return {change(name): each_text(value, change) for name, value in content.items()}
+        return {change(name): map_strings(value, change) for name, value in content.items()}
     if isinstance(content, list):
-        return [each_text(value, change) for value in content]
+        return [map_strings(value, change) for value in content]
     return change(content) if isinstance(content, str) else content
 
 
@@ -146,12 +146,12 @@ def _hosts(url: str) -> list[str]:
 
 
 def _shortened(path: re.Match[str]) -> str:
-    return last_part(path[0])
+    return base_name(path[0])
 
 
 def _named_if_file(path: re.Match[str]) -> str:
     """A folder above a run may be named after its owner."""
-    return name if "." in (name := last_part(path[0])).strip(".") else PATH
+    return name if "." in (name := base_name(path[0])).strip(".") else PATH
 
 
 def _any(texts: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""The groups of the browser: seeded, of every outcome, and bounded in number and in size."""
+"""The groups in the page's browser: a seeded sample of every outcome, bounded in size."""
 
 import re
 from collections.abc import Iterator
@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import orjson
 
-from rollmill.pipeline.datasets.report.database import Database, Row
+from rollmill.pipeline.datasets.report.database import QueryRow, ReportDatabase
 from rollmill.pipeline.scoring.verdict import after_thinking
 
-_MOST_ANSWERS = 16
-_MOST_JUDGEMENTS = 24
-_MOST_MESSAGES = 8
+_MAX_ANSWERS = 16
+_MAX_JUDGEMENTS = 24
+_MAX_MESSAGES = 8
 _TEXT_CHARS = 4000
 _REASON_CHARS = 1500
-_BYTES_A_GROUP = 12_000
+_BYTES_PER_GROUP = 12_000
 _THINK_TAG = re.compile("</?think>", re.IGNORECASE)
 
 _COLUMNS = """
@@ -25,7 +25,7 @@ _COLUMNS = """
 _ROLLOUTS = f"""
 SELECT group_id, false AS opponent, {_COLUMNS} FROM stored
 WHERE group_id IN (SELECT unnest($groups))
-QUALIFY row_number() OVER (PARTITION BY group_id ORDER BY sample_index) <= {_MOST_ANSWERS}
+QUALIFY row_number() OVER (PARTITION BY group_id ORDER BY sample_index) <= {_MAX_ANSWERS}
 """
 _EVALS = f"""
 WITH chosen AS (
@@ -34,7 +34,7 @@ WITH chosen AS (
 )
 SELECT chosen_id AS group_id, group_id <> chosen_id AS opponent, {_COLUMNS}
 FROM evals JOIN chosen USING (eval_set, task_index)
-WHERE sample_index < {_MOST_ANSWERS} AND (evals.group_id = chosen_id OR eval_id LIKE '%-opponent')
+WHERE sample_index < {_MAX_ANSWERS} AND (evals.group_id = chosen_id OR eval_id LIKE '%-opponent')
 """
 _JUDGEMENTS = f"""
 SELECT group_id, kind, rollout_ids, status, error, verdict, reply,
@@ -43,21 +43,21 @@ FROM stored_judgements
 WHERE role = 'judge' AND group_id IN (SELECT unnest($groups))
 QUALIFY row_number() OVER (
     PARTITION BY group_id ORDER BY list_sort(rollout_ids), rollout_ids, vote, attempt, judgement_id
-) <= {_MOST_JUDGEMENTS}
+) <= {_MAX_JUDGEMENTS}
 """
 
 
 @dataclass(frozen=True)
-class Sample:
-    groups: list[Row]
+class GroupSample:
+    groups: list[QueryRow]
     totals: dict[str, int]
     """The run's groups, by outcome."""
 
 
-def sample_groups(database: Database, limit: int, seed: int) -> Sample:
+def sample_groups(database: ReportDatabase, limit: int, seed: int) -> GroupSample:
     outcomes = database.rows("candidates", seed=f"{seed}:", limit=max(1, limit))
-    chosen = _in_turns(outcomes)[:limit]
-    groups: dict[str, Row] = {
+    chosen = _interleaved(outcomes)[:limit]
+    groups: dict[str, QueryRow] = {
         name: {"id": name, "outcome": row["outcome"], "answers": [], "judgements": []}
         for name, row in chosen
     }
@@ -72,8 +72,8 @@ def sample_groups(database: Database, limit: int, seed: int) -> Sample:
         groups[row["group_id"]]["judgement_count"] = row["of_group"]
         groups[row["group_id"]]["judgements"].append(_judgement(row))
 
-    shown: list[Row] = []
-    room = limit * _BYTES_A_GROUP
+    shown: list[QueryRow] = []
+    room = limit * _BYTES_PER_GROUP
     for group in (group for group in groups.values() if "prompt" in group):
         group["answers"].sort(
             key=lambda answer: (answer["opponent"], answer["index"], answer["id"])
@@ -83,10 +83,10 @@ def sample_groups(database: Database, limit: int, seed: int) -> Sample:
         if room < 0 and len(shown) >= len(outcomes):
             break
         shown.append(group)
-    return Sample(shown, {row["outcome"]: row["groups"] for row in outcomes})
+    return GroupSample(shown, {row["outcome"]: row["groups"] for row in outcomes})
 
 
-def _in_turns(outcomes: list[Row]) -> list[tuple[str, Row]]:
+def _interleaved(outcomes: list[QueryRow]) -> list[tuple[str, QueryRow]]:
     """Each outcome first gives one group; then those sampled for training give three for one."""
     turns = []
     for place, row in enumerate(outcomes):
@@ -95,13 +95,13 @@ def _in_turns(outcomes: list[Row]) -> list[tuple[str, Row]]:
     return [(name, outcomes[place]) for _, place, name in sorted(turns)]
 
 
-def _streamed(database: Database, sql: str, groups: list[str]) -> Iterator[Row]:
+def _streamed(database: ReportDatabase, sql: str, groups: list[str]) -> Iterator[QueryRow]:
     """So that a text is clipped before the next ones are read."""
     if groups:
         yield from database.stream(sql, {"groups": groups})
 
 
-def _task(row: Row) -> Row:
+def _task(row: QueryRow) -> QueryRow:
     messages = row["task_prompt"] or []
     return {
         "task": _clipped(row["task_id"], 80),
@@ -113,13 +113,13 @@ def _task(row: Row) -> Row:
         "gold": _clipped(row["answer"], 300),
         "prompt": [
             {"role": message["role"], "text": _clipped(message["content"] or "", _TEXT_CHARS)}
-            for message in messages[-_MOST_MESSAGES:]
+            for message in messages[-_MAX_MESSAGES:]
         ],
-        "earlier_messages": max(0, len(messages) - _MOST_MESSAGES),
+        "earlier_messages": max(0, len(messages) - _MAX_MESSAGES),
     }
 
 
-def _answer(row: Row) -> Row:
+def _answer(row: QueryRow) -> QueryRow:
     completion = row["completion"] or ""
     visible = after_thinking(completion) or ""
     thinking = _THINK_TAG.sub("", completion[: len(completion) - len(visible)])
@@ -143,7 +143,7 @@ def _answer(row: Row) -> Row:
     }
 
 
-def _judgement(row: Row) -> Row:
+def _judgement(row: QueryRow) -> QueryRow:
     return {
         "about": row["rollout_ids"] or [],
         "pairwise": row["kind"] == "pairwise",
@@ -153,7 +153,7 @@ def _judgement(row: Row) -> Row:
     }
 
 
-def _failure(row: Row) -> str | None:
+def _failure(row: QueryRow) -> str | None:
     if row["status"] == "ok":
         return None
     return _clipped(": ".join(filter(None, [row["status"], row["error"]])), 500)
