@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from rollmill.pipeline.envs.math_code.code_rows import fenced
-from rollmill.pipeline.envs.math_code.python_tests import humaneval_suite
+from rollmill.pipeline.envs.math_code.code_tasks import fenced
+from rollmill.pipeline.envs.math_code.suite_readers import humaneval_suite
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.scoring.code.verifier import CPUS, CodeVerifier
 

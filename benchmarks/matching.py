@@ -17,18 +17,22 @@ from rollmill.pipeline.datasets.curate.steps import repeated_share
 from rollmill.pipeline.datasets.export import replies
 from rollmill.pipeline.datasets.importer.conversations import parse_chat_text
 from rollmill.pipeline.engines.openai import response
-from rollmill.pipeline.envs.humor.likeness import is_same, similarity
-from rollmill.pipeline.envs.infinite_math import reward, stories
-from rollmill.pipeline.envs.letter_counting.replies import FormatError, answer_text, parse_counts
+from rollmill.pipeline.envs.humor import is_same, similarity
+from rollmill.pipeline.envs.infinite_math import environment, stories
+from rollmill.pipeline.envs.letter_counting import (
+    FormatError,
+    answer_text,
+    parse_counts,
+)
 from rollmill.pipeline.scoring.code.comparison import same_json, same_output
 from rollmill.pipeline.scoring.code.extraction import last_program
 from rollmill.pipeline.scoring.judges import pairwise, rubric
 from rollmill.pipeline.scoring.judges.client import UnreadableError
-from rollmill.pipeline.scoring.judges.prompts import fenced
-from rollmill.pipeline.scoring.judges.verdict_parser import BoxReader
+from rollmill.pipeline.scoring.judges.prompts import delimited
+from rollmill.pipeline.scoring.judges.verdict_parser import VerdictParser
+from rollmill.pipeline.scoring.math.answer_form import is_worked_out
 from rollmill.pipeline.scoring.math.extraction import final_answer, gold_answer
 from rollmill.pipeline.scoring.math.verifier import MathVerifier
-from rollmill.pipeline.scoring.math.worked_out import is_worked_out
 from rollmill.pipeline.scoring.verdict import Reply, after_thinking
 from rollmill.pipeline.text import printable
 
@@ -59,14 +63,14 @@ MATCHERS: dict[str, Callable[[str], object]] = {
     "math: the reply's answer": final_answer,
     "math: a solution's answer": gold_answer,
     "math: the whole verifier": lambda text: _VERIFIER.check(text, ["18"]),
-    "math: shaping": lambda text: (reward._has_thought(text), is_worked_out(text, "18")),
+    "math: shaping": lambda text: (environment._has_thought(text), is_worked_out(text, "18")),
     "math: a story's numbers": lambda text: stories._gives_away("2 + 3", text, "5"),
     "code: the program": last_program,
     "code: its output": lambda text: (same_output(text, "1.5", 0), same_json(text, "1.5", 0)),
-    "judge: fencing": lambda text: fenced({"answer": text}, rubric._MARK),
-    "judge: a verdict": lambda text: BoxReader(pairwise._LETTER, [text]).verdict(Reply(text)),
+    "judge: delimiting": lambda text: delimited({"answer": text}, rubric._MARK),
+    "judge: a verdict": lambda text: VerdictParser(pairwise._LETTER, [text]).verdict(Reply(text)),
     "judge: a rubric": lambda text: rubric._read_all(
-        _CRITERIA, BoxReader(rubric._MARK, [text]), Reply(text)
+        _CRITERIA, VerdictParser(rubric._MARK, [text]), Reply(text)
     ),
     "humor: likeness": lambda text: (is_same(text, "A joke."), similarity(text, "A joke.")),
     "a server's reply": lambda text: response._sample({"message": {"content": text}}, ""),

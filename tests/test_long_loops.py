@@ -9,7 +9,7 @@ import pytest
 
 from rollmill.pipeline.datasets.export.prompts import split_off_tests
 from rollmill.pipeline.datasets.importer.conversations import parse_chat_text
-from rollmill.pipeline.envs.humor.likeness import similarity
+from rollmill.pipeline.envs.humor import similarity
 from rollmill.pipeline.inputs.rows import read_rows
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.scoring.code.extraction import last_program

@@ -5,7 +5,7 @@ import tempfile
 import time
 
 import rollmill
-from rollmill.pipeline.envs.letter_counting.environment import LetterCounting
+from rollmill.pipeline.envs.letter_counting import LetterCounting
 from rollmill.pipeline.store.run_settings import Invocation, resolve
 
 _ENDS = "SELECT epoch(created_at) FROM metrics WHERE name = 'finished' ORDER BY round"

@@ -5,7 +5,7 @@ rollmill does not train on such a group and TRL does, so their work would differ
 
 from dataclasses import replace
 
-from rollmill.pipeline.envs.letter_counting.environment import LetterCounting
+from rollmill.pipeline.envs.letter_counting import LetterCounting
 
 
 def untied(score: float, place: int) -> float:

@@ -12,7 +12,7 @@ import polars as pl
 import pyarrow as pa
 from long_runs import generate, seen_by
 
-from rollmill.pipeline.envs.letter_counting.environment import (
+from rollmill.pipeline.envs.letter_counting import (
     LetterCounting,
     LetterCountingSettings,
 )

@@ -11,13 +11,13 @@ from rollmill.pipeline.errors import InputError
 
 _ENTRY_POINTS = "rollmill.environments"
 _BUILT_IN = {
-    "letter-counting": "letter_counting.environment:LetterCounting",
+    "letter-counting": "letter_counting:LetterCounting",
     "infinite-math": "infinite_math.environment:InfiniteMath",
     "math": "math_code.environments:Math",
     "code": "math_code.environments:Code",
     "math-code": "math_code.environments:MathCode",
-    "philosophy": "philosophy.environment:Philosophy",
-    "humor": "humor.environment:Humor",
+    "philosophy": "philosophy:Philosophy",
+    "humor": "humor:Humor",
     "rewards": "rewards_only:RewardsOnly",
     "reasoning-gym": "gym:ReasoningGym",
 }

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from rollmill.pipeline.envs.choices import read_answer, read_choices
-from rollmill.pipeline.envs.prompts import ASK_FOR_A_LETTER, PROMPT_COLUMNS, read_prompt
+from rollmill.pipeline.envs.columns.options import read_answer, read_choices
+from rollmill.pipeline.envs.columns.prompts import ASK_FOR_A_LETTER, PROMPT_COLUMNS, read_prompt
 from rollmill.pipeline.envs.reward_functions import RewardFunction, load_all
 from rollmill.pipeline.envs.row_environment import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.task import Task

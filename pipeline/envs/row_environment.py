@@ -12,12 +12,12 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import Field
 
 from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.envs.columns.prompts import PROMPT_COLUMNS
+from rollmill.pipeline.envs.columns.unused import UnusedColumns
 from rollmill.pipeline.envs.disk_list import DiskList
-from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS
 from rollmill.pipeline.envs.reward_functions import RewardFunction, refuse_unknown_parameters
 from rollmill.pipeline.envs.splits import shuffled_position, split_of
 from rollmill.pipeline.envs.task import Split, Task, TaskKey
-from rollmill.pipeline.envs.unused_columns import UnusedColumns
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import list_names
 from rollmill.pipeline.inputs.dataset_splits import Purpose

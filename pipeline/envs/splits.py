@@ -21,7 +21,7 @@ def shuffled_position(index: int, size: int, *seed: Hashable) -> int:
     """
     number_of_pass, position = divmod(index, size)
     half_bits = max(1, ((size - 1).bit_length() + 1) // 2)
-    turns = _turns(half_bits, *seed, number_of_pass)
+    turns = _round_functions(half_bits, *seed, number_of_pass)
     while True:
         left, right = divmod(position, 1 << half_bits)
         for mixed in turns:
@@ -31,7 +31,7 @@ def shuffled_position(index: int, size: int, *seed: Hashable) -> int:
             return position
 
 
-class _Turn(dict[int, int]):
+class _RoundFunction(dict[int, int]):
     """A random function of half a position, which remembers its values."""
 
     def __init__(self, key: bytes, number: int, bits: int) -> None:
@@ -43,6 +43,6 @@ class _Turn(dict[int, int]):
 
 
 @lru_cache(maxsize=32, typed=True)
-def _turns(half_bits: int, *seed: Hashable) -> list[_Turn]:
+def _round_functions(half_bits: int, *seed: Hashable) -> list[_RoundFunction]:
     key = bytes.fromhex(stable_hash(*seed))
-    return [_Turn(key, number, half_bits) for number in range(4)]
+    return [_RoundFunction(key, number, half_bits) for number in range(4)]

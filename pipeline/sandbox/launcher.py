@@ -11,8 +11,10 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
-from rollmill.pipeline.sandbox.limits import Limits
-from rollmill.pipeline.sandbox.python_files import (
+from pydantic import PositiveFloat, PositiveInt
+
+from rollmill.pipeline.recipe.section import RecipeSection
+from rollmill.pipeline.sandbox.mounts import (
     PACKAGES_INSIDE,
     interpreter,
     package_paths,
@@ -35,6 +37,21 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",
 }
+
+
+class Limits(RecipeSection):
+    """What one job, such as one test of a program, may use."""
+
+    time_s: PositiveFloat = 6
+    """Time spent computing or sleeping. Waiting for a busy CPU does not count."""
+    memory_mb: PositiveInt = 1024
+    """The resident memory of all processes, and each one's address space less threads' stacks."""
+    processes: PositiveInt = 16
+    """Processes and threads at once."""
+    disk_mb: PositiveInt = 32
+    """The size of /tmp, and of /dev/shm."""
+    output_mb: PositiveInt = 16
+    """Standard output and standard error together."""
 
 
 class SandboxError(Exception):

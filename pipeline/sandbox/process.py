@@ -22,7 +22,7 @@ _EXIT_WAIT_S = 10
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JobResult:
     exit_code: int | None = None
     exceeded: str | None = None
     """Which limit, if any: `time`, `memory`, `process` or `output`."""
@@ -78,13 +78,13 @@ class Sandbox:
                 self._process.wait()
 
 
-def outcomes(sandboxes: list[Sandbox], time_s: float) -> list[Outcome]:
+def wait_for_results(sandboxes: list[Sandbox], time_s: float) -> list[JobResult]:
     """Waits for one job in each sandbox. They share a clock, which a busy machine does not move.
 
     It counts their CPU time, and the time in which all of them sleep. After a timeout the
     sandboxes are of no further use.
     """
-    done: dict[Sandbox, Outcome] = {}
+    done: dict[Sandbox, JobResult] = {}
     cpu_s, idle, slept_s = dict.fromkeys(sandboxes, 0.0), dict.fromkeys(sandboxes, False), 0.0
     give_up_at = time.monotonic() + _PATIENCE_S + _LONGEST_SLOWDOWN * time_s
     with selectors.DefaultSelector() as selector:
@@ -92,7 +92,7 @@ def outcomes(sandboxes: list[Sandbox], time_s: float) -> list[Outcome]:
             selector.register(sandbox.control, selectors.EVENT_READ, sandbox)
         while idle:
             if slept_s + sum(cpu_s.values()) > time_s:
-                return [done.get(sandbox, Outcome(exceeded="time")) for sandbox in sandboxes]
+                return [done.get(sandbox, JobResult(exceeded="time")) for sandbox in sandboxes]
             if (left_s := give_up_at - time.monotonic()) < 0:
                 raise SandboxError("the machine is too busy to give the program its time")
             for key, _ in selector.select(left_s):
@@ -103,7 +103,7 @@ def outcomes(sandboxes: list[Sandbox], time_s: float) -> list[Outcome]:
                         cpu_s[sandbox] = max(cpu_s[sandbox], report["cpu_s"])
                         slept_s += TICK_S / len(idle) * all(idle.values())
                     else:
-                        done[sandbox] = Outcome(**report)
+                        done[sandbox] = JobResult(**report)
                         selector.unregister(sandbox.control)
                         del idle[sandbox]
     return [done[sandbox] for sandbox in sandboxes]

@@ -1,17 +1,9 @@
-"""What a scorer is shown (a reply), and what it decides (a verdict)."""
+"""What a scorer is shown (a reply, and its answer after the thinking), and its verdict."""
 
 import re
 from dataclasses import dataclass
 
 _TAG = re.compile(r"<(/?)think>", re.IGNORECASE)
-
-
-def after_thinking(text: str) -> str | None:
-    """What follows the last `</think>`: all of a text with no tag, None if a block is left open."""
-    start: int | None = 0
-    for tag in _TAG.finditer(text):
-        start = tag.end() if tag[1] else None
-    return None if start is None else text[start:]
 
 
 @dataclass(frozen=True)
@@ -42,3 +34,11 @@ class Verdict:
     def failed(cls, status: str, error: str) -> "Verdict":
         """No verdict was reached, which is not the same as a wrong answer."""
         return cls(score=None, status=status, error=error)
+
+
+def after_thinking(text: str) -> str | None:
+    """What follows the last `</think>`: all of a text with no tag, None if a block is left open."""
+    start: int | None = 0
+    for tag in _TAG.finditer(text):
+        start = tag.end() if tag[1] else None
+    return None if start is None else text[start:]

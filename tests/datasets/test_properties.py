@@ -12,7 +12,7 @@ from rollmill.pipeline.datasets.export import replies
 from rollmill.pipeline.datasets.export.prompts import split_off_tests
 from rollmill.pipeline.datasets.importer.atropos import read_dump, read_group
 from rollmill.pipeline.datasets.importer.conversations import parse_chat_text
-from rollmill.pipeline.envs.math_code.judge_cases import judge_suite
+from rollmill.pipeline.envs.math_code.suite_readers import input_output_suite
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.scoring.code.suites import CallSuite
 from rollmill.pipeline.scoring.verdict import after_thinking
@@ -33,7 +33,7 @@ DUMP = {"item_id": "a", "group_average_score": 0.5, "rollouts": [ROLLOUT]}
 def test_calls_come_back_from_verls_form(cases):
     written = [(json.dumps(arguments), [json.dumps(result)]) for arguments, result in cases]
     payload = json.dumps({"tests": CallSuite(function="f", cases=written).model_dump()})
-    suite = judge_suite(json.loads(split_off_tests(None, payload)[0]))
+    suite = input_output_suite(json.loads(split_off_tests(None, payload)[0]))
     assert [(json.loads(given), json.loads(wanted)) for given, [wanted] in suite.cases] == cases
 
 

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from rollmill.pipeline.envs.humor.environment import Humor
+from rollmill.pipeline.envs.humor import Humor
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.scoring.verdict import Reply

@@ -7,8 +7,7 @@ from english_words import get_english_words_set
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollmill.pipeline.envs.letter_counting.environment import LetterCounting
-from rollmill.pipeline.envs.letter_counting.levels import word_pool
+from rollmill.pipeline.envs.letter_counting import LetterCounting, word_pool
 from rollmill.pipeline.envs.splits import shuffled_position
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rollmill.pipeline.envs.philosophy.environment import Philosophy
+from rollmill.pipeline.envs.philosophy import Philosophy
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.source import Source

@@ -10,13 +10,17 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from rollmill.pipeline.envs.humor.likeness import is_same, similarity
-from rollmill.pipeline.envs.letter_counting.replies import FormatError, answer_text, parse_counts
-from rollmill.pipeline.envs.math_code.cells import nested
+from rollmill.pipeline.envs.columns.cells import nested
+from rollmill.pipeline.envs.columns.conversations import turns_in
+from rollmill.pipeline.envs.humor import is_same, similarity
+from rollmill.pipeline.envs.letter_counting import (
+    FormatError,
+    answer_text,
+    parse_counts,
+)
 from rollmill.pipeline.envs.registry import environment_class
 from rollmill.pipeline.envs.splits import shuffled_position
 from rollmill.pipeline.inputs.rows import BadRowError, Row
-from rollmill.pipeline.scoring.judges.conversations import turns_in
 from support.strategies import (
     TURNS,
     cell_soup,

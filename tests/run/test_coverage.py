@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rollmill.pipeline.envs.letter_counting import rows as letter_rows
+from rollmill.pipeline.envs.letter_counting import LetterCounting
 from rollmill.pipeline.inputs.rows import BadRowError
 from rollmill.pipeline.store import run_settings
 from support.runs import groups_of, read
@@ -130,14 +130,14 @@ def test_a_run_resumes_whole_after_a_release_has_begun_to_refuse_one_of_its_rows
 ):
     command = ["generate", own_recipe("groups: 40"), *on_file[1:], "--out", "run"]
     cli(*command)
-    refused, read_row = min(asked(server)), letter_rows.task_from
+    refused, read_row = min(asked(server)), LetterCounting.task_from
 
-    def stricter(row, **options):
+    def stricter(env, row):
         if f"is {refused}?" in row.fields["prompt"]:
             raise BadRowError("it is no task")
-        return read_row(row, **options)
+        return read_row(env, row)
 
-    monkeypatch.setattr(letter_rows, "task_from", stricter)
+    monkeypatch.setattr(LetterCounting, "task_from", stricter)
     own_recipe("")
     assert "skip_bad_rows" in cli(*command, code=2).message
     result = cli(*command, "--set", "env.tasks.skip_bad_rows=true", *limit)

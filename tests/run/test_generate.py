@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from rollmill.pipeline.envs.letter_counting.environment import LetterCounting
+from rollmill.pipeline.envs.letter_counting import LetterCounting
 from rollmill.schemas.tables import SCHEMAS
 from support.runs import SHORT, groups_of, read, start
 from support.scripted_server import counts_with

@@ -16,7 +16,7 @@ import pytest
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.sandbox import launcher
-from rollmill.pipeline.sandbox.limits import Limits
+from rollmill.pipeline.sandbox.launcher import Limits
 from rollmill.pipeline.scoring.code import verifier as verifier_module
 from rollmill.pipeline.scoring.code.suites import StdinSuite
 from rollmill.pipeline.scoring.code.verifier import CodeVerifier

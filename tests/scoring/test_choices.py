@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollmill.pipeline.scoring.choices import check, options_in_prompt
+from rollmill.pipeline.scoring.multiple_choice import check, options_in_prompt
 
 CITIES = {"A": "Rome", "B": "Paris", "C": "Oslo", "D": "New York"}
 

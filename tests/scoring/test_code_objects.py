@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollmill.pipeline.envs.math_code.python_tests import assert_suite
+from rollmill.pipeline.envs.math_code.suite_readers import assert_suite
 from rollmill.pipeline.scoring.code.suites import CallSuite, PythonSuite
 from rollmill.pipeline.scoring.code.verifier import CodeVerifier
 from support.sandbox import needs_sandbox

@@ -2,10 +2,9 @@
 
 import pytest
 
-from rollmill.pipeline.envs.math_code.python_tests import humaneval_suite
-from rollmill.pipeline.scoring.code.comparison import same_output
+from rollmill.pipeline.envs.math_code.suite_readers import humaneval_suite
+from rollmill.pipeline.scoring.code.comparison import same_output, words_in_any_case
 from rollmill.pipeline.scoring.code.extraction import last_program
-from rollmill.pipeline.scoring.code.letter_case import words_in_any_case
 from rollmill.pipeline.scoring.code.suites import CallSuite, PythonSuite, StdinSuite
 
 CHECK = "def check(f):\n    assert f(1, 2) == 3"

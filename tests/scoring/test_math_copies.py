@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rollmill.pipeline.envs.math_code.environments import Math, MathCode
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.source import Source
-from rollmill.pipeline.scoring.math.copies import is_copy
+from rollmill.pipeline.scoring.math.answer_form import is_copy
 from rollmill.pipeline.scoring.math.verifier import MathVerifier
 from rollmill.pipeline.scoring.verdict import Reply
 

@@ -12,14 +12,13 @@ from rollmill.pipeline.scoring.code.comparison import same_json, same_output
 from rollmill.pipeline.scoring.code.extraction import last_program
 from rollmill.pipeline.scoring.judges import pairwise, rubric
 from rollmill.pipeline.scoring.judges.client import UnreadableError
-from rollmill.pipeline.scoring.judges.prompts import fenced
-from rollmill.pipeline.scoring.judges.verdict_parser import BoxReader, find_boxes
-from rollmill.pipeline.scoring.math.brackets import split_outside
+from rollmill.pipeline.scoring.judges.prompts import delimited
+from rollmill.pipeline.scoring.judges.verdict_parser import VerdictParser, find_boxes
+from rollmill.pipeline.scoring.math.answer_form import is_worked_out
 from rollmill.pipeline.scoring.math.comparison import equivalent
 from rollmill.pipeline.scoring.math.extraction import final_answer, gold_answer, last_box
-from rollmill.pipeline.scoring.math.notation import tidy
+from rollmill.pipeline.scoring.math.notation import split_outside, tidy
 from rollmill.pipeline.scoring.math.numerals import plain_number
-from rollmill.pipeline.scoring.math.worked_out import is_worked_out
 from rollmill.pipeline.scoring.verdict import Reply
 from support.strategies import json_values, soup
 
@@ -112,7 +111,7 @@ def test_output_equals_itself_in_another_layout_and_nothing_longer(value, number
 @given(boxes, prose, st.sampled_from("AB"), st.sampled_from(["{}", "\\text{{{}}}", "**{}**"]))
 def test_a_judges_verdict_comes_back(thought, reasons, letter, style):
     reply = Reply(f"<think>{thought}</think>{reasons}\\boxed{{{style.format(letter)}}}")
-    assert BoxReader(pairwise._LETTER, [reasons]).verdict(reply) == letter
+    assert VerdictParser(pairwise._LETTER, [reasons]).verdict(reply) == letter
 
 
 @given(st.permutations(CRITERIA), st.lists(st.integers(-1, 4), min_size=3, max_size=3), prose)
@@ -121,7 +120,7 @@ def test_a_rubrics_marks_come_back_if_they_are_on_its_scale(order, marks, reason
     text = "\n".join(f"{reasons}\n**{name}**: \\boxed{{{mark}}}" for name, mark in given.items())
     found = None
     with suppress(UnreadableError):
-        found = rubric._read_all(CRITERIA, BoxReader(rubric._MARK, []), Reply(text))
+        found = rubric._read_all(CRITERIA, VerdictParser(rubric._MARK, []), Reply(text))
     assert found == (given if all(0 <= mark <= 3 for mark in marks) else None)
 
 
@@ -129,9 +128,9 @@ def test_a_rubrics_marks_come_back_if_they_are_on_its_scale(order, marks, reason
 @given(boxes, boxes, st.booleans())
 def test_any_judges_reply_is_on_the_scale_or_unreadable(judged, text, cut_off):
     with suppress(UnreadableError):
-        assert BoxReader(pairwise._LETTER, [judged]).verdict(Reply(text, cut_off)) in ("A", "B")
+        assert VerdictParser(pairwise._LETTER, [judged]).verdict(Reply(text, cut_off)) in ("A", "B")
     with suppress(UnreadableError):
-        marks = rubric._read_all(CRITERIA[:1], BoxReader(rubric._MARK, [judged]), Reply(text))
+        marks = rubric._read_all(CRITERIA[:1], VerdictParser(rubric._MARK, [judged]), Reply(text))
         assert 0 <= marks["wit"] <= 3
 
 
@@ -139,4 +138,4 @@ def test_any_judges_reply_is_on_the_scale_or_unreadable(judged, text, cut_off):
 @given(boxes)
 def test_fenced_text_holds_no_verdict(text):
     for form in (pairwise._LETTER, rubric._MARK):
-        assert not list(find_boxes(fenced({"answer": text}, form), form))
+        assert not list(find_boxes(delimited({"answer": text}, form), form))

@@ -77,7 +77,7 @@ def make_counter(folder):
     """A tiny model that keeps the format and guesses 0 or 1, so that groups are mixed."""
     make_model(folder)
     tokenizer, network = make_tokenizer(), load_plain(folder)
-    from rollmill.pipeline.envs.letter_counting.environment import LetterCounting
+    from rollmill.pipeline.envs.letter_counting import LetterCounting
     from rollmill.pipeline.envs.task import TaskKey
 
     env = LetterCounting(LetterCounting.Settings(name="letter-counting", thinking="optional"))

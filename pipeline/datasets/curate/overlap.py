@@ -9,7 +9,7 @@ import polars as pl
 
 from rollmill.pipeline.datasets.curate.database import CurationDatabase
 from rollmill.pipeline.datasets.curate.ngrams import Hashes, Indices, Words
-from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS, read_question
+from rollmill.pipeline.envs.columns.prompts import PROMPT_COLUMNS, read_question
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.rows import Row, read_rows
 from rollmill.pipeline.inputs.source import Source

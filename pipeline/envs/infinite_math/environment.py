@@ -1,21 +1,21 @@
-"""The infinite-math environment."""
+"""The infinite-math environment: generated problems, and a shaped reward."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
+import re
 from math import fsum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.infinite_math.levels import LEVELS, draw_problem
-from rollmill.pipeline.envs.infinite_math.reward import RewardSettings, reward_parts
 from rollmill.pipeline.envs.infinite_math.stories import as_story
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.recipe.section import EnvSettings
+from rollmill.pipeline.recipe.section import EnvSettings, RecipeSection
 from rollmill.pipeline.scoring.judges.client import JudgeClient, NoAnswerError, Role
 from rollmill.pipeline.scoring.math.extraction import last_box
 from rollmill.pipeline.scoring.math.verifier import MathVerifier
@@ -25,11 +25,41 @@ from rollmill.pipeline.text import shortened, storable
 if TYPE_CHECKING:
     from rollmill.pipeline.recipe.schema import Recipe
 
+
+_THINK_OPENS = re.compile(r"\s*<think>", re.IGNORECASE)
+_THINK_CLOSES = re.compile(r"</think>", re.IGNORECASE)
+
 log = logging.getLogger(__name__)
 
 _RULES = r"Reason inside <think></think>, then give the fully worked-out answer in \boxed{}."
 _BOX = r"\boxed{"
 _LONGEST_SHOWN = 200
+
+
+class RewardSettings(RecipeSection):
+    """Shaping changes what the trainer maximises, never the verdict."""
+
+    right: float = 1.0
+    """For a right answer."""
+    wrong: float = -0.5
+    """For a wrong or missing answer, or a reply that was cut off."""
+    thinking: float = 0.2
+    """Added for a closed think block that is not empty."""
+    box: float = 0.2
+    """Added for a box after the thinking."""
+    length_penalty: NonNegativeFloat = 1.0
+    """Taken from a right answer that reaches the token limit."""
+    length_penalty_from: float = Field(default=0.6, ge=0, lt=1)
+    """The share of the token limit from which that penalty grows, in a straight line from 0."""
+
+    @model_validator(mode="after")
+    def _right_beats_wrong(self) -> Self:
+        if self.right - self.length_penalty <= self.wrong:
+            raise ValueError(
+                "right minus length_penalty must be above wrong, or a long right answer would "
+                "earn no more than a wrong one"
+            )
+        return self
 
 
 class InfiniteMathSettings(EnvSettings):
@@ -82,7 +112,7 @@ class InfiniteMath(Environment):
             if verdict.status != "ok":
                 return verdict
             correct, fault = bool(verdict.correct), verdict.format_error or ""
-        parts = reward_parts(self.settings.reward, reply, correct=correct, boxed=bool(box))
+        parts = _reward_parts(self.settings.reward, reply, correct=correct, boxed=bool(box))
         return Verdict(
             float(correct),
             correct=correct,
@@ -128,3 +158,21 @@ class InfiniteMath(Environment):
         if after_thinking(opening) is None:
             opening += f"Working it out gives ${task.answer}$.</think>"
         return f"{opening}{_BOX}{task.answer}}}"
+
+
+def _reward_parts(
+    settings: RewardSettings, reply: Reply, *, correct: bool, boxed: bool
+) -> dict[str, float]:
+    start = settings.length_penalty_from
+    overrun = min(1.0, (reply.share_of_limit - start) / (1 - start))
+    return {
+        "answer": settings.right if correct else settings.wrong,
+        "thinking": settings.thinking if _has_thought(reply.text) else 0.0,
+        "box": settings.box if boxed else 0.0,
+        "length": -settings.length_penalty * overrun if correct and overrun > 0 else 0.0,
+    }
+
+
+def _has_thought(text: str) -> bool:
+    opens, closes = _THINK_OPENS.match(text), _THINK_CLOSES.search(text)
+    return bool(opens and closes and text[opens.end() : closes.start()].strip())

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field, PositiveFloat
 
-from rollmill.pipeline.envs.math_code.code_rows import CODE_COLUMNS, code_task, fenced, is_code
-from rollmill.pipeline.envs.math_code.math_rows import MATH_COLUMNS, math_task
-from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS
+from rollmill.pipeline.envs.columns.prompts import PROMPT_COLUMNS
+from rollmill.pipeline.envs.math_code.code_tasks import CODE_COLUMNS, code_task, fenced, is_code
+from rollmill.pipeline.envs.math_code.math_tasks import MATH_COLUMNS, math_task
 from rollmill.pipeline.envs.row_environment import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.decimal_marks import with_pointed_numbers
 from rollmill.pipeline.inputs.rows import BadRowError, Row
-from rollmill.pipeline.sandbox.limits import Limits
-from rollmill.pipeline.scoring import choices
+from rollmill.pipeline.sandbox.launcher import Limits
+from rollmill.pipeline.scoring import multiple_choice
 from rollmill.pipeline.scoring.code.suites import suite_from
 from rollmill.pipeline.scoring.code.verifier import CodeVerifier
 from rollmill.pipeline.scoring.math.verifier import MathVerifier
@@ -130,9 +130,13 @@ class MathCode(RowEnvironment):
 
     def _multiple_choice(self, task: Task, reply: Reply) -> Verdict | None:
         """None unless the prompt lists options, and the gold is one of them."""
-        options = choices.options_in_prompt(task.prompt[-1]["content"]) if task.prompt else {}
+        options = (
+            multiple_choice.options_in_prompt(task.prompt[-1]["content"]) if task.prompt else {}
+        )
         golds = (task.payload or {}).get("golds") or [task.answer or ""]
-        right = [letter for gold in golds for letter in choices.right_letters(gold, options)]
+        right = [
+            letter for gold in golds for letter in multiple_choice.right_letters(gold, options)
+        ]
         if not right:
             return None
         failures = []
@@ -146,7 +150,7 @@ class MathCode(RowEnvironment):
             return bool(verdict.correct)
 
         boxed = self.settings.require_box
-        verdict = choices.check(reply.text, options, right, same, require_box=boxed)
+        verdict = multiple_choice.check(reply.text, options, right, same, require_box=boxed)
         return failures[0] if failures and not verdict.correct else verdict
 
     def demonstration(self, task: Task, prefill: str) -> str:

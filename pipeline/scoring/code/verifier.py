@@ -6,12 +6,15 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from rollmill.pipeline.sandbox.launcher import Launcher, SandboxError
-from rollmill.pipeline.sandbox.limits import Limits
-from rollmill.pipeline.sandbox.process import Outcome, Sandbox, outcomes
-from rollmill.pipeline.scoring.code.comparison import has_decimals, same_json, same_output
+from rollmill.pipeline.sandbox.launcher import Launcher, Limits, SandboxError
+from rollmill.pipeline.sandbox.process import JobResult, Sandbox, wait_for_results
+from rollmill.pipeline.scoring.code.comparison import (
+    has_decimals,
+    same_json,
+    same_output,
+    words_in_any_case,
+)
 from rollmill.pipeline.scoring.code.extraction import last_program
-from rollmill.pipeline.scoring.code.letter_case import words_in_any_case
 from rollmill.pipeline.scoring.code.suites import CallSuite, PythonSuite, StdinSuite, Suite
 from rollmill.pipeline.scoring.verdict import Verdict
 from rollmill.pipeline.text import shortened, storable
@@ -67,7 +70,7 @@ class CodeVerifier:
         try:
             with self._sandbox() as sandbox:
                 sandbox.submit({"kind": "script", "source": imports})
-                return _fault_of(*outcomes([sandbox], max(self._time_s, Limits().time_s)))
+                return _fault_of(*wait_for_results([sandbox], max(self._time_s, Limits().time_s)))
         except (SandboxError, OSError) as error:
             return str(error)
 
@@ -102,7 +105,7 @@ class CodeVerifier:
         decimals = any(has_decimals(expected) for _, expected in suite.cases)
         for stdin, expected in suite.cases:
             box.submit({"kind": "script", "source": source}, stdin)
-            [ran] = outcomes([box], self._time_s)
+            [ran] = wait_for_results([box], self._time_s)
             right = same_output(
                 ran.stdout, expected, self._tolerance, decimals=decimals, any_case=any_case
             )
@@ -112,7 +115,7 @@ class CodeVerifier:
         job = {"kind": "call", "source": source, "function": suite.function}
         for arguments, accepted in suite.cases:
             box.submit(job | {"arguments": arguments})
-            [ran] = outcomes([box], self._time_s)
+            [ran] = wait_for_results([box], self._time_s)
             right = any(same_json(ran.stdout, result, self._tolerance) for result in accepted)
             yield _fault_of(ran) or (None if right else "wrong result")
 
@@ -128,7 +131,7 @@ class CodeVerifier:
         finally:
             for fd in (*requests, *replies):
                 os.close(fd)
-        served, tested = outcomes([program, tests], self._time_s)
+        served, tested = wait_for_results([program, tests], self._time_s)
         if not tested.stdout:
             return _fault_of(served) or _fault_of(tested) or "crashed"
         result, detail = json.loads(tested.stdout)
@@ -149,7 +152,7 @@ class CodeVerifier:
             sandbox.close()
 
 
-def _fault_of(ran: Outcome) -> str | None:
+def _fault_of(ran: JobResult) -> str | None:
     if ran.exceeded:
         return f"over the {ran.exceeded} limit"
     if ran.exit_code:

@@ -1,4 +1,4 @@
-"""How an environment asks a model other than the policy: a judge, or a rewriter."""
+"""How an environment asks an auxiliary model: a judge, or a rewriter."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class JudgeClient(Protocol):
         """
 
 
-async def together(work: Iterable[Awaitable[_T]]) -> list[_T]:
+async def gather_or_cancel(work: Iterable[Awaitable[_T]]) -> list[_T]:
     """Unlike `gather`, leaves nothing running, and spending, once one part has raised."""
     tasks = [asyncio.ensure_future(part) for part in work]
     try:

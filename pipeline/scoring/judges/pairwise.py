@@ -10,16 +10,16 @@ from rollmill.pipeline.scoring.judges.client import (
     JudgeRequest,
     NoAnswerError,
     answer_or_failure,
-    together,
+    gather_or_cancel,
 )
 from rollmill.pipeline.scoring.judges.prompts import (
-    FENCE_RULE,
-    fenced,
-    forfeit,
+    DELIMITER_RULE,
+    delimited,
+    format_error_of,
     request_text,
     visible_answer,
 )
-from rollmill.pipeline.scoring.judges.verdict_parser import BoxReader
+from rollmill.pipeline.scoring.judges.verdict_parser import VerdictParser
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
 from rollmill.schemas.records import Message
 
@@ -64,12 +64,12 @@ class PairwiseJudge:
         if one is None or other is None or one == other:
             return PairwiseResult((one is not None) - (other is not None))
         request = request_text(prompt)
-        reader = BoxReader(_LETTER, [request, one, other])
+        reader = VerdictParser(_LETTER, [request, one, other])
         orders = [
             (self._prompt(request, one, other), about),
             (self._prompt(request, other, one), about[::-1]),
         ]
-        letters = await together(
+        letters = await gather_or_cancel(
             answer_or_failure(
                 judge_client, JudgeRequest("judge", "pairwise", asked, shown, vote), reader.verdict
             )
@@ -97,7 +97,7 @@ class PairwiseJudge:
             for one, other in self.pairings(len(replies))
         }
         pairs = sorted(set(meetings.values()))
-        results = await together(
+        results = await gather_or_cancel(
             self.compare(prompt, replies[pair[0]], replies[pair[1]], judge_client, pair)
             for pair in pairs
         )
@@ -132,17 +132,17 @@ class PairwiseJudge:
         return 2 * self.votes * len(self.pairings(size))
 
     def _entry(self, reply: Reply) -> str | None:
-        return None if forfeit(reply, self.cut_off_loses) else visible_answer(reply)
+        return None if format_error_of(reply, self.cut_off_loses) else visible_answer(reply)
 
     def _prompt(self, request: str, a: str, b: str) -> list[Message]:
-        material = fenced({"request": request, "answer A": a, "answer B": b}, _LETTER)
-        text = _PROMPT.format(preference=self.preference, rule=FENCE_RULE, material=material)
+        material = delimited({"request": request, "answer A": a, "answer B": b}, _LETTER)
+        text = _PROMPT.format(preference=self.preference, rule=DELIMITER_RULE, material=material)
         return [{"role": "user", "content": text}]
 
     def _verdict(self, reply: Reply, outcomes: list[int]) -> Verdict:
         if not outcomes:
             return Verdict.failed("no_opponent", "its group has no other answer to compare it with")
-        return Verdict(fmean(outcomes), format_error=forfeit(reply, self.cut_off_loses))
+        return Verdict(fmean(outcomes), format_error=format_error_of(reply, self.cut_off_loses))
 
 
 def _signed(letters: list[str | NoAnswerError], first_is: str) -> tuple[int, ...]:

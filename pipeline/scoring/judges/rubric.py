@@ -15,16 +15,16 @@ from rollmill.pipeline.scoring.judges.client import (
     NoAnswerError,
     UnreadableError,
     answer_or_failure,
-    together,
+    gather_or_cancel,
 )
 from rollmill.pipeline.scoring.judges.prompts import (
-    FENCE_RULE,
-    fenced,
-    forfeit,
+    DELIMITER_RULE,
+    delimited,
+    format_error_of,
     request_text,
     visible_answer,
 )
-from rollmill.pipeline.scoring.judges.verdict_parser import Box, BoxReader
+from rollmill.pipeline.scoring.judges.verdict_parser import Box, VerdictParser
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
 from rollmill.schemas.records import Message
 
@@ -71,13 +71,13 @@ class RubricJudge:
         sections = {"request": request_text(prompt)}
         if wanted:
             sections["wanted"] = "\n".join(f"{name}: {value}" for name, value in wanted.items())
-        faults = [forfeit(reply, self.cut_off_loses) for reply in replies]
+        faults = [format_error_of(reply, self.cut_off_loses) for reply in replies]
         answers = [visible_answer(reply) for reply in replies]
         first_places: dict[str, int] = {}
         for place, answer in enumerate(answers):
             if not faults[place]:
                 first_places.setdefault(answer, place)
-        verdicts = await together(
+        verdicts = await gather_or_cancel(
             self._mark(sections | {"answer": answer}, place, judge_client)
             for answer, place in first_places.items()
         )
@@ -90,8 +90,10 @@ class RubricJudge:
     async def _mark(
         self, sections: dict[str, str], place: int, judge_client: JudgeClient
     ) -> Verdict:
-        reader = BoxReader(_MARK, sections.values())
-        opening = f"Mark an answer to a request. {FENCE_RULE}\n\n{fenced(sections, _MARK)}\n\n"
+        reader = VerdictParser(_MARK, sections.values())
+        opening = (
+            f"Mark an answer to a request. {DELIMITER_RULE}\n\n{delimited(sections, _MARK)}\n\n"
+        )
         if self.one_question_a_criterion:
             asks = [
                 (_ASK_ONE.format(question=one.question, top=one.top), partial(_read_one, one))
@@ -100,7 +102,7 @@ class RubricJudge:
         else:
             lines = [f"- {one.name} (0 to {one.top}): {one.question}" for one in self.criteria]
             asks = [(_ASK_ALL.format(criteria="\n".join(lines)), partial(_read_all, self.criteria))]
-        results = await together(
+        results = await gather_or_cancel(
             answer_or_failure(
                 judge_client,
                 JudgeRequest(
@@ -119,11 +121,13 @@ class RubricJudge:
         return Verdict(sum(marks.values()) / top, reward_parts=marks)
 
 
-def _read_one(criterion: Criterion, reader: BoxReader, reply: Reply) -> dict[str, float]:
+def _read_one(criterion: Criterion, reader: VerdictParser, reply: Reply) -> dict[str, float]:
     return {criterion.name: _mark_in(reader.own_boxes(reply), criterion, reader)}
 
 
-def _read_all(criteria: Sequence[Criterion], reader: BoxReader, reply: Reply) -> dict[str, float]:
+def _read_all(
+    criteria: Sequence[Criterion], reader: VerdictParser, reply: Reply
+) -> dict[str, float]:
     """A box belongs to the first criterion that is named before it on its line."""
     boxes: dict[str, list[Box]] = {_words(criterion.name): [] for criterion in criteria}
     names = re.compile("|".join(map(re.escape, sorted(boxes, key=len, reverse=True))))
@@ -133,7 +137,7 @@ def _read_all(criteria: Sequence[Criterion], reader: BoxReader, reply: Reply) ->
     return {one.name: _mark_in(boxes[_words(one.name)], one, reader) for one in criteria}
 
 
-def _mark_in(boxes: list[Box], criterion: Criterion, reader: BoxReader) -> float:
+def _mark_in(boxes: list[Box], criterion: Criterion, reader: VerdictParser) -> float:
     value = reader.settled(boxes, f"mark for {criterion.name}")
     mark, _, scale = value.partition("/")
     if not 0 <= float(mark) <= criterion.top or (scale and int(scale) != criterion.top):

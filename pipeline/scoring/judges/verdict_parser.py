@@ -50,7 +50,7 @@ def unboxed(text: str, form: re.Pattern[str]) -> str:
     return "".join(parts) + text[done:]
 
 
-class BoxReader:
+class VerdictParser:
     """Knows the judged texts' own boxes, since a judge may restore one when it quotes them."""
 
     def __init__(self, form: re.Pattern[str], judged: Iterable[str]) -> None:

@@ -1,11 +1,24 @@
-"""Compares two answers shape by shape. Needs no sympy: it asks `algebra` for what is left."""
+"""Compares two answers shape by shape, then value by value. What needs sympy goes to `algebra`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from rollmill.pipeline.scoring.math.literals import same_literal, without_option
 from rollmill.pipeline.scoring.math.notation import compact, tidy
+from rollmill.pipeline.scoring.math.numerals import (
+    NUMBER_WORDS,
+    from_e_notation,
+    plain_number,
+    rounding_allowance,
+)
 from rollmill.pipeline.scoring.math.structure import Shape, read
-from rollmill.pipeline.scoring.math.values import Algebra, same_value
+from rollmill.pipeline.scoring.math.units import is_word, quantity
+
+Algebra = Callable[[str, str], bool]
+"""Decides whether two LaTeX expressions are equal, where nothing simpler can."""
+
+_EULER = re.compile(r"(?<![a-zA-Z\\])e(?![a-zA-Z])|\\exp")
+_LETTER = re.compile(r"(?<![a-zA-Z\\{])[a-zA-Z](?![a-zA-Z])")
 
 _UNORDERED = ("list", "set")
 _SEQUENCES = ("()", "[]", "vector")
@@ -37,7 +50,7 @@ def _same(gold: Shape, answer: Shape, algebra: Algebra) -> bool:
         if not is_identity:  # as `x^2 - 1 = (x - 1)(x + 1)` is
             return False
     if gold.kind == answer.kind == "value":
-        return same_value(gold.text, answer.text, algebra)
+        return _same_value(gold.text, answer.text, algebra)
     if _same_items(gold, answer, algebra):
         return True
     if gold.kind == answer.kind == "matrix" or "list" in (gold.kind, answer.kind):
@@ -61,7 +74,7 @@ def _same_equation(gold: Shape, answer: Shape, algebra: Algebra) -> bool:
         return False
     names = {compact(gold.name), compact(answer.name)}
     if "y" in names and any(re.fullmatch(r"[fgh]\(x\)", name) for name in names):
-        return same_value(gold.text, answer.text, algebra)
+        return _same_value(gold.text, answer.text, algebra)
     return algebra(f"{gold.name}={gold.text}", f"{answer.name}={answer.text}")
 
 
@@ -117,3 +130,51 @@ def _in_any_order(gold: Sequence[Shape], answer: Sequence[Shape], algebra: Algeb
             return False
         unmatched.remove(match)
     return True
+
+
+def _same_value(gold: str, answer: str, algebra: Algebra) -> bool:
+    if compact(gold) == compact(answer):
+        return True
+    gold, answer = (NUMBER_WORDS.get(text.lower(), text) for text in (gold, answer))
+    if (verdict := same_literal(gold, answer)) is not None:
+        return verdict
+    gold, answer = without_option(gold), without_option(answer)
+    # A gold `2 m` may be algebra, so its m is a unit only beside an answer that has one.
+    wanted = quantity(gold, bare_letters=bool(quantity(answer, bare_letters=False).units))
+    given = quantity(answer, bare_letters=not _LETTER.search(from_e_notation(wanted.value)))
+    if wanted.units and given.units and wanted.units != given.units:
+        return False
+    return any(_same_amount(*pair, algebra) for pair in _readings(wanted.value, given.value))
+
+
+def _readings(gold: str, answer: str) -> list[tuple[str, str]]:
+    """Beside a value with no percent sign, 25% is 25 or 0.25."""
+    bare = (gold.removesuffix("%").strip(), answer.removesuffix("%").strip())
+    if gold.endswith("%") == answer.endswith("%"):
+        return [bare]
+    if gold.endswith("%"):
+        return [bare, (rf"\frac{{{bare[0]}}}{{100}}", answer)]
+    return [bare, (gold, rf"\frac{{{bare[1]}}}{{100}}")]
+
+
+def _same_amount(gold: str, answer: str, algebra: Algebra) -> bool:
+    gold, answer = _without_e_notation(gold, answer), _without_e_notation(answer, gold)
+    short_gold, short_answer = compact(gold), compact(answer)
+    if short_gold == short_answer:
+        return True
+    wanted, given = plain_number(short_gold), plain_number(short_answer)
+    if wanted is not None and given is not None:
+        return abs(wanted - given) <= rounding_allowance(short_gold, short_answer)
+    if _has_prose(gold) or _has_prose(answer):
+        return short_gold.casefold() == short_answer.casefold()
+    return algebra(gold, answer)
+
+
+def _without_e_notation(text: str, other: str) -> str:
+    """Beside `-1+2e`, `2e-1` is twice e, less one."""
+    is_sum = re.search("e[-+]", text) and _EULER.search(from_e_notation(other))
+    return text if is_sum else from_e_notation(text)
+
+
+def _has_prose(text: str) -> bool:
+    return any(word.isalpha() and is_word(word) for word in text.split())

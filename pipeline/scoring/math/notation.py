@@ -1,10 +1,16 @@
-"""Rewrites the many ways to type one thing (LaTeX, Unicode, plain text) into one of them."""
+"""Rewrites the many ways to type one thing (LaTeX, Unicode, plain text) into one of them.
+
+Also splits at nested brackets, where any bracket closes any other, as in `[0, 3)`.
+"""
 
 import re
 import unicodedata
 from fractions import Fraction
 
-from rollmill.pipeline.scoring.math.brackets import group_end
+_BRACKET = re.compile(
+    r"(?P<opens>[(\[{]|\\\{|\\langle|\\begin\{\w+\})"
+    r"|(?P<closes>[)\]}]|\\\}|\\rangle|\\end\{\w+\})|\\\\"
+)
 
 _UNICODE = str.maketrans(
     {
@@ -72,22 +78,6 @@ _FONT = re.compile(
 _WITH_ARGUMENTS = re.compile(r"\\(?:frac|binom)(?![a-zA-Z])|\\sqrt(?:\[[^\]]*\])?|\^(?= ?[(-])")
 _FUNCTIONS = r"sqrt|pi|(?:arc)?(?:sin|cos|tan)|sinh|cosh|tanh|cot|csc|ln|log|exp|sec(?= ?[(x\\])"
 
-
-def _fraction(value: Fraction) -> str:
-    return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
-
-
-def _mixed(found: re.Match[str]) -> str:
-    whole, top, bottom = (int(part) for part in found.groups() if part)
-    return _fraction(whole + Fraction(top, bottom)) if bottom else found[0]
-
-
-def _repeating(found: re.Match[str]) -> str:
-    whole, fixed, period = found[1] or "0", found[2], found[3]
-    tail = Fraction(int(period), (10 ** len(period) - 1) * 10 ** len(fixed))
-    return _fraction(Fraction(f"{whole}.{fixed}0") + tail)
-
-
 _SPELLINGS = [
     (r"(?<=[\w)]) ?\*\* ?(?=[\w(-])", "^"),
     (r"\*\*", ""),
@@ -127,6 +117,62 @@ def as_written(text: str) -> str:
     return " ".join(_without_closing_marks(text).split())
 
 
+def compact(text: str) -> str:
+    """Without the spaces and fonts that carry no meaning. `1 2` stays apart from `12`."""
+    text = re.sub(r"\\text\{(\w)\}", r"\1", text)
+    return re.sub(r"(?<!\d) | (?!\d)", "", text)
+
+
+def group_end(text: str, start: int) -> int | None:
+    """The position just past the bracket that closes the one at `start`."""
+    first = _BRACKET.match(text, start)
+    if not first or not first["opens"]:
+        return None
+    depth = 0
+    for token in _BRACKET.finditer(text, start):
+        depth += bool(token["opens"]) - bool(token["closes"])
+        if depth == 0:
+            return token.end()
+    return None
+
+
+def enclosed(text: str) -> tuple[str, str, str] | None:
+    """The opening bracket, content and closing bracket of a text that is one group."""
+    if group_end(text, 0) != len(text):
+        return None
+    first, *_, last = _BRACKET.finditer(text)
+    return first[0], text[first.end() : last.start()].strip(), last[0]
+
+
+def split_outside(text: str, separator: str) -> list[str]:
+    """Splits at a pattern, outside all brackets. As in `re.split`, a captured separator is kept."""
+    parts: list[str] = []
+    start = scanned = depth = 0
+    for found in re.finditer(separator, text):
+        for token in _BRACKET.finditer(text, scanned, found.start()):
+            depth += bool(token["opens"]) - bool(token["closes"])
+        scanned = found.start()
+        if depth == 0:
+            parts += [text[start : found.start()].strip(), *found.groups()]
+            start = found.end()
+    return [*parts, text[start:].strip()]
+
+
+def _fraction(value: Fraction) -> str:
+    return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
+
+
+def _mixed(found: re.Match[str]) -> str:
+    whole, top, bottom = (int(part) for part in found.groups() if part)
+    return _fraction(whole + Fraction(top, bottom)) if bottom else found[0]
+
+
+def _repeating(found: re.Match[str]) -> str:
+    whole, fixed, period = found[1] or "0", found[2], found[3]
+    tail = Fraction(int(period), (10 ** len(period) - 1) * 10 ** len(fixed))
+    return _fraction(Fraction(f"{whole}.{fixed}0") + tail)
+
+
 def _respelled(text: str) -> str:
     text = " ".join(_from_unicode(text).split())
     text = re.sub(r"(?<=\d)(?:\{,\}|,\\! ?)(?=\d{3}(?!\d))", "", text)
@@ -137,12 +183,6 @@ def _respelled(text: str) -> str:
         text = re.sub(pattern, replacement, text)
     text = _with_braced_arguments(text)
     return _SPACED_THOUSANDS.sub(lambda found: found[0].replace(" ", ""), text)
-
-
-def compact(text: str) -> str:
-    """Without the spaces and fonts that carry no meaning. `1 2` stays apart from `12`."""
-    text = re.sub(r"\\text\{(\w)\}", r"\1", text)
-    return re.sub(r"(?<!\d) | (?!\d)", "", text)
 
 
 def _without_closing_marks(text: str) -> str:

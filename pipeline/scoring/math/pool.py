@@ -34,7 +34,7 @@ class OutOfTimeError(EvaluationError):
     pass
 
 
-class _Worker:
+class _WorkerProcess:
     def __init__(self, memory_mb: int) -> None:
         self.ready = False
         lifeline, held_end = os.pipe()
@@ -108,13 +108,13 @@ class _Worker:
                 pipe.close()
 
 
-class WorkerPool:
+class ComparisonPool:
     def __init__(self, size: int, memory_mb: int) -> None:
         self._memory_mb = memory_mb
         self._slots = threading.Semaphore(size)
         self._lock = threading.Lock()
-        self._idle: list[_Worker] = []
-        self._busy: set[_Worker] = set()
+        self._idle: list[_WorkerProcess] = []
+        self._busy: set[_WorkerProcess] = set()
         self._closed = False
 
     def compare(self, gold: str, answer: str, limit_s: float) -> bool:
@@ -141,17 +141,17 @@ class WorkerPool:
             for worker in self._busy:
                 worker.kill()
 
-    def _take(self, new: bool = False) -> _Worker:
+    def _take(self, new: bool = False) -> _WorkerProcess:
         with self._lock:
             if self._closed:
                 raise NoVerdictError("The math verifier is closed.")
             while self._idle and not self._idle[-1].alive:
                 self._idle.pop().discard()
-            worker = self._idle.pop() if self._idle and not new else _Worker(self._memory_mb)
+            worker = self._idle.pop() if self._idle and not new else _WorkerProcess(self._memory_mb)
             self._busy.add(worker)
             return worker
 
-    def _compare_on(self, worker: _Worker, gold: str, answer: str, limit_s: float) -> bool:
+    def _compare_on(self, worker: _WorkerProcess, gold: str, answer: str, limit_s: float) -> bool:
         reusable = False
         try:
             result = worker.compare(gold, answer, limit_s)

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import TypeVar
 
-from rollmill.pipeline.scoring.math.brackets import split_outside
-from rollmill.pipeline.scoring.math.notation import as_written
+from rollmill.pipeline.scoring.math.notation import as_written, split_outside
 from rollmill.pipeline.scoring.math.units import is_monomial
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from itertools import product
 
-from rollmill.pipeline.scoring.math.brackets import enclosed, split_outside
+from rollmill.pipeline.scoring.math.notation import enclosed, split_outside
 from rollmill.pipeline.scoring.math.numerals import GROUPED
 
 _SEPARATOR = r"(?:[,;] ?)?(?<![a-zA-Z\\])(?:and|or)\b|[,;]"

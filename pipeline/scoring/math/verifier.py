@@ -6,8 +6,8 @@ from functools import lru_cache
 from typing import Literal
 
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.scoring.math.answer_form import is_copy, is_worked_out
 from rollmill.pipeline.scoring.math.comparison import equivalent
-from rollmill.pipeline.scoring.math.copies import is_copy
 from rollmill.pipeline.scoring.math.extraction import (
     final_answer,
     gold_answer,
@@ -16,9 +16,8 @@ from rollmill.pipeline.scoring.math.extraction import (
 )
 from rollmill.pipeline.scoring.math.notation import tidy
 from rollmill.pipeline.scoring.math.numerals import plain_decimal
-from rollmill.pipeline.scoring.math.pool import EvaluationError, NoVerdictError, WorkerPool
+from rollmill.pipeline.scoring.math.pool import ComparisonPool, EvaluationError, NoVerdictError
 from rollmill.pipeline.scoring.math.structure import read
-from rollmill.pipeline.scoring.math.worked_out import is_worked_out
 from rollmill.pipeline.scoring.verdict import Verdict, after_thinking
 from rollmill.pipeline.text import shortened, storable
 
@@ -29,7 +28,7 @@ _CACHED_COMPARISONS = 8192
 _MOST_DEFAULT_WORKERS = 8
 _HARMLESS_ANSWER = r"\sqrt{2}+1"
 
-_Outcome = Literal["right", "wrong", "not_worked_out", "not_evaluable"]
+_Result = Literal["right", "wrong", "not_worked_out", "not_evaluable"]
 
 
 class _NeedsAlgebraError(Exception):
@@ -51,7 +50,7 @@ class MathVerifier:
         if min(timeout_s, memory_mb, workers) <= 0:
             raise InputError("The math verifier's time, memory and workers must be above 0.")
         self._timeout_s = timeout_s
-        self._pool = WorkerPool(workers, memory_mb)
+        self._pool = ComparisonPool(workers, memory_mb)
         # A NoVerdictError is not cached: the next worker may be sound.
         self._compare_cached = lru_cache(_CACHED_COMPARISONS)(self._compare)
 
@@ -95,7 +94,7 @@ class MathVerifier:
         """Kills the workers. Comparisons that are under way fail."""
         self._pool.close()
 
-    def _judge(self, gold: str, answer: str, question: str, require_worked_out: bool) -> _Outcome:
+    def _judge(self, gold: str, answer: str, question: str, require_worked_out: bool) -> _Result:
         if answer == gold:
             return "right"
         if require_worked_out and not is_worked_out(answer, gold):

@@ -3,8 +3,14 @@
 from random import Random
 
 from rollmill.pipeline.envs.infinite_math import latex
-from rollmill.pipeline.envs.infinite_math.draws import integers, nonzero
-from rollmill.pipeline.envs.infinite_math.problem import Problem, integer, matrix, ordered
+from rollmill.pipeline.envs.infinite_math.problem import (
+    Problem,
+    integer,
+    integers,
+    matrix,
+    nonzero,
+    ordered,
+)
 
 
 def _draw_matrix(rng: Random, rows: int, columns: int) -> list[list[int]]:

@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
+import re
+import unicodedata
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field, PositiveInt
+from rapidfuzz.distance import Indel
 
-from rollmill.pipeline.envs.humor.likeness import is_same, similarity
-from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS, read_conversation
+from rollmill.pipeline.envs.columns.conversations import text_of
+from rollmill.pipeline.envs.columns.prompts import PROMPT_COLUMNS, read_conversation
 from rollmill.pipeline.envs.row_environment import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.scoring.judges.client import JudgeClient, Role, check_judge
-from rollmill.pipeline.scoring.judges.conversations import text_of
 from rollmill.pipeline.scoring.judges.pairwise import PairwiseJudge
-from rollmill.pipeline.scoring.judges.prompts import forfeit, visible_answer
+from rollmill.pipeline.scoring.judges.prompts import format_error_of, visible_answer
 from rollmill.pipeline.scoring.judges.rubric import Criteria, Criterion, RubricJudge
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
 
 if TYPE_CHECKING:
     from rollmill.pipeline.recipe.schema import Recipe
+
+
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[^\W{_UNSPACED}]+|\S")
+# It ends before an ASCII character if one is near, since none joins what precedes it.
+_PIECE = re.compile(r".{1,500}[^\x00-\x7f]{0,500}", re.DOTALL)
 
 _RESPONSE_COLUMNS = ("response", "answer", "output")
 _WANTED_COLUMNS = ("comedian", "style", "format")
@@ -90,7 +99,7 @@ class Humor(RowEnvironment):
     def score(self, task: Task, reply: Reply) -> Verdict:
         if task.answer is None:
             return Verdict.failed("scorer_error", "the task has no response to compare with")
-        fault, answer = forfeit(reply, self.settings.cut_off_loses), visible_answer(reply)
+        fault, answer = format_error_of(reply, self.settings.cut_off_loses), visible_answer(reply)
         if self.settings.scorer == "exact":
             right = not fault and is_same(answer, task.answer)
             return Verdict(float(right), correct=right, format_error=fault)
@@ -116,3 +125,26 @@ class Humor(RowEnvironment):
                 "none: give --tasks FILE with the columns question and response."
             )
         return super().source()
+
+
+def is_same(answer: str, response: str) -> bool:
+    """But for white space around the text and at the ends of its lines."""
+    return _lines(answer) == _lines(response)
+
+
+def similarity(answer: str, response: str) -> float:
+    """ROUGE-L's F1 over words and punctuation marks, whatever their case: from 0 to 1."""
+    return Indel.normalized_similarity(_words(answer), _words(response))
+
+
+def _normalised(form: Literal["NFC", "NFKC"], text: str) -> str:
+    """In pieces, since Python sorts a run of combining marks in quadratic time."""
+    return "".join(unicodedata.normalize(form, piece) for piece in _PIECE.findall(text))
+
+
+def _lines(text: str) -> list[str]:
+    return [line.rstrip() for line in _normalised("NFC", text).strip().splitlines()]
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(_normalised("NFKC", text).casefold().replace("’", "'"))

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from rollmill.pipeline.envs.math_code.cells import as_text, nested
+from rollmill.pipeline.envs.columns.cells import as_text, nested
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.inputs.column_names import column_key
 from rollmill.pipeline.inputs.rows import BadRowError, Row
-from rollmill.pipeline.scoring.choices import (
+from rollmill.pipeline.scoring.math.extraction import gold_answer
+from rollmill.pipeline.scoring.multiple_choice import (
     Options,
     letter_named,
     letters_of_text,
@@ -20,7 +21,6 @@ from rollmill.pipeline.scoring.choices import (
     options_in_prompt,
     plain,
 )
-from rollmill.pipeline.scoring.math.extraction import gold_answer
 from rollmill.pipeline.text import storable
 
 log = logging.getLogger(__name__)

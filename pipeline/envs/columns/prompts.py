@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from rollmill.pipeline.envs.choices import Choices, read_choices
-from rollmill.pipeline.envs.math_code.cells import as_text, nested
+from rollmill.pipeline.envs.columns.cells import as_text, nested
+from rollmill.pipeline.envs.columns.conversations import cut_at_user, turns_in
+from rollmill.pipeline.envs.columns.options import Choices, read_choices
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import column_key
 from rollmill.pipeline.inputs.rows import BadRowError, Row
-from rollmill.pipeline.scoring.judges.conversations import cut_at_user, turns_in
 from rollmill.pipeline.scoring.math.extraction import gold_answer
 from rollmill.pipeline.text import storable
 from rollmill.schemas.records import Message

@@ -3,13 +3,18 @@
 import re
 from typing import Any
 
-from rollmill.pipeline.envs.choices import Choices, read_answer, read_choices
-from rollmill.pipeline.envs.math_code.cells import as_list, as_object, as_text, nested
-from rollmill.pipeline.envs.prompts import ASK_FOR_A_LETTER, followed_by, mentions, read_prompt
+from rollmill.pipeline.envs.columns.cells import as_list, as_object, as_text, nested
+from rollmill.pipeline.envs.columns.options import Choices, read_answer, read_choices
+from rollmill.pipeline.envs.columns.prompts import (
+    ASK_FOR_A_LETTER,
+    followed_by,
+    mentions,
+    read_prompt,
+)
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.inputs.rows import BadRowError, Row
-from rollmill.pipeline.scoring.choices import right_letters
 from rollmill.pipeline.scoring.math.extraction import gold_answer, is_placeholder
+from rollmill.pipeline.scoring.multiple_choice import right_letters
 
 _ANSWER_COLUMNS = ("answer", "final_answer", "expected_answer", "ground_truth")
 MATH_COLUMNS = (*_ANSWER_COLUMNS, "solutions", "solution", "reward_model")

@@ -1,9 +1,10 @@
-r"""Tells an answer from the question written again.
+r"""Rules on the form of an answer that has the right value.
 
 The verifier compares values, so by itself it would take `\boxed{12 \times 13}` as the answer to
 "What is 12 × 13?", and a policy would learn to copy the problem into the box. Where a question
 states an expression that equals its gold answer, it asks for a change of form, and the answer must
-have made that change. Any other question takes any form.
+have made that change (`is_copy`). Any other question takes any form, unless its prompt asks for a
+fully worked-out answer (`is_worked_out`).
 """
 
 import re
@@ -12,12 +13,44 @@ from collections.abc import Callable
 from decimal import Decimal
 from math import gcd
 
-from rollmill.pipeline.scoring.math.brackets import enclosed, group_end, split_outside
-from rollmill.pipeline.scoring.math.labels import without_option
-from rollmill.pipeline.scoring.math.notation import as_written, compact
+from rollmill.pipeline.scoring.math.literals import without_option
+from rollmill.pipeline.scoring.math.notation import (
+    as_written,
+    compact,
+    enclosed,
+    group_end,
+    split_outside,
+)
 from rollmill.pipeline.scoring.math.questions import Question
 from rollmill.pipeline.scoring.math.structure import Shape, read
 from rollmill.pipeline.scoring.math.units import quantity
+
+_DECORATION = re.compile(
+    r"""\\(?:text|mathrm|mbox)\s*\{[^{}\d]*\}(?:\^\{?[23]\}?)?  # a unit
+    | (?<=[a-z]{2})(?<!pi)\^\{?[23]\}?$                         # a bare unit's exponent
+    | (?:\\cdot|\\times|\*)\ ?(?=\\pi|[ix]\b)                   # 3 \cdot \pi
+    | (?<=\d)(?:,|\{,\})(?=\d{3})                               # 1,000
+    | \^\s*\{?\\circ\}?
+    | \\[,;:!$%\ ]
+    | \\(?:left|right|[bB]igg?[lr]?|displaystyle|q?quad|pi|pm|degree|end|[lr]brace|rangle
+         |text(?:bf|rm)?|math(?:bf|rm)|boldsymbol|boxed)(?![a-zA-Z])""",
+    re.VERBOSE,
+)
+_OPERATION = re.compile(
+    r"""(?P<fraction>\\[dtc]?frac|/)
+    | (?P<bracket>[(\[]|\\begin|\\langle)
+    | (?P<sum>(?<=[\w})!])\s?[-+−])
+    | \\[a-zA-Z]+ | [*^!|×·⋅÷√∛²³∪∩]""",
+    re.VERBOSE,
+)
+_PLAIN_FRACTION = re.compile(
+    r"frac ?\{-?(\d+) ?[a-z]?\} ?\{-?(\d+)\}|frac ?(\d)(\d)|(\d+) ?/ ?-?(\d+)"
+)
+_SEPARATOR = re.compile(r"\\\\|\\text ?\{ ?(?:or|and) ?\}")
+_LEFT_SIDE = re.compile(r"(?:\([^()]*\)|[^,=])*+=")
+_BRACKETED_NUMBER = re.compile(r"^\((-?\d+)\)(?=_|$)")  # (1011)_2
+_ZERO_PART = re.compile(r"[-+] ?0 ?i|^0 ?(?=[-+].*i)")  # "a + bi" invites -4 + 0i
+_LONGEST = 1000
 
 _MOST_COMPARED = 12
 
@@ -47,6 +80,57 @@ _COMMANDS = r"simplif|evaluat|comput|calculat|work out|factor(?:i[sz]e)? |expand
 _PICKS_OR_COUNTS = (
     r"how (?:many|far|long|old|much(?! is))|(?:larg|great|small|bigg)e(?:r|st)(?! common| integer)"
 )
+
+
+def is_copy(answer: str, gold: str, question: str, equals_gold: Callable[[str], bool]) -> bool:
+    """Whether an answer that equals the gold leaves the question's work undone."""
+    if not question:
+        return False
+    given_shape, wanted_shape = read(as_written(answer)), read(as_written(gold))
+    names = {compact(shape.name or "") for shape in (given_shape, wanted_shape)}
+    is_equation = len(names) == 2 and "" not in names  # compared as wholes, not by right sides
+    given, wanted = _form(given_shape, is_equation), _form(wanted_shape, is_equation)
+    is_unsolved = is_equation and _is_solved(wanted_shape) and not _is_solved(given_shape)
+    if given.is_like(wanted) and not is_unsolved:
+        return False
+    asked = Question(question)
+    if asked.says(_PICKS_OR_COUNTS) and not asked.says(_COMMANDS):
+        return False  # "Which is larger, 2^{10} or 10^3?"
+    suspects = []
+    for text in asked.expressions():
+        if ("=" in text) != is_equation:
+            continue
+        stated = _form(read(text), is_equation)
+        if is_unsolved or (
+            not stated.is_like(wanted) and _leaves_work(given, wanted, stated, asked)
+        ):
+            suspects.append(((stated.parts & given.parts).total() - stated.size / 100, text))
+    likeliest = sorted(suspects, reverse=True)[:_MOST_COMPARED]
+    return any(equals_gold(text) for _, text in likeliest)
+
+
+def is_worked_out(given: str, gold: str) -> bool:
+    """It has no operation that the gold answer lacks, and its fractions are in lowest terms."""
+    if len(given) > _LONGEST:
+        return False
+    result, allowed = _result(given), _operations(_result(gold))
+    allowed["fraction"] += "." in gold
+    fractions = ([int(part) for part in found if part] for found in _PLAIN_FRACTION.findall(result))
+    return _operations(result) <= allowed and all(gcd(*parts) == 1 for parts in fractions)
+
+
+def _result(answer: str) -> str:
+    """What it finally states, without the steps and names before each `=`, or its units."""
+    exact, _, rounded = " ".join(answer.split()).partition(r"\approx")
+    text = _DECORATION.sub("", _SEPARATOR.sub(", ", exact or rounded))
+    text = _LEFT_SIDE.sub("", text).strip()
+    text = _BRACKETED_NUMBER.sub(r"\1", text)
+    return _ZERO_PART.sub("", text)
+
+
+def _operations(text: str) -> Counter[str]:
+    found = _OPERATION.finditer(text)
+    return Counter(match.lastgroup or match[0] for match in found)
 
 
 class _Form:
@@ -92,33 +176,6 @@ class _Form:
             or bool(_TWO_NUMBERS.search(self.text))
             or not _in_lowest_terms(self.text)
         )
-
-
-def is_copy(answer: str, gold: str, question: str, equals_gold: Callable[[str], bool]) -> bool:
-    """Whether an answer that equals the gold leaves the question's work undone."""
-    if not question:
-        return False
-    given_shape, wanted_shape = read(as_written(answer)), read(as_written(gold))
-    names = {compact(shape.name or "") for shape in (given_shape, wanted_shape)}
-    is_equation = len(names) == 2 and "" not in names  # compared as wholes, not by right sides
-    given, wanted = _form(given_shape, is_equation), _form(wanted_shape, is_equation)
-    is_unsolved = is_equation and _is_solved(wanted_shape) and not _is_solved(given_shape)
-    if given.is_like(wanted) and not is_unsolved:
-        return False
-    asked = Question(question)
-    if asked.says(_PICKS_OR_COUNTS) and not asked.says(_COMMANDS):
-        return False  # "Which is larger, 2^{10} or 10^3?"
-    suspects = []
-    for text in asked.expressions():
-        if ("=" in text) != is_equation:
-            continue
-        stated = _form(read(text), is_equation)
-        if is_unsolved or (
-            not stated.is_like(wanted) and _leaves_work(given, wanted, stated, asked)
-        ):
-            suspects.append(((stated.parts & given.parts).total() - stated.size / 100, text))
-    likeliest = sorted(suspects, reverse=True)[:_MOST_COMPARED]
-    return any(equals_gold(text) for _, text in likeliest)
 
 
 def _in_lowest_terms(text: str) -> bool:

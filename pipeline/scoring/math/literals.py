@@ -24,7 +24,7 @@ _PREFIXED = re.compile(r"0([box])([0-9a-fA-F]+)")
 _HEXADECIMAL = re.compile(r"(?=.*[A-F])[0-9A-F]+")
 
 
-def same_label(gold: str, answer: str) -> bool | None:
+def same_literal(gold: str, answer: str) -> bool | None:
     gold, answer = _unmarked(gold), _unmarked(answer)
     for rule in (_same_option, _same_digits, _same_time, _same_ratio, _same_words):
         if (verdict := rule(gold, answer)) is not None:

@@ -4,10 +4,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rollmill.pipeline.envs.math_code.cells import as_list, as_object, as_text, nested
-from rollmill.pipeline.envs.math_code.judge_cases import judge_suite
-from rollmill.pipeline.envs.math_code.python_tests import assert_suite, humaneval_suite
-from rollmill.pipeline.envs.prompts import followed_by, mentions, read_prompt, read_question
+from rollmill.pipeline.envs.columns.cells import as_list, as_object, as_text, nested
+from rollmill.pipeline.envs.columns.prompts import followed_by, mentions, read_prompt, read_question
+from rollmill.pipeline.envs.math_code.suite_readers import (
+    assert_suite,
+    humaneval_suite,
+    input_output_suite,
+)
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.scoring.code.suites import CallSuite, PythonSuite, Suite
@@ -58,9 +61,9 @@ def code_task(row: Row, instruction: str) -> Task:
             raise BadRowError("its tests of kind `python` need `cases` and `names`") from None
         prompt = read_prompt(row).turns
     elif tests := as_object(row.get("input_output"), "input_output") or _verl_tests(row):
-        suite = judge_suite(tests)
+        suite = input_output_suite(tests)
         starter = _code(row.get("starter_code"))
-        prompt = _judge_prompt(read_prompt(row).turns, suite, starter, instruction)
+        prompt = _input_output_prompt(read_prompt(row).turns, suite, starter, instruction)
     else:
         raise BadRowError(
             "it has no tests: `input_output`, `test_list`, or `test` with `entry_point`"
@@ -79,7 +82,9 @@ def fenced(code: str) -> str:
     return f"{fence}python\n{trimmed}\n{fence}"
 
 
-def _judge_prompt(prompt: list[Message], suite: Suite, starter: str, ask: str) -> list[Message]:
+def _input_output_prompt(
+    prompt: list[Message], suite: Suite, starter: str, ask: str
+) -> list[Message]:
     """Adds what the tests need and the prompt does not say."""
     asks_for_a_block = mentions(prompt, "```python")
     if starter and not mentions(prompt, starter.strip()):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field, PositiveInt
 
-from rollmill.pipeline.envs.prompts import PROMPT_COLUMNS, read_conversation
+from rollmill.pipeline.envs.columns.prompts import PROMPT_COLUMNS, read_conversation
 from rollmill.pipeline.envs.row_environment import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError

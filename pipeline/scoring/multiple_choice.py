@@ -140,7 +140,7 @@ def check(
     reply: str, options: Options, right: list[str], same: SameValue, *, require_box: bool = False
 ) -> Verdict:
     """A reply that picks several options is wrong."""
-    text, picker = _EMPTY_BOX.sub("", after_thinking(reply) or ""), _Picker(options, same)
+    text, picker = _EMPTY_BOX.sub("", after_thinking(reply) or ""), _ChoiceExtractor(options, same)
     picked: set[str] = set()
     stated = None
     if boxes := _last_boxes(text):
@@ -164,7 +164,7 @@ def check(
     return Verdict(float(correct), correct, given_answer=storable(shortened(given, _LONGEST_SHOWN)))
 
 
-class _Picker:
+class _ChoiceExtractor:
     """Each method gives the letters that a part of a reply picks."""
 
     def __init__(self, options: Options, same: SameValue) -> None:

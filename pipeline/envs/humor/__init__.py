@@ -1,1 +1,0 @@
-"""Jokes in a given comic style and format."""

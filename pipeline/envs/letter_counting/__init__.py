@@ -1,1 +1,0 @@
-"""Count how often given letters occur in a text."""

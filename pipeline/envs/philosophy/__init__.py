@@ -1,1 +1,0 @@
-"""Preferences between answers to a conversation, from a judge."""
