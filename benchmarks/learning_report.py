@@ -4,7 +4,7 @@ from statistics import fmean
 
 from learning_arms import CONTROL, COUPLED, DECOUPLED, GRPO, Result
 
-from rollmill.flows.display import Block, Table
+from rollmill.flows.display import Block, TextTable
 from rollmill.pipeline.statistics import paired_interval
 
 _WARM_START, _LAST = 0, -1
@@ -26,7 +26,7 @@ def report(results: list[Result]) -> list[Block]:
     return blocks
 
 
-def _gains(pairs: list[tuple[Result, Result]]) -> Table:
+def _gains(pairs: list[tuple[Result, Result]]) -> TextTable:
     def row(label: str, these: list[tuple[Result, Result]]) -> list[str]:
         warm, last = ([run["curve"][at] for run, _ in these] for at in (_WARM_START, _LAST))
         control = [run["curve"][_LAST] for _, run in these]
@@ -40,12 +40,12 @@ def _gains(pairs: list[tuple[Result, Result]]) -> Table:
 
     header = ["Seed", "Best constant answer", "Warm start", "GRPO", "More SFT"]
     header += ["GRPO over warm start", "GRPO over more SFT"]
-    return Table(
+    return TextTable(
         header, [*(row(str(pair[0]["seed"]), [pair]) for pair in pairs), row("all", pairs)]
     )
 
 
-def _times(pairs: list[tuple[Result, Result]]) -> Table:
+def _times(pairs: list[tuple[Result, Result]]) -> TextTable:
     rows = [
         [
             str(grpo["seed"]),
@@ -54,26 +54,26 @@ def _times(pairs: list[tuple[Result, Result]]) -> Table:
         ]
         for grpo, control in pairs
     ]
-    return Table(["Seed", "Warm start", "GRPO", "More SFT", "Its worked answers"], rows)
+    return TextTable(["Seed", "Warm start", "GRPO", "More SFT", "Its worked answers"], rows)
 
 
-def _staleness(runs: list[Result]) -> Table:
+def _staleness(runs: list[Result]) -> TextTable:
     rows = []
     for run in runs:
         warm, last = [run["curve"][_WARM_START]], [run["curve"][_LAST]]
         ages = [run["mean_staleness"], run["most_staleness"]]
         shown = ["" if age is None else f"{age:.2g}" for age in ages]
         rows.append([run["arm"], *shown, _share(warm), _share(last), _gain(warm, last)])
-    return Table(["Arm", "Mean", "Most", "Warm start", "GRPO", "Gain"], rows)
+    return TextTable(["Arm", "Mean", "Most", "Warm start", "GRPO", "Gain"], rows)
 
 
-def _curves(runs: list[Result]) -> Table:
+def _curves(runs: list[Result]) -> TextTable:
     rounds = sorted({point["round"] for run in runs for point in run["curve"]})
     rows = []
     for run in runs:
         shown = {point["round"]: _share([point]) for point in run["curve"]}
         rows.append([run["arm"], str(run["seed"]), *(shown.get(number, "") for number in rounds)])
-    return Table(["Arm", "Seed", *(str(number or "Warm start") for number in rounds)], rows)
+    return TextTable(["Arm", "Seed", *(str(number or "Warm start") for number in rounds)], rows)
 
 
 def _share(points: list[Result], figure: str = "accuracy") -> str:

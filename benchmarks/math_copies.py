@@ -18,7 +18,7 @@ from typing import NamedTuple
 import reasoning_gym
 import sympy
 
-from rollmill.flows.display import Table, as_text
+from rollmill.flows.display import TextTable, as_text
 from rollmill.pipeline.scoring.math.extraction import final_answer
 from rollmill.pipeline.scoring.math.verifier import MathVerifier
 
@@ -115,7 +115,7 @@ def main() -> None:
     sets |= {name: from_file(data / name) for name in files}
     with closing(MathVerifier(workers=1)) as verifier:
         rows = [[name, *map(str, tally(verifier, problems))] for name, problems in sets.items()]
-    print(as_text([Table(["questions", "copies", "passed", "fair", "refused"], rows)]))
+    print(as_text([TextTable(["questions", "copies", "passed", "fair", "refused"], rows)]))
 
 
 if __name__ == "__main__":

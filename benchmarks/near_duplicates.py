@@ -14,7 +14,7 @@ import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 
-from rollmill.flows.jobs.curate import job
+import rollmill
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.schemas.records import Rollout
 from rollmill.schemas.tables import SCHEMAS, to_arrow
@@ -91,7 +91,7 @@ def main(count, threshold):
         data, out = Path(scratch, "data"), Path(scratch, "curated")
         reply_bytes = write(data, replies)
         started, cpu_started = time.perf_counter(), time.process_time()
-        job(data, near_duplicates=True, similarity=threshold, out=out)
+        rollmill.curate(data, near_duplicates=True, similarity=threshold, out=out)
         seconds, cpu = time.perf_counter() - started, time.process_time() - cpu_started
         removed = pl.read_parquet(out / "rollouts/*/*.parquet", columns=["removed"])["removed"]
     removed, true = removed.to_numpy(), similarity >= threshold

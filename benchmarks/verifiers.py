@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from rollmill.flows.display import Table, as_text
+from rollmill.flows.display import TextTable, as_text
 
 RUNS = 3
 COUNTS = ("cases", "false_accepts", "false_rejects", "errors")
@@ -46,7 +46,7 @@ def main() -> None:
         ]
         for runs in zip(*(measure_once(arguments.data) for _ in range(RUNS)), strict=True)
     ]
-    print(as_text([Table(["file", "verifier", *COUNTS, "verdicts_per_s"], rows)]))
+    print(as_text([TextTable(["file", "verifier", *COUNTS, "verdicts_per_s"], rows)]))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,16 @@
-"""A result as paragraphs, tables and commands, for a terminal or as Markdown for Prefect's UI."""
+"""A command's output: paragraphs, tables and code, as text for a terminal or as Markdown."""
 
+import os
 import re
+import shlex
+import shutil
+import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
 
+from rollmill.pipeline.errors import StoppedShortError
 from rollmill.pipeline.text import printable
 
 _NUMBER = re.compile(r"[-+]?[\d,.]+(e[-+]?\d+)?%?|")
@@ -11,17 +18,47 @@ _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~#!]")
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
 
 
 @dataclass(frozen=True)
-class Commands:
+class CodeBlock:
     lines: Sequence[str]
 
 
-Block = str | Table | Commands
+Block = str | TextTable | CodeBlock
+
+
+@dataclass(frozen=True)
+class CommandOutput:
+    blocks: list[Block]
+    figures: dict[str, Any] = field(default_factory=dict)
+    """What `--json` prints."""
+    shortfall: str | None = None
+    """Why it ended short of what was asked for."""
+    out: Path | None = None
+    """The folder or file that was written."""
+
+    def unless_short(self) -> Self:
+        """Raises, so that a short run neither exits with 0 nor shows as Completed."""
+        if self.shortfall:
+            raise StoppedShortError(self.shortfall, summary=as_text(self.blocks))
+        return self
+
+
+def shell_path(path: Path) -> str:
+    """As the user would type it in the current folder."""
+    nearby = path.is_relative_to(Path.cwd())
+    return shlex.quote(os.path.relpath(path) if nearby else str(path))
+
+
+def suggestions(commands: Iterable[str]) -> CodeBlock:
+    """`make run` leaves the environment unactivated, where a bare `rollmill` would not be found."""
+    script = Path(sys.executable).with_name("rollmill")
+    program = shell_path(script) if script.exists() and not shutil.which("rollmill") else "rollmill"
+    return CodeBlock([f"{program} {command}" for command in commands])
 
 
 def as_text(blocks: Iterable[Block]) -> str:
@@ -35,7 +72,7 @@ def as_markdown(blocks: Iterable[Block]) -> str:
 def _text(block: Block) -> str:
     if isinstance(block, str):
         return block
-    if isinstance(block, Commands):
+    if isinstance(block, CodeBlock):
         return "\n".join(f"    {line}" for line in block.lines)
     lines = [[_one_line(cell) for cell in line] for line in (block.header, *block.rows)]
     columns = []
@@ -49,7 +86,7 @@ def _text(block: Block) -> str:
 def _markdown(block: Block) -> str:
     if isinstance(block, str):
         return _escaped(block)
-    if isinstance(block, Commands):
+    if isinstance(block, CodeBlock):
         return _text(block)
     lines = [block.header, ["---"] * len(block.header), *block.rows]
     return "\n".join(f"| {' | '.join(_escaped(_one_line(c)) for c in line)} |" for line in lines)

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from rollmill.flows.display import Block, Table
+from rollmill.flows.display import Block, TextTable
 from rollmill.flows.summaries import percent, statistics_table
 from rollmill.pipeline.evaluation.figures import BETTER, UNDECIDED, WORSE, Accuracy
 from rollmill.pipeline.evaluation.results import Evaluated
@@ -39,7 +39,7 @@ def evaluated_blocks(result: Evaluated, trained_on: int = 0) -> list[Block]:
         ]
         for level, part in result.by_level.items()
     ]
-    by_level = Table(["level", "tasks", "accuracy", "95% interval", "best constant"], rows)
+    by_level = TextTable(["level", "tasks", "accuracy", "95% interval", "best constant"], rows)
     tables = [by_level, _pass_at_k_table(result), _comparison_table(result)]
     return ["\n".join(lines), *(t for t in tables if t.rows), statistics_table(result.statistics)]
 
@@ -64,7 +64,7 @@ def milestone_blocks(milestones: list[Milestone]) -> list[Block]:
     ]
     closing = f"On {last.overall.tasks:,} held-out tasks. {_against_constant(last.overall)}"
     return [
-        Table([*header, *(f"pass@{k}" for k in ks)], rows),
+        TextTable([*header, *(f"pass@{k}" for k in ks)], rows),
         "\n".join([closing, *_against_opponent(last)]),
     ]
 
@@ -100,7 +100,7 @@ def _left_out(result: Evaluated) -> list[str]:
     return lines
 
 
-def _pass_at_k_table(result: Evaluated) -> Table:
+def _pass_at_k_table(result: Evaluated) -> TextTable:
     levels = result.by_level if len(result.by_level) > 1 else {}
     rows = [
         [str(level), str(k), str(passed.tasks), f"{passed.estimate:.1%}", _span(passed.interval)]
@@ -108,10 +108,10 @@ def _pass_at_k_table(result: Evaluated) -> Table:
         for k, passed in part.pass_at_k.items()
         if result.samples > 1
     ]
-    return Table(["level", "k", "tasks", "pass@k", "95% interval"], rows)
+    return TextTable(["level", "k", "tasks", "pass@k", "95% interval"], rows)
 
 
-def _comparison_table(result: Evaluated) -> Table:
+def _comparison_table(result: Evaluated) -> TextTable:
     rows = [
         [
             str(level),
@@ -127,7 +127,7 @@ def _comparison_table(result: Evaluated) -> Table:
         if (paired := part.comparison) and len(result.by_level) > 1
     ]
     header = ["level", "tasks", "policy", "opponent", "points", "95% interval", "p-value"]
-    return Table([*header, "policy is"], rows)
+    return TextTable([*header, "policy is"], rows)
 
 
 def _against_constant(result: Accuracy) -> str:

@@ -1,15 +1,18 @@
 """What each stage did, in words and tables, and what to try next."""
 
-import shlex
-from typing import Any
+from __future__ import annotations
 
-from rollmill.flows.display import Block, Commands, Table
-from rollmill.flows.typed import program, shown
-from rollmill.pipeline.rollouts.budget import Usage
-from rollmill.pipeline.run.context import RunContext
-from rollmill.pipeline.run.coverage import Coverage
-from rollmill.pipeline.run.round_summary import Generated
-from rollmill.pipeline.run.train import Trained
+import shlex
+from typing import TYPE_CHECKING
+
+from rollmill.flows.display import Block, TextTable, shell_path, suggestions
+
+if TYPE_CHECKING:
+    from rollmill.pipeline.rollouts.budget import Usage
+    from rollmill.pipeline.run.context import RunContext
+    from rollmill.pipeline.run.coverage import Coverage
+    from rollmill.pipeline.run.round_summary import Generated
+    from rollmill.pipeline.run.train import Trained
 
 _STEP_MEASURES = (
     *("loss", "reward", "entropy", "grad_norm", "clipped_share", "capped_share", "logprob_gap"),
@@ -50,28 +53,16 @@ def trained_blocks(result: Trained) -> list[Block]:
     return [
         f"Trained policy {result.version} by {result.algo.upper()} on {result.rollouts:,} "
         f"rollouts, in {len(result.steps):,} updates and {result.seconds:.0f} s.",
-        Table(
+        TextTable(
             ["measure", "first update", "last update"],
             [[name, f"{first[name]:.4f}", f"{last[name]:.4f}"] for name in measures],
         ),
     ]
 
 
-def calibrated_blocks(figures: dict[str, Any]) -> list[Block]:
-    def cell(name: str, value: Any) -> str:
-        if isinstance(value, list | tuple):
-            return " to ".join(map(percent, value))
-        if isinstance(value, float):
-            return f"{value:.3f}" if name == "kappa" else percent(value)
-        return "" if value is None else str(value)
-
-    rows = [[k.replace("_", " "), cell(k, v)] for k, v in figures.items() if k != "warnings"]
-    return [Table(["measure", "value"], rows), *(f"Warning: {w}" for w in figures["warnings"])]
-
-
 def next_steps(context: RunContext) -> list[Block]:
     invocation, policy = context.invocation, context.policies.newest()
-    run = shown(context.folder.path)
+    run = shell_path(context.folder.path)
     recipe = shlex.quote(
         invocation.recipe or invocation.parents[0].description()["recipe_name"] or "RECIPE"
     )
@@ -95,10 +86,10 @@ def next_steps(context: RunContext) -> list[Block]:
         steps.append(f"train {run} --algo {'sft --model MODEL' if from_api else 'grpo'}")
     where = f"{_spending(context.budget.spent())}The data is in {run}"
     if policy.version and policy.folder:
-        where += f"\nThe policy is in {shown(policy.folder)}"
-        steps.append(f"evaluate {recipe} --policy {shown(policy.folder)} --seed 1")
-        steps += [f"merge {shown(policy.folder)}"] * (invocation.command == "train")
-    return [f"{where}\nTry next:", Commands([f"{program()} {step}" for step in steps])]
+        where += f"\nThe policy is in {shell_path(policy.folder)}"
+        steps.append(f"evaluate {recipe} --policy {shell_path(policy.folder)} --seed 1")
+        steps += [f"merge {shell_path(policy.folder)}"] * (invocation.command == "train")
+    return [f"{where}\nTry next:", suggestions(steps)]
 
 
 def _spending(spent: Usage) -> str:
@@ -110,12 +101,12 @@ def money(dollars: float) -> str:
     return f"${dollars:,.2f}" if dollars >= 0.1 else f"${dollars:.5f}"
 
 
-def statistics_table(figures: dict[str, float]) -> Table:
+def statistics_table(figures: dict[str, float]) -> TextTable:
     rows = [
         [name.replace("_", " "), f"{value:.1%}" if name.endswith("_rate") else f"{value:.4g}"]
         for name, value in figures.items()
     ]
-    return Table(["statistic", "value"], rows)
+    return TextTable(["statistic", "value"], rows)
 
 
 def percent(share: float | None) -> str:

@@ -190,12 +190,10 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("kind", SETTINGS)
-def test_a_setting_beyond_a_limit_is_refused(cli, capsys, kind):
+def test_a_setting_beyond_a_limit_is_refused(cli, kind):
     setting, cause = SETTINGS[kind]
     assert parse_value(nest(limits.RECIPE_NESTING)) == json.loads(nest(limits.RECIPE_NESTING))
-    with pytest.raises(SystemExit, match="2"):
-        cli("validate", "math", "--set", setting)
-    assert cause in capsys.readouterr().err
+    assert cause in cli("validate", "math", "--set", setting, code=2).message
 
 
 def test_a_settings_name_counts_towards_its_depth(cli):

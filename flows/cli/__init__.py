@@ -1,1 +1,1 @@
-"""The command line. Heavy libraries are imported by the command that needs them."""
+"""The command line."""

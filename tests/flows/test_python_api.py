@@ -1,5 +1,8 @@
 import asyncio
+import inspect
 import json
+import subprocess
+import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -125,3 +128,42 @@ def test_a_value_of_the_wrong_kind_is_refused(cli, flags):
 def test_set_is_a_map(cli):
     with pytest.raises(rollmill.InputError, match="map of dotted"):
         rollmill.curate("run", set=["curate.looping=true"])
+
+
+def test_help_shows_each_keyword_with_its_default_and_meaning():
+    parameters = inspect.signature(rollmill.export).parameters
+    assert parameters["runs"].kind is inspect.Parameter.VAR_POSITIONAL
+    assert parameters["thinking"].default == "keep" and "json" not in parameters
+    assert "overwrite: replace files that exist" in rollmill.export.__doc__
+
+
+@pytest.mark.parametrize(
+    "call, cause",
+    [
+        (lambda: rollmill.publish("run"), "'name' is missing"),
+        (lambda: rollmill.train(), "'runs' is missing"),
+        (lambda: rollmill.report("a", "b"), "takes these arguments: run"),
+        (lambda: rollmill.report("a", run="b"), "takes these arguments: run"),
+        (lambda: rollmill.command("rescore", ["a", "b"]), "one RUN, not 2"),
+        (lambda: rollmill.command("serve"), "no command 'serve'"),
+    ],
+)
+def test_wrong_arguments_are_named(call, cause):
+    with pytest.raises(rollmill.InputError, match=cause):
+        call()
+
+
+def test_the_flow_leaves_the_callers_logging_as_it_was(scripted):
+    """In a new process, since Prefect sets up logging when it is first imported."""
+    script = f"""
+import logging, rollmill
+log = logging.getLogger("mine")
+log.addHandler(logging.FileHandler("mine.log", mode="w"))
+log.warning("before")
+rollmill.run("letter-counting", no_train=True, rounds=1, groups=1, seed=0, **{scripted})
+log.warning("after")
+assert not logging.root.handlers and logging.getLogger("prefect").propagate
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0 and "Beginning flow run" not in done.stderr, done.stderr
+    assert Path("mine.log").read_text().split() == ["before", "after"]

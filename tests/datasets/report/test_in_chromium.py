@@ -6,7 +6,7 @@ import pytest
 from selenium.webdriver import Keys
 from selenium.webdriver.support.ui import Select
 
-from rollmill.flows.jobs.report import job
+import rollmill
 from support.chromium import needs_chromium, resize, start_chromium
 from support.runs import wait_until
 from support.synthetic_runs import groups, healthy, metric, votes, write_run
@@ -32,7 +32,9 @@ def visit(browser, tmp_path):
     address = (tmp_path / "report.html").as_uri()
 
     def open_report(records, width=1280, **description):
-        job(write_run(tmp_path / "run", records, **description), out=tmp_path / "report.html")
+        rollmill.report(
+            write_run(tmp_path / "run", records, **description), out=tmp_path / "report.html"
+        )
         resize(browser, width)
         browser.get(address)
         wait_until(lambda: browser.execute_script("return document.body.dataset.charts"), 60)

@@ -17,11 +17,18 @@ import psutil
 from support.kills.parent import REACHED
 from support.paths import TESTS
 
-SAMPLING = ("rollmill.flows.jobs.stages", "rollmill.pipeline.engines.openai.engine", "pandas")
+SAMPLING = (
+    "rollmill.flows.cli.main",
+    "rollmill.pipeline.run.opening",
+    "rollmill.pipeline.run.score",
+    "rollmill.pipeline.run.generate",
+    "rollmill.pipeline.engines.openai.engine",
+    "pandas",
+)
 TRAINING = (
     *SAMPLING,
     "peft",
-    "rollmill.flows.jobs.run",
+    "rollmill.pipeline.run.rounds",
     "rollmill.pipeline.engines.vllm.engine",
     "rollmill.pipeline.training.trainer",
     "transformers.models.llama.modeling_llama",

@@ -31,20 +31,17 @@ _ORPHANS_END_WITHIN_S = 10
 _SEAL_BYTES = 1 << 17
 
 
-def rounds_without_prefect(**options):
-    from rollmill.flows.jobs.outcome import Outcome
-    from rollmill.flows.options import invocation_of
-    from rollmill.pipeline.run.opening import folder_for, open_run
+def skip_prefect():
+    from rollmill.flows.commands.run import RunCommand
+    from rollmill.flows.commands.shared import RunFolderCommand
+    from rollmill.flows.display import CommandOutput
     from rollmill.pipeline.run.rounds import run_rounds
 
-    invocation = invocation_of("run", options)
-    with open_run(invocation, folder_for(options["out"], invocation)) as context:
+    def work(_, context):
         run_rounds(context)
-    return Outcome([], {})
+        return CommandOutput([])
 
-
-def skip_prefect():
-    importlib.import_module("rollmill.flows.jobs.run").job = rounds_without_prefect
+    RunCommand.execute, RunCommand.work = RunFolderCommand.execute, work
 
 
 # Faults that a test plants in the command, to show that the checks notice them.

@@ -160,7 +160,7 @@ class Training(Scenario):
     def _command(self):
         import torch
 
-        from rollmill.flows.jobs.dispatch import perform
+        import rollmill
         from support.tiny_models import make_model
         from support.training import settings, stale_rows, write_rows
 
@@ -171,7 +171,7 @@ class Training(Scenario):
         usual = torch.get_num_threads()
         torch.set_num_threads(THREADS)  # as the killed ones have: another count rounds otherwise
         try:
-            perform("train", {"runs": [str(data)], "out": self._unbroken, "set": named})
+            rollmill.train(data, out=self._unbroken, set=named)
         finally:
             torch.set_num_threads(usual)
         return ["train", data, *settings(**fields)]

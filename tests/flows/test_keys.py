@@ -4,7 +4,7 @@ import traceback
 
 import pytest
 
-from rollmill.flows.prefect_keys import failures_without_keys, parameters_without_keys
+from rollmill.flows.orchestration.keys import failures_without_keys, parameters_without_keys
 from rollmill.pipeline.errors import InputError, RollmillError
 
 KEY = "k3y0f1no2known3shape"

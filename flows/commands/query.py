@@ -1,18 +1,25 @@
-"""Prints a query's answer as a table, CSV or JSON. Stored text stays text in each."""
+"""`rollmill query`, which prints a table, CSV or JSON. Stored text stays text in each."""
+
+from __future__ import annotations
 
 import csv
 import itertools
 import json
 import logging
 import math
+import os
 import re
 import sys
 from decimal import Decimal
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from rollmill.flows.display import Table, as_text
-from rollmill.pipeline.store.query import QueryResult, named_queries
+from rollmill.flows.display import CommandOutput, TextTable, as_text
+from rollmill.flows.options import Command, argument, option
 from rollmill.pipeline.text import printable, shortened
+
+if TYPE_CHECKING:
+    from rollmill.pipeline.store.query import QueryResult
 
 log = logging.getLogger(__name__)
 
@@ -21,20 +28,48 @@ _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _PLAIN_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
 
 
-def print_names() -> None:
-    rows = [
-        [name, sql.partition("\n")[0].removeprefix("-- ")] for name, sql in named_queries().items()
-    ]
-    print(as_text([Table(["name", "question"], rows)]))
+class QueryCommand(Command):
+    """Ask runs a named question, or any SQL."""
+
+    command = "query"
+    examples = (
+        "runs/first",
+        "runs/first pass_rate",
+        "runs/first runs/second hf://datasets/OWNER/NAME learning_curve",
+        "runs/first 'SELECT level, avg(reward) FROM rollouts GROUP BY ALL' --format csv",
+    )
+
+    words: list[str] = argument(
+        "RUN... [NAME|SQL]",
+        "run folders or hf://datasets/OWNER/NAME; then a query's name, or SQL over rollouts, "
+        "tasks, evals, judgements, metrics and runs. Without one, the names are listed",
+    )
+    format: str = option("how to print the rows", choices=("table", "csv", "json"), default="table")
+
+    def execute(self) -> CommandOutput:
+        """Prints the rows itself, as they come."""
+        from rollmill.pipeline.paths import is_url
+        from rollmill.pipeline.store.query import is_sql, named_queries, run_query
+        from rollmill.pipeline.store.sources import open_sources
+
+        *runs, last = self.words
+        if not runs or is_url(last) or (is_sql(last) and _is_run_folder(last)):
+            open_sources(self.words)
+            queries = named_queries().items()
+            rows = [[name, sql.partition("\n")[0].removeprefix("-- ")] for name, sql in queries]
+            return CommandOutput([TextTable(["name", "question"], rows)])
+        print_rows = {"table": _print_table, "csv": _print_csv, "json": _print_json}[self.format]
+        print_rows(run_query(open_sources(runs), last))
+        return CommandOutput([])
 
 
-def print_answer(answer: QueryResult, style: str) -> None:
-    {"table": _print_table, "csv": _print_csv, "json": _print_json}[style](answer)
+def _is_run_folder(path: str) -> bool:
+    return os.path.isfile(Path(path, "run.json"))  # noqa: PTH113  (Path's raises on a long text)
 
 
 def _print_table(answer: QueryResult) -> None:
     rows = [[_table_cell(v) for v in row] for row in itertools.islice(answer.rows, _TABLE_ROWS)]
-    print(as_text([Table(answer.columns, rows)]))
+    print(as_text([TextTable(answer.columns, rows)]))
     if next(answer.rows, None) is not None:
         log.info("These are the first %d rows; --format csv or json gives all.", _TABLE_ROWS)
 

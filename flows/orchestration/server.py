@@ -29,6 +29,7 @@ import sys, uvicorn
 from prefect.server.api.server import create_app
 uvicorn.run(create_app(ephemeral=True), host=sys.argv[1], port=int(sys.argv[2]), access_log=False)
 """
+_LOGGING_SETTINGS = Path(__file__).with_name("logging.yaml")
 _START_TIMEOUT_S = 180
 _WAIT_S = 45
 
@@ -70,6 +71,45 @@ def wait_for_server(url: str) -> None:
 def any_server() -> Iterator[None]:
     switch_off_telemetry()
     bypass_proxy_for_loopback()
+    _import_prefect()
+    with _prefect_log_silenced(), _configured_or_temporary_server():
+        yield
+
+
+def _import_prefect() -> None:
+    """Its own logging settings would close the caller's handlers, and take the root logger."""
+    from prefect.logging.handlers import APILogHandler
+    from prefect.settings import (
+        PREFECT_LOGGING_EXTRA_LOGGERS,
+        PREFECT_LOGGING_SETTINGS_PATH,
+        temporary_settings,
+    )
+
+    if PREFECT_LOGGING_SETTINGS_PATH.value().exists():  # the user's own choice
+        return
+    with temporary_settings({PREFECT_LOGGING_SETTINGS_PATH: _LOGGING_SETTINGS}):
+        from prefect import get_client  # noqa: F401  (Prefect sets up logging at its first use)
+    for name in ("prefect.flow_runs", "prefect.task_runs", *PREFECT_LOGGING_EXTRA_LOGGERS.value()):
+        logger = logging.getLogger(name)
+        if not any(isinstance(handler, APILogHandler) for handler in logger.handlers):
+            logger.addHandler(APILogHandler())
+
+
+@contextmanager
+def _prefect_log_silenced() -> Iterator[None]:
+    """It would repeat each of our messages with a traceback. Prefect's UI still gets it."""
+    logger, nowhere = logging.getLogger("prefect"), logging.NullHandler()
+    propagate, logger.propagate = logger.propagate, False
+    logger.addHandler(nowhere)
+    try:
+        yield
+    finally:
+        logger.removeHandler(nowhere)
+        logger.propagate = propagate
+
+
+@contextmanager
+def _configured_or_temporary_server() -> Iterator[None]:
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
     if configured := PREFECT_API_URL.value():

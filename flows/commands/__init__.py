@@ -1,0 +1,42 @@
+"""Each command's options, its call into the pipeline, and its summary.
+
+`--help` imports all of these modules, so they import the pipeline only inside functions.
+"""
+
+from rollmill.flows.commands import (
+    check,
+    curate,
+    export,
+    generate,
+    importer,
+    publish,
+    query,
+    report,
+    run,
+    score,
+    serve,
+    train,
+)
+from rollmill.flows.options import Command
+
+_MODELS: tuple[type[Command], ...] = (
+    run.RunCommand,
+    generate.GenerateCommand,
+    generate.EstimateCommand,
+    train.TrainCommand,
+    train.MergeCommand,
+    train.EvaluateCommand,
+    score.ScoreCommand,
+    score.RescoreCommand,
+    score.ValidateCommand,
+    score.CalibrateCommand,
+    query.QueryCommand,
+    report.ReportCommand,
+    curate.CurateCommand,
+    export.ExportCommand,
+    importer.ImportCommand,
+    publish.PublishCommand,
+    check.CheckCommand,
+    serve.ServeCommand,
+)
+COMMANDS = {model.command: model for model in _MODELS}

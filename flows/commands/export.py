@@ -1,0 +1,78 @@
+"""`rollmill export`."""
+
+from __future__ import annotations
+
+from dataclasses import fields
+from typing import TYPE_CHECKING
+
+from rollmill.flows.commands.shared import RunsArgument
+from rollmill.flows.display import Block, CodeBlock, CommandOutput, TextTable, shell_path
+from rollmill.flows.options import REQUIRED, Command, option
+from rollmill.pipeline.datasets.export.options import FORMATS, THINKING, ExportOptions
+
+if TYPE_CHECKING:
+    from rollmill.pipeline.datasets.export.export import ExportResult
+
+_UNITS = {"dpo": "pair", "grpo": "prompt", "verl": "prompt", "atropos": "group"}
+
+
+class ExportCommand(RunsArgument, Command):
+    """Write runs as a file for TRL, verl or Atropos."""
+
+    command = "export"
+    examples = (
+        "runs/first --format sft --out sft.parquet",
+        "runs/first runs/second --format dpo --thinking strip --validation 0.05 --out dpo.jsonl",
+    )
+    has_json = True
+
+    format: str = option("the shape of the rows", choices=FORMATS, default=REQUIRED)
+    out: str = option("NAME.parquet or NAME.jsonl", "FILE", default=REQUIRED)
+    validation: float = option(
+        "put this share of the prompts in NAME.validation.parquet or .jsonl", "SHARE", default=0.0
+    )
+    thinking: str = option("of the replies", choices=THINKING, default="keep")
+    all_groups: bool = option(
+        "for grpo, verl and atropos: also the groups that the filter dropped", default=False
+    )
+    min_margin: float = option(
+        "for dpo: the least difference between a pair's scores", "X", default=0.0
+    )
+    pairs_per_task: int = option("for dpo: the most pairs with one prompt", "N", default=1)
+    data_source: str | None = option("for verl: selects its reward function (default: env)", "NAME")
+    overwrite: bool = option("replace files that exist", default=False)
+
+    def execute(self) -> CommandOutput:
+        from rollmill.pipeline.datasets.export.export import export
+        from rollmill.pipeline.paths import expanded
+        from rollmill.pipeline.store.sources import open_sources
+
+        options = ExportOptions(**{f.name: getattr(self, f.name) for f in fields(ExportOptions)})
+        sources, out = open_sources(self.runs), expanded(self.out).absolute()
+        done = export(sources, out, options, overwrite=self.overwrite)
+        figures = {
+            "format": self.format,
+            "rollouts": done.counts.read,
+            "rows": done.rows,
+            "files": {name: str(file) for name, file in done.files.items()},
+            "left_out": dict(sorted(done.counts.left_out.items())),
+        }
+        return CommandOutput(_summary(done, self.format), figures, out=done.files["train"])
+
+
+def _summary(done: ExportResult, format: str) -> list[Block]:
+    unit = _UNITS.get(format, "row")
+    written = " and ".join(
+        f"{count:,} {unit}{'s' * (count != 1)} to {shell_path(done.files[name])}"
+        for name, count in done.rows.items()
+    )
+    blocks: list[Block] = [f"Read {done.counts.read:,} rollouts, and wrote {written}"]
+    if left_out := done.left_out:
+        rows = [[words, f"{count:,}"] for words, count in left_out]
+        blocks.append(TextTable(["left out", "rollouts"], rows))
+    if format not in ("verl", "atropos"):
+        kind = "json" if done.files["train"].suffix.lower() == ".jsonl" else "parquet"
+        files = {name: str(file) for name, file in done.files.items()}
+        load = f"datasets.load_dataset({kind!r}, data_files={files!r})"
+        blocks += [f"For TRL's {format.upper()}Trainer:", CodeBlock([load])]
+    return blocks

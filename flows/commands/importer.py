@@ -1,0 +1,81 @@
+"""`rollmill import`."""
+
+from rollmill.flows.commands.shared import OutOptions, resume_hint
+from rollmill.flows.display import Block, CommandOutput, TextTable, shell_path, suggestions
+from rollmill.flows.options import Command, argument, option
+
+_HAVE = {
+    "with_text": "a prompt and a reply as text",
+    "with_tokens": "token ids",
+    "with_logprobs": "log-probabilities",
+    "with_verdict": "a verdict, right or wrong",
+}
+
+
+class ImportCommand(OutOptions, Command):
+    """Make a run of Atropos's group files or letter-counting dumps."""
+
+    command = "import"
+    examples = (
+        "groups.jsonl --out runs/imported",
+        "groups.jsonl --model Qwen/Qwen3-4B --correct-from 1 --temperature 1",
+    )
+    has_json = True
+
+    file: str = argument("FILE", "a file, folder or quoted glob")
+    model: str | None = option(
+        "the model that sampled; its tokenizer decodes groups that have no text", "MODEL"
+    )
+    env: str | None = option("for the column env (default: atropos or letter-counting)", "NAME")
+    correct_from: float | None = option(
+        "a group file's scores from this one up are right (default: they only rank a group)",
+        "SCORE",
+    )
+    temperature: float | None = option("that of the sampling, for GRPO", "T")
+    encoding: str | None = option("such as utf-8 or windows-1250 (default: detected)", "NAME")
+    split: str | None = option("train, validation, test or all, if there are several", "NAME")
+    skip_bad_lines: bool = option("leave them out, instead of stopping", default=False)
+
+    def execute(self) -> CommandOutput:
+        from rollmill.pipeline.datasets.importer.importer import ImportOptions, import_file
+        from rollmill.pipeline.run.opening import folder_for
+        from rollmill.pipeline.store.run_settings import Invocation
+
+        options = ImportOptions(
+            file=self.file,
+            model=self.model or None,
+            env=self.env or None,
+            correct_from=self.correct_from,
+            temperature=self.temperature,
+            skip_bad_lines=self.skip_bad_lines,
+            encoding=self.encoding or None,
+            split=self.split or None,
+        )
+        folder = folder_for(self.out, Invocation("import"))
+        with resume_hint(folder):
+            counts = import_file(options, folder)
+        blocks = _summary(counts, shell_path(folder.path))
+        return CommandOutput(blocks, dict(counts), out=folder.path)
+
+
+def _summary(counts: dict[str, int], run: str) -> list[Block]:
+    rollouts = counts["rollouts"]
+    blocks: list[Block] = [
+        f"Imported {rollouts:,} rollouts in {counts['groups']:,} groups to {run}. "
+        f"Groups with different scores, which GRPO and DPO learn from: {counts['kept_groups']:,}.",
+        TextTable(
+            ["with", "rollouts"], [[words, f"{counts[key]:,}"] for key, words in _HAVE.items()]
+        ),
+    ]
+    if counts["skipped_lines"]:
+        blocks.append(f"Bad lines that were skipped: {counts['skipped_lines']:,}.")
+    if counts["with_text"] < rollouts:
+        blocks.append("For the text of the others, import into a new folder with --model.")
+    if counts["with_verdict"] < rollouts:
+        blocks.append(
+            "The scores only rank each group's rollouts, so there is no pass rate, and SFT takes "
+            "those above their group's mean. --correct-from SCORE says which are right."
+        )
+    shape = "sft" if counts["with_text"] else "atropos"
+    steps = [f"query {run} drop_reasons", f"export {run} --format {shape} --out {shape}.jsonl"]
+    return [*blocks, "Next:", suggestions(steps)]

@@ -1,0 +1,95 @@
+"""`rollmill run`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from rollmill.flows import summaries
+from rollmill.flows.commands.shared import (
+    ALGOS,
+    AmountOptions,
+    BudgetOptions,
+    EngineOptions,
+    RayOptions,
+    RecipeOptions,
+    RunFolderCommand,
+    ScoringOptions,
+    resume_hint,
+)
+from rollmill.flows.display import CommandOutput
+from rollmill.flows.options import option
+
+if TYPE_CHECKING:
+    from rollmill.pipeline.run.context import RunContext
+
+
+class RunCommand(
+    RecipeOptions,
+    AmountOptions,
+    EngineOptions,
+    ScoringOptions,
+    BudgetOptions,
+    RayOptions,
+    RunFolderCommand,
+):
+    """Generate, train and evaluate, round after round."""
+
+    command = "run"
+    examples = (
+        "quickstart",
+        "letter-counting --rounds 100 --out runs/letters",
+        "philosophy --algo dpo",
+    )
+
+    rounds: int | None = option("rounds, besides a warm start", "N", sets="rounds")
+    algo: str | None = option(
+        "how to train (default: as the recipe says)", choices=ALGOS, sets="train.algo"
+    )
+    max_staleness: int | None = option(
+        "sample up to N rounds ahead of the trainer; 0: one after the other",
+        "N",
+        sets="max_staleness",
+    )
+    no_train: bool | None = option("only sample and score", sets="train.enabled", negated=True)
+
+    def execute(self) -> CommandOutput:
+        """Runs `work` as a flow, with a Prefect server for as long as it takes."""
+        from rollmill.flows.orchestration.server import any_server
+        from rollmill.pipeline.run.opening import folder_for
+        from rollmill.pipeline.store.lock import refuse_foreign
+        from rollmill.pipeline.store.run_settings import resolve
+
+        invocation = self.invocation()
+        folder = folder_for(self.out, invocation)
+        # Checked here too, so that a typing error does not wait for Prefect to start.
+        refuse_foreign(folder)
+        resolve(invocation, folder.description() if folder.is_run() else None)
+        with resume_hint(folder), any_server():
+            from prefect.exceptions import TerminationSignal
+
+            from rollmill.flows.orchestration.flow import make_flow
+
+            flow = make_flow(RunCommand, "rollmill.flows.prefect_flows.run")
+            try:
+                output: CommandOutput = flow(**vars(self) | {"out": str(folder.path)})
+            except TerminationSignal:
+                raise KeyboardInterrupt from None
+        return output
+
+    def work(self, context: RunContext) -> CommandOutput:
+        from rollmill.flows.evaluation_summaries import evaluated_figures, milestone_blocks
+        from rollmill.flows.orchestration.ui import PrefectRoundHooks
+        from rollmill.pipeline.run.rounds import run_rounds
+
+        result = run_rounds(context, PrefectRoundHooks(context))
+        if result.generated is None:
+            blocks = milestone_blocks(result.milestones)
+            stages = [{"stage": m.stage, **evaluated_figures(m.result)} for m in result.milestones]
+            figures: dict[str, Any] = {"evaluations": stages}
+        else:
+            blocks, figures = summaries.generated_blocks(result.generated), asdict(result.generated)
+        blocks += [summaries.coverage_text(result.coverage), *summaries.next_steps(context)]
+        short = ", ".join(map(str, result.short_rounds))
+        shortfall = f"Fewer groups were kept than asked for, in round {short}." if short else None
+        return CommandOutput(blocks, figures | {"tasks": asdict(result.coverage)}, shortfall)
