@@ -4,23 +4,12 @@ import hashlib
 import json
 from pathlib import Path
 
-# What `json.dumps(sort_keys=True, separators=(",", ":"))` builds anew for every value.
-_encode = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
-    None,
-    json.JSONEncoder().default,
-    json.encoder.encode_basestring_ascii,
-    None,
-    ":",
-    ",",
-    True,
-    False,
-    True,
-)
+_ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 
 
 def stable_hash(*parts: object) -> str:
     """16 bytes, in hex, of any JSON-compatible values."""
-    text = "".join(_encode(parts, 0))
+    text = _ENCODER.encode(parts)
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 

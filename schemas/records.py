@@ -1,8 +1,8 @@
 """One record type a table. Field order and annotations define the Arrow schema.
 
-Every file of a table must have the same columns, so a change here is a new format version.
-docs/run-folder.md says what each column means. Records have no slots, since a `__dict__` is
-copied and serialised several times as fast.
+To add a column, add a field with a default, and set it where the record is made. Every file of a
+table has the same columns, so that is a new format version: tests/schemas/test_tables.py then
+fails, and lists what else it needs. docs/run-folder.md says what each column means.
 """
 
 from dataclasses import dataclass, field
@@ -14,11 +14,11 @@ import pyarrow as pa
 Message = dict[str, str]
 
 Text = Annotated[str, pa.string()]
-Flag = Annotated[bool, pa.bool_()]
-Count = Annotated[int, pa.int32()]
-Serial = Annotated[int, pa.int64()]
-Number = Annotated[float, pa.float64()]
-Moment = Annotated[datetime, pa.timestamp("us", tz="UTC")]
+Bool = Annotated[bool, pa.bool_()]
+Int32 = Annotated[int, pa.int32()]
+Int64 = Annotated[int, pa.int64()]
+Float64 = Annotated[float, pa.float64()]
+Timestamp = Annotated[datetime, pa.timestamp("us", tz="UTC")]
 Messages = Annotated[
     list[Message], pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))
 ]
@@ -40,16 +40,16 @@ class Rollout:
     rollout_id: Text
     group_id: Text
     task_id: Text
-    task_index: Serial
+    task_index: Int64
     task_hash: Text
     prompt_hash: Text
-    sample_index: Count
-    group_size: Count
-    group_seq: Serial = 0
+    sample_index: Int32
+    group_size: Int32
+    group_seq: Int64 = 0
     env: Text
-    level: Count | None = None
-    ladder_level: Count | None = None
-    round: Count
+    level: Int32 | None = None
+    ladder_level: Int32 | None = None
+    round: Int32
     source: Text = "sampled"
     parent_rollout_id: Text | None = None
 
@@ -69,35 +69,35 @@ class Rollout:
     engine: Text | None = None
     model: Text | None = None
     tokenizer_hash: Text | None = None
-    temperature: Number | None = None
-    top_p: Number | None = None
-    top_k: Count | None = None
+    temperature: Float64 | None = None
+    top_p: Float64 | None = None
+    top_k: Int32 | None = None
     logprobs_mode: Text | None = None
     policy_id: Text | None = None
-    version_start: Count | None = None
-    version_end: Count | None = None
+    version_start: Int32 | None = None
+    version_end: Int32 | None = None
 
     finish_reason: Text | None = None
     status: Text = "ok"
     error: Text | None = None
     format_error: Text | None = None
-    correct: Flag | None = None
-    score: Number | None = None
+    correct: Bool | None = None
+    score: Float64 | None = None
     score_kind: Text = "binary"
-    reward: Number | None = None
+    reward: Float64 | None = None
     reward_parts: Text | None = None
-    pass_rate: Number | None = None
+    pass_rate: Float64 | None = None
 
-    kept: Flag = False
+    kept: Bool = False
     drop_reason: Text | None = None
-    removed: Flag = False
-    inclusion_probability: Number = 1.0
+    removed: Bool = False
+    inclusion_probability: Float64 = 1.0
 
-    prompt_tokens: Count | None = None
-    completion_tokens: Count | None = None
-    latency_s: Number | None = None
-    cost_usd: Number | None = None
-    created_at: Moment = field(default_factory=_now)
+    prompt_tokens: Int32 | None = None
+    completion_tokens: Int32 | None = None
+    latency_s: Float64 | None = None
+    cost_usd: Float64 | None = None
+    created_at: Timestamp = field(default_factory=_now)
     metadata: Text = "{}"
 
     def with_columns(self, columns: dict[str, Any]) -> Self:
@@ -126,7 +126,7 @@ class TaskRecord:
     prompt_hash: Text
     split: Text
     env: Text
-    level: Count | None = None
+    level: Int32 | None = None
     task_prompt: Messages
     original_prompt: Messages | None = None
     answer: Text | None = None
@@ -141,25 +141,25 @@ class Judgement:
     run_id: Text
     judgement_id: Text
     group_id: Text
-    round: Count
+    round: Int32
     role: Text
     kind: Text
     rollout_ids: Texts
-    vote: Count = 0
-    attempt: Count = 0
+    vote: Int32 = 0
+    attempt: Int32 = 0
     prompt: Messages
     reply: Text | None = None
-    cut_off: Flag = False
+    cut_off: Bool = False
     status: Text = "ok"
     error: Text | None = None
     verdict: Text | None = None
     model: Text
-    temperature: Number | None
-    prompt_tokens: Count | None = None
-    completion_tokens: Count | None = None
-    latency_s: Number | None = None
-    cost_usd: Number | None = None
-    created_at: Moment = field(default_factory=_now)
+    temperature: Float64 | None
+    prompt_tokens: Int32 | None = None
+    completion_tokens: Int32 | None = None
+    latency_s: Float64 | None = None
+    cost_usd: Float64 | None = None
+    created_at: Timestamp = field(default_factory=_now)
 
 
 @dataclass(kw_only=True)
@@ -168,14 +168,14 @@ class Metric:
 
     run_id: Text
     stage: Text
-    round: Count
-    version: Count | None = None
-    step: Count | None = None
-    level: Count | None = None
+    round: Int32
+    version: Int32 | None = None
+    step: Int32 | None = None
+    level: Int32 | None = None
     name: Text
-    value: Number | None = None
+    value: Float64 | None = None
     text: Text | None = None
-    created_at: Moment = field(default_factory=_now)
+    created_at: Timestamp = field(default_factory=_now)
 
 
 Record = Rollout | TaskRecord | Judgement | Metric

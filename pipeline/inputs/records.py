@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.pipeline import limits
+from rollmill.pipeline.text import storable
 
 PLAIN_COLUMN = "prompt"
 """The column of a row that is nothing but text."""
@@ -75,7 +76,7 @@ def json_value(value: Any, depth: int = 1) -> Any:
     """`depth` counts the lists and objects around it, its row included."""
     match value:
         case str():
-            return value if value.isascii() else _without_lone_surrogates(value)
+            return storable(value)  # half an emoji is valid JSON
         case None | int():
             return value
         case float() if math.isnan(value):
@@ -99,8 +100,3 @@ def json_value(value: Any, depth: int = 1) -> Any:
                 return base64.b64encode(value).decode()
         case _:
             return str(value)
-
-
-def _without_lone_surrogates(text: str) -> str:
-    """Half an emoji is valid JSON, but neither a tokenizer nor Parquet accepts it."""
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")

@@ -58,7 +58,7 @@ class SegmentWriter:
     def append(self, frame: Frame) -> None:
         streams = [_serialise(batch) for batch in frame.batches.values()]
         sizes = [[*key, len(stream)] for key, stream in zip(frame.batches, streams, strict=True)]
-        header = _as_json({"batches": sizes, "held": frame.held})
+        header = orjson.dumps({"batches": sizes, "held": frame.held})
         checksum = zlib.crc32(header)
         for stream in streams:
             checksum = zlib.crc32(stream, checksum)
@@ -91,13 +91,6 @@ def frames_from(path: Path, offset: int) -> Iterator[tuple[Frame, int]]:
             if zlib.crc32(body, zlib.crc32(header)) != checksum:
                 return
             yield _parse(json.loads(header), pa.py_buffer(body)), file.tell()
-
-
-def _as_json(header: dict[str, Any]) -> bytes:
-    try:  # the standard library would hold the GIL for a second over many long replies
-        return orjson.dumps(header)
-    except orjson.JSONEncodeError:  # a lone surrogate
-        return json.dumps(header).encode()
 
 
 def _serialise(batch: pa.RecordBatch) -> pa.Buffer:

@@ -13,7 +13,6 @@ from typing import Any
 
 from rollmill.pipeline.envs.row_environment import RowSettings
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.inputs.source import ALL_SPLITS
 from rollmill.pipeline.models.policy import base_model_of
 from rollmill.pipeline.models.requirements import has_device
 from rollmill.pipeline.recipe.engine import AUXILIARY_REPLY_FIELDS
@@ -34,6 +33,7 @@ from rollmill.pipeline.recipe.training import EXECUTION_FIELDS
 from rollmill.pipeline.recipe.validation import validate_recipe
 from rollmill.pipeline.store.policies import find_policy
 from rollmill.pipeline.store.sources import RunSource, pin_revision
+from rollmill.pipeline.store.upgrades import upgraded, with_original_defaults
 from rollmill.schemas import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
     """The invocation with the stored flags that it omitted, and the recipe that it means."""
     if stored is not None and stored["command"] != given.command:
         raise different_run_error(f"it was made by `rollmill {stored['command']}`")
-    stored = stored and without_secrets(_with_splits_as_read(stored))
+    stored = stored and upgraded(stored)
     new_fields = {name: _with_absolute_paths(name, value) for name, value in given.fields.items()}
     old: Tree = stored["flags"] if stored else {"small": False, "fields": {}}
     old_fields = {name: value for name, value in old["fields"].items() if name not in new_fields}
@@ -113,9 +113,8 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
     if "judge.base_url" in full.fields:  # it may be any chat endpoint
         tree = with_fields(tree, {"judge.engine": "openai"})
     tree = with_fields(tree, full.fields)
-    for name in ("sampling.temperature", "sampling.top_p"):  # their defaults were once stored as 1
-        if lookup(stored, f"recipe.{name}") == 1 and lookup(tree, name) is None:
-            tree = with_fields(tree, {name: 1.0})
+    if stored is not None:
+        tree = with_original_defaults(tree, stored, full.fields)
     is_new_adapter = stored is None or "policy.adapter" in new_fields
     if is_new_adapter and "policy.model" not in full.fields:
         tree = _with_model_of_adapter(tree)
@@ -162,7 +161,7 @@ def describe(
     for key, value in identities.items():
         if stored.get(key, value) != value:
             raise different_run_error(f"it was made with another {_IDENTITIES[key]}")
-    stored, changes = Tree(without_secrets(stored)), []
+    stored, changes = upgraded(stored), []
     for name, old, new in differences(stored["recipe"], current["recipe"]):
         log.info("%s changes from %s to %s", name, old, new)
         changes.append({"at": now, "field": name, "from": old, "to": new})
@@ -191,21 +190,6 @@ def draw_seed() -> int:
     return secrets.randbits(31)
 
 
-def _with_splits_as_read(stored: Tree) -> Tree:
-    """A source that was stored without `encoding` is from when no `split` meant every split."""
-    if stored["command"] in ("train", "rescore"):
-        return stored
-    whole = {
-        f"{name}.split": ALL_SPLITS
-        for name in ("env.tasks", "evaluation.file", "labels")
-        if isinstance(source := lookup(stored["recipe"], name), dict)
-        and "encoding" not in source
-        and source.get("split") is None
-    }
-    flags = stored["flags"] | {"fields": stored["flags"]["fields"] | whole}
-    return stored | {"recipe": with_fields(stored["recipe"], whole), "flags": flags}
-
-
 def _with_absolute_paths(name: str, value: Any) -> Any:
     if name in CODE_FIELDS:
         return resolve_code_paths(value, Path())
@@ -224,8 +208,6 @@ def _base_tree(full: Invocation, stored: Tree | None) -> Tree:
     ):
         return dict(stored["recipe"])  # a later release may have changed the built-in one
     tree = read_recipe(full.recipe, small=full.small)
-    if stored and all(stored["recipe"][name] == tree.get(name) for name in _AMOUNTS):
-        return tree  # it began with these
     if full.command == "generate" and lookup(with_fields(tree, full.fields), "env.tasks"):
         # A built-in recipe's amounts size a round of training, and are no limit on a user's file.
         return read_recipe(full.recipe, small=full.small, own_only=_AMOUNTS)
@@ -289,7 +271,7 @@ def _with_command_defaults(
 
 def _sampling_seed(recipe: Recipe, stored: Tree | None) -> int:
     if stored is not None:
-        return int(stored["sampling"].get("seed", stored["seed"]))
+        return int(stored["sampling"]["seed"])
     return recipe.seed if "seed" in recipe.model_fields_set else draw_seed()
 
 
@@ -312,10 +294,6 @@ def _refuse_frozen_changes(command: str, stored: Tree, recipe: Recipe) -> None:
     frozen = tuple(f"{name}." for name in (*_FROZEN, *_ALSO_FROZEN.get(command, ())))
     if not Path(recipe.policy.model).is_absolute():  # a folder may move; its content is compared
         frozen += ("policy.model.",)
-    # A run from before a field existed was made as its default says.
-    for section in ("train", "evaluation", "screen"):
-        defaults = Recipe.model_fields[section].default.model_dump(mode="json")
-        stored = stored | {section: defaults | stored.get(section, {})}
     given = recipe.model_dump(mode="json")
     stored, given = (without_secrets(own, or_variables=True) for own in (stored, given))
     changed = [

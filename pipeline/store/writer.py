@@ -33,7 +33,7 @@ from rollmill.pipeline.store.journal import (
 )
 from rollmill.pipeline.store.manifest import manifest_in
 from rollmill.schemas.records import Record, Rollout
-from rollmill.schemas.tables import SCHEMAS, TABLE_OF, Encoded, batch_of, encoded
+from rollmill.schemas.tables import SCHEMAS, TABLE_OF, batch_of, to_structs
 
 _ROW_GROUP_BYTES = 16 << 20
 _FLUSH_INTERVAL_S = 0.25
@@ -51,7 +51,7 @@ class RunWriter:
         self._seal_bytes, self._seal_after_s = seal_bytes, seal_after_s
 
         self._queue_lock = threading.Lock()
-        self._rows: list[tuple[tuple[str, int | None], Encoded]] = []
+        self._rows: list[tuple[Destination, pa.StructArray]] = []
         self._queued_bytes = 0
         self._flush_is_due = threading.Event()
         self._held_changes: dict[str, Any] = {}
@@ -77,12 +77,15 @@ class RunWriter:
         """Stores the records, and drops the held notes in `release`, all together or not at all."""
         if not unless_failed:
             self._raise_failure()
-        # Now, while they are in the CPU's cache, and so that their memory serves the next ones.
-        rows = [(key, encoded(list(own))) for key, own in groupby(records, _table_and_round)]
+        runs = [(key, list(alike)) for key, alike in groupby(records, _destination)]
+        try:
+            rows = [(key, to_structs(key.table, alike)) for key, alike in runs]
+        except (ValueError, TypeError, OverflowError) as error:  # a value that fits no column
+            raise self._write_error(error) from error
         with self._queue_lock:
             self._rows += rows
             self._held_changes.update(dict.fromkeys(release))
-            self._queued_bytes += sum(len(part) for _, part in rows if isinstance(part, bytes))
+            self._queued_bytes += sum(part.get_total_buffer_size() for _, part in rows)
             if self._queued_bytes >= _FLUSH_BYTES:
                 self._flush_is_due.set()
 
@@ -176,10 +179,10 @@ class RunWriter:
         }
         if not rows and not changes:
             return
-        parts: dict[Destination, list[Encoded]] = defaultdict(list)
+        parts: dict[Destination, list[pa.StructArray]] = defaultdict(list)
         for key, part in rows:
-            parts[Destination(*key)].append(part)
-        batches = {key: batch_of(key.table, own) for key, own in parts.items()}
+            parts[key].append(part)
+        batches = {key: batch_of(alike) for key, alike in parts.items()}
         assert self._segment is not None
         self._segment.append(Frame(batches, changes))
         self._apply(changes)
@@ -205,14 +208,17 @@ class RunWriter:
 
     def _raise_failure(self) -> None:
         if self._failure is not None:
-            raise RollmillError(
-                f"Cannot write to {self._folder.path}: {self._failure}. What was stored is safe, "
-                "and the same command resumes."
-            ) from self._failure
+            raise self._write_error(self._failure) from self._failure
+
+    def _write_error(self, cause: Exception) -> RollmillError:
+        return RollmillError(
+            f"Cannot write to {self._folder.path}: {cause}. What was stored is safe, "
+            "and the same command resumes."
+        )
 
 
-def _table_and_round(record: Record) -> tuple[str, int | None]:
-    return TABLE_OF[type(record)], record.round if type(record) is Rollout else None
+def _destination(record: Record) -> Destination:
+    return Destination(TABLE_OF[type(record)], record.round if type(record) is Rollout else None)
 
 
 class _SegmentSealer:

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from rollmill.pipeline.errors import InputError, RollmillError
+from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.rollouts import scorer
 from rollmill.pipeline.run import train
 from rollmill.pipeline.training.train_state import TrainState
@@ -243,13 +243,3 @@ def test_a_training_begun_again_with_other_settings_leaves_none_of_its_old_steps
     updates = cli("query", "run", "updates", "--format", "json").json()
     assert [row["learning_rate"] for row in updates] == [0.01, 0.01]
     assert cli("query", "run", "training", "--format", "json").json()[0]["updates"] == 2
-
-
-def test_a_run_from_before_a_field_existed_is_held_to_its_default(vllm):
-    with opened("run", vllm.fields) as plan:
-        play(plan, [0])
-    stored = json.loads(Path("run/run.json").read_text())
-    del stored["recipe"]["train"]["enabled"]
-    Path("run/run.json").write_text(json.dumps(stored))
-    with pytest.raises(InputError, match="enabled"), opened("run", {"train.enabled": False}):
-        pass

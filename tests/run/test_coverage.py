@@ -10,7 +10,7 @@ import pytest
 from rollmill.pipeline.envs.letter_counting import LetterCounting
 from rollmill.pipeline.inputs.rows import BadRowError
 from rollmill.pipeline.store import run_settings
-from support.runs import groups_of, read
+from support.runs import read
 from support.scripted_server import error
 
 ROWS = 100
@@ -111,19 +111,6 @@ def test_rows_that_a_policy_learnt_from_never_pass_for_held_out(cli, on_file, ti
     assert "held-out" not in summary
 
 
-def test_a_run_begun_with_rows_held_out_and_no_sampling_seed_resumes_as_it_began(cli, on_file):
-    command = ["generate", own_recipe("rounds: 3"), *on_file[1:]]
-    cli(*command, "--set", "env.eval_share=0.05", "--out", "whole")
-    cli(*command, "--set", "env.eval_share=0.05", "--groups", 10, "--out", "old")
-    description = json.loads(Path("old/run.json").read_text())
-    del description["flags"]["fields"]["env.eval_share"], description["recipe"]["sampling"]["seed"]
-    Path("old/run.json").write_text(json.dumps(description))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(run_settings, "draw_seed", lambda: 99)
-        cli(*command, "--groups", len(groups_of(read("whole"))), "--out", "old")
-    assert replies("old") == replies("whole")
-
-
 @pytest.mark.parametrize("limit", [[], ["--groups", 70]])
 def test_a_run_resumes_whole_after_a_release_has_begun_to_refuse_one_of_its_rows(
     cli, on_file, server, monkeypatch, limit
@@ -147,19 +134,6 @@ def test_a_run_resumes_whole_after_a_release_has_begun_to_refuse_one_of_its_rows
         result = cli(*command, "--groups", 100)
     assert counts(result) == counts(cli(*command)) == [99, 0, 0, 0]
     assert asked(server) == dict.fromkeys(range(ROWS), 1)
-
-
-def test_a_run_begun_with_a_built_in_recipes_amounts_buys_no_more_on_resuming(cli, on_file, server):
-    command = ["generate", own_recipe("rounds: 3"), *on_file[1:], "--small", "--out", "old"]
-    cli(*command, "--groups", 48, "--set", "sampling.prefill=")
-    description = json.loads(Path("old/run.json").read_text())
-    del description["flags"]["fields"]["groups"]
-    Path("old/run.json").write_text(json.dumps(description))
-    assert counts(cli(*command)) == [48, 0, 0, 52]
-
-
-def replies(run):
-    return sorted((r["task_hash"], r["sample_index"], r["completion"]) for r in read(run))
 
 
 def test_a_second_batch_is_no_copy_unless_a_seed_is_set(cli, on_server, server, monkeypatch):

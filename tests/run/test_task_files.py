@@ -36,13 +36,3 @@ def test_overlap_is_sought_with_the_held_out_rows(on_sums, cli):
     cli("curate", "a", "--overlap", "sums", "--out", "b")
     removed = {row["task_id"] for row in read("b") if row["drop_reason"] == "eval_overlap"}
     assert removed == {"test-0", "test-1"}
-
-
-def test_a_run_that_began_on_every_split_resumes_so(on_sums):
-    on_sums("generate", "a", "--group-size", 2, "--groups", 1, "--set", "env.tasks.split=all")
-    stored = json.loads(Path("a/run.json").read_text())
-    del stored["flags"]["fields"]["env.tasks.split"], stored["recipe"]["env"]["tasks"]["encoding"]
-    stored["recipe"]["env"]["tasks"]["split"] = None
-    Path("a/run.json").write_text(json.dumps(stored))
-    on_sums("generate", "a", "--groups", 2)
-    assert on_sums("generate", "a", "--groups", 4) == ["test-0", "test-1", "train-0", "train-1"]

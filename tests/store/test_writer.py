@@ -8,15 +8,13 @@ import threading
 import pytest
 
 from rollmill.pipeline.errors import RollmillError
-from rollmill.pipeline.hashing import file_sha256, stable_hash
+from rollmill.pipeline.hashing import file_sha256
 from rollmill.pipeline.store import journal
 from rollmill.pipeline.store import writer as writer_module
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.views import connect
 from rollmill.pipeline.store.writer import RunWriter
-from rollmill.schemas import FORMAT_VERSION
 from rollmill.schemas.records import Metric
-from rollmill.schemas.tables import SCHEMAS
 from support.runs import read, snapshot, wait_until
 
 
@@ -43,9 +41,13 @@ def as_if_killed(folder, name="killed"):
     return RunFolder(shutil.copytree(folder.path, folder.path.with_name(name)))
 
 
-def test_the_schemas_are_those_of_this_format_version():
-    columns = {table: [str(field) for field in schema] for table, schema in SCHEMAS.items()}
-    assert (FORMAT_VERSION, stable_hash(columns)) == (1, "4d34bad62bdbf41969c1eabd47511a6b")
+def test_a_row_that_fits_no_column_is_refused_and_costs_no_other(folder):
+    writer = RunWriter(folder)
+    writer.commit(metrics(1))
+    with pytest.raises(RollmillError, match="surrogates not allowed"):
+        writer.commit([*metrics(2), Metric(run_id="r", stage="s", round=0, name="\ud800")])
+    writer.close()
+    assert steps_in(folder) == [1]
 
 
 def test_closing_seals_buffered_rows_and_lists_their_checksums(folder):

@@ -1,0 +1,50 @@
+"""Brings what an earlier release stored up to date, so that its runs resume as they began."""
+
+from collections.abc import Collection
+
+from rollmill.pipeline.inputs.source import ALL_SPLITS
+from rollmill.pipeline.recipe.files import Tree, lookup, with_fields
+from rollmill.pipeline.recipe.secrets import without_secrets
+
+_ORIGINAL_DEFAULTS = "original_defaults"
+"""A key of run.json: by dotted name, the defaults of the release that began the run."""
+_SOURCES = ("env.tasks", "evaluation.file", "labels")
+
+
+def upgraded(stored: Tree) -> Tree:
+    """run.json as this release would have written it. The caller saves it, if the run resumes."""
+    stored = without_secrets(stored)
+    return stored if "seed" in stored["recipe"]["sampling"] else _from_first_release(stored)
+
+
+def with_original_defaults(tree: Tree, stored: Tree, flags: Collection[str]) -> Tree:
+    """They fill only what is unset, so a change to the recipe is still seen as one."""
+    for name, value in stored.get(_ORIGINAL_DEFAULTS, {}).items():
+        section = name.rpartition(".")[0]
+        source_is_gone = section in _SOURCES and lookup(tree, section) is None
+        if lookup(tree, name) is None and name not in flags and not source_is_gone:
+            tree = with_fields(tree, {name: value})
+    return tree
+
+
+def _from_first_release(stored: Tree) -> Tree:
+    """It had no `sampling.seed`, and other defaults for sampling, splits and amounts."""
+    command, recipe = stored["command"], stored["recipe"]
+    if command in ("train", "rescore"):  # they read no source, and sample nothing
+        return stored
+    defaults: Tree = {"sampling.temperature": 1.0, "sampling.top_p": 1.0}
+    splits = {
+        f"{name}.split": ALL_SPLITS
+        for name in _SOURCES
+        if lookup(recipe, name) and lookup(recipe, f"{name}.split") is None
+    }
+    if command == "generate" and lookup(recipe, "env.tasks"):
+        # A built-in recipe's amounts also limited a user's file.
+        defaults |= {name: recipe[name] for name in ("groups", "keep") if recipe[name]}
+    seed = recipe["seed"] if command in ("run", "generate", "evaluate") else None
+    flags = {name: value for name, value in stored["flags"]["fields"].items() if name not in splits}
+    return stored | {
+        "recipe": with_fields(recipe, splits | {"sampling.seed": seed}),
+        "flags": stored["flags"] | {"fields": flags},
+        _ORIGINAL_DEFAULTS: defaults | splits,
+    }
