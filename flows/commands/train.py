@@ -46,7 +46,7 @@ class TrainCommand(RunsArgument, PolicyOptions, RunFolderCommand):
 
     def work(self, context: RunContext) -> CommandOutput:
         from rollmill.pipeline.run.train import train_on_parents
-        from rollmill.pipeline.store.lineage import warn_of_parents
+        from rollmill.pipeline.store.sources import warn_of_parents
 
         warn_of_parents(context.invocation.parents)
         result = train_on_parents(context)
