@@ -1,4 +1,4 @@
-"""The largest input that is accepted, far above real use. docs/limits.md lists these."""
+"""The largest input that is accepted, far above real use. docs/input-files.md lists these."""
 
 from collections.abc import Iterable
 

@@ -75,7 +75,7 @@ def _summary(done: RepairResult, name: str, *, can_repair: bool) -> CommandOutpu
 
     found = done.after
     rows = dict.fromkeys(SCHEMAS, 0)
-    for file, entry in found.sound.items():
+    for file, entry in found.valid.items():
         rows[file.partition("/")[0]] += entry["rows"]
     blocks = _repair_blocks(done, name) if done.actions else []
     if found.problems:
@@ -83,14 +83,14 @@ def _summary(done: RepairResult, name: str, *, can_repair: bool) -> CommandOutpu
         if can_repair:
             blocks += ["To mend it:", suggestions([f"check {name} --repair"])]
     else:
-        counts = {"files": len(found.sound), **rows, "policies": found.policies}
+        counts = {"files": len(found.valid), **rows, "policies": found.policies}
         listed = ", ".join(f"{what} {count:,}" for what, count in counts.items() if count)
         blocks.append(f"{name} is sound: {listed or 'nothing is sealed yet'}.")
     figures = {
         "ok": not found.problems,
         "problems": [{"file": file, "problem": own} for file, own in found.problems.items()],
         "repairs": [{"file": file, "action": own} for file, own in done.actions.items()],
-        "files": len(found.sound),
+        "files": len(found.valid),
         "rows": rows,
         "policies": found.policies,
         "lost_tasks": found.lost_tasks,

@@ -63,7 +63,7 @@ class CheckResult:
     """The first fault of each file, or policy, that has one."""
     description: dict[str, Any] | None = None
     manifest: Manifest = field(default_factory=lambda: {"files": {}})
-    sound: dict[str, Entry] = field(default_factory=dict)
+    valid: dict[str, Entry] = field(default_factory=dict)
     """The tables' files that can be trusted, even if they are `UNLISTED`."""
     policies: int = 0
     lost_tasks: int = 0
@@ -175,7 +175,7 @@ def _file_fault(
         return rows
     if listed and rows != listed.get("rows"):
         return f"has {rows:,} rows, not {listed.get('rows')}"
-    found.sound[name] = {"rows": rows, **entry}
+    found.valid[name] = {"rows": rows, **entry}
     return None if listed else UNLISTED
 
 
@@ -195,14 +195,14 @@ def _rows_in(stream: IO[bytes], table: str, *, decode: bool) -> int | str:
 
 def _check_rows(source: RunSource, found: CheckResult) -> int:
     """Gives the newest policy that the rows know of."""
-    names = {table: [n for n in found.sound if n.startswith(f"{table}/")] for table in SCHEMAS}
+    names = {table: [n for n in found.valid if n.startswith(f"{table}/")] for table in SCHEMAS}
     description = found.description or {}
     # Publishing leaves removed rows out, and a derived run may come from what was published.
     may_be_short = "published" in found.manifest or bool(description.get("parents", True))
     with connect_files(source, names) as database:
         faults = _row_faults(database, description.get("run_id"), may_be_short=may_be_short)
         for table, number, fault in faults:
-            if found.sound.pop(name := names[table][number], None):
+            if found.valid.pop(name := names[table][number], None):
                 found.problems[name] = fault
         found.lost_tasks = count_lost_tasks(database)
         return _newest_finished_version(database)

@@ -37,15 +37,15 @@ def parse_manifest(content: bytes, run: Path | str) -> Manifest:
     """Its names become paths, so none may lead out of the run."""
     try:
         manifest: Manifest = json.loads(content)
-        is_sound = (
+        is_valid = (
             _is_listing(manifest["files"], SCHEMAS)
             and _is_listing(manifest.get("mirrored", {}), TRAINING_FOLDERS)
             and _is_listing(manifest.get("published", {}), None)
             and all(isinstance(own, dict) for own in manifest.get("set_aside", {}).values())
         )
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        is_sound = False
-    if not is_sound:
+        is_valid = False
+    if not is_valid:
         raise DamagedRunError(run, MANIFEST, "is damaged")
     return manifest
 

@@ -38,7 +38,7 @@ def named_queries() -> dict[str, str]:
 
 
 def run_query(sources: Sequence[RunSource], name_or_sql: str) -> QueryResult:
-    with _explained():
+    with _as_input_error():
         connection, sql = _prepared(sources, name_or_sql)
         with interruptible(connection):
             connection.execute(sql)
@@ -46,11 +46,11 @@ def run_query(sources: Sequence[RunSource], name_or_sql: str) -> QueryResult:
 
 
 def query_table(sources: Sequence[RunSource], name_or_sql: str) -> pa.Table:
-    with _explained():
+    with _as_input_error():
         connection, sql = _prepared(sources, name_or_sql)
         with connection, interruptible(connection):
-            answer = connection.sql(sql)
-            return pa.table({}) if answer is None else answer.to_arrow_table()
+            result = connection.sql(sql)
+            return pa.table({}) if result is None else result.to_arrow_table()
 
 
 def is_sql(text: str) -> bool:
@@ -60,7 +60,7 @@ def is_sql(text: str) -> bool:
 def _prepared(
     sources: Sequence[RunSource], name_or_sql: str
 ) -> tuple[duckdb.DuckDBPyConnection, str]:
-    """SQL sees all runs as one. A named query answers for each, since their rounds differ."""
+    """SQL sees all runs as one. A named query results for each, since their rounds differ."""
     sql = _sql_for(name_or_sql.strip())
     if is_sql(name_or_sql):
         connection = connect_sampled(*sources, rollouts="stored", bounded=False)
@@ -76,17 +76,17 @@ def _prepared(
         if warning := incomplete_figures(connection):
             log.warning("%s: %s", _name(sources[0]), warning)
         return connection, sql
-    answers = []
+    results = []
     for source in sources:
         own = query_table([source], name_or_sql)
-        answers.append(own.add_column(0, "run", pa.repeat(_name(source), len(own))))
+        results.append(own.add_column(0, "run", pa.repeat(_name(source), len(own))))
     connection = connect()
-    connection.register("answers", pa.concat_tables(answers))
-    return connection, "FROM answers"
+    connection.register("results", pa.concat_tables(results))
+    return connection, "FROM results"
 
 
 def _rows(connection: duckdb.DuckDBPyConnection) -> Iterator[tuple[Any, ...]]:
-    with _explained(), connection, interruptible(connection):
+    with _as_input_error(), connection, interruptible(connection):
         while connection.description and (rows := connection.fetchmany(2048)):
             yield from rows
 
@@ -98,7 +98,7 @@ def _name(source: RunSource) -> str:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _as_input_error() -> Iterator[None]:
     try:
         yield
     except duckdb.Error as error:

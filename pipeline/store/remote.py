@@ -14,7 +14,7 @@ from rollmill.pipeline.paths import is_url, mirror_url
 from rollmill.pipeline.store.folder import parse_description
 from rollmill.pipeline.store.manifest import DESCRIPTION, MANIFEST, Entry, Manifest, parse_manifest
 
-_WHOLE_OR_NOTHING = ("s3", "s3a", "gs", "gcs", "az", "abfs")
+_ATOMIC_PROTOCOLS = ("s3", "s3a", "gs", "gcs", "az", "abfs")
 _BLOCK_BYTES = 16 << 20
 
 
@@ -37,7 +37,7 @@ class Remote:
             options["config_kwargs"] = {"response_checksum_validation": "when_required"}
             self._put_options = {"chunksize": _BLOCK_BYTES}
         try:
-            with self._explained(passing=ImportError):
+            with self._as_remote_error(unchanged=ImportError):
                 self.files, self._root = fsspec.url_to_fs(self.url, **options)
         except ImportError as error:
             remedy = "pip install 'rollmill[s3]'" if self._put_options else error
@@ -45,14 +45,14 @@ class Remote:
 
     def sizes(self) -> dict[str, int]:
         """Of all that lies there, by name."""
-        with self._explained(), suppress(FileNotFoundError):
+        with self._as_remote_error(), suppress(FileNotFoundError):
             found = self.files.find(self._root, detail=True)
             names = {path.removeprefix(f"{self._root}/"): own for path, own in found.items()}
             return {name: own["size"] for name, own in names.items() if name and name[-1] != "/"}
         return {}
 
     def read(self, name: str) -> bytes | None:
-        with self._explained(), suppress(FileNotFoundError):
+        with self._as_remote_error(), suppress(FileNotFoundError):
             return bytes(self.files.cat_file(self._path(name)))
         return None
 
@@ -72,7 +72,7 @@ class Remote:
         """Returns whether the store had a good copy. `target` appears whole, or not at all."""
         draft = target.with_name(f".{target.name}.draft")
         try:
-            with self._explained(), suppress(FileNotFoundError), self.open(name) as stream:
+            with self._as_remote_error(), suppress(FileNotFoundError), self.open(name) as stream:
                 draft.parent.mkdir(parents=True, exist_ok=True)
                 with draft.open("wb") as local:
                     shutil.copyfileobj(stream, local, _BLOCK_BYTES)
@@ -92,7 +92,7 @@ class Remote:
             self.files.put_file(str(file), path, **self._put_options)
 
     def remove(self, name: str) -> None:
-        with self._explained(), suppress(FileNotFoundError):
+        with self._as_remote_error(), suppress(FileNotFoundError):
             self.files.rm_file(self._path(name))
 
     def _path(self, name: str) -> str:
@@ -101,8 +101,8 @@ class Remote:
     @contextmanager
     def _replacing(self, name: str) -> Iterator[str]:
         final = self._path(name)
-        with self._explained():
-            if self.protocol in _WHOLE_OR_NOTHING:
+        with self._as_remote_error():
+            if self.protocol in _ATOMIC_PROTOCOLS:
                 yield final
                 return
             parent, _, own = final.rpartition("/")
@@ -114,10 +114,10 @@ class Remote:
                 self.files.mv(draft, final)
 
     @contextmanager
-    def _explained(self, passing: type[Exception] = InputError) -> Iterator[None]:
+    def _as_remote_error(self, unchanged: type[Exception] = InputError) -> Iterator[None]:
         try:
             yield
-        except passing:
+        except unchanged:
             raise
         except Exception as error:  # each store's client has its own kinds
             cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__

@@ -112,7 +112,7 @@ class _Repairer:
         self._manifest = manifest_in(self._folder.path)
         for name, fault in found.problems.items():
             if fault == UNLISTED:
-                self._manifest["files"][name], self.actions[name] = found.sound[name], LISTED
+                self._manifest["files"][name], self.actions[name] = found.valid[name], LISTED
             elif name.partition("/")[0] in SCHEMAS:
                 self._repair_table_file(name)
             elif name == "checkpoints":

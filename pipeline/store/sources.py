@@ -1,6 +1,7 @@
 """Where stored rows lie: run folders, and datasets of their Parquet files."""
 
 import atexit
+import logging
 import os
 import re
 import shutil
@@ -27,14 +28,10 @@ from rollmill.pipeline.store.manifest import (
     refuse_wrong_size,
 )
 from rollmill.pipeline.store.remote import Remote
+from rollmill.schemas.tables import SCHEMAS
 
 if TYPE_CHECKING:
     import polars as pl
-
-
-import logging
-
-from rollmill.schemas.tables import SCHEMAS
 
 log = logging.getLogger(__name__)
 
@@ -284,9 +281,9 @@ def _hub_files() -> Any:
     class ExactRanges(HfFileSystem):
         """Parquet asks for exact ranges; reading ahead would fetch the other columns too."""
 
-        def _open(self, *arguments: Any, **options: Any) -> Any:
+        def open(self, *arguments: Any, **options: Any) -> Any:
             options["cache_type"] = "none"
-            return super()._open(*arguments, **options)
+            return super().open(*arguments, **options)
 
         def modified(self, path: str, **_: Any) -> datetime:
             """DuckDB asks. A commit's files never change."""

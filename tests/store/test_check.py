@@ -65,7 +65,7 @@ def content(run):
     return sorted((row["rollout_id"], row["task_hash"], row["completion"]) for row in read(run))
 
 
-def test_sound_runs_pass_and_are_not_touched(cli, generate):
+def test_valid_runs_pass_and_are_not_touched(cli, generate):
     before = snapshot("run")
     figures = cli("check", "run", "--json").json()
     assert figures["ok"] and (figures["rows"]["rollouts"], figures["rows"]["tasks"]) == (36, 9)
