@@ -75,7 +75,7 @@ MATCHERS: dict[str, Callable[[str], object]] = {
     "humor: likeness": lambda text: (is_same(text, "A joke."), similarity(text, "A joke.")),
     "a server's reply": lambda text: response._sample({"message": {"content": text}}, ""),
     "import: template marks": parse_chat_text,
-    "export: stripping thinking": lambda text: replies._stripped(
+    "export: stripping thinking": lambda text: replies.strip_thinking(
         pl.DataFrame({"completion": [text]})
     ),
     "curate: looping": lambda text: repeated_share(pl.Series([text])),

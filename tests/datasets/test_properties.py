@@ -88,5 +88,5 @@ def test_thinking_agrees_with_a_plain_reading_and_with_the_exports(text):
     closed = text.lower().rfind("</think>")
     rest = text if closed < 0 else text[closed + len("</think>") :]
     assert after_thinking(text) == (None if "<think>" in rest else rest)
-    [stripped] = replies._stripped(pl.DataFrame({"completion": [text]}))["completion"]
+    [stripped] = replies.strip_thinking(pl.DataFrame({"completion": [text]}))["completion"]
     assert stripped.strip() == rest.strip()

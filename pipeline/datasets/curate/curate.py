@@ -42,7 +42,6 @@ _TAKEN_FROM_THE_FIRST = {
     "recipe.env.name": "environments. The new run's recipe names that of the first",
 }
 
-
 _REMOVED_BY_STEP = """
 SELECT drop_reason, count(*) FROM outcomes WHERE removed GROUP BY ALL
 UNION ALL SELECT DISTINCT name, 0 FROM metrics WHERE stage = 'curate'
@@ -53,8 +52,8 @@ def curate(sources: Sequence[RunSource], settings: CurateSettings, out: RunFolde
     """`out` appears whole or not at all. If it holds this very curation, nothing is done."""
     if out.is_run() and (command := out.description().get("command")) != "curate":
         raise _another_run(f"it was made by `rollmill {command}`")
-    with staged_run(out) as draft:
-        parents = [load_parent(own, draft.scratch / str(n)) for n, own in enumerate(sources)]
+    with staged_run(out) as staged:
+        parents = [load_parent(own, staged.scratch / str(n)) for n, own in enumerate(sources)]
         run_id = _run_id(parents, settings)
         if out.is_run():
             if out.description()["run_id"] != run_id:
@@ -63,13 +62,13 @@ def curate(sources: Sequence[RunSource], settings: CurateSettings, out: RunFolde
             return
         _warn_of_differences(parents)
         described = _describe(run_id, parents, settings)
-        with open_database(parents, draft.scratch) as db:
+        with open_database(parents, staged.scratch) as db:
             _run_steps(db, settings)
-            _write(db, settings, run_id, draft.run)
+            _write(db, settings, run_id, staged.run)
         if policy := _starting_policy(parents[0]):
-            copy_policy(policy, draft.run.policy(0))
-        write_json(draft.run.description_file, described)
-        draft.publish()
+            copy_policy(policy, staged.run.policy(0))
+        write_json(staged.run.description_file, described)
+        staged.publish()
 
 
 def _run_steps(db: CurationDatabase, settings: CurateSettings) -> None:

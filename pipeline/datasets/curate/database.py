@@ -32,8 +32,6 @@ _MEMORY_LIMIT = "600MB"
 _MAX_THREADS = 4  # each needs its own share of the memory
 _TEXT_BATCH_BYTES = 2 << 20
 _BATCH_ROWS = 1 << 16
-
-
 _BATCH_GROUPS = 1 << 15
 
 _INDEX = """

@@ -40,7 +40,7 @@ SELECT row_id, earlier FROM pairs GROUP BY row_id, earlier ORDER BY row_id, coun
 
 
 class _ShingleStore:
-    """On disk, by row_id: a row's shingles, and the row that it was found to repeat."""
+    """On disk, by `row_id`: a row's shingles, and the row that it was found to repeat."""
 
     def __init__(self, shingles: IO[bytes], index: IO[bytes]) -> None:
         self._shingles, self._index, self._stored = shingles, index, 0

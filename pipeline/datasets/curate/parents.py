@@ -44,7 +44,7 @@ class Parent:
             return FilterSettings.model_validate(self.description["recipe"].get("filter") or {})
 
     def rows(self, table: str = "rollouts") -> int:
-        return sum(part.rows for part in self.files[table])
+        return sum(file.rows for file in self.files[table])
 
     def lacks_task_rows(self) -> bool:
         return not self.rows("tasks") or bool(removed_files(self.source, "rollouts"))
@@ -57,12 +57,12 @@ class Parent:
 
     def batches(self, table: str, columns: Sequence[str] = ()) -> Iterator[pa.RecordBatch]:
         schema = pa.schema([SCHEMAS[table].field(name) for name in columns] or SCHEMAS[table])
-        for part in self.files[table]:
+        for local in self.files[table]:
             with (
-                as_input_error(f"Cannot read {part.path}"),
-                pq.ParquetFile(part.path, buffer_size=1 << 20, pre_buffer=False) as file,
+                as_input_error(f"Cannot read {local.path}"),
+                pq.ParquetFile(local.path, buffer_size=1 << 20, pre_buffer=False) as file,
             ):
-                for batch in file.iter_batches(part.batch_rows, columns=schema.names):
+                for batch in file.iter_batches(local.batch_rows, columns=schema.names):
                     yield batch.select(schema.names).cast(schema)
 
 

@@ -29,7 +29,7 @@ _TOKENS = "coalesce(completion_tokens, len(completion_token_ids))"
 
 
 def parse_condition(db: CurationDatabase, condition: str) -> duckdb.DuckDBPyRelation:
-    """Each row's row_id, and whether the condition holds. Nothing is read yet."""
+    """Each row's `_row_id`, and whether the condition holds. Nothing is read yet."""
     wanted = "must be one SQL expression that is true or false, as after WHERE"
     try:
         holds = duckdb.SQLExpression(condition).alias("holds")

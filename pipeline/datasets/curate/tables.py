@@ -97,9 +97,8 @@ class CuratedTables:
 
     def evals(self) -> Iterator[pa.RecordBatch]:
         if self._has_history:
-            yield from (
-                self._with_new_ids(parent, batch) for parent, batch in self._batches("evals")
-            )
+            for parent, batch in self._batches("evals"):
+                yield self._with_new_ids(parent, batch)
 
     def metrics(self) -> Iterator[pa.RecordBatch]:
         """The counts of an earlier curation are left to the caller, who counts again."""

@@ -29,7 +29,6 @@ from rollmill.schemas.tables import SCHEMAS
 
 _ROW_GROUP_BYTES = 16 << 20
 
-
 _SUFFIXES = (".parquet", ".jsonl")
 
 

@@ -27,12 +27,10 @@ _NO_KEYS = pl.DataFrame(
 _HAS_PROMPT = {"no_text": pl.col("task_prompt").list.len() > 0}
 _VERIFIER = pl.col("metadata").str.json_path_match("$.verifier")
 
-
 log = logging.getLogger(__name__)
 
 _SCANNER = json.JSONDecoder(parse_int=str, parse_float=str)
 _ITEM_START = re.compile(r"[^,\s\]]")
-
 
 _POLICY_COLUMNS = ("prompt_hash", "policy_id", "model")
 _TASK_AND_POLICY = pl.concat_str(

@@ -78,7 +78,9 @@ def _with_text(
     )
     waiting: list[pl.DataFrame] = []
     for batch in part.take(_TEXT, wanted):
-        rows = pl.concat([*waiting, _stripped(batch) if options.thinking == "strip" else batch])
+        rows = pl.concat(
+            [*waiting, strip_thinking(batch) if options.thinking == "strip" else batch]
+        )
         is_chosen = pl.col(ROW) == pl.col("pair")
         rejected = rows.filter(~is_chosen).select("pair", rejected="completion")
         whole = rows.filter(is_chosen).join(rejected, on="pair", maintain_order="left")
@@ -95,9 +97,11 @@ def _selected(
     part: TablePart, columns: Sequence[str], options: ExportOptions, counts: RowCounts
 ) -> Iterator[pl.DataFrame]:
     for rows in counts.scan(part, selection.CONDITIONS[options.format], columns):
-        yield counts.filter(_stripped(rows), _ANSWERED) if options.thinking == "strip" else rows
+        yield (
+            counts.filter(strip_thinking(rows), _ANSWERED) if options.thinking == "strip" else rows
+        )
 
 
-def _stripped(rows: pl.DataFrame) -> pl.DataFrame:
+def strip_thinking(rows: pl.DataFrame) -> pl.DataFrame:
     """As `after_thinking` does for the scorers, on a whole column."""
     return rows.with_columns(_COMPLETION.str.replace(_UP_TO_THE_ANSWER, ""))

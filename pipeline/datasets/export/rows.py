@@ -12,7 +12,6 @@ from rollmill.pipeline.envs.splits import split_of
 
 _REASON = "left_out"
 
-
 _KEEP_THINKING = "Use --thinking keep."
 _REASONS = {
     "removed": ("removed by curate", "Export the run that curate read, or curate it less."),

@@ -37,11 +37,9 @@ _SMALL_FIELD_CHARS = 512
 
 _SKIPS_SHOWN = 5
 
-
 _GROUP_COLUMNS = ("tokens", "masks", "scores", "messages", "inference_logprobs")
 _MASKED = -100
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
-
 
 _DUMP_COLUMNS = ("item_id", "rollouts")
 _DUMP_FIELDS = (

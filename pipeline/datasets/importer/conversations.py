@@ -23,7 +23,6 @@ _ENDS = r"<\|(?:eot_id|eom_id|end_of_text|im_end|endoftext)\|>|<end_of_turn>|<�
 _END_MARKS = re.compile(rf"(?:(?:{_ENDS})\s*+)++")
 _BEGINNING = re.compile(r"<\|begin_of_text\|>|<bos>|<｜begin▁of▁sentence｜>")
 
-
 _PROBE = "PROBE"
 _WORD = re.compile(r"\w{4,}")
 _MIN_WORDS = 8

@@ -149,10 +149,8 @@ def _store(
     counts: Counter[str],
 ) -> None:
     with closing(RunWriter(folder)) as writer:
-        stored = scan_table("rollouts", folder.parts("rollouts")).select(
-            pl.col("group_seq").max() + 1
-        )
-        stored_groups = stored.collect().item() or 0
+        stored = scan_table("rollouts", folder.parts("rollouts"))
+        stored_groups = stored.select(pl.col("group_seq").max() + 1).collect().item() or 0
         known_tasks: set[int] = set()
         last_log = time.monotonic()
         for seq, group in enumerate(groups):

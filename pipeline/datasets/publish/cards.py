@@ -18,7 +18,6 @@ from rollmill.schemas.tables import SCHEMAS
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~#!$@]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|:(?=//)|(?<=www)\.")
 
-
 _SIZES = ("n<1K", "1K<n<10K", "10K<n<100K", "100K<n<1M", "1M<n<10M", "10M<n<100M", "100M<n<1B")
 _MAX_PASS_RATES = 20
 _LOAD_WHOLE = """from transformers import AutoModelForCausalLM

@@ -36,7 +36,6 @@ PUBLIC_RECIPE_SECTIONS = {
     "max_format_error_rate",
 }
 
-
 _SECRET_NAME = re.compile(
     r"(^|[-_.])(api[-_]?key|key|token|secret|password|authorization|credentials?)$", re.IGNORECASE
 )

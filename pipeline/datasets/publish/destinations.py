@@ -31,7 +31,6 @@ log = logging.getLogger(__name__)
 MANIFEST = "manifest.json"
 _DATA_FOLDERS = (*SCHEMAS, "sft", "dpo", REMOVED)
 
-
 # Without these, no reader takes the folder for a dataset or a model.
 _INDEX_FILES = ("README.md", "run.json", "config.json", "adapter_config.json")
 
@@ -42,16 +41,8 @@ FIRST_WAIT_S = 2.0
 # The header `RateLimit: "api";r=0;t=55` has the requests that remain and the seconds to the reset.
 _QUOTA_SPENT = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
 _MAX_ATTEMPTS, _MAX_WAIT_S, _TIMEOUT_S = 4, 330, 30
-_TRANSIENT_STATUSES = (
-    408,
-    409,
-    412,
-    429,
-    500,
-    502,
-    503,
-    504,
-)  # 412: someone else committed meanwhile
+# 412: someone else committed meanwhile.
+_TRANSIENT_STATUSES = (408, 409, 412, 429, 500, 502, 503, 504)
 
 
 def client() -> HfApi:

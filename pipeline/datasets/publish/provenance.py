@@ -29,7 +29,6 @@ _COMMIT = re.compile("[0-9a-f]{40}")
 _OWN_TASKS = ("math", "code", "math-code", "philosophy", "humor")
 _PACKAGE_OF = {"letter-counting": "english-words", "reasoning-gym": "reasoning-gym"}
 
-
 _ADDRESS = {
     "policy": ("--base-url", "URL"),
     "judge": ("--judge-url", "JUDGE_URL"),

@@ -66,9 +66,8 @@ def copy_tables(
                         for batch in _batches(part, table):
                             published = row_filter.published_rows(table, batch)
                             copied.removed += (len(batch) - len(published)) * (table == "rollouts")
-                            copied.columns_with_key |= {
-                                f"{table}.{n}" for n in _columns_containing(published, keys)
-                            }
+                            with_key = _columns_containing(published, keys)
+                            copied.columns_with_key |= {f"{table}.{name}" for name in with_key}
                             shards.add(_scrubbed(published, scrubber))
                             progress.update(done := done + len(batch))
                         shards.end_file_if_full()
@@ -82,9 +81,8 @@ def copy_tables(
                         batch = row_filter.removed_numbers(table, batch)
                     shards.add(_scrubbed(batch, scrubber))
                     shards.end_file_if_full()
-                copied.removed_earlier += part.num_rows() * (
-                    table == "rollouts" and part in earlier
-                )
+        if table == "rollouts":
+            copied.removed_earlier = sum(part.num_rows() for part in earlier)
     return copied
 
 

@@ -22,7 +22,6 @@ _WARNING_TITLES = {
     "too_stale": "Groups were too stale to train on",
 }
 
-
 _MIN_GROUPS = 20
 _MIN_ANSWERS = 30
 
@@ -42,9 +41,7 @@ _ERROR_ADVICE = {
     "no_content": "Raise sampling.max_tokens, or check the server's reasoning settings.",
 }
 
-
 _MIN_REQUESTS = 30
-
 
 _MIN_TASKS = 50
 _MIN_UPDATES = 20

@@ -10,7 +10,6 @@ from rollmill.pipeline.datasets.report.database import QueryRow
 
 _MISSING = "–"
 
-
 _MAX_POINTS = 400
 _MAX_ROWS = 30
 

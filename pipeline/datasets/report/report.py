@@ -38,7 +38,6 @@ from rollmill.pipeline.text import storable
 
 _MAX_GROUPS = 2000
 
-
 _SIGNATURE = b'<meta name="generator" content="rollmill '
 
 

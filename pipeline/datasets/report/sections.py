@@ -32,7 +32,6 @@ _UPDATE_CHARTS = {
 }
 _INTERVAL = (("95% from", "low", percent), ("to", "high", percent))
 
-
 _OUTCOME_COLOURS: dict[str, Colour] = {
     "kept": "main",
     "too_easy": "good",

@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 
 from rollmill.pipeline.curriculum.filter import mark_group
-from rollmill.pipeline.datasets.curate.steps import STEPS
-from rollmill.pipeline.recipe.schema import FilterSettings
+from rollmill.pipeline.datasets.curate import curate, steps
+from rollmill.pipeline.datasets.curate.steps import STEPS, Step
+from rollmill.pipeline.recipe.schema import CurateSettings, FilterSettings
 from rollmill.schemas.records import Rollout
+from support.published import alter
 from support.runs import groups_of
 
 MIXED = [("right", 1), ("wrong", 0)]
@@ -30,7 +32,7 @@ def all_of(reason, *groups):
     return {f"{group}-{sample}": reason for group in groups for sample in (0, 1)}
 
 
-def test_the_band_takes_whole_groups_and_leaves_relative_scores(make_run, removed):
+def test_the_pass_rate_range_takes_whole_groups_and_leaves_relative_scores(make_run, removed):
     easy, hard = [("a", 1), ("b", 1)], [("a", 0), ("b", 0)]
     make_run([("p", easy), ("q", MIXED), ("r", hard), ("s", hard, {"score_kind": "relative"})])
     assert removed("--min-pass-rate", 0.5, "--max-pass-rate", 0.5) == all_of("pass_rate", 0, 2)
@@ -196,6 +198,39 @@ def test_groups_that_lose_rows_are_judged_by_their_own_runs_filter(make_run, cur
     assert not any(row["kept"] for row in rows if row["removed"])
 
 
+def test_every_setting_belongs_to_a_step():
+    used = {name for step in STEPS for name in (*step.enabled_by, *step.options)}
+    assert used == CurateSettings.model_fields.keys() - {"seed"}, (
+        "Name each field of CurateSettings in an entry of STEPS, in curate/steps.py."
+    )
+
+
+def test_the_funnel_shows_the_steps_in_the_order_of_the_list(cli, make_run):
+    make_run([("p", [("x", 0, {"removed": True}) for _ in STEPS])])
+    alter("run", "rollouts", lambda row: {"drop_reason": STEPS[row["sample_index"]].reason})
+    funnel = cli("query", "run", "funnel", "--format", "json").json()
+    assert [row["step"] for row in funnel[1:]] == [step.reason for step in STEPS], (
+        "Put a new step where STEPS says, or list its reason in queries/funnel.sql."
+    )
+
+
+def test_a_new_step_needs_only_its_entry(cli, make_run, monkeypatch):
+    def remove_wrong(db, reason, settings):
+        db.remove(reason, "SELECT _row_id FROM rollouts WHERE NOT correct")
+
+    *filters, task_limit, balance = STEPS
+    with_new = (*filters, Step("wrong", remove_wrong, ("cut_off",)), task_limit, balance)
+    for module in (curate, steps):
+        monkeypatch.setattr(module, "STEPS", with_new)
+    make_run([("p", MIXED), ("p", MIXED)])
+    result = cli("curate", "run", "--cut-off", "--max-per-task", 1, "--out", "new", "--json").json()
+    assert [(row["step"], row["remaining"]) for row in result["funnel"][1:4]] == [
+        ("cut_off", 4),
+        ("wrong", 2),
+        ("task_limit", 1),
+    ]
+
+
 def test_the_funnel_has_every_step_in_the_order_of_running(cli, make_run):
     make_run([("p", [*MIXED, ("right", 1), ("x", None)]), ("q", [("a", 1), ("b", 1)])])
     Path("sets").mkdir()
@@ -207,9 +242,13 @@ def test_the_funnel_has_every_step_in_the_order_of_running(cli, make_run):
     flags = ["--exact-duplicates", "--set", "curate.max_per_task=9", "--out", "new", "--json"]
     figures = cli("curate", "run", "--recipe", "sets/steps.yaml", *flags).json()
     assert figures["funnel"] == cli("query", "new", "funnel", "--format", "json").json()
-    steps = {row["step"]: (row["dropped"], row["remaining"]) for row in figures["funnel"]}
-    assert list(steps) == ["stored", *(step.reason for step in STEPS), "error", "no_signal"]
-    assert [steps[name] for name in ("looping", "duplicate", "no_signal")] == [
+    counts = {row["step"]: (row["dropped"], row["remaining"]) for row in figures["funnel"]}
+    assert list(counts) == [
+        *("stored", "condition", "pass_rate", "eval_overlap", "cut_off", "too_long", "looping"),
+        *("copied_group", "duplicate", "near_duplicate", "task_limit", "balance"),
+        *("error", "no_signal"),
+    ]
+    assert [counts[name] for name in ("looping", "duplicate", "no_signal")] == [
         (0, 6),
         (1, 5),
         (2, 2),

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from datasets import load_dataset
 
-from rollmill.flows.jobs.export import job
+import rollmill
 from rollmill.pipeline.datasets import parts
 from rollmill.pipeline.datasets.export import formats
 from rollmill.pipeline.datasets.export.export import _OutputFile
@@ -248,7 +248,7 @@ def test_a_file_is_replaced_only_on_request_and_only_by_a_whole_one(cli, monkeyp
 def test_bad_options_are_named(cli, options, words):
     write_rows("data/rows.parquet", mixed(1))
     with pytest.raises(InputError, match=words):
-        job("data", **({"format": "sft", "out": "x.jsonl"} | options))
+        rollmill.export("data", **({"format": "sft", "out": "x.jsonl"} | options))
 
 
 def test_a_sampled_run_with_rows_that_are_only_journalled(cli, on_server):

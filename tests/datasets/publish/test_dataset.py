@@ -108,13 +108,19 @@ def test_the_card_s_command_makes_the_run_again(cli, run, server, monkeypatch):
     stated = DatasetCard(card()).data
     assert stated.license == "mit" and stated.size_categories == ["n<1K"]
     assert "model-labelled" not in card() and "MIT (the package's)" in card()
-    assert sorted(", ".join(ROLLOUTS).split(", ")) == sorted(SCHEMAS["rollouts"].names)
+    assert set(", ".join(ROLLOUTS).split(", ")) <= set(SCHEMAS["rollouts"].names)
     assert all(name in card() for name in SCHEMAS["rollouts"].names)
     [command] = [line for line in card().splitlines() if line.startswith("rollmill generate")]
     first = read(run)
     monkeypatch.chdir("out")
     cli(*[server.url if word == "URL" else word for word in shlex.split(command)[1:]])
     assert sorted(r["prompt_hash"] for r in read("run")) == sorted(r["prompt_hash"] for r in first)
+
+
+def test_the_card_names_a_column_that_has_no_description(cli, run, monkeypatch):
+    monkeypatch.delitem(ROLLOUTS, "inclusion_probability")
+    publish(cli, run)
+    assert "| inclusion_probability |  |" in card()
 
 
 def test_the_card_s_command_repeats_the_seed_and_a_second_pass(cli, server, monkeypatch):

@@ -2,12 +2,15 @@ import json
 import re
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from huggingface_hub import DatasetCard
 
+from rollmill.pipeline.datasets.publish import columns
 from rollmill.pipeline.datasets.publish.description import PUBLIC_RECIPE_SECTIONS
 from rollmill.pipeline.datasets.publish.scrubber import Scrubber
 from rollmill.pipeline.recipe.schema import Recipe
+from rollmill.schemas.tables import SCHEMAS
 from support.published import alter, alter_json, places_of
 from support.runs import read
 
@@ -134,7 +137,30 @@ def test_unknown_sections_and_settings_named_like_keys_or_addresses_stay_private
 
 
 def test_every_section_of_a_recipe_is_published_or_meant_to_be_private():
-    assert Recipe.model_fields.keys() - PUBLIC_RECIPE_SECTIONS <= {"wandb", "mirror", "ray"}
+    undecided = Recipe.model_fields.keys() - PUBLIC_RECIPE_SECTIONS - {"wandb", "mirror", "ray"}
+    assert not undecided, (
+        f"Is {undecided} safe to publish? If so, add it to PUBLIC_RECIPE_SECTIONS in "
+        "pipeline/datasets/publish/description.py. If not, add it to this test's private ones."
+    )
+
+
+def holds_text(kind):
+    children = (kind.field(number).type for number in range(kind.num_fields))
+    return any(map(holds_text, children)) if kind.num_fields else not pa.types.is_primitive(kind)
+
+
+def test_every_column_with_text_has_one_kind_of_privacy():
+    kinds = [columns.CONTENT, columns.MESSAGES, columns.NAMES, columns.FIELDS, columns.LABELS]
+    listed = [name for kind in kinds for name in kind]
+    fields = [field for schema in SCHEMAS.values() for field in schema]
+    with_text = {field.name for field in fields if holds_text(field.type)}
+    assert not (undecided := with_text - set(listed)), (
+        f"How private is {undecided}? Add it to CONTENT, MESSAGES, NAMES, FIELDS or LABELS in "
+        "pipeline/datasets/publish/columns.py, which says what publishing does to each."
+    )
+    assert sorted(listed) == sorted(with_text), "A name is listed twice, or is no column of text."
+    nested = {field.name for field in fields if field.type != pa.string()} & with_text
+    assert nested <= columns.CONTENT | columns.LABELS, "Lists and structs cannot be scrubbed."
 
 
 def test_a_judgement_that_quotes_a_removed_row_stays_behind(cli, judged):

@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow.parquet as pq
 import pytest
 
-from rollmill.flows.jobs.curate import job
+import rollmill
 from rollmill.pipeline.datasets.curate import database, parents
 from rollmill.pipeline.hashing import file_sha256
 from rollmill.pipeline.store import bulk
@@ -92,7 +92,9 @@ def test_the_same_input_gives_the_same_output_anywhere(cli, generate):
     flags = ["--near-duplicates", "--max-per-task", 2, "--balance", "level"]
     cli("curate", "run", *flags, "--out", "a")
     finish(start("curate", moved, *flags, "--out", "b"))
-    outcome = job(Path("run"), near_duplicates=True, max_per_task=2, balance="level", out="c")
+    outcome = rollmill.curate(
+        Path("run"), near_duplicates=True, max_per_task=2, balance="level", out="c"
+    )
     assert read("a") == read("b") == read(outcome.out)
     assert read("a", "tasks") == read("b", "tasks")
 
