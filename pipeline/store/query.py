@@ -60,7 +60,7 @@ def is_sql(text: str) -> bool:
 def _prepared(
     sources: Sequence[RunSource], name_or_sql: str
 ) -> tuple[duckdb.DuckDBPyConnection, str]:
-    """SQL sees all runs as one. A named query results for each, since their rounds differ."""
+    """SQL sees all runs as one. A named query answers for each, since their rounds differ."""
     sql = _sql_for(name_or_sql.strip())
     if is_sql(name_or_sql):
         connection = connect_sampled(*sources, rollouts="stored", bounded=False)
