@@ -18,32 +18,43 @@ class DatasetHub(ThreadingHTTPServer):
         self.folder, self.sent = Path(folder).absolute(), 0
         self.head = COMMIT
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self._earlier = {}
+
+    def push(self, commit, folder):
+        """The head becomes this folder. Earlier commits keep their files."""
+        self._earlier[self.head] = self.folder
+        self.head, self.folder = commit, Path(folder).absolute()
+
+    def folder_at(self, revision):
+        return self._earlier.get(revision, self.folder)
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        url, folder = urlsplit(self.path), self.server.folder
+        url, folder_at = urlsplit(self.path), self.server.folder_at
         match unquote(url.path).strip("/").split("/"):
             case ["api", "datasets", "me", "data"]:
                 self._json({"id": "me/data", "sha": self.server.head})
             case ["api", "datasets", "me", "data", "revision", name]:
                 self._json({"id": "me/data", "sha": self.server.head if name == "main" else name})
-            case ["api", "datasets", "me", "data", "tree", _, *inside]:
+            case ["api", "datasets", "me", "data", "tree", revision, *inside]:
+                folder = folder_at(revision)
                 deep = parse_qs(url.query).get("recursive", [""])[0].lower() == "true"
                 paths = folder.joinpath(*inside).glob("**/*" if deep else "*")
-                self._json([self._entry(path) for path in paths])
-            case ["api", "datasets", "me", "data", "paths-info", _]:
+                self._json([self._entry(folder, path) for path in paths])
+            case ["api", "datasets", "me", "data", "paths-info", revision]:
+                folder = folder_at(revision)
                 asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
-                self._json([self._entry(folder / name) for name in asked["paths"]])
-            case ["datasets", "me", "data", "resolve", _, *inside]:
-                self._file(folder.joinpath(*inside).read_bytes())
+                self._json([self._entry(folder, folder / name) for name in asked["paths"]])
+            case ["datasets", "me", "data", "resolve", revision, *inside]:
+                self._file(folder_at(revision).joinpath(*inside).read_bytes())
             case _:
                 self._send(404, b"{}", {"X-Error-Code": "RepoNotFound"})
 
     do_HEAD = do_POST = do_GET
 
-    def _entry(self, path):
-        name = path.relative_to(self.server.folder).as_posix()
+    def _entry(self, folder, path):
+        name = path.relative_to(folder).as_posix()
         kind = "directory" if path.is_dir() else "file"
         oid = hashlib.sha1(name.encode()).hexdigest()
         return {"type": kind, "path": name, "size": path.stat().st_size, "oid": oid}

@@ -21,26 +21,6 @@ def data(cli, tiny_model):
     write_rows("data/b.parquet", rows[8:])
 
 
-@pytest.fixture
-def interrupted(cli, monkeypatch):
-    """Runs a command, and presses Ctrl-C at the nth call of a function."""
-
-    def run(owner, name, nth, *arguments):
-        calls, real = [], getattr(owner, name)
-
-        def counted(*given):
-            calls.append(None)
-            if len(calls) == nth:
-                raise KeyboardInterrupt
-            return real(*given)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(owner, name, counted)
-            cli(*arguments, code=1)
-
-    return run
-
-
 def saved(run):
     return sorted(path.name for path in Path(run).glob("checkpoints/step-*"))
 

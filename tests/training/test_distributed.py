@@ -95,7 +95,15 @@ def test_sharded_processes_die_with_the_command_and_one_process_goes_on(train, c
     assert_same_training("unbroken", "broken")
 
 
-def test_a_workers_fault_is_one_message(cli, tiny_model):
+def test_a_workers_error_is_one_message(cli, tiny_model):
+    rows = stale_rows(tiny_model())
+    rows[0].logprobs = None
+    write_rows("data/rows.parquet", rows)
+    refusal = cli("train", "data", *settings(devices="[cpu]"), code=2).message
+    assert refusal.startswith("GRPO cannot use these rows")
+
+
+def test_unusable_devices_are_refused(cli, tiny_model):
     write_rows("data/rows.parquet", stale_rows(tiny_model()))
     assert "different GPUs" in cli("train", "data", *settings(devices="[0, cpu]"), code=2).message
     refusal = cli("train", "data", *settings(devices="[98, 99]"), code=2).message

@@ -7,37 +7,49 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from huggingface_hub import constants
 
+from rollmill.pipeline.training.train_state import TrainState
 from support.dataset_hub import COMMIT
-from support.runs import finish, start
+from support.runs import start
 from support.training import settings, stale_rows, steps_of, weights_of, write_rows
+
+
+@pytest.fixture
+def hub(hub, monkeypatch):
+    """For commands in this process, whose Hub client read its settings on import."""
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hf").absolute()))
+    return hub
 
 
 def test_a_run_on_the_hub_trains_as_its_folder_does(cli, sample, hub):
     sample(*settings(batch_size=16))
     cli("train", "data", "--out", "local")
-    finish(start("train", "hf://datasets/me/data", "--out", "remote", env=hub.env))
+    cli("train", "hf://datasets/me/data", "--out", "remote")
     assert len(steps_of("remote")) > 1  # so the run's own settings came along
     torch.testing.assert_close(weights_of("remote"), weights_of("local"), atol=1e-6, rtol=0)
     [parent] = json.loads(Path("remote/run.json").read_text())["parents"]
     assert parent["path"] == f"hf://datasets/me/data@{COMMIT}"
 
 
-def test_bare_shards_are_streamed_by_column_and_only_from_the_train_split(hub, tiny_model):
+def test_bare_shards_are_streamed_by_column_and_only_from_the_train_split(cli, hub, tiny_model):
     rows = stale_rows(tiny_model(), groups=4)
     for row in rows:
         row.metadata = random.Random(row.rollout_id).randbytes(200_000).hex()
     for number, name in enumerate(["train-0", "train-1", "train-2", "test-0"]):
         write_rows(f"data/data/{name}.parquet", rows[4 * number : 4 * number + 4])
-    finish(start("train", "hf://datasets/me/data@main", "--out", "remote", env=hub.env))
+    cli("train", "hf://datasets/me/data@main", "--out", "remote")
     assert steps_of("remote")[0]["rollouts"] == 12
     assert hub.sent < sum(file.stat().st_size for file in Path("data/data").glob("train*")) / 3
     assert not list(Path("hf").rglob("*.parquet"))
 
 
-def test_a_dataset_that_is_not_there_is_named(hub):
-    process = start("train", "hf://datasets/me/other", env=hub.env)
-    assert "HF_TOKEN" in process.communicate(timeout=120)[1] and process.returncode == 2
+def test_a_dataset_that_is_not_there_is_named(cli, hub):
+    message = cli("train", "hf://datasets/me/other", code=2).message
+    assert "me/other" in message and "HF_TOKEN" in message
 
 
 def test_files_that_are_not_rollouts_are_refused_with_the_cause(cli, tiny_model):
@@ -86,11 +98,21 @@ def test_folders_are_told_apart_by_what_their_files_hold(cli, tiny_model):
     cli("train", "moved", "--out", "one")
 
 
-def test_a_new_commit_does_not_disturb_a_resume(hub, tiny_model):
-    write_rows("data/rows.parquet", stale_rows(tiny_model()))
-    finish(start("train", "hf://datasets/me/data", "--out", "remote", env=hub.env))
-    hub.head = "d" * 40
-    finish(start("train", "hf://datasets/me/data", "--out", "remote", env=hub.env))
+def test_a_new_commit_does_not_disturb_a_resume(cli, hub, tiny_model, interrupted):
+    rows = write_rows("data/rows.parquet", stale_rows(tiny_model()))
+    options = settings(batch_size=4, checkpoint_every_s=0)
+    command = ["train", "hf://datasets/me/data", *options, "--out"]
+    cli(*command, "unbroken")
+    interrupted(TrainState, "step", 2, *command, "broken")
+
+    for row in rows:
+        row.reward = 1 - row.reward
+    write_rows("later/rows.parquet", rows)
+    hub.push("d" * 40, "later")
+    assert "after update 1" in cli(*command, "broken").err
+    torch.testing.assert_close(weights_of("broken"), weights_of("unbroken"), atol=0, rtol=0)
+    cli(*command, "new")
+    assert steps_of("new") != steps_of("unbroken")
 
 
 def test_a_handed_run_brings_neither_its_device_nor_links_nor_code(cli, sample, counter):
