@@ -1,4 +1,4 @@
-"""The interface of an engine."""
+"""The `Engine` interface, and the requests and samples that pass through it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -10,18 +10,20 @@ from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from rollmill.schemas.records import Message
 
-_CHARS_A_TOKEN = 3
+_CHARS_PER_TOKEN = 3
 
 
 @dataclass
 class SampleRequest:
+    """Asks for `count` completions of one prompt."""
+
     messages: list[Message]
     sampling: SamplingSettings
     count: int
     seed: int
-    """Sample i is drawn with `seed + i`."""
+    """Sample i is sampled with `seed + i`."""
     before_sending: Callable[[], None] = lambda: None
-    """Called when any wait in a queue of ours is over. It may raise."""
+    """Called after a wait in the engine's queues. It may raise, which cancels the request."""
     discarded: list[list["Sample"]] = field(default_factory=list)
     """The engine adds each response that was paid for and that it does not return."""
 
@@ -61,15 +63,15 @@ class Sample:
 
 
 def tokens_used(request: SampleRequest, samples: Sequence[Sample]) -> tuple[int, int]:
-    """Of the prompt, which counts once, and of the replies. Estimated where no usage is given."""
+    """Prompt tokens, counted once, and completion tokens. Estimated if no usage is given."""
     prompt = samples[0].prompt_tokens if samples else None
     if prompt is None:
-        prompt = sum(len(message["content"]) for message in request.messages) // _CHARS_A_TOKEN
+        prompt = sum(len(message["content"]) for message in request.messages) // _CHARS_PER_TOKEN
     return prompt, sum(
-        len(own.completion or "") // _CHARS_A_TOKEN
-        if own.completion_tokens is None
-        else own.completion_tokens
-        for own in samples
+        len(sample.completion or "") // _CHARS_PER_TOKEN
+        if sample.completion_tokens is None
+        else sample.completion_tokens
+        for sample in samples
     )
 
 
@@ -78,20 +80,22 @@ class LaunchPlan:
     """What will be asked of an engine, which a server must know from its start."""
 
     logs: Path
-    """A folder in the run's own."""
+    """A folder inside the run's."""
     adapter_rank: int | None = None
-    """The highest of any adapter."""
+    """The highest rank of any LoRA adapter that will be loaded."""
     overlaps: bool = False
     """Policies change while requests are in flight."""
     whole_weights: bool = False
+    """Policies replace all the weights."""
     sleeps: bool = False
+    """It frees its GPU memory while the trainer runs."""
     role: str = "policy"
     gpu_shares: Mapping[str, float] = field(default_factory=dict)
-    """For each card that is shared, how much of its memory one server may take."""
+    """For each GPU that is shared, how much of its memory one server may take."""
     server_args: Sequence[str] | None = None
     """In place of its own `server.args`, for a server that several roles use."""
-    of_policy: "LaunchPlan | None" = None
-    """In a judge's or rewriter's: the policy's, which decides if they can use one server."""
+    policy_plan: "LaunchPlan | None" = None
+    """In a judge's or rewriter's plan: the policy's, which decides if they can share a server."""
     adapter_tag: str | None = None
     """Engines with the same one use one copy of an adapter on the servers that they share."""
 
@@ -105,9 +109,14 @@ class RequestError(Exception):
 
 
 class Engine(ABC):
-    """Made and opened in any thread; the coroutines all run on one event loop."""
+    """Samples from one model. A subclass sets `revision`, and implements the abstract methods.
+
+    The order of calls is `launch`, `use_policy`, any number of concurrent `sample`s, and `close`.
+    The coroutines all run on one event loop; the constructor and `launch` run in any thread.
+    """
 
     revision: str
+    """Identifies the base model: a commit, a hash of its files, or a provider's name for it."""
     tokenizer_hash: str | None = None
     template_hash: str | None = None
     logprobs_mode: str | None = None
@@ -132,19 +141,23 @@ class Engine(ABC):
 
     @abstractmethod
     async def sample(self, request: SampleRequest) -> list[Sample]:
-        """At least one stamped sample, perhaps fewer than asked for, or RequestError."""
+        """At least one stamped sample, perhaps fewer than asked for, or RequestError.
+
+        It may take any length of time. Queues, retries and time limits are the engine's business.
+        """
 
     async def sleep(self) -> None:  # noqa: B027
-        """Lets requests end, and frees the device memory that is ours. New ones wait for `wake`."""
+        """Waits for requests in flight, then frees GPU memory. New ones wait for `wake`."""
 
     async def wake(self) -> None:  # noqa: B027
-        """With the policy that it had. It does nothing to an engine that is awake."""
+        """Loads the policy that it had again. It does nothing to an engine that is awake."""
 
     @abstractmethod
     async def close(self) -> None: ...
 
-    def share_limits(self, place: int, among: int) -> None:  # noqa: B027
-        """It is one of so many engines that use its servers, and takes its part of the limits."""
+    def share_limits(self, rank: int, workers: int) -> None:  # noqa: B027
+        """Several workers use its servers: it takes its part of the concurrency and rate limits."""
 
     def most_per_request(self, sampling: SamplingSettings) -> int:
+        """The largest `count` that a request may have."""
         return sampling.group_size

@@ -1,4 +1,4 @@
-"""Which GPUs a device or an engine uses. A card is named as in CUDA_VISIBLE_DEVICES."""
+"""Which GPUs a device or an engine uses. A GPU id is written as in CUDA_VISIBLE_DEVICES."""
 
 import os
 from importlib.util import find_spec
@@ -9,7 +9,7 @@ from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.recipe.server_args import TENSOR_PARALLEL, ServerArgs
 
 HOST_MEMORY = "cpu"
-"""Stands for a card where the device is the CPU or MPS."""
+"""Stands for a GPU id where the device is the CPU or MPS."""
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
@@ -18,7 +18,7 @@ def gpu_id_of_device(device: str) -> str:
     kind, _, index = device.partition(":")
     if kind not in ("auto", "cuda") or not has_cuda():
         return HOST_MEMORY
-    return _visible_card(int(index) if index.isdecimal() else 0)
+    return _visible_gpu_id(int(index) if index.isdecimal() else 0)
 
 
 def gpu_ids_of_server(settings: EngineSettings, entry: str | None) -> list[str]:
@@ -28,7 +28,7 @@ def gpu_ids_of_server(settings: EngineSettings, entry: str | None) -> list[str]:
     named = _names(settings.server.env.get(_VISIBLE, entry) or "")
     if entry is not None and TENSOR_PARALLEL not in args.names:
         count *= max(1, len(named) // count)  # tensor parallelism takes the rest
-    return named[:count] or [_visible_card(index) for index in range(count)]
+    return named[:count] or [_visible_gpu_id(index) for index in range(count)]
 
 
 def refuse_too_few_gpus(role: str, settings: EngineSettings) -> None:
@@ -47,19 +47,17 @@ def refuse_too_few_gpus(role: str, settings: EngineSettings) -> None:
 
 def gpu_ids_of_engine(settings: EngineSettings) -> list[str]:
     """Once for each copy of the model that rollmill itself puts there."""
-    if settings.engine == "embedded":
+    if settings.traits.in_process:
         return [gpu_id_of_device(settings.device)]
-    if starts_vllm(settings):
-        return [card for entry in gpu_sets(settings) for card in gpu_ids_of_server(settings, entry)]
+    if settings.starts_vllm:
+        return [
+            gpu_id for entry in gpu_sets(settings) for gpu_id in gpu_ids_of_server(settings, entry)
+        ]
     return []
 
 
-def starts_vllm(settings: EngineSettings) -> bool:
-    return settings.engine == "vllm" and not settings.base_url
-
-
 def gpu_sets(settings: EngineSettings) -> list[str | None]:
-    """One for each server to start."""
+    """The entries of `server.gpus`: one for each server to start."""
     return [*settings.server.gpus] or [None]
 
 
@@ -71,7 +69,7 @@ def has_cuda() -> bool:
     return torch.cuda.device_count() > 0  # asks NVML, where is_available would initialise CUDA
 
 
-def _visible_card(index: int) -> str:
+def _visible_gpu_id(index: int) -> str:
     visible = _names(os.environ.get(_VISIBLE, ""))
     return visible[index] if index < len(visible) else str(index)
 

@@ -19,17 +19,17 @@ from rollmill.pipeline.recipe.server_args import (
     ServerArgs,
 )
 
-_TO_SHARE = 0.9
-_KEPT_BY_AN_IDLE_TRAINER = 0.05  # its CUDA context
-_OF_A_LONE_SERVER = 0.92  # vLLM's default
+_SHARED_GPU_UTILIZATION = 0.9
+_IDLE_TRAINER_SHARE = 0.05  # its CUDA context
+_DEFAULT_UTILIZATION = 0.92  # vLLM's default
 # Roles may differ in these and still use one server, as they do not change what a model answers.
-_ABOUT_CAPACITY = {
+_CAPACITY_FLAGS = {
     *(CONTEXT, MEMORY_SHARE, "--max-num-seqs", "--max-num-batched-tokens", "--enforce-eager"),
     *("--enable-chunked-prefill", "--enable-prefix-caching", "--enable-sleep-mode"),
     *("--enable-lora", "--max-loras", "--max-lora-rank", "--max-cpu-loras"),
 }
 # With one of these, a model may take less of its share than its config says.
-_SAVES_MEMORY = (
+_MEMORY_SAVING_FLAGS = (
     *("--quantization", "--cpu-offload", "--offload", "--kv-cache", "--hf-", "--load-format"),
     *("--num-gpu-blocks", "--language-model-only", "--enable-expert-parallel", "-ep"),
     *("--prefill-context",),
@@ -37,14 +37,14 @@ _SAVES_MEMORY = (
 
 
 @dataclass
-class _Copy:
-    """Of one role's model, on one GPU."""
+class _Replica:
+    """One role's model, or its shard, on one GPU."""
 
     role: str
     model: str
     is_server: bool
     memory: ServingMemory | None
-    asked_share: float | None
+    requested_share: float | None
     share: float = 0
 
     def __str__(self) -> str:
@@ -56,93 +56,103 @@ class _Copy:
 
 
 class Placement:
-    """`needs` is the policy's plan."""
+    """Places the models that run on this machine. A role's host is the role whose vLLM it uses."""
 
     def __init__(
         self,
         engines: Mapping[str, Engine],
-        needs: LaunchPlan,
-        trainer_cards: Collection[str],
+        policy_plan: LaunchPlan,
+        trainer_gpu_ids: Collection[str],
         *,
         takes_turns: bool,
     ) -> None:
-        self._engines = {role: own for role, own in engines.items() if isinstance(own, TokenEngine)}
-        self._needs, self._trainer_cards, self._takes_turns = needs, trainer_cards, takes_turns
+        self._engines = {
+            role: engine for role, engine in engines.items() if isinstance(engine, TokenEngine)
+        }
+        self._policy_plan, self._trainer_gpu_ids, self._takes_turns = (
+            policy_plan,
+            trainer_gpu_ids,
+            takes_turns,
+        )
         self.hosts: dict[str, str] = {}
         """For each role that needs a vLLM of ours, the role whose servers it uses."""
         self.server_args: dict[str, list[str]] = {}
         """By host."""
         self.shares: dict[str, dict[str, float]] = defaultdict(dict)
         """By host, its part of each GPU that it does not have to itself."""
-        self._copies: dict[str, list[_Copy]] = defaultdict(list)
+        self._replicas: dict[str, list[_Replica]] = defaultdict(list)
         for role in sorted(self._engines, key=lambda role: (role != "policy", role)):
-            if devices.starts_vllm(self._engines[role].settings):
+            if self._engines[role].settings.starts_vllm:
                 self._find_host(role)
         for role, engine in self._engines.items():
             if self.hosts.get(role, role) == role:
-                for card in devices.gpu_ids_of_engine(engine.settings):
-                    self._copies[card].append(self._copy(role, card))
-        for card in self._copies:
-            self._divide(card)
+                for gpu_id in devices.gpu_ids_of_engine(engine.settings):
+                    self._replicas[gpu_id].append(self._replica(role, gpu_id))
+        for gpu_id in self._replicas:
+            self._divide(gpu_id)
 
     def refuse_what_does_not_fit(self) -> None:
         for role in self.hosts:
             devices.refuse_too_few_gpus(role, self._engines[role].settings)
-        for card, copies in self._copies.items():
-            asking = [copy for copy in copies if copy.asked_share]
-            if sum(copy.share for copy in asking) > 1 or any(own.share <= 0 for own in copies):
-                names = " and ".join(f"{copy.role}.server.args" for copy in asking)
+        for gpu_id, replicas in self._replicas.items():
+            requesting = [replica for replica in replicas if replica.requested_share]
+            if sum(replica.share for replica in requesting) > 1 or any(
+                replica.share <= 0 for replica in replicas
+            ):
+                names = " and ".join(f"{replica.role}.server.args" for replica in requesting)
                 raise InputError(
-                    f"{MEMORY_SHARE} in {names} leaves too little of GPU {card} for the "
-                    f"{' and the '.join(copy.role for copy in copies)} together. "
+                    f"{MEMORY_SHARE} in {names} leaves too little of GPU {gpu_id} for the "
+                    f"{' and the '.join(replica.role for replica in replicas)} together. "
                     "Lower it, or leave it out, and rollmill divides the memory."
                 )
-            if gpu := gpus.gpu_named(card):
-                for copy in copies:
-                    if copy.memory and copy.memory.total > copy.share * gpu.memory:
-                        raise self._too_large(card, gpu, copy)
+            if gpu := gpus.gpu_named(gpu_id):
+                for replica in replicas:
+                    if replica.memory and replica.memory.total > replica.share * gpu.memory:
+                        raise self._too_large(gpu_id, gpu, replica)
 
     def _find_host(self, role: str) -> None:
-        own = ServerArgs(self._engines[role].settings.server.args)
+        args = ServerArgs(self._engines[role].settings.server.args)
         host = next((host for host in self.server_args if self._can_share(host, role)), role)
         self.hosts[role] = host
-        shared = ServerArgs(self.server_args.get(host, own.words()))
-        words = shared.added_to(own.words())
+        shared = ServerArgs(self.server_args.get(host, args.words()))
+        words = shared.added_to(args.words())
         if host != role:
-            longest = max(shared, own, key=_length_rank)
+            longest = max(shared, args, key=_length_rank)
             words = ServerArgs(words).words(without=[CONTEXT])
             words += [CONTEXT, length] if (length := longest.value(CONTEXT)) else []
         self.server_args[host] = words
 
     def _can_share(self, host: str, role: str) -> bool:
         if host == "policy":
-            if self._needs.whole_weights:  # they replace the base model's
+            if self._policy_plan.whole_weights:  # they replace the base model's
                 return False
             # In a batch with adapters, vLLM on a CPU can give the base's requests one of them.
-            if self._needs.adapter_rank and not (gpus.find_gpus() or devices.has_cuda()):
+            if self._policy_plan.adapter_rank and not (gpus.find_gpus() or devices.has_cuda()):
                 return False
         return self._identity(host) == self._identity(role)
 
     def _identity(self, role: str) -> object:
         engine = self._engines[role]
         settings, args = engine.settings, ServerArgs(engine.settings.server.args)
-        names = args.names - _ABOUT_CAPACITY - {TENSOR_PARALLEL}  # the GPUs tell that one
+        names = args.names - _CAPACITY_FLAGS - {TENSOR_PARALLEL}  # the GPUs tell that one
         return (
             *(engine.base, settings.dtype, settings.server.python, settings.server.env),
             [devices.gpu_ids_of_server(settings, entry) for entry in devices.gpu_sets(settings)],
             {name: args.value(name) for name in names},
         )
 
-    def _copy(self, role: str, card: str) -> _Copy:
+    def _replica(self, role: str, gpu_id: str) -> _Replica:
         engine, is_server = self._engines[role], role in self.server_args
         settings, args = engine.settings, ServerArgs(self.server_args.get(role, []))
         memory = None
-        if gpus.gpu_named(card) and not any(name.startswith(_SAVES_MEMORY) for name in args.names):
+        if gpus.gpu_named(gpu_id) and not any(
+            name.startswith(_MEMORY_SAVING_FLAGS) for name in args.names
+        ):
             each = [
                 devices.gpu_ids_of_server(settings, entry) for entry in devices.gpu_sets(settings)
             ]
-            count = max((len(own) for own in each if card in own), default=1) if is_server else 1
-            replicas = (
+            count = max((len(ids) for ids in each if gpu_id in ids), default=1) if is_server else 1
+            data_parallel = (
                 args.gpu_count() // args.size(TENSOR_PARALLEL) // args.size(PIPELINE_PARALLEL)
             )
             takes_what_fits = CONTEXT in args.names or not is_server
@@ -150,46 +160,53 @@ class Placement:
                 engine.base,
                 dtype=args.value("--dtype") or settings.dtype,
                 tokens=args.context() or (1 if takes_what_fits else None),
-                tensor_parallel=max(1, count // replicas),
+                tensor_parallel=max(1, count // data_parallel),
             )
-        return _Copy(role, engine.base.name, is_server, memory, args.memory_share())
+        return _Replica(role, engine.base.name, is_server, memory, args.memory_share())
 
-    def _divide(self, card: str) -> None:
+    def _divide(self, gpu_id: str) -> None:
         """Each model gets what it needs, and an even part of the rest."""
-        copies, trains = self._copies[card], card in self._trainer_cards
-        if len(copies) == 1 and not trains:
-            copies[0].share = copies[0].asked_share or _OF_A_LONE_SERVER
+        replicas, trains = self._replicas[gpu_id], gpu_id in self._trainer_gpu_ids
+        if len(replicas) == 1 and not trains:
+            replicas[0].share = replicas[0].requested_share or _DEFAULT_UTILIZATION
             return
-        left = _TO_SHARE
+        left = _SHARED_GPU_UTILIZATION
         if trains:
-            left -= _KEPT_BY_AN_IDLE_TRAINER if self._takes_turns else left / (len(copies) + 1)
-        left -= sum(copy.asked_share or 0 for copy in copies)
-        rest, gpu = [copy for copy in copies if not copy.asked_share], gpus.gpu_named(card)
-        needs = [copy.memory.total / gpu.memory for copy in rest if copy.memory and gpu]
+            left -= _IDLE_TRAINER_SHARE if self._takes_turns else left / (len(replicas) + 1)
+        left -= sum(replica.requested_share or 0 for replica in replicas)
+        rest, gpu = (
+            [replica for replica in replicas if not replica.requested_share],
+            gpus.gpu_named(gpu_id),
+        )
+        needs = [replica.memory.total / gpu.memory for replica in rest if replica.memory and gpu]
         if len(needs) < len(rest) or sum(needs) > left:
             needs = [0] * len(rest)
-        for copy, need in zip(rest, needs, strict=True):
-            copy.share = need + (left - sum(needs)) / len(rest)
-        for copy in copies:
-            copy.share = self.shares[copy.role][card] = copy.asked_share or copy.share
+        for replica, need in zip(rest, needs, strict=True):
+            replica.share = need + (left - sum(needs)) / len(rest)
+        for replica in replicas:
+            replica.share = self.shares[replica.role][gpu_id] = (
+                replica.requested_share or replica.share
+            )
 
-    def _too_large(self, card: str, gpu: gpus.Gpu, copy: _Copy) -> InputError:
-        assert copy.memory is not None
-        copies, role = self._copies[card], copy.role
-        is_by_need = not any(own.asked_share or not own.memory for own in copies)
-        counted = copies if is_by_need else [copy]
-        room = sum(own.share for own in counted) * gpu.memory
-        ways = [] if is_by_need else [f"give it more with {MEMORY_SHARE} in server.args"]
-        if copy.is_server and sum(own.memory.weights for own in counted if own.memory) < room:
-            ways.append(f"lower {CONTEXT} in {role}.server.args")
-        if card in self._trainer_cards and not self._takes_turns:
-            ways.append("set take_turns to true")
-        place = f"{role}.server.gpus" if copy.is_server else f"{role}.device"
-        ways.append(f"give the {role} {'other' if len(copies) > 1 else 'more'} GPUs with {place}")
+    def _too_large(self, gpu_id: str, gpu: gpus.Gpu, replica: _Replica) -> InputError:
+        assert replica.memory is not None
+        replicas, role = self._replicas[gpu_id], replica.role
+        is_by_need = not any(r.requested_share or not r.memory for r in replicas)
+        counted = replicas if is_by_need else [replica]
+        room = sum(r.share for r in counted) * gpu.memory
+        remedies = [] if is_by_need else [f"give it more with {MEMORY_SHARE} in server.args"]
+        if replica.is_server and sum(r.memory.weights for r in counted if r.memory) < room:
+            remedies.append(f"lower {CONTEXT} in {role}.server.args")
+        if gpu_id in self._trainer_gpu_ids and not self._takes_turns:
+            remedies.append("set take_turns to true")
+        place = f"{role}.server.gpus" if replica.is_server else f"{role}.device"
+        remedies.append(
+            f"give the {role} {'other' if len(replicas) > 1 else 'more'} GPUs with {place}"
+        )
         return InputError(
-            f"GPU {card} ({gpu.name}, {gib(gpu.memory)}) has {gib(room)} for the "
-            f"{' and the '.join(own.role for own in counted)}, and {'; '.join(map(str, counted))}. "
-            f"To make it fit, {', '.join(ways)}, or choose a smaller {role}.model."
+            f"GPU {gpu_id} ({gpu.name}, {gib(gpu.memory)}) has {gib(room)} for the "
+            f"{' and the '.join(r.role for r in counted)}, and {'; '.join(map(str, counted))}. "
+            f"To make it fit, {', '.join(remedies)}, or choose a smaller {role}.model."
         )
 
 

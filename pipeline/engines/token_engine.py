@@ -1,4 +1,4 @@
-"""What the engines that work on token ids share, so that they give the same rows."""
+"""The base class of engines that work on token ids and load policies: vllm and embedded."""
 
 import asyncio
 from abc import abstractmethod
@@ -14,42 +14,46 @@ from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.text import storable
 
 
-class Gate:
+class RequestGate:
+    """Lets a change wait for the requests in flight, while new ones wait for the change."""
+
     def __init__(self) -> None:
-        self._inside = self._closers = 0
+        self._in_flight = self._drainers = 0
         self._open, self._empty = asyncio.Event(), asyncio.Event()
         self._open.set()
         self._empty.set()
 
     @asynccontextmanager
-    async def passing(self) -> AsyncIterator[None]:
+    async def admit(self) -> AsyncIterator[None]:
         """Around a request. It does not yield to the loop if the gate is open."""
-        while self._closers:
+        while self._drainers:
             await self._open.wait()
-        self._inside += 1
+        self._in_flight += 1
         self._empty.clear()
         try:
             yield
         finally:
-            self._inside -= 1
-            if not self._inside:
+            self._in_flight -= 1
+            if not self._in_flight:
                 self._empty.set()
 
     @asynccontextmanager
-    async def closed(self) -> AsyncIterator[None]:
-        """No request is in flight inside this. It may be nested."""
-        self._closers += 1
+    async def drained(self) -> AsyncIterator[None]:
+        """Closes the gate: no request is in flight inside this. It may be nested."""
+        self._drainers += 1
         self._open.clear()
         try:
             await self._empty.wait()
             yield
         finally:
-            self._closers -= 1
-            if not self._closers:
+            self._drainers -= 1
+            if not self._drainers:
                 self._open.set()
 
 
 class TokenEngine(Engine):
+    """Applies the chat template and decodes replies itself, so that all give the same rows."""
+
     def __init__(self, settings: EngineSettings) -> None:
         super().__init__(settings)
         self.base = resolve_model(settings.model, settings.revision)
@@ -58,46 +62,46 @@ class TokenEngine(Engine):
         self.tokenizer_hash = self.format.tokenizer_hash
         self.template_hash = self.format.template_hash
         self.context_length: int | None = None
-        self._requests = Gate()
-        self._changing = asyncio.Lock()
+        self._requests = RequestGate()
+        self._policy_lock = asyncio.Lock()
         self._asleep: AsyncExitStack | None = None  # holds the gate closed
 
     async def use_policy(self, policy: Policy) -> None:
-        async with self._changing:
+        async with self._policy_lock:
             await self._change_to(policy)
 
     async def sleep(self) -> None:
-        async with self._changing, AsyncExitStack() as held:
+        async with self._policy_lock, AsyncExitStack() as held:
             if self._asleep is None:
-                await held.enter_async_context(self._requests.closed())
+                await held.enter_async_context(self._requests.drained())
                 await self._free_memory()
                 self._asleep = held.pop_all()
 
     async def wake(self) -> None:
-        async with self._changing:
+        async with self._policy_lock:
             if self._asleep is not None:
                 await self._change_to(self.policy)
 
     async def _change_to(self, policy: Policy) -> None:
-        await self._serve(policy)
+        await self._load_policy(policy)
         if (held := self._asleep) is not None:
             self._asleep = None
             await held.aclose()
 
     @abstractmethod
-    async def _serve(self, policy: Policy) -> None:
+    async def _load_policy(self, policy: Policy) -> None:
         """Sets `policy` once it can be sampled from. The engine may be asleep."""
 
     @abstractmethod
     async def _free_memory(self) -> None: ...
 
-    def prompt_of(self, request: SampleRequest) -> EncodedPrompt:
+    def encode_prompt(self, request: SampleRequest) -> EncodedPrompt:
         try:
             return self.format.prompt(request.messages, request.sampling.prefill)
         except InputError as error:  # the template took a plain prompt when it was loaded
             raise RequestError("request_refused", storable(str(error))) from error
 
-    def reply_limit(self, prompt: EncodedPrompt, max_tokens: int) -> int:
+    def max_reply_tokens(self, prompt: EncodedPrompt, max_tokens: int) -> int:
         if self.context_length is None:
             return max_tokens
         room = self.context_length - len(prompt.token_ids)
@@ -109,7 +113,7 @@ class TokenEngine(Engine):
             )
         return min(max_tokens, room)
 
-    def sample_of(
+    def build_sample(
         self,
         policy: Policy,
         prompt: EncodedPrompt,

@@ -1,4 +1,4 @@
-"""A process that we start and always stop, with its output in a log."""
+"""Processes and local HTTP servers that we start and always stop, with their output in a log."""
 
 import http.client
 import os
@@ -14,10 +14,17 @@ from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.processes import watchdog
 from rollmill.pipeline.processes.forks import not_inherited_by_forks
 
+HOST = "127.0.0.1"
+
+# A socket's path may have 103 bytes, which must leave room for our folder and a UUID in it.
+_MAX_TEMP_PATH_BYTES = 48
+_HEALTH_TIMEOUT_S = 5
 _TAIL_LINES = 25
 
 
 class ChildProcess:
+    """Runs under the watchdog, which ends it when `stop` is called or this process dies."""
+
     def __init__(
         self,
         name: str,
@@ -41,7 +48,7 @@ class ChildProcess:
                 start_new_session=True,  # Ctrl-C is for us, who then stop it in good order
             )
         assert self._process.stdin is not None
-        self._lifeline = not_inherited_by_forks(self._process.stdin)
+        self._watchdog_pipe = not_inherited_by_forks(self._process.stdin)
 
     def exit_code(self) -> int | None:
         return self._process.poll()
@@ -51,7 +58,7 @@ class ChildProcess:
             raise self._failure(f"ended with exit code {code}")
 
     def stop(self) -> None:
-        self._lifeline.close()
+        self._watchdog_pipe.close()
         self._process.wait()
 
     def _failure(self, what: str) -> RollmillError:
@@ -62,32 +69,25 @@ class ChildProcess:
         return RollmillError(f"{self._name} {what}. The end of its log, {self._log}:{tail}")
 
 
-HOST = "127.0.0.1"
-
-# A socket's path may have 103 bytes, which must leave room for our folder and a UUID in it.
-_LONGEST_TEMP_PATH = 48
-_ANSWER_TIMEOUT_S = 5
-
-
-class _HttpChild(ChildProcess):
+class _HttpServer(ChildProcess):
     url: str
     _family: socket.AddressFamily
     _address: str | tuple[str, int]
 
     def wait_until_ready(self, health_path: str, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
-        while not self._answers(health_path):
+        while not self._is_healthy(health_path):
             self.raise_if_dead()
             if time.monotonic() > deadline:
                 raise self._failure(f"was not ready after {timeout_s:g} s")
             time.sleep(0.2)
 
-    def _answers(self, path: str) -> bool:
+    def _is_healthy(self, path: str) -> bool:
         connection = http.client.HTTPConnection(HOST)
-        connection.sock = own = socket.socket(self._family)
+        connection.sock = sock = socket.socket(self._family)
         try:
-            own.settimeout(_ANSWER_TIMEOUT_S)
-            own.connect(self._address)
+            sock.settimeout(_HEALTH_TIMEOUT_S)
+            sock.connect(self._address)
             connection.request("GET", path)
             return connection.getresponse().status == 200
         except (OSError, http.client.HTTPException):
@@ -96,7 +96,7 @@ class _HttpChild(ChildProcess):
             connection.close()
 
 
-class LocalServer(_HttpChild):
+class LocalServer(_HttpServer):
     """On a loopback port, which every user of the machine can reach."""
 
     def __init__(
@@ -115,7 +115,7 @@ class LocalServer(_HttpChild):
         super().__init__(name, command_for_port(port), log=log, env=env)
 
 
-class PrivateServer(_HttpChild):
+class PrivateServer(_HttpServer):
     """On a Unix socket, in a folder that only our user can enter and that ends with the server."""
 
     def __init__(
@@ -128,7 +128,7 @@ class PrivateServer(_HttpChild):
     ) -> None:
         """`env` is given that folder."""
         # Not in the run folder: its path may be long, and network file systems hold no sockets.
-        is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH
+        is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES
         folder = Path(tempfile.mkdtemp(prefix="rollmill-", dir=None if is_short else "/tmp"))
         path = folder / "http.sock"
         self._family, self._address, self.url = socket.AF_UNIX, str(path), f"unix:{path}"

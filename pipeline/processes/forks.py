@@ -18,13 +18,13 @@ def not_inherited_by_forks(file: _File) -> _File:
     return file
 
 
-def _let_go() -> None:
+def _release_in_child() -> None:
     # Replaced and not closed, or the child's file object would later close another's descriptor.
-    nothing = os.open(os.devnull, os.O_WRONLY)
+    devnull = os.open(os.devnull, os.O_WRONLY)
     for file in _files:
         if not file.closed:
-            os.dup2(nothing, file.fileno(), inheritable=False)
-    os.close(nothing)
+            os.dup2(devnull, file.fileno(), inheritable=False)
+    os.close(devnull)
 
 
-os.register_at_fork(after_in_child=_let_go)
+os.register_at_fork(after_in_child=_release_in_child)

@@ -17,7 +17,7 @@ _SIGNALS = {signal.SIGINT, signal.SIGTERM}
 abandoned_user_code = threading.Event()
 """Set once a call has passed its time limit, and may never end."""
 
-_excuses: set[object] = set()
+_extensions: set[object] = set()
 _interrupters: set[Callable[[], None]] = set()
 _forking = threading.local()
 _is_listening = False
@@ -28,7 +28,7 @@ def on_signals(when_overdue: Callable[[], None]) -> Iterator[threading.Event]:
     """For the main thread. The event says that a stop was asked for."""
     global _is_listening
     asked = threading.Event()
-    # Python's handlers wait for the main thread, and Prefect replaces ours. This hears at once.
+    # Python's handlers wait for the main thread, and Prefect replaces ours. A pipe is read at once.
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     ended = threading.Event()
@@ -53,16 +53,16 @@ def on_signals(when_overdue: Callable[[], None]) -> Iterator[threading.Event]:
 @contextmanager
 def extended_grace_period() -> Iterator[None]:
     """Around clean-up that has a time limit of its own, and that a kill would leave undone."""
-    _excuses.add(excuse := object())
+    _extensions.add(extension := object())
     try:
         yield
     finally:
-        _excuses.remove(excuse)
+        _extensions.remove(extension)
 
 
 @contextmanager
 def interrupted_by(interrupt: Callable[[], None]) -> Iterator[None]:
-    """Around native work that is deaf to signals. After a stop, another thread calls this."""
+    """Around native work that ignores signals. After a stop, another thread calls this."""
     _interrupters.add(interrupt)
     try:
         yield
@@ -80,7 +80,7 @@ def _listen(
         deadline = time.monotonic() + GRACE_PERIOD_S
         while not ended.wait(0.1):
             _interrupt_all()
-            if _excuses:
+            if _extensions:
                 deadline = time.monotonic() + GRACE_PERIOD_S
             elif time.monotonic() > deadline:
                 when_overdue()

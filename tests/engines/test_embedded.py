@@ -4,8 +4,8 @@ from collections import Counter
 import pytest
 import torch
 
-from rollmill.pipeline.engines.embedded import drawing
-from rollmill.pipeline.engines.embedded.decoder import Answer, Decoder, Job
+from rollmill.pipeline.engines.embedded import sampling
+from rollmill.pipeline.engines.embedded.decoder import Completion, Decoder, Job
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.models.prefix_tree import supports_trees
 from rollmill.pipeline.recipe.engine import SamplingSettings
@@ -22,8 +22,8 @@ STOP_IDS = frozenset(range(0, 256, 8))  # so that random replies end at many len
 
 def job(prompt, count, seed=0, **sampling):
     settings = SamplingSettings(**{"max_tokens": 12, **sampling})
-    answers = [Answer(random.Random(seed + i)) for i in range(count)]
-    return Job(prompt, settings, settings.max_tokens, answers)
+    completions = [Completion(random.Random(seed + i)) for i in range(count)]
+    return Job(prompt, settings, settings.max_tokens, completions)
 
 
 def decode(network, jobs, *, stop_ids=STOP_IDS, batch_tokens=4096, join_every=0):
@@ -36,7 +36,7 @@ def decode(network, jobs, *, stop_ids=STOP_IDS, batch_tokens=4096, join_every=0)
     while decoder.busy:
         decoder.step()
     assert all(each.done.done() for each in jobs)
-    return [[answer.token_ids for answer in each.answers] for each in jobs]
+    return [[completion.token_ids for completion in each.completions] for each in jobs]
 
 
 def varied_jobs():
@@ -52,11 +52,11 @@ def test_logprobs_are_those_of_a_plain_forward_pass(tiny_model, architecture, jo
     assert supports_trees(network) == (architecture != "windowed")
     decode(load_plain(tiny_model(architecture)), jobs, join_every=join_every)
     for each in jobs:
-        for answer in each.answers:
-            expected = plain_logprobs(network, each.prompt, answer.token_ids, 0.4)
-            assert answer.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
-            assert (answer.finish_reason == "stop") == (answer.token_ids[-1] in STOP_IDS)
-    assert {a.finish_reason for each in jobs for a in each.answers} == {"stop", "length"}
+        for completion in each.completions:
+            expected = plain_logprobs(network, each.prompt, completion.token_ids, 0.4)
+            assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+            assert (completion.finish_reason == "stop") == (completion.token_ids[-1] in STOP_IDS)
+    assert {a.finish_reason for each in jobs for a in each.completions} == {"stop", "length"}
 
 
 def test_an_answer_does_not_depend_on_its_batch(tiny_model):
@@ -74,7 +74,7 @@ def test_jobs_in_one_batch_keep_their_own_settings(tiny_model, monkeypatch, logi
 
     network = load_plain(tiny_model())
     alone = [decode(network, [each])[0] for each in jobs()]
-    monkeypatch.setattr(drawing, "_LOGITS_AT_ONCE", logits_at_once)
+    monkeypatch.setattr(sampling, "_MAX_LOGITS_PER_CHUNK", logits_at_once)
     assert decode(network, jobs()) == alone
 
 
@@ -83,7 +83,7 @@ def test_one_logit_that_is_not_a_number_is_an_error(sampling):
     logits = torch.arange(16.0).reshape(2, 8)
     logits[1, 5] = torch.nan
     with pytest.raises(RollmillError, match="not a number"):
-        drawing.draw_tokens(logits, [SamplingSettings(**sampling)] * 2, [[0.5], [0.5]])
+        sampling.sample_tokens(logits, [SamplingSettings(**sampling)] * 2, [[0.5], [0.5]])
 
 
 @pytest.mark.parametrize("vocabulary", [100, 256, 1000])
@@ -91,12 +91,12 @@ def test_a_chance_draws_the_token_of_a_running_sum_and_never_an_impossible_one(v
     torch.manual_seed(0)
     logits = torch.randn(vocabulary)
     logits[:3] = logits[40:90] = logits[120:300] = logits[-2:] = -torch.inf
-    chances = [0.0, 1 - 2**-53, *torch.rand(500).tolist()]
-    [drawn] = drawing.draw_tokens(logits[None], [SamplingSettings()], [chances])
+    uniforms = [0.0, 1 - 2**-53, *torch.rand(500).tolist()]
+    [sampled] = sampling.sample_tokens(logits[None], [SamplingSettings()], [uniforms])
     ends = logits.double().softmax(0).cumsum(0)
-    points = torch.tensor(chances, dtype=torch.float64) * ends[-1]
-    assert [token for token, _ in drawn] == torch.searchsorted(ends, points, right=True).tolist()
-    assert all(logprob > -torch.inf for _, logprob in drawn)
+    points = torch.tensor(uniforms, dtype=torch.float64) * ends[-1]
+    assert [token for token, _ in sampled] == torch.searchsorted(ends, points, right=True).tolist()
+    assert all(logprob > -torch.inf for _, logprob in sampled)
 
 
 def test_the_cache_grows_no_larger_than_its_answers_can_fill(tiny_model):
@@ -104,7 +104,7 @@ def test_the_cache_grows_no_larger_than_its_answers_can_fill(tiny_model):
     decoder.waiting.append(job([1, 2], 16, max_tokens=40))
     for _ in range(39):
         decoder.step()
-    rows, _, width, _ = decoder._batch._layers[0].buffers[0].shape
+    rows, _, width, _ = decoder._cache._layers[0].buffers[0].shape
     assert rows == 16 and width <= 42
 
 
@@ -123,15 +123,17 @@ def test_tokens_are_drawn_with_their_stored_probabilities(tiny_model, cut):
         job([4, 5], 4000, max_tokens=1, temperature=0.5, **cut),
     )
     decode(network, [many])
-    drawn = Counter((answer.token_ids[0], answer.logprobs[0]) for answer in many.answers)
-    for (_, logprob), count in drawn.items():
+    sampled = Counter(
+        (completion.token_ids[0], completion.logprobs[0]) for completion in many.completions
+    )
+    for (_, logprob), count in sampled.items():
         assert count / 4000 == pytest.approx(torch.tensor(logprob).exp().item(), abs=0.025)
     if cut:
         ranked = (
             (network(torch.tensor([[4, 5]])).logits[0, -1] / 0.5).softmax(0).sort(descending=True)
         )
         allowed = cut.get("top_k") or int((ranked.values.cumsum(0) < 0.3).sum()) + 1
-        assert {token for token, _ in drawn} == set(ranked.indices[:allowed].tolist())
+        assert {token for token, _ in sampled} == set(ranked.indices[:allowed].tolist())
 
 
 def test_shared_prefixes_and_identical_answers_are_computed_once(tiny_model):

@@ -151,7 +151,7 @@ def test_the_environments_proxy_is_used(generate, server, heard, monkeypatch):
         "Basic YTpi",
     )
     monkeypatch.setenv("no_proxy", ".invalid")
-    assert not ClientConfig("http://models.invalid", EngineSettings(model="any"), "KEY").is_proxied
+    assert not ClientConfig("http://models.invalid", EngineSettings(model="any")).is_proxied
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
@@ -185,10 +185,10 @@ def test_a_proxy_never_sees_the_key_of_an_https_server(generate, monkeypatch):
 
 def test_a_server_on_a_unix_socket_has_all_its_routes(new_server):
     async def ask(address):
-        server = Server(address, EngineSettings(model="any"), "KEY")
+        server = Server(address, EngineSettings(model="any"))
         try:
-            await server.call(server.root + "/sleep?level=1", {})
-            return await server.ask("/models", None, lambda reply: reply["data"][0]["id"])
+            await server.fetch(server.root + "/sleep?level=1", {})
+            return await server.fetch_json("/models", None, lambda reply: reply["data"][0]["id"])
         finally:
             await server.close()
 

@@ -128,7 +128,7 @@ def test_a_pace_saves_up_one_second_and_waits_off_a_debt(monkeypatch):
 def test_a_dead_servers_work_moves_and_it_is_used_again_when_it_returns(
     generate, server, new_server, monkeypatch
 ):
-    monkeypatch.setattr(load_balancer, "FIRST_REST_S", 0.02)
+    monkeypatch.setattr(load_balancer, "FIRST_COOLDOWN_S", 0.02)
     second, returned = new_server(), []
 
     async def stages(request, body):
@@ -165,7 +165,7 @@ def test_an_endless_reply_is_refused(generate, server, monkeypatch, limit, value
 
 
 def test_a_hung_server_stops_the_run(generate, server, monkeypatch):
-    monkeypatch.setattr(pool, "LEAST_PATIENCE_S", 0)
+    monkeypatch.setattr(pool, "MIN_HANG_S", 0)
     server.intercept = lambda request, body: hang(request)
     assert "did not answer in time" in generate(64, code=1, timeout_s=0.2).message
     assert len(server.bodies) < 64 + 20
@@ -177,7 +177,7 @@ def test_the_wait_for_a_limit_does_not_make_a_failing_server_look_hung(
     async def first_ones_fail(request, body):
         return await FAULTS["500"](request) if len(server.bodies) <= 6 else None
 
-    monkeypatch.setattr(pool, "LEAST_PATIENCE_S", 0)
+    monkeypatch.setattr(pool, "MIN_HANG_S", 0)
     monkeypatch.setattr(pool, "_SLOW_FAILURE_S", 0.4)
     server.intercept = first_ones_fail
     generate(1, retries=1, requests_per_minute=120)
@@ -187,7 +187,7 @@ def test_the_wait_for_a_limit_does_not_make_a_failing_server_look_hung(
 def test_a_server_that_only_seems_to_be_back_gets_one_request_at_a_time(
     generate, server, new_server, monkeypatch
 ):
-    monkeypatch.setattr(load_balancer, "FIRST_REST_S", 0.02)
+    monkeypatch.setattr(load_balancer, "FIRST_COOLDOWN_S", 0.02)
     broken = new_server()
 
     async def slow(request, body):

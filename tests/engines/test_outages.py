@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from rollmill.pipeline.engines.base import RequestError
-from rollmill.pipeline.engines.http import outage
+from rollmill.pipeline.engines.http import pool
 from rollmill.pipeline.engines.http.pool import ServerPool
 from rollmill.pipeline.recipe.engine import EngineSettings
 from support.runs import free_port, groups_of, read
@@ -16,8 +16,8 @@ from support.scripted_server import error
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(outage, "FIRST_PAUSE_S", 0.001)
-    monkeypatch.setattr(outage, "_LONGEST_PAUSE_S", 0.002)
+    monkeypatch.setattr(pool, "FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr(pool, "_MAX_PAUSE_S", 0.002)
 
 
 def down_for(server, requests, status=503):
@@ -39,7 +39,7 @@ def test_an_outage_longer_than_all_retries_costs_no_task(generate, server, statu
 
 
 def test_a_server_that_restarts_is_waited_for(generate, server, new_server, monkeypatch):
-    pause, pauses = outage.Outage.pause, []
+    pause, pauses = pool.Outage.pause, []
 
     async def stop(request, body):
         if len(server.bodies) == 3:
@@ -55,7 +55,7 @@ def test_a_server_that_restarts_is_waited_for(generate, server, new_server, monk
         await pause(*arguments)
 
     stopping, server.intercept = threading.Thread(target=server.stop), stop
-    monkeypatch.setattr(outage.Outage, "pause", start_again_later)
+    monkeypatch.setattr(pool.Outage, "pause", start_again_later)
     assert "cannot reach" in generate(6, "--group-size=1", concurrency=2).err
     assert [row["status"] for row in read("run")] == ["ok"] * 6
 
@@ -143,14 +143,14 @@ def test_a_wrong_address_is_not_waited_for(cli):
 def test_steering_waits_for_a_users_server_and_not_for_one_of_ours(server):
     async def steer(base_url):
         settings = EngineSettings(engine="vllm", model="any", base_url=base_url, retries=0)
-        pool, body = ServerPool([server.url], settings, "KEY"), {"model": "", "messages": []}
+        pool, body = ServerPool([server.url], settings), {"model": "", "messages": []}
         try:
-            await pool.on_those_alive(lambda one: pool.send(lambda _: tell(one, body), only=one))
+            await pool.broadcast(lambda one: pool.send(lambda _: tell(one, body), only=one))
         finally:
             await pool.close()
 
     async def tell(one, body):
-        await one.call("/completions", body)
+        await one.fetch("/completions", body)
 
     async def restarting(request, body):
         return error(503, "loading") if len(server.bodies) % 5 else web.Response()

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollmill.pipeline.engines.base import RequestError
-from rollmill.pipeline.engines.http.client import UNREADABLE
+from rollmill.pipeline.engines.http.client import PARSE_ERRORS
 from rollmill.pipeline.engines.http.config import ClientConfig
 from rollmill.pipeline.engines.http.errors import TransientError, classify
 from rollmill.pipeline.engines.openai.response import read_samples
@@ -32,7 +32,7 @@ CHOICE = {
 
 
 def fault(status=429, headers=None, content=b""):
-    endpoint = ClientConfig("http://localhost", EngineSettings(model="any"), "THE_KEY")
+    endpoint = ClientConfig("http://localhost", EngineSettings(model="any"))
     endpoint.key = KEY
     return classify(status, headers or {}, content, endpoint)
 
@@ -54,7 +54,7 @@ def test_chat_replies_come_back_and_share_out_their_tokens(texts, tokens, thinks
 def test_a_damaged_chat_reply_is_storable_or_unreadable(reply):
     try:
         samples = read_samples(reply, "", str)
-    except UNREADABLE:
+    except PARSE_ERRORS:
         return
     for sample in samples:
         assert (sample.status == "ok") == isinstance(sample.completion, str)
@@ -67,7 +67,7 @@ def test_a_damaged_chat_reply_is_storable_or_unreadable(reply):
 def test_a_damaged_vllm_reply_is_storable_or_unreadable(choice):
     try:
         [(token_ids, logprobs, _)] = read_choices({"choices": [choice]})
-    except (*UNREADABLE, InputError):
+    except (*PARSE_ERRORS, InputError):
         return
     assert isinstance(token_ids, list) and len(token_ids) == len(logprobs)
     assert all(type(token) is int and 0 <= token < 2**31 for token in token_ids)

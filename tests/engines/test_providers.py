@@ -10,7 +10,7 @@ from aiohttp import web
 from rollmill.pipeline.engines.base import SampleRequest
 from rollmill.pipeline.engines.http import rate_limiter
 from rollmill.pipeline.engines.http.errors import RefusedError
-from rollmill.pipeline.engines.openai.request import ChatFields, Fallback
+from rollmill.pipeline.engines.openai.request import Fallback, RequestBuilder
 from rollmill.pipeline.engines.openai.response import read_samples
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from support.runs import groups_of, read
@@ -154,14 +154,14 @@ def test_a_refused_setting_stops_the_run_and_is_named(generate, server, setting,
 
 
 def test_a_prompt_that_is_quoted_in_its_refusal_switches_no_field_off():
-    fields = ChatFields(EngineSettings(engine="openai", model="any"), is_openai=False)
+    fields = RequestBuilder(EngineSettings(engine="openai", model="any"), is_openai=False)
     request, trial = SampleRequest([], SamplingSettings(temperature=0.5), 1, 0), Fallback()
     body, refusal = fields.body(request, trial), RefusedError("", "No: 'what temperature?'")
-    assert fields.fall_back(trial, body, refusal) and "temperature" in fields.body(
+    assert fields.try_fallback(trial, body, refusal) and "temperature" in fields.body(
         request, Fallback()
     )
     fields.learn(Fallback(), body, 1, 1)
-    assert not fields.fall_back(Fallback(), body, refusal)
+    assert not fields.try_fallback(Fallback(), body, refusal)
 
 
 @pytest.mark.parametrize(
@@ -236,7 +236,7 @@ def test_tokens_a_minute_count_a_requests_longest_replies(generate, monkeypatch)
 
 def test_a_quota_follows_the_providers_headers(monkeypatch):
     monkeypatch.setattr(rate_limiter, "time", type("Clock", (), {"monotonic": lambda: 100}))
-    quota = rate_limiter.Quota()
+    quota = rate_limiter.ProviderQuota()
     left = {"x-ratelimit-remaining-tokens": "900", "x-ratelimit-reset-tokens": "1m30.5s"}
     quota.read(left, 90, refused=False)
     quota.read(left | {"x-ratelimit-remaining-tokens": "9000"}, 80, refused=False)  # overtaken
@@ -246,7 +246,7 @@ def test_a_quota_follows_the_providers_headers(monkeypatch):
 def test_a_reset_may_be_a_unix_time(monkeypatch):
     clock = {"monotonic": lambda: 100, "time": lambda: 1_800_000_000}
     monkeypatch.setattr(rate_limiter, "time", type("Clock", (), clock))
-    quota = rate_limiter.Quota()
+    quota = rate_limiter.ProviderQuota()
     quota.read({"x-ratelimit-reset-requests": "1800000020"}, 90, refused=True)
     assert quota.take(1) == 20
 

@@ -172,9 +172,9 @@ def test_a_judge_has_its_own_server_where_it_would_not_get_the_model_it_names(ri
 
 def test_a_worker_shares_a_server_by_the_drivers_plans(rig, tmp_path):
     worker = rig.engines({"policy": vllm(), "judge": vllm()})
-    of_policy = LaunchPlan(tmp_path, adapter_rank=16)
-    worker.ready_as(LaunchPlan(tmp_path, role="judge", of_policy=of_policy), BASE)
-    worker.ready_as(of_policy, BASE)
+    policy_plan = LaunchPlan(tmp_path, adapter_rank=16)
+    worker.ready_as(LaunchPlan(tmp_path, role="judge", policy_plan=policy_plan), BASE)
+    worker.ready_as(policy_plan, BASE)
     assert [server.given["--max-lora-rank"] for server in rig.started] == ["16"]
 
 

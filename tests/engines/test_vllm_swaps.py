@@ -106,7 +106,7 @@ def test_a_busy_server_is_let_fall_quiet_to_show_an_ignored_adapter(vllm, opened
         async with opened(BASE) as engine:
             running = await held_request(engine, vllm, 1)
             swapping = asyncio.create_task(engine.use_policy(policies[1]))
-            await until(lambda: any(own.needs_quiet for own in engine._checks.values()))
+            await until(lambda: any(own.needs_idle_server for own in engine._checks.values()))
             vllm.held.clear()
             assert_from(BASE, vllm, 1, await running)
             with pytest.raises(RollmillError, match="exactly those of the base model"):

@@ -117,12 +117,13 @@ def test_a_scorers_forked_process_does_not_keep_a_dead_runs_lock(cli, scripted):
 def test_a_forked_process_keeps_no_server_alive_and_its_end_stops_no_run(tmp_path):
     script = f"""
 import multiprocessing, os, pathlib, sys, time
-from rollmill.pipeline.processes import stopping
-from rollmill.pipeline.processes.child import Child
+from rollmill.pipeline.processes import shutdown
+from rollmill.pipeline.processes.child import ChildProcess
 
-with stopping.on_signals(lambda: None) as asked:
+with shutdown.on_signals(lambda: None) as asked:
     log = pathlib.Path({str(tmp_path / "log")!r})
-    child = Child("It", [sys.executable, "-c", "import time; time.sleep(600)"], log=log, env={{}})
+    command = [sys.executable, "-c", "import time; time.sleep(600)"]
+    child = ChildProcess("It", command, log=log, env={{}})
     fork = multiprocessing.get_context("fork")
     brief, lasting = (fork.Process(target=time.sleep, args=[600], daemon=True) for _ in "12")
     lasting.start(), brief.start(), brief.terminate(), brief.join()

@@ -64,7 +64,7 @@ def rig(trained, tmp_path_factory):
         roles = {"policy": settings, "judge": settings}
         engines = EngineManager(roles, loop, cleanup, logs=logs, trainer_devices=["auto"])
         engines.expect(Policy(0, "base"), rank=16)
-        [started] = engines.ready("judge")._own.started
+        [started] = engines.ready("judge")._managed.started
         folder = Path(started.url.removeprefix("unix:")).parent
         yield SimpleNamespace(engines=engines, run=loop.run, logs=logs, folder=folder)
     assert not folder.exists()

@@ -93,7 +93,7 @@ def test_every_reply_has_the_logprobs_of_the_policy_that_it_names(model, tmp_pat
         try:
             plan = {"overlaps": True, "whole_weights": True, "sleeps": True}
             engine.launch(LaunchPlan(tmp_path / "logs", 8, **plan, gpu_shares={"0": 0.2}))
-            root = engine._own.started[0].url
+            root = engine._managed.started[0].url
             return await swap_and_sleep(root) + await as_a_users_server(root)
         finally:
             await engine.close()

@@ -16,7 +16,7 @@ from rollmill.pipeline.models.policy import ADAPTER_FILES, adapter_config
 
 _PREFIX = "base_model.model."
 # Any other field may make an adapter more than two matrices beside a linear layer.
-_FREE_FIELDS = {
+_PLAIN_LORA_FIELDS = {
     *("r", "lora_alpha", "lora_dropout", "target_modules", "task_type", "inference_mode"),
     *("base_model_name_or_path", "revision", "auto_mapping", "peft_version"),
 }
@@ -25,7 +25,7 @@ _Factors = dict[str, tuple[torch.Tensor, torch.Tensor, float]]
 """B, A and their scale, by the name of the weight that they add to."""
 
 
-class Adaptable:
+class LoraSwitcher:
     """The base model, with one plain LoRA adapter or none."""
 
     def __init__(self, network: Network, base: PinnedModel) -> None:
@@ -39,7 +39,7 @@ class Adaptable:
         self._attached: PeftModel | None = None
 
     @torch.no_grad()
-    def change_to(self, adapter: Path | None) -> bool:
+    def switch_to(self, adapter: Path | None) -> bool:
         """False, with nothing changed, where that takes PEFT and a network of its own."""
         factors = self._factors_of(adapter) if adapter else {}
         if factors is None:
@@ -108,4 +108,4 @@ def _is_plain(config: dict[str, Any]) -> bool:
     unusual = {name for name, value in config.items() if value != usual.get(name)}
     if config.get("init_lora_weights") is False:  # other ways to start may change the base model
         unusual.discard("init_lora_weights")
-    return {"r", "lora_alpha", "peft_type"} <= config.keys() and unusual <= _FREE_FIELDS
+    return {"r", "lora_alpha", "peft_type"} <= config.keys() and unusual <= _PLAIN_LORA_FIELDS

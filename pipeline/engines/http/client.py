@@ -1,4 +1,4 @@
-"""One server, reached through the `openai` SDK. Every failure comes out as one of ours."""
+"""The client of one server, on the `openai` SDK. It raises only rollmill's own errors."""
 
 import asyncio
 import json
@@ -19,43 +19,35 @@ from rollmill.pipeline.engines.http.errors import (
     UnreachableError,
     classify,
 )
-from rollmill.pipeline.engines.http.rate_limiter import Quota
+from rollmill.pipeline.engines.http.rate_limiter import ProviderQuota
 from rollmill.pipeline.recipe.engine import EngineSettings
 
 _T = TypeVar("_T")
 
 # One thread, as the work holds the GIL: the loop then waits for one reply at most.
 _THREAD = ThreadPoolExecutor(1, thread_name_prefix="long-replies")
-
-
-async def aside_if(is_long: bool, work: Callable[[], _T]) -> _T:
-    return await asyncio.get_running_loop().run_in_executor(_THREAD, work) if is_long else work()
-
-
 _LONG_BYTES = 1 << 19
-UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+PARSE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 class Server:
-    def __init__(self, address: str, settings: EngineSettings, key_variable: str) -> None:
-        self._endpoint = ClientConfig(address, settings, key_variable)
-        self.url = self._endpoint.url
+    def __init__(self, address: str, settings: EngineSettings) -> None:
+        self._config = ClientConfig(address, settings)
+        self.url = self._config.url
         self.root = self.url.removesuffix("/v1")
-        self._client, self._timeout_s = self._endpoint.client(), settings.timeout_s
-        self.quota = Quota()
-        self.without_secrets = self._endpoint.without_secrets
+        self._client, self._timeout_s = self._config.client(), settings.timeout_s
+        self.quota = ProviderQuota()
+        self.redact = self._config.redact
 
-    async def call(self, path: str, body: dict[str, Any] | None = None) -> bytes:
+    async def fetch(self, path: str, body: dict[str, Any] | None = None) -> bytes:
         """`path` follows `url`, unless it is a whole address. With a body, it is a POST."""
         try:
             async with asyncio.timeout(2 * CONNECT_TIMEOUT_S if body is None else self._timeout_s):
-                return await self._content(self._endpoint.target(path), body)
+                return await self._content(self._config.target(path), body)
         except openai.APIStatusError as error:
             reply = error.response
             self.quota.read(reply.headers, time.monotonic(), refused=reply.status_code == 429)
-            raise classify(
-                reply.status_code, reply.headers, reply.content, self._endpoint
-            ) from None
+            raise classify(reply.status_code, reply.headers, reply.content, self._config) from None
         except openai.APIConnectionError as error:
             raise self._unreachable(error.__cause__ or error) from None
         except (httpx2.RequestError, OSError) as error:
@@ -63,20 +55,22 @@ class Server:
                 raise OverloadError(f"{self.url} did not answer in time") from None
             raise self._unreachable(error) from None  # in mid-reply
 
-    async def ask(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], _T]) -> _T:
-        """`read` takes the reply's JSON apart. A reply of another shape is a passing fault."""
-        content = await self.call(path, body)
+    async def fetch_json(
+        self, path: str, body: dict[str, Any] | None, read: Callable[[Any], _T]
+    ) -> _T:
+        """`read` takes the reply's JSON apart. A reply of another shape is a transient error."""
+        content = await self.fetch(path, body)
 
         def parse() -> _T:
             reply = json.loads(content.decode(errors="replace"))
             if isinstance(reply, dict) and reply.get("error") and not reply.get("choices"):
-                raise classify(200, {}, content, self._endpoint)
+                raise classify(200, {}, content, self._config)
             return read(reply)
 
         try:
-            return await aside_if(len(content) > _LONG_BYTES, parse)
-        except UNREADABLE as error:
-            cause = self._endpoint.without_secrets(f"{type(error).__name__}: {error}")
+            return await offload_if(len(content) > _LONG_BYTES, parse)
+        except PARSE_ERRORS as error:
+            cause = self._config.redact(f"{type(error).__name__}: {error}")
             raise TransientError(f"{self.url} sent an unreadable reply ({cause})") from error
 
     async def close(self) -> None:
@@ -108,6 +102,11 @@ class Server:
         if isinstance(error, httpx2.ConnectTimeout):
             cause = "it did not accept a connection in time"
         else:
-            cause = self._endpoint.without_secrets(str(error) or type(error).__name__)
-        way = " through the proxy" if self._endpoint.is_proxied else ""
+            cause = self._config.redact(str(error) or type(error).__name__)
+        way = " through the proxy" if self._config.is_proxied else ""
         return UnreachableError(f"cannot reach {self.url}{way}: {cause}")
+
+
+async def offload_if(is_long: bool, work: Callable[[], _T]) -> _T:
+    """Takes the parsing and decoding of a long reply off the event loop."""
+    return await asyncio.get_running_loop().run_in_executor(_THREAD, work) if is_long else work()

@@ -1,4 +1,4 @@
-"""Where a server is and what it is told of us, and the `openai` SDK's client for that."""
+"""A server's address, key, headers and proxy, and the `openai` SDK's client for them."""
 
 import os
 import socket
@@ -25,8 +25,8 @@ _AZURE_HOSTS = tuple(
     for domain in ("com", "us", "cn")
 )
 _AZURE_KEY, _AZURE_TOKEN = "AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"
-_SHORTEST_SECRET = 8  # a shorter value is a mere placeholder
-# The slots bound the connections. uvicorn, and so vLLM, closes an idle one after 5 s.
+_MIN_SECRET_CHARS = 8  # a shorter value is a mere placeholder
+# The load balancer bounds the connections. uvicorn, and so vLLM, closes idle ones after 5 s.
 _LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=4)
 # A machine that is switched off sends no reset. These notice it in a minute, however long a reply.
 _KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
@@ -37,9 +37,10 @@ _KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
 
 
 class ClientConfig:
-    """`address` is a `base_url`, or `unix:PATH` for a server of ours on a Unix socket."""
+    """`address` is a `base_url`, or `unix:PATH` for a managed server on a Unix socket."""
 
-    def __init__(self, address: str, settings: EngineSettings, key_variable: str) -> None:
+    def __init__(self, address: str, settings: EngineSettings) -> None:
+        key_variable = settings.traits.key_variable
         self._socket = address.removeprefix(_UNIX) if address.startswith(_UNIX) else None
         parts = urlsplit(_UNIX_ROOT if self._socket else address)
         self._host, self._scheme = parts.hostname or "", parts.scheme
@@ -47,7 +48,7 @@ class ClientConfig:
         self._query = dict(parse_qsl(parts.query))
         path = parts.path.rstrip("/").removesuffix("/chat/completions")
         azure_host = urlsplit(os.environ.get("AZURE_OPENAI_ENDPOINT", "")).netloc
-        is_azure = settings.engine == "openai" and (
+        is_azure = settings.traits.is_api and (
             "api-version" in self._query
             or self._host.endswith(_AZURE_HOSTS)
             or parts.netloc == azure_host
@@ -67,8 +68,8 @@ class ClientConfig:
         self.url = f"{address}/v1" if self._socket else shown
         self.key_variable = settings.api_key_env or key_variable
         self.key = _header_value(self.key_variable)
-        self._headers = {name: _header_value(own) for name, own in settings.headers.items()}
-        if unset := [settings.headers[name] for name, own in self._headers.items() if not own]:
+        self._headers = {name: _header_value(var) for name, var in settings.headers.items()}
+        if unset := [settings.headers[name] for name, value in self._headers.items() if not value]:
             raise InputError(
                 f"`headers` names the environment variable {unset[0]}, which is unset."
             )
@@ -82,10 +83,10 @@ class ClientConfig:
         """A path after `url`, or a whole address, as the client takes it."""
         return path.replace(_UNIX + self._socket, _UNIX_ROOT, 1) if self._socket else path
 
-    def without_secrets(self, text: str) -> str:
-        """A server's words, fit to be shown and stored."""
+    def redact(self, text: str) -> str:
+        """A server's message without our secrets, fit to be shown and stored."""
         for value in (self.key, *self._headers.values(), *self._other_secrets):
-            if len(secret := value.rpartition(" ")[2]) >= _SHORTEST_SECRET:  # after any `Bearer`
+            if len(secret := value.rpartition(" ")[2]) >= _MIN_SECRET_CHARS:  # after any `Bearer`
                 text = text.replace(secret, "[key]")
         return shortened(storable(" ".join(text.split())), 400)
 

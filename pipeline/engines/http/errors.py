@@ -1,4 +1,4 @@
-"""Sorts a server's failures: try again, give up on this request, or stop the run."""
+"""Classifies a server's errors: retry, give up on this request, or stop the run."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from rollmill.pipeline.errors import InputError, RollmillError
 
 _READ_BYTES = 1 << 20
 _OVERLOADED = (408, 429, 502, 503, 504, 529)
-_NO_MONEY = re.compile(
+_NO_CREDIT = re.compile(
     r"insufficient_quota|credit_balance_exhausted|spend_limit_exceeded|usage_limit_exceeded"
 )
 _TOO_LONG = re.compile(
@@ -57,34 +57,34 @@ class NotFoundError(InputError):
 
 
 class ForbiddenError(InputError):
-    """HTTP 403 in words that leave open whether the key is refused, or only this prompt."""
+    """HTTP 403 whose message leaves open whether the key is refused, or only this prompt."""
 
     def __init__(self, message: str, refusal: str = "") -> None:
         super().__init__(message)
         self.refusal = refusal
-        """The message, should it be the prompt."""
+        """The message to use if it was the prompt."""
 
 
 class RefusedError(RequestError):
-    """In words that leave open whether the prompt is refused, or one of the request's fields."""
+    """Its message leaves open whether the prompt is refused, or one of the request's fields."""
 
 
 class TooLargeError(RefusedError):
-    """It alone is over a limit on tokens a minute, so no wait would help."""
+    """It alone is over a limit on tokens per minute, so no wait would help."""
 
     @property
-    def share_that_fits(self) -> float:
+    def fraction_that_fits(self) -> float:
         stated = _LIMIT_AND_NEED.search(str(self))
         return int(stated[1]) / max(1, int(stated[2])) if stated else 1
 
 
 def classify(
-    status: int, headers: Mapping[str, str], content: bytes, endpoint: ClientConfig
+    status: int, headers: Mapping[str, str], content: bytes, config: ClientConfig
 ) -> Exception:
-    url, key_variable, key = endpoint.url, endpoint.key_variable, endpoint.key
+    url, key_variable, key = config.url, config.key_variable, config.key
     text = content[:_READ_BYTES].decode(errors="replace")
     body = _error_in(text)
-    said = endpoint.without_secrets(words_of(body) or text)
+    said = config.redact(error_message(body) or text)
     message, codes = f"{url} answered {status}: {said}", f"{body.get('type')} {body.get('code')}"
     if status < 300:  # a gateway sends its 200 before the provider behind it has answered
         status = _status_in(body, codes)
@@ -93,11 +93,11 @@ def classify(
     if status in (400, 403, 451) and _MODERATED.search(f"{codes} {said}"):
         return RequestError("request_refused", message)
     if status in (401, 403):
-        # The server's own words are left out, as they often quote part of the key.
+        # The server's own message is left out, as it often quotes part of the key.
         fault = "refused the key in" if key else "wants a key, and there is none in"
         wrong_key = f"{url} {fault} the environment variable {key_variable} (HTTP {status})."
         return InputError(wrong_key) if status == 401 else ForbiddenError(wrong_key, message)
-    if status == 402 or _NO_MONEY.search(codes):
+    if status == 402 or _NO_CREDIT.search(codes):
         return RollmillError(f"The account has no credit left. {message}")
     if status == 404:
         return NotFoundError(f"Check --model and --base-url. {message}")
@@ -105,27 +105,29 @@ def classify(
         return TooLargeError("request_refused", message)
     if status == 500 and _TEMPLATE.search(said):
         return RefusedError("request_refused", message)
-    is_passing = status in (408, 409, 429) or status >= 500
-    if (told := headers.get("x-should-retry")) == "true" or (is_passing and told != "false"):
+    is_transient = status in (408, 409, 429) or status >= 500
+    if (should_retry := headers.get("x-should-retry")) == "true" or (
+        is_transient and should_retry != "false"
+    ):
         usual = OverloadError if status in _OVERLOADED else TransientError
         kind = {429: RateLimitError, 500: InternalError}.get(status, usual)
         return kind(message, _retry_after(headers))
-    if is_passing:
+    if is_transient:
         return RequestError("request_failed", message)
     if status == 413 or _TOO_LONG.search(f"{codes} {said}"):
         return RequestError("prompt_too_long", message)
     return RefusedError("request_refused", message)
 
 
-def words_of(error: Any) -> str:
-    """Of a reply's `error`. A gateway puts its provider's own words under `metadata`."""
+def error_message(error: Any) -> str:
+    """Of a reply's `error`. A gateway puts its provider's own message under `metadata`."""
     if not isinstance(error, dict):
         return str(error or "")
     raw = isinstance(more := error.get("metadata"), dict) and more.get("raw")
     return str(error.get("message") or error or "") + (f" ({raw})" if raw else "")
 
 
-def said_by_server(error: Exception | str) -> str:
+def server_message(error: Exception | str) -> str:
     return str(error).split(" answered ", 1)[-1]
 
 
@@ -146,8 +148,10 @@ def _status_in(error: dict[str, Any], codes: str) -> int:
         return 401
     if "rate_limit" in codes:
         return 429
-    is_ours = "invalid_request" in codes or _MODERATED.search(codes) or _TOO_LONG.search(codes)
-    return 400 if is_ours else 502
+    is_bad_request = (
+        "invalid_request" in codes or _MODERATED.search(codes) or _TOO_LONG.search(codes)
+    )
+    return 400 if is_bad_request else 502
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

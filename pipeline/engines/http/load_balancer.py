@@ -16,121 +16,134 @@ from rollmill.pipeline.errors import RollmillError
 
 log = logging.getLogger(__name__)
 
-# An overload takes one slot away, so the limit falls while over a quarter of requests meet one.
-_SLOTS_A_SUCCESS = 1 / 3
-_FAILURES_TO_REST = 3
-FIRST_REST_S = 0.5
-_LONGEST_REST_S = 10
+# An overload lowers the limit by 1, so it falls while over a quarter of requests meet one.
+_INCREASE_PER_SUCCESS = 1 / 3
+_FAILURES_TO_COOL_DOWN = 3
+FIRST_COOLDOWN_S = 0.5
+_MAX_COOLDOWN_S = 10
 
 
 @dataclass(eq=False)
 class Endpoint:
+    """A server, and the load balancer's record of it."""
+
     server: Server
     limit: float
+    """The most requests in flight that it gets at present."""
     in_flight: int = 0
-    failures_in_a_row: int = 0
-    rests: int = 0
+    consecutive_failures: int = 0
+    cooldowns: int = 0
     """Since its last success."""
-    resting: asyncio.Task[None] | None = None
+    cooldown: asyncio.Task[None] | None = None
 
 
 class LoadBalancer:
-    def __init__(self, servers: Sequence[Server], most_each: int) -> None:
-        self._most = most_each
-        self._lanes = [Endpoint(server, most_each) for server in servers]
+    """The least loaded server gets the request. One that keeps failing cools down first."""
+
+    def __init__(self, servers: Sequence[Server], concurrency: int) -> None:
+        self._concurrency = concurrency
+        self._endpoints = [Endpoint(server, concurrency) for server in servers]
         self._waiting: deque[tuple[asyncio.Future[Endpoint], Endpoint | None]] = deque()
 
-    async def take(self, avoid: Endpoint | None) -> Endpoint:
-        if not self._waiting and (lane := self._claim(avoid)):
-            return lane
-        turn = asyncio.get_running_loop().create_future()
-        self._waiting.append((turn, avoid))
+    async def acquire(self, avoid: Endpoint | None) -> Endpoint:
+        if not self._waiting and (endpoint := self._claim(avoid)):
+            return endpoint
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiting.append((waiter, avoid))
         try:
-            claimed: Endpoint = await turn
+            claimed: Endpoint = await waiter
         except asyncio.CancelledError:
-            if not turn.cancelled():
-                self.give_back(turn.result())
+            if not waiter.cancelled():
+                self.release(waiter.result())
             raise
         return claimed
 
-    def give_back(self, lane: Endpoint) -> None:
-        lane.in_flight -= 1
+    def release(self, endpoint: Endpoint) -> None:
+        endpoint.in_flight -= 1
         self._serve_waiting()
 
-    def resize(self, most_each: int) -> None:
-        for lane in self._lanes:
-            lane.limit = max(1, lane.limit * most_each / self._most)
-        self._most = most_each
+    def resize(self, concurrency: int) -> None:
+        for endpoint in self._endpoints:
+            endpoint.limit = max(1, endpoint.limit * concurrency / self._concurrency)
+        self._concurrency = concurrency
         self._serve_waiting()
 
-    def succeeded(self, lane: Endpoint) -> None:
-        if lane.rests:
-            log.info("%s is in use again.", lane.server.url)
-            lane.limit = self._most
-        if lane.resting:
-            lane.resting.cancel()
-            lane.resting = None
-        lane.failures_in_a_row = lane.rests = 0
-        lane.limit = min(self._most, lane.limit + _SLOTS_A_SUCCESS)
+    def succeeded(self, endpoint: Endpoint) -> None:
+        if endpoint.cooldowns:
+            log.info("%s is in use again.", endpoint.server.url)
+            endpoint.limit = self._concurrency
+        if endpoint.cooldown:
+            endpoint.cooldown.cancel()
+            endpoint.cooldown = None
+        endpoint.consecutive_failures = endpoint.cooldowns = 0
+        endpoint.limit = min(self._concurrency, endpoint.limit + _INCREASE_PER_SUCCESS)
 
-    def failed(self, lane: Endpoint, fault: TransientError) -> None:
-        if isinstance(fault, OverloadError):
-            lane.limit = max(1, lane.limit - 1)
-        lane.failures_in_a_row += 1
-        # A dead server fails at once and so looks idle: it would draw all the work.
-        is_dead = lane.failures_in_a_row >= _FAILURES_TO_REST
-        if is_dead and lane.resting is None and len(self._lanes) > 1:
-            if not lane.rests:
-                log.warning("Moving work to the other servers: %s", fault)
-            lane.resting = asyncio.create_task(self._rest(lane))
+    def failed(self, endpoint: Endpoint, error: TransientError) -> None:
+        if isinstance(error, OverloadError):
+            endpoint.limit = max(1, endpoint.limit - 1)
+        endpoint.consecutive_failures += 1
+        # A dead server fails at once and so looks idle: it would get all the work.
+        is_dead = endpoint.consecutive_failures >= _FAILURES_TO_COOL_DOWN
+        if is_dead and endpoint.cooldown is None and len(self._endpoints) > 1:
+            if not endpoint.cooldowns:
+                log.warning("Moving work to the other servers: %s", error)
+            endpoint.cooldown = asyncio.create_task(self._cool_down(endpoint))
 
     def restore(self) -> None:
         """After an outage, whose failures say nothing of how much a server can take."""
-        for lane in self._lanes:
-            lane.limit = self._most
+        for endpoint in self._endpoints:
+            endpoint.limit = self._concurrency
         self._serve_waiting()
 
-    def working(self) -> list[Endpoint]:
+    def available(self) -> list[Endpoint]:
         """With none left it is all of them, so that requests fail rather than wait for ever."""
-        return [lane for lane in self._lanes if lane.resting is None] or self._lanes
+        return [
+            endpoint for endpoint in self._endpoints if endpoint.cooldown is None
+        ] or self._endpoints
 
-    def has_other(self, lane: Endpoint) -> bool:
+    def has_healthy_other(self, endpoint: Endpoint) -> bool:
         """Whether another server is working well."""
-        return any(not own.failures_in_a_row for own in self._lanes if own is not lane)
+        return any(
+            not other.consecutive_failures for other in self._endpoints if other is not endpoint
+        )
 
     async def close(self) -> None:
-        resting = [lane.resting for lane in self._lanes if lane.resting]
-        for task in resting:
+        cooldown = [endpoint.cooldown for endpoint in self._endpoints if endpoint.cooldown]
+        for task in cooldown:
             task.cancel()
-        await asyncio.gather(*resting, return_exceptions=True)
+        await asyncio.gather(*cooldown, return_exceptions=True)
 
     def _claim(self, avoid: Endpoint | None) -> Endpoint | None:
-        free = [lane for lane in self.working() if lane.in_flight < int(lane.limit)]
+        free = [
+            endpoint for endpoint in self.available() if endpoint.in_flight < int(endpoint.limit)
+        ]
         if not free:
             return None
-        lane = min(free, key=lambda own: (own is avoid, own.in_flight))
-        lane.in_flight += 1
-        return lane
+        endpoint = min(free, key=lambda e: (e is avoid, e.in_flight))
+        endpoint.in_flight += 1
+        return endpoint
 
     def _serve_waiting(self) -> None:
         while self._waiting:
-            turn, avoid = self._waiting[0]
-            if not turn.cancelled():
-                if (lane := self._claim(avoid)) is None:
+            waiter, avoid = self._waiting[0]
+            if not waiter.cancelled():
+                if (endpoint := self._claim(avoid)) is None:
                     return
-                turn.set_result(lane)
+                waiter.set_result(endpoint)
             self._waiting.popleft()
 
-    async def _rest(self, lane: Endpoint) -> None:
+    async def _cool_down(self, endpoint: Endpoint) -> None:
         while True:
-            await asyncio.sleep(min(FIRST_REST_S * 2 ** min(lane.rests, 16), _LONGEST_REST_S))
-            lane.rests += 1
+            await asyncio.sleep(
+                min(FIRST_COOLDOWN_S * 2 ** min(endpoint.cooldowns, 16), _MAX_COOLDOWN_S)
+            )
+            endpoint.cooldowns += 1
             try:
-                await lane.server.call("/models")
+                await endpoint.server.fetch("/models")
             except TransientError:
                 continue
             except (RequestError, RollmillError):
                 pass  # it is there; many endpoints and keys cannot list models
             break
-        lane.resting, lane.limit = None, 1  # one request shows whether it really works
+        endpoint.cooldown, endpoint.limit = None, 1  # one request shows whether it really works
         self._serve_waiting()

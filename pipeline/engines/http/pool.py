@@ -1,6 +1,8 @@
 """Sends each request to one of several servers, within their limits, with retries and back-off."""
 
 import asyncio
+import logging
+import math
 import random
 import time
 from collections.abc import Awaitable, Callable
@@ -16,40 +18,47 @@ from rollmill.pipeline.engines.http.errors import (
     UnreachableError,
 )
 from rollmill.pipeline.engines.http.load_balancer import Endpoint, LoadBalancer
-from rollmill.pipeline.engines.http.outage import Outage, nap
-from rollmill.pipeline.engines.http.rate_limiter import LONGEST_ASKED_WAIT_S, RateLimiter
+from rollmill.pipeline.engines.http.rate_limiter import MAX_RETRY_AFTER_S, RateLimiter
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.recipe.engine import EngineSettings
+
+log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 Attempt = Callable[[SampleRequest, Server], Awaitable[list[Sample]]]
 
 FIRST_BACKOFF_S = 0.5
-_LONGEST_BACKOFF_S = 30
-_WEIGHT_OF_NEWEST = 0.1
+_MAX_BACKOFF_S = 30
+_EMA_WEIGHT = 0.1
 _SLOW_FAILURE_S = 20
-LEAST_PATIENCE_S = 60
+MIN_HANG_S = 60
 _FAILURES_TO_CHECK = 3
 _CHECK_TOKENS = 16
-_MOST_OUTAGES_A_REQUEST = 8  # it may be what brings the server down
+_MAX_OUTAGES_PER_REQUEST = 8  # it may be what brings the server down
+FIRST_PAUSE_S = 0.25
+_MAX_PAUSE_S = 10
+_REMINDER_S = 300
+_CHECK_INTERVAL_S = 1
 
 
 class ServerPool:
-    def __init__(self, urls: list[str], settings: EngineSettings, key_variable: str) -> None:
-        self.servers = [Server(url, settings, key_variable) for url in urls]
+    """An engine's servers. A request is retried on transient errors, and waits out an outage."""
+
+    def __init__(self, urls: list[str], settings: EngineSettings) -> None:
+        self.servers = [Server(url, settings) for url in urls]
         self._retries, self._concurrency = settings.retries, settings.concurrency
-        self._slots = LoadBalancer(self.servers, settings.concurrency)
+        self._balancer = LoadBalancer(self.servers, settings.concurrency)
         requests, tokens = settings.requests_per_minute, settings.tokens_per_minute
-        self._requests = RateLimiter(requests) if requests else None
-        self._tokens = RateLimiter(tokens) if tokens else None
-        self._turn = asyncio.Lock()
+        self._request_limiter = RateLimiter(requests) if requests else None
+        self._token_limiter = RateLimiter(tokens) if tokens else None
+        self._rate_lock = asyncio.Lock()
         self._slow_s = min(settings.timeout_s, _SLOW_FAILURE_S)
         self._hung_since: float | None = None
         # A provider counts the longest replies when it admits a request, and gives nothing back.
-        self._counts_use = settings.engine != "openai"
-        self._tokens_an_answer: float | None = None
+        self._counts_actual_tokens = not settings.traits.is_api
+        self._mean_sample_tokens: float | None = None
         self._outage = Outage(settings.max_outage_s)
-        self._are_ours = settings.engine == "vllm" and not settings.base_url
+        self._are_managed = settings.starts_vllm
         self._last_good: tuple[SampleRequest, Attempt] | None = None
         self._succeeded_at = 0.0
 
@@ -58,41 +67,50 @@ class ServerPool:
         return self._last_good is not None
 
     async def sample(self, request: SampleRequest, attempt: Attempt) -> list[Sample]:
+        """`attempt` sends the request once, to the server that it is given."""
         failures = outages = 0
         last, first_failed_at = None, 0.0
         while True:
-            lane = await self._slots.take(avoid=last)
+            endpoint = await self._balancer.acquire(avoid=last)
             try:
-                await self._outage.wait_if_on(request.before_sending)
-                reserved = await self._paced(request) if self._requests or self._tokens else 0.0
-                while wait_s := lane.server.quota.take(_most_tokens(request)):
-                    await nap(wait_s, request.before_sending)
+                await self._outage.wait_if_down(request.before_sending)
+                reserved = (
+                    await self._wait_for_rate_limits(request)
+                    if self._request_limiter or self._token_limiter
+                    else 0.0
+                )
+                while wait_s := endpoint.server.quota.take(_max_request_tokens(request)):
+                    await _sleep_with_checks(wait_s, request.before_sending)
                 started = time.monotonic()
-                return await self._try(request, attempt, lane, reserved)
+                return await self._try(request, attempt, endpoint, reserved)
             except TransientError as error:
-                fault, last = error, lane
-                self._slots.failed(lane, fault)
+                fault, last = error, endpoint
+                self._balancer.failed(endpoint, fault)
             finally:
-                self._slots.give_back(lane)
+                self._balancer.release(endpoint)
             failures, took_s = failures + 1, time.monotonic() - started
             if failures == 1:
                 first_failed_at = time.monotonic()
             is_slow = took_s >= self._slow_s
-            is_alarming = failures == _FAILURES_TO_CHECK and self._succeeded_at < first_failed_at
-            is_in_doubt = self._retries and (is_alarming or is_slow or failures > self._retries)
-            if is_in_doubt and await self._waited_out_outage(request, fault, started):
-                if (outages := outages + 1) > _MOST_OUTAGES_A_REQUEST:
+            all_fail = failures == _FAILURES_TO_CHECK and self._succeeded_at < first_failed_at
+            may_be_outage = self._retries and (all_fail or is_slow or failures > self._retries)
+            if may_be_outage and await self._waited_out_outage(request, fault, started):
+                if (outages := outages + 1) > _MAX_OUTAGES_PER_REQUEST:
                     raise RequestError("request_failed", str(fault)) from fault
                 failures = 0
                 continue
             if is_slow:
                 self._stop_if_hung(fault, took_s)
-            at_once = isinstance(fault, UnreachableError) and self._slots.has_other(lane)
+            at_once = isinstance(fault, UnreachableError) and self._balancer.has_healthy_other(
+                endpoint
+            )
             wait_s = self._backoff_s(fault, failures)
-            await nap(0 if at_once and failures == 1 else wait_s, request.before_sending)
+            await _sleep_with_checks(
+                0 if at_once and failures == 1 else wait_s, request.before_sending
+            )
 
     async def send(self, attempt: Callable[[Server], Awaitable[_T]], only: Server) -> _T:
-        """For what steers one server, and so does not queue behind requests."""
+        """A control request to one server, with retries. It does not queue behind sampling."""
         failures = 0
         while True:
             try:
@@ -100,46 +118,48 @@ class ServerPool:
             except TransientError as fault:
                 await asyncio.sleep(self._backoff_s(fault, failures := failures + 1))
 
-    async def on_those_alive(self, steer: Callable[[Server], Awaitable[None]]) -> None:
-        """For what a server that is down can catch up on when it returns."""
-        outage = Outage(self._outage.limit_s)  # apart, since requests may be waiting for this
+    async def broadcast(self, action: Callable[[Server], Awaitable[None]]) -> None:
+        """To all servers that are up. One that is down must catch up when it returns."""
+        outage = Outage(self._outage.limit_s)  # its own, as requests may be waiting for this
         while True:
-            steering = (steer(lane.server) for lane in self._slots.working())
-            ends = await asyncio.gather(*steering, return_exceptions=True)
-            faults = list(filter(None, map(_sign_of_outage, ends)))
-            if self._are_ours or not ends or len(faults) < len(ends):  # ours is never restarted
+            actions = (action(endpoint.server) for endpoint in self._balancer.available())
+            results = await asyncio.gather(*actions, return_exceptions=True)
+            failures = list(filter(None, map(_outage_cause, results)))
+            if self._are_managed or not results or len(failures) < len(results):  # never restarted
                 break
-            await outage.pause(faults[0])
+            await outage.pause(failures[0])
         outage.end()
-        for end in ends:
-            is_down = isinstance(end, RequestError) and isinstance(end.__cause__, UnreachableError)
-            if end is not None and (all(ends) or not is_down):
-                raise end
+        for result in results:
+            is_down = isinstance(result, RequestError) and isinstance(
+                result.__cause__, UnreachableError
+            )
+            if result is not None and (all(results) or not is_down):
+                raise result
 
-    def share_limits(self, place: int, among: int) -> None:
-        self._slots.resize(max(1, len(range(place, self._concurrency, among))))
-        for pace in filter(None, (self._tokens, self._requests)):
-            pace.share(among)
+    def share_limits(self, rank: int, workers: int) -> None:
+        self._balancer.resize(max(1, len(range(rank, self._concurrency, workers))))
+        for limiter in filter(None, (self._token_limiter, self._request_limiter)):
+            limiter.share(workers)
 
     async def close(self) -> None:
-        await self._slots.close()
+        await self._balancer.close()
         await asyncio.gather(*(server.close() for server in self.servers))
 
     async def _try(
-        self, request: SampleRequest, attempt: Attempt, lane: Endpoint, reserved: float
+        self, request: SampleRequest, attempt: Attempt, endpoint: Endpoint, reserved: float
     ) -> list[Sample]:
-        used, tokens = 0, self._tokens if self._counts_use else None
+        used, tokens = 0, self._token_limiter if self._counts_actual_tokens else None
         try:
             request.before_sending()
-            samples = await attempt(request, lane.server)
+            samples = await attempt(request, endpoint.server)
             if tokens:
                 used = sum(tokens_used(request, samples))
-                mean = self._tokens_an_answer or used / len(samples)
-                self._tokens_an_answer = mean + _WEIGHT_OF_NEWEST * (used / len(samples) - mean)
+                mean = self._mean_sample_tokens or used / len(samples)
+                self._mean_sample_tokens = mean + _EMA_WEIGHT * (used / len(samples) - mean)
         finally:
             if tokens:
                 tokens.spend(used - reserved)
-        self._slots.succeeded(lane)
+        self._balancer.succeeded(endpoint)
         self._hung_since = None
         self._last_good, self._succeeded_at = (request, attempt), time.monotonic()
         return samples
@@ -149,16 +169,16 @@ class ServerPool:
     ) -> bool:
         """False if the servers work, so that the failure is this request's own."""
         if not await self._outage.wait_out(
-            lambda: self._fault_of_all(failed), failed.before_sending, since
+            lambda: self._health_check_all(failed), failed.before_sending, since
         ):
             return False
         self._hung_since = None
         if not isinstance(fault, RateLimitError):
-            self._slots.restore()
+            self._balancer.restore()
         return True
 
-    async def _fault_of_all(self, payer: SampleRequest) -> TransientError | None:
-        checks = [asyncio.create_task(self._check(server, payer)) for server in self.servers]
+    async def _health_check_all(self, payer: SampleRequest) -> TransientError | None:
+        checks = [asyncio.create_task(self._health_check(server, payer)) for server in self.servers]
         try:
             for check in asyncio.as_completed(checks):
                 if (fault := await check) is None:
@@ -169,11 +189,11 @@ class ServerPool:
                 task.cancel()
             await asyncio.gather(*checks, return_exceptions=True)
 
-    async def _check(self, server: Server, payer: SampleRequest) -> TransientError | None:
+    async def _health_check(self, server: Server, payer: SampleRequest) -> TransientError | None:
         """Asks for a few tokens on a prompt that has worked: a gateway lists models when down."""
         try:
             if self._last_good is None:
-                await reach(server)
+                await ping(server)
             else:
                 good, attempt = self._last_good
                 most = min(good.sampling.max_tokens, _CHECK_TOKENS)
@@ -187,53 +207,121 @@ class ServerPool:
         return None
 
     def _stop_if_hung(self, fault: TransientError, took_s: float) -> None:
-        """Timeouts leave a server one slot, through which all retries would queue for days."""
+        """Timeouts lower a server's concurrency to 1, so retries would queue for days."""
         self._hung_since = self._hung_since or time.monotonic()
         hung_s = time.monotonic() - self._hung_since
-        if hung_s > max(LEAST_PATIENCE_S, (self._retries + 1) * took_s):
+        if hung_s > max(MIN_HANG_S, (self._retries + 1) * took_s):
             raise RollmillError(
                 f"Stopped, since no request has ended well in {hung_s:.0f} s: {fault}"
             )
 
-    async def _paced(self, request: SampleRequest) -> float:
-        """Returns the tokens that it set aside: the most, or the usual where use counts."""
-        async with self._turn:
+    async def _wait_for_rate_limits(self, request: SampleRequest) -> float:
+        """Returns the tokens reserved: the maximum, or the mean where actual use counts."""
+        async with self._rate_lock:
             request.before_sending()
-            for pace in filter(None, (self._tokens, self._requests)):
-                await pace.wait()
-            usual = self._tokens_an_answer
-            reserved = usual * request.count if usual else _most_tokens(request)
-            for own, amount in ((self._tokens, reserved), (self._requests, 1)):
-                if own:
-                    own.spend(amount)
+            for limiter in filter(None, (self._token_limiter, self._request_limiter)):
+                await limiter.wait()
+            usual = self._mean_sample_tokens
+            reserved = usual * request.count if usual else _max_request_tokens(request)
+            for limiter, amount in ((self._token_limiter, reserved), (self._request_limiter, 1)):
+                if limiter:
+                    limiter.spend(amount)
         return reserved
 
     def _backoff_s(self, fault: TransientError, failures: int) -> float:
         if failures > self._retries:
             raise RequestError("request_failed", str(fault)) from fault
-        backoff: float = min(FIRST_BACKOFF_S * 2 ** min(failures - 1, 32), _LONGEST_BACKOFF_S)
-        asked = min(fault.retry_after_s or 0, LONGEST_ASKED_WAIT_S)
+        backoff: float = min(FIRST_BACKOFF_S * 2 ** min(failures - 1, 32), _MAX_BACKOFF_S)
+        asked = min(fault.retry_after_s or 0, MAX_RETRY_AFTER_S)
         return max(asked, backoff * random.uniform(0.5, 1))
 
 
-async def reach(server: Server) -> None:
+class Outage:
+    """Waits for servers that are down. No request is sent meanwhile, and none uses up its retries.
+
+    `check` is called every second of a wait, and may raise: a budget of hours runs on.
+    """
+
+    def __init__(self, limit_s: float) -> None:
+        self.limit_s = limit_s
+        self._began: float | None = None
+        self._logged_at = self._ended_at = self._worked_at = -math.inf
+        self._checking = asyncio.Lock()
+
+    async def wait_out(
+        self,
+        health_check: Callable[[], Awaitable[TransientError | None]],
+        check: Callable[[], None],
+        since: float,
+    ) -> bool:
+        """Returns once the servers work, and whether they were down at some time after `since`."""
+        asked_at = time.monotonic()
+        async with self._checking:  # one request checks for all that wait here
+            while self._worked_at < asked_at:
+                check()
+                if (fault := await health_check()) is None:
+                    self.end()
+                else:
+                    await self.pause(fault, check)
+        return self._ended_at > since
+
+    async def wait_if_down(self, check: Callable[[], None]) -> None:
+        while self._began is not None and self._checking.locked():
+            await _sleep_with_checks(FIRST_PAUSE_S, check)
+
+    async def pause(self, fault: TransientError, check: Callable[[], None] = lambda: None) -> None:
+        now = time.monotonic()
+        if self._began is None:
+            self._began, self._logged_at = now, -math.inf
+        lasted_s = now - self._began
+        if (left_s := self.limit_s - lasted_s) <= 0:
+            raise RollmillError(
+                f"Stopped, since the server was down for {_duration(lasted_s)}, and max_outage_s "
+                f"is {self.limit_s:g}: {fault}"
+            )
+        if now - self._logged_at >= _REMINDER_S:
+            self._logged_at = now
+            log.warning("Paused, waiting up to %s for the server: %s", _duration(left_s), fault)
+        asked_s = min(fault.retry_after_s or 0, MAX_RETRY_AFTER_S)
+        pause_s = max(min(lasted_s / 4, _MAX_PAUSE_S), FIRST_PAUSE_S, asked_s)
+        await _sleep_with_checks(min(pause_s, left_s), check)
+
+    def end(self) -> None:
+        self._worked_at = now = time.monotonic()
+        if self._began is not None:
+            log.info("The server is back after %s; going on.", _duration(now - self._began))
+            self._began, self._ended_at = None, now
+
+
+async def _sleep_with_checks(seconds: float, check: Callable[[], None]) -> None:
+    until = time.monotonic() + seconds
+    while (left_s := until - time.monotonic()) > 0:
+        await asyncio.sleep(min(left_s, _CHECK_INTERVAL_S))
+        check()
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
+async def ping(server: Server) -> None:
     """Raises TransientError if it is away or not ready. Many endpoints cannot list their models."""
     try:
-        await server.call("/models")
+        await server.fetch("/models")
     except (UnreachableError, OverloadError):
         raise
     except (TransientError, RequestError, RollmillError):
         pass
 
 
-def _sign_of_outage(end: BaseException | None) -> TransientError | None:
-    cause = end.__cause__ if isinstance(end, RequestError) else None
+def _outage_cause(result: BaseException | None) -> TransientError | None:
+    cause = result.__cause__ if isinstance(result, RequestError) else None
     return cause if isinstance(cause, UnreachableError | OverloadError) else None
 
 
-def _most_tokens(request: SampleRequest) -> int:
+def _max_request_tokens(request: SampleRequest) -> int:
     return tokens_used(request, [])[0] + request.count * request.sampling.max_tokens
 
 
-def unreachable(fault: Exception) -> InputError:
+def no_server_error(fault: Exception) -> InputError:
     return InputError(f"No server to sample from: {fault}. Is it running, and is --base-url right?")

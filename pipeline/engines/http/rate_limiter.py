@@ -1,35 +1,35 @@
-"""Keeps requests and tokens under the user's limits a minute, and under the provider's own."""
+"""Rate limits on requests and tokens: the user's per minute, and the provider's own."""
 
 import asyncio
 import re
 import time
 from collections.abc import Mapping
 
-_LONGEST_NAP_S = 0.25  # a correction may end the wait early
+_POLL_S = 0.25  # a correction may end the wait early
 _DURATION = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?)(ms|s|m|h|$)")
 _SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600}
-_LEAST_UNIX_TIME = 10**9
+_MIN_UNIX_TIME = 10**9
 
-LONGEST_ASKED_WAIT_S = 600
+MAX_RETRY_AFTER_S = 600
 
 
 class RateLimiter:
-    """Spread evenly, since providers enforce a minute's limit over much shorter spans."""
+    """A token bucket of one second, as providers enforce a minute's limit over short spans."""
 
     def __init__(self, per_minute: float) -> None:
-        self._per_second = self._whole_per_second = per_minute / 60
+        self._per_second = self._total_per_second = per_minute / 60
         self._balance, self._counted_at = 0.0, time.monotonic()
         self._queue = asyncio.Lock()
 
     async def wait(self) -> None:
-        """Returns when nothing is owed. The caller then spends before it awaits anything."""
+        """Returns when the balance is not negative. The caller must spend before any await."""
         async with self._queue:
             while (owed := -self.spend(0)) > 0:
-                await asyncio.sleep(min(owed / self._per_second, _LONGEST_NAP_S))
+                await asyncio.sleep(min(owed / self._per_second, _POLL_S))
 
-    def share(self, among: int) -> None:
+    def share(self, workers: int) -> None:
         self.spend(0)
-        self._per_second = self._whole_per_second / among
+        self._per_second = self._total_per_second / workers
 
     def spend(self, amount: float) -> float:
         """A negative amount corrects an estimate. Returns the balance."""
@@ -40,7 +40,7 @@ class RateLimiter:
         return self._balance
 
 
-class Quota:
+class ProviderQuota:
     """What a provider's `x-ratelimit-*` headers say is left, less what has been sent since."""
 
     def __init__(self) -> None:
@@ -57,18 +57,20 @@ class Quota:
                 continue
             left = headers.get(f"x-ratelimit-remaining-{unit}", "0" if refused else "")
             if re.fullmatch(r"[0-9]{1,18}", left):
-                wait_s = sum(float(n) * _SECONDS[own] for n, own in _DURATION.findall(reset))
-                if wait_s > _LEAST_UNIX_TIME:  # some state the moment, and not the wait
+                wait_s = sum(float(n) * _SECONDS[suffix] for n, suffix in _DURATION.findall(reset))
+                if wait_s > _MIN_UNIX_TIME:  # some state the moment, and not the wait
                     wait_s -= time.time() - (time.monotonic() - as_of)
                 self._left[unit], self._as_of = int(left), as_of
-                self._resets_at[unit] = as_of + min(wait_s, LONGEST_ASKED_WAIT_S)
+                self._resets_at[unit] = as_of + min(wait_s, MAX_RETRY_AFTER_S)
 
     def take(self, tokens: float) -> float:
         """Counts one request and returns 0, or returns the seconds until it can be admitted."""
         if not self._left:
             return 0
         needed = {"requests": 1, "tokens": tokens}
-        lacking = [self._resets_at[unit] for unit, own in self._left.items() if own < needed[unit]]
+        lacking = [
+            self._resets_at[unit] for unit, left in self._left.items() if left < needed[unit]
+        ]
         if (wait_s := max(lacking, default=0) - time.monotonic()) > 0:
             return wait_s
         for unit in self._left:

@@ -17,10 +17,10 @@ from rollmill.pipeline.engines.http.errors import (
     RefusedError,
     TransientError,
     UnreachableError,
-    said_by_server,
+    server_message,
 )
-from rollmill.pipeline.engines.http.pool import ServerPool, reach, unreachable
-from rollmill.pipeline.engines.openai.request import SAMPLING_FIELDS, ChatFields, Fallback
+from rollmill.pipeline.engines.http.pool import ServerPool, no_server_error, ping
+from rollmill.pipeline.engines.openai.request import SAMPLING_FIELDS, Fallback, RequestBuilder
 from rollmill.pipeline.engines.openai.response import read_samples
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.policy import Policy
@@ -30,8 +30,7 @@ from rollmill.schemas.records import Message
 log = logging.getLogger(__name__)
 
 _OPENAI_URL = "https://api.openai.com/v1"
-_KEY_VARIABLE = "OPENAI_API_KEY"
-_HARMLESS: list[Message] = [{"role": "user", "content": "Say OK."}]
+_HARMLESS_PROMPT: list[Message] = [{"role": "user", "content": "Say OK."}]
 _REFUSED_WITHIN_S = 10
 
 
@@ -39,18 +38,18 @@ class OpenAIEngine(Engine):
     def __init__(self, settings: EngineSettings) -> None:
         super().__init__(settings)
         self.revision = settings.model
-        key_variable = settings.api_key_env or _KEY_VARIABLE
+        key_variable = settings.api_key_env or settings.traits.key_variable
         urls = settings.base_url or [_default_url(key_variable)]
         if urls == [_OPENAI_URL] and not os.environ.get(key_variable):
             raise InputError(
                 f"OpenAI's API needs a key in the environment variable {key_variable}. "
                 "For another endpoint, give --base-url."
             )
-        self._pool = ServerPool(urls, settings, _KEY_VARIABLE)
-        self._fields = ChatFields(settings, is_openai=urls == [_OPENAI_URL])
-        self._was_reached = self._told_of_prefill = False
+        self._pool = ServerPool(urls, settings)
+        self._builder = RequestBuilder(settings, is_openai=urls == [_OPENAI_URL])
+        self._was_reached = self._warned_of_prefill = False
         self._checking = asyncio.Lock()
-        self._refusals_of_prompts: set[str] = set()
+        self._prompt_refusals: set[str] = set()
 
     async def use_policy(self, policy: Policy) -> None:
         self.policy = policy
@@ -58,20 +57,20 @@ class OpenAIEngine(Engine):
             return
         for server in self._pool.servers:
             try:
-                await reach(server)
+                await ping(server)
             except UnreachableError as fault:
-                raise unreachable(fault) from None
+                raise no_server_error(fault) from None
             except TransientError:
                 pass  # it is there, and may be loading its model
         self._was_reached = True
 
     def most_per_request(self, sampling: SamplingSettings) -> int:
-        return self._fields.most_choices(sampling)
+        return self._builder.max_choices(sampling)
 
     async def sample(self, request: SampleRequest) -> list[Sample]:
         if request.sampling.prefill and not self.settings.continues_prefill:
-            if not self._told_of_prefill:
-                self._told_of_prefill = True
+            if not self._warned_of_prefill:
+                self._warned_of_prefill = True
                 log.warning(
                     "The prefill is not sent, as a chat endpoint would take it for a finished "
                     "turn. If yours has continue_final_message, set continues_prefill."
@@ -79,16 +78,16 @@ class OpenAIEngine(Engine):
             request = replace(request, sampling=request.sampling.model_copy(update={"prefill": ""}))
         fallback = Fallback()
 
-        def attempt(own: SampleRequest, server: Server) -> Coroutine[Any, Any, list[Sample]]:
-            return self._attempt(own, server, fallback if own is request else Fallback())
+        def attempt(sent: SampleRequest, server: Server) -> Coroutine[Any, Any, list[Sample]]:
+            return self._attempt(sent, server, fallback if sent is request else Fallback())
 
         samples = await self._pool.sample(request, attempt)
         for sample in samples:
             sample.stamp(self.policy)
         return samples[: request.count]
 
-    def share_limits(self, place: int, among: int) -> None:
-        self._pool.share_limits(place, among)
+    def share_limits(self, index: int, among: int) -> None:
+        self._pool.share_limits(index, among)
 
     async def close(self) -> None:
         await self._pool.close()
@@ -97,12 +96,12 @@ class OpenAIEngine(Engine):
         self, request: SampleRequest, server: Server, fallback: Fallback
     ) -> list[Sample]:
         while True:
-            body = self._fields.body(request, fallback)
+            body = self._builder.body(request, fallback)
             try:
-                samples = await _ask(server, body, request.sampling)
+                samples = await _complete(server, body, request.sampling)
                 break
             except (RefusedError, InternalError) as error:
-                if self._fields.fall_back(fallback, body, error):
+                if self._builder.try_fallback(fallback, body, error):
                     continue
                 if isinstance(error, RefusedError):
                     await self._stop_if_all_are_refused(request, server, body, str(error))
@@ -112,9 +111,9 @@ class OpenAIEngine(Engine):
                 raise RequestError("request_refused", error.refusal) from None
             except NotFoundError as error:
                 if self._pool.has_answered:  # as a proxy answers while its server restarts
-                    raise TransientError(f"{server.url} answered {said_by_server(error)}") from None
+                    raise TransientError(f"{server.url} answered {server_message(error)}") from None
                 raise
-        self._fields.learn(fallback, body, request.count, len(samples))
+        self._builder.learn(fallback, body, request.count, len(samples))
         if all(sample.status == "request_failed" for sample in samples):
             request.discarded.append(samples)
             raise TransientError(f"{server.url} answered 200: {samples[0].error}")
@@ -128,18 +127,18 @@ class OpenAIEngine(Engine):
     ) -> None:
         """The same request with a harmless prompt shows if the account or a field is at fault."""
         async with self._checking:
-            if (kind := _kind_of(refusal)) in self._refusals_of_prompts:
+            if (kind := _kind_of(refusal)) in self._prompt_refusals:
                 return
             ending = body["messages"][len(request.messages) :]
-            harmless = body | {"messages": [*_HARMLESS, *ending]}
+            harmless = body | {"messages": [*_HARMLESS_PROMPT, *ending]}
             harmless.pop("n", None)
             request.before_sending()
             try:
                 async with asyncio.timeout(_REFUSED_WITHIN_S):
-                    request.discarded.append(await _ask(server, harmless, request.sampling))
+                    request.discarded.append(await _complete(server, harmless, request.sampling))
             except RefusedError as error:
                 if not self._pool.has_answered:
-                    raise self._fields.explain(error, harmless) from None
+                    raise self._builder.explain(error, harmless) from None
                 if _kind_of(str(error)) == kind:  # some answer 400 once the credit or key has ended
                     raise RollmillError(
                         f"Stopped, since requests are now refused whatever the prompt. {error}"
@@ -148,22 +147,22 @@ class OpenAIEngine(Engine):
                 pass
             except TransientError:
                 return
-            self._refusals_of_prompts.add(kind)
+            self._prompt_refusals.add(kind)
 
 
-async def _ask(server: Server, body: dict[str, Any], sampling: SamplingSettings) -> list[Sample]:
-    return await server.ask(
+async def _complete(
+    server: Server, body: dict[str, Any], sampling: SamplingSettings
+) -> list[Sample]:
+    return await server.fetch_json(
         "/chat/completions",
         body,
-        lambda reply: read_samples(
-            reply, sampling.prefill, server.without_secrets, sampling.max_tokens
-        ),
+        lambda reply: read_samples(reply, sampling.prefill, server.redact, sampling.max_tokens),
     )
 
 
 def _kind_of(refusal: str) -> str:
-    """Its words, without counts and request ids."""
-    return " ".join(word for word in said_by_server(refusal).split() if not re.search(r"\d", word))
+    """Its message, without counts and request ids."""
+    return " ".join(word for word in server_message(refusal).split() if not re.search(r"\d", word))
 
 
 def _default_url(key_variable: str) -> str:

@@ -1,4 +1,4 @@
-"""The fields of a chat request, and which of them this endpoint takes.
+"""Builds the body of a chat request, and learns which fields this endpoint accepts.
 
 Endpoints refuse a field in words of their own, and may quote a prompt in refusing that. So a
 refused request is tried without the suspect, which is only given up for good if that succeeds.
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollmill.pipeline.engines.base import SampleRequest
-from rollmill.pipeline.engines.http.errors import InternalError, TooLargeError, said_by_server
+from rollmill.pipeline.engines.http.errors import InternalError, TooLargeError, server_message
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from rollmill.pipeline.recipe.secrets import with_variables
@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 
 SAMPLING_FIELDS = ("temperature", "top_p", "top_k")
 
-_LIMITS = ("max_tokens", "max_completion_tokens")  # some servers ignore the one, some the other
+_MAX_TOKENS_FIELDS = (
+    "max_tokens",
+    "max_completion_tokens",
+)  # some servers ignore the one, some the other
 _OUT_OF_RANGE = re.compile(
     r"too (large|high|big)|range|between|at most|above|exceed|(less|greater) than|[<>]=", re.I
 )
@@ -29,31 +32,31 @@ _INTERNAL_ERRORS_TO_SUSPECT_N = 2
 
 @dataclass
 class Fallback:
-    """What one request goes without, on trial."""
+    """What one request tries to do without, after a refusal."""
 
-    without: set[str] = field(default_factory=set)
-    most_choices: int | None = None
+    omitted: set[str] = field(default_factory=set)
+    max_choices: int | None = None
     internal_errors: int = 0
 
 
-class ChatFields:
+class RequestBuilder:
     def __init__(self, settings: EngineSettings, *, is_openai: bool) -> None:
         self._settings, self._extra = settings, with_variables(settings.extra_body)
         self._refused = {"max_tokens"} if is_openai else set()
-        if self._extra.keys() & _LIMITS:
-            self._refused.update(_LIMITS)
+        if self._extra.keys() & _MAX_TOKENS_FIELDS:
+            self._refused.update(_MAX_TOKENS_FIELDS)
         self._accepted: set[tuple[str, float | None]] = set()
-        self._most_seen = self._short_responses = 0
+        self._max_seen = self._short_responses = 0
 
-    def most_choices(self, sampling: SamplingSettings) -> int:
-        most = 1 if sampling.temperature == 0 else self._learnt_most or sampling.group_size
+    def max_choices(self, sampling: SamplingSettings) -> int:
+        most = 1 if sampling.temperature == 0 else self._learnt_max_choices or sampling.group_size
         if per_minute := self._settings.tokens_per_minute:  # half is left for the prompt
             most = min(most, max(1, int(per_minute / 2 / sampling.max_tokens)))
         return min(most, sampling.group_size)
 
     def body(self, request: SampleRequest, fallback: Fallback) -> dict[str, Any]:
         sampling = request.sampling
-        count = min(filter(None, (request.count, fallback.most_choices, self._learnt_most)))
+        count = min(filter(None, (request.count, fallback.max_choices, self._learnt_max_choices)))
         fields: dict[str, Any] = {
             "model": self._settings.model,
             "messages": request.messages,
@@ -61,54 +64,58 @@ class ChatFields:
             "seed": request.seed % 2**31,  # some endpoints take only 32 bits
             "chat_template_kwargs": self._settings.chat_template_kwargs or None,
             **{name: getattr(sampling, name) for name in SAMPLING_FIELDS},
-            **dict.fromkeys(_LIMITS, sampling.max_tokens),
+            **dict.fromkeys(_MAX_TOKENS_FIELDS, sampling.max_tokens),
         }
         if sampling.prefill:
-            begun = {"role": "assistant", "content": sampling.prefill}
-            fields["messages"] = [*request.messages, begun]
+            prefill = {"role": "assistant", "content": sampling.prefill}
+            fields["messages"] = [*request.messages, prefill]
             fields |= {"continue_final_message": True, "add_generation_prompt": False}
-        unsent = self._refused | fallback.without
-        body = {name: own for name, own in fields.items() if own is not None and name not in unsent}
+        unsent = self._refused | fallback.omitted
+        body = {
+            name: value
+            for name, value in fields.items()
+            if value is not None and name not in unsent
+        }
         return body | self._extra
 
-    def fall_back(self, fallback: Fallback, body: dict[str, Any], error: Exception) -> bool:
-        """Whether there is a plainer request left to try."""
+    def try_fallback(self, fallback: Fallback, body: dict[str, Any], error: Exception) -> bool:
+        """Makes the request simpler, and returns False if nothing is left to try."""
         count: int = body.get("n", 1)
         if isinstance(error, TooLargeError):
-            fallback.most_choices = max(1, int(count * error.share_that_fits))
-            return fallback.most_choices < count
+            fallback.max_choices = max(1, int(count * error.fraction_that_fits))
+            return fallback.max_choices < count
         if isinstance(error, InternalError):
             fallback.internal_errors += 1
             if fallback.internal_errors <= _INTERNAL_ERRORS_TO_SUSPECT_N:
                 return False
-        elif suspect := self._suspect(body, said_by_server(error)):
-            fallback.without.add(suspect)
+        elif suspect := self._suspect(body, server_message(error)):
+            fallback.omitted.add(suspect)
             return True
-        if count <= max(1, self._most_seen):
+        if count <= max(1, self._max_seen):
             return False
-        fallback.most_choices = max(count // 2, self._most_seen)
+        fallback.max_choices = max(count // 2, self._max_seen)
         return True
 
     def learn(self, fallback: Fallback, body: dict[str, Any], wanted: int, got: int) -> None:
         """From a request that succeeded."""
-        for name in sorted(fallback.without - self._refused):
-            if name not in _LIMITS:
+        for name in sorted(fallback.omitted - self._refused):
+            if name not in _MAX_TOKENS_FIELDS:
                 log.warning("%s refuses %s, so none is sent.", self._settings.model, name)
-        self._refused |= fallback.without
-        self._accepted.update(_setting(body, name) for name in body)
-        if got > self._most_seen:
-            self._most_seen, self._short_responses = got, 0
-        self._short_responses += wanted > self._most_seen
+        self._refused |= fallback.omitted
+        self._accepted.update(_field_key(body, name) for name in body)
+        if got > self._max_seen:
+            self._max_seen, self._short_responses = got, 0
+        self._short_responses += wanted > self._max_seen
 
     def explain(self, error: Exception, body: dict[str, Any]) -> InputError:
         """For a request that is refused whatever its prompt."""
-        named = _named(list(body), said_by_server(error))
-        if extra := [name for name in named if name in self._extra]:
+        mentioned = _mentioned(list(body), server_message(error))
+        if extra := [name for name in mentioned if name in self._extra]:
             advice = f"Remove {extra[0]} from extra_body, or correct it"
-        elif isinstance(error, TooLargeError) or set(named) & set(_LIMITS):
+        elif isinstance(error, TooLargeError) or set(mentioned) & set(_MAX_TOKENS_FIELDS):
             advice = "Lower max_tokens"
-        elif own := [name for name in named if name in SAMPLING_FIELDS]:
-            advice = f"Change {own[0]}, or set it to null"
+        elif sampling := [name for name in mentioned if name in SAMPLING_FIELDS]:
+            advice = f"Change {sampling[0]}, or set it to null"
         else:
             advice = "Check extra_body and the model" if self._extra else "Check the model"
         return InputError(
@@ -116,28 +123,28 @@ class ChatFields:
         )
 
     @property
-    def _learnt_most(self) -> int | None:
+    def _learnt_max_choices(self) -> int | None:
         """An endpoint that has once given a whole group is always asked for one."""
-        return self._most_seen if self._short_responses >= _SHORT_RESPONSES_TO_LEARN else None
+        return self._max_seen if self._short_responses >= _SHORT_RESPONSES_TO_LEARN else None
 
-    def _suspect(self, body: dict[str, Any], said: str) -> str | None:
+    def _suspect(self, body: dict[str, Any], message: str) -> str | None:
         """A top-p or top-k is never given up: only the user sets one, and it changes the data."""
         names = ["seed", "chat_template_kwargs"]
-        if not _OUT_OF_RANGE.search(said):
+        if not _OUT_OF_RANGE.search(message):
             names += ["temperature", *["top_p"] * (body.get("top_p") == 1)]
-            names += _LIMITS if body.keys() >= set(_LIMITS) else ()
+            names += _MAX_TOKENS_FIELDS if body.keys() >= set(_MAX_TOKENS_FIELDS) else ()
         ours = [name for name in names if name in body and name not in self._extra]
-        untried = [name for name in ours if _setting(body, name) not in self._accepted]
-        return next(iter(_named(untried, said)), None)
+        untried = [name for name in ours if _field_key(body, name) not in self._accepted]
+        return next(iter(_mentioned(untried, message)), None)
 
 
-def _setting(body: dict[str, Any], name: str) -> tuple[str, float | None]:
+def _field_key(body: dict[str, Any], name: str) -> tuple[str, float | None]:
     """A reasoning model may take a temperature of 1, and no other."""
     return name, body[name] if name in SAMPLING_FIELDS else None
 
 
-def _named(names: list[str], said: str) -> list[str]:
+def _mentioned(names: list[str], message: str) -> list[str]:
     """In the order of their first mention, as in "A is not supported; use B"."""
-    found = {name: re.search(rf"\b{re.escape(name)}\b", said, re.I) for name in names}
-    places = {name: mention.start() for name, mention in found.items() if mention}
-    return sorted(places, key=places.__getitem__)
+    found = {name: re.search(rf"\b{re.escape(name)}\b", message, re.I) for name in names}
+    offsets = {name: mention.start() for name, mention in found.items() if mention}
+    return sorted(offsets, key=offsets.__getitem__)

@@ -5,16 +5,16 @@ from typing import Any
 
 from rollmill.pipeline import limits
 from rollmill.pipeline.engines.base import Sample
-from rollmill.pipeline.engines.http.errors import words_of
+from rollmill.pipeline.engines.http.errors import error_message
 from rollmill.pipeline.text import storable
 
-_GAVE_UP = ("abort", "error", "insufficient_system_resource")
+_ABORTED = ("abort", "error", "insufficient_system_resource")
 
 
 def read_samples(
     reply: dict[str, Any],
     prefill: str,
-    without_secrets: Callable[[str], str],
+    redact: Callable[[str], str],
     max_tokens: int = 2**31 - 1,
 ) -> list[Sample]:
     """Those that the server failed to finish have the status `request_failed`."""
@@ -22,14 +22,14 @@ def read_samples(
     if not choices:
         raise ValueError("no choices")
     samples = [_sample(choice, prefill) for choice in choices]
-    prompt_tokens, total = _billed(reply.get("usage") or {})
+    prompt_tokens, total = _billed_tokens(reply.get("usage") or {})
 
-    empty = [place for place, own in enumerate(samples) if _is_empty(own, prefill)]
+    empty = [index for index, sample in enumerate(samples) if _is_empty(sample, prefill)]
     # A model may end its turn at once, which takes a token. Only a count can show that it did.
     if len(empty) < len(samples) or (total or 0) < len(samples):
-        for place in empty:
+        for index in empty:
             why = "an empty reply, with no sign that a token was sampled"
-            samples[place] = Sample(status="request_failed", error=why, finish_reason="stop")
+            samples[index] = Sample(status="request_failed", error=why, finish_reason="stop")
 
     lengths = [len(sample.completion or "") + 1 for sample in samples]
     counts: list[int | None] = [None] * len(samples)
@@ -40,14 +40,14 @@ def read_samples(
             is_cut = sample.finish_reason == "length"
             counts.append(max_tokens if is_cut else min(max_tokens, total * length // lengths[0]))
     elif total is not None:
-        counts = list(_shared_out(total, lengths))
+        counts = list(_apportion(total, lengths))
     for sample, count in zip(samples, counts, strict=True):
         sample.prompt_tokens, sample.completion_tokens = prompt_tokens, count
-        sample.error = sample.error and without_secrets(sample.error)
+        sample.error = sample.error and redact(sample.error)
     return samples
 
 
-def _shared_out(total: int, lengths: list[int]) -> Iterator[int]:
+def _apportion(total: int, lengths: list[int]) -> Iterator[int]:
     """An endpoint counts a request's choices together."""
     rest = sum(lengths)
     for length in lengths:
@@ -55,7 +55,7 @@ def _shared_out(total: int, lengths: list[int]) -> Iterator[int]:
         total, rest = total - share, rest - length
 
 
-def _billed(usage: dict[str, Any]) -> tuple[int | None, int | None]:
+def _billed_tokens(usage: dict[str, Any]) -> tuple[int | None, int | None]:
     """The prompt's and the replies', with the reasoning that some providers count apart."""
     prompt, replies, total = (
         _count(usage.get(f"{part}_tokens")) for part in ("prompt", "completion", "total")
@@ -79,8 +79,10 @@ def _is_empty(sample: Sample, prefill: str) -> bool:
 
 def _sample(choice: dict[str, Any], prefill: str) -> Sample:
     finish_reason = storable(str(choice.get("finish_reason") or "stop"))
-    if finish_reason in _GAVE_UP or choice.get("error"):
-        why = f"the server gave up on a reply: {words_of(choice.get('error')) or finish_reason}"
+    if finish_reason in _ABORTED or choice.get("error"):
+        why = (
+            f"the server gave up on a reply: {error_message(choice.get('error')) or finish_reason}"
+        )
         return Sample(status="request_failed", error=why, finish_reason=finish_reason)
     message = choice["message"]
     content = message.get("content")

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from functools import partial
 
 from rollmill.pipeline.engines.base import Engine, LaunchPlan, RequestError, Sample, SampleRequest
-from rollmill.pipeline.engines.http.client import Server, aside_if
+from rollmill.pipeline.engines.http.client import Server, offload_if
 from rollmill.pipeline.engines.http.errors import NotFoundError, TransientError
-from rollmill.pipeline.engines.http.pool import ServerPool, unreachable
+from rollmill.pipeline.engines.http.pool import ServerPool, no_server_error
 from rollmill.pipeline.engines.token_engine import TokenEngine
-from rollmill.pipeline.engines.vllm import protocol as replies
+from rollmill.pipeline.engines.vllm import protocol
 from rollmill.pipeline.engines.vllm.adapters import Adapter
-from rollmill.pipeline.engines.vllm.launcher import OwnServers, vllm_python
+from rollmill.pipeline.engines.vllm.launcher import ManagedServers, vllm_python
 from rollmill.pipeline.engines.vllm.policy_check import PolicyCheck
 from rollmill.pipeline.engines.vllm.weights import ServerWeights
 from rollmill.pipeline.errors import InputError, RollmillError
@@ -23,7 +23,6 @@ from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from rollmill.pipeline.recipe.secrets import with_variables
 from rollmill.pipeline.recipe.server_args import ServerArgs
 
-_KEY_VARIABLE = "VLLM_API_KEY"
 _LAST_UNLOAD_S = 3
 _LONG_TOKENS = 4096
 
@@ -35,8 +34,8 @@ class VllmEngine(TokenEngine):
         if not settings.base_url:
             vllm_python(settings)  # refuses before anything is downloaded
         super().__init__(settings)
-        self._own = OwnServers()
-        self._pool = ServerPool(settings.base_url, settings, _KEY_VARIABLE)
+        self._managed = ManagedServers()
+        self._pool = ServerPool(settings.base_url, settings)
         self._weights: dict[Server, ServerWeights] = {}
         self._checks: dict[Server, PolicyCheck] = {}
         self._whole = self.policy.whole  # kept, as the policy's folder may be removed while in use
@@ -45,25 +44,25 @@ class VllmEngine(TokenEngine):
 
     def share_servers(self, other: Engine) -> None:
         assert isinstance(other, VllmEngine)
-        self._own = other._own
+        self._managed = other._managed
 
     def launch(self, plan: LaunchPlan) -> None:
         self._plan = plan
         if self.settings.base_url:
             return
-        self._own.start(self.settings, self.base, plan)
-        urls = [server.url for server in self._own.started]
-        self._pool = ServerPool(urls, self.settings, _KEY_VARIABLE)
+        self._managed.start(self.settings, self.base, plan)
+        urls = [server.url for server in self._managed.started]
+        self._pool = ServerPool(urls, self.settings)
 
     def most_per_request(self, sampling: SamplingSettings) -> int:
         return 1 if sampling.temperature == 0 else sampling.group_size
 
     async def sample(self, request: SampleRequest) -> list[Sample]:
-        prompt = self.prompt_of(request)
-        return await self._pool.sample(request, lambda own, to: self._attempt(own, prompt, to))
+        prompt = self.encode_prompt(request)
+        return await self._pool.sample(request, lambda sent, to: self._attempt(sent, prompt, to))
 
     async def sleep(self) -> None:
-        if self._own.started:
+        if self._managed.started:
             await super().sleep()
 
     def share_limits(self, place: int, among: int) -> None:
@@ -71,23 +70,23 @@ class VllmEngine(TokenEngine):
 
     async def close(self) -> None:
         try:
-            if not self._own.started:
-                self._retire(self._adapter)
+            if not self._managed.started:
+                self._unload_later(self._adapter)
                 if self._unloading:
                     await asyncio.wait(self._unloading, timeout=_LAST_UNLOAD_S)
                 await asyncio.gather(*(weights.restore() for weights in self._weights.values()))
         finally:
             for task in self._unloading:
                 task.cancel()
-            stopping = (asyncio.to_thread(server.stop) for server in self._own.started)
+            stopping = (asyncio.to_thread(server.stop) for server in self._managed.started)
             await asyncio.gather(self._pool.close(), *stopping)
 
-    async def _serve(self, policy: Policy) -> None:
-        with self._explained("be made ready to sample"):
-            if self._own.is_asleep:
-                await self._tell_all("/wake_up")
-                self._own.is_asleep = False
-            self._own.users.add(self)
+    async def _load_policy(self, policy: Policy) -> None:
+        with self._failure_explained("be made ready to sample"):
+            if self._managed.is_asleep:
+                await self._post_to_all("/wake_up")
+                self._managed.is_asleep = False
+            self._managed.users.add(self)
             if self.logprobs_mode is None:
                 await self._inspect_servers()
             if self._asleep and policy == self.policy:
@@ -95,11 +94,11 @@ class VllmEngine(TokenEngine):
             whole = policy.whole
             # In a batch with adapters, vLLM on a CPU gives the base's requests the last slot's.
             leaves_adapters = self._adapter and not policy.adapter
-            if not leaves_adapters and all(own.holds(whole) for own in self._weights.values()):
+            if not leaves_adapters and all(w.holds(whole) for w in self._weights.values()):
                 await self._switch(policy)
                 return
-            async with self._requests.closed():
-                await self._pool.on_those_alive(
+            async with self._requests.drained():
+                await self._pool.broadcast(
                     lambda server: self._weights[server].load(policy if whole else None)
                 )
                 await self._switch(policy)
@@ -114,66 +113,68 @@ class VllmEngine(TokenEngine):
             self.policy, self._whole = policy, policy.whole
             self._adapter, adapter = adapter, self._adapter
         finally:
-            self._retire(adapter)  # the old one, or the new one if a server refused it
+            self._unload_later(adapter)  # the old one, or the new one if a server refused it
 
-    def _retire(self, adapter: Adapter | None) -> None:
+    def _unload_later(self, adapter: Adapter | None) -> None:
         if adapter:
             task = asyncio.create_task(adapter.unload())
             self._unloading.add(task)
             task.add_done_callback(self._unloading.discard)
 
     async def _free_memory(self) -> None:
-        self._own.users.discard(self)
-        if self._own.users or self._own.is_asleep:  # the last to finish its requests does it
+        self._managed.users.discard(self)
+        if (
+            self._managed.users or self._managed.is_asleep
+        ):  # the last to finish its requests does it
             return
         # Level 1 keeps the weights and adapters in host memory, so they wake as they were.
-        with self._explained("give the GPU to the trainer"):
-            await self._tell_all("/sleep?level=1")
-        self._own.is_asleep = True
+        with self._failure_explained("give the GPU to the trainer"):
+            await self._post_to_all("/sleep?level=1")
+        self._managed.is_asleep = True
 
-    async def _tell_all(self, route: str) -> None:
-        async def tell(server: Server) -> None:
-            await self._pool.send(lambda one: one.call(one.root + route, {}), only=server)
+    async def _post_to_all(self, route: str) -> None:
+        async def post(server: Server) -> None:
+            await self._pool.send(lambda one: one.fetch(one.root + route, {}), only=server)
 
-        await self._pool.on_those_alive(tell)
+        await self._pool.broadcast(post)
 
     async def _attempt(
         self, request: SampleRequest, prompt: EncodedPrompt, server: Server
     ) -> list[Sample]:
         weights = self._weights[server]
-        async with self._requests.passing():
+        async with self._requests.admit():
             policy, whole, adapter = self.policy, self._whole, self._adapter
             if weights.holds(whole):
-                async with adapter.requests.passing() if adapter else contextlib.nullcontext():
+                async with adapter.requests.admit() if adapter else contextlib.nullcontext():
                     choices = await self._complete(request, prompt, adapter, server)
-                if not self._own.started:  # ours is never restarted, and no other run can reach it
+                if not self._managed.started:  # which is never restarted, nor used by another run
                     await weights.check()
                 if weights.holds(whole):
-                    return await aside_if(
+                    return await offload_if(
                         sum(len(tokens) for tokens, _, _ in choices) > _LONG_TOKENS,
-                        lambda: [self.sample_of(policy, prompt, *choice) for choice in choices],
+                        lambda: [self.build_sample(policy, prompt, *choice) for choice in choices],
                     )
-        async with self._changing:
+        async with self._policy_lock:
             if not weights.holds(self._whole):
-                async with self._requests.closed():
+                async with self._requests.drained():
                     await weights.load(self.policy if self._whole else None)
         raise TransientError(f"{server.url} had lost the policy's weights")
 
     async def _complete(
         self, request: SampleRequest, prompt: EncodedPrompt, adapter: Adapter | None, server: Server
-    ) -> list[replies.Choice]:
+    ) -> list[protocol.Choice]:
         body = {
             "model": adapter.name if adapter else self._weights[server].name,
             "prompt": prompt.token_ids,
-            "max_tokens": self.reply_limit(prompt, request.sampling.max_tokens),
+            "max_tokens": self.max_reply_tokens(prompt, request.sampling.max_tokens),
             "stop_token_ids": sorted(self.format.stop_ids),
-            **replies.sampling_fields(request),
+            **protocol.sampling_fields(request),
             **with_variables(self.settings.extra_body),
         }
         try:
-            choices = await server.ask("/completions", body, replies.read_choices)
+            choices = await server.fetch_json("/completions", body, protocol.read_choices)
         except TransientError:
-            if all(own.exit_code() is not None for own in self._own.started):
+            if all(process.exit_code() is not None for process in self._managed.started):
                 self._raise_if_dead()
             raise
         except NotFoundError as error:
@@ -186,36 +187,36 @@ class VllmEngine(TokenEngine):
 
     async def _inspect_servers(self) -> None:
         lengths, modes = [], set()
-        probe = partial(self._complete, replies.PROBE, replies.PROBE_PROMPT, None)
+        probe = partial(self._complete, protocol.PROBE, protocol.PROBE_PROMPT, None)
         for server in self._pool.servers:
             try:
-                card = await replies.model_card(server, self.base.name)
+                info = await protocol.model_info(server, self.base.name)
             except TransientError as fault:
                 self._raise_if_dead()
-                raise unreachable(fault) from None
-            tokens = probe_tokens(self.format, card.get("max_model_len"))
-            check = self._checks[server] = PolicyCheck(server, card["id"], tokens)
-            weights = ServerWeights(server, self._pool, self.base, card, self._plan, check)
+                raise no_server_error(fault) from None
+            tokens = probe_tokens(self.format, info.get("max_model_len"))
+            check = self._checks[server] = PolicyCheck(server, info["id"], tokens)
+            weights = ServerWeights(server, self._pool, self.base, info, self._plan, check)
             await weights.inspect()
             self._weights[server] = weights
-            lengths.append(card.get("max_model_len"))
+            lengths.append(info.get("max_model_len"))
             [(_, logprobs, _)] = await self._pool.send(probe, only=server)
-            modes.add(replies.mode_of_probe(logprobs))
+            modes.add(protocol.logprobs_mode_of(logprobs))
         if len(modes) > 1:
             raise InputError("The servers differ in --logprobs-mode: start them all alike.")
         self.logprobs_mode = modes.pop()
-        if self._own.started:  # one that other roles use may allow more
+        if self._managed.started:  # one that other roles use may allow more
             lengths.append(ServerArgs(self.settings.server.args).context())
         self.context_length = min(filter(None, lengths), default=None)
 
     @contextlib.contextmanager
-    def _explained(self, aim: str) -> Iterator[None]:
+    def _failure_explained(self, action: str) -> Iterator[None]:
         try:
             yield
         except RequestError as error:
             self._raise_if_dead()
-            raise RollmillError(f"vLLM could not {aim}: {error}") from error
+            raise RollmillError(f"vLLM could not {action}: {error}") from error
 
     def _raise_if_dead(self) -> None:
-        for server in self._own.started:
+        for server in self._managed.started:
             server.raise_if_dead()

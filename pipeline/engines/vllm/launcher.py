@@ -19,9 +19,9 @@ from rollmill.pipeline.recipe.server_args import MEMORY_SHARE, TENSOR_PARALLEL, 
 
 log = logging.getLogger(__name__)
 
-_RANKS_THAT_VLLM_TAKES = (8, 16, 32, 64, 128, 256, 320, 512)
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
-_ENVIRONMENT = {
+_SERVER_ENV = {
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -46,8 +46,8 @@ def vllm_python(settings: EngineSettings) -> str:
     return sys.executable
 
 
-class OwnServers:
-    """Those that we start for one model. The engines of several roles may use them."""
+class ManagedServers:
+    """The servers that rollmill starts for one model. Several roles may share them."""
 
     def __init__(self) -> None:
         self.started: list[PrivateServer] = []
@@ -77,25 +77,25 @@ def vllm_command(
     if model.hub_revision:
         arguments += ["--revision", model.hub_revision, "--tokenizer-revision", model.hub_revision]
     if (adapter_rank := plan.adapter_rank) is not None:
-        rank = min((r for r in _RANKS_THAT_VLLM_TAKES if r >= adapter_rank), default=adapter_rank)
+        rank = min((r for r in _LORA_RANKS if r >= adapter_rank), default=adapter_rank)
         arguments += ["--enable-lora", "--max-lora-rank", str(rank)]
         if plan.overlaps:  # or the new policy's requests would queue behind the old one's
             arguments += ["--max-loras", "2"]
-    cards = gpu_ids_of_server(settings, entry)
-    if shares := [plan.gpu_shares[card] for card in cards if card in plan.gpu_shares]:
+    gpu_ids = gpu_ids_of_server(settings, entry)
+    if shares := [plan.gpu_shares[gpu_id] for gpu_id in gpu_ids if gpu_id in plan.gpu_shares]:
         arguments += [MEMORY_SHARE, f"{min(shares):.3f}"]
     if plan.sleeps:
         arguments += ["--enable-sleep-mode"]
     # A virtual environment's own tools, such as ninja, must be found without activating it.
-    env = {**_ENVIRONMENT, "PATH": f"{Path(python).parent}{os.pathsep}{os.environ.get('PATH', '')}"}
+    env = {**_SERVER_ENV, "PATH": f"{Path(python).parent}{os.pathsep}{os.environ.get('PATH', '')}"}
     if plan.sleeps or plan.whole_weights:  # it opens routes that no key guards
         env["VLLM_SERVER_DEV_MODE"] = "1"
     if entry is not None:
         env["CUDA_VISIBLE_DEVICES"] = entry
-        arguments += [TENSOR_PARALLEL, str(len(cards) // given.gpu_count())]
+        arguments += [TENSOR_PARALLEL, str(len(gpu_ids) // given.gpu_count())]
     env |= settings.server.env
     command = [python, "-m", "vllm.entrypoints.launchers.api_server.entry"]
-    return command + given.added_to(arguments), env | _loopback_past_the_proxy(os.environ | env)
+    return command + given.added_to(arguments), env | _no_proxy_for_loopback(os.environ | env)
 
 
 def _start_server(
@@ -113,7 +113,7 @@ def _start_server(
     )
 
 
-def _loopback_past_the_proxy(env: Mapping[str, str]) -> dict[str, str]:
+def _no_proxy_for_loopback(env: Mapping[str, str]) -> dict[str, str]:
     """The proxy itself stays, for downloads."""
     listed = env.get("no_proxy") or env.get("NO_PROXY") or ""
     if listed != "*":  # it means every host only when it is alone

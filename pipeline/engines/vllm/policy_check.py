@@ -1,4 +1,4 @@
-"""Proves from log-probabilities that a vLLM server answers with the policy that it was given.
+"""Verifies from log-probabilities that a vLLM server answers with the policy that it was given.
 
 vLLM reports success for an adapter whose module names it does not match, and samples the base.
 """
@@ -23,9 +23,9 @@ from rollmill.pipeline.recipe.engine import SamplingSettings
 log = logging.getLogger(__name__)
 
 # A server may differ from the trainer by the sum of these.
-_TIMES_ROUNDING, _PART_OF_CHANGE, _ALWAYS = 3, 0.1, 1e-3
-_LEAST_CHANGE = 1e-5  # float32 rounds less than this
-_TOP = 20  # the most that vLLM gives by default
+_ROUNDING_FACTOR, _CHANGE_FACTOR, _ABSOLUTE_TOLERANCE = 3, 0.1, 1e-3
+_MIN_CHANGE = 1e-5  # float32 rounds less than this
+_TOP_LOGPROBS = 20  # the most that vLLM gives by default
 
 
 @dataclass(frozen=True)
@@ -48,22 +48,22 @@ class _Scores:
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _Observation:
     name: str
     served: _Scores
     trained: list[float] | None = None
 
 
 class PolicyCheck:
-    """Of one server."""
+    """Compares one server's log-probabilities of a probe text with the trainer's."""
 
     def __init__(self, server: Server, model: str, token_ids: list[int]) -> None:
         self._server, self._model, self._tokens = server, model, token_ids
         self._base = _Scores([], [])
-        self.needs_quiet = False
-        """Other requests change its last digits, so the proof is to be repeated without them."""
-        self._had_quiet = False
-        self._last_whole: _Seen | None = None
+        self.needs_idle_server = False
+        """Other requests change its last digits, so the check is to be repeated without them."""
+        self._verified_while_idle = False
+        self._last_whole: _Observation | None = None
 
     @property
     def knows_base(self) -> bool:
@@ -74,7 +74,7 @@ class PolicyCheck:
         if not self.knows_base:
             self._base = await self._score(self._model)
 
-    async def prove_adapter(self, policy: Policy, name: str) -> None:
+    async def verify_adapter(self, policy: Policy, name: str) -> None:
         assert policy.folder is not None
         probe = read_probe(policy, self._tokens)
         served = await self._score(name, each_token=probe is not None)
@@ -86,17 +86,17 @@ class PolicyCheck:
                 "vLLM skips modules whose names it does not match. Use a newer vLLM, or train "
                 "other layers (train.lora_layers) or all weights (train.weights=all).",
             )
-        if not self._had_quiet:
-            self.needs_quiet = await self._last_digits(self._model) != self._base.last
+        if not self._verified_while_idle:
+            self.needs_idle_server = await self._final_logprobs(self._model) != self._base.last
 
-    async def prove_in_quiet(self, policy: Policy, name: str) -> None:
+    async def verify_while_idle(self, policy: Policy, name: str) -> None:
         """Once is enough, since a run's adapters all have the same modules."""
-        if self.needs_quiet:
+        if self.needs_idle_server:
             self._base = await self._score(self._model)
-            self.needs_quiet, self._had_quiet = False, True
-            await self.prove_adapter(policy, name)
+            self.needs_idle_server, self._verified_while_idle = False, True
+            await self.verify_adapter(policy, name)
 
-    async def prove_weights(self, policy: Policy | None) -> None:
+    async def verify_weights(self, policy: Policy | None) -> None:
         """Of a whole model, or with None of the base model that took its place again."""
         probe, before = read_probe(policy, self._tokens) if policy else None, self._last_whole
         served = await self._score(self._model, each_token=probe is not None)
@@ -105,7 +105,7 @@ class PolicyCheck:
                 raise RollmillError(f"{self._server.url} still answers as {before.name}.")
             self._last_whole = None
             return
-        seen = _Seen(f"policy {policy.policy_id}", served, probe.logprobs if probe else None)
+        seen = _Observation(f"policy {policy.policy_id}", served, probe.logprobs if probe else None)
         fault = self._unchanged(
             served, probe, before if before and before.name != seen.name else None
         )
@@ -116,11 +116,11 @@ class PolicyCheck:
         self._last_whole = seen
 
     def _unchanged(
-        self, served: _Scores, probe: Probe | None, before: _Seen | None = None
+        self, served: _Scores, probe: Probe | None, before: _Observation | None = None
     ) -> str | None:
         """Any change to the weights moves some digit, however small it is beside rounding."""
         rounding = self._base.distance(probe.base_logprobs) if probe else 0
-        base = _Seen("the base model", self._base, probe.base_logprobs if probe else None)
+        base = _Observation("the base model", self._base, probe.base_logprobs if probe else None)
         for other in filter(None, (base, before)):
             if served.last == other.served.last and _should_differ(probe, other, rounding):
                 return f"its log-probabilities are exactly those of {other.name}"
@@ -130,7 +130,7 @@ class PolicyCheck:
         rounding = self._base.distance(probe.base_logprobs)
         change = _change(probe.base_logprobs, probe.logprobs)
         error = served.distance(probe.logprobs)
-        allowed = _TIMES_ROUNDING * rounding + _PART_OF_CHANGE * change + _ALWAYS
+        allowed = _ROUNDING_FACTOR * rounding + _CHANGE_FACTOR * change + _ABSOLUTE_TOLERANCE
         figures = (
             f"its log-probabilities are {error:.2g} from the trainer's, where the base model's "
             f"are {rounding:.2g} from them and training moved them by {change:.2g}"
@@ -140,7 +140,7 @@ class PolicyCheck:
 
     async def _rounds_weights_to(self, dtype: str) -> bool:
         """Otherwise much of a small update is rounded away on one side, and not on the other."""
-        info = await self._server.call(f"{self._server.root}/server_info")
+        info = await self._server.fetch(f"{self._server.root}/server_info")
         return f" dtype=torch.{dtype},".encode() in info and b" quantization=None," in info
 
     def _error(self, policy: Policy, fault: str, advice: str) -> RollmillError:
@@ -151,13 +151,13 @@ class PolicyCheck:
 
     async def _score(self, model: str, *, each_token: bool = True) -> _Scores:
         prompts = [part[:end] for part in windows(self._tokens) for end in range(1, len(part))]
-        last = await self._last_digits(model)
+        last = await self._final_logprobs(model)
         tops = await self._top_logprobs(model, prompts) if each_token else []
         places = zip(tops, self._tokens[1:], strict=False)
         return _Scores(last, [(top.get(token), min(top.values())) for top, token in places])
 
-    async def _last_digits(self, model: str) -> list[float]:
-        """One prompt, so that a quiet server computes it in the same way each time."""
+    async def _final_logprobs(self, model: str) -> list[float]:
+        """One prompt, so that an idle server computes it in the same way each time."""
         [top] = await self._top_logprobs(model, [self._tokens])
         return list(top.values())
 
@@ -176,26 +176,27 @@ class PolicyCheck:
             "prompt": prompts,
             "seed": None,
             "max_tokens": 1,
-            "logprobs": _TOP,
+            "logprobs": _TOP_LOGPROBS,
             "return_tokens_as_token_ids": True,
             "cache_salt": uuid.uuid4().hex,  # a cached prompt would be rounded otherwise
         }
-        return await self._server.ask("/completions", body, read)
+        return await self._server.fetch_json("/completions", body, read)
 
 
 def _highest(named: dict[str, float]) -> dict[int, float]:
     """vLLM adds the token that it sampled, however unlikely that is."""
     return {
-        int(name.removeprefix("token_id:")): own for name, own in Counter(named).most_common(_TOP)
+        int(name.removeprefix("token_id:")): logprob
+        for name, logprob in Counter(named).most_common(_TOP_LOGPROBS)
     }
 
 
-def _should_differ(probe: Probe | None, other: _Seen, rounding: float) -> bool:
+def _should_differ(probe: Probe | None, other: _Observation, rounding: float) -> bool:
     if probe is None or other.trained is None:
         return True
     is_nearer = other.served.distance(probe.logprobs) < other.served.distance(other.trained) / 2
     change = _change(other.trained, probe.logprobs)
-    return change > max(_LEAST_CHANGE, rounding / 10) and not is_nearer
+    return change > max(_MIN_CHANGE, rounding / 10) and not is_nearer
 
 
 def _change(before: list[float], after: list[float]) -> float:
@@ -211,5 +212,5 @@ def _changes_anything(adapter: Path) -> bool:
         tensors = deserialize(content)  # type: ignore[no-untyped-call]
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot read the policy {adapter}: {error}") from error
-    seconds = (tensor["data"] for name, tensor in tensors if "lora_B" in name)
-    return any(data.strip(b"\x00\x80") for data in seconds)  # the bytes of 0 and of -0
+    lora_b = (tensor["data"] for name, tensor in tensors if "lora_B" in name)
+    return any(data.strip(b"\x00\x80") for data in lora_b)  # the bytes of 0 and of -0

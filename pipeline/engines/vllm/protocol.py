@@ -1,4 +1,4 @@
-"""What is sent to vLLM's /completions and /models, and how their replies are read."""
+"""The requests and responses of vLLM's /completions and /models."""
 
 import math
 from typing import Annotated, Any
@@ -49,7 +49,7 @@ class _Choice(BaseModel, strict=True):
 
 def read_choices(reply: Any) -> list[Choice]:
     choices = []
-    for choice in sorted(map(_Choice.model_validate, reply["choices"]), key=lambda own: own.index):
+    for choice in sorted(map(_Choice.model_validate, reply["choices"]), key=lambda c: c.index):
         if choice.finish_reason not in ("stop", "length"):
             raise ValueError(f"the server gave up on a reply: {choice.finish_reason}")
         if choice.token_ids is None:
@@ -68,22 +68,24 @@ def read_choices(reply: Any) -> list[Choice]:
     return choices
 
 
-def mode_of_probe(logprobs: list[float]) -> str:
+def logprobs_mode_of(logprobs: list[float]) -> str:
     # Tokens that tie for first place share the mass evenly.
     certain = all(abs(math.exp(-value) - round(math.exp(-value))) < 1e-5 for value in logprobs)
     return "processed" if certain else "raw"
 
 
 async def served_models(server: Server) -> dict[str, Any]:
-    return await server.ask("/models", None, lambda reply: {c["id"]: c for c in reply["data"]})
+    return await server.fetch_json(
+        "/models", None, lambda reply: {c["id"]: c for c in reply["data"]}
+    )
 
 
-async def model_card(server: Server, model: str) -> Any:
-    cards = await served_models(server)
-    for card in cards.values():
-        if not card.get("parent") and model in (card["id"], card.get("root")):
-            return card
+async def model_info(server: Server, model: str) -> Any:
+    models = await served_models(server)
+    for info in models.values():
+        if not info.get("parent") and model in (info["id"], info.get("root")):
+            return info
     raise InputError(
-        f"{server.url} does not serve {model}; it has: {', '.join(cards)}. "
+        f"{server.url} does not serve {model}; it has: {', '.join(models)}. "
         "Give --model the name or folder that the server was started with."
     )

@@ -15,18 +15,18 @@ _T = TypeVar("_T")
 _PREFILL_TOKENS = 1024  # a tree's mask grows with the square of this
 
 
-class Room(NamedTuple):
-    """The most that the batch can grow to, until more prompts join."""
+class CacheSize(NamedTuple):
+    """The most that the cache can grow to, until more prompts join."""
 
     slots: int
     width: int
 
 
-class Batch(Protocol):
+class KVCache(Protocol):
     joinable: bool
     """Whether prompts can be added while others are being decoded."""
 
-    def add(self, prompts: list[list[int]], room: Room) -> torch.Tensor:
+    def add(self, prompts: list[list[int]], max_size: CacheSize) -> torch.Tensor:
         """Appends one row a prompt."""
 
     def advance(self, parents: list[int], tokens: list[int]) -> torch.Tensor:
@@ -42,7 +42,7 @@ def _cache_argument(network: Network) -> str:
     return next(newer_names, "past_key_values")
 
 
-class _Places(NamedTuple):
+class _WriteIndex(NamedTuple):
     """Where a step's rows write, and the part of the buffers that is then in use."""
 
     slots_B: torch.Tensor
@@ -53,32 +53,34 @@ class _Places(NamedTuple):
 class _SlotLayer(DynamicLayer):
     """Slots of unequal length in one buffer, so that a step writes its tokens and copies none."""
 
-    places: _Places
+    write_index: _WriteIndex
 
     def __init__(self, like: DynamicLayer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.buffers = [part.new_zeros(0, part.shape[1], 0, part.shape[3]) for part in _parts(like)]
+        self.buffers = [
+            part.new_zeros(0, part.shape[1], 0, part.shape[3]) for part in _keys_and_values(like)
+        ]
 
-    def reserve(self, slots: int, width: int, room: Room) -> None:
+    def reserve(self, slots: int, width: int, max_size: CacheSize) -> None:
         for index, old in enumerate(self.buffers):
             old_slots, heads, old_width, depth = old.shape
             if slots > old_slots or width > old_width:
-                new_slots = _grown(old_slots, slots, slots // 4, room.slots)
-                new_width = _grown(old_width, width, max(16, width // 4), room.width)
+                new_slots = _grown(old_slots, slots, slots // 4, max_size.slots)
+                new_width = _grown(old_width, width, max(16, width // 4), max_size.width)
                 self.buffers[index] = old.new_zeros(new_slots, heads, new_width, depth)
                 self.buffers[index][:old_slots, :, :old_width] = old
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        slots_B, columns_B, width = self.places
+        slots_B, columns_B, width = self.write_index
         for buffer, new in zip(self.buffers, (key_states, value_states), strict=True):
             buffer[slots_B, :, columns_B] = new[:, :, 0]
         keys, values = (buffer[: len(slots_B), :, :width] for buffer in self.buffers)
         return keys, values
 
     def get_seq_length(self) -> int:
-        return self.places.width - 1
+        return self.write_index.width - 1
 
 
 def _grown(size: int, needed: int, spare: int, most: int) -> int:
@@ -97,11 +99,11 @@ def with_fewest_moves(items: list[_T], place_of: Callable[[_T], int]) -> list[_T
     return [placed[place] if place in placed else displaced.pop() for place in range(len(items))]
 
 
-def _parts(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def _keys_and_values(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return layer.keys, layer.values
 
 
-class SlotBatch:
+class SlotCache:
     """Prompts join at any step, and those that join together share their common prefixes."""
 
     joinable = True
@@ -113,10 +115,10 @@ class SlotBatch:
     def clear(self) -> None:
         self._layers: list[_SlotLayer] = []
         self._lengths: list[int] = []
-        self._room = Room(0, 0)
+        self._max_size = CacheSize(0, 0)
 
-    def add(self, prompts: list[list[int]], room: Room) -> torch.Tensor:
-        self._room, logits = room, []
+    def add(self, prompts: list[list[int]], max_size: CacheSize) -> torch.Tensor:
+        self._max_size, logits = max_size, []
         tree, paths = PrefixTree(), list[list[int]]()
         for prompt in prompts:
             if paths and len(tree) + tree.growth(prompt) > _PREFILL_TOKENS:
@@ -131,14 +133,14 @@ class SlotBatch:
         every_column_T = torch.arange(max(self._lengths))
         visible_BT = every_column_T <= torch.tensor(positions)[:, None]
         mask = attention_bias(visible_BT[:, None, None], self._network)
-        places = _Places(
+        write_index = _WriteIndex(
             self._tensor(range(len(tokens))), self._tensor(positions), max(self._lengths)
         )
         for layer in self._layers:
-            layer.places = places
+            layer.write_index = write_index
         logits: torch.Tensor = self._network(
             input_ids=self._tensor(tokens)[:, None],
-            position_ids=places.columns_B[:, None],
+            position_ids=write_index.columns_B[:, None],
             attention_mask=mask,
             use_cache=True,
             **{self._cache_argument: Cache(layers=list(self._layers))},
@@ -151,7 +153,7 @@ class SlotBatch:
         moved = [slot for slot, source in enumerate(sources) if slot != source]
         targets, origins = self._tensor(moved), self._tensor([sources[slot] for slot in moved])
         for layer in self._layers:
-            layer.reserve(len(sources), width, self._room)
+            layer.reserve(len(sources), width, self._max_size)
             for buffer in layer.buffers if moved else ():
                 buffer[targets, :, :width] = buffer[origins, :, :width]
 
@@ -175,14 +177,14 @@ class SlotBatch:
         computed_layers: list[Any] = cache.layers
         self._layers = self._layers or [_SlotLayer(layer) for layer in computed_layers]
         for layer, computed in zip(self._layers, computed_layers, strict=True):
-            layer.reserve(len(self._lengths), width, self._room)
-            for buffer, part in zip(layer.buffers, _parts(computed), strict=True):
+            layer.reserve(len(self._lengths), width, self._max_size)
+            for buffer, part in zip(layer.buffers, _keys_and_values(computed), strict=True):
                 buffer[first : len(self._lengths), :, :width] = part[0][:, nodes_BT].transpose(0, 1)
         return logits[0]
 
 
-class SinglePromptBatch:
-    """One group at a time in the model's own cache, for models that a prefix tree cannot steer."""
+class SinglePromptCache:
+    """One group at a time in the model's own cache, for models that take no prefix tree."""
 
     joinable = False
 
@@ -194,7 +196,7 @@ class SinglePromptBatch:
         self._cache: Any = None
         self._rows = 1
 
-    def add(self, prompts: list[list[int]], room: Room) -> torch.Tensor:
+    def add(self, prompts: list[list[int]], max_size: CacheSize) -> torch.Tensor:
         return self._forward(prompts)
 
     def advance(self, parents: list[int], tokens: list[int]) -> torch.Tensor:
