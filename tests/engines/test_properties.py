@@ -32,9 +32,9 @@ CHOICE = {
 
 
 def fault(status=429, headers=None, content=b""):
-    endpoint = ClientConfig("http://localhost", EngineSettings(model="any"))
-    endpoint.key = KEY
-    return classify(status, headers or {}, content, endpoint)
+    config = ClientConfig("http://localhost", EngineSettings(model="any"))
+    config.key = KEY
+    return classify(status, headers or {}, content, config)
 
 
 @given(

@@ -71,7 +71,7 @@ def test_the_second_round_samples_from_the_first_rounds_adapter(tmp_path):
 
 def test_rounds_overlap_at_staleness_1_and_every_version_is_true(tmp_path):
     overlap = ["--rounds", 4, "--max-staleness", 1, "--set", "take_turns=false"]
-    # A training must outlast the proof of the policy before it, which takes a CPU half a minute.
+    # A training must outlast the check of the policy before it, which takes a CPU half a minute.
     overlap += ["--set", "train.epochs=12", "--set", "train.learning_rate=3e-5"]
     run = finished_run(tmp_path, *overlap, "--set", "evaluation.tasks=2")
     assert len(list(run.glob("logs/vllm-*.log"))) == 1  # it was never restarted

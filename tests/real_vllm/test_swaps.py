@@ -71,7 +71,7 @@ def test_every_reply_has_the_logprobs_of_the_policy_that_it_names(model, tmp_pat
                 if policy in (second, whole):  # the third is woken by its successor
                     await engine.wake()
                     got += [(policy, sample) for sample in await engine.sample(request())]
-        config = ask(root, "/server_info")["vllm_config"]  # as the policy's proof reads it
+        config = ask(root, "/server_info")["vllm_config"]  # as the policy check reads it
         assert " dtype=torch.float32," in config and " quantization=None," in config
         assert [card["id"] for card in ask(root, "/v1/models")["data"]] == [str(model)]
         return got
@@ -80,7 +80,7 @@ def test_every_reply_has_the_logprobs_of_the_policy_that_it_names(model, tmp_pat
         guest = create_engine(EngineSettings(**common).model_copy(update={"base_url": [root]}))
         guest.launch(LaunchPlan(tmp_path / "guest/logs", whole_weights=True))
         await guest.use_policy(users)
-        # What a restart leaves: the base model's weights, and no mark.
+        # What a restart leaves: the base model's weights, and no tag.
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(model)}}
         ask(root, "/collective_rpc", reload)
         ask(root, "/update_weight_version", {"new_version": "default"})

@@ -8,10 +8,7 @@ from dataclasses import dataclass
 
 from rollmill.pipeline.engines.base import RequestError
 from rollmill.pipeline.engines.http.client import Server
-from rollmill.pipeline.engines.http.errors import (
-    OverloadError,
-    TransientError,
-)
+from rollmill.pipeline.engines.http.errors import OverloadError, TransientError
 from rollmill.pipeline.errors import RollmillError
 
 log = logging.getLogger(__name__)
@@ -97,26 +94,20 @@ class LoadBalancer:
 
     def available(self) -> list[Endpoint]:
         """With none left it is all of them, so that requests fail rather than wait for ever."""
-        return [
-            endpoint for endpoint in self._endpoints if endpoint.cooldown is None
-        ] or self._endpoints
+        return [e for e in self._endpoints if e.cooldown is None] or self._endpoints
 
     def has_healthy_other(self, endpoint: Endpoint) -> bool:
         """Whether another server is working well."""
-        return any(
-            not other.consecutive_failures for other in self._endpoints if other is not endpoint
-        )
+        return any(not e.consecutive_failures for e in self._endpoints if e is not endpoint)
 
     async def close(self) -> None:
-        cooldown = [endpoint.cooldown for endpoint in self._endpoints if endpoint.cooldown]
-        for task in cooldown:
+        tasks = [endpoint.cooldown for endpoint in self._endpoints if endpoint.cooldown]
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*cooldown, return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     def _claim(self, avoid: Endpoint | None) -> Endpoint | None:
-        free = [
-            endpoint for endpoint in self.available() if endpoint.in_flight < int(endpoint.limit)
-        ]
+        free = [e for e in self.available() if e.in_flight < int(e.limit)]
         if not free:
             return None
         endpoint = min(free, key=lambda e: (e is avoid, e.in_flight))

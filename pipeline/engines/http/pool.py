@@ -51,6 +51,7 @@ class ServerPool:
         requests, tokens = settings.requests_per_minute, settings.tokens_per_minute
         self._request_limiter = RateLimiter(requests) if requests else None
         self._token_limiter = RateLimiter(tokens) if tokens else None
+        self._limiters = list(filter(None, (self._token_limiter, self._request_limiter)))
         self._rate_lock = asyncio.Lock()
         self._slow_s = min(settings.timeout_s, _SLOW_FAILURE_S)
         self._hung_since: float | None = None
@@ -73,14 +74,7 @@ class ServerPool:
         while True:
             endpoint = await self._balancer.acquire(avoid=last)
             try:
-                await self._outage.wait_if_down(request.before_sending)
-                reserved = (
-                    await self._wait_for_rate_limits(request)
-                    if self._request_limiter or self._token_limiter
-                    else 0.0
-                )
-                while wait_s := endpoint.server.quota.take(_max_request_tokens(request)):
-                    await _sleep_with_checks(wait_s, request.before_sending)
+                reserved = await self._wait_until_allowed(request, endpoint.server)
                 started = time.monotonic()
                 return await self._try(request, attempt, endpoint, reserved)
             except TransientError as error:
@@ -101,13 +95,10 @@ class ServerPool:
                 continue
             if is_slow:
                 self._stop_if_hung(fault, took_s)
-            at_once = isinstance(fault, UnreachableError) and self._balancer.has_healthy_other(
-                endpoint
-            )
             wait_s = self._backoff_s(fault, failures)
-            await _sleep_with_checks(
-                0 if at_once and failures == 1 else wait_s, request.before_sending
-            )
+            can_move = self._balancer.has_healthy_other(endpoint)
+            if failures > 1 or not (can_move and isinstance(fault, UnreachableError)):
+                await _sleep_with_checks(wait_s, request.before_sending)
 
     async def send(self, attempt: Callable[[Server], Awaitable[_T]], only: Server) -> _T:
         """A control request to one server, with retries. It does not queue behind sampling."""
@@ -125,20 +116,20 @@ class ServerPool:
             actions = (action(endpoint.server) for endpoint in self._balancer.available())
             results = await asyncio.gather(*actions, return_exceptions=True)
             failures = list(filter(None, map(_outage_cause, results)))
-            if self._are_managed or not results or len(failures) < len(results):  # never restarted
+            # A managed server is never restarted, so there is nothing to wait for.
+            if self._are_managed or not results or len(failures) < len(results):
                 break
             await outage.pause(failures[0])
         outage.end()
         for result in results:
-            is_down = isinstance(result, RequestError) and isinstance(
-                result.__cause__, UnreachableError
-            )
+            cause = result.__cause__ if isinstance(result, RequestError) else None
+            is_down = isinstance(cause, UnreachableError)
             if result is not None and (all(results) or not is_down):
                 raise result
 
     def share_limits(self, rank: int, workers: int) -> None:
         self._balancer.resize(max(1, len(range(rank, self._concurrency, workers))))
-        for limiter in filter(None, (self._token_limiter, self._request_limiter)):
+        for limiter in self._limiters:
             limiter.share(workers)
 
     async def close(self) -> None:
@@ -215,17 +206,26 @@ class ServerPool:
                 f"Stopped, since no request has ended well in {hung_s:.0f} s: {fault}"
             )
 
-    async def _wait_for_rate_limits(self, request: SampleRequest) -> float:
-        """Returns the tokens reserved: the maximum, or the mean where actual use counts."""
+    async def _wait_until_allowed(self, request: SampleRequest, server: Server) -> float:
+        """By any outage, the user's limits and the provider's. Returns the tokens reserved."""
+        await self._outage.wait_if_down(request.before_sending)
+        reserved = await self._reserve(request) if self._limiters else 0.0
+        while wait_s := server.quota.take(_max_request_tokens(request)):
+            await _sleep_with_checks(wait_s, request.before_sending)
+        return reserved
+
+    async def _reserve(self, request: SampleRequest) -> float:
+        """The request's maximum of tokens, or the mean where actual use counts."""
         async with self._rate_lock:
             request.before_sending()
-            for limiter in filter(None, (self._token_limiter, self._request_limiter)):
+            for limiter in self._limiters:
                 await limiter.wait()
-            usual = self._mean_sample_tokens
-            reserved = usual * request.count if usual else _max_request_tokens(request)
-            for limiter, amount in ((self._token_limiter, reserved), (self._request_limiter, 1)):
-                if limiter:
-                    limiter.spend(amount)
+            mean = self._mean_sample_tokens
+            reserved = mean * request.count if mean else _max_request_tokens(request)
+            if self._token_limiter:
+                self._token_limiter.spend(reserved)
+            if self._request_limiter:
+                self._request_limiter.spend(1)
         return reserved
 
     def _backoff_s(self, fault: TransientError, failures: int) -> float:

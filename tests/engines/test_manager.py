@@ -84,7 +84,7 @@ def other(*gpus, dtype="float16", **settings):
         ([vllm("1,2")], ["cuda:0", "cuda:2"], None, True, ["0.850"]),
     ],
 )
-def test_a_shared_cards_memory_is_split(rig, roles, trainer, take_turns, turns, shares):
+def test_a_shared_gpus_memory_is_split(rig, roles, trainer, take_turns, turns, shares):
     roles = dict(zip(("policy", "judge", "rewriter"), roles, strict=False))
     engines = rig.engines(roles, trainer_devices=trainer, take_turns=take_turns)
     for role in roles:
@@ -98,7 +98,7 @@ def test_a_shared_cards_memory_is_split(rig, roles, trainer, take_turns, turns, 
         assert [server.asleep for server in rig.started] == sleepers
 
 
-def test_turns_are_taken_only_on_a_card_that_is_really_shared(rig, server, monkeypatch):
+def test_turns_are_taken_only_on_a_gpu_that_is_really_shared(rig, server, monkeypatch):
     def takes_turns(policy):
         return rig.engines({"policy": policy}, trainer_devices=["auto"]).takes_turns
 

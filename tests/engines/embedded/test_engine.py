@@ -8,7 +8,9 @@ from rollmill.pipeline.engines.embedded import engine as embedded
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings
+from support.runs import SMALL_MODEL, read
 from support.swaps import gaps_to_each, random_policy, request, under_load
+from support.tiny_models import largest_logprob_gap, load_plain
 
 BASE = Policy(0, "base")
 
@@ -76,3 +78,19 @@ def test_after_a_policy_that_did_not_load_requests_fail_and_do_not_hang(engine, 
 
     (tmp_path / "adapter_config.json").write_text("{}")
     asyncio.run(swap())
+
+
+def test_a_real_model_stores_the_logprobs_of_a_plain_forward_pass(cli):
+    cli("generate", "letter-counting", "--small", "--groups", 4, "--group-size", 4, "--out", "run")
+    rows = read("run")
+    assert len(rows) == 16
+    assert largest_logprob_gap(load_plain(SMALL_MODEL), rows) < 1e-3
+    for row in rows:
+        assert row["completion"].startswith("<answer>") and "<|im_end|>" not in row["completion"]
+        assert (row["finish_reason"] == "stop") == (row["completion_token_ids"][-1] == 2)
+
+
+def test_a_prompt_beyond_the_context_is_an_error_row(cli, tiny_model):
+    arguments = ["letter-counting", "--small", "--model", tiny_model(), "--level", 10]
+    assert "prompt_too_long" in cli("generate", *arguments, "--out", "run", code=1).message
+    assert {(row["status"], row["reward"]) for row in read("run")} == {("prompt_too_long", None)}

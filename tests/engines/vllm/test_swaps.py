@@ -84,7 +84,7 @@ def test_an_old_adapter_stays_until_its_last_request_has_ended(vllm, opened, pol
     assert not vllm.adapters and not vllm.steered
 
 
-def test_a_request_that_waited_for_a_slot_has_the_policy_that_it_got(vllm, opened, policies):
+def test_a_request_that_waited_in_the_queue_has_the_policy_that_it_got(vllm, opened, policies):
     async def swap():
         async with opened(BASE, concurrency=1) as engine:
             first = await held_request(engine, vllm, 1)
@@ -97,7 +97,7 @@ def test_a_request_that_waited_for_a_slot_has_the_policy_that_it_got(vllm, opene
     asyncio.run(swap())
 
 
-def test_a_busy_server_is_let_fall_quiet_to_show_an_ignored_adapter(vllm, opened, policies):
+def test_a_busy_server_is_drained_to_show_an_ignored_adapter(vllm, opened, policies):
     def base_whatever_the_adapter(weights, adapter, prompts):
         rounding = 1e-3 * next(batches) * vllm.in_flight
         return [{0: -1 - rounding}] * len(prompts)

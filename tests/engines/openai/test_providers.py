@@ -212,7 +212,7 @@ def test_an_error_inside_a_200_keeps_its_cause(generate, server, fields, status,
 def test_too_large_a_request_is_split_or_refused_and_never_repeated(generate, server):
     async def admit(request, body):
         need = body.get("n", 1) * 1000 + 9000 * of_first_task(server, body)
-        said = f"SampleRequest too large on tokens per min (TPM): Limit 4500, Requested {need}."
+        said = f"Request too large on tokens per min (TPM): Limit 4500, Requested {need}."
         return error(429, said, code="rate_limit_exceeded") if need > 4500 else None
 
     server.intercept, server.reply = admit, lambda *_: "Four."
@@ -225,7 +225,7 @@ def test_too_large_a_request_is_split_or_refused_and_never_repeated(generate, se
     assert server.bodies[-1]["n"] == 4
 
 
-def test_tokens_a_minute_count_a_requests_longest_replies(generate, monkeypatch):
+def test_tokens_per_minute_count_a_requests_longest_replies(generate, monkeypatch):
     spent, spend = [], rate_limiter.RateLimiter.spend
     monkeypatch.setattr(
         rate_limiter.RateLimiter, "spend", lambda own, n: spent.append(n) or spend(own, n)

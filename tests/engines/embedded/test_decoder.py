@@ -9,10 +9,8 @@ from rollmill.pipeline.engines.embedded.decoder import Completion, Decoder, Job
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.models.prefix_tree import supports_trees
 from rollmill.pipeline.recipe.engine import SamplingSettings
-from support.runs import SMALL_MODEL, read
 from support.tiny_models import (
     ARCHITECTURES,
-    largest_logprob_gap,
     load_plain,
     plain_logprobs,
 )
@@ -20,8 +18,8 @@ from support.tiny_models import (
 STOP_IDS = frozenset(range(0, 256, 8))  # so that random replies end at many lengths
 
 
-def job(prompt, count, seed=0, **sampling):
-    settings = SamplingSettings(**{"max_tokens": 12, **sampling})
+def job(prompt, count, seed=0, **fields):
+    settings = SamplingSettings(**{"max_tokens": 12, **fields})
     completions = [Completion(random.Random(seed + i)) for i in range(count)]
     return Job(prompt, settings, settings.max_tokens, completions)
 
@@ -59,7 +57,7 @@ def test_logprobs_are_those_of_a_plain_forward_pass(tiny_model, architecture, jo
     assert {a.finish_reason for each in jobs for a in each.completions} == {"stop", "length"}
 
 
-def test_an_answer_does_not_depend_on_its_batch(tiny_model):
+def test_a_completion_does_not_depend_on_its_batch(tiny_model):
     together, alone = (
         decode(load_plain(tiny_model()), varied_jobs(), batch_tokens=most) for most in (4096, 1)
     )
@@ -78,16 +76,16 @@ def test_jobs_in_one_batch_keep_their_own_settings(tiny_model, monkeypatch, logi
     assert decode(network, jobs()) == alone
 
 
-@pytest.mark.parametrize("sampling", [{}, {"temperature": 0}, {"top_k": 3}, {"top_p": 0.3}])
-def test_one_logit_that_is_not_a_number_is_an_error(sampling):
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0}, {"top_k": 3}, {"top_p": 0.3}])
+def test_one_logit_that_is_not_a_number_is_an_error(settings):
     logits = torch.arange(16.0).reshape(2, 8)
     logits[1, 5] = torch.nan
     with pytest.raises(RollmillError, match="not a number"):
-        sampling.sample_tokens(logits, [SamplingSettings(**sampling)] * 2, [[0.5], [0.5]])
+        sampling.sample_tokens(logits, [SamplingSettings(**settings)] * 2, [[0.5], [0.5]])
 
 
 @pytest.mark.parametrize("vocabulary", [100, 256, 1000])
-def test_a_chance_draws_the_token_of_a_running_sum_and_never_an_impossible_one(vocabulary):
+def test_a_uniform_number_picks_the_token_of_a_running_sum_and_never_an_impossible_one(vocabulary):
     torch.manual_seed(0)
     logits = torch.randn(vocabulary)
     logits[:3] = logits[40:90] = logits[120:300] = logits[-2:] = -torch.inf
@@ -99,7 +97,7 @@ def test_a_chance_draws_the_token_of_a_running_sum_and_never_an_impossible_one(v
     assert all(logprob > -torch.inf for _, logprob in sampled)
 
 
-def test_the_cache_grows_no_larger_than_its_answers_can_fill(tiny_model):
+def test_the_cache_grows_no_larger_than_its_completions_can_fill(tiny_model):
     decoder = Decoder(load_plain(tiny_model()), frozenset(), 4096)
     decoder.waiting.append(job([1, 2], 16, max_tokens=40))
     for _ in range(39):
@@ -108,7 +106,7 @@ def test_the_cache_grows_no_larger_than_its_answers_can_fill(tiny_model):
     assert rows == 16 and width <= 42
 
 
-def test_greedy_answers_are_those_of_transformers(tiny_model):
+def test_greedy_completions_are_those_of_transformers(tiny_model):
     network, prompt = load_plain(tiny_model()), [4, 5, 6, 7]
     expected = network.generate(
         torch.tensor([prompt]), do_sample=False, max_new_tokens=12, eos_token_id=list(STOP_IDS)
@@ -117,7 +115,7 @@ def test_greedy_answers_are_those_of_transformers(tiny_model):
 
 
 @pytest.mark.parametrize("cut", [{"top_k": 3}, {"top_p": 0.3}, {}])
-def test_tokens_are_drawn_with_their_stored_probabilities(tiny_model, cut):
+def test_tokens_are_sampled_with_their_stored_probabilities(tiny_model, cut):
     network, many = (
         load_plain(tiny_model()),
         job([4, 5], 4000, max_tokens=1, temperature=0.5, **cut),
@@ -136,7 +134,7 @@ def test_tokens_are_drawn_with_their_stored_probabilities(tiny_model, cut):
         assert {token for token, _ in sampled} == set(ranked.indices[:allowed].tolist())
 
 
-def test_shared_prefixes_and_identical_answers_are_computed_once(tiny_model):
+def test_shared_prefixes_and_identical_completions_are_computed_once(tiny_model):
     network, computed = load_plain(tiny_model()), []
     decoder = Decoder(network, frozenset(), 4096)
     network.model.embed_tokens.register_forward_hook(lambda _, i, o: computed.append(i[0].numel()))
@@ -156,19 +154,3 @@ def test_a_short_request_ends_while_a_long_one_goes_on(tiny_model):
     decoder.step()
     decoder.step()
     assert short.done.done() and not long.done.done()
-
-
-def test_a_real_model_stores_the_logprobs_of_a_plain_forward_pass(cli):
-    cli("generate", "letter-counting", "--small", "--groups", 4, "--group-size", 4, "--out", "run")
-    rows = read("run")
-    assert len(rows) == 16
-    assert largest_logprob_gap(load_plain(SMALL_MODEL), rows) < 1e-3
-    for row in rows:
-        assert row["completion"].startswith("<answer>") and "<|im_end|>" not in row["completion"]
-        assert (row["finish_reason"] == "stop") == (row["completion_token_ids"][-1] == 2)
-
-
-def test_a_prompt_beyond_the_context_is_an_error_row(cli, tiny_model):
-    arguments = ["letter-counting", "--small", "--model", tiny_model(), "--level", 10]
-    assert "prompt_too_long" in cli("generate", *arguments, "--out", "run", code=1).message
-    assert {(row["status"], row["reward"]) for row in read("run")} == {("prompt_too_long", None)}

@@ -1,4 +1,4 @@
-"""Against a scripted server, for faults. tests/vllm has the real one."""
+"""Against a scripted server, for faults. tests/real_vllm has the real one."""
 
 import json
 import sys

@@ -88,7 +88,7 @@ def test_a_prefill_is_sent_only_to_a_server_that_continues_it(cli, on_server, ge
     assert all(row["correct"] and row["prefill"] == "<think>" for row in read("run"))
 
 
-def test_passing_faults_are_tried_again(generate, server):
+def test_transient_errors_are_tried_again(generate, server):
     rng = random.Random(0)
 
     async def flaky(request, body):

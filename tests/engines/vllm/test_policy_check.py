@@ -83,7 +83,7 @@ def without_adapter(weights, adapter):
 
 
 def changed_copy(policy, folder, zeroed=None):
-    """Without its probe, as policies were once stored, and with some modules at zero."""
+    """Without its probe, like an adapter from elsewhere, and with some modules at zero."""
     shutil.copytree(policy.folder, folder, ignore=shutil.ignore_patterns(PROBE_FILE))
     if zeroed:
         weights = load_file(file := folder / "adapter_model.safetensors")

@@ -140,8 +140,8 @@ def test_a_wrong_address_is_not_waited_for(cli):
     assert "Is it running" in result.message and "Paused" not in result.err
 
 
-def test_steering_waits_for_a_users_server_and_not_for_one_of_ours(server):
-    async def steer(base_url):
+def test_a_broadcast_waits_for_a_users_server_and_not_for_a_managed_one(server):
+    async def broadcast(base_url):
         settings = EngineSettings(engine="vllm", model="any", base_url=base_url, retries=0)
         pool, body = ServerPool([server.url], settings), {"model": "", "messages": []}
         try:
@@ -156,7 +156,7 @@ def test_steering_waits_for_a_users_server_and_not_for_one_of_ours(server):
         return error(503, "loading") if len(server.bodies) % 5 else web.Response()
 
     server.intercept = restarting
-    asyncio.run(steer(server.url))
+    asyncio.run(broadcast(server.url))
     assert len(server.bodies) == 5
     with pytest.raises(RequestError, match="loading"):
-        asyncio.run(steer([]))
+        asyncio.run(broadcast([]))

@@ -56,7 +56,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_each_passing_fault_is_tried_again(generate, server, name):
+def test_each_transient_error_is_tried_again(generate, server, name):
     async def first_fails(request, body):
         return await FAULTS[name](request) if len(server.bodies) == 1 else None
 
@@ -98,7 +98,7 @@ def test_concurrency_falls_to_what_a_server_takes_and_rises_again(generate, serv
 
 
 @pytest.mark.parametrize("limit", [{"requests_per_minute": 2400}, {"tokens_per_minute": 2400 * 50}])
-def test_a_limit_a_minute_is_kept(generate, server, limit):
+def test_a_limit_per_minute_is_kept(generate, server, limit):
     times = []
 
     async def note(request, body):
@@ -109,7 +109,7 @@ def test_a_limit_a_minute_is_kept(generate, server, limit):
     assert times[-1] - times[0] > 0.9  # 2 s, less the one second's worth that may be saved up
 
 
-def test_a_pace_saves_up_one_second_and_waits_off_a_debt(monkeypatch):
+def test_a_rate_limiter_saves_up_one_second_and_waits_off_a_debt(monkeypatch):
     now = [0.0]
 
     async def sleep(seconds):
@@ -117,11 +117,11 @@ def test_a_pace_saves_up_one_second_and_waits_off_a_debt(monkeypatch):
 
     monkeypatch.setattr(rate_limiter, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     monkeypatch.setattr(rate_limiter.asyncio, "sleep", sleep)
-    pace = rate_limiter.RateLimiter(per_minute=480)
+    limiter = rate_limiter.RateLimiter(per_minute=480)
     now[0] = 100
-    assert pace.spend(40) == -32
-    assert pace.spend(-16) == -16
-    asyncio.run(pace.wait())
+    assert limiter.spend(40) == -32
+    assert limiter.spend(-16) == -16
+    asyncio.run(limiter.wait())
     assert now[0] == 102
 
 
