@@ -1,1 +1,1 @@
-"""Engines: three ways to get answers from a model, behind one interface."""
+"""Engines: the ways to sample from a model, behind the interface in base.py."""

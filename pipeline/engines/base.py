@@ -158,6 +158,6 @@ class Engine(ABC):
     def share_limits(self, rank: int, workers: int) -> None:  # noqa: B027
         """Several workers use its servers: it takes its part of the concurrency and rate limits."""
 
-    def most_per_request(self, sampling: SamplingSettings) -> int:
+    def max_samples_per_request(self, sampling: SamplingSettings) -> int:
         """The largest `count` that a request may have."""
         return sampling.group_size

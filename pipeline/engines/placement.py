@@ -96,9 +96,7 @@ class Placement:
             devices.refuse_too_few_gpus(role, self._engines[role].settings)
         for gpu_id, replicas in self._replicas.items():
             requesting = [replica for replica in replicas if replica.requested_share]
-            if sum(replica.share for replica in requesting) > 1 or any(
-                replica.share <= 0 for replica in replicas
-            ):
+            if sum(r.share for r in requesting) > 1 or any(r.share <= 0 for r in replicas):
                 names = " and ".join(f"{replica.role}.server.args" for replica in requesting)
                 raise InputError(
                     f"{MEMORY_SHARE} in {names} leaves too little of GPU {gpu_id} for the "

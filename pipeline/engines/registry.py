@@ -1,6 +1,6 @@
 """Creates the engine that a recipe names.
 
-A new engine is a subclass of `Engine`, a line here, and a line in the recipe's `ENGINE_TRAITS`.
+A new engine is a subclass of `Engine`, a line here, and a line in recipe/engine_traits.py.
 """
 
 import pkgutil

@@ -158,7 +158,7 @@ class EngineSettings(RecipeSection):
 
     @property
     def starts_vllm(self) -> bool:
-        return self.traits.starts_vllm and not self.base_url
+        return self.traits.is_vllm and not self.base_url
 
     @property
     def requests_in_flight(self) -> int:

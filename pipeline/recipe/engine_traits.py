@@ -11,8 +11,8 @@ class EngineTraits:
     """A provider runs the model and bills by tokens. It gives text, and no token ids."""
     in_process: bool = False
     """It loads the model in our own process, on `device`, and takes no `base_url`."""
-    starts_vllm: bool = False
-    """Without a `base_url`, it starts vLLM servers on this machine's GPUs."""
+    is_vllm: bool = False
+    """vLLM runs the model. Without a `base_url`, rollmill starts it on this machine's GPUs."""
     key_variable: str = ""
     """The default of `api_key_env`."""
 
@@ -24,6 +24,11 @@ class EngineTraits:
 # Each has its class in engines/registry.py.
 ENGINE_TRAITS = {
     "embedded": EngineTraits(in_process=True),
-    "vllm": EngineTraits(starts_vllm=True, key_variable="VLLM_API_KEY"),
+    "vllm": EngineTraits(is_vllm=True, key_variable="VLLM_API_KEY"),
     "openai": EngineTraits(is_api=True, key_variable="OPENAI_API_KEY"),
 }
+
+
+def traits_of(name: object) -> EngineTraits:
+    """For a name that has not been validated, such as a flag's. An unknown one has no traits."""
+    return ENGINE_TRAITS.get(str(name), EngineTraits())

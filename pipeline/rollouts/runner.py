@@ -95,7 +95,7 @@ class GroupRunner:
 
     def _missing_spans(self, count: int) -> Iterator[range]:
         """One request each: neighbouring places that have the same prompt."""
-        most = self._engine.most_per_request(self._request.sampling)
+        most = self._engine.max_samples_per_request(self._request.sampling)
         primed, start = self._primed_place, 0
         while start < count:
             limit = min(start + most, count, primed if primed and start < primed else count)

@@ -33,7 +33,7 @@ def check_rounds(context: RunContext) -> None:
     """The trainer must take the longest replies that are allowed, and the engine its adapter."""
     recipe, settings, start = context.recipe, context.recipe.train, context.policies.newest()
     known = {name: gpu for name in check_devices(context) if (gpu := gpus.gpu_of_device(name))}
-    if not (known or settings.lora_layers or recipe.policy.engine == "vllm"):
+    if not (known or settings.lora_layers or recipe.policy.traits.is_vllm):
         return
     from rollmill.pipeline.models.loading import context_length
     from rollmill.pipeline.models.lora_layers import unfit_for_vllm
@@ -42,7 +42,7 @@ def check_rounds(context: RunContext) -> None:
 
     network, dtype = meta_policy(context.policies.base_model, start, settings)
     # An adapter that exists is checked by vLLM itself, which loads it before the first request.
-    if recipe.policy.engine == "vllm" and not start.adapter and (unfit := unfit_for_vllm(network)):
+    if recipe.policy.traits.is_vllm and not start.adapter and (unfit := unfit_for_vllm(network)):
         name, why = next(iter(unfit.items()))
         raise InputError(
             f"train.lora_layers adapts {name}, but {why}. Leave that out, or unset "

@@ -16,6 +16,7 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.policy import base_model_of
 from rollmill.pipeline.models.requirements import has_device
 from rollmill.pipeline.recipe.engine import AUXILIARY_REPLY_FIELDS
+from rollmill.pipeline.recipe.engine_traits import traits_of
 from rollmill.pipeline.recipe.files import (
     CODE_FIELDS,
     PATH_FIELDS,
@@ -89,7 +90,7 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
     new_fields = {name: _with_absolute_paths(name, value) for name, value in given.fields.items()}
     old: Tree = stored["flags"] if stored else {"small": False, "fields": {}}
     old_fields = {name: value for name, value in old["fields"].items() if name not in new_fields}
-    if new_fields.get("policy.engine") == "embedded":
+    if traits_of(new_fields.get("policy.engine")).in_process:
         old_fields.pop("policy.base_url", None)
     full = replace(given, small=given.small or old["small"], fields=old_fields | new_fields)
     if stored is not None:
@@ -106,7 +107,7 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
     for name, other in (("groups", "keep"), ("keep", "groups")):
         if name in full.fields and other not in full.fields:
             tree[other] = stored["recipe"][other] if stored else None
-    if full.fields.get("policy.engine") == "embedded":
+    if traits_of(full.fields.get("policy.engine")).in_process:
         tree = with_fields(tree, {"policy.base_url": []})
     if full.fields.get("policy.model", model := lookup(tree, "policy.model")) != model:
         tree = with_fields(tree, {"policy.revision": None})

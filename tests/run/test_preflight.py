@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from rollmill.pipeline.engines import devices as cards
+from rollmill.pipeline.engines import devices as engine_devices
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models import devices, gpus
 from rollmill.pipeline.run.opening import open_run
@@ -39,7 +39,7 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.setattr(devices, "_why_no_cuda", (lambda: None) if works else why_no_cuda)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         if works:
-            monkeypatch.setattr(cards, "has_cuda", lambda: True)
+            monkeypatch.setattr(engine_devices, "has_cuda", lambda: True)
             monkeypatch.setattr(torch.cuda, "device_count", lambda: len(lines))
             monkeypatch.setattr(devices, "choose_device", devices.find_device)
 
@@ -127,7 +127,7 @@ def start_rounds(model, fields):
 
 
 @pytest.mark.parametrize(
-    ("cards", "fields", "advice"),
+    ("gpu_lines", "fields", "advice"),
     [
         ([RTX_4090], {}, None),
         ([H100], {"train.gradient_checkpointing": False}, "train.gradient_checkpointing to true"),
@@ -140,9 +140,11 @@ def start_rounds(model, fields):
         ([RTX_4090] * 4, {"train.weights": "all", "train.parallel": "fsdp"}, None),
     ],
 )
-def test_a_run_that_cannot_fit_is_refused_at_its_start(machine, qwen3_4b, cards, fields, advice):
-    machine(*(f"{index}{line[1:]}" for index, line in enumerate(cards)), works=True)
-    fields = fields | ({"train.devices": [0, 1, 2, 3]} if len(cards) > 1 else {})
+def test_a_run_that_cannot_fit_is_refused_at_its_start(
+    machine, qwen3_4b, gpu_lines, fields, advice
+):
+    machine(*(f"{index}{line[1:]}" for index, line in enumerate(gpu_lines)), works=True)
+    fields = fields | ({"train.devices": [0, 1, 2, 3]} if len(gpu_lines) > 1 else {})
     if advice is None:
         start_rounds(qwen3_4b, fields)
         return

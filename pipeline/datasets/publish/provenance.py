@@ -20,6 +20,7 @@ from rollmill.pipeline.datasets.publish.scrubber import (
     is_hub_name,
     is_path,
 )
+from rollmill.pipeline.recipe.engine_traits import traits_of
 from rollmill.pipeline.recipe.files import Tree, lookup, parse_value, with_fields
 
 NOT_KNOWN = "not known"
@@ -96,7 +97,7 @@ def _models(description: Tree, scrubber: Scrubber) -> Iterator[Origin]:
         settings = description["recipe"].get(role) or {}
         if not (name := settings.get("model")) or _is_unused(role, description["recipe"]):
             continue
-        is_served, revision = settings.get("engine") == "openai", settings.get("revision")
+        is_served, revision = traits_of(settings.get("engine")).is_api, settings.get("revision")
         if role == "policy" and not is_served:
             revision = description.get("model_revision")
             is_served = revision is None

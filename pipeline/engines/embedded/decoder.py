@@ -54,7 +54,9 @@ class Job:
 
 
 @dataclass
-class _Row:
+class _Sequence:
+    """A row of the batch, and the completions that share it."""
+
     job: Job
     completions: list[Completion]
     parent: int = 0
@@ -66,7 +68,7 @@ class Decoder:
             network
         )
         self._stop_ids, self._batch_tokens = stop_ids, batch_tokens
-        self._rows: list[_Row] = []
+        self._rows: list[_Sequence] = []
         self._logits_BV = torch.empty(0)
         self.waiting: deque[Job] = deque()
 
@@ -118,20 +120,20 @@ class Decoder:
             if self._rows and not self._fits(job):
                 break
             joining.add(job.prompt)
-            self._rows.append(_Row(self.waiting.popleft(), job.completions))
+            self._rows.append(_Sequence(self.waiting.popleft(), job.completions))
         if joined := self._rows[running:]:
             max_size = _max_cache_size(self._rows)
             logits_BV = self._cache.add([row.job.prompt for row in joined], max_size)
             self._logits_BV = torch.cat([self._logits_BV, logits_BV]) if running else logits_BV
 
     def _fits(self, job: Job) -> bool:
-        max_size = _max_cache_size([*self._rows, _Row(job, job.completions)])
+        max_size = _max_cache_size([*self._rows, _Sequence(job, job.completions)])
         return self._cache.joinable and max_size.slots * max_size.width <= self._batch_tokens
 
-    def _extend(self, index: int, sampled: SampledTokens) -> list[_Row]:
+    def _extend(self, index: int, sampled: SampledTokens) -> list[_Sequence]:
         """Adds a token to each of the row's completions, and returns the rows that go on."""
         row = self._rows[index]
-        forks: dict[int, _Row] = {}
+        forks: dict[int, _Sequence] = {}
         for completion, (token, logprob) in zip(row.completions, sampled, strict=True):
             completion.token_ids.append(token)
             completion.logprobs.append(logprob)
@@ -140,11 +142,13 @@ class Decoder:
             elif len(completion.token_ids) >= row.job.max_tokens:
                 completion.finish_reason = "length"
             else:
-                forks.setdefault(token, _Row(row.job, [], index)).completions.append(completion)
+                forks.setdefault(token, _Sequence(row.job, [], index)).completions.append(
+                    completion
+                )
         return list(forks.values())
 
 
-def _max_cache_size(rows: list[_Row]) -> CacheSize:
+def _max_cache_size(rows: list[_Sequence]) -> CacheSize:
     """Each completion may come to need a slot, and every slot is as wide as the widest."""
     return CacheSize(
         sum(len(row.completions) for row in rows), max(row.job.max_length for row in rows)

@@ -64,7 +64,7 @@ class OpenAIEngine(Engine):
                 pass  # it is there, and may be loading its model
         self._was_reached = True
 
-    def most_per_request(self, sampling: SamplingSettings) -> int:
+    def max_samples_per_request(self, sampling: SamplingSettings) -> int:
         return self._builder.max_choices(sampling)
 
     async def sample(self, request: SampleRequest) -> list[Sample]:

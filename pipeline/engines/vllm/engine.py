@@ -54,7 +54,7 @@ class VllmEngine(TokenEngine):
         urls = [server.url for server in self._managed.started]
         self._pool = ServerPool(urls, self.settings)
 
-    def most_per_request(self, sampling: SamplingSettings) -> int:
+    def max_samples_per_request(self, sampling: SamplingSettings) -> int:
         return 1 if sampling.temperature == 0 else sampling.group_size
 
     async def sample(self, request: SampleRequest) -> list[Sample]:

@@ -200,7 +200,7 @@ def test_a_server_on_a_unix_socket_has_all_its_routes(new_server):
 def test_prefect_on_loopback_is_reached_without_the_proxy(server, new_server, monkeypatch):
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
-    from rollmill.flows import prefect_server
+    from rollmill.flows.orchestration import server as prefect_server
 
     proxy = new_server()
     proxy.stop()

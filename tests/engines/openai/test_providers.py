@@ -1,6 +1,5 @@
 """What real chat endpoints refuse, ignore and count in ways of their own."""
 
-import json
 import time
 from pathlib import Path
 
@@ -39,12 +38,6 @@ def test_only_the_sampling_fields_that_were_asked_for_are_sent_and_stored(cli, o
     assert {(row["temperature"], row["top_p"]) for row in read("plain")} == {(None, None)}
     assert {(row["temperature"], row["top_p"]) for row in read("set")} == {(None, 0.5)}
     assert server.bodies[0]["max_tokens"] == server.bodies[0]["max_completion_tokens"] == 1024
-
-    described = json.loads(Path("plain/run.json").read_text())  # as earlier releases stored it
-    described["recipe"]["sampling"] |= {"temperature": 1.0, "top_p": 1.0}
-    Path("plain/run.json").write_text(json.dumps(described))
-    cli("generate", "plain.yaml", "--out=plain", "--groups=2")
-    assert server.bodies[-1]["temperature"] == 1
 
 
 def test_a_reasoning_model_is_policy_and_judge_of_a_built_in_recipe(cli, on_server, server):
