@@ -168,7 +168,7 @@ def options_of(model: type[Command]) -> tuple[Option, ...]:
             kind = functools.reduce(operator.or_, (t for t in get_args(kind) if t is not NoneType))
         if repeats := get_origin(kind) is list:
             [kind] = get_args(kind)
-        about = dict(field.metadata, name=field.name, default=field.default)
+        about: dict[str, Any] = {**field.metadata, "name": field.name, "default": field.default}
         options.append(Option(type=kind, repeats=repeats, **about))
     return tuple(sorted(options, key=lambda option: not option.positional))
 

@@ -117,7 +117,7 @@ def _parameter(option: Option) -> click.Parameter:
     )
 
 
-def _as_map(ctx: click.Context, _: click.Parameter, texts: Sequence[str] | None) -> dict[str, Any]:
+def _as_map(ctx: click.Context, _: click.Parameter, texts: Sequence[str] | None) -> Any:
     fields = {}
     for text in texts or ():
         from rollmill.pipeline.recipe.files import parse_value
@@ -129,4 +129,4 @@ def _as_map(ctx: click.Context, _: click.Parameter, texts: Sequence[str] | None)
             fields[name.strip()] = parse_value(value)
         except InputError as error:
             ctx.fail(f"--set {name:.60}: {error}")
-    return fields
+    return fields or None
