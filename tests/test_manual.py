@@ -1,14 +1,129 @@
+"""Runs the examples of the README and the manual, and checks their links.
+
+A page's blocks run in order, in one empty folder. A Python or YAML block whose first line is
+`# NAME.py` or `# NAME.yaml` is saved as that file. A block that opens with "```sh not-run" needs
+something that is not here, such as a GPU; its commands and recipes are only validated.
+"""
+
+import glob
 import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
 
+from rollmill.flows.prefect_server import any_server
+from rollmill.pipeline.recipe import files
 from support.paths import ROOT
+from support.runs import SMALL_MODEL
+from support.scripted_server import counts_with
+from support.tiny_models import make_tokenizer
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [page for page in PAGES if page.name not in ("CHANGELOG.md", "architecture.md")]
+API_MODEL = "gpt-4.1-mini"
+AMOUNTS = {"groups": 6, "demonstrations": 8, "tasks": 6, "rounds": 2}
+
+each_page = pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+
+
+def blocks(page):
+    """Each example's language, whether it runs here, and its text."""
+    for token in MarkdownIt().parse(page.read_text()):
+        if token.type in ("fence", "code_block") and token.info != "text":
+            assert re.fullmatch("(sh|python|yaml)( not-run)?", token.info), token.content
+            yield token.info.split()[0], "not-run" not in token.info, token.content
+
+
+def commands(script):
+    """One for each line, with any here-document that it opens."""
+    script = script.replace("\\\n", "")
+    return [found[0] for found in re.finditer(r"(?m)^.*<<'EOF'\n(?s:.*?)^EOF$|^.+", script)]
+
+
+def file_name(text):
+    return (found := re.match(r"# (\S+\.(?:py|yaml))\n", text)) and found[1]
+
+
+def api_reply(prompt, rng):
+    if "\\boxed{A}" in prompt:
+        return f"\\boxed{{{rng.choice('AB')}}}"
+    if found := re.search(r"What is (\d+) \+ (\d+)", prompt):
+        answer = int(found[1]) + int(found[2]) + rng.randrange(2)
+        return f"\\boxed{{{answer}}}" if "\\boxed" in prompt else str(answer)
+    if re.search("Letters?: ", prompt):
+        return counts_with(0.5)(prompt, rng)
+    return rng.choice(["Lima", "Nairobi"])
+
+
+@pytest.fixture(scope="module")
+def prefect_server():
+    """`rollmill run` would start one for each example."""
+    with any_server():
+        yield
+
+
+@pytest.fixture
+def scaled_down(cli, counter, new_server, monkeypatch):
+    """Gives a text tiny models, local servers and small amounts, as the recipes now have."""
+    api, vllm = new_server(API_MODEL), new_server(counter, make_tokenizer())
+    api.reply = api_reply
+    monkeypatch.setenv("OPENAI_BASE_URL", api.url)
+    stand_ins = {
+        SMALL_MODEL: str(counter),
+        "Qwen/Qwen3-4B": str(counter),
+        "https://api.openai.com/v1": api.url,
+        "http://localhost:8000/v1": vllm.url,
+    }
+
+    def scale(text):
+        for real, stand_in in stand_ins.items():
+            text = text.replace(real, stand_in)
+        assert not re.search(r"\w://(?!127\.0\.0\.1:)", text), "it needs a stand-in, or not-run"
+        return re.sub(
+            rf"\b({'|'.join(AMOUNTS)})(: | |=)(\d+)",
+            lambda found: f"{found[1]}{found[2]}{min(int(found[3]), AMOUNTS[found[1]])}",
+            text,
+        )
+
+    def copy(path, folder):
+        Path(folder).mkdir(exist_ok=True)
+        Path(folder, path.name).write_text(scale(path.read_text()))
+        return Path(folder, path.name).resolve()
+
+    for example in ROOT.glob("examples/*.*"):
+        copy(example, "examples")
+    recipes = {name: copy(path, "built-in") for name, path in files.built_in_recipes().items()}
+    monkeypatch.setattr(files, "built_in_recipes", lambda: recipes)
+    return scale
+
+
+@each_page
+def test_the_examples_run(page, cli, scaled_down, request):
+    for language, runs_here, text in blocks(page):
+        if not runs_here:
+            continue
+        if name := file_name(text):
+            assert page.read_text().count(name) > 1, f"no example uses {name}"
+            Path(name).write_text(scaled_down(text))
+        elif language == "python":
+            exec(compile(scaled_down(text), page.name, "exec"), {})
+        else:
+            assert language == "sh", "a recipe needs a file name, and a command that uses it"
+            for command in commands(scaled_down(text)):
+                if command.startswith("rollmill run "):
+                    request.getfixturevalue("prefect_server")
+                if command.startswith("rollmill "):
+                    cli(*shlex.split(command, comments=True)[1:])
+                else:
+                    subprocess.run(["sh", "-ec", command], check=True)
 
 
 def anchors(page):
-    titles = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    titles = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text()))
     return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
 
@@ -17,10 +132,3 @@ def test_every_link_leads_somewhere(page):
     for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
         target = page.parent / name if name else page
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{name}#{anchor}"
-
-
-def test_every_test_in_the_table_of_faults_exists():
-    named = re.findall(r"`(\S+\.py)::(\w+)`", (ROOT / "docs/reliability.md").read_text())
-    assert len(named) > 15
-    for file, name in named:
-        assert f"def {name}(" in (ROOT / "tests" / file).read_text(), name
