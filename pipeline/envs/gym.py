@@ -21,9 +21,11 @@ _ITEMS = 2**31
 
 class GymSettings(EnvSettings):
     task: str
-    """The library's name for it, such as `leg_counting`."""
+    """reasoning-gym's name for the task, such as `leg_counting`."""
     config: dict[str, JsonValue] = {}
+    """The task's own settings."""
     eval_share: float = Field(default=0.1, gt=0, lt=1)
+    """The share of the tasks that is held out."""
 
 
 class ReasoningGym(Environment):

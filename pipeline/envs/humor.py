@@ -47,15 +47,17 @@ _CRITERIA = [
 
 class HumorSettings(RowSettings):
     scorer: Literal["rubric", "exact", "similarity"] = "rubric"
-    """A judge's marks; or a match with, or closeness to, the row's `response`."""
+    """A judge's `rubric`; an `exact` match with the row's `response`; or its ROUGE-L `similarity`
+    to it."""
     criteria: Criteria = _CRITERIA
-    """The rubric: each criterion's `name`, `question` and `top` mark."""
+    """The rubric. Built in: format and style, 0 to 2; creativity, funniness, shareability and
+    coherence, 0 to 3."""
     one_question_a_criterion: bool = False
-    """For a judge too small to fill in a whole rubric at once."""
+    """One request per criterion, for a judge too small to fill in a whole rubric."""
     cut_off_loses: bool = True
-    """An answer cut off at the token limit scores 0, and loses a comparison, unjudged."""
+    """A truncated completion scores 0, and loses a comparison, without being judged."""
     preference: str = Field(default=_FUNNIER, pattern=r"\S")
-    """What pairs are compared by, for win rates and calibration."""
+    """What a pairwise judge compares by, for win rates and calibration only."""
     votes: PositiveInt = 1
     """The judge's votes on such a pair, in each of the two orders."""
 

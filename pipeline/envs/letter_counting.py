@@ -51,9 +51,13 @@ _SEVERAL_LETTERS = (
 
 class Level(RecipeSection):
     length: tuple[PositiveInt, PositiveInt]
+    """The text's least and greatest length."""
     several_chance: Share = 0.0
+    """The chance that more than one letter is asked for."""
     several: tuple[PositiveInt, PositiveInt] = (2, 2)
+    """The least and greatest number of letters then."""
     text: Literal["word", "random"] = "word"
+    """A `word`, or `random` letters."""
 
     @model_validator(mode="after")
     def _ranges_are_in_order(self) -> Self:
@@ -78,11 +82,12 @@ LEVELS = [
 
 class LetterCountingSettings(RowSettings):
     thinking: Literal["required", "optional"] = "required"
-    """Whether a reply must have a think block. The prompt asks for one only if so."""
+    """Whether a think block is `required` or `optional`. The prompt asks for one only if
+    required."""
     levels: list[Level] = Field(default=LEVELS, min_length=1)
-    """Each level's `length`, `several_chance`, `several` and `text`."""
+    """The levels of difficulty."""
     present_chance: tuple[Share, Share] = (0.3, 0.9)
-    """Each task draws from this range the chance that a letter is one that the text has."""
+    """Each task draws from this range the chance that a letter asked for occurs in the text."""
 
 
 class LetterCounting(RowEnvironment):

@@ -32,17 +32,19 @@ _DEPTH = (
 
 class PhilosophySettings(RowSettings):
     preference: str = Field(default=_DEPTH, pattern=r"\S")
-    """What makes an answer good. The judge reads it, and it is a primed answer's system prompt."""
+    """What makes a completion good, in a sentence or two. Built in: philosophical depth."""
     votes: PositiveInt = 1
-    """The judge's votes on a pair, in each of the two orders."""
+    """The judge's votes on a pair, in each order. More than 1 needs a `judge.temperature` above
+    0."""
     opponents: PositiveInt | None = None
-    """How many others of its group each answer meets. Default: all."""
+    """How many others of its group each completion is compared with. Default: all."""
     primed_share: Share = 0.05
-    """The share of training tasks in which one answer is sampled with the preference in view."""
+    """The share of training tasks in which one completion is `primed`: sampled with the preference
+    as its system prompt."""
     max_prompt_chars: PositiveInt | None = 12_000
-    """A longer conversation is recorded as skipped."""
+    """A longer conversation is skipped, as `prompt_too_long`. `null`: no limit."""
     cut_off_loses: bool = True
-    """An answer cut off at the token limit loses without being judged."""
+    """A truncated completion loses without being judged."""
 
 
 class Philosophy(RowEnvironment):

@@ -10,7 +10,7 @@ from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.errors import InputError
 
 _ENTRY_POINTS = "rollmill.environments"
-_BUILT_IN = {
+BUILT_IN = {
     "letter-counting": "letter_counting:LetterCounting",
     "infinite-math": "infinite_math.environment:InfiniteMath",
     "math": "math_code.environments:Math",
@@ -53,14 +53,14 @@ def _is_environment(value: object) -> bool:
 
 
 def _reference(name: str) -> str:
-    if name in _BUILT_IN:
-        return f"rollmill.pipeline.envs.{_BUILT_IN[name]}"
+    if name in BUILT_IN:
+        return f"rollmill.pipeline.envs.{BUILT_IN[name]}"
     if user_code.is_user_code(name):
         return name
     installed = {point.name: point.value for point in metadata.entry_points(group=_ENTRY_POINTS)}
     if name in installed:
         return installed[name]
-    known = [*_BUILT_IN, *installed]
+    known = [*BUILT_IN, *installed]
     nearest = difflib.get_close_matches(name, known, n=1)
     hint = f" Did you mean {nearest[0]}?" if nearest else ""
     raise InputError(f"There is no environment '{name}'.{hint} Known: {', '.join(known)}.")

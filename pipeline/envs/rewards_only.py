@@ -26,7 +26,7 @@ _ANSWER = ("answer", "ground_truth", "target", "gold", "solution")
 
 class RewardsSettings(RowSettings):
     rewards: list[RewardTerm] = Field(min_length=1)
-    """The weighted mean of their marks is the score, and only full marks are correct."""
+    """The reward functions that decide the score."""
 
 
 class RewardsOnly(RowEnvironment):

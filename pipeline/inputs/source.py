@@ -16,23 +16,24 @@ class Source(BaseModel):
     path: str = Field(min_length=1)
     """A file, folder or glob; or a Hub dataset, as `hf://datasets/OWNER/NAME` or `OWNER/NAME`."""
     config: str | None = None
-    """The configuration of a dataset."""
+    """The dataset's configuration."""
     split: str | None = None
-    """A split, `all`, or the key of an array in a JSON object. Default: what the use calls for."""
+    """A split, `all`, or the key of an array in a JSON object. Default: chosen by the use."""
     revision: str | None = None
     """The branch, tag or commit of a Hub dataset."""
     sheet: str | None = None
-    """The sheet of a workbook."""
+    """The sheet of a workbook. Needed if several visible sheets could be the table."""
     encoding: str | None = None
-    """That of text files, such as `windows-1250`. Default: detected."""
+    """The encoding of text files, such as `windows-1250`. Default: detected."""
     decimal: Literal[".", ","] | None = None
-    """The decimal mark in math answers. Needed where an answer such as `2,5` leaves doubt."""
+    """The decimal mark in math answers, `","` or `"."`. Needed if an answer such as `2,5` is
+    ambiguous."""
     columns: dict[str, str] = {}
-    """Our name for a column -> the file's name for it."""
+    """Maps rollmill's column names to yours, as in `{prompt: Question text, answer: Gold}`."""
     ignore_columns: list[str] = []
     """Columns that are no part of the task, whatever their names suggest."""
     choice_answer: Literal["letter", "text", "index0", "index1"] | None = None
-    """How an answer names one of its options. Default: as the file's rows show."""
+    """How an answer names an option: `letter`, `text`, `index0` or `index1`. Default: detected."""
     skip_bad_rows: bool = False
     """Leave out rows that cannot be used, instead of stopping at the first."""
 

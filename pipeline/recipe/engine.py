@@ -36,7 +36,9 @@ class Price(RecipeSection):
     """Dollars for a million tokens."""
 
     input: NonNegativeFloat
+    """Dollars per million prompt tokens."""
     output: NonNegativeFloat
+    """Dollars per million completion tokens."""
 
     def of(self, prompt_tokens: float, completion_tokens: float) -> float:
         return (prompt_tokens * self.input + completion_tokens * self.output) / 1e6
@@ -48,7 +50,8 @@ class ServerSettings(RecipeSection):
     python: str | None = None
     """The Python that has vLLM. Default: `$ROLLMILL_VLLM_PYTHON`, else rollmill's own."""
     gpus: list[str] = []
-    """One server an entry: `[0, 1]` is two servers, `["0,1"]` is one on two GPUs."""
+    """One entry per server: `[0, 1]` is two servers, and `["0,1"]` is one on two GPUs. Default: one
+    server, on the first visible GPUs."""
     args: list[str] = []
     """More arguments for vLLM. On the same flag they win over rollmill's and the recipe's."""
     env: dict[str, str] = {}
@@ -64,29 +67,30 @@ class ServerSettings(RecipeSection):
 
 class EngineSettings(RecipeSection):
     engine: EngineName = "embedded"
-    """`embedded`, `vllm` or `openai`."""
+    """What samples the model."""
     model: str = Field(min_length=1)
     """A Hub name or a folder; for `openai`, the endpoint's name for the model."""
     revision: str | None = None
     """A Hub branch, tag or commit. A run keeps the commit that it started with."""
     base_url: list[str] = []
-    """One server or several. Without any, `vllm` starts its own and `openai` uses OpenAI's."""
+    """One server's URL, or a list. One without a path gets `/v1`. Default: `vllm` starts its own
+    server, and `openai` uses OpenAI's."""
     api_key_env: str | None = None
     """The environment variable with the key. Default: `OPENAI_API_KEY` or `VLLM_API_KEY`."""
     headers: dict[str, str] = {}
     """More HTTP headers: for each name, the environment variable that holds its value."""
     concurrency: PositiveInt = 64
-    """The most requests in flight for each server. An overloaded one gets fewer."""
+    """The most requests in flight per server. An overloaded server gets fewer."""
     requests_per_minute: PositiveFloat | None = None
-    """Over all its servers, retries included."""
+    """A rate limit over all the servers, retries included."""
     tokens_per_minute: PositiveFloat | None = None
-    """Over all its servers. For `openai`, a request counts with its longest replies."""
+    """A rate limit over all the servers. For `openai`, each completion counts as `max_tokens`."""
     price: Price | None = None
-    """Dollars for a million `input` and `output` tokens."""
+    """For budgets and the column `cost_usd`."""
     timeout_s: PositiveFloat = 1800
     """The longest that one request may take."""
     retries: NonNegativeInt = 6
-    """Further tries of a request that failed for a passing cause."""
+    """Retries of a request after a transient error."""
     max_outage_s: NonNegativeFloat = 3600
     """How long to wait for a server that has gone down, before the run stops."""
     chat_template: str | None = None
@@ -98,12 +102,14 @@ class EngineSettings(RecipeSection):
     continues_prefill: bool = False
     """`openai`: the server has `continue_final_message`. Otherwise no prefill is sent."""
     device: str = "auto"
-    """`embedded`: `cpu`, `mps`, `cuda`, `cuda:1`, or the best there is."""
+    """`embedded`: `cpu`, `mps`, `cuda`, `cuda:1`, or `auto` for the best there is."""
     dtype: Dtype = "auto"
-    """The weights' type. `auto` is bfloat16 on CUDA and float32 elsewhere; vLLM has its own."""
+    """The weights' type. For `embedded`, `auto` is bfloat16 on CUDA and float32 elsewhere. It is
+    also passed to a vLLM that rollmill starts."""
     batch_tokens: PositiveInt = 32768
-    """`embedded`: the most tokens, prompts and longest replies, that are in the batch at once."""
+    """`embedded`: the most tokens in a batch, which bounds the KV cache. One group always fits."""
     server: ServerSettings = ServerSettings()
+    """The vLLM servers that rollmill starts when there is no `base_url`."""
 
     @field_validator("base_url", mode="before")
     @classmethod
@@ -168,7 +174,8 @@ class EngineSettings(RecipeSection):
 
 class PolicySettings(EngineSettings):
     adapter: str | None = None
-    """A LoRA policy to start from (`--policy`), or a run folder for its newest one."""
+    """A policy to start from (`--policy`), or a run folder for its newest. It names its own base
+    model."""
 
 
 AUXILIARY_REPLY_FIELDS = ("model", "revision", "temperature", "max_tokens", "prefill", "extra_body")
@@ -178,28 +185,31 @@ class AuxiliarySettings(EngineSettings):
     """A judge or a rewriter."""
 
     temperature: NonNegativeFloat | None = 0.0
+    """0 is greedy."""
     max_tokens: PositiveInt = 1024
+    """The most tokens in a reply."""
     prefill: str = ""
-    """Text that its reply starts with."""
+    """Text that each reply starts with."""
     tries: PositiveInt = 3
-    """How often an unreadable reply is asked for in all."""
+    """Attempts at a readable reply. Each retry quotes the last, and says what was wrong."""
 
 
 class SamplingSettings(RecipeSection):
     group_size: PositiveInt = 16
-    """Answers to each task."""
+    """Completions per task."""
     temperature: NonNegativeFloat | None = None
-    """0 is greedy. Unset, a chat endpoint uses its own, and the other engines 1."""
+    """0 is greedy. Default: 1, except that a chat endpoint uses its own."""
     top_p: Share | None = Field(default=None, gt=0)
-    """Below 1, the rows do not suit GRPO. Unset, it is as with `temperature`."""
+    """Nucleus sampling. Below 1, the rows do not suit GRPO."""
     top_k: PositiveInt | None = None
     """If set, the rows do not suit GRPO."""
     max_tokens: PositiveInt = 1024
-    """The longest reply."""
+    """The most tokens in a completion; fewer if the model's context ends first."""
     prefill: str = ""
-    """Text that every reply starts with, and that the model continues."""
+    """Text that every completion starts with, and that the model continues."""
     seed: int | None = None
-    """Decides the replies. Default: the recipe's `seed` if that is set, else drawn for the run."""
+    """Decides the completions. Default: the recipe's `seed` if you set that, or else a random one
+    that is stored with the run."""
 
     @property
     def exact_temperature(self) -> float:

@@ -40,35 +40,36 @@ class FilterSettings(RecipeSection):
 
 class ScreenSettings(RecipeSection):
     enabled: bool = False
-    """Sample a few answers first, and stop groups that are unlikely to be kept (`--screen`)."""
+    """Sample a few completions first, and stop groups that are unlikely to be kept (`--screen`)."""
     first: int | None = Field(default=None, ge=2)
-    """How many. Default: a quarter of the group, and at least 2."""
+    """Completions before the first decision. The next comes at twice that, and so on. Default: a
+    quarter of the group, and at least 2."""
     finish_share: Share = Field(default=0.03, gt=0)
-    """The random share of the groups that is finished whatever their first answers are."""
+    """The random share of groups that is finished whatever their first scores."""
 
 
 class CurriculumSettings(RecipeSection):
     level: PositiveInt | None = None
-    """Pins the level (`--level`)."""
+    """Fixes the level (`--level`)."""
     start: PositiveInt = 1
-    """The ladder's first level, moved inside `lowest` and `highest` if need be."""
+    """The first level, moved within `lowest` and `highest` if need be."""
     lowest: PositiveInt = 1
-    """The ladder goes no lower."""
+    """The lowest level."""
     highest: PositiveInt | None = None
-    """The ladder goes no higher. Default: the environment's last level."""
+    """The highest level. Default: the environment's last."""
     window: PositiveInt = 150
     """How many of the current level's latest groups are averaged."""
     min_groups: PositiveInt | None = None
     """Groups needed before a move. Default: half the window, and at least 10."""
     up_above: Share = 0.8
-    """The ladder goes up when the average pass rate is above this."""
+    """The level goes up when the average pass rate is above this."""
     up_at_threshold: bool = False
     """It also goes up when the average is exactly `up_above`."""
     down_below: Share = 0.2
-    """The ladder goes down when it is below this. 0: never."""
+    """The level goes down when the average is below this. 0: never."""
 
     retire_solved: bool = False
-    """Later passes over a file skip the tasks that every answer has solved."""
+    """Later passes over a task file skip the tasks that a whole group has solved."""
 
     @model_validator(mode="after")
     def _can_move(self) -> Self:
@@ -92,13 +93,13 @@ class EvaluationSettings(RecipeSection):
     tasks: PositiveInt | None = None
     """Held-out tasks, spread over the levels. Default: 500, or all of `file`."""
     levels: list[PositiveInt] | None = Field(default=None, min_length=1)
-    """Default: the pinned level, else all that the ladder can reach."""
+    """The levels to evaluate. Default: `curriculum.level`, or else all that it can reach."""
     file: Source | None = None
     """A file or Hub dataset of tasks, in place of generated ones."""
     temperature: float | None = Field(default=0.6, ge=0)
-    """0 is greedy."""
+    """0 is greedy. The other sampling settings are those of `sampling`."""
     samples: PositiveInt = 1
-    """Answers to each task (`--samples`). With more than one, pass@k is given for k up to it."""
+    """Completions per task, for pass@k (`--samples`)."""
     against: str | None = None
     """A policy to compare with (`--against`), or `base` for the model without an adapter."""
     every: PositiveInt = 25
@@ -111,29 +112,29 @@ class CurateSettings(RecipeSection):
     min_pass_rate: Share | None = None
     """Removes tasks whose pass rate, over all of one policy's samples, is below this."""
     max_pass_rate: Share | None = None
-    """Removes those whose pass rate is above this."""
+    """Removes tasks whose pass rate is above this."""
     overlap: list[Source] = []
-    """Evaluation sets. Removes rows that share a run of words with one of their prompts."""
+    """Test sets. Removes rows that share a sequence of words with one of their prompts."""
     overlap_words: int = Field(default=13, ge=4, le=100)
-    """The length of that run."""
+    """The length of that sequence."""
     cut_off: bool = False
-    """Removes replies that reached the token limit."""
+    """Removes completions that reached the token limit."""
     max_reply_tokens: PositiveInt | None = None
-    """Removes replies with more tokens."""
+    """Removes completions with more tokens."""
     max_reply_chars: PositiveInt | None = None
-    """Removes replies with more characters."""
+    """Removes completions with more characters."""
     looping: bool = False
-    """Removes replies that mostly repeat themselves."""
+    """Removes completions that mostly repeat themselves."""
     looping_share: float = Field(default=0.5, gt=0, lt=1)
-    """How much of a reply may be repetition."""
+    """The share of a completion's 20-grams, of words and punctuation, that may be repeats."""
     copied_groups: bool = False
-    """Removes groups that have the prompt and all the replies of another."""
+    """Removes groups that have the prompt and all the completions of another."""
     exact_duplicates: bool = False
-    """Removes rows that have the prompt and the reply of an earlier row, in any group."""
+    """Removes rows that have the prompt and completion of an earlier row, in any group."""
     near_duplicates: bool = False
-    """Removes rows whose reply is nearly that of an earlier row."""
+    """Removes rows whose completion is nearly that of an earlier row."""
     similarity: float = Field(default=0.8, ge=0.3, le=1)
-    """The Jaccard similarity from which two replies are near duplicates."""
+    """The Jaccard similarity from which two completions are near duplicates."""
     max_groups_per_task: PositiveInt | None = None
     """Leaves at most this many groups with one prompt."""
     max_per_task: PositiveInt | None = None
@@ -141,9 +142,9 @@ class CurateSettings(RecipeSection):
     balance: list[Literal["level", "env"]] = []
     """Leaves equally many groups of each level, each environment, or each pair of the two."""
     balance_ratio: float = Field(default=1.0, ge=1)
-    """How many times the smallest one's groups each may have."""
+    """With `balance`, each may have this many times the groups of the smallest."""
     seed: int = 0
-    """Decides between equals in the limits and the balance."""
+    """Breaks ties in the limits and in `balance`."""
 
     @field_validator("where", "overlap", "balance", mode="before")
     @classmethod
@@ -161,28 +162,30 @@ class BudgetSettings(RecipeSection):
     """Of the whole run, over all its starts, judges and rewriters included."""
 
     tokens: PositiveInt | None = None
-    """Prompts, once a request, and replies."""
+    """Prompt tokens, once per request, plus completion tokens with their reasoning."""
     dollars: PositiveFloat | None = None
-    """By each model's `price`, and `dollars_per_hour`."""
+    """The tokens at each model's `price`, plus the hours at `dollars_per_hour`."""
     hours: PositiveFloat | None = None
-    """While rollmill runs."""
+    """The time that rollmill has been running."""
     dollars_per_hour: NonNegativeFloat = 0.0
     """What the machines cost."""
 
 
 class RaySettings(RecipeSection):
     address: str = "auto"
-    """The head's `HOST:PORT`, `auto` for this machine's cluster, or `off` (`--ray`)."""
+    """The head's `HOST:PORT`, `auto` for this machine's cluster, or `off` (`--ray`). `ray://` does
+    not work."""
     workers: PositiveInt | None = None
-    """Default: as many as fit the nodes, also those that join later."""
+    """Default: as many as fit, also on nodes that join later. Give a number if the autoscaler
+    should add nodes."""
     gpus: NonNegativeInt | None = None
-    """For each worker. Default: those of one copy of each model that it runs."""
+    """GPUs per worker. Default: those of one copy of each model that it runs."""
     cpus: PositiveFloat | None = None
-    """For each worker. Default: 1 with GPUs, and else those of the smallest node."""
+    """CPUs per worker. Default: 1 with GPUs, or else all of the smallest node's."""
     files: list[str] = []
     """Files or folders that your environment reads, relative to its file."""
     wait_s: PositiveFloat = 600
-    """The run stops after so long without a worker."""
+    """The run stops after this long without a worker. Loading a model does not count."""
 
     @field_validator("address", mode="before")
     @classmethod
@@ -202,48 +205,66 @@ class WandbSettings(RecipeSection):
     project: str = "rollmill"
     """The Weights & Biases project that metrics are sent to."""
     entity: str | None = None
-    """Its team. Default: that of the key."""
+    """The team. Default: that of the API key."""
     name: str | None = None
     """The run's name there. Default: the folder's."""
 
 
 class Recipe(RecipeSection):
     env: SerializeAsAny[EnvSettings]
+    """The environment, which makes the tasks and scores the completions."""
     seed: int = 0
-    """Decides the tasks and the training order, and the sampling too if it is set."""
+    """Decides the tasks and the training order. If you set it, it decides the sampling too."""
     groups: PositiveInt | None = None
-    """Groups to sample; in `run`, each round. Default: a whole file, 64, or 100 times `keep`."""
+    """Groups to sample; in `run`, per round. Default: in `generate`, a whole task file; otherwise
+    100 times `keep`, or 64."""
     keep: PositiveInt | None = None
     """Stop sampling once this many groups are kept."""
     rounds: PositiveInt = 1
     """Rounds of sampling and training in `run`, besides a warm start."""
     max_staleness: NonNegativeInt = 0
-    """In `run`, how many versions older than the trainer's a row's policy may be. 0: no overlap."""
+    """In `run`, how many policy versions sampling may lag behind training. 0: they alternate."""
     take_turns: bool | None = None
-    """The sampler frees its memory while the trainer works. Default: where they share a GPU."""
+    """Whether the engines free their GPU memory while the trainer works. Default: if they share a
+    GPU with it."""
     max_format_error_rate: Share = 0.95
-    """Sampling stops early if more of the replies than this fail the environment's format."""
+    """Sampling stops if a larger share of the completions is in the wrong format, after at least 16
+    groups and 64 completions. 1: never."""
     policy: PolicySettings
+    """The model that is sampled and trained, and its engine."""
     judge: AuxiliarySettings | None = None
+    """The model that scores completions, in an environment that needs one."""
     rewriter: AuxiliarySettings | None = None
+    """The model that rewrites tasks, as in `infinite-math`."""
     sampling: SamplingSettings = SamplingSettings()
+    """How completions are sampled."""
     filter: FilterSettings = FilterSettings()
+    """Which groups are kept."""
     screen: ScreenSettings = ScreenSettings()
+    """Stops groups early that are unlikely to be kept."""
     curriculum: CurriculumSettings = CurriculumSettings()
+    """How the level of the tasks changes."""
     warm_start: WarmStartSettings = WarmStartSettings()
+    """SFT on the environment's worked answers, as round 0 of `run`."""
     train: TrainSettings = TrainSettings()
+    """The trainer."""
     evaluation: EvaluationSettings = EvaluationSettings()
+    """Evaluation on held-out tasks."""
     curate: CurateSettings | None = None
     """The steps of `rollmill curate`. No other command reads them."""
     budget: BudgetSettings = BudgetSettings()
+    """Limits on what the whole run spends, across restarts."""
     ray: RaySettings | None = None
+    """Sampling and scoring on a Ray cluster."""
     wandb: WandbSettings | None = None
+    """Logging to Weights & Biases."""
     labels: Source | None = None
     """Labelled pairs, for `calibrate` (`--labels`)."""
     mirror: Annotated[str, AfterValidator(mirror_url)] | None = None
     """A URL or folder that keeps a copy of the run, to resume and read from (`--mirror`)."""
     seal_after_s: float = Field(default=300, gt=0)
-    """The longest that finished work waits in the journal, which no mirror has."""
+    """The longest that finished work waits in the journal before it is written to Parquet, and so
+    mirrored."""
 
     @property
     def group_limit(self) -> int:

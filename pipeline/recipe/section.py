@@ -17,8 +17,10 @@ class RewardTerm(RecipeSection):
     function: str
     """`FILE.py:NAME` or `package.module:NAME`."""
     weight: float = 1.0
+    """Multiplies the function's value."""
     full_mark: PositiveFloat | None = None
-    """In `env.rewards`, the value for a right answer. Default: the one value from 1 up it gives."""
+    """In `env.rewards`, the value for a correct answer. Default: the one value of 1 or more that
+    the function returns."""
 
     @model_validator(mode="before")
     @classmethod
@@ -30,11 +32,13 @@ class EnvSettings(RecipeSection):
     """An environment adds its own fields in a subclass."""
 
     name: str
-    """Which environment makes and scores the tasks."""
+    """A built-in environment, `FILE.py`, `FILE.py:CLASS`, `package.module:CLASS` or an entry
+    point."""
     shaping: list[RewardTerm] = []
-    """Functions whose weighted values are added to the reward. They never change the score."""
+    """Reward functions whose weighted values are added to the reward. They never change the
+    score."""
     score_timeout_s: PositiveFloat = 60
-    """How long the user's own code may take to score one reply."""
+    """How long your own code may take to score one completion."""
 
 
 Section = RecipeSection  # forwarded

@@ -50,22 +50,23 @@ class TrainSettings(OptimizerSettings):
     enabled: bool = True
     """If false (`--no-train`), `run` only samples and scores."""
     algo: Algo = "grpo"
-    """`grpo`, `dpo` or `sft`."""
+    """The algorithm."""
     schedule_over: Literal["round", "run"] = "round"
-    """In `run`, whether warm-up and schedule start anew each round, or span all rounds."""
+    """In `run`, whether warm-up and decay restart each `round`, or span the `run`."""
     weight_decay: NonNegativeFloat = 0.0
-    """AdamW's."""
+    """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
     """Gradients are clipped to this norm."""
 
     weights: Literal["lora", "all"] = "lora"
-    """Train an adapter, or the whole model."""
+    """Train a `lora` adapter, or `all` weights."""
     lora_rank: PositiveInt = 16
-    """Of a new adapter. An adapter that is trained further keeps its own rank and layers."""
+    """The rank of a new adapter. An existing one keeps its own rank and layers."""
     lora_alpha: PositiveInt = 32
     """LoRA's scale is this over the rank."""
     lora_layers: list[str] | None = None
-    """Names of the modules to adapt. Default: the linear layers that vLLM applies adapters to."""
+    """The target modules, or `[all-linear]` for PEFT's choice. Default: the linear layers that vLLM
+    applies adapters to."""
 
     decoupled: bool = True
     """GRPO: if false, the ratio is to the sampler's probabilities, as in plain PPO."""
@@ -76,15 +77,18 @@ class TrainSettings(OptimizerSettings):
     weight_cap: float = Field(default=5.0, gt=1)
     """GRPO: a token whose importance weight is above this adds no gradient."""
     loss_mean: LossMean = "token"
-    """GRPO: average over all tokens; within each reply first; or by a constant length."""
+    """GRPO: the mean over every `token` of an update; within each `sequence` first; or the sum over
+    completions times a `constant` length."""
     constant_length: PositiveInt | None = None
     """GRPO: the length of the `constant` mean. Default: `sampling.max_tokens`."""
     scale_advantages: bool = True
     """GRPO: divide advantages by the group's standard deviation."""
     kl_weight: NonNegativeFloat = 0.0
-    """GRPO: the weight of the KL divergence from the base model."""
+    """GRPO: the weight of the KL divergence from the base model. Above 0, it costs one more forward
+    pass."""
     mask_cut_off: bool = False
-    """GRPO: a reply that hit the token limit adds no gradient, and still counts in advantages."""
+    """GRPO: a truncated completion adds no gradient. It still counts in advantages, and in the
+    `sequence` and `constant` means."""
     assume_on_policy: bool = False
     """GRPO: accept rows without usable log-probabilities, and give every token the weight 1."""
 
@@ -93,27 +97,32 @@ class TrainSettings(OptimizerSettings):
     min_margin: NonNegativeFloat = 0.0
     """DPO: the least difference between a pair's scores. Equal scores never make a pair."""
     pairs_per_task: PositiveInt = 1
-    """DPO: the most pairs with one prompt."""
+    """DPO: the most pairs with one prompt, over all the runs. The widest margins are taken."""
 
     micro_batch_tokens: PositiveInt = 4096
-    """Tokens in one forward pass. It changes memory and speed, never the update."""
+    """Tokens per forward pass; a longer row goes alone. It changes memory and speed, and the update
+    only by rounding."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     device: str = "auto"
-    """`cpu`, `mps`, `cuda`, `cuda:1`, or the best there is."""
+    """`cpu`, `mps`, `cuda`, `cuda:1`, or `auto` for the best there is."""
     devices: list[str] = []
-    """In place of `device`, one process an entry: `[0, 1]` is two GPUs, `[cpu, cpu]` none."""
+    """In place of `device`, one process per entry: `[0, 1]` is two GPUs, and `[cpu, cpu]` two CPU
+    processes."""
     parallel: Literal["ddp", "fsdp"] = "ddp"
-    """With `devices`: each process has the whole model, or a shard of it."""
+    """With `devices`: `ddp` copies the model, and `fsdp` shards weights, gradients and
+    optimizer."""
     dtype: Dtype = "auto"
-    """The type that the model computes in. `auto` is bfloat16 on CUDA and float32 elsewhere."""
+    """The type that the model computes in. `auto` is bfloat16 on CUDA and float32 elsewhere.
+    Trained weights are float32, so `weights: all` needs 16 bytes per parameter."""
 
     checkpoint_every_s: NonNegativeFloat = 600
     """Seconds between checkpoints. 0: after every update."""
     keep_checkpoints: PositiveInt = 2
-    """Of the training in progress. A saved policy replaces them."""
+    """How many to keep. All are removed once the policy is saved."""
     keep_policies: PositiveInt | None = None
-    """`run` removes the weights of older policies than these. Default: it keeps all."""
+    """`run` keeps the weights of this many policies, and any that are still sampled. Default:
+    all."""
 
     @field_validator("devices")
     @classmethod

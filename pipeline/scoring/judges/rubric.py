@@ -39,8 +39,9 @@ _ASK_ONE = "{question}\nGive a whole number from 0 (no) to {top} (fully) in \\bo
 
 class Criterion(RecipeSection):
     name: Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^\w[\w -]*$")]
+    """Its name, in the judge's reply and in `reward_parts`."""
     question: str = Field(min_length=1)
-    """What the judge is asked about the answer."""
+    """What the judge is asked about the completion."""
     top: PositiveInt = 3
     """The highest mark, and so the criterion's weight. The lowest is 0."""
 
