@@ -1,4 +1,4 @@
-# Deployments for a Prefect work pool: `prefect deploy --all`. See docs/prefect.md.
+# Deployments for a Prefect work pool: `prefect deploy --all`. See docs/clusters.md.
 name: rollmill
 
 # rollmill is installed where the worker runs, so there is no code to fetch.

@@ -1,4 +1,4 @@
-"""Measures the rows of docs/speed.md, prints them as a table, and draws them."""
+"""Measures the speed table of docs/benchmarks.md, prints it, and draws it."""
 
 import argparse
 import dataclasses

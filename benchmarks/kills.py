@@ -1,4 +1,4 @@
-"""Kills runs 200 times with SIGKILL, resumes them, and checks all that docs/kills.md promises."""
+"""Kills runs with SIGKILL, resumes them, and checks the guarantees in docs/run-folder.md."""
 
 import argparse
 import resource

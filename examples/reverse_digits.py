@@ -1,4 +1,4 @@
-"""A whole environment: write a number's digits in reverse. See docs/own-tasks.md."""
+"""A whole environment: write a number's digits in reverse. See docs/custom-environments.md."""
 
 import re
 

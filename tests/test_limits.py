@@ -202,7 +202,7 @@ def test_a_settings_name_counts_towards_its_depth(cli):
 
 
 def test_the_manual_gives_every_limit():
-    manual = (ROOT / "docs" / "limits.md").read_text()
+    manual = (ROOT / "docs" / "input-files.md").read_text()
     for name, value in vars(limits).items():
         if name.isupper():
             assert f"| {value:,} " in manual, name

@@ -5,18 +5,21 @@ A page's blocks run in order, in one empty folder. A Python or YAML block whose 
 something that is not here, such as a GPU; its commands and recipes are only validated.
 """
 
-import glob
 import re
+import runpy
 import shlex
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
 
-from rollmill.flows.prefect_server import any_server
+from rollmill.flows.cli.parser import parse
+from rollmill.flows.orchestration.server import any_server
+from rollmill.pipeline.envs.registry import BUILT_IN, environment_class
 from rollmill.pipeline.recipe import files
+from rollmill.pipeline.recipe.schema import Recipe
+from rollmill.pipeline.recipe.validation import field_names, validate_recipe
 from support.paths import ROOT
 from support.runs import SMALL_MODEL
 from support.scripted_server import counts_with
@@ -120,6 +123,52 @@ def test_the_examples_run(page, cli, scaled_down, request):
                     cli(*shlex.split(command, comments=True)[1:])
                 else:
                     subprocess.run(["sh", "-ec", command], check=True)
+
+
+@each_page
+def test_the_other_examples_are_valid(page, tmp_path):
+    for language, runs_here, text in blocks(page):
+        if runs_here:
+            continue
+        if language == "yaml":
+            (path := tmp_path / file_name(text)).write_text(text)
+            validate_recipe(files.read_recipe(str(path), small=False), path.name)
+            continue
+        assert language == "sh"
+        subprocess.run(["sh", "-nc", text], check=True)
+        for command in commands(text):
+            if command.startswith("rollmill "):
+                options = parse(shlex.split(command, comments=True)[1:]).options
+                name = getattr(options, "recipe", "quickstart")
+                tree = files.read_recipe(name, small=False)
+                validate_recipe(files.with_fields(tree, options.recipe_fields()), name)
+
+
+def test_the_recipe_keys_in_the_text_exist():
+    keys = {*field_names(Recipe)}
+    keys.update(*(field_names(environment_class(name).Settings, "env.") for name in BUILT_IN))
+    sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
+    text = "".join(page.read_text() for page in MANUAL)
+    named = set(re.findall(rf"`(?:--set )?((?:{sections})\.[\w.]+)", text))
+    assert named - keys == {"policy.json"}
+
+
+def test_the_reference_is_up_to_date():
+    for path, text in runpy.run_path(str(ROOT / "scripts/write_reference.py"))["pages"]().items():
+        assert path.read_text() == text, "run `python scripts/write_reference.py`"
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"(?m)^\| \[.*?\]\((.*?)\)", (ROOT / "README.md").read_text())
+    assert {ROOT / name for name in listed} == {*PAGES} - {ROOT / "README.md"}
+
+
+def test_the_pages_that_code_names_exist():
+    folders = ("benchmarks", "examples", "flows", "pipeline", "schemas", "scripts")
+    paths = [ROOT / "prefect.yaml", *(p for name in folders for p in ROOT.glob(f"{name}/**/*.py"))]
+    for path in paths:
+        for name in re.findall(r"\bdocs/[\w-]+\.md", path.read_text()):
+            assert (ROOT / name).exists(), f"{path} names {name}"
 
 
 def anchors(page):

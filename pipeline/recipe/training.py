@@ -28,13 +28,14 @@ EXECUTION_FIELDS = (
 
 class OptimizerSettings(RecipeSection):
     learning_rate: PositiveFloat = 1e-5
-    """AdamW's highest rate."""
+    """The peak rate of AdamW, whose betas are 0.9 and 0.99."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """`linear` and `cosine` fall towards 0."""
+    """`constant`, or a `linear` or `cosine` decay towards 0."""
     warmup_steps: NonNegativeInt = 0
     """Updates over which the rate rises from 0 at the start."""
     batch_size: PositiveInt = 256
-    """Rollouts in one update. GRPO rounds it up to whole groups, and DPO to whole pairs."""
+    """Rollouts per update, over all processes. GRPO rounds it up to whole groups, and DPO to whole
+    pairs."""
     epochs: PositiveInt = 1
     """Passes over the rows."""
 

@@ -1,12 +1,7 @@
-import re
-
 import pytest
 
 from rollmill.pipeline.recipe.files import built_in_recipes, parse_value
-from rollmill.pipeline.recipe.schema import Recipe
-from rollmill.pipeline.recipe.validation import field_names
 from rollmill.pipeline.store.run_settings import Invocation, resolve
-from support.paths import ROOT
 
 
 def recipe(name, small=False, **fields):
@@ -63,9 +58,3 @@ def test_the_encoding_of_a_recipe(tmp_path, encoding, first_line, prefill):
 )
 def test_values_of_set(text, value):
     assert parse_value(text) == value and type(parse_value(text)) is type(value)
-
-
-def test_the_manual_lists_every_field():
-    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
-    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", manual))))
-    assert {name.rpartition(".")[2] for name in field_names(Recipe)} <= documented

@@ -10,7 +10,6 @@ import pytest
 from support.paths import ROOT
 from support.runs import groups_of, read, wait_until
 
-DOCS = ROOT / "docs"
 QUICK = ("--set", "env.score_timeout_s=1")
 LONG = "x" * 600
 
@@ -60,7 +59,8 @@ def test_a_function_gets_whole_columns_and_may_be_async(cli, generate, code):
 
 
 def test_the_manuals_example_reads_a_reply_that_thinks_first(generate):
-    code = re.search(r"# rewards\.py\n(.*?)```", (DOCS / "own-tasks.md").read_text(), re.S)[1]
+    manual = (ROOT / "docs/custom-environments.md").read_text()
+    code = re.search(r"# rewards\.py\n(.*?)```", manual, re.S)[1]
     says = ("<think>rome?</think>\n\nparis\n", "paris", "<think>paris</think>rome", "<think>paris")
     generate(code, says=says, rewards=["mine.py:exact"])
     assert [row["correct"] for row in read("run")] == [True, True, False, False]
