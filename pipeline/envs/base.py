@@ -13,6 +13,7 @@ from rollmill.pipeline.envs.reward_functions import (
     load_all,
     refuse_unknown_parameters,
 )
+from rollmill.pipeline.envs.task import Split, Task, TaskKey
 from rollmill.pipeline.envs.user_calls import UserCalls, UserCodeError
 from rollmill.pipeline.envs.user_code import describe_failure, has_own
 from rollmill.pipeline.errors import InputError
@@ -26,9 +27,6 @@ if TYPE_CHECKING:
     from rollmill.pipeline.inputs.source import Source
     from rollmill.pipeline.recipe.schema import Recipe
     from rollmill.schemas.records import Rollout
-
-
-from rollmill.pipeline.envs.task import Split, Task, TaskKey
 
 
 class Environment(ABC):
@@ -88,7 +86,7 @@ class Environment(ABC):
         return "Ask for the format in the prompt, set sampling.prefill, or begin with a warm start."
 
     def roles(self) -> set[Role]:
-        """The helper models that it will ask."""
+        """The auxiliary models that it will ask."""
         return set()
 
     def size(self, split: Split) -> int | None:

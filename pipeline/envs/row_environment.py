@@ -59,10 +59,10 @@ class RowEnvironment(Environment):
             use = "training" if key.split == "train" else "evaluation"
             other = "" if key.split == "train" else ", or give evaluation.file"
             raise InputError(f"No task is left for {use}: change env.eval_share{other}.")
-        return self._spools[key.split][shuffled_position(key.index, size, key.seed, key.split)]
+        return self._tasks[key.split][shuffled_position(key.index, size, key.seed, key.split)]
 
     def size(self, split: Split) -> int | None:
-        return len(self._spools[split])
+        return len(self._tasks[split])
 
     def read_tasks(self, source: Source) -> list[Task]:
         return list(self.rows(source, _task_alone, purpose="evaluate"))
@@ -98,7 +98,7 @@ class RowEnvironment(Environment):
             complete = dataclasses.replace(
                 task,
                 id=task.id or (None if own_id is None else str(own_id).strip()),
-                metadata=small_fields(row, known) | wanted | task.metadata,
+                metadata=_small_fields(row, known) | wanted | task.metadata,
             )
             filled.update(task.metadata)
             finished = finish(complete, row)
@@ -121,16 +121,16 @@ class RowEnvironment(Environment):
             log.warning("%s", message)
 
     @cached_property
-    def _spools(self) -> dict[Split, DiskList[Task]]:
+    def _tasks(self) -> dict[Split, DiskList[Task]]:
         """The whole source is read first, so that a bad row is found before any sampling."""
-        spools: dict[Split, DiskList[Task]] = {"train": DiskList(), "eval": DiskList()}
+        tasks: dict[Split, DiskList[Task]] = {"train": DiskList(), "eval": DiskList()}
         share = self.settings.eval_share
         if share and self.settings.tasks is None:
             share = max(share, _LEAST_SHARE_OF_OWN_TASKS)
         for task in self.rows(self.source(), _task_alone, purpose="train"):
-            spools[split_of(task.prompt_hash, share)].append(task)
-        log.info("%d tasks to sample, and %d held out", *map(len, spools.values()))
-        return spools
+            tasks[split_of(task.prompt_hash, share)].append(task)
+        log.info("%d tasks to sample, and %d held out", *map(len, tasks.values()))
+        return tasks
 
 
 def _task_alone(task: Task, row: Row) -> Task:
@@ -157,7 +157,7 @@ def _is_nan(value: object) -> bool:
     return isinstance(value, float) and not math.isfinite(value)
 
 
-def small_fields(row: Row, known: tuple[str, ...]) -> dict[str, Any]:
+def _small_fields(row: Row, known: tuple[str, ...]) -> dict[str, Any]:
     """But for those that the task holds already."""
     unsent = {row.column(name) for name in PROMPT_COLUMNS} - row.used
     used = {row.column(name) for name in known} - unsent

@@ -21,10 +21,10 @@ def shuffled_position(index: int, size: int, *seed: Hashable) -> int:
     """
     number_of_pass, position = divmod(index, size)
     half_bits = max(1, ((size - 1).bit_length() + 1) // 2)
-    turns = _round_functions(half_bits, *seed, number_of_pass)
+    rounds = _round_functions(half_bits, *seed, number_of_pass)
     while True:
         left, right = divmod(position, 1 << half_bits)
-        for mixed in turns:
+        for mixed in rounds:
             left, right = right, left ^ mixed[right]
         position = left << half_bits | right
         if position < size:

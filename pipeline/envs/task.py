@@ -1,24 +1,15 @@
 """What an environment makes: a task, from its key."""
 
-from __future__ import annotations
-
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
-
-from rollmill.pipeline.errors import InputError
-
-if TYPE_CHECKING:
-    pass
-
 import random
 from dataclasses import dataclass, field
-from typing import cast
+from functools import cached_property
+from typing import Any, Literal, cast
 
+from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash, stable_seed
 from rollmill.schemas.records import Message
 
 Split = Literal["train", "eval"]
-
 
 _MESSAGE_KEYS = ("role", "content")
 

@@ -1,28 +1,24 @@
 """Calls users' scoring code in threads, each call under a time limit of its own."""
 
 import asyncio
-import ctypes
 import inspect
 import logging
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.envs.user_code import describe_failure
-from rollmill.pipeline.event_loop import THREADS, EventLoop
+from rollmill.pipeline.event_loop import DaemonThreadPool, EventLoop
 from rollmill.pipeline.processes import shutdown
 
 log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
-_IDLE_S = 5
 _MOST_HUNG_TASKS_IN_A_ROW = 8
 _TIMEOUTS_LOGGED = 3
 _loop_lock = threading.Lock()
@@ -36,9 +32,10 @@ class UserCodeError(Exception):
 @dataclass
 class _Call:
     function: Callable[[], Any]
-    thread: Future[int] = field(default_factory=Future)
-    result: Future[Any] = field(default_factory=Future)
-    abandoned: bool = False
+    thread: Future[threading.Thread] = field(default_factory=Future)
+    """Set when the call begins."""
+    is_over: bool = False
+    """It has ended, or been abandoned."""
     returned_before: int = 0
     awaiting: tuple[Coroutine[Any, Any, Any], EventLoop] | None = None
 
@@ -46,21 +43,20 @@ class _Call:
 class UserCalls:
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
-        self._waiting: SimpleQueue[_Call] = SimpleQueue()
+        self._pool = DaemonThreadPool("user code")
         self._lock = threading.Lock()
-        self._threads = self._timeouts = self._returned = 0
+        self._timeouts = self._returned = 0
         self._hung_tasks: set[str] = set()
         """Those with a call that was begun, and timed out, since any call last returned."""
 
     async def run(self, function: Callable[[], _T], task: Task) -> _T:
         """Raises UserCodeError. The clock starts with the call, not while it awaits a thread."""
         while True:
-            self._waiting.put(call := _Call(function))
-            self._add_thread()
+            future = self._pool.submit(self._call, call := _Call(function))
             thread = await asyncio.wrap_future(call.thread)
             try:
                 async with asyncio.timeout(self._timeout_s):
-                    result: _T = await asyncio.wrap_future(call.result)
+                    result: _T = await asyncio.wrap_future(future)
                 return result
             except TimeoutError:
                 was_held_up = self._leave_a_blocked_loop(call)
@@ -75,7 +71,7 @@ class UserCalls:
         coroutine, loop = call.awaiting
         state = inspect.getcoroutinestate(coroutine)
         if state == inspect.CORO_RUNNING:
-            _interrupt(loop.thread_id)
+            loop.interrupt()
         with _loop_lock:
             # One that has not begun, or has ended unheard, shows the block too.
             if _users_loop() is loop and state != inspect.CORO_SUSPENDED:
@@ -85,34 +81,12 @@ class UserCalls:
                 closing.start()
             return _users_loop() is not loop and state != inspect.CORO_RUNNING
 
-    def _add_thread(self) -> None:
-        with self._lock:
-            if self._threads < THREADS:
-                self._threads += 1
-                threading.Thread(target=self._work, name="user code", daemon=True).start()
-
-    def _work(self) -> None:
-        with suppress(SystemExit):
-            while (call := self._next_call()) and self._settle(call):
-                del call  # and with it the reply that it scored
-
-    def _next_call(self) -> _Call | None:
-        with suppress(Empty):
-            return self._waiting.get(timeout=_IDLE_S)
-        with self._lock:
-            try:
-                return self._waiting.get_nowait()
-            except Empty:
-                self._threads -= 1
-                return None
-
-    def _settle(self, call: _Call) -> bool:
-        """Returns whether this thread is still wanted."""
+    def _call(self, call: _Call) -> Any:
+        """In a thread of the pool."""
         if not call.thread.set_running_or_notify_cancel():
-            return True
-        call.result.set_running_or_notify_cancel()
+            return None
         call.returned_before = self._returned
-        call.thread.set_result(threading.get_ident())
+        call.thread.set_result(threading.current_thread())
         _in_this_thread.call = call
         result = failure = None
         if len(self._hung_tasks) >= _MOST_HUNG_TASKS_IN_A_ROW:
@@ -124,27 +98,23 @@ class UserCalls:
                 failure = describe_failure(error)
         del _in_this_thread.call
         with self._lock:
-            if call.abandoned:
-                return False
-            if failure is None:
+            if failure is None and not call.is_over:
                 self._returned += 1
                 self._hung_tasks.clear()
-                call.result.set_result(result)
-            else:
-                call.result.set_exception(UserCodeError(failure))
-        return True
+            call.is_over = True
+        if failure is not None:
+            raise UserCodeError(failure)
+        return result
 
-    def _abandon(self, call: _Call, thread: int, hung: Task | None) -> None:
+    def _abandon(self, call: _Call, thread: threading.Thread, hung: Task | None) -> None:
         with self._lock:
-            if call.result.done():
+            if call.is_over:
                 return
-            call.abandoned = True
-            self._threads -= 1
+            call.is_over = True
             if hung is not None and call.returned_before == self._returned:
                 self._hung_tasks.add(hung.content_hash)
-            _interrupt(thread)
+            self._pool.replace(thread)
         shutdown.abandoned_user_code.set()
-        self._add_thread()
 
     def _timed_out(self) -> UserCodeError:
         self._timeouts += 1
@@ -152,11 +122,6 @@ class UserCalls:
         if self._timeouts <= _TIMEOUTS_LOGGED:
             log.warning("A reply is stored without a verdict: %s.", cause)
         return UserCodeError(cause)
-
-
-def _interrupt(thread: int) -> None:
-    """A loop without end would keep its share of the interpreter for the rest of the run."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
 
 
 def timeout_message(seconds: float) -> str:

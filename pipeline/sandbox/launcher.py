@@ -1,5 +1,6 @@
 """Starts a supervisor: under bubblewrap, or bare for a user who has opted out."""
 
+import inspect
 import json
 import os
 import shutil
@@ -9,6 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any
 
 from pydantic import PositiveFloat, PositiveInt
@@ -23,15 +25,16 @@ from rollmill.pipeline.sandbox.mounts import (
 from rollmill.pipeline.sandbox.seccomp import seccomp_filter
 
 _INSIDE = Path(__file__).resolve().with_name("inside")
+_MOUNTED_IN = "/runner"
 _START = (
-    "import sys; sys.path.insert(0, sys.argv.pop(1)); "
-    "from inside.supervisor import main; del sys.path[0]; main()"
+    "import sys; sys.path[:0] = sys.argv[1:3]; from inside.supervisor import main; "
+    "from {runner} import run_job; del sys.path[:2]; main(run_job)"
 )
 _NOBODY = 65534
 _ENVIRONMENT = {
     "LANG": "C.UTF-8",
     "PYTHONUTF8": "1",
-    "PYTHONHASHSEED": "0",  # A verdict must not depend on the order of a set.
+    "PYTHONHASHSEED": "0",  # A result must not depend on the order of a set.
     # Each further arena or thread would reserve address space.
     "MALLOC_ARENA_MAX": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -60,6 +63,11 @@ class SandboxError(Exception):
 
 @dataclass(frozen=True)
 class Launcher:
+    runner: ModuleType
+    """Its `run_job(job, pipes)` is called in a new process for each job.
+
+    Its package is mounted in the sandbox, and may import only the standard library and itself.
+    """
     limits: Limits
     packages: tuple[str, ...] = ()
     sandboxed: bool = True
@@ -77,7 +85,7 @@ class Launcher:
         folder = at_end.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         settings["folder"] = f"{folder}/work"
         settings["import_paths"] = [str(package_paths(name)[0].parent) for name in self.packages]
-        return _spawn(_python(str(_INSIDE.parent), settings), [control_fd], errors)
+        return _spawn(self._python(settings), [control_fd], errors)
 
     def _start_sandboxed(
         self, settings: dict[str, Any], control_fd: int, errors: IO[bytes]
@@ -95,14 +103,14 @@ class Launcher:
                 fds.append(theirs.fileno())
                 command += ["--seccomp", str(theirs.fileno())]
             if become is None:
-                return _spawn([*command, *_python("/runner", settings)], fds, errors)
+                return _spawn([*command, *self._python(settings)], fds, errors)
             # The kernel exempts root from the process limit, and bubblewrap maps only the
             # caller's own id. So it waits while we map the others, and the supervisor changes id.
             (info, their_info), (their_wait, go_on) = _pipe(pipes), _pipe(pipes)
             fds += [their_info.fileno(), their_wait.fileno()]
             command += ["--info-fd", str(fds[-2]), "--userns-block-fd", str(fds[-1])]
             command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
-            process = _spawn([*command, *_python("/runner", settings)], fds, errors)
+            process = _spawn([*command, *self._python(settings)], fds, errors)
             their_info.close()
             try:
                 if described := info.read():  # If not, bubblewrap has failed, and will say why.
@@ -122,9 +130,19 @@ class Launcher:
             size = str(self.limits.disk_mb << 20)
             for folder in ("/tmp", "/dev/shm"):
                 arguments += ["--perms", "1777", "--size", size, "--tmpfs", folder]
-        mounts = [*python_mounts(self.packages), "--ro-bind", str(_INSIDE), "/runner/inside"]
+        mounts = list(python_mounts(self.packages))
+        for package in self._own_packages():
+            mounts += ["--ro-bind", str(package), f"{_MOUNTED_IN}/{package.name}"]
         arguments += [*_open_parents(mounts), *mounts]
         return [*arguments, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
+
+    def _own_packages(self) -> tuple[Path, Path]:
+        return _INSIDE, Path(inspect.getfile(self.runner)).resolve().parent
+
+    def _python(self, settings: dict[str, Any]) -> list[str]:
+        folders = [_MOUNTED_IN if self.sandboxed else str(p.parent) for p in self._own_packages()]
+        start = _START.format(runner=".".join(self.runner.__name__.split(".")[-2:]))
+        return [str(interpreter()), "-SBP", "-c", start, *folders, json.dumps(settings)]
 
 
 def _open_parents(mounts: list[str]) -> list[str]:
@@ -132,10 +150,6 @@ def _open_parents(mounts: list[str]) -> list[str]:
     targets = [mounts[at + 2] for at, word in enumerate(mounts) if word.startswith("--ro-bind")]
     parents = {str(parent) for target in targets for parent in Path(target).parents[:-1]}
     return [word for parent in sorted(parents) for word in ("--dir", parent)]
-
-
-def _python(runner_folder: str, settings: dict[str, Any]) -> list[str]:
-    return [str(interpreter()), "-SBP", "-c", _START, runner_folder, json.dumps(settings)]
 
 
 def _spawn(command: list[str], fds: list[int], errors: IO[bytes]) -> subprocess.Popen[bytes]:

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from functools import cache
 from pathlib import Path
 
@@ -18,7 +19,11 @@ _LIBRARY_IN_LDD = re.compile(r"^\t(?:\S+ => )?(/.+) \(0x", re.MULTILINE)
 
 def interpreter() -> Path:
     """The real one, behind any virtual environment."""
-    return Path(getattr(sys, "_base_executable", sys.executable)).resolve()
+    found = Path(sys.executable).resolve()
+    if sys.prefix != sys.base_prefix and found.is_relative_to(Path(sys.prefix).resolve()):
+        name = f"python{sysconfig.get_python_version()}{sys.abiflags}"
+        return Path(sys.base_exec_prefix, "bin", name).resolve()  # `venv --copies` made no link
+    return found
 
 
 def package_paths(name: str) -> list[Path]:

@@ -31,7 +31,7 @@ class JobResult:
 
 
 class Sandbox:
-    """Holds one program, or its tests. Each job in it is a fresh process."""
+    """Runs one job at a time, each in a fresh process."""
 
     def __init__(self, launcher: Launcher) -> None:
         self._unread = bytearray()

@@ -11,7 +11,7 @@ from string import ascii_uppercase
 
 from rollmill.pipeline.scoring.math.extraction import last_box
 from rollmill.pipeline.scoring.verdict import Verdict, after_thinking
-from rollmill.pipeline.text import shortened, storable
+from rollmill.pipeline.text import shortened
 
 Options = dict[str, str]
 """Each option's text, by its capital letter."""
@@ -140,28 +140,31 @@ def check(
     reply: str, options: Options, right: list[str], same: SameValue, *, require_box: bool = False
 ) -> Verdict:
     """A reply that picks several options is wrong."""
-    text, picker = _EMPTY_BOX.sub("", after_thinking(reply) or ""), _ChoiceExtractor(options, same)
+    text, extractor = (
+        _EMPTY_BOX.sub("", after_thinking(reply) or ""),
+        _ChoiceExtractor(options, same),
+    )
     picked: set[str] = set()
     stated = None
     if boxes := _last_boxes(text):
         stated = boxes[0]
-        picked = {letter for box in boxes for letter in picker.stated(box) or {"?"}}
+        picked = {letter for box in boxes for letter in extractor.stated(box) or {"?"}}
     elif require_box or (last_box(text) is None and _BOXED.search(text)):  # a box left open
         pass
     elif last := deque(_ANNOUNCEMENT.finditer(text), maxlen=1):
         rest = text[last[0].end() :][:_LONGEST_STATEMENT].partition("</answer>")[0]
         in_json = re.match(r' *"([^"]*)"\s*[,}]', rest)
         lines = _lines(in_json[1] if in_json else rest.lstrip("*: "))
-        picked = picker.opening(lines)
+        picked = extractor.opening(lines)
         if not picked and not _NEGATION.match(stated := next(iter(lines), "")):
-            picked = picker.unannounced(text)
+            picked = extractor.unannounced(text)
     else:
-        picked = picker.unannounced(text)
+        picked = extractor.unannounced(text)
     given = " or ".join(sorted(picked)) if picked - {"?"} else stated
     if not given:
         return Verdict(0.0, correct=False, format_error="no_answer")
     correct = bool(picked) and picked <= set(right)
-    return Verdict(float(correct), correct, given_answer=storable(shortened(given, _LONGEST_SHOWN)))
+    return Verdict(float(correct), correct, given_answer=shortened(given, _LONGEST_SHOWN))
 
 
 class _ChoiceExtractor:

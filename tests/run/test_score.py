@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,19 @@ def test_rows_of_one_task_form_a_group_wherever_they_stand(cli):
     before = snapshot("run")
     cli(*command)
     assert snapshot("run") == before
+
+
+@pytest.mark.parametrize("bubblewrap", ["as installed", "missing"])
+def test_math_code_reports_on_its_file_once(cli, monkeypatch, tmp_path, bubblewrap):
+    if bubblewrap == "missing":
+        monkeypatch.setenv("PATH", str(tmp_path))
+    Path("answers.csv").write_text(
+        "question,answer,completion,note\nWhat is 1+1?,2,It is 2.,x\nWhat is 2+2?,,It is 4.,y\n"
+    )
+    tasks = ["--tasks", "answers.csv", "--set", "env.tasks.skip_bad_rows=true"]
+    said = cli("score", "math-code", *tasks, "--out", "run").err
+    assert re.findall(r"not used: (.*)", said) == ["'note'"]
+    assert said.count("Skipped 1 bad rows") == 1
 
 
 def test_letter_counting_replies_can_be_scored(cli):

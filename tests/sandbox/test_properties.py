@@ -5,7 +5,7 @@ import io
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollmill.pipeline.sandbox.inside.connection import Connection
+from rollmill.pipeline.scoring.code.harness.connection import Connection
 from support.strategies import json_values, scalars
 
 

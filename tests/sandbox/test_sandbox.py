@@ -1,5 +1,6 @@
 """Each limit, tried by a bounded program on files and servers that the test makes."""
 
+import importlib
 import os
 import signal
 import socket
@@ -10,6 +11,7 @@ import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psutil
 import pytest
@@ -17,6 +19,7 @@ import pytest
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.sandbox import launcher
 from rollmill.pipeline.sandbox.launcher import Limits
+from rollmill.pipeline.sandbox.process import JobResult, Sandbox, wait_for_results
 from rollmill.pipeline.scoring.code import verifier as verifier_module
 from rollmill.pipeline.scoring.code.suites import StdinSuite
 from rollmill.pipeline.scoring.code.verifier import CodeVerifier
@@ -50,6 +53,18 @@ def wait_until(condition):
             return found
         time.sleep(0.05)
     raise AssertionError("it never happened")
+
+
+@pytest.mark.parametrize("sandboxed", [True, False])
+def test_any_package_can_supply_the_jobs(tmp_path, monkeypatch, sandboxed):
+    (package := tmp_path / f"shouting_{sandboxed}").mkdir()
+    (package / "jobs.py").write_text("def run_job(job, pipes): print(input().upper() + job['end'])")
+    monkeypatch.syspath_prepend(tmp_path)
+    runner = importlib.import_module(f"{package.name}.jobs")
+    with closing(Sandbox(launcher.Launcher(runner, Limits(), sandboxed=sandboxed))) as sandbox:
+        for end in "!?":
+            sandbox.submit({"end": end}, stdin="hello")
+            assert wait_for_results([sandbox], 6) == [JobResult(0, stdout=f"HELLO{end}\n")]
 
 
 def test_the_users_files_can_be_neither_read_nor_written(tmp_path):

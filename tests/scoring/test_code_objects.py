@@ -183,7 +183,7 @@ def test_a_forged_reply_is_wrong_and_no_error(result):
     source = f"""
 import gc, json
 def f():
-    [served] = [found for found in gc.get_objects() if type(found).__name__ == "Served"]
+    [served] = [found for found in gc.get_objects() if type(found).__name__ == "ObjectServer"]
     served._outgoing.write(json.dumps({reply}).encode() + b"\\n")
     return 3
 """

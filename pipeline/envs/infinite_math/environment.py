@@ -20,7 +20,7 @@ from rollmill.pipeline.scoring.judges.client import JudgeClient, NoAnswerError, 
 from rollmill.pipeline.scoring.math.extraction import last_box
 from rollmill.pipeline.scoring.math.verifier import MathVerifier
 from rollmill.pipeline.scoring.verdict import Reply, Verdict, after_thinking
-from rollmill.pipeline.text import shortened, storable
+from rollmill.pipeline.text import shortened
 
 if TYPE_CHECKING:
     from rollmill.pipeline.recipe.schema import Recipe
@@ -118,7 +118,7 @@ class InfiniteMath(Environment):
             correct=correct,
             reward=fsum(parts.values()),
             reward_parts=parts,
-            given_answer=storable(shortened(box, _LONGEST_SHOWN)) if box else None,
+            given_answer=shortened(box, _LONGEST_SHOWN) if box else None,
             format_error=fault or None,
         )
 

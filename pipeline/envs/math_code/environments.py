@@ -13,8 +13,10 @@ from rollmill.pipeline.envs.math_code.math_tasks import MATH_COLUMNS, math_task
 from rollmill.pipeline.envs.row_environment import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.dataset_splits import Purpose
 from rollmill.pipeline.inputs.decimal_marks import with_pointed_numbers
-from rollmill.pipeline.inputs.rows import BadRowError, Row
+from rollmill.pipeline.inputs.rows import BadRowError, Row, read_rows
+from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.sandbox.launcher import Limits
 from rollmill.pipeline.scoring import multiple_choice
 from rollmill.pipeline.scoring.code.suites import suite_from
@@ -64,7 +66,6 @@ class MathCode(RowEnvironment):
 
     def __init__(self, settings: MathCodeSettings) -> None:
         super().__init__(settings)
-        self._has_read_code = False
         self._math = MathVerifier(timeout_s=settings.math_timeout_s)
         self._code = CodeVerifier(
             settings.limits,
@@ -81,23 +82,27 @@ class MathCode(RowEnvironment):
             task = math_task(row, self.settings.math_instruction)
         else:
             task, kind = code_task(row, self.settings.code_instruction), "code"
-            self._has_read_code = True
         return dataclasses.replace(task, metadata={"verifier": kind})
 
     def check(self, recipe: Recipe) -> None:
-        if "code" not in self.kinds:
+        if "code" not in self.kinds or not (problem := self._code.problem()):
             return
-        if "math" in self.kinds:  # Only the rows can tell.
-            if recipe.evaluation.file is None or recipe.evaluation.file != self.settings.tasks:
-                self.size("train")
-            if recipe.evaluation.file and not self._has_read_code:
-                self.read_tasks(recipe.evaluation.file)
-            if not self._has_read_code:
+        if "math" in self.kinds:  # Only the rows can tell whether a sandbox is needed.
+            in_tasks = self._has_code(self.source(), "train")
+            if not (in_tasks or self._has_code(recipe.evaluation.file, "evaluate")):
                 return
-        if problem := self._code.problem():
-            if self.settings.unsafe_no_sandbox:
-                raise InputError(f"No program can run here: {problem}.")
-            raise InputError(_NO_SANDBOX.format(problem=problem.rstrip(".")))
+        if self.settings.unsafe_no_sandbox:
+            raise InputError(f"No program can run here: {problem}.")
+        raise InputError(_NO_SANDBOX.format(problem=problem.rstrip(".")))
+
+    def _has_code(self, source: Source | None, purpose: Purpose) -> bool:
+        """Bad rows and unused columns are reported later, by the command that reads the tasks."""
+        if source is None:
+            return False
+        tasks = read_rows(
+            source, self.task_from, expected=self.columns, purpose=purpose, on_skip=lambda _: None
+        )
+        return any(task.metadata["verifier"] == "code" for task in tasks)
 
     def score(self, task: Task, reply: Reply) -> Verdict:
         payload = task.payload or {}

@@ -17,10 +17,11 @@ import site
 import socket
 import sys
 import time
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from . import candidate, tester
-from .usage import Usage
+_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 TICK_S = 0.05
 _MB = 1 << 20
@@ -30,7 +31,7 @@ _CONTROL_FD, _HIGHEST_FD = 3, 65536
 _PR_SET_DUMPABLE = 4
 
 
-def main() -> None:
+def main(run_job: Callable[[dict[str, Any], list[int]], None]) -> None:
     settings = json.loads(sys.argv.pop())
     os.dup2(settings["control_fd"], _CONTROL_FD)  # select() cannot watch a high number.
     os.closerange(_CONTROL_FD + 1, _HIGHEST_FD)  # bubblewrap leaves some of its own open.
@@ -41,15 +42,7 @@ def main() -> None:
         _give_up_privileges(settings["become"])
     job, fds = _Supervisor(settings).serve()
     # Only a fork gets here. It ends as any script does, waiting for threads and flushing.
-    match job.pop("kind"):
-        case "script":
-            candidate.run_script(job["source"])
-        case "call":
-            candidate.call_once(job["source"], job["function"], job["arguments"])
-        case "serve":
-            candidate.serve_calls(job["source"], job["setup"], job["stub"], *fds)
-        case "test":
-            tester.run_test(job["setup"], job["test"], job["names"], *fds)
+    run_job(job, fds)
 
 
 def _give_up_privileges(become: int | None) -> None:
@@ -163,7 +156,7 @@ class _Supervisor:
             if sum(map(len, written.values())) > self._limits["output_mb"] * _MB:
                 exceeded = "output"
             elif time.monotonic() >= next_tick:
-                usage = Usage(self._pids(pid), own_cpu_s)
+                usage = _ResourceUsage(self._pids(pid), own_cpu_s)
                 self._report(cpu_s=usage.cpu_s, idle=not usage.runnable and usage.cpu_s == cpu_s)
                 next_tick, cpu_s = time.monotonic() + TICK_S, usage.cpu_s
                 if usage.memory_bytes > self._limits["memory_mb"] * _MB:
@@ -194,3 +187,31 @@ class _Supervisor:
 
     def _report(self, **fields: object) -> None:
         self._control.sendall(json.dumps(fields).encode() + b"\n")
+
+
+class _ResourceUsage:
+    """What a job's processes are using now, from /proc."""
+
+    def __init__(self, pids: Iterable[str], own_cpu_s: dict[str, float]) -> None:
+        """`own_cpu_s` is kept up to date with each process's time, and outlasts the process."""
+        self.cpu_s, self.memory_bytes, self.threads, self.runnable = 0.0, 0, 0, False
+        for pid in pids:
+            try:
+                fields = _stat(f"/proc/{pid}")
+                self.cpu_s += sum(map(int, fields[11:15])) / _TICKS_PER_S
+                own_cpu_s[pid] = sum(map(int, fields[11:13])) / _TICKS_PER_S
+                self.threads += int(fields[17])
+                self.memory_bytes += int(fields[21]) * _PAGE_BYTES
+                self.runnable |= any(
+                    _stat(thread.path)[0] in b"RD" for thread in os.scandir(f"/proc/{pid}/task")
+                )
+            except (OSError, IndexError):  # It has just ended, or this system has no /proc.
+                continue
+        # The time of a child that nobody waits for is added to no parent's.
+        self.cpu_s = max(self.cpu_s, sum(own_cpu_s.values()))
+
+
+def _stat(folder: str) -> list[bytes]:
+    """The fields of proc_pid_stat(5) from the third on."""
+    with open(f"{folder}/stat", "rb") as file:  # noqa: PTH123
+        return file.read().rpartition(b")")[2].split()

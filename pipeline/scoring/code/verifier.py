@@ -15,9 +15,10 @@ from rollmill.pipeline.scoring.code.comparison import (
     words_in_any_case,
 )
 from rollmill.pipeline.scoring.code.extraction import last_program
+from rollmill.pipeline.scoring.code.harness import jobs
 from rollmill.pipeline.scoring.code.suites import CallSuite, PythonSuite, StdinSuite, Suite
 from rollmill.pipeline.scoring.verdict import Verdict
-from rollmill.pipeline.text import shortened, storable
+from rollmill.pipeline.text import shortened
 
 CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _SLOTS = threading.BoundedSemaphore(CPUS)
@@ -39,7 +40,7 @@ class CodeVerifier:
         float_tolerance: float = 1e-6,
         unsafe_no_sandbox: bool = False,
     ) -> None:
-        self._launcher = Launcher(limits or Limits(), tuple(packages), not unsafe_no_sandbox)
+        self._launcher = Launcher(jobs, limits or Limits(), tuple(packages), not unsafe_no_sandbox)
         self._time_s, self._tolerance = self._launcher.limits.time_s, float_tolerance
         self._running: set[Sandbox] = set()
         self._closings = 0
@@ -55,12 +56,12 @@ class CodeVerifier:
             with ExitStack() as stack:
                 for number, fault in enumerate(self._faults(source, suite, statement, stack), 1):
                     if fault:
-                        reason = storable(shortened(f"test {number}: {fault}", _REASON_CHARS))
+                        reason = shortened(f"test {number}: {fault}", _REASON_CHARS)
                         return Verdict(0.0, correct=False, given_answer=reason)
         except (SandboxError, OSError) as error:
             return Verdict.failed("sandbox_error", str(error))
         except _BrokenTestError as error:
-            return Verdict.failed("scorer_error", storable(f"The test cannot run: {error}"))
+            return Verdict.failed("scorer_error", f"The test cannot run: {error}")
         return Verdict(1.0, correct=True)
 
     def problem(self) -> str | None:
@@ -99,23 +100,23 @@ class CodeVerifier:
                 return (self._test(program, tests, source, suite, case) for case in suite.cases)
 
     def _stdin_faults(
-        self, box: Sandbox, source: str, suite: StdinSuite, statement: str
+        self, sandbox: Sandbox, source: str, suite: StdinSuite, statement: str
     ) -> Iterator[str | None]:
         any_case = words_in_any_case(statement)
         decimals = any(has_decimals(expected) for _, expected in suite.cases)
         for stdin, expected in suite.cases:
-            box.submit({"kind": "script", "source": source}, stdin)
-            [ran] = wait_for_results([box], self._time_s)
+            sandbox.submit({"kind": "script", "source": source}, stdin)
+            [ran] = wait_for_results([sandbox], self._time_s)
             right = same_output(
                 ran.stdout, expected, self._tolerance, decimals=decimals, any_case=any_case
             )
             yield _fault_of(ran) or (None if right else "wrong output")
 
-    def _call_faults(self, box: Sandbox, source: str, suite: CallSuite) -> Iterator[str | None]:
+    def _call_faults(self, sandbox: Sandbox, source: str, suite: CallSuite) -> Iterator[str | None]:
         job = {"kind": "call", "source": source, "function": suite.function}
         for arguments, accepted in suite.cases:
-            box.submit(job | {"arguments": arguments})
-            [ran] = wait_for_results([box], self._time_s)
+            sandbox.submit(job | {"arguments": arguments})
+            [ran] = wait_for_results([sandbox], self._time_s)
             right = any(same_json(ran.stdout, result, self._tolerance) for result in accepted)
             yield _fault_of(ran) or (None if right else "wrong result")
 

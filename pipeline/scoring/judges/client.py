@@ -29,15 +29,15 @@ class JudgeRequest:
     about: tuple[int, ...] = ()
     """The replies that it shows, in the order shown, by their place in the scored list."""
     vote: int = 0
-    """Tells apart askings of the same prompt; each gets its own seed."""
+    """Tells apart requests with the same prompt; each gets its own seed."""
 
 
 class UnreadableError(Exception):
-    """Raised by a reader of a helper model's reply, with what is wrong with it."""
+    """Raised by the parser of an auxiliary model's reply, with what is wrong with it."""
 
 
 class NoAnswerError(Exception):
-    """The helper model failed, or every one of its tries was unreadable."""
+    """The auxiliary model failed, or every one of its tries was unreadable."""
 
     def __init__(self, status: str, message: str) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""Shows a judge text that nobody vouches for, between delimiters that the text cannot close."""
+"""Shows a judge untrusted text, between delimiters that the text cannot close."""
 
 import re
 from collections.abc import Mapping

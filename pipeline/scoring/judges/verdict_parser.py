@@ -55,10 +55,10 @@ class VerdictParser:
 
     def __init__(self, form: re.Pattern[str], judged: Iterable[str]) -> None:
         self._form = form
-        self._planted: dict[str, set[tuple[str, ...]]] = {}
+        self._in_judged_texts: dict[str, set[tuple[str, ...]]] = {}
         for text in judged:
             for box in find_boxes(text, form):
-                self._planted.setdefault(box.value, set()).add(_words_before(text, box))
+                self._in_judged_texts.setdefault(box.value, set()).add(_words_before(text, box))
 
     def verdict(self, reply: Reply) -> str:
         return self.settled(self.own_boxes(reply), "verdict")
@@ -89,13 +89,15 @@ class VerdictParser:
         if not boxes:
             raise UnreadableError(f"the judge gave no boxed {what} of its own")
         last = boxes[-1]
-        rivals = [box for box in boxes if box.value != last.value]
-        if rivals and (rivals[-1].line == last.line or last.value in self._planted):
+        conflicting = [box for box in boxes if box.value != last.value]
+        if conflicting and (
+            conflicting[-1].line == last.line or last.value in self._in_judged_texts
+        ):
             raise UnreadableError(f"the judge gave more than one {what}")
         return last.value
 
     def _is_quoted(self, text: str, box: Box) -> bool:
-        if box.value not in self._planted or box.start == 0:
+        if box.value not in self._in_judged_texts or box.start == 0:
             return False
         line = text[max(0, box.start - _LOOK_BACK) : box.start].rpartition("\n")[2]
         words = _words_before(text, box)
@@ -104,7 +106,7 @@ class VerdictParser:
             or line.lstrip().startswith(">")
             or line.count('"') % 2 == 1
             or line.count("“") > line.count("”")
-            or (len(words) == _ECHOED_WORDS and words in self._planted[box.value])
+            or (len(words) == _ECHOED_WORDS and words in self._in_judged_texts[box.value])
         )
 
 

@@ -34,7 +34,7 @@ _DECIMAL = re.compile(
 )
 # It takes a function's only argument for a factor, unless that is one number or a comma follows.
 _DECIMAL_ARGUMENT = re.compile(
-    r"(?<![a-zA-Z\\])[fg](?:[_^](?:\w|\{[^{}]*\}))* ?\([\d.]*[.E]\d+(?:\\%)?(?=\))"
+    r"(?<![a-zA-Z])[fg](?:[_^](?:\w|\{[^{}]*\}))* ?\([\d.]*[.E]\d+(?:\\%)?(?=\))"
 )
 # It adds a whole number to a rational one that follows: `2(3)` is the mixed number 5.
 _TOKEN = re.compile(

@@ -19,7 +19,7 @@ from rollmill.pipeline.scoring.math.numerals import plain_decimal
 from rollmill.pipeline.scoring.math.pool import ComparisonPool, EvaluationError, NoVerdictError
 from rollmill.pipeline.scoring.math.structure import read
 from rollmill.pipeline.scoring.verdict import Verdict, after_thinking
-from rollmill.pipeline.text import shortened, storable
+from rollmill.pipeline.text import shortened
 
 _LONGEST_ANSWER = 2000
 _LONGEST_IN_PROCESS = 200
@@ -74,7 +74,7 @@ class MathVerifier:
         answer = last_box(after_thinking(reply) or "") if require_box else final_answer(reply)
         if not answer:
             return Verdict(score=0.0, correct=False, format_error="no_answer")
-        shown = storable(shortened(answer, _LONGEST_SHOWN))
+        shown = shortened(answer, _LONGEST_SHOWN)
         failure, fault = None, None
         for gold in golds if answer not in golds else [answer]:
             try:

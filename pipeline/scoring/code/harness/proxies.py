@@ -23,7 +23,7 @@ _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 _SPECIAL_ATTRIBUTES = ("__name__", "__doc__", "__dict__")
 
 
-class Attached:
+class RemoteObject:
     """Has the attributes of an object in the program. A copy of a named tuple is one."""
 
     __slots__ = ()
@@ -41,18 +41,18 @@ class Attached:
         return self.__program__.ask("str", self)  # type: ignore[no-any-return]
 
 
-class Proxy(Attached):
+class Proxy(RemoteObject):
     __slots__ = ()
 
     def __setattr__(self, name: str, value: Any) -> None:
         self.__program__.ask("setattr", self, name, value)
 
     def __instancecheck__(self, instance: Any) -> bool:
-        return is_attached(instance) and self.__program__.ask("isinstance", instance, self)
+        return is_remote(instance) and self.__program__.ask("isinstance", instance, self)
 
 
-def is_attached(value: Any) -> bool:
-    return issubclass(type(value), Attached)
+def is_remote(value: Any) -> bool:
+    return issubclass(type(value), RemoteObject)
 
 
 def proxy_class(program: Any, name: str, methods: Iterable[str], poses_as: type | None) -> type:

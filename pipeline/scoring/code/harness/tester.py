@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from . import plain_data
 from .connection import Connection
-from .remote import Attached, as_generator, is_attached, proxy_class
+from .proxies import RemoteObject, as_generator, is_remote, proxy_class
 
 _DETAIL_CHARS = 200
 _ITEMS_ONE_BY_ONE = 1000
@@ -25,11 +25,11 @@ def run_test(setup: str, test: str, names: list[str], replies_fd: int, requests_
     """Writes [`passed`, `failed`, `crashed` or `broken`, a detail] to standard output."""
     module = sys.modules["tests"] = ModuleType("tests")
     scope = vars(module)
-    program = _Program(replies_fd, requests_fd, scope)
+    program = _ProgramClient(replies_fd, requests_fd, scope)
     try:
         exec(compile(setup, "setup.py", "exec"), scope)
     except Exception as error:
-        program.conclude("broken", _described(error))
+        program.report_and_exit("broken", _described(error))
     program.load(names)
     try:
         exec(compile(test, "test.py", "exec"), scope)
@@ -38,12 +38,12 @@ def run_test(setup: str, test: str, names: list[str], replies_fd: int, requests_
         own_fault = isinstance(error, ImportError | NameError) and error not in program.raised
         own_fault &= not isinstance(error, UnboundLocalError)
         own_fault |= not program.used
-        program.conclude("broken" if own_fault else "failed", _described(error))
-    program.conclude("passed")
+        program.report_and_exit("broken" if own_fault else "failed", _described(error))
+    program.report_and_exit("passed")
 
 
-class _Reading:
-    """Of an iterator in the program."""
+class _IteratorBuffer:
+    """What has been read of an iterator in the program."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -51,12 +51,12 @@ class _Reading:
         self.ending: Exception | None = None
 
 
-class _Program(Connection):
+class _ProgramClient(Connection):
     """The tests' end of the connection. It trusts nothing that arrives."""
 
     def __init__(self, replies_fd: int, requests_fd: int, scope: dict[str, Any]) -> None:
         super().__init__(os.fdopen(replies_fd, "rb"), os.fdopen(requests_fd, "wb"))
-        self._verdict_fd = os.dup(1)
+        self._result_fd = os.dup(1)
         os.dup2(2, 1)
         self._scope = scope
         self._in_setup: set[str] = set()
@@ -64,14 +64,14 @@ class _Program(Connection):
         self._references: dict[int, tuple[Any, list[Any]]] = {}
         self._descriptions: dict[int, list[list[str]]] = {}
         self._classes: dict[tuple[int, type], type] = {}
-        self._readings: dict[int, _Reading] = defaultdict(_Reading)
+        self._buffers: dict[int, _IteratorBuffer] = defaultdict(_IteratorBuffer)
         self._numbers: dict[int, Any] = {}
         self.raised: list[Exception] = []
         self.used = False
 
-    def conclude(self, outcome: str, detail: str = "") -> NoReturn:
+    def report_and_exit(self, outcome: str, detail: str = "") -> NoReturn:
         """Exits at once, so that no `except` in a test can hide the outcome."""
-        os.write(self._verdict_fd, json.dumps([outcome, detail[:_DETAIL_CHARS]]).encode())
+        os.write(self._result_fd, json.dumps([outcome, detail[:_DETAIL_CHARS]]).encode())
         os._exit(0)
 
     def load(self, names: list[str]) -> None:
@@ -86,16 +86,16 @@ class _Program(Connection):
                 kind = type(name, (base,), {"__module__": "tests"})
                 self._scope[name], self.used = self._refer(kind, ["name", name]), True
         except Exception:
-            self.conclude("crashed")
+            self.report_and_exit("crashed")
 
     def ask(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
         self.used, self._numbers = True, {}
         try:
             self.send((operation, arguments, keywords))
         except plain_data.NotPlainError as error:
-            self.conclude("broken", f"an argument cannot reach the program: {error}")
+            self.report_and_exit("broken", f"an argument cannot reach the program: {error}")
         except OSError:
-            self.conclude("crashed")
+            self.report_and_exit("crashed")
         try:
             outcome, result, extra, _ = self.receive()
             if outcome == "returned":
@@ -104,7 +104,7 @@ class _Program(Connection):
                 return result
             raised = self._rebuilt(result, extra)
         except Exception:
-            self.conclude("crashed")
+            self.report_and_exit("crashed")
         raise raised
 
     def number_of(self, proxy: Any) -> Any:
@@ -118,17 +118,17 @@ class _Program(Connection):
 
     def next_of(self, iterator: Any) -> Any:
         """An iterator may be endless, so only a long one is read ahead, and by a small share."""
-        reading = self._readings[id(iterator)]
-        if not reading.ahead and reading.ending is None:
-            count = 1 if reading.count < _ITEMS_ONE_BY_ONE else reading.count // 16
+        buffer = self._buffers[id(iterator)]
+        if not buffer.ahead and buffer.ending is None:
+            count = 1 if buffer.count < _ITEMS_ONE_BY_ONE else buffer.count // 16
             items, raised = self.ask("take", iterator, count)
-            reading.ahead += items
+            buffer.ahead += items
             if raised or len(items) < count:
-                reading.ending = self._rebuilt(*raised) if raised else StopIteration()
-        if reading.ahead:
-            reading.count += 1
-            return reading.ahead.popleft()
-        ending, reading.ending = reading.ending, None
+                buffer.ending = self._rebuilt(*raised) if raised else StopIteration()
+        if buffer.ahead:
+            buffer.count += 1
+            return buffer.ahead.popleft()
+        ending, buffer.ending = buffer.ending, None
         raise ending or StopIteration
 
     def encode_other(self, value: Any) -> Any:
@@ -177,7 +177,7 @@ class _Program(Connection):
                 self._classes[key] = proxy_class(self, name, methods, poses_as)
             else:
                 base = ours if ours and issubclass(ours, type(copy)) else type(copy)
-                self._classes[key] = type(name, (Attached, base), {"__program__": self})
+                self._classes[key] = type(name, (RemoteObject, base), {"__program__": self})
         made = self._classes[key]
         proxy = object.__new__(made) if copy is None else type(copy).__new__(made, copy)
         self._refer(proxy, ["object", number])
@@ -221,7 +221,7 @@ def _has_methods(kind: type) -> bool:
 
 
 def _update_in_place(ours: Any, theirs: Any) -> None:
-    if is_attached(ours):
+    if is_remote(ours):
         return
     if isinstance(ours, list | bytearray):
         ours[:] = theirs

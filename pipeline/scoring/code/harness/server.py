@@ -19,7 +19,7 @@ from .connection import Connection, attributes
 _IMMUTABLE = (int, float, str, bytes, tuple, frozenset)
 
 
-class Served(Connection):
+class ObjectServer(Connection):
     def __init__(self, requests: BinaryIO, replies: BinaryIO, names: dict[str, Any]) -> None:
         super().__init__(requests, replies)
         self._names = names

@@ -1,4 +1,7 @@
-"""The three ways to run the model's program. No expected result ever reaches this process."""
+"""The jobs of a sandbox: three ways to run the model's program, and one to run a test of it.
+
+No expected result ever reaches a sandbox that holds the program.
+"""
 
 import json
 import os
@@ -8,8 +11,8 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from . import plain_data
-from .served import Served
+from . import plain_data, tester
+from .server import ObjectServer
 
 # Sites that ask for a function import these for the solver, so answers in their style do not.
 _USUAL_IMPORTS = """
@@ -24,11 +27,19 @@ from math import ceil, comb, floor, gcd, inf, sqrt
 """
 
 
-def run_script(source: str) -> None:
-    _load("__main__", source)
+def run_job(job: dict[str, Any], pipes: list[int]) -> None:
+    match job["kind"]:
+        case "script":
+            _load("__main__", job["source"])
+        case "call":
+            _call_once(job["source"], job["function"], job["arguments"])
+        case "serve":
+            _serve_calls(job["source"], job["setup"], job["stub"], *pipes)
+        case "test":
+            tester.run_test(job["setup"], job["test"], job["names"], *pipes)
 
 
-def call_once(source: str, function: str, arguments: str) -> None:
+def _call_once(source: str, function: str, arguments: str) -> None:
     """Writes the function's result to standard output, as JSON."""
     with os.fdopen(os.dup(1), "w") as result:
         os.dup2(2, 1)
@@ -38,10 +49,10 @@ def call_once(source: str, function: str, arguments: str) -> None:
         result.write(plain_data.as_json(called(*json.loads(arguments))))
 
 
-def serve_calls(source: str, setup: str, stub: str, requests_fd: int, replies_fd: int) -> None:
+def _serve_calls(source: str, setup: str, stub: str, requests_fd: int, replies_fd: int) -> None:
     """Answers the tests' calls until they hang up."""
     names = _load("solution", setup, _completed(source, stub))
-    Served(os.fdopen(requests_fd, "rb"), os.fdopen(replies_fd, "wb"), names).serve()
+    ObjectServer(os.fdopen(requests_fd, "rb"), os.fdopen(replies_fd, "wb"), names).serve()
 
 
 def _completed(source: str, stub: str) -> str:
