@@ -19,8 +19,9 @@ from pydantic.fields import FieldInfo
 from rollmill.flows.commands import COMMANDS
 from rollmill.flows.options import Command, Option, options_of
 from rollmill.pipeline.envs.registry import BUILT_IN, environment_class
+from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.recipe.schema import Recipe
-from rollmill.pipeline.recipe.section import EnvSettings
+from rollmill.pipeline.recipe.section import EnvSettings, RewardTerm
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -69,8 +70,10 @@ def _page(opening: str, parts: Iterable[str]) -> str:
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(c.replace('|', chr(92) + '|') for c in r)} |" for r in [header, *rows]]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+    def line(cells: Sequence[str]) -> str:
+        return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+    return "\n".join([line(header), "|---" * len(header) + "|", *map(line, rows)])
 
 
 def _code(text: str) -> str:
@@ -82,24 +85,28 @@ def _codes(texts: Iterable[str]) -> str:
 
 
 def _link(text: str, title: str) -> str:
-    return f"[{text}](#{re.sub(r'[^a-z_ -]', '', title).replace(' ', '-')})"
+    return f"[{text}](#{re.sub(r'[^a-z_ -]', '', title.lower()).replace(' ', '-')})"
 
 
 # The recipe.
 
 
 def _recipe_sections() -> Iterator[str]:
-    titles: dict[type[BaseModel], str] = {}
+    reused: dict[type[BaseModel], str] = {Source: "Input file", RewardTerm: "Reward function"}
+    titles = dict(reused)
     yield from _section(Recipe, "Top level", "", titles)
+    for model, title in reused.items():
+        yield from _section(model, title, "", titles)
 
 
 def _section(
     model: type[BaseModel], title: str, prefix: str, titles: dict[type[BaseModel], str]
 ) -> Iterator[str]:
     """Its table, then those of the sections in it that `titles` does not have yet."""
-    yield f"## {title}"
+    is_environment = issubclass(model, EnvSettings) and model is not EnvSettings
+    yield f"{'#' * (max(prefix.count('.'), 1) + 1 + is_environment)} {title}"
     fields = dict(model.model_fields)
-    if issubclass(model, EnvSettings) and model is not EnvSettings:
+    if is_environment:
         fields = {n: field for n, field in fields.items() if n not in EnvSettings.model_fields}
     elif twin := _nearly_the_same(model, titles):
         others = [name for name in twin.model_fields if name not in fields]
@@ -196,7 +203,7 @@ def _command_sections() -> Iterator[str]:
         if special := [row[:2] for row in own if row not in shared and row[0].startswith("`--")]:
             yield _table(["Flag", "Meaning"], special)
         if common := [re.findall(r"--[\w-]+", row[0])[0] for row in own if row in shared]:
-            yield f"{_link('Shared flags', 'shared flags')}: {_codes(common)}."
+            yield f"{_link('Shared flags', 'Shared flags')}: {_codes(common)}."
     yield "## Shared flags"
     yield _table(["Flag", "Meaning", "Sets the recipe key"], shared)
 

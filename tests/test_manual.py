@@ -150,7 +150,7 @@ def test_the_recipe_keys_in_the_text_exist():
     sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
     text = "".join(page.read_text() for page in MANUAL)
     named = set(re.findall(rf"`(?:--set )?((?:{sections})\.[\w.]+)", text))
-    assert named - keys == {"policy.json"}
+    assert named and named <= keys
 
 
 def test_the_reference_is_up_to_date():

@@ -37,9 +37,10 @@ _LEAST_SHARE_OF_OWN_TASKS = 0.2  # they are so few that a twentieth would evalua
 
 class RowSettings(EnvSettings):
     tasks: Source | None = None
-    """The file or Hub dataset (`--tasks`). Default: the environment's own few tasks."""
+    """The file or Hub dataset (`--tasks`). Default: the environment's own tasks."""
     eval_share: float = Field(default=0.05, ge=0, lt=1)
-    """The share of the tasks that is held out, by a hash of each one's prompt."""
+    """The share of the tasks that is held out, by a hash of each prompt. Of your own file, only a
+    `run` that trains holds any out unless you set this."""
 
 
 class RowEnvironment(Environment):

@@ -40,17 +40,17 @@ class RewardSettings(RecipeSection):
     """Shaping changes what the trainer maximises, never the verdict."""
 
     right: float = 1.0
-    """For a right answer."""
+    """The reward for a correct answer."""
     wrong: float = -0.5
-    """For a wrong or missing answer, or a reply that was cut off."""
+    """The reward for any other. It must be below `right` minus `length_penalty`."""
     thinking: float = 0.2
     """Added for a closed think block that is not empty."""
     box: float = 0.2
     """Added for a box after the thinking."""
     length_penalty: NonNegativeFloat = 1.0
-    """Taken from a right answer that reaches the token limit."""
+    """Subtracted from a correct answer that reaches the token limit."""
     length_penalty_from: float = Field(default=0.6, ge=0, lt=1)
-    """The share of the token limit from which that penalty grows, in a straight line from 0."""
+    """The share of the token limit from which that penalty grows linearly."""
 
     @model_validator(mode="after")
     def _right_beats_wrong(self) -> Self:
@@ -64,12 +64,13 @@ class RewardSettings(RecipeSection):
 
 class InfiniteMathSettings(EnvSettings):
     reward: RewardSettings = RewardSettings()
+    """The parts of the reward."""
     eval_share: float = Field(default=0.05, gt=0, lt=1)
     """The share of all problems that is held out, by a hash of each one's text."""
     rewrite: bool = False
-    """The recipe's `rewriter` retells each problem as a story."""
+    """The `rewriter` retells each problem as a word problem."""
     rewrite_tries: PositiveInt = 3
-    """Stories that are tried before the plain problem is used."""
+    """Retellings tried before the plain problem is used."""
     timeout_s: PositiveFloat = 5
     """The CPU time that the verifier may take over one answer."""
 

@@ -37,24 +37,26 @@ _NO_SANDBOX = (
 
 class MathCodeSettings(RowSettings):
     reward_bias: float = 0.0
+    """See `reward_scaling`."""
     reward_scaling: PositiveFloat = 1.0
     """The reward is ((1 if right else -1) - `reward_bias`) * `reward_scaling`."""
     math_instruction: str = "Put your final answer in \\boxed{}."
-    """Follows a math prompt that does not say how to answer."""
+    """Appended to a math prompt that does not say how to answer. It may be empty."""
     require_box: bool = False
-    """Without it, a clearly stated final answer counts too."""
+    """Only a boxed answer counts, and not one that is merely stated."""
     math_timeout_s: PositiveFloat = 5
     """CPU time for one comparison of two expressions."""
     code_instruction: str = "Give your code in one ```python block."
-    """Follows a code prompt that does not say how to answer."""
+    """Appended to a code prompt that does not say how to answer."""
     limits: Limits = Limits()
-    """What one test of a program may use."""
+    """What one test may use. HumanEval's `check` is one test, and so is each assert of MBPP."""
     float_tolerance: float = Field(default=1e-6, ge=0)
-    """Absolute or relative, for a program's decimal numbers."""
+    """The absolute or relative tolerance for a program's decimal numbers."""
     packages: list[str] = ["numpy"]
-    """The installed packages that programs and tests may import, besides the standard library."""
+    """The installed packages that programs and tests may import, by import name. List their
+    dependencies too."""
     unsafe_no_sandbox: bool = False
-    """Run programs with the user's own rights (`--run-code-without-sandbox`)."""
+    """Run programs with your own rights (`--run-code-without-sandbox`)."""
 
 
 class MathCode(RowEnvironment):
