@@ -1,10 +1,11 @@
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Name a Python that has vLLM, and `make test-vllm` installs none.
 ROLLMILL_VLLM_PYTHON ?= $(CURDIR)/.venv-vllm/bin/python
 
-.PHONY: install run test test-cuda test-vllm test-llama lint check-package bench bench-gpu constraints
+.PHONY: install run test test-quick test-cuda test-vllm test-llama lint check-package bench bench-gpu constraints
 
 install: .venv/installed
 
@@ -12,7 +13,10 @@ run: install
 	$(BIN)/rollmill run quickstart
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) $(ARGS)
+
+test-quick: install
+	$(PYTEST) -m 'not slow and not vllm and not llama and not cuda' $(ARGS)
 
 test-cuda: install
 	$(BIN)/pytest -m cuda tests/training/test_cuda.py

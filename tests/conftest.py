@@ -24,7 +24,24 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # They have the longest files. Begun last, one would run on while the other worker stood idle.
-SLOW_FIRST = ("flows", "kills", "rollouts/ray", "training")
+LONGEST_FIRST = ("flows/test_deployments.py", "kills", "rollouts/ray", "test_manual.py", "training")
+# A test with one of these fixtures counts as marked `slow`, except in one file or so a package.
+SLOW_FIXTURES = {"cli", "new_server", "tiny_model", "counter", "campaign"}
+QUICK_END_TO_END = (
+    "datasets/export/test_consumers.py",
+    "datasets/importer/test_importer.py",
+    "engines/http/test_secrets.py",
+    "engines/openai/test_providers.py",
+    "engines/test_manager.py",
+    "flows/test_cli.py",
+    "models",
+    "recipe",
+    "run/test_evaluate.py",
+    "run/test_score.py",
+    "store/test_format_1.py",
+    "store/test_writer.py",
+    "training/test_trainer.py",
+)
 
 
 def pytest_configure(config):
@@ -35,8 +52,15 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    places = {TESTS / name: place for place, name in enumerate(SLOW_FIRST)}
-    items.sort(key=lambda item: places.get(item.path.parent, len(places)))
+    missing = [name for name in LONGEST_FIRST + QUICK_END_TO_END if not (TESTS / name).exists()]
+    assert not missing, f"tests/conftest.py names tests that have moved: {missing}"
+    names = {item.path: item.path.as_posix().removeprefix(f"{TESTS}/") for item in items}
+    for item in items:
+        if SLOW_FIXTURES & {*item.fixturenames} and not names[item.path].startswith(
+            QUICK_END_TO_END
+        ):
+            item.add_marker("slow")
+    items.sort(key=lambda item: [not names[item.path].startswith(one) for one in LONGEST_FIRST])
 
 
 @pytest.fixture(scope="session")

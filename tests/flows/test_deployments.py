@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import json
 import os
 import signal
 from pathlib import Path
@@ -15,8 +16,10 @@ from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import has_unsealed_rows
 from support.paths import ROOT
 from support.prefect_server import PREFECT, Prefect
-from support.runs import ROLLMILL, SHORT, SMALL_MODEL, finish, groups_of, read, start, wait_until
+from support.runs import ROLLMILL, SHORT, SMALL_MODEL, groups_of, read, start, wait_until
 from support.scripted_server import error
+
+pytestmark = pytest.mark.slow
 
 WORKERS_KEY, BLOCKS_KEY, TYPED_KEY = "w0rkers0wn1key2abc", "bl0cks0wn1key2abcd", "typed1by2mistake3"
 
@@ -102,10 +105,8 @@ def test_the_default_deployment_keeps_groups_with_no_further_set_up(prefect):
 
 
 def test_the_gpu_deployment_is_full_size_and_takes_parameters(prefect, server):
-    assert (
-        prefect.run("generate-letter-counting/gpu", out="api", groups=3, **on(server)).returncode
-        == 0
-    )
+    flow_run = prefect.submit("generate-letter-counting/gpu", out="api", groups=3, **on(server))
+    assert prefect.ended(flow_run)["state_type"] == "COMPLETED"
     assert [len(group) for group in groups_of(read(prefect.home / "api"))] == [16] * 3
     assert server.bodies[0]["max_completion_tokens"] == 15360
 
@@ -118,10 +119,10 @@ def test_a_command_on_stored_runs_is_a_deployment(prefect, cli, on_server):
     assert "rollmill-curate" in [artifact["key"] for artifact in prefect.list("artifacts")]
 
 
-def test_each_stage_is_a_task_and_each_round_leaves_an_artifact(prefect, counter):
+def test_each_stage_is_a_task_and_each_round_leaves_an_artifact(prefect, here, cli, counter):
     small = ["--set", "warm_start.demonstrations=16", "--set", "evaluation.tasks=10"]
     arguments = [*SHORT, "--model", counter, "--rounds", 1, "--groups", 8, *small]
-    finish(start("run", *arguments, "--out", "rounds", env=prefect.env, cwd=prefect.home))
+    cli("run", *arguments, "--out", "rounds")
     expected = {
         "evaluate-start",
         *(f"round-0-{stage}" for stage in ("demonstrate", "train", "evaluate")),
@@ -135,6 +136,25 @@ def test_each_stage_is_a_task_and_each_round_leaves_an_artifact(prefect, counter
     assert "Sampled 8 groups" in pages["round-1"] and "Trained policy 2 by GRPO" in pages["round-1"]
     assert "warm start" in pages["summary"]
     assert any("Round 1, sampling" in entry["message"] for entry in prefect.list("logs"))
+
+
+def test_no_training_only_samples_and_scores_even_from_an_api(here, cli, on_server):
+    result = cli("run", *on_server, "--no-train", "--rounds", 3, "--groups", 4, "--out", "run")
+    assert "Sampled 12 groups" in result.out
+    versions = {(row["round"], row["version_start"], row["version_end"]) for row in read("run")}
+    assert versions == {(number, 0, 0) for number in range(3)}
+    assert not any(Path("run", name).exists() for name in ("policies", "evals"))
+
+
+def test_iterated_dpo_on_philosophy_is_one_command(here, cli, counter, new_server):
+    judge = new_server("judge")
+    judge.reply = lambda prompt, rng: rf"\boxed{{{rng.choice('AB')}}}"
+    small = ["philosophy", "--small", "--model", counter, "--set", "sampling.max_tokens=6"]
+    small += ["--set", "sampling.temperature=2", "--judge-url", judge.url, "--judge-model", "judge"]
+    summary = cli("run", *small, "--algo", "dpo", "--max-staleness", 1, "--out", "run").out
+    assert "(DPO)" in summary and "win rate" in summary
+    records = [json.loads(path.read_text()) for path in Path("run").glob("policies/*/policy.json")]
+    assert [record["algo"] for record in records] == ["dpo", "dpo"]
 
 
 def test_prefect_yaml_deploys_each_recipe_and_command_beside_those_served(prefect, worker):

@@ -1,7 +1,6 @@
 """Rounds that overlap, on a scripted vLLM with the real trainer, and on the embedded engine."""
 
 import asyncio
-import json
 import threading
 from pathlib import Path
 from unittest import mock
@@ -11,10 +10,14 @@ import pytest
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.rollouts import scorer
 from rollmill.pipeline.run import train
+from rollmill.pipeline.run.opening import open_run
+from rollmill.pipeline.run.rounds import Rounds
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.run_settings import Invocation
 from rollmill.pipeline.training.train_state import TrainState
 from support.rounds import opened, play
-from support.runs import finish, groups_of, read, start, wait_until
-from support.scripted_server import error
+from support.runs import groups_of, read, wait_until
+from support.scripted_server import counts_with, error
 from support.tiny_models import largest_logprob_gap, load_plain, make_tokenizer
 from support.training import steps_of
 
@@ -210,25 +213,6 @@ def test_a_schedule_can_span_the_run(vllm):
     assert rates == pytest.approx([0.002, 0.0015, 0.001, 0.0005])
 
 
-def test_no_training_only_samples_and_scores_even_from_an_api(cli, on_server):
-    summary = finish(
-        start("run", *on_server, "--no-train", "--rounds", 3, "--groups", 4, "--out", "run")
-    )
-    assert "Sampled 12 groups" in summary and versions() == [{0}] * 3
-    assert not any(Path("run", name).exists() for name in ("policies", "evals"))
-
-
-def test_iterated_dpo_on_philosophy_is_one_command(cli, counter, new_server):
-    judge = new_server("judge")
-    judge.reply = lambda prompt, rng: rf"\boxed{{{rng.choice('AB')}}}"
-    small = ["philosophy", "--small", "--model", counter, "--set", "sampling.max_tokens=6"]
-    small += ["--set", "sampling.temperature=2", "--judge-url", judge.url, "--judge-model", "judge"]
-    summary = finish(start("run", *small, "--algo", "dpo", "--max-staleness", 1, "--out", "run"))
-    assert "(DPO)" in summary and "win rate" in summary
-    records = [json.loads(path.read_text()) for path in Path("run").glob("policies/*/policy.json")]
-    assert [record["algo"] for record in records] == ["dpo", "dpo"]
-
-
 def test_a_training_begun_again_with_other_settings_leaves_none_of_its_old_steps(cli, vllm):
     fields = vllm.fields | {"rounds": 1, "train.checkpoint_every_s": 0}
     with (
@@ -243,3 +227,15 @@ def test_a_training_begun_again_with_other_settings_leaves_none_of_its_old_steps
     updates = cli("query", "run", "updates", "--format", "json").json()
     assert [row["learning_rate"] for row in updates] == [0.01, 0.01]
     assert cli("query", "run", "training", "--format", "json").json()[0]["updates"] == 2
+
+
+def test_evaluation_does_not_move_the_ladder(new_server, counter, tmp_path):
+    server = new_server(counter, make_tokenizer())
+    server.reply = counts_with(1)
+    fields = {"policy.model": str(counter), "policy.base_url": server.url, "groups": 9}
+    fields |= {"curriculum.window": 10, "evaluation.levels": [3], "evaluation.tasks": 40}
+    invocation = Invocation("run", "letter-counting", fields=fields)
+    with open_run(invocation, RunFolder(tmp_path / "run")) as context:
+        rounds = Rounds(context)
+        assert rounds.evaluate(0).overall.accuracy == 1
+        assert [rounds.generate(number).level for number in (0, 1)] == [3, 4]

@@ -4,14 +4,12 @@ import json
 from pathlib import Path
 
 import psutil
+import pytest
 
-from rollmill.pipeline.run.opening import open_run
-from rollmill.pipeline.run.rounds import Rounds
-from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.run_settings import Invocation
 from support.runs import finish, groups_of, read, start, wait_until
-from support.scripted_server import counts_with
-from support.tiny_models import largest_logprob_gap, load_plain, make_tokenizer
+from support.tiny_models import largest_logprob_gap, load_plain
+
+pytestmark = pytest.mark.slow
 
 SMALL = """
 extends: quickstart
@@ -78,15 +76,3 @@ def test_a_fault_inside_the_flow_is_one_message(tmp_path):
         "Starting a temporary Prefect server",
         "rollmill: There is no model folder ./nowhere.",
     ]
-
-
-def test_evaluation_does_not_move_the_ladder(new_server, counter, tmp_path):
-    server = new_server(counter, make_tokenizer())
-    server.reply = counts_with(1)
-    fields = {"policy.model": str(counter), "policy.base_url": server.url, "groups": 9}
-    fields |= {"curriculum.window": 10, "evaluation.levels": [3], "evaluation.tasks": 40}
-    invocation = Invocation("run", "letter-counting", fields=fields)
-    with open_run(invocation, RunFolder(tmp_path / "run")) as context:
-        rounds = Rounds(context)
-        assert rounds.evaluate(0).overall.accuracy == 1
-        assert [rounds.generate(number).level for number in (0, 1)] == [3, 4]

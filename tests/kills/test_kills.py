@@ -67,5 +67,8 @@ def test_a_planted_fault_is_noticed(campaign, fault, steps, noticed):
 
 
 def test_a_step_that_is_never_reached_fails(campaign):
+    class OneGroup(Counting):
+        by_round = [1]
+
     with pytest.raises(NeverReachedError):
-        campaign(Counting, slow_share=0).kill("a verdict is read")
+        campaign(OneGroup, slow_share=0).kill("a verdict is read")

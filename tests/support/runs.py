@@ -61,10 +61,13 @@ def stop_once_busy(process, has_begun):
 
 def wait_until(condition, timeout_s=120):
     deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
+    while True:
+        cpu_before = time.thread_time()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
-    return result
+        # A costly condition would take the CPU from the command that it waits for.
+        time.sleep(min(0.5, 0.05 + 4 * (time.thread_time() - cpu_before)))
 
 
 def free_port():
