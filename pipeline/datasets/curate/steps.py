@@ -2,6 +2,7 @@
 
 A step marks rows with `db.remove(reason, SQL)`, as `remove_cut_off` does, or finds them in Python
 with `db.texts` and `db.remove_ids`, as `remove_looping` does. database.py lists the tables.
+`--set curate.NAME=VALUE` then works; a flag of its own is one field in flows/commands/curate.py.
 """
 
 import logging
