@@ -9,10 +9,9 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import read_frames, segment_numbers, segment_path
-from rollmill.pipeline.store.sources import RunSource, open_location, table_files
+from rollmill.pipeline.store.sources import RunSource, open_location, require_columns, table_files
 from rollmill.schemas.tables import SCHEMAS
 
 ROW = "row"
@@ -45,11 +44,7 @@ class TablePart:
             return
         with open_location(self.location) as stream:
             file = pq.ParquetFile(stream)
-            if missing := [name for name in columns if name not in file.schema_arrow.names]:
-                raise InputError(
-                    f"{self.location} does not hold rollmill's rollouts: it has no column "
-                    f"{missing[0]}. `rollmill score` makes them from prompts and completions."
-                )
+            require_columns(file, columns, self.location)
             # A row group at a time, as a reader of the whole file keeps all that it has read.
             for number in range(file.num_row_groups):
                 group = file.metadata.row_group(number)

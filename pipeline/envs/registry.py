@@ -8,6 +8,7 @@ from types import ModuleType
 from rollmill.pipeline.envs import user_code
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.recipe.section import EnvSettings
 
 _ENTRY_POINTS = "rollmill.environments"
 BUILT_IN = {
@@ -46,6 +47,10 @@ def environment_class(name: str) -> type[Environment]:
         raise InputError(f"{name} lacks the method {min(found.__abstractmethods__)}.")
     checked: type[Environment] = found
     return checked
+
+
+def settings_class(name: str) -> type[EnvSettings]:
+    return environment_class(name).Settings
 
 
 def _is_environment(value: object) -> bool:

@@ -1,31 +1,36 @@
 """Turns a tree of plain values into a Recipe, or into one message that names each fault."""
 
 import difflib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from rollmill.pipeline.envs.registry import environment_class
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.files import Tree, lookup
 from rollmill.pipeline.recipe.schema import Recipe
+from rollmill.pipeline.recipe.section import EnvSettings
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
-def validate_recipe(tree: Tree, name: str, *, with_environment: bool = True) -> Recipe:
-    """The trainer needs no environment, so it also works where a run's own is not installed."""
+def validate_recipe(
+    tree: Tree, name: str, env_settings: Callable[[str], type[EnvSettings]] | None
+) -> Recipe:
+    """`env_settings` gives an environment's settings class by its name.
+
+    With None only the name is kept, so training works where a run's environment is not installed.
+    """
     if isinstance(tree.get("env"), str):
         tree = {**tree, "env": {"name": tree["env"]}}
     if not isinstance(env_name := lookup(tree, "env.name"), str):
         # The full check names a missing or misspelt `env`, with whatever else is wrong.
         return _validated(Recipe, tree, name, "", list(field_names(Recipe)))
-    if not with_environment:
+    if env_settings is None:
         tree = {**tree, "env": {"name": env_name}}
         return _validated(Recipe, tree, name, "", list(field_names(Recipe)))
-    settings = environment_class(env_name).Settings
+    settings = env_settings(env_name)
     known = [*field_names(Recipe), *field_names(settings, "env."), "extends", "small"]
     env = _validated(settings, tree["env"], name, "env.", known)
     return _validated(Recipe, {**tree, "env": env}, name, "", known)

@@ -17,7 +17,6 @@ from rollmill.pipeline.rollouts.group import Group, json_column
 from rollmill.pipeline.rollouts.judge_client import GroupJudgeClient
 from rollmill.pipeline.scoring.judges.client import JudgeClient, NoAnswerError
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
-from rollmill.pipeline.text import storable
 from rollmill.schemas.records import Rollout
 
 
@@ -122,11 +121,11 @@ def _reply_of(context: RolloutContext, rollout: Rollout) -> Reply:
 
 def _set_verdicts(rollouts: Sequence[Rollout], verdicts: Sequence[Verdict]) -> None:
     for rollout, verdict in zip(rollouts, verdicts, strict=True):
-        rollout.status, rollout.error = verdict.status, verdict.error and storable(verdict.error)
+        rollout.status, rollout.error = verdict.status, verdict.error
         rollout.correct, rollout.score = verdict.correct, verdict.score
         rollout.reward = verdict.score if verdict.reward is None else verdict.reward
         rollout.reward_parts = json_column(verdict.reward_parts) if verdict.reward_parts else None
-        rollout.given_answer = verdict.given_answer and storable(verdict.given_answer)
+        rollout.given_answer = verdict.given_answer
         rollout.format_error = verdict.format_error
 
 

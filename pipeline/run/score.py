@@ -37,7 +37,6 @@ from rollmill.pipeline.store.sampled import (
     whole_groups,
 )
 from rollmill.pipeline.store.sources import scan_table
-from rollmill.pipeline.text import storable
 from rollmill.schemas.records import Rollout
 
 _GROUPS_IN_FLIGHT = 64
@@ -86,7 +85,7 @@ def _answered(task: Task, row: Row) -> _Answered:
         raise BadRowError("its completion is not text")
     if fault := limits.reply_fault(str(completion)):
         raise BadRowError(fault)
-    return _Answered(task, storable(str(completion)), str(row.get("finish_reason") or "stop"))
+    return _Answered(task, str(completion), str(row.get("finish_reason") or "stop"))
 
 
 def _supplied(context: RunContext, index: int, group: list[_Answered]) -> Iterator[Rollout]:

@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from rollmill.pipeline.text import storable
+
 _TAG = re.compile(r"<(/?)think>", re.IGNORECASE)
 
 
@@ -29,6 +31,11 @@ class Verdict:
     format_error: str | None = None
     status: str = "ok"
     error: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("given_answer", "format_error", "error"):
+            if isinstance(text := getattr(self, name), str):
+                object.__setattr__(self, name, storable(text))
 
     @classmethod
     def failed(cls, status: str, error: str) -> "Verdict":

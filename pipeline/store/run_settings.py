@@ -11,6 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from rollmill.pipeline.envs.registry import settings_class
 from rollmill.pipeline.envs.row_environment import RowSettings
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.policy import base_model_of
@@ -125,7 +126,7 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
     if full.command == "train" and lookup(tree, "policy.model") is None:
         raise InputError(f"{full.parents[0].path} does not name a model: give --model.")
     name = full.recipe or f"of {full.parents[0].path}"
-    recipe = validate_recipe(tree, name, with_environment=full.command != "train")
+    recipe = validate_recipe(tree, name, None if full.command == "train" else settings_class)
     recipe = _with_command_defaults(recipe, full.command, full.fields, stored and stored["recipe"])
     if stored is not None:
         _refuse_frozen_changes(full.command, stored["recipe"], recipe)

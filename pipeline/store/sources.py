@@ -54,11 +54,7 @@ class RolloutFile:
 
         with open_location(self.location) as stream:
             file = pq.ParquetFile(stream)
-            if missing := [name for name in columns if name not in file.schema_arrow.names]:
-                raise InputError(
-                    f"{self.location} does not hold rollmill's rollouts: it has no column "
-                    f"{missing[0]}. `rollmill score` makes them from prompts and completions."
-                )
+            require_columns(file, columns, self.location)
             for batch in file.iter_batches(_ROWS_AT_ONCE, columns=list(columns)):
                 yield pl.DataFrame(batch)
 
@@ -246,6 +242,14 @@ def open_location(location: str) -> Iterator[IO[bytes]]:
         else:
             with Path(location).open("rb") as local:
                 yield local
+
+
+def require_columns(file: pq.ParquetFile, columns: Sequence[str], location: str) -> None:
+    if missing := [name for name in columns if name not in file.schema_arrow.names]:
+        raise InputError(
+            f"{location} does not hold rollmill's rollouts: it has no column "
+            f"{missing[0]}. `rollmill score` makes them from prompts and completions."
+        )
 
 
 def _on_the_hub(text: str) -> ParquetDataset:

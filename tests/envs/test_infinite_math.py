@@ -5,6 +5,7 @@ import pytest
 from rollmill.pipeline.curriculum.filter import mark_group
 from rollmill.pipeline.curriculum.ladder import Ladder
 from rollmill.pipeline.envs.infinite_math.environment import InfiniteMath
+from rollmill.pipeline.envs.registry import settings_class
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.files import read_recipe, with_fields
@@ -18,7 +19,7 @@ SIX = Task([], "6")
 
 def recipe(fields=None, *, small=False):
     tree = with_fields(read_recipe("infinite-math", small=small), fields or {})
-    return validate_recipe(tree, "infinite-math")
+    return validate_recipe(tree, "infinite-math", settings_class)
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import dataclasses
 import pytest
 
 from rollmill.pipeline.envs.infinite_math.environment import InfiniteMath
+from rollmill.pipeline.envs.registry import settings_class
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.files import read_recipe, with_fields
@@ -122,7 +123,7 @@ def test_nothing_is_asked_unless_rewrites_are_on():
 def test_rewrites_need_a_rewriter():
     def checked(fields):
         tree = with_fields(read_recipe("infinite-math", small=False), fields)
-        recipe = validate_recipe(tree, "infinite-math")
+        recipe = validate_recipe(tree, "infinite-math", settings_class)
         env = InfiniteMath(recipe.env)
         env.check(recipe)
         return env.roles()

@@ -6,6 +6,7 @@ import yaml
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from rollmill.pipeline.envs.registry import settings_class
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.files import lookup, parse_value, read_recipe, with_fields
 from rollmill.pipeline.recipe.schema import Recipe
@@ -49,7 +50,9 @@ def test_a_recipe_comes_back_with_its_aliases(read, value, flow):
 @example("1\nextends: math\n1: x", False)
 def test_any_text_is_a_recipe_or_our_own_error(read, text, small):
     with suppress(InputError):
-        assert isinstance(validate_recipe(read(f"seed: {text}", small), "mine"), Recipe)
+        assert isinstance(
+            validate_recipe(read(f"seed: {text}", small), "mine", settings_class), Recipe
+        )
 
 
 @settings(max_examples=400)
@@ -57,7 +60,9 @@ def test_any_text_is_a_recipe_or_our_own_error(read, text, small):
 def test_any_value_of_any_field_is_taken_or_refused_by_us(field, value):
     tree = {"env": {"name": "humor"}, "policy": {"model": "m"}}
     with suppress(InputError):
-        assert isinstance(validate_recipe(with_fields(tree, {field: value}), "mine"), Recipe)
+        assert isinstance(
+            validate_recipe(with_fields(tree, {field: value}), "mine", settings_class), Recipe
+        )
 
 
 @given(json_values(leaves=st.none() | st.booleans() | st.integers(-(10**18), 10**18) | yaml_soup))

@@ -82,7 +82,7 @@ def _full_name(name: str) -> str:
 def _validated(section: Any, fields: Mapping[str, Any], name: str) -> CurateSettings:
     """Inside the least that makes a recipe, so that faults are named as in any other."""
     tree = {"env": "any", "policy": {"model": "any"}, "curate": section}
-    recipe = validate_recipe(with_fields(tree, fields), name, with_environment=False)
+    recipe = validate_recipe(with_fields(tree, fields), name, env_settings=None)
     return recipe.curate or CurateSettings()
 
 

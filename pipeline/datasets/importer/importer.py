@@ -25,8 +25,7 @@ from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.inputs.rows import fingerprint
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.paths import expanded
-from rollmill.pipeline.recipe.fields import FilterSettings
-from rollmill.pipeline.recipe.schema import Recipe
+from rollmill.pipeline.recipe.schema import FilterSettings, Recipe
 from rollmill.pipeline.rollouts.group import group_id
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.lock import locked

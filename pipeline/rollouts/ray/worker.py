@@ -21,7 +21,7 @@ import ray
 from rollmill.pipeline.engines.base import Engine, Sample, SampleRequest
 from rollmill.pipeline.engines.manager import EngineManager
 from rollmill.pipeline.envs.base import Environment
-from rollmill.pipeline.envs.registry import environment_class
+from rollmill.pipeline.envs.registry import environment_class, settings_class
 from rollmill.pipeline.envs.user_code import describe_failure
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.event_loop import EventLoop
@@ -265,7 +265,7 @@ class RolloutWorker:
         self._remover = subprocess.Popen(remove, stdin=subprocess.PIPE, start_new_session=True)
         get_files(setup.user_files, folder / "code")
         tree = relocate_recipe(setup.recipe, folder / "code")
-        self._recipe = recipe = validate_recipe(tree, "of the run", with_environment=True)
+        self._recipe = recipe = validate_recipe(tree, "of the run", settings_class)
         self._env = environment_class(recipe.env.name)(recipe.env)
         self._cleanup.callback(self._env.close)
         _ = self._env.shaping  # loads the user's functions, so that a node that cannot says so now
