@@ -219,6 +219,3 @@ class SamplingSettings(RecipeSection):
     @property
     def exact_top_p(self) -> float:
         return self.top_p or 1.0
-
-
-DECIDES_HELPER_REPLIES = AUXILIARY_REPLY_FIELDS  # forwarded

@@ -39,6 +39,3 @@ class EnvSettings(RecipeSection):
     score."""
     score_timeout_s: PositiveFloat = 60
     """How long your own code may take to score one completion."""
-
-
-Section = RecipeSection  # forwarded

@@ -129,8 +129,8 @@ class TrainSettings(OptimizerSettings):
     @classmethod
     def _are_of_one_kind(cls, devices: list[str]) -> list[str]:
         named = [f"cuda:{name}" if name.isdecimal() else name for name in devices]
-        cards = {name for name in named if re.fullmatch("cuda:[0-9]+", name)}
-        if len(cards) < len(named) and set(named) != {"cpu"}:
+        gpus = {name for name in named if re.fullmatch("cuda:[0-9]+", name)}
+        if len(gpus) < len(named) and set(named) != {"cpu"}:
             raise ValueError("list different GPUs, such as [0, 1], or only cpu")
         return named
 

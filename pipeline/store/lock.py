@@ -81,6 +81,3 @@ def _undo(folder: RunFolder, *, remove_folder: bool) -> None:
         if remove_folder:
             with suppress(OSError):
                 folder.path.rmdir()
-
-
-claimed = locked  # forwarded

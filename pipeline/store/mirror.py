@@ -364,6 +364,3 @@ def _stamp(path: Path) -> _Stamp:
 
 def _entries(manifest: Manifest) -> dict[str, Entry]:
     return manifest["files"] | manifest["mirrored"]
-
-
-mirrored_run = read_mirror  # forwarded

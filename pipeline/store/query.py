@@ -117,6 +117,3 @@ def _sql_for(text: str) -> str:
     nearest = difflib.get_close_matches(name, queries, n=1)
     hint = f" Did you mean {nearest[0]}?" if nearest else ""
     raise InputError(f"There is no query named '{text}'.{hint} Names: {', '.join(queries)}.")
-
-
-Answer = QueryResult  # forwarded

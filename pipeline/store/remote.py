@@ -10,7 +10,7 @@ from typing import IO, Any
 from rollmill.pipeline.durable import publish
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import file_sha256
-from rollmill.pipeline.paths import is_url, mirror_url
+from rollmill.pipeline.paths import mirror_url
 from rollmill.pipeline.store.folder import parse_description
 from rollmill.pipeline.store.manifest import DESCRIPTION, MANIFEST, Entry, Manifest, parse_manifest
 
@@ -122,6 +122,3 @@ class Remote:
         except Exception as error:  # each store's client has its own kinds
             cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
             raise RemoteError(f"Cannot use {self.url}: {cause}.") from error
-
-
-__all__ = ["Remote", "RemoteError", "is_url", "mirror_url"]  # forwarded

@@ -193,6 +193,3 @@ class _Repairer:
         with suppress(OSError):
             return file_sha256(self._folder.path / name)
         return None
-
-
-Repaired = RepairResult  # forwarded

@@ -20,6 +20,7 @@ All files of a table have the same columns, so this is a new format. It also nee
   3. A small run of the new format, with all five tables, in tests/fixtures/format-N/run.
      Leave the older ones as they are.
   4. The column in docs/run-folder.md, and a line in CHANGELOG.md.
+  5. If it holds text, its name in pipeline/datasets/publish/columns.py.
 """
 NAMES = ("run_id", "rollout_id", "group_id", "task_id", "task_hash", "prompt_hash", "env")
 COUNTS = ("task_index", "sample_index", "group_size", "round")

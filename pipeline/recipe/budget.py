@@ -1,4 +1,0 @@
-# ruff: noqa
-# fmt: off
-from rollmill.pipeline.recipe.schema import BudgetSettings as BudgetSettings  # forwarded
-__all__ = ['BudgetSettings']
