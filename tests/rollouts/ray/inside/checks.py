@@ -57,7 +57,7 @@ class Odd(Environment):
 """
 JUDGED = """
 from rollmill import Environment, Task, Verdict
-from rollmill.pipeline.scoring.judges.client import Question
+from rollmill.pipeline.scoring.judges.client import JudgeRequest
 
 
 class Judged(Environment):
@@ -71,7 +71,7 @@ class Judged(Environment):
         return f"{prefill}yes"
 
     async def score_group(self, task, replies, judge_client):
-        question = Question("judge", "rubric", task.prompt)
+        question = JudgeRequest("judge", "rubric", task.prompt)
         score = await judge_client.ask(question, lambda reply: float(reply.text))
         return [Verdict(score, True)] * len(replies)
 """
