@@ -33,7 +33,7 @@ def time_rounds(model: Path, out: Path, staleness: int, stage_s: float) -> float
         async with one_at_a_time:  # so that more requests in flight cannot make it faster
             await asyncio.sleep(stage_s / GROUPS)
 
-    def scripted_trainer(job, report, logs):
+    def scripted_trainer(job, report, logs, cache):
         time.sleep(stage_s)
         version = job.start.version + 1
         record = {"version": version, "policy_id": str(version), "round": job.round}

@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 import time
+from functools import partial
 
 import rollmill
 from rollmill.pipeline.envs.letter_counting import LetterCounting
@@ -27,12 +28,13 @@ def with_trl(fields, small, out):
     recipe = resolve(Invocation("run", "letter-counting", small, fields), None)[1]
     env, sampling, train, ends = LetterCounting(recipe.env), recipe.sampling, recipe.train, []
     level, tokenizer = recipe.curriculum.level, AutoTokenizer.from_pretrained(recipe.policy.model)
+    prefill = sampling.prefill
     tasks = [env.task(rollmill.TaskKey(0, "train", n, level)) for n in range(2 * recipe.groups)]
 
     def reward(completions, completion_ids, index, **_):
         replies = (
-            rollmill.Reply(own[-1]["content"], cut_off=ids[-1] != tokenizer.eos_token_id)
-            for own, ids in zip(completions, completion_ids, strict=True)
+            rollmill.Reply(prefill + text, cut_off=ids[-1] != tokenizer.eos_token_id)
+            for text, ids in zip(completions, completion_ids, strict=True)
         )
         return [env.score(tasks[n], reply).score for n, reply in zip(index, replies, strict=True)]
 
@@ -49,6 +51,7 @@ def with_trl(fields, small, out):
         per_device_train_batch_size=1,
         gradient_accumulation_steps=recipe.groups * sampling.group_size,
         max_completion_length=sampling.max_tokens,
+        temperature=sampling.temperature,
         learning_rate=train.learning_rate,
         gradient_checkpointing=train.gradient_checkpointing,
         model_init_kwargs={"dtype": "float32" if small else "bfloat16"},
@@ -58,8 +61,17 @@ def with_trl(fields, small, out):
         report_to="none",
         **({"use_cpu": True} if small else on_a_gpu),
     )
-    prompts = {"prompt": [task.prompt for task in tasks], "index": range(len(tasks))}
-    lora = LoraConfig(r=train.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    render = partial(tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=True)
+    prompts = {
+        "prompt": [render(task.prompt) + prefill for task in tasks],
+        "index": range(len(tasks)),
+    }
+    lora = LoraConfig(
+        r=train.lora_rank,
+        lora_alpha=train.lora_alpha,
+        target_modules="all-linear",
+        task_type="CAUSAL_LM",
+    )
     GRPOTrainer(
         recipe.policy.model,
         reward,

@@ -29,7 +29,7 @@ def side_by_side(work: Work, warm_ups: int = 0) -> tuple[Figures, Figures]:
             side.listen()
         turns = [[side.step() for side in sides] for _ in range(work.steps)]
     for ours, theirs in turns:
-        same = ["rollouts", "prompt_token_sum", *["reply_tokens"] * work.fills_limit]
+        same = ["threads", "rollouts", "prompt_token_sum", *["reply_tokens"] * work.fills_limit]
         if any(ours[name] != theirs[name] for name in same) or ours["rollouts"] != work.rollouts:
             raise RuntimeError(f"The two sides did different work: {ours} and {theirs}")
     ours, theirs = map(_summary, zip(*turns[warm_ups:], strict=True))
@@ -88,11 +88,14 @@ class Turns:
         self._cpu_seconds = time.process_time() - self._cpu_started
 
     def report(self, prompts: list[list[int]], reply_tokens: int) -> None:
+        import torch
+
         self._pass(
             {
                 "seconds": self._seconds,
                 "cpu_seconds": self._cpu_seconds,
                 "peak_mib": self._peak_bytes() / 2**20,
+                "threads": torch.get_num_threads(),
                 "rollouts": len(prompts),
                 "prompt_token_sum": sum(map(sum, prompts)),
                 "reply_tokens": reply_tokens,

@@ -20,12 +20,17 @@ def fields_of(work: Work) -> dict[str, object]:
         "filter.max_pass_rate": 1,
         "sampling.max_tokens": work.max_tokens,
         "sampling.prefill": model_work.PREFILL,
+        "sampling.temperature": model_work.TEMPERATURE,
         "train.enabled": work.trains,
         "train.batch_size": work.rollouts,
         "train.learning_rate": model_work.LEARNING_RATE,
         "train.lora_rank": model_work.LORA_RANK,
         "train.lora_alpha": model_work.LORA_ALPHA,
+        "train.lora_layers": ["all-linear"],
+        "train.kl_weight": 0,
+        "train.gradient_checkpointing": False,
         "take_turns": False,
+        "max_staleness": 0,
     }
     for section in ("policy", "train"):
         fields |= {f"{section}.device": work.device, f"{section}.dtype": "float32"}

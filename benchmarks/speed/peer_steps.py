@@ -7,7 +7,16 @@ from rollmill.pipeline.envs.task import TaskKey
 from rollmill.pipeline.scoring.verdict import Reply
 from speed.mixed_letters import MixedLetters, untied
 from speed.model_turns import Turns
-from speed.model_work import GROUP_SIZE, LEARNING_RATE, LEVEL, LORA_ALPHA, LORA_RANK, PREFILL, SEED
+from speed.model_work import (
+    GROUP_SIZE,
+    LEARNING_RATE,
+    LEVEL,
+    LORA_ALPHA,
+    LORA_RANK,
+    PREFILL,
+    SEED,
+    TEMPERATURE,
+)
 
 
 class Peer:
@@ -38,7 +47,12 @@ class Peer:
                 inputs = tokenizer(batch, padding=True, return_tensors="pt").to(work.device)
                 with torch.inference_mode():
                     output = network.generate(
-                        **inputs, do_sample=True, top_k=0, max_new_tokens=work.max_tokens
+                        **inputs,
+                        do_sample=True,
+                        temperature=TEMPERATURE,
+                        top_k=0,
+                        top_p=1.0,
+                        max_new_tokens=work.max_tokens,
                     )
                 new = output[:, inputs["input_ids"].shape[1] :]
                 tokenizer.batch_decode(new)
@@ -81,6 +95,7 @@ class Peer:
             gradient_accumulation_steps=work.rollouts // work.peer_batch,
             max_completion_length=work.max_tokens,
             generation_kwargs={"eos_token_id": no_token} if work.fills_limit else None,
+            temperature=TEMPERATURE,
             learning_rate=LEARNING_RATE,
             lr_scheduler_type="constant",
             shuffle_dataset=False,
