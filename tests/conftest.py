@@ -26,7 +26,7 @@ settings.load_profile("seeded")
 # They have the longest files. Begun last, one would run on while the other worker stood idle.
 LONGEST_FIRST = ("flows/test_deployments.py", "kills", "rollouts/ray", "test_manual.py", "training")
 # A test with one of these fixtures counts as marked `slow`, except in one file or so a package.
-SLOW_FIXTURES = {"cli", "new_server", "tiny_model", "counter", "campaign"}
+SLOW_FIXTURES = {"cli", "new_server", "tiny_model", "counter", "campaign", "browser"}
 QUICK_END_TO_END = (
     "datasets/export/test_consumers.py",
     "datasets/importer/test_importer.py",

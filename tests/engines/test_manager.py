@@ -19,8 +19,8 @@ from rollmill.pipeline.models import gpus
 from rollmill.pipeline.models.memory import ServingMemory
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings
+from support.random_policies import random_policy, request
 from support.runs import wait_until
-from support.swaps import random_policy, request
 from support.tiny_models import make_tokenizer
 
 BASE = Policy(0, "base")

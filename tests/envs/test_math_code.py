@@ -260,6 +260,7 @@ def test_code_is_refused_without_a_sandbox_unless_the_user_opts_out(load, monkey
 
 @needs_sandbox
 @pytest.mark.parametrize("kind", [Math, Code, MathCode])
+@pytest.mark.slow
 def test_each_recipe_has_tasks_of_its_own_whose_solutions_pass(load, kind):
     env, tasks = load(kind=kind, eval_share=0.05)
     assert env.size("eval") >= 4 and env.size("train") >= 24
@@ -292,6 +293,7 @@ def test_public_math_files_are_read_as_they_are(load, name):
 
 
 @needs_sandbox
+@pytest.mark.slow
 def test_every_canonical_humaneval_solution_passes_whole_and_as_a_body(load):
     env, tasks = load(kind=Code, tasks=shared("humaneval.jsonl"))
     rows = map(json.loads, Path(shared("humaneval.jsonl")).read_text().splitlines())

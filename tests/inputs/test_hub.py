@@ -97,6 +97,7 @@ for source in map(Source.model_validate, json.loads(sys.argv[1])):
 """
 
 
+@pytest.mark.slow
 def test_a_hub_dataset_is_streamed_at_its_revision(tmp_path):
     sources = [
         "me/sums",

@@ -114,6 +114,7 @@ def test_a_scorers_forked_process_does_not_keep_a_dead_runs_lock(cli, scripted):
         assert forked and not any(map(is_gone, forked))
 
 
+@pytest.mark.slow
 def test_a_forked_process_keeps_no_server_alive_and_its_end_stops_no_run(tmp_path):
     script = f"""
 import multiprocessing, os, pathlib, sys, time

@@ -22,8 +22,8 @@ from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.models.identity import resolve_model
 from rollmill.pipeline.models.policy import PROBE_FILE, Policy
 from rollmill.pipeline.recipe.engine import EngineSettings
+from support.random_policies import request
 from support.runs import SMALL_MODEL
-from support.swaps import request
 from support.tiny_models import largest_logprob_gap, load_plain
 
 pytestmark = pytest.mark.vllm

@@ -12,7 +12,7 @@ from rollmill.pipeline.engines.base import LaunchPlan
 from rollmill.pipeline.engines.registry import create_engine
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings
-from support.swaps import gaps_to_each, random_policy, request, under_load
+from support.random_policies import gaps_to_each, random_policy, request, under_load
 from support.tiny_models import make_tokenizer
 
 pytestmark = pytest.mark.vllm

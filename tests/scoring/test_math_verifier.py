@@ -92,6 +92,7 @@ def test_numbers_need_no_worker():
         assert children() <= before
 
 
+@pytest.mark.slow
 def test_an_endless_answer_is_wrong_and_costs_no_other_row():
     before = children()
     with closing(MathVerifier(timeout_s=1, workers=1)) as verifier, ThreadPoolExecutor(4) as pool:
@@ -105,6 +106,7 @@ def test_an_endless_answer_is_wrong_and_costs_no_other_row():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory limit")
+@pytest.mark.slow
 def test_the_memory_limit_is_blamed_on_the_side_that_needs_it_and_another_gold_can_still_pass():
     with closing(MathVerifier(timeout_s=60, memory_mb=160, workers=1)) as verifier:
         huge = r"2^{2^{40}}"

@@ -21,7 +21,9 @@ _QUICK_TO_MISS_A_NODE = {"health_check_period_ms": 1000, "health_check_failure_t
 
 def enter_own_network():
     here = str(Path("/proc/self/ns/net").readlink())
-    assert os.environ.get("OUTER_NETWORK", here) != here, "run tests/cluster/test_on_two_nodes.py"
+    assert os.environ.get("OUTER_NETWORK", here) != here, (
+        "run tests/rollouts/ray/test_on_two_nodes.py"
+    )
     with socket.socket() as own:
         fcntl.ioctl(own, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
 

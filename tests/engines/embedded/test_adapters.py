@@ -9,7 +9,7 @@ import torch
 from rollmill.pipeline.engines.embedded import engine as embedded
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings
-from support.swaps import request
+from support.random_policies import request
 from support.tiny_models import largest_logprob_gap, load_plain
 
 BASE = Policy(0, "base")

@@ -8,8 +8,8 @@ from rollmill.pipeline.engines.embedded import engine as embedded
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings
+from support.random_policies import gaps_to_each, random_policy, request, under_load
 from support.runs import SMALL_MODEL, read
-from support.swaps import gaps_to_each, random_policy, request, under_load
 from support.tiny_models import largest_logprob_gap, load_plain
 
 BASE = Policy(0, "base")

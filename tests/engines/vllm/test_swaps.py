@@ -16,8 +16,8 @@ from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.identity import PinnedModel
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings
+from support.random_policies import random_policy, request, until
 from support.scripted_server import error
-from support.swaps import random_policy, request, until
 from support.tiny_models import make_tokenizer
 
 BASE = Policy(0, "base")

@@ -1,6 +1,7 @@
 """Runs inside/ where nothing but loopback can be reached, and where no process outlives it."""
 
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -19,6 +20,7 @@ def can_run():
     return tools and subprocess.run([*APART, "--fork", "true"], capture_output=True).returncode == 0
 
 
+@pytest.mark.slow
 def test_on_two_nodes():
     """`CLUSTER_CHECKS=words` chooses among them, as pytest's -k does."""
     if not can_run():
@@ -33,5 +35,9 @@ def test_on_two_nodes():
         env |= {"RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
         env["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
         reaper = ["sh", "-c", '"$@"; exit $?', "sh"]
-        done = subprocess.run([*APART, "--kill-child", *reaper, *inner], env=env, timeout=1200)
-    assert done.returncode == 0
+        command = [*APART, "--kill-child", *reaper, *inner]
+        done = subprocess.run(command, env=env, timeout=1200, stdout=subprocess.PIPE, text=True)
+    print(done.stdout)
+    if done.returncode:
+        failed = re.findall(r"(?m)^(?:FAILED|ERROR) \S*?(\w+(?: - .*)?)$", done.stdout)
+        pytest.fail("; ".join(failed) or f"exit code {done.returncode}")

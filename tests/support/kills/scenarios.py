@@ -120,7 +120,7 @@ class Rounds(Scenario):
     _EVALUATED = 4
 
     def _recipe(self):
-        from support.swaps import random_policy
+        from support.random_policies import random_policy
         from support.tiny_models import make_model, make_tokenizer
 
         def say(prompt, serial, rng):  # all wrong but every fifth group or so, which is mixed

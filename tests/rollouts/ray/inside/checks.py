@@ -130,7 +130,6 @@ def settings(**fields):
 def stored(sql):
     if not RunFolder(Path("run")).is_run():
         return 0
-    time.sleep(0.5)  # it is polled, and a query is not cheap
     with connect(RunFolder(Path("run"))) as database:
         return database.sql(sql).fetchall()[0][0]
 
