@@ -259,13 +259,15 @@ def test_code_is_refused_without_a_sandbox_unless_the_user_opts_out(load, monkey
 
 
 @needs_sandbox
-@pytest.mark.parametrize("kind", [Math, Code, MathCode])
 @pytest.mark.slow
-def test_each_recipe_has_tasks_of_its_own_whose_solutions_pass(load, kind):
-    env, tasks = load(kind=kind, eval_share=0.05)
-    assert env.size("eval") >= 4 and env.size("train") >= 24
-    assert load(kind=kind)[0].task(TaskKey(0, "eval", 0)) in tasks
-    for task in tasks:
+def test_each_recipe_has_tasks_of_its_own_whose_solutions_pass(load):
+    distinct = {}
+    for kind in (Math, Code, MathCode):
+        env, tasks = load(kind=kind, eval_share=0.05)
+        assert env.size("eval") >= 4 and env.size("train") >= 24
+        assert load(kind=kind)[0].task(TaskKey(0, "eval", 0)) in tasks
+        distinct |= {task.content_hash: task for task in tasks}
+    for task in distinct.values():
         assert env.score(task, Reply(env.demonstration(task, ""))).correct, task.id
 
 

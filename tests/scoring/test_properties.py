@@ -136,6 +136,6 @@ def test_any_judges_reply_is_on_the_scale_or_unreadable(judged, text, cut_off):
 
 @settings(max_examples=300)
 @given(boxes)
-def test_fenced_text_holds_no_verdict(text):
+def test_delimited_text_holds_no_verdict(text):
     for form in (pairwise._LETTER, rubric._MARK):
         assert not list(find_boxes(delimited({"answer": text}, form), form))
