@@ -18,7 +18,7 @@ from pydantic.fields import FieldInfo
 
 from rollmill.flows.commands import COMMANDS
 from rollmill.flows.options import Command, Option, options_of
-from rollmill.pipeline.envs.registry import BUILT_IN, environment_class
+from rollmill.pipeline.envs.registry import BUILT_IN, settings_class
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.recipe.section import EnvSettings, RewardTerm
@@ -138,7 +138,7 @@ def _section(
 def _environments() -> dict[type[BaseModel], list[str]]:
     names: dict[type[BaseModel], list[str]] = {}
     for name in BUILT_IN:
-        names.setdefault(environment_class(name).Settings, []).append(name)
+        names.setdefault(settings_class(name), []).append(name)
     return names
 
 

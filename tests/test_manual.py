@@ -16,7 +16,7 @@ from markdown_it import MarkdownIt
 
 from rollmill.flows.cli.parser import parse
 from rollmill.flows.orchestration.server import any_server
-from rollmill.pipeline.envs.registry import BUILT_IN, environment_class
+from rollmill.pipeline.envs.registry import BUILT_IN, settings_class
 from rollmill.pipeline.recipe import files
 from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.recipe.validation import field_names, validate_recipe
@@ -105,6 +105,7 @@ def scaled_down(cli, counter, new_server, monkeypatch):
 
 
 @each_page
+@pytest.mark.slow
 def test_the_examples_run(page, cli, scaled_down, request):
     for language, runs_here, text in blocks(page):
         if not runs_here:
@@ -132,7 +133,7 @@ def test_the_other_examples_are_valid(page, tmp_path):
             continue
         if language == "yaml":
             (path := tmp_path / file_name(text)).write_text(text)
-            validate_recipe(files.read_recipe(str(path), small=False), path.name)
+            validate_recipe(files.read_recipe(str(path), small=False), path.name, settings_class)
             continue
         assert language == "sh"
         subprocess.run(["sh", "-nc", text], check=True)
@@ -141,12 +142,13 @@ def test_the_other_examples_are_valid(page, tmp_path):
                 options = parse(shlex.split(command, comments=True)[1:]).options
                 name = getattr(options, "recipe", "quickstart")
                 tree = files.read_recipe(name, small=False)
-                validate_recipe(files.with_fields(tree, options.recipe_fields()), name)
+                tree = files.with_fields(tree, options.recipe_fields())
+                validate_recipe(tree, name, settings_class)
 
 
 def test_the_recipe_keys_in_the_text_exist():
     keys = {*field_names(Recipe)}
-    keys.update(*(field_names(environment_class(name).Settings, "env.") for name in BUILT_IN))
+    keys.update(*(field_names(settings_class(name), "env.") for name in BUILT_IN))
     sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
     text = "".join(page.read_text() for page in MANUAL)
     named = set(re.findall(rf"`(?:--set )?((?:{sections})\.[\w.]+)", text))
