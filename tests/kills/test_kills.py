@@ -3,15 +3,15 @@
 import pytest
 
 from support.kills.campaign import AT_RANDOM, NeverReachedError
-from support.kills.checks import GuaranteeError
+from support.kills.checks import MAX_LOST_S, GuaranteeError
 from support.kills.scenarios import Counting, Judged, Rounds, Training
 
 DELETING = "a sealed segment is deleted, before"
 
 
-def killed_at(campaign, *steps):
+def killed_at(campaign, *steps, wait_s=2.5):
     for where in steps:
-        campaign.kill(where, wait_s=2.5)
+        campaign.kill(where, wait_s=wait_s)
     campaign.finish()
     assert campaign.kills.total() >= len(steps)
     return campaign.counted
@@ -62,8 +62,9 @@ def test_kills_between_the_stages_of_a_round(campaign):
     ],
 )
 def test_a_planted_fault_is_noticed(campaign, fault, steps, noticed):
+    faulty = campaign(Counting, f"support.kills.parent:{fault}", slow_share=0)
     with pytest.raises(GuaranteeError, match=noticed):
-        killed_at(campaign(Counting, f"support.kills.parent:{fault}", slow_share=0), *steps)
+        killed_at(faulty, *steps, wait_s=MAX_LOST_S + 1.2)  # even if the first answer is late
 
 
 def test_a_step_that_is_never_reached_fails(campaign):
