@@ -251,15 +251,15 @@ class Rounds:
             own = self._recipe.warm_start.model_dump(exclude={"demonstrations"})
             warm = settings.model_copy(update={**own, "algo": "sft"})
             return TrainingRequest(number, files, warm, "Warm start")
-        stretch = SchedulePosition()
+        position = SchedulePosition()
         if settings.schedule_over == "run":
             records = saved_policies(context.folder)
             updates = sum(len(r["steps"]) for r in records if not self.is_warm_start(r["round"]))
-            stretch = SchedulePosition(updates, number - self._first_sampled, self._recipe.rounds)
+            position = SchedulePosition(updates, number - self._first_sampled, self._recipe.rounds)
         if not train.trained_in(context, number):
             self._mark_sealed_stale_groups(number)
         title = f"Round {number}, {settings.algo}"
-        return TrainingRequest(number, files, settings, title, self._oldest_version(), stretch)
+        return TrainingRequest(number, files, settings, title, self._oldest_version(), position)
 
     def _mark_sealed_stale_groups(self, number: int) -> None:
         """There are any only if max_staleness was lowered. A sealed file is never rewritten."""
