@@ -82,8 +82,8 @@ def next_steps(context: RunContext) -> list[Block]:
             f"query {run} 'SELECT completion, answer, reward FROM rollouts WHERE kept LIMIT 5'",
         ]
     if invocation.command == "generate" or not context.recipe.train.enabled:
-        from_api = context.recipe.policy.traits.is_api
-        steps.append(f"train {run} --algo {'sft --model MODEL' if from_api else 'grpo'}")
+        has_tokens = context.recipe.policy.traits.gives_tokens
+        steps.append(f"train {run} --algo {'grpo' if has_tokens else 'sft --model MODEL'}")
     where = f"{_spending(context.budget.spent())}The data is in {run}"
     if policy.version and policy.folder:
         where += f"\nThe policy is in {shell_path(policy.folder)}"

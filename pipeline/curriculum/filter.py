@@ -1,15 +1,77 @@
 """Marks a group as kept or dropped. It reads `score`, never `reward`, and deletes nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import fsum
+from typing import NamedTuple
 
 from rollmill.pipeline.recipe.schema import FilterSettings
 from rollmill.schemas.records import Rollout
 
 
+class FilterColumns(NamedTuple):
+    """What a filter may read of a rollout. `curate` reads these again where a group loses rows."""
+
+    status: str
+    score: float | None
+    score_kind: str
+    correct: bool | None
+    format_error: str | None
+    finish_reason: str | None
+    completion_tokens: int | None
+
+
+class ScoredGroup(NamedTuple):
+    rollouts: Sequence[Rollout | FilterColumns]
+    """Those with a score, of which there are two or more."""
+    scores: Sequence[float]
+    pass_rate: float | None
+    """None for relative scores, which say who won and not how hard the task is."""
+
+
+class GroupFilter(NamedTuple):
+    drops: Callable[[ScoredGroup, FilterSettings], bool]
+    advice: str
+    """For a user who has lost most groups to it."""
+
+
+# By `drop_reason`. A group gets the first that applies.
+GROUP_FILTERS = {
+    "too_easy": GroupFilter(
+        lambda group, limits: (
+            group.pass_rate is not None and group.pass_rate > limits.max_pass_rate
+        ),
+        "Give harder tasks or a higher --level, or `rescore` with a higher filter.max_pass_rate.",
+    ),
+    "too_hard": GroupFilter(
+        lambda group, limits: (
+            group.pass_rate is not None and group.pass_rate < limits.min_pass_rate
+        ),
+        "Give easier tasks or a lower --level, begin with a warm start, or `rescore` with a lower "
+        "filter.min_pass_rate.",
+    ),
+    "no_signal": GroupFilter(
+        lambda group, _: min(group.scores) == max(group.scores),
+        "The answers of a group score alike. Raise --group-size or sampling.temperature.",
+    ),
+}
+
+
+def filter_group(
+    rollouts: Sequence[Rollout | FilterColumns], settings: FilterSettings
+) -> tuple[float | None, str | None]:
+    """The pass rate, and any reason to drop the group."""
+    scored = [own for own in rollouts if own.status == "ok" and own.score is not None]
+    scores = [own.score for own in scored if own.score is not None]
+    has_pass_rate = scores and rollouts[0].score_kind != "relative"
+    group = ScoredGroup(scored, scores, fsum(scores) / len(scores) if has_pass_rate else None)
+    if len(scored) < 2:
+        return group.pass_rate, "error" if len(scored) < len(rollouts) else "no_signal"
+    reasons = (reason for reason, own in GROUP_FILTERS.items() if own.drops(group, settings))
+    return group.pass_rate, next(reasons, None)
+
+
 def mark_group(rows: Sequence[Rollout], settings: FilterSettings) -> None:
-    scores = [row.score for row in rows if row.status == "ok" and row.score is not None]
-    pass_rate, reason = judge_group(scores, len(rows), rows[0].score_kind, settings)
+    pass_rate, reason = filter_group(rows, settings)
     if any(row.drop_reason == "screened_out" for row in rows):  # too short for any filter to keep
         reason = "screened_out"
     for row in rows:
@@ -30,21 +92,6 @@ def mark_without_removed(rows: Sequence[Rollout], settings: FilterSettings) -> s
     for row in rows:
         row.pass_rate = whole[0].pass_rate
     return next((row.drop_reason or "kept" for row in whole if row.status == "ok"), "error")
-
-
-def judge_group(
-    scores: Sequence[float], size: int, score_kind: str, settings: FilterSettings
-) -> tuple[float | None, str | None]:
-    """The pass rate, and any reason to drop the group. `size` also counts rows with no score."""
-    # A relative score says who won within the group, and nothing of how hard the task is.
-    pass_rate = fsum(scores) / len(scores) if scores and score_kind != "relative" else None
-    if len(scores) < 2:
-        return pass_rate, "error" if len(scores) < size else "no_signal"
-    if pass_rate is not None and pass_rate > settings.max_pass_rate:
-        return pass_rate, "too_easy"
-    if pass_rate is not None and pass_rate < settings.min_pass_rate:
-        return pass_rate, "too_hard"
-    return pass_rate, "no_signal" if min(scores) == max(scores) else None
 
 
 def mark_too_stale(rows: Sequence[Rollout], oldest_version: int) -> None:

@@ -101,7 +101,10 @@ class LaunchPlan:
 
 
 class RequestError(Exception):
-    """One request failed for good. The run goes on, and stores `status` for its rows."""
+    """One request failed for good. The run goes on, and stores `status` for its rows.
+
+    That is `request_failed`, which is tried again later, or `request_refused` or `prompt_too_long`.
+    """
 
     def __init__(self, status: str, message: str) -> None:
         super().__init__(message)

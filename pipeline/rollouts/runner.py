@@ -60,15 +60,16 @@ class GroupRunner:
     async def run(self, on_sampled: Callable[[], None]) -> Group:
         group, plan, key = self._group, self._request.screening, self._request.key
         await self._prepare()
-        is_audited = plan is not None and plan.always_finishes(key.seed, key.index)
-        looks = plan.looks if plan and not is_audited else ()
-        for count in (*looks, self._size):
+        # Screening finishes a share of the groups whatever they score, to keep pass rates unbiased.
+        always_finishes = plan is not None and plan.always_finishes(key.seed, key.index)
+        early_sizes = plan.looks if plan and not always_finishes else ()
+        for count in (*early_sizes, self._size):
             await self._sample_up_to(count)
-            on_sampled()  # at the first look, as most screened groups end there
+            on_sampled()  # at the first size, as most screened groups end there
             new = self._rollouts(range(len(group.rollouts), count))
             await score_rollouts(self._context, group, new)
             group.rollouts += new
-            if self._is_screened_out(is_audited=is_audited):
+            if self._is_screened_out(always_finishes=always_finishes):
                 break
         return group
 
@@ -170,20 +171,20 @@ class GroupRunner:
 
     @property
     def _primed_place(self) -> int | None:
-        """None in an evaluation, where a primed answer would measure the prompt."""
+        """That of the answer to the task's `primed_prompt`, which would bias an evaluation."""
         is_primed = self._group.task.primed_prompt and not self._request.evaluation
         return self._size - 1 if is_primed and self._size > 1 else None
 
-    def _is_screened_out(self, *, is_audited: bool) -> bool:
+    def _is_screened_out(self, *, always_finishes: bool) -> bool:
         """Marks the rollouts of a group that screening stops, or would have stopped."""
         plan, rollouts = self._request.screening, self._group.rollouts
         if plan is None:
             return False
         scores = [rollout.score for rollout in rollouts]
         may_stop = len(self._samples) == len(rollouts)  # no later sample is paid for
-        stops = may_stop and not is_audited and plan.stops_at(scores)
+        stops = may_stop and not always_finishes and plan.stops_at(scores)
         is_unanswered = may_stop and not self._group.answered
-        if stops or is_audited or is_unanswered:
+        if stops or always_finishes or is_unanswered:
             for rollout in rollouts:
                 rollout.group_size = len(rollouts)
                 rollout.inclusion_probability = plan.inclusion_probability(scores)

@@ -115,9 +115,10 @@ class Rounds:
         if not self.trains:
             return
         require_torch("Training")
-        if not self._recipe.policy.traits.loads_policies:
+        if not self._recipe.policy.traits.gives_tokens:
+            engine = self._recipe.policy.engine
             raise InputError(
-                "`rollmill run` loads each new policy into its engine, which an openai endpoint "
+                f"`rollmill run` loads each new policy into its engine, which the {engine} engine "
                 "cannot do. Use vllm or embedded; or --no-train, then `rollmill train`."
             )
         refuse_unfit_start(context.policies.newest(), self._recipe.train)

@@ -76,7 +76,7 @@ def starting_policy(
 
 
 def loadable_policy(settings: PolicySettings, path: str) -> Path:
-    if not settings.traits.loads_policies:
+    if not settings.traits.gives_tokens:
         raise InputError(
             f"The {settings.engine} engine cannot load a policy: use vllm or embedded."
         )

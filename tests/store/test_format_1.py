@@ -41,6 +41,30 @@ def test_it_is_checked_queried_and_exported_whole(cli):
     assert len(pairs) == 2 and {pair["chosen"][0]["content"] for pair in pairs} == best
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        ("curate", "run", "--out", "made"),
+        ("publish", "run", "me/data", "--dry-run", "made"),
+        ("rescore", "run", "--out", "made"),
+    ],
+    ids=lambda command: command[0],
+)
+def test_every_rollout_reaches_what_is_made_from_it(cli, new_server, command):
+    assert "Nothing was deleted" not in cli("check", "run", "--repair").out
+    cli(*command, *["--judge-url", new_server("judge").url] * (command[0] == "rescore"))
+    query = "SELECT completion, score FROM sampled ORDER BY ALL"
+    made, own = (cli("query", name, query, "--format", "json").json() for name in ("made", "run"))
+    assert made == own and len(made) == ROWS["rollouts"]
+
+
+def test_it_is_reported_and_trained_on(cli):
+    cli("report", "run", "--out", "report.html")
+    assert read("run")[0]["group_id"] in Path("report.html").read_text()
+    cli("train", "run", "--algo", "dpo", "--model", "model", "--out", "trained")
+    assert cli("check", "trained", "--json").json()["policies"] == 1
+
+
 def test_it_resumes_with_its_held_answers_and_its_policy(cli, new_server):
     frames = (
         frame for path in Path("run/journal").glob("*.journal") for frame in read_frames(path)

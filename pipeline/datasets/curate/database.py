@@ -21,7 +21,7 @@ from typing import Any
 import duckdb
 import polars as pl
 
-from rollmill.pipeline.curriculum.filter import judge_group
+from rollmill.pipeline.curriculum.filter import GROUP_FILTERS, FilterColumns, filter_group
 from rollmill.pipeline.datasets.curate.parents import Parent
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.progress import Progress
@@ -54,8 +54,9 @@ SELECT _parent, group_id FROM groups WHERE last - first >= size OR group_id IS N
 ORDER BY first LIMIT 1
 """
 
-_REST_OF_TOUCHED_GROUPS = """
-SELECT seq, parent, score_kind, CASE WHEN ok THEN score END FROM remaining_rows
+_REST_OF_TOUCHED_GROUPS = f"""
+SELECT seq, parent, {", ".join(f"rollouts.{name}" for name in FilterColumns._fields)}
+FROM remaining_rows JOIN rollouts ON row_id = _row_id
 WHERE seq IN (SELECT seq FROM row_info JOIN removals USING (row_id) WHERE reason IS NOT NULL)
 ORDER BY seq
 """
@@ -66,7 +67,7 @@ SELECT
     row_id, seq, ok, prompt, env, level,
     removals.row_id IS NOT NULL AS removed,
     verdicts.seq IS NOT NULL AND ok AND (
-        row_info.kept OR row_info.drop_reason IN ('too_easy', 'too_hard', 'no_signal', 'error')
+        row_info.kept OR row_info.drop_reason IN ({filter_reasons})
     ) AS follows_verdict,
     CASE WHEN removed THEN coalesce(removals.reason, row_info.drop_reason)
          WHEN follows_verdict THEN verdicts.reason
@@ -185,15 +186,13 @@ def refilter_groups(db: CurationDatabase) -> None:
     verdicts = _verdicts(db)
     while some := list(itertools.islice(verdicts, _BATCH_GROUPS)):
         db.append("verdicts", pl.DataFrame(some, schema, orient="row"))
-    db.connection.execute(_OUTCOMES)
+    reasons = ", ".join(map(quoted, [*GROUP_FILTERS, "error"]))
+    db.connection.execute(_OUTCOMES.format(filter_reasons=reasons))
 
 
 def _verdicts(db: CurationDatabase) -> Iterator[tuple[int, str | None]]:
     filters = [parent.filter for parent in db.parents]
     rows = (row for frame in db.stream(_REST_OF_TOUCHED_GROUPS) for row in frame.iter_rows())
-    for seq, members in itertools.groupby(rows, itemgetter(0)):
-        group = list(members)
-        _, parent, score_kind, _ = group[0]
-        scores = [row[3] for row in group if row[3] is not None]
-        _, reason = judge_group(scores, len(group), score_kind, filters[parent])
+    for (seq, parent), members in itertools.groupby(rows, itemgetter(0, 1)):
+        _, reason = filter_group([FilterColumns(*row[2:]) for row in members], filters[parent])
         yield seq, reason

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import polars as pl
 from pydantic import ValidationError
 
+from rollmill.pipeline.curriculum.filter import GROUP_FILTERS
 from rollmill.pipeline.datasets.export.options import ExportOptions
 from rollmill.pipeline.datasets.export.rows import RowCounts
 from rollmill.pipeline.datasets.parts import ROW, TablePart, parts_of
@@ -124,8 +125,10 @@ def _task_outcomes(sources: Sequence[RunSource]) -> pl.DataFrame:
     tasks = pl.concat(_task_totals(source, number) for number, source in enumerate(sources))
     rate = (pl.col("passed").sum() / pl.col("samples").sum()).over("key").round(9)
     is_pooled = (pl.col("groups").sum().over("key") > 1) & pl.col("low").is_not_null()
+    # Only the filters on scores can be applied to a task's totals. The others' verdicts stand.
+    others = sorted(GROUP_FILTERS.keys() - {"too_easy", "too_hard", "no_signal"})
     outcome = (
-        pl.when(~is_pooled)
+        pl.when(~is_pooled | pl.col("outcome").is_in(others))
         .then("outcome")
         .when(rate > pl.col("high").round(9))
         .then(pl.lit("too_easy"))

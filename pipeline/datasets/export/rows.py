@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from rollmill.pipeline.curriculum.filter import GROUP_FILTERS
 from rollmill.pipeline.datasets.export.options import ExportOptions
 from rollmill.pipeline.datasets.parts import TablePart
 from rollmill.pipeline.envs.splits import split_of
@@ -35,11 +36,6 @@ _REASONS = {
     "enough_pairs": ("in pairs beyond --pairs-per-task", ""),
     "same_prompt": ("further answers to a prompt", ""),
     "alone": ("alone in their groups", "Use --all-groups."),
-}
-_DROP_ADVICE = {
-    "too_easy": "Sample harder tasks, or `rescore` with a higher filter.max_pass_rate.",
-    "too_hard": "Sample easier tasks, or `rescore` with a lower filter.min_pass_rate.",
-    "no_signal": "A group needs different scores: sample larger groups, or at another level.",
 }
 
 
@@ -107,7 +103,8 @@ def _advice(counts: RowCounts, options: ExportOptions) -> Iterator[str]:
         elif reason in _REASONS:
             yield _REASONS[reason][1]
         else:
-            yield _DROP_ADVICE.get(reason, "")
+            if reason in GROUP_FILTERS:
+                yield GROUP_FILTERS[reason].advice
             if options.format == "dpo":
                 yield "--format sft and --format kto take the rows of dropped groups too."
             else:

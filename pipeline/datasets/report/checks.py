@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Literal
 
 from rollmill.pipeline.collapse import ENOUGH_TASKS, has_collapsed
+from rollmill.pipeline.curriculum.filter import GROUP_FILTERS
 from rollmill.pipeline.datasets.report.database import ReportDatabase
 from rollmill.pipeline.datasets.report.elements import counted, percent, spaced
 from rollmill.pipeline.statistics import wilson_interval
@@ -26,10 +27,6 @@ _MIN_GROUPS = 20
 _MIN_ANSWERS = 30
 
 _DROP_ADVICE = {
-    "too_easy": "Give harder tasks or a higher --level, or raise filter.max_pass_rate.",
-    "too_hard": "Give easier tasks or a lower --level, begin with a warm start, or lower "
-    "filter.min_pass_rate.",
-    "no_signal": "The answers of a group score alike. Raise --group-size or sampling.temperature.",
     "too_stale": "Raise max_staleness, or sample fewer groups ahead of the trainer.",
     "error": "Mend the errors first.",
     "screened_out": "Their first answers agreed. Give tasks nearer to the model's level.",
@@ -118,6 +115,8 @@ def few_kept(database: ReportDatabase) -> _CheckResult:
         return _passed_unless_above(0.7, (groups - kept) / groups, text)
     reason, count = next(iter(outcomes.items()))
     advice = _DROP_ADVICE.get(reason, "The funnel lists every reason.")
+    if reason in GROUP_FILTERS:
+        advice = GROUP_FILTERS[reason].advice
     return Finding(
         "few_kept",
         "problem",

@@ -118,7 +118,7 @@ class _RemoteEngine(Engine):
 
     def __init__(self, executor: RayExecutor, settings: EngineSettings) -> None:
         self._executor = executor
-        if settings.traits.is_api:
+        if not settings.traits.gives_tokens:
             self.revision = settings.model
         else:
             base = resolve_model(settings.model, settings.revision)
