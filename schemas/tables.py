@@ -42,8 +42,14 @@ def to_structs(table: str, records: Iterable[Record]) -> pa.StructArray:
 def batch_of(parts: Sequence[pa.StructArray]) -> pa.RecordBatch:
     """A NaN or an infinity becomes null, so that one does not spoil a column's mean."""
     batch = pa.RecordBatch.from_struct_array(pa.concat_arrays(parts))
-    columns = [
-        pc.if_else(pc.is_finite(column), column, None) if column.type == pa.float64() else column
-        for column in batch.columns
-    ]
-    return pa.record_batch(columns, schema=batch.schema)
+    return pa.record_batch(list(map(_finite, batch.columns)), schema=batch.schema)
+
+
+def _finite(column: pa.Array) -> pa.Array:
+    if pa.types.is_floating(column.type):
+        return pc.if_else(pc.is_finite(column), column, None)
+    if pa.types.is_list(column.type) and pa.types.is_floating(column.type.value_type):
+        return pa.ListArray.from_arrays(
+            column.offsets, _finite(column.values), mask=column.is_null()
+        )
+    return column

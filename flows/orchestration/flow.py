@@ -62,11 +62,11 @@ class _CommandFlow(Flow[..., CommandOutput]):
 
 
 def _signature(model: type[Command], defaults: dict[str, Any]) -> inspect.Signature:
-    """`out` follows the arguments, and may be given by position too."""
+    """After a recipe, `out` may be given by position too."""
     parameters = []
     for option in options_of(model):
         parameter = option.parameter()
-        if option.name == "out":
+        if option.name == "out" and "recipe" in defaults:
             parameter = parameter.replace(kind=parameter.POSITIONAL_OR_KEYWORD)
         parameters.append(parameter.replace(default=defaults.get(option.name, parameter.default)))
     return inspect.Signature(sorted(parameters, key=lambda parameter: parameter.kind))

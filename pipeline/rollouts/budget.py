@@ -26,6 +26,14 @@ _NOTE_EVERY_S, _RECORD_EVERY_S = 1, 60
 _RECORDED = (
     "SELECT name, max(value) FROM metrics WHERE stage = 'spending' AND run_id = ? GROUP BY name"
 )
+_IN_ROWS = """
+WITH answers AS (FROM rollouts UNION ALL BY NAME FROM evals), requests AS (
+    SELECT max(prompt_tokens) AS prompt, sum(completion_tokens) AS reply, sum(cost_usd) AS dollars
+    FROM answers WHERE source = 'sampled' AND parent_rollout_id IS NULL GROUP BY group_id
+    UNION ALL SELECT prompt_tokens, completion_tokens, cost_usd FROM judgements
+)
+SELECT coalesce(sum(prompt), 0) + coalesce(sum(reply), 0), coalesce(sum(dollars), 0) FROM requests
+"""
 
 
 class BudgetSpentError(StoppedShortError):
@@ -182,7 +190,10 @@ class BudgetTracker(Budget):
 
 
 def _recorded(folder: RunFolder, run_id: str) -> Usage:
+    """Where a repair has lost the totals, the rows' own usage still counts."""
     if not folder.manifest_file.exists():
         return Usage()
     with connect(folder) as database:
-        return Usage(**dict(database.execute(_RECORDED, [run_id]).fetchall()))
+        if recorded := database.execute(_RECORDED, [run_id]).fetchall():
+            return Usage(**dict(recorded))
+        return Usage(*database.execute(_IN_ROWS).fetchall()[0])

@@ -1,6 +1,7 @@
 """A group's shapes: the request for it, and its rollouts. The store makes Arrow rows of those."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -106,13 +107,16 @@ def rollout_id(group: str, place: int) -> str:
 
 def task_columns(run_id: str, env: Environment, task: Task) -> dict[str, Any]:
     """Those that the task's own row shares with its rollouts."""
+    level: object = task.level
     return {
         "run_id": run_id,
         "task_id": task.id or task.content_hash,
         "task_hash": task.content_hash,
         "prompt_hash": task.prompt_hash,
         "env": short_name(env.settings.name),
-        "level": task.level,
+        "level": None
+        if task.level is None or math.isnan(task.level)
+        else task.level,  # as from pandas
         "task_prompt": task.prompt,
         "answer": task.answer,
         "metadata": json_column(task.metadata),

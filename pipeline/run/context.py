@@ -142,7 +142,7 @@ class RunContext:
                 version=version,
                 step=step,
                 name=name,
-                value=None if isinstance(value, str) else value,
+                value=None if isinstance(value, str) else float(value),
                 text=value if isinstance(value, str) else None,
             )
             for name, value in values.items()

@@ -42,8 +42,9 @@ def demonstrate(context: RunContext, round_number: int) -> int:
             )
             yield GroupRequest.to_score(recipe, task, [rollout])
 
-    if missing:
+    # Made here, since the user's `demonstration` may block, or start an event loop of its own.
+    if waiting := list(requests()):
         context.start_engines()
     # One at a time, so that they are stored, and so trained on, in the same order in every run.
-    context.run_groups(requests(), context.store_group, in_flight=1)
+    context.run_groups(waiting, context.store_group, in_flight=1)
     return recipe.warm_start.demonstrations

@@ -36,6 +36,19 @@ def test_a_budget_is_overshot_only_by_requests_in_flight_and_kept_across_starts(
     assert sum(row["cost_usd"] for row in read("run")) == pytest.approx(spent(cli)["dollars"])
 
 
+@pytest.mark.parametrize(("unit", "each"), [("tokens", GROUP_TOKENS), ("dollars", GROUP_DOLLARS)])
+def test_a_spent_budget_stays_spent_when_a_repair_loses_its_totals(
+    cli, command, server, unit, each
+):
+    cli(*command, *PRICE, "--groups", 100, f"--budget-{unit}", round(4.5 * each), code=3)
+    sent = len(server.bodies)
+    for file in Path("run/metrics").glob("*.parquet"):
+        file.write_bytes(b"damaged")
+    cli("check", "run", "--repair")
+    cli(*command, code=3)
+    assert len(server.bodies) == sent
+
+
 def test_requests_that_wait_for_a_slot_are_not_sent_and_answers_are_not_lost(cli, command, server):
     server.most_choices = 1
     cli(*command, "--groups", 8, "--budget-tokens", 20 * 40, code=3)

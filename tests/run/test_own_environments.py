@@ -195,6 +195,21 @@ def test_retiring_makes_each_task_a_few_times_a_pass(cli, api, server, recipe, m
     assert 3 * size < len(made) < 10 * size
 
 
+def test_odd_numbers_of_an_environment_stop_nothing(cli, api, server):
+    replies(server, "a")
+    Path("odd.py").write_text(
+        "import rollmill\n"
+        "class Odd(rollmill.Environment):\n"
+        "    def task(self, key): return rollmill.Task(f'Say {key.index}', level=float('nan'))\n"
+        "    def score(self, task, reply): return rollmill.Verdict(1.0)\n"
+        "    def statistics(self, groups): return {'huge': 2**60 + 1}\n"
+    )
+    Path("odd.yaml").write_text("env: {name: odd.py}\npolicy: {model: none}\n")
+    cli("generate", "odd.yaml", *api, "--groups", 2, "--group-size", 2, "--out", "run")
+    assert [row["level"] for row in read("run")] == [None] * 4
+    assert [row["value"] for row in read("run", "metrics") if row["name"] == "huge"] == [2.0**60]
+
+
 def test_a_bad_row_is_named_before_any_sampling_and_skipping_is_counted(cli, api, server, recipe):
     Path("mine/tasks.csv").write_text("question,answer\nFirst,a\n,b\nThird,c\n")
     replies(server, "a")

@@ -59,8 +59,9 @@ def test_every_value_is_stored_exactly(text, reward, logprobs, task_index):
 
 @pytest.mark.parametrize("reward", [math.nan, math.inf, -math.inf])
 def test_a_number_that_is_not_finite_is_null(reward):
-    rows = [rollout("a", reward=reward), rollout("b", reward=0.5)]
-    assert to_arrow("rollouts", rows)["reward"].to_pylist() == [None, 0.5]
+    rows = [rollout("a", reward=reward), rollout("b", reward=0.5, logprobs=[-1.0, reward])]
+    stored = to_arrow("rollouts", rows).to_pydict()
+    assert stored["reward"] == [None, 0.5] and stored["logprobs"] == [None, [-1.0, None]]
 
 
 def test_long_and_short_groups_keep_their_order_in_one_batch():
