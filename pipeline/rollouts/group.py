@@ -107,16 +107,14 @@ def rollout_id(group: str, place: int) -> str:
 
 def task_columns(run_id: str, env: Environment, task: Task) -> dict[str, Any]:
     """Those that the task's own row shares with its rollouts."""
-    level: object = task.level
+    level: object = task.level  # a user's may be pandas' NaN
     return {
         "run_id": run_id,
         "task_id": task.id or task.content_hash,
         "task_hash": task.content_hash,
         "prompt_hash": task.prompt_hash,
         "env": short_name(env.settings.name),
-        "level": None
-        if task.level is None or math.isnan(task.level)
-        else task.level,  # as from pandas
+        "level": None if isinstance(level, float) and math.isnan(level) else level,
         "task_prompt": task.prompt,
         "answer": task.answer,
         "metadata": json_column(task.metadata),
