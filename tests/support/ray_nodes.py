@@ -48,6 +48,7 @@ class Node:
         hide = ["sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', hidden]
         env = {"NODE": self.name, "TMPDIR": str(self.temp), "PYTHONUNBUFFERED": "1"}
         env |= {"CUDA_VISIBLE_DEVICES": str(number)}
+        env |= {"RAY_worker_niceness": "0"}  # or any other test starves the workers
         log = self.temp / "start.log"
         with log.open("w") as output:
             self._process = subprocess.Popen(

@@ -7,6 +7,7 @@ import psutil
 import pytest
 import torch
 
+from support.paths import TESTS
 from support.runs import start, wait_until
 from support.training import settings, stale_rows, steps_of, weights_of, write_rows
 
@@ -68,7 +69,8 @@ def test_micro_batches_do_not_change_any_mean(train, mean):
 )
 def test_two_processes_make_the_update_of_one(train, monkeypatch, parallel, architecture, fields):
     train(architecture, "one", **fields)
-    Path("sitecustomize.py").write_text(WATCH_GRADIENTS)
+    shadowed = (TESTS / "support/startup/sitecustomize.py").read_text()
+    Path("sitecustomize.py").write_text(shadowed + WATCH_GRADIENTS)
     monkeypatch.setenv("PYTHONPATH", str(Path.cwd()), prepend=os.pathsep)
     distributed = {"devices": "[cpu, cpu]", "parallel": parallel, "micro_batch_tokens": 40}
     train(architecture, "two", **fields, **distributed)
