@@ -47,6 +47,7 @@ QUICK_END_TO_END = (
 def pytest_configure(config):
     # `pytest &` starts with Ctrl-C ignored, and the commands under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.set_threshold(50_000)  # as support/startup does for the processes that tests start
     if "not cuda" in config.option.markexpr:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # these tests' tolerances are float32's
 

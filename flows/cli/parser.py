@@ -1,5 +1,6 @@
 """Builds the command line from the commands' options models, with Click."""
 
+import functools
 import inspect
 import itertools
 import re
@@ -38,11 +39,8 @@ class CommandLine:
 
 def parse(arguments: Sequence[str] | None) -> CommandLine | int:
     """An exit code, if the help or the version was printed instead."""
-    commands = [_ClickCommand(model) for model in COMMANDS.values()]
-    group = _ClickGroup(commands=commands, help=_ABOUT, epilog=_EPILOG, context_settings=_SETTINGS)
-    click.version_option(__version__, message="rollmill %(version)s")(group)
     try:
-        parsed: CommandLine | int = group.main(arguments, "rollmill", standalone_mode=False)
+        parsed: CommandLine | int = _group().main(arguments, "rollmill", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return error.exit_code
@@ -54,6 +52,14 @@ def parse(arguments: Sequence[str] | None) -> CommandLine | int:
     except click.Abort:
         raise KeyboardInterrupt from None
     return parsed
+
+
+@functools.cache
+def _group() -> click.Group:
+    commands = [_ClickCommand(model) for model in COMMANDS.values()]
+    group = _ClickGroup(commands=commands, help=_ABOUT, epilog=_EPILOG, context_settings=_SETTINGS)
+    click.version_option(__version__, message="rollmill %(version)s")(group)
+    return group
 
 
 class _ClickGroup(click.Group):

@@ -1,7 +1,9 @@
 """Reads a recipe file, and the recipes that it extends, into one tree of plain values."""
 
 import contextlib
+import copy
 import difflib
+import functools
 import io
 import re
 from collections.abc import Collection, Hashable, Mapping
@@ -198,7 +200,7 @@ def _parse(path: Path) -> Tree:
                 f"{path} is larger than the limit for a recipe, {limits.RECIPE_BYTES:,} bytes. "
                 "A file of tasks goes after --tasks."
             )
-        tree = yaml.load(content.decode(detect_encoding(io.BytesIO(content))), _StrictLoader)
+        tree = copy.deepcopy(_load(content))
     except _BeyondLimitError as error:
         raise InputError(f"{path}, line {error.line}: {error}.") from None
     except yaml.MarkedYAMLError as error:
@@ -210,6 +212,12 @@ def _parse(path: Path) -> Tree:
     if not isinstance(tree, dict) or not tree:
         raise InputError(f"{path} is not a recipe: it should hold `key: value` lines.")
     return tree
+
+
+@functools.lru_cache(32)
+def _load(content: bytes) -> object:
+    """Cached, since a command reads its recipe several times before it opens the run."""
+    return yaml.load(content.decode(detect_encoding(io.BytesIO(content))), _StrictLoader)
 
 
 class _BeyondLimitError(Exception):
