@@ -39,8 +39,9 @@ class CommandLine:
 
 def parse(arguments: Sequence[str] | None) -> CommandLine | int:
     """An exit code, if the help or the version was printed instead."""
+    group = _group(tuple(COMMANDS.values()))
     try:
-        parsed: CommandLine | int = _group().main(arguments, "rollmill", standalone_mode=False)
+        parsed: CommandLine | int = group.main(arguments, "rollmill", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return error.exit_code
@@ -55,8 +56,8 @@ def parse(arguments: Sequence[str] | None) -> CommandLine | int:
 
 
 @functools.cache
-def _group() -> click.Group:
-    commands = [_ClickCommand(model) for model in COMMANDS.values()]
+def _group(models: tuple[type[Command], ...]) -> click.Group:
+    commands = [_ClickCommand(model) for model in models]
     group = _ClickGroup(commands=commands, help=_ABOUT, epilog=_EPILOG, context_settings=_SETTINGS)
     click.version_option(__version__, message="rollmill %(version)s")(group)
     return group
