@@ -39,7 +39,7 @@ class CommandLine:
 
 def parse(arguments: Sequence[str] | None) -> CommandLine | int:
     """An exit code, if the help or the version was printed instead."""
-    group = _group(tuple(COMMANDS.values()))
+    group = _group(tuple(COMMANDS))
     try:
         parsed: CommandLine | int = group.main(arguments, "rollmill", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
@@ -56,8 +56,8 @@ def parse(arguments: Sequence[str] | None) -> CommandLine | int:
 
 
 @functools.cache
-def _group(models: tuple[type[Command], ...]) -> click.Group:
-    commands = [_ClickCommand(model) for model in models]
+def _group(names: tuple[str, ...]) -> click.Group:
+    commands = [_ClickCommand(COMMANDS[name]) for name in names]
     group = _ClickGroup(commands=commands, help=_ABOUT, epilog=_EPILOG, context_settings=_SETTINGS)
     click.version_option(__version__, message="rollmill %(version)s")(group)
     return group
