@@ -135,7 +135,8 @@ def test_each_stage_is_a_task_and_each_round_leaves_an_artifact(prefect, here, c
     assert "16 worked answers" in pages["round-0"]
     assert "Sampled 8 groups" in pages["round-1"] and "Trained policy 2 by GRPO" in pages["round-1"]
     assert "warm start" in pages["summary"]
-    assert any("Round 1, sampling" in entry["message"] for entry in prefect.list("logs"))
+    flow_run = prefect.newest()["id"]  # Prefect sends its logs in batches, from a thread
+    wait_until(lambda: any("Round 1, sampling" in own["message"] for own in prefect.logs(flow_run)))
 
 
 def test_no_training_only_samples_and_scores_even_from_an_api(here, cli, on_server):
