@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         train,
     )
     from rollmill.pipeline.envs.base import Environment
+    from rollmill.pipeline.envs.episode import Episode
     from rollmill.pipeline.envs.splits import split_of
     from rollmill.pipeline.envs.task import Task, TaskKey
     from rollmill.pipeline.errors import InputError, RollmillError, StoppedShortError
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 __all__ = [
     "EnvSettings",
     "Environment",
+    "Episode",
     "InputError",
     "Reply",
     "Result",
@@ -58,6 +60,7 @@ __all__ = [
 _NAMES_IN = {
     "pipeline.recipe.section": ["EnvSettings"],
     "pipeline.envs.base": ["Environment"],
+    "pipeline.envs.episode": ["Episode"],
     "pipeline.envs.task": ["Task", "TaskKey"],
     "pipeline.envs.splits": ["split_of"],
     "pipeline.scoring.verdict": ["Reply", "Verdict"],

@@ -1,3 +1,3 @@
 """The shape of everything that a run folder stores."""
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2

@@ -7,11 +7,42 @@ fails, and lists what else it needs. docs/run-folder.md says what each column me
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self, TypedDict
 
 import pyarrow as pa
 
-Message = dict[str, str]
+Message = dict[str, Any]
+"""In OpenAI's shape: `role`, `content` and, after a prompt, `tool_calls` or `tool_call_id`."""
+ToolCall = dict[str, Any]
+"""`id`, `type` and `function`, which has the `name` and, as JSON text, the `arguments`.
+
+A call that could not be parsed has an empty name, and the model's text for its arguments.
+"""
+ToolSchema = dict[str, Any]
+"""`type` and `function`, which has the `name`, `description` and `parameters`."""
+StopReason = Literal["done", "max_turns", "max_tokens", "max_tool_calls", "timeout", "error"]
+
+
+class Segment(TypedDict):
+    """A stretch of what follows a prompt: one request's tokens, or the environment's answer."""
+
+    length: int | None
+    """In tokens. None where a chat endpoint does not count them."""
+    origin: Literal["sampled", "environment"]
+    version: int | None
+    policy_id: str | None
+
+
+_TEXT = pa.string()
+_TOOL_CALL = pa.struct(
+    {"id": _TEXT, "type": _TEXT, "function": pa.struct({"name": _TEXT, "arguments": _TEXT})}
+)
+_MESSAGE = pa.struct(
+    {"role": _TEXT, "content": _TEXT, "tool_calls": pa.list_(_TOOL_CALL), "tool_call_id": _TEXT}
+)
+_SEGMENT = pa.struct(
+    {"length": pa.int32(), "origin": _TEXT, "version": pa.int32(), "policy_id": _TEXT}
+)
 
 Text = Annotated[str, pa.string()]
 Bool = Annotated[bool, pa.bool_()]
@@ -22,6 +53,8 @@ Timestamp = Annotated[datetime, pa.timestamp("us", tz="UTC")]
 Messages = Annotated[
     list[Message], pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))
 ]
+Conversation = Annotated[list[Message], pa.list_(_MESSAGE)]
+Segments = Annotated[list[Segment], pa.list_(_SEGMENT)]
 TokenIds = Annotated[list[int], pa.list_(pa.int32())]
 Logprobs = Annotated[list[float], pa.list_(pa.float32())]
 Mask = Annotated[list[bool], pa.list_(pa.bool_())]
@@ -34,7 +67,7 @@ def _now() -> datetime:
 
 @dataclass(kw_only=True)
 class Rollout:
-    """One answer to one task."""
+    """One episode of one task. A plain answer is an episode of one turn."""
 
     run_id: Text
     rollout_id: Text
@@ -100,6 +133,16 @@ class Rollout:
     created_at: Timestamp = field(default_factory=_now)
     metadata: Text = "{}"
 
+    messages: Conversation | None = None
+    tools: Text | None = None
+    turns: Int32 | None = None
+    stop_reason: Text | None = None
+    tool_call_count: Int32 = 0
+    tool_error_count: Int32 = 0
+    segments: Segments | None = None
+    teacher_logprobs: Logprobs | None = None
+    fields: Text | None = None
+
     def with_columns(self, columns: dict[str, Any]) -> Self:
         """As `dataclasses.replace`, unchecked and in a twentieth of the time."""
         row = object.__new__(type(self))
@@ -132,6 +175,9 @@ class TaskRecord:
     answer: Text | None = None
     metadata: Text = "{}"
     payload: Text | None = None
+    columns: Text | None = None
+    row_number: Int64 | None = None
+    parent_rollout_id: Text | None = None
 
 
 @dataclass(kw_only=True)

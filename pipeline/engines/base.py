@@ -8,7 +8,7 @@ from typing import Any
 
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
-from rollmill.schemas.records import Message
+from rollmill.schemas.records import Message, ToolCall, ToolSchema
 
 _CHARS_PER_TOKEN = 3
 
@@ -18,10 +18,15 @@ class SampleRequest:
     """Asks for `count` completions of one prompt."""
 
     messages: list[Message]
+    """The whole conversation so far."""
     sampling: SamplingSettings
     count: int
     seed: int
     """Sample i is sampled with `seed + i`."""
+    tools: Sequence[ToolSchema] = ()
+    history: Sequence[int] = ()
+    """The conversation's tokens to the end of its last reply, if the engine gave them. It extends
+    these by the later messages alone, since to render it all again would give other tokens."""
     before_sending: Callable[[], None] = lambda: None
     """Called after a wait in the engine's queues. It may raise, which cancels the request."""
     discarded: list[list["Sample"]] = field(default_factory=list)
@@ -30,9 +35,14 @@ class SampleRequest:
 
 @dataclass(kw_only=True)
 class Sample:
-    """The columns of a rollout that the engine decides."""
+    """One reply. But for `content` and `tool_calls`, its fields are columns of a rollout."""
 
     completion: str | None = None
+    tool_calls: Sequence[ToolCall] = ()
+    """Only where the request had tools, and the reply was not cut off. Their ids are unique in
+    the conversation, and the same for the same request and reply."""
+    content: str | None = None
+    """With `tool_calls`: the completion without them."""
     prefill: str = ""
     finish_reason: str | None = None
     status: str = "ok"
@@ -53,8 +63,13 @@ class Sample:
 
     def columns(self) -> dict[str, Any]:
         columns = vars(self) | dict.fromkeys(self.unsent)
-        del columns["unsent"]
+        del columns["unsent"], columns["tool_calls"], columns["content"]
         return columns
+
+    def message(self) -> Message:
+        if not self.tool_calls:
+            return {"role": "assistant", "content": self.completion}
+        return {"role": "assistant", "content": self.content or "", "tool_calls": self.tool_calls}
 
     def stamp(self, policy: Policy) -> None:
         """Every engine samples a reply wholly from one policy."""

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from rollmill.pipeline.envs.episode import Episode
 from rollmill.pipeline.envs.reward_functions import (
     RewardFunction,
     load_all,
     refuse_unknown_parameters,
 )
 from rollmill.pipeline.envs.task import Split, Task, TaskKey
+from rollmill.pipeline.envs.tools.toolbox import RecipeTools
 from rollmill.pipeline.envs.user_calls import UserCalls, UserCodeError
 from rollmill.pipeline.envs.user_code import describe_failure, has_own
 from rollmill.pipeline.errors import InputError
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 
     from rollmill.pipeline.inputs.source import Source
     from rollmill.pipeline.recipe.schema import Recipe
-    from rollmill.schemas.records import Rollout
+    from rollmill.schemas.records import Message, Rollout
 
 
 class Environment(ABC):
@@ -49,6 +51,10 @@ class Environment(ABC):
     @abstractmethod
     def task(self, key: TaskKey) -> Task:
         """A pure function of the key. The two splits must share no task."""
+
+    def episode(self, task: Task) -> Episode:
+        """Called once a rollout. In the default one, `score` judges the first reply to call no tool."""
+        return Episode()
 
     def score(self, task: Task, reply: Reply) -> Verdict:
         """Runs in a thread, and may block. An exception is an error, not a wrong answer."""
@@ -97,6 +103,24 @@ class Environment(ABC):
         """Ends any worker processes."""
 
     @cached_property
+    def has_episodes(self) -> bool:
+        return type(self).episode is not Environment.episode
+
+    @cached_property
+    def is_single_turn(self) -> bool:
+        return not (self.has_episodes or self.settings.tools)
+
+    @cached_property
+    def has_scorer(self) -> bool:
+        """One whose episodes give every verdict needs none."""
+        own, base = type(self), Environment
+        return own.score is not base.score or own.score_group is not base.score_group
+
+    @cached_property
+    def recipe_tools(self) -> RecipeTools:
+        return RecipeTools(self.settings)
+
+    @cached_property
     def runs_user_code(self) -> bool:
         """Then `score` has a time limit. The built-in verifiers keep their own."""
         return has_own(self, "score")
@@ -127,8 +151,11 @@ class Environment(ABC):
         except Exception as error:
             return Verdict.failed("scorer_error", describe_failure(error))
 
-    def demonstration(self, task: Task, prefill: str) -> str:
-        """A whole, right reply that starts with `prefill`, for a warm start."""
+    def demonstration(self, task: Task, prefill: str) -> str | Sequence[str | Message]:
+        """A whole, right reply that starts with `prefill`, for a warm start.
+
+        For an episode, the model's side of it: each turn's text, or a message with `tool_calls`.
+        """
         raise InputError(
             f"The environment {self.settings.name} has no worked answers for a warm start: "
             "set warm_start.demonstrations to 0."

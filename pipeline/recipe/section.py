@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -38,4 +38,22 @@ class EnvSettings(RecipeSection):
     """Reward functions whose weighted values are added to the reward. They never change the
     score."""
     score_timeout_s: PositiveFloat = 60
-    """How long your own code may take to score one completion."""
+    """How long your own code may take to score one completion, or for one `step`."""
+    tools: list[str] = []
+    """Tools that the model may call: `python`, `FILE.py:NAME` or `package.module:NAME`."""
+    max_turns: PositiveInt = 10
+    """The most replies of the model in an episode."""
+    max_tool_calls: PositiveInt | None = None
+    """An episode ends when the model asks for more tool calls than this."""
+    max_sampled_tokens: PositiveInt | None = None
+    """The most tokens in all of an episode's replies."""
+    max_episode_tokens: PositiveInt | None = None
+    """The most tokens in an episode, with its prompt and its tools' results. Default: the model's
+    context."""
+    episode_timeout_s: PositiveFloat | None = None
+    """An episode ends once its tools and steps have taken this long in all. Waiting for the model
+    does not count."""
+    tool_timeout_s: PositiveFloat = 30
+    """A tool call that takes longer is stopped, and the model is told."""
+    max_tool_result_chars: int = Field(default=4000, ge=100)
+    """A longer result loses its middle, and says so."""

@@ -1,9 +1,11 @@
 """What a scorer is shown (a reply, and its answer after the thinking), and its verdict."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from rollmill.pipeline.text import storable
+from rollmill.schemas.records import Message
 
 _TAG = re.compile(r"<(/?)think>", re.IGNORECASE)
 
@@ -17,6 +19,8 @@ class Reply:
     """The reply's length over the token limit."""
     prefill: str = ""
     """The start of `text` that the model was given."""
+    messages: Sequence[Message] = field(default=(), hash=False, repr=False)
+    """The whole conversation so far: the prompt, the earlier turns and this reply."""
 
 
 @dataclass(frozen=True)
