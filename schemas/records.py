@@ -5,6 +5,7 @@ table has the same columns, so that is a new format version: tests/schemas/test_
 fails, and lists what else it needs. docs/run-folder.md says what each column means.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self, TypedDict
@@ -59,6 +60,14 @@ TokenIds = Annotated[list[int], pa.list_(pa.int32())]
 Logprobs = Annotated[list[float], pa.list_(pa.float32())]
 Mask = Annotated[list[bool], pa.list_(pa.bool_())]
 Texts = Annotated[list[str], pa.list_(pa.string())]
+
+
+def plain_messages(messages: Iterable[Message]) -> list[Message]:
+    """Stored ones as they were written: Arrow gives each message every key, null or not."""
+    return [
+        {key: value for key, value in message.items() if value is not None or key == "content"}
+        for message in messages
+    ]
 
 
 def _now() -> datetime:

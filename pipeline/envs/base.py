@@ -53,7 +53,7 @@ class Environment(ABC):
         """A pure function of the key. The two splits must share no task."""
 
     def episode(self, task: Task) -> Episode:
-        """Called once a rollout. In the default one, `score` judges the first reply to call no tool."""
+        """Called once a rollout. By default `score` judges the first reply that calls no tool."""
         return Episode()
 
     def score(self, task: Task, reply: Reply) -> Verdict:
