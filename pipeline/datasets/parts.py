@@ -1,8 +1,6 @@
 """A run's tables at one moment, as lists of parts that can be read in batches, more than once."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import polars as pl
@@ -10,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.journal import read_frames, segment_numbers, segment_path
+from rollmill.pipeline.store.formats import read_batches
+from rollmill.pipeline.store.journal import unsealed_rows
 from rollmill.pipeline.store.sources import RunSource, open_location, require_columns, table_files
 from rollmill.schemas.tables import SCHEMAS
 
@@ -23,6 +22,7 @@ _BATCH_BYTES, _MAX_BATCH_ROWS = 8 << 20, 16384
 class TablePart:
     """A Parquet file, or the journalled rows that will become it. A group never spans parts."""
 
+    table: str
     location: str
     journalled: Sequence[pa.RecordBatch] = ()
 
@@ -44,12 +44,12 @@ class TablePart:
             return
         with open_location(self.location) as stream:
             file = pq.ParquetFile(stream)
-            require_columns(file, columns, self.location)
+            require_columns(file, self.table, columns, self.location)
             # A row group at a time, as a reader of the whole file keeps all that it has read.
             for number in range(file.num_row_groups):
                 group = file.metadata.row_group(number)
                 size = batch_size(group.num_rows, group.total_byte_size)
-                yield from file.iter_batches(size, row_groups=[number], columns=columns)
+                yield from read_batches(file, self.table, size, columns, row_groups=[number])
 
     def frames(self, columns: Iterable[str]) -> Iterator[pl.DataFrame]:
         """These columns, and `ROW`."""
@@ -69,28 +69,14 @@ class TablePart:
 def snapshot(source: RunSource, tables: Sequence[str] = (*SCHEMAS,)) -> dict[str, list[TablePart]]:
     """Each table's parts, in order. The run may be growing meanwhile."""
     # The journal is read first: a segment that vanishes meanwhile is in the files listed after.
-    journalled = _read_journal(source, tables) if isinstance(source, RunFolder) else {}
+    journalled = unsealed_rows(source, tables) if isinstance(source, RunFolder) else {}
     parts = {}
     for table in reversed(tables):  # tasks are sealed first, so no rollout lacks its task
-        found = {**journalled.get(table, {}), **{name: [] for name in table_files(source, table)}}
-        parts[table] = [TablePart(name, found[name]) for name in sorted(found)]
+        found = {name: rows.to_batches() for name, rows in journalled.get(table, {}).items()}
+        found |= {name: [] for name in table_files(source, table)}
+        parts[table] = [TablePart(table, name, found[name]) for name in sorted(found)]
     return parts
 
 
 def parts_of(sources: Sequence[RunSource], table: str) -> list[TablePart]:
     return [part for source in sources for part in snapshot(source, [table])[table]]
-
-
-def _read_journal(
-    folder: RunFolder, tables: Sequence[str]
-) -> dict[str, dict[str, list[pa.RecordBatch]]]:
-    """By table, and by the name that each file will have when it is sealed."""
-    found: dict[str, dict[str, list[pa.RecordBatch]]] = defaultdict(dict)
-    for number in segment_numbers(folder.journal):
-        with suppress(FileNotFoundError):
-            for frame in read_frames(segment_path(folder.journal, number)):
-                for destination, batch in frame.batches.items():
-                    if destination.table in tables:
-                        name = str(folder.part(*destination, number))
-                        found[destination.table].setdefault(name, []).append(batch)
-    return found

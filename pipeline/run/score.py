@@ -26,6 +26,7 @@ from rollmill.pipeline.rollouts.group import Group, GroupRequest, group_id, roll
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.round_summary import Generated, summarise_round
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.formats import read_batches
 from rollmill.pipeline.store.journal import has_unsealed_rows
 from rollmill.pipeline.store.run_settings import differences
 from rollmill.pipeline.store.sampled import (
@@ -175,7 +176,7 @@ def _stored_rollouts(folder: RunFolder) -> Iterator[dict[str, Any]]:
 
 def _read(folder: RunFolder, table: str) -> Iterator[dict[str, Any]]:
     for file in folder.parts(table):
-        for batch in pq.ParquetFile(file).iter_batches(_ROWS_AT_ONCE):
+        for batch in read_batches(pq.ParquetFile(file), table, _ROWS_AT_ONCE):
             yield from batch.to_pylist()
 
 

@@ -22,6 +22,7 @@ from rollmill.pipeline.models.policy import (
 from rollmill.pipeline.paths import expanded, is_url
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.store.folder import RunFolder, parse_description, refuse_half_restored
+from rollmill.pipeline.store.formats import has_known_columns
 from rollmill.pipeline.store.journal import has_unsealed_rows, segment_numbers
 from rollmill.pipeline.store.manifest import (
     DESCRIPTION,
@@ -183,7 +184,7 @@ def _rows_in(stream: IO[bytes], table: str, *, decode: bool) -> int | str:
     """Or its fault. A file without a checksum is read through."""
     try:
         file = pq.ParquetFile(stream)
-        if not file.schema_arrow.equals(SCHEMAS[table]):
+        if not has_known_columns(table, file.schema_arrow):
             return f"does not have the columns of `{table}`"
         for group in range(file.num_row_groups * decode):
             for batch in file.iter_batches(1024, row_groups=[group]):

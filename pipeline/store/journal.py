@@ -8,7 +8,9 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +19,8 @@ import orjson
 import pyarrow as pa
 
 from rollmill.pipeline.durable import sync
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.formats import upgraded_rows
 
 _PREFIX = struct.Struct("<QQI")  # header bytes, body bytes, CRC-32 of both
 
@@ -47,6 +51,22 @@ def has_unsealed_rows(journal: Path) -> bool:
         return any(frame.batches for segment in segments for frame in read_frames(segment))
     except FileNotFoundError:  # sealed this moment, so its run is going on
         return True
+
+
+def unsealed_rows(folder: RunFolder, tables: Collection[str]) -> dict[str, dict[str, pa.Table]]:
+    """By table, and by the name that each file will have when it is sealed."""
+    batches = defaultdict(list)
+    for number in segment_numbers(folder.journal):
+        with suppress(FileNotFoundError):
+            for frame in read_frames(segment_path(folder.journal, number)):
+                for destination, batch in frame.batches.items():
+                    if destination.table in tables:
+                        batches[destination, number].append(batch)
+    found: dict[str, dict[str, pa.Table]] = {table: {} for table in tables}
+    for ((table, round_number), number), own in batches.items():
+        name = str(folder.part(table, round_number, number))
+        found[table][name] = upgraded_rows(table, pa.Table.from_batches(own))
+    return found
 
 
 class SegmentWriter:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.sources import RunSource
-from rollmill.pipeline.store.views import connect, from_files
+from rollmill.pipeline.store.views import connect, file_queries, union
 from rollmill.schemas.tables import SCHEMAS
 
 REMOVED = "removed"
@@ -78,8 +78,8 @@ def connect_sampled(
     connection.execute("ALTER VIEW judgements RENAME TO stored_judgements")
 
     def whole(view: str, table: str) -> str:
-        files = [file for source in sources for file in removed_files(source, table)]
-        return f"FROM {view} UNION ALL {from_files(files)}" if files else f"FROM {view}"
+        listed = {source: removed_files(source, table) for source in sources}
+        return union([f"FROM {view}", *file_queries(table, listed)])
 
     is_curated = connection.execute(f"{_FIRST_VERDICTS} LIMIT 1").fetchall()
     views = {

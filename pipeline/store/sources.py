@@ -1,6 +1,7 @@
 """Where stored rows lie: run folders, and datasets of their Parquet files."""
 
 import atexit
+import itertools
 import logging
 import os
 import re
@@ -20,6 +21,7 @@ from rollmill.pipeline.errors import InputError, as_input_error
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.paths import expanded, is_url
 from rollmill.pipeline.store.folder import RunFolder, parse_description
+from rollmill.pipeline.store.formats import MIGRATING, is_older, missing_columns, read_batches
 from rollmill.pipeline.store.manifest import (
     DESCRIPTION,
     MANIFEST,
@@ -28,6 +30,7 @@ from rollmill.pipeline.store.manifest import (
     refuse_wrong_size,
 )
 from rollmill.pipeline.store.remote import Remote
+from rollmill.schemas import FORMAT_VERSION
 from rollmill.schemas.tables import SCHEMAS
 
 if TYPE_CHECKING:
@@ -54,8 +57,8 @@ class RolloutFile:
 
         with open_location(self.location) as stream:
             file = pq.ParquetFile(stream)
-            require_columns(file, columns, self.location)
-            for batch in file.iter_batches(_ROWS_AT_ONCE, columns=list(columns)):
+            require_columns(file, "rollouts", columns, self.location)
+            for batch in read_batches(file, "rollouts", _ROWS_AT_ONCE, columns):
                 yield pl.DataFrame(batch)
 
 
@@ -199,7 +202,56 @@ def scan_table(table: str, files: Sequence[Path]) -> "pl.LazyFrame":
 
     if not files:
         return pl.LazyFrame(schema=pl.Schema(SCHEMAS[table]))
-    return pl.scan_parquet(list(files), glob=False, hive_partitioning=False)
+    scans = []
+    for is_old, alike in itertools.groupby(files, lambda file: _is_older_file(table, file)):
+        own = list(alike)
+        scans.append(
+            _scan_older(table, own)
+            if is_old
+            else pl.scan_parquet(own, glob=False, hive_partitioning=False)
+        )
+    return pl.concat(scans)
+
+
+def _is_older_file(table: str, file: Path) -> bool:
+    import polars as pl
+
+    scan = pl.scan_parquet(file, glob=False, hive_partitioning=False)
+    return is_older(table, scan.collect_schema().names())
+
+
+def _scan_older(table: str, files: Sequence[Path]) -> "pl.LazyFrame":
+    import polars as pl
+    from polars.io.plugins import register_io_source
+
+    def frames(
+        columns: list[str] | None, predicate: pl.Expr | None, *_: int | None
+    ) -> Iterator[pl.DataFrame]:
+        for path in files:
+            with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+                for batch in read_batches(file, table, _ROWS_AT_ONCE, columns or ()):
+                    rows = pl.DataFrame(batch)
+                    yield rows if predicate is None else rows.filter(predicate)
+
+    return register_io_source(frames, schema=pl.Schema(SCHEMAS[table]))
+
+
+def is_all_current(source: RunSource) -> bool:
+    """Whether run.json vouches for every file's format, which saves reading their footers.
+
+    Ask after listing the files: a run may be migrated and go on meanwhile.
+    """
+    if isinstance(source, ParquetDataset) and not (
+        isinstance(source, MirroredRun) or DESCRIPTION in source.names
+    ):
+        return False
+    description = source.description()
+    return description["format_version"] == FORMAT_VERSION and MIGRATING not in description
+
+
+def stored_columns(location: str) -> list[str]:
+    with open_location(location) as stream:
+        return list(pq.read_schema(stream).names)
 
 
 def remote_file_systems(sources: Sequence[RunSource]) -> list[Any]:
@@ -244,8 +296,10 @@ def open_location(location: str) -> Iterator[IO[bytes]]:
                 yield local
 
 
-def require_columns(file: pq.ParquetFile, columns: Sequence[str], location: str) -> None:
-    if missing := [name for name in columns if name not in file.schema_arrow.names]:
+def require_columns(
+    file: pq.ParquetFile, table: str, columns: Sequence[str], location: str
+) -> None:
+    if missing := missing_columns(table, file.schema_arrow.names, columns):
         raise InputError(
             f"{location} does not hold rollmill's rollouts: it has no column "
             f"{missing[0]}. `rollmill score` makes them from prompts and completions."

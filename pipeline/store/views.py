@@ -2,11 +2,11 @@
 
 import contextlib
 import glob
+import itertools
 import os
 import tempfile
 import uuid
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import duckdb
@@ -14,8 +14,15 @@ import pyarrow as pa
 
 from rollmill.pipeline.processes.shutdown import interrupted_by
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.journal import read_frames, segment_numbers, segment_path
-from rollmill.pipeline.store.sources import RunSource, remote_file_systems, table_files
+from rollmill.pipeline.store.formats import is_older, sql_type, upgrading_query
+from rollmill.pipeline.store.journal import unsealed_rows
+from rollmill.pipeline.store.sources import (
+    RunSource,
+    is_all_current,
+    remote_file_systems,
+    stored_columns,
+    table_files,
+)
 from rollmill.schemas.tables import SCHEMAS
 
 _MIB_A_THREAD = 512
@@ -28,36 +35,60 @@ def connect(*sources: RunSource, bounded: bool = True) -> duckdb.DuckDBPyConnect
     it does not suit a user's SQL.
     """
     # The journal is read first: a segment that vanishes meanwhile is in the files listed after.
-    journalled = defaultdict(list)
-    for folder in (source for source in sources if isinstance(source, RunFolder)):
-        for number in segment_numbers(folder.journal):
-            with contextlib.suppress(FileNotFoundError):
-                for frame in read_frames(segment_path(folder.journal, number)):
-                    for destination, batch in frame.batches.items():
-                        part = str(folder.part(*destination, number))
-                        journalled[destination.table].append((part, batch))
+    journals = [unsealed_rows(own, SCHEMAS) for own in sources if isinstance(own, RunFolder)]
 
     connection = _new_connection(bounded=bounded)
     for files in remote_file_systems(sources):
         connection.register_filesystem(files)
     for table, schema in SCHEMAS.items():
-        sealed = dict.fromkeys(file for source in sources for file in table_files(source, table))
-        unsealed = [batch for part, batch in journalled[table] if part not in sealed]
-        selects = []
-        if sealed:
-            selects.append(from_files(sealed))
-        if not unsealed and not sealed:
-            selects.append(_no_rows(schema))
+        listed = {source: table_files(source, table) for source in sources}
+        sealed = {file for own in listed.values() for file in own}
+        unsealed = [
+            rows for own in journals for part, rows in own[table].items() if part not in sealed
+        ]
+        selects = file_queries(table, listed)
         if unsealed:
-            connection.register(f"_journalled_{table}", pa.Table.from_batches(unsealed, schema))
+            connection.register(f"_journalled_{table}", pa.concat_tables(unsealed))
             selects.append(f"FROM _journalled_{table}")
-        connection.execute(f"CREATE VIEW {table} AS {' UNION ALL '.join(selects)}")
+        connection.execute(f"CREATE VIEW {table} AS {union(selects) or _no_rows(schema)}")
     return connection
 
 
-def from_files(files: Iterable[str]) -> str:
-    listed = ", ".join(quoted(glob.escape(file)) for file in files)
-    return f"FROM read_parquet([{listed}], hive_partitioning = false)"
+def file_queries(table: str, listed: Mapping[RunSource, Sequence[str]]) -> list[str]:
+    """One for each stretch of files that have the same format."""
+    older: dict[str, list[str]] = {}
+    for source, files in listed.items():
+        is_current = not files or is_all_current(source)
+        older |= {file: [] if is_current else older_columns(table, file) for file in files}
+    return [query for _, query in stretches(table, older)]
+
+
+def older_columns(table: str, location: str) -> list[str]:
+    """None, if the file is of today's format."""
+    names = stored_columns(location)
+    return names if is_older(table, names) else []
+
+
+def stretches(
+    table: str, older: Mapping[str, list[str]], also: str = ""
+) -> Iterator[tuple[int, str]]:
+    """A query for each stretch of alike files, with the number of its first file.
+
+    `older` has each file's `older_columns`, and `also` names virtual columns of `read_parquet`.
+    """
+    first = 0
+    for stored, alike in itertools.groupby(older, older.__getitem__):
+        files = [quoted(glob.escape(file)) for file in alike]
+        rows = f"FROM read_parquet([{', '.join(files)}], hive_partitioning = false)"
+        if stored:
+            yield first, upgrading_query(table, stored, rows, also)
+        else:
+            yield first, f"SELECT *, {also} {rows}" if also else rows
+        first += len(files)
+
+
+def union(selects: Iterable[str]) -> str:
+    return " UNION ALL ".join(selects)
 
 
 def connect_files(source: RunSource, names: dict[str, list[str]]) -> duckdb.DuckDBPyConnection:
@@ -66,11 +97,14 @@ def connect_files(source: RunSource, names: dict[str, list[str]]) -> duckdb.Duck
     for system in remote_file_systems([source]):
         connection.register_filesystem(system)
     for table, own in names.items():
-        files = ", ".join(quoted(glob.escape(f"{source.path}/{name}")) for name in own)
-        rows = f"file_index AS file FROM read_parquet([{files}], hive_partitioning = false)"
-        if not own:
-            rows = f"0 AS file FROM ({_no_rows(SCHEMAS[table])})"
-        connection.execute(f"CREATE VIEW {table} AS SELECT *, {rows}")
+        files = (f"{source.path}/{name}" for name in own)
+        older = {file: older_columns(table, file) for file in files}
+        rows = union(
+            f"SELECT * EXCLUDE file_index, {first} + file_index AS file FROM ({query})"
+            for first, query in stretches(table, older, "file_index")
+        )
+        no_rows = f"SELECT *, 0 AS file FROM ({_no_rows(SCHEMAS[table])})"
+        connection.execute(f"CREATE VIEW {table} AS {rows or no_rows}")
     return connection
 
 
@@ -105,16 +139,8 @@ def _new_connection(*, bounded: bool) -> duckdb.DuckDBPyConnection:
 
 def _no_rows(schema: pa.Schema) -> str:
     """Registering an empty Arrow table would import pandas, a third of a query's start-up."""
-    columns = (f'NULL::{_sql_type(own.type)} AS "{own.name}"' for own in schema)
+    columns = (f'NULL::{sql_type(own.type)} AS "{own.name}"' for own in schema)
     return f"SELECT {', '.join(columns)} WHERE false"
-
-
-def _sql_type(kind: pa.DataType) -> str:
-    if pa.types.is_list(kind):
-        return f"{_sql_type(kind.value_type)}[]"
-    if pa.types.is_struct(kind):
-        return f"STRUCT({', '.join(f'{own.name} {_sql_type(own.type)}' for own in kind)})"
-    return "TIMESTAMPTZ" if pa.types.is_timestamp(kind) else str(kind)
 
 
 def quoted(text: str) -> str:

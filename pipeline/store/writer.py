@@ -22,6 +22,7 @@ from rollmill.pipeline.durable import publish, sync, write_json
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.hashing import file_sha256
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.formats import upgraded_rows
 from rollmill.pipeline.store.journal import (
     Destination,
     Frame,
@@ -254,7 +255,7 @@ class _ParquetDraft:
     """A Parquet file in the making, where no glob over the tables can see it."""
 
     def __init__(self, path: Path, table: str) -> None:
-        self.path = path
+        self.path, self._table = path, table
         path.unlink(missing_ok=True)  # a writer that failed may still have it open
         self._writer = pq.ParquetWriter(path, SCHEMAS[table], compression="zstd")
         self._waiting: list[pa.RecordBatch] = []
@@ -272,7 +273,8 @@ class _ParquetDraft:
 
     def _write_row_group(self) -> None:
         if self._waiting:
-            self._writer.write_table(pa.Table.from_batches(self._waiting))
+            rows = pa.Table.from_batches(self._waiting)  # an earlier release may have left them
+            self._writer.write_table(upgraded_rows(self._table, rows))
         self._waiting, self._waiting_bytes = [], 0
 
 

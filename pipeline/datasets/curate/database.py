@@ -9,7 +9,6 @@ A `row_id` is a row's position among all the parents' rows, and a `seq` is a gro
     outcomes               each row's marks as they would be stored; see `refilter_groups`
 """
 
-import glob
 import itertools
 import os
 from collections.abc import Iterator, Sequence
@@ -25,7 +24,7 @@ from rollmill.pipeline.curriculum.filter import GROUP_FILTERS, FilterColumns, fi
 from rollmill.pipeline.datasets.curate.parents import Parent
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.progress import Progress
-from rollmill.pipeline.store.views import interruptible, quoted
+from rollmill.pipeline.store.views import interruptible, older_columns, quoted, stretches, union
 from rollmill.schemas.tables import SCHEMAS
 
 _MEMORY_LIMIT = "600MB"
@@ -145,13 +144,17 @@ class CurationDatabase:
         files = [(n, part) for n, own in enumerate(self.parents) for part in own.files[table]]
         if files:
             starts = list(itertools.accumulate((part.rows for _, part in files), initial=0))
-            listed = ", ".join(quoted(glob.escape(str(part.path))) for _, part in files)
-            file = "file_index::BIGINT + 1"
-            select = f"""
-                SELECT *, {starts}[{file}] + file_row_number AS _row_id,
-                       {[number for number, _ in files]}[{file}] AS _parent
-                FROM read_parquet([{listed}], hive_partitioning = false)
-            """
+            older = {str(part.path): older_columns(table, str(part.path)) for _, part in files}
+            file, virtual = "file_index::BIGINT + 1", "file_index, file_row_number"
+            select = union(
+                f"""
+                SELECT * EXCLUDE ({virtual}),
+                       {starts}[{first} + {file}] + file_row_number AS _row_id,
+                       {[number for number, _ in files]}[{first} + {file}] AS _parent
+                FROM ({query})
+                """
+                for first, query in stretches(table, older, virtual)
+            )
         else:
             self.connection.from_arrow(SCHEMAS[table].empty_table()).to_table(f"no_{table}")
             select = f"SELECT *, 0 AS _row_id, 0 AS _parent FROM no_{table}"

@@ -14,6 +14,7 @@ from rollmill.pipeline.datasets.parts import TablePart, snapshot
 from rollmill.pipeline.errors import InputError, as_input_error
 from rollmill.pipeline.recipe.schema import FilterSettings
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.formats import missing_columns, read_batches
 from rollmill.pipeline.store.sampled import removed_files, whole_groups
 from rollmill.pipeline.store.sources import RunSource, open_location
 from rollmill.schemas.tables import SCHEMAS
@@ -62,7 +63,7 @@ class Parent:
                 as_input_error(f"Cannot read {local.path}"),
                 pq.ParquetFile(local.path, buffer_size=1 << 20, pre_buffer=False) as file,
             ):
-                for batch in file.iter_batches(local.batch_rows, columns=schema.names):
+                for batch in read_batches(file, table, local.batch_rows, schema.names):
                     yield batch.select(schema.names).cast(schema)
 
 
@@ -74,7 +75,7 @@ def load_parent(source: RunSource, scratch: Path) -> Parent:
         log.warning("%s is running or was killed: its rows so far are curated.", source.path)
     files = {}
     for table, parts in tables.items():
-        removed = [TablePart(name) for name in removed_files(source, table)]
+        removed = [TablePart(table, name) for name in removed_files(source, table)]
         if removed and table == "rollouts":
             paths = {str(source.path): _with_removed(source, scratch / table)}
             parts = [part for part in parts if part.journalled]
@@ -115,7 +116,7 @@ def _local_file(path: Path, table: str, name: str) -> LocalFile:
     with as_input_error(f"Cannot read {name}"):
         footer = pq.read_metadata(path)
     columns = footer.schema.to_arrow_schema().names
-    if missing := [column for column in SCHEMAS[table].names if column not in columns]:
+    if missing := missing_columns(table, columns, SCHEMAS[table].names):
         raise InputError(f"{name} does not hold rollmill's {table}: it has no column {missing[0]}.")
     size = sum(footer.row_group(index).total_byte_size for index in range(footer.num_row_groups))
     fitting = footer.num_rows * _BATCH_BYTES // max(1, size)

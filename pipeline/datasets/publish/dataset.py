@@ -22,6 +22,7 @@ from rollmill.pipeline.store.policies import saved_policies
 from rollmill.pipeline.store.query import query_table
 from rollmill.pipeline.store.sampled import REMOVED
 from rollmill.pipeline.store.sources import scan_table
+from rollmill.schemas import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,8 @@ def write_dataset(
     copied = copy_tables(run, staging, scrubber, selection, shard_bytes)
     if not (copy := RunFolder(staging)).parts("rollouts"):
         raise InputError(f"There is nothing to publish: {_why_empty(run, copied.removed)}.")
-    write_json(copy.description_file, public_description(descriptions[-1], scrubber))
+    as_copied = descriptions[-1] | {"format_version": FORMAT_VERSION}
+    write_json(copy.description_file, public_description(as_copied, scrubber))
     for config in WHY_EMPTY:
         log.info("Writing the %s config", config)
         with ShardWriter(staging / config, formats.SCHEMAS[config], shard_bytes) as shards:

@@ -73,7 +73,7 @@ def copy_tables(
                         shards.end_file_if_full()
     for table in ("rollouts", "judgements"):
         # A dataset that is published again has such rows already.
-        earlier = [TablePart(file) for file in removed_files(run, table)]
+        earlier = [TablePart(table, file) for file in removed_files(run, table)]
         with ShardWriter(staging / REMOVED / table, SCHEMAS[table], shard_bytes) as shards:
             for part in [*earlier, *(parts[table] if copied.removed else [])]:
                 for batch in _batches(part, table):
