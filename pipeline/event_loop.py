@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import Context
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -47,9 +48,13 @@ class EventLoop:
             ended.wait(10)
             raise
 
+    def call_soon(self, callback: Callable[[], object], context: Context | None = None) -> None:
+        with suppress(RuntimeError):  # it is closed
+            self._loop.call_soon_threadsafe(callback, context=context)
+
     def interrupt(self) -> None:
         """Ends a coroutine that blocks the loop."""
-        _interrupt(self._thread)
+        interrupt(self._thread)
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
@@ -67,14 +72,19 @@ class EventLoop:
 class DaemonThreadPool(ThreadPoolExecutor):
     """Python waits for a plain pool's threads at exit, and a user's scorer may never return."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(
+        self, name: str, most_threads: int = _MOST_THREADS, idle_s: float | None = _IDLE_S
+    ) -> None:
+        self._name, self._most_threads, self._idle_s = name, most_threads, idle_s
+        self._unfinished: set[Future[Any]] = set()
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._workers: set[threading.Thread] = set()
         self._lock = threading.Lock()
 
     def submit(self, call: Callable[..., _T], /, *arguments: Any, **options: Any) -> Future[_T]:
         future: Future[_T] = Future()
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
         self._calls.put(partial(_settle, future, partial(call, *arguments, **options)))
         self._add_worker()
         return future
@@ -83,7 +93,7 @@ class DaemonThreadPool(ThreadPoolExecutor):
         """Interrupts a thread whose call hangs, and starts another in its place."""
         with self._lock:
             self._workers.remove(worker)
-            _interrupt(worker)
+            interrupt(worker)
         self._add_worker()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -92,7 +102,7 @@ class DaemonThreadPool(ThreadPoolExecutor):
 
     def _add_worker(self) -> None:
         with self._lock:
-            if len(self._workers) < _MOST_THREADS:
+            if len(self._workers) < min(self._most_threads, len(self._unfinished)):
                 worker = threading.Thread(target=self._work, name=self._name, daemon=True)
                 self._workers.add(worker)
                 worker.start()
@@ -105,7 +115,7 @@ class DaemonThreadPool(ThreadPoolExecutor):
 
     def _next_call(self) -> Callable[[], None] | None:
         with suppress(Empty):
-            return self._calls.get(timeout=_IDLE_S)
+            return self._calls.get(timeout=self._idle_s)
         with self._lock:
             try:
                 return self._calls.get_nowait()
@@ -114,7 +124,7 @@ class DaemonThreadPool(ThreadPoolExecutor):
                 return None
 
 
-def _interrupt(thread: threading.Thread) -> None:
+def interrupt(thread: threading.Thread) -> None:
     """A loop without end would keep its share of the interpreter for the rest of the run."""
     assert thread.ident is not None
     ident, error = ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit)

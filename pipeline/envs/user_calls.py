@@ -7,12 +7,12 @@ import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, TypeVar
 
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.envs.user_code import describe_failure
-from rollmill.pipeline.event_loop import DaemonThreadPool, EventLoop
+from rollmill.pipeline.envs.users_loop import UsersLoop, users_loop
+from rollmill.pipeline.event_loop import DaemonThreadPool
 from rollmill.pipeline.processes import shutdown
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,6 @@ _T = TypeVar("_T")
 
 _MOST_HUNG_TASKS_IN_A_ROW = 8
 _TIMEOUTS_LOGGED = 3
-_loop_lock = threading.Lock()
 _in_this_thread = threading.local()
 
 
@@ -37,7 +36,7 @@ class _Call:
     is_over: bool = False
     """It has ended, or been abandoned."""
     returned_before: int = 0
-    awaiting: tuple[Coroutine[Any, Any, Any], EventLoop] | None = None
+    awaiting: tuple[Coroutine[Any, Any, Any], UsersLoop] | None = None
 
 
 class UserCalls:
@@ -72,14 +71,13 @@ class UserCalls:
         state = inspect.getcoroutinestate(coroutine)
         if state == inspect.CORO_RUNNING:
             loop.interrupt()
-        with _loop_lock:
-            # One that has not begun, or has ended unheard, shows the block too.
-            if _users_loop() is loop and state != inspect.CORO_SUSPENDED:
-                _users_loop.cache_clear()
-                closing = threading.Timer(self._timeout_s, loop.close)  # when its calls are over
-                closing.daemon = True
-                closing.start()
-            return _users_loop() is not loop and state != inspect.CORO_RUNNING
+        # One that has not begun, or has ended unheard, shows the block too.
+        if not loop.is_retired and state != inspect.CORO_SUSPENDED:
+            loop.is_retired = True
+            closing = threading.Timer(self._timeout_s, loop.close)  # when its calls are over
+            closing.daemon = True
+            closing.start()
+        return loop.is_retired and state != inspect.CORO_RUNNING
 
     def _call(self, call: _Call) -> Any:
         """In a thread of the pool."""
@@ -132,14 +130,7 @@ def awaited(value: Any) -> Any:
     """What an `async def` gives, for a caller in a thread. Other values pass through."""
     if not inspect.iscoroutine(value):
         return value
-    with _loop_lock:
-        loop = _users_loop()
+    loop = users_loop()
     if call := getattr(_in_this_thread, "call", None):
         call.awaiting = value, loop
     return loop.run(value)
-
-
-@cache
-def _users_loop() -> EventLoop:
-    """One for all calls, which may share a client; and not the sampler's, which they may block."""
-    return EventLoop()
