@@ -9,6 +9,8 @@ from pathlib import Path
 
 from aiohttp import web
 
+_CALL = re.compile(r"<tool_call>\s*(.*?)\s*</tool_call>", re.DOTALL)
+
 
 def right_answer(prompt):
     letters, text = re.search(r"Letters?: (.*)\nText: (\w+)", prompt).groups()
@@ -24,6 +26,53 @@ def counts_with(chance):
         return f"<think>so</think><answer>{answer}</answer>"
 
     return reply
+
+
+def call(name, /, **arguments):
+    """A tool call in a reply's text. The chat route gives it as the API's `tool_calls`."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def turns(*replies):
+    """A `reply` that gives these in an episode's turns, and then repeats the last."""
+    return lambda prompt, rng: replies[min(prompt.turn, len(replies) - 1)]
+
+
+class Prompt(str):
+    """A conversation's text, its `turn` (0 for the first reply) and its `last` message's text."""
+
+    turn: int
+    last: str
+
+    @classmethod
+    def of_messages(cls, messages):
+        prompt = cls("\n".join(message["content"] or "" for message in messages))
+        prompt.turn = sum(message["role"] == "assistant" for message in messages)
+        prompt.last = messages[-1]["content"]
+        return prompt
+
+    @classmethod
+    def of_text(cls, text):
+        """In the tiny models' template."""
+        prompt = cls(text)
+        *seen, _ = text.split("<|start|>assistant\n")
+        prompt.turn = max(0, len(seen) - 1)
+        last = "".join(seen[-1:]).rpartition("<|start|>")[2].partition("\n")[2]
+        prompt.last = re.sub(r"<tool_response>\n|\n</tool_response>|<\|end\|>\n", "", last)
+        return prompt
+
+
+def _chat_message(text, has_tools):
+    found = re.findall(_CALL, text) if has_tools else []
+    if not found:
+        return {"message": {"content": text}}
+    calls = []
+    for index, written in enumerate(found):
+        parts = re.fullmatch(r'\{"name": "(.*?)", "arguments": (.*)\}', written, re.DOTALL)
+        function = {"name": parts[1] if parts else "", "arguments": parts[2] if parts else written}
+        calls.append({"id": f"call_{index}", "type": "function", "function": function})
+    content = re.sub(_CALL, "", text).rstrip() or None
+    return {"message": {"content": content, "tool_calls": calls}, "finish_reason": "tool_calls"}
 
 
 def error(status, message, headers=None, **fields):
@@ -172,12 +221,13 @@ class ScriptedServer:
         return [{0: -100 - random.Random(f"{weights} {adapter}").random()}] * len(prompts)
 
     def _chat_choice(self, body, rng):
-        reply = self.reply("\n".join(message["content"] for message in body["messages"]), rng)
-        return reply if isinstance(reply, dict) else {"message": {"content": reply}}
+        reply = self.reply(Prompt.of_messages(body["messages"]), rng)
+        return reply if isinstance(reply, dict) else _chat_message(reply, "tools" in body)
 
     def _token_choice(self, body, rng):
         probe = body["top_k"] == 1
-        text = "hey" if probe else self.reply(self.tokenizer.decode(body["prompt"]), rng)
+        prompt = Prompt.of_text(self.tokenizer.decode(body["prompt"]))
+        text = "hey" if probe else self.reply(prompt, rng)
         tokens = self.tokenizer.encode(text + "<|end|>")
         logprob = 0.0 if probe and self.processed_logprobs else -0.5
         return {"token_ids": tokens, "logprobs": {"token_logprobs": [logprob] * len(tokens)}}
