@@ -88,8 +88,8 @@ class TrainSettings(OptimizerSettings):
     """GRPO: the weight of the KL divergence from the base model. Above 0, it costs one more forward
     pass."""
     mask_cut_off: bool = False
-    """GRPO: a truncated completion adds no gradient. It still counts in advantages, and in the
-    `sequence` and `constant` means."""
+    """GRPO: a completion or an episode that a token limit ended adds no gradient. It still counts
+    in advantages, and in the `sequence` and `constant` means."""
     assume_on_policy: bool = False
     """GRPO: accept rows without usable log-probabilities, and give every token the weight 1."""
 
@@ -98,7 +98,8 @@ class TrainSettings(OptimizerSettings):
     min_margin: NonNegativeFloat = 0.0
     """DPO: the least difference between a pair's scores. Equal scores never make a pair."""
     pairs_per_task: PositiveInt = 1
-    """DPO: the most pairs with one prompt, over all the runs. The widest margins are taken."""
+    """DPO: the most pairs with one prompt, or of episodes of one task, over all the runs. The
+    widest margins are taken."""
 
     micro_batch_tokens: PositiveInt = 4096
     """Tokens per forward pass; a longer row goes alone. It changes memory and speed, and the update

@@ -10,6 +10,7 @@ from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.store.sources import scan_table
 from rollmill.pipeline.text import shortened
 from rollmill.pipeline.training.job import StepMetrics
+from rollmill.pipeline.training.selection import REPLIES
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +29,14 @@ def check_answers(context: RunContext, round_number: int) -> dict[str, float]:
     """Returns the metrics that it checked."""
     count = tasks = rewards = 0
     given, gold = Counter[str](), Counter[str]()
+    # Different episodes may well end on the same words.
+    replies = pl.col("completion") if context.env.is_single_turn else REPLIES
     for file in context.folder.parts("rollouts", round_number):
         scored = scan_table("rollouts", [file]).filter(status="ok")
         totals = scored.select(pl.len(), pl.col("task_hash").n_unique(), pl.col("reward").sum())
         file_count, file_tasks, file_rewards = totals.collect(engine="streaming").row(0)
         count, tasks, rewards = count + file_count, max(tasks, file_tasks), rewards + file_rewards
-        given.update(_commonest(scored, pl.coalesce("given_answer", "completion")))
+        given.update(_commonest(scored, pl.coalesce("given_answer", replies)))
         gold.update(_commonest(scored, pl.col("answer")))
     if not count:
         return {}

@@ -30,7 +30,7 @@ def check_devices(context: RunContext) -> list[str]:
 
 
 def check_rounds(context: RunContext) -> None:
-    """The trainer must take the longest replies that are allowed, and the engine its adapter."""
+    """The trainer must take the longest rollouts that are allowed, and the engine its adapter."""
     recipe, settings, start = context.recipe, context.recipe.train, context.policies.newest()
     known = {name: gpu for name in check_devices(context) if (gpu := gpus.gpu_of_device(name))}
     if not (known or settings.lora_layers or recipe.policy.traits.is_vllm):
@@ -49,7 +49,7 @@ def check_rounds(context: RunContext) -> None:
             "train.lora_layers for layers that vLLM takes."
         )
 
-    limits = [recipe.sampling.max_tokens, context_length(network)]
+    limits = [*_length_limits(context), context_length(network)]
     if recipe.policy.starts_vllm:
         limits.append(ServerArgs(recipe.policy.server.args).context())
     groups = recipe.keep or recipe.groups or 1
@@ -65,8 +65,18 @@ def check_rounds(context: RunContext) -> None:
             gpu,
             share=share,
             share_advice=advice,
-            length_setting="sampling.max_tokens",
+            length_setting=(
+                "sampling.max_tokens" if context.env.is_single_turn else "env.max_episode_tokens"
+            ),
         )
+
+
+def _length_limits(context: RunContext) -> list[int | None]:
+    """Prompts and tools' results come on top, but their lengths are not known yet."""
+    env = context.recipe.env
+    turns = 1 if context.env.is_single_turn else env.max_turns
+    sampled = turns * context.recipe.sampling.max_tokens
+    return [sampled, env.max_sampled_tokens, env.max_episode_tokens]
 
 
 def _trainer_share(context: RunContext, device: str, gpu: gpus.Gpu) -> tuple[float, str]:

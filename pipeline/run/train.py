@@ -9,6 +9,7 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.models.requirements import require_torch
 from rollmill.pipeline.progress import Progress
+from rollmill.pipeline.recipe.files import Tree, lookup
 from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.run import health, preflight
 from rollmill.pipeline.run.context import RunContext
@@ -56,6 +57,8 @@ class TrainingRequest:
     title: str
     oldest_version: int | None = None
     schedule_position: SchedulePosition = SchedulePosition()  # noqa: RUF009
+    other_template: frozenset[str] = frozenset()
+    """The names of the files that are not known to have been sampled with this run's template."""
 
 
 def train_on_parents(context: RunContext) -> Trained:
@@ -65,12 +68,21 @@ def train_on_parents(context: RunContext) -> Trained:
             log.warning("%s is running or was killed: only its sealed rows are read.", parent.path)
     if trained_in(context, 0) is None:
         preflight.check_devices(context)
-    files = [file for parent in parents for file in rollout_files(parent)]
-    if trained := train(
-        context, TrainingRequest(0, files, settings, f"Training ({settings.algo})")
-    ):
+    files, other, template = [], set[str](), _template_of(context.folder.description())
+    for parent in parents:
+        files += (own := rollout_files(parent))
+        if _template_of(parent.description()) != template:
+            other.update(file.name for file in own)
+    title = f"Training ({settings.algo})"
+    request = TrainingRequest(0, files, settings, title, other_template=frozenset(other))
+    if trained := train(context, request):
         return trained
     raise InputError(f"Nothing to train on: the data has {_MISSING_DATA[settings.algo]}.")
+
+
+def _template_of(description: Tree) -> tuple[object, object]:
+    arguments = lookup(description, "recipe.policy.chat_template_kwargs")
+    return description.get("template_hash"), arguments or {}
 
 
 def train(context: RunContext, request: TrainingRequest) -> Trained | None:
@@ -103,6 +115,7 @@ def _make_policy(context: RunContext, request: TrainingRequest) -> None:
     start, folder = context.policies.newest(), context.folder
     job = TrainingJob(
         files=request.files,
+        other_template=request.other_template,
         base=context.policies.base_model,
         chat=context.policies.chat_format,
         start=start,

@@ -4,12 +4,13 @@ One file is in memory at a time. A group never spans files, so every group arriv
 """
 
 import itertools
+import json
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, TypeVar
 
 import polars as pl
 
@@ -17,22 +18,31 @@ from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.store.sources import RolloutFile
 from rollmill.pipeline.training import selection
 from rollmill.pipeline.training.job import TrainingJob
+from rollmill.schemas.records import plain_messages
 from rollmill.schemas.tables import SCHEMAS
 
 _STD_FLOOR = 1e-4
-_COMMON_COLUMNS = ("task_index", "finish_reason", "version_start", *selection.PAIR_COLUMNS)
-_TEXT_COLUMNS = ("task_prompt", "completion", "prefill")
-_TOKEN_COLUMNS = (
-    *("prompt_token_ids", "completion_token_ids", "logprobs", "loss_mask", "policy_id"),
-    *("tokenizer_hash", "temperature", "top_p", "top_k", "logprobs_mode"),
+_COMMON_COLUMNS = (
+    *("task_index", "group_id", "sample_index", "rollout_id", "reward"),
+    *("finish_reason", "version_start", "turns"),
 )
+_TEXT_COLUMNS = ("prompt", "task_prompt", "prefill", *selection.PAIR_COLUMNS)
+_TOKEN_COLUMNS = ("prompt_token_ids", "completion_token_ids", "loss_mask", "tokenizer_hash")
+_SAMPLING_COLUMNS = (
+    *("logprobs", "segments", "policy_id", "stop_reason"),
+    *("temperature", "top_p", "top_k", "logprobs_mode"),
+)
+
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
 class Example:
     prompt: list[int]
     completion: list[int]
+    """All that follows the prompt: in an episode, the environment's answers too."""
     mask: list[bool]
+    """True on the tokens that are trained on."""
     temperature: float = 1.0
     advantage: float = 0.0
     behaviour: list[float] | None = None
@@ -40,10 +50,22 @@ class Example:
     id: str = ""
     reward: float = 0.0
     version: int | None = None
-    policy_id: str | None = None
+    """That of the first turn, which is the oldest."""
+    fresh: Sequence[bool] = ()
+    """GRPO: whether each token was sampled from the policy that the trainer starts from."""
+    ignored_tokens: int = 0
+    """Sampled ones that `mask_cut_off` took out of the mask."""
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.completion)
+
+    @cached_property
+    def trained_tokens(self) -> int:
+        return sum(self.mask)
+
+    def trained(self, values: Sequence[_Value]) -> Iterator[_Value]:
+        """Of one value for each token of the completion, those in the mask."""
+        return itertools.compress(values, self.mask)
 
 
 Unit = tuple[Example, ...]
@@ -82,7 +104,7 @@ class ExampleLoader:
                     else:
                         update.append(unit)
                         rollouts += len(unit)
-                        if any(unit[0].mask):
+                        if unit[0].trained_tokens:
                             self.longest_row = max(self.longest_row, *map(len, unit))
                 if rollouts >= self._settings.batch_size:
                     yield update
@@ -108,14 +130,14 @@ class ExampleLoader:
         rng.shuffle(bundles)
         for bundle in bundles:
             rows = [table.row(index, named=True) for index in bundle]
-            yield self._from_group(rows) if algo == "grpo" else [tuple(map(self._from_text, rows))]
+            yield self._from_group(rows) if algo == "grpo" else [tuple(map(self._from_row, rows))]
 
     def _read(self, file: RolloutFile) -> pl.DataFrame:
         algo, oldest = self._settings.algo, self._job.oldest_version
         chosen = selection.CHOSEN[algo]
         if oldest is not None:
             chosen &= (pl.col("version_start") >= oldest).fill_null(True)
-        columns = sorted({*_COMMON_COLUMNS, *(_TOKEN_COLUMNS if algo == "grpo" else _TEXT_COLUMNS)})
+        columns = sorted({*_COMMON_COLUMNS, *self._columns(file)})
         needed = sorted({*columns, *chosen.meta.root_names()})
         parts = [rows.filter(chosen).select(columns) for rows in file.batches(needed)]
         table = pl.concat(parts or [pl.DataFrame(SCHEMAS["rollouts"].empty_table())])
@@ -124,13 +146,25 @@ class ExampleLoader:
                 table, self._job.chat.tokenizer_hash, on_policy=self._settings.assume_on_policy
             )
             selection.refuse_foreign_tokens(table, self._job.chat.vocabulary_size)
+        else:
+            table = table.with_columns(is_episode=selection.IS_EPISODE)
         # Sorted, as the stored order is that in which requests happened to finish.
         return table.sort("task_index", "group_id", "sample_index")
+
+    def _columns(self, file: RolloutFile) -> tuple[str, ...]:
+        if self._settings.algo == "grpo":
+            return _TOKEN_COLUMNS + _SAMPLING_COLUMNS
+        if file.name not in self._job.other_template:
+            kinds = file.batches(selection.IS_EPISODE.meta.root_names())
+            if any(rows.select(selection.IS_EPISODE.any()).item() for rows in kinds):
+                return _TEXT_COLUMNS + _TOKEN_COLUMNS
+        return _TEXT_COLUMNS
 
     @cached_property
     def _rejected_for(self) -> dict[str, str]:
         margin, files = self._settings.min_margin, self._job.files
-        candidates = pl.concat(selection.candidate_pairs(self._rows(f), margin) for f in files)
+        tables = (selection.for_pairing(self._rows(file)) for file in files)
+        candidates = pl.concat(selection.candidate_pairs(rows, margin) for rows in tables)
         pairs = selection.best_pairs(candidates, self._settings.pairs_per_task)
         return dict(pairs.select("chosen", "rejected").iter_rows())
 
@@ -144,9 +178,10 @@ class ExampleLoader:
         for row, advantage in zip(rows, advantages, strict=True):
             if not (completion := row["completion_token_ids"]):
                 continue
-            mask = row["loss_mask"] or [True] * len(completion)
-            if settings.mask_cut_off and row["finish_reason"] == "length":
-                mask = [False] * len(completion)
+            mask, ignored = _stored_mask(row), 0
+            is_cut_off = row["finish_reason"] == "length" or row["stop_reason"] == "max_tokens"
+            if settings.mask_cut_off and is_cut_off:
+                mask, ignored = [False] * len(completion), sum(mask)
             example = Example(
                 prompt=row["prompt_token_ids"],
                 completion=completion,
@@ -154,18 +189,57 @@ class ExampleLoader:
                 temperature=row["temperature"] or 1.0,
                 advantage=advantage,
                 behaviour=None if settings.assume_on_policy else row["logprobs"],
-                policy_id=row["policy_id"],
+                fresh=_sampled_by(self._job.start.policy_id, row),
+                ignored_tokens=ignored,
                 **_provenance(row),
             )
             units.append((example,))
         return units
 
-    def _from_text(self, row: dict[str, Any]) -> Example:
+    def _from_row(self, row: dict[str, Any]) -> Example:
+        """For SFT and DPO, which train under the task's own prompt and not under a primed one."""
         chat = self._job.chat
-        prompt, reply = chat.example(row["task_prompt"], row["completion"], row["prefill"])
-        if row["finish_reason"] == "length":  # it never ended its turn
-            reply = reply[:-1] or reply
-        return Example(prompt, reply, [True] * len(reply), **_provenance(row))
+        if self._has_exact_tokens(row):
+            tokens = row["prompt_token_ids"], row["completion_token_ids"], _stored_mask(row)
+            return Example(*tokens, **_provenance(row))
+        if row["is_episode"]:
+            later = plain_messages(row["messages"][len(row["prompt"]) :])
+            prompt, completion, mask = chat.conversation(
+                row["task_prompt"], later, json.loads(row["tools"] or "[]"), row["prefill"]
+            )
+        else:
+            prompt, completion = chat.example(row["task_prompt"], row["completion"], row["prefill"])
+            mask = [True] * len(completion)
+        if row["finish_reason"] == "length" and sum(mask) > 1:  # it never ended its turn
+            completion, mask = completion[:-1], mask[:-1]
+        return Example(prompt, completion, mask, **_provenance(row))
+
+    def _has_exact_tokens(self, row: dict[str, Any]) -> bool:
+        """An episode's messages lack what its tokens have, such as the spelling of its calls."""
+        return bool(
+            row["is_episode"]
+            and row.get("tokenizer_hash") == self._job.chat.tokenizer_hash
+            and row["prompt"] == row["task_prompt"]
+            and row["prompt_token_ids"]
+            and row["completion_token_ids"]
+            and (row["loss_mask"] or row["turns"] == 1)
+        )
+
+
+def _stored_mask(row: dict[str, Any]) -> list[bool]:
+    return row["loss_mask"] or [True] * len(row["completion_token_ids"])
+
+
+def _sampled_by(policy_id: str, row: dict[str, Any]) -> list[bool]:
+    """For each token of the completion. A new policy may take over between two segments."""
+    whole = {"length": len(row["completion_token_ids"]), "policy_id": row["policy_id"]}
+    segments = row["segments"] or []
+    if sum(segment["length"] or 0 for segment in segments) != whole["length"]:
+        segments = [whole]
+    flags: list[bool] = []
+    for segment in segments:
+        flags += [segment["policy_id"] == policy_id] * (segment["length"] or 0)
+    return flags
 
 
 def _provenance(row: dict[str, Any]) -> dict[str, Any]:

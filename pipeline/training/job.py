@@ -43,6 +43,8 @@ def learning_rate(
 @dataclass(frozen=True, kw_only=True)
 class TrainingJob:
     files: Sequence[RolloutFile]
+    other_template: frozenset[str]
+    """The names of the files that are not known to have been sampled with `chat`'s template."""
     base: PinnedModel
     chat: ChatFormat
     start: Policy
@@ -50,7 +52,7 @@ class TrainingJob:
     seed: int
     round: int
     max_tokens: int
-    """The longest reply that sampling allowed."""
+    """The longest reply that sampling allowed, in one turn."""
     oldest_version: int | None
     """Rows from older policies are left out. None where the rows' versions are another run's."""
     schedule_position: SchedulePosition

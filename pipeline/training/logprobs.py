@@ -1,7 +1,8 @@
-"""Log-probabilities of completion tokens: computed in bounded memory, and stored for later.
+"""Log-probabilities of the trained tokens: computed in bounded memory, and stored for later.
 
-A tensor's name ends in its shape: T completion tokens, U the distinct positions that predict them
-(tokens after a shared prefix have one between them), and V the vocabulary.
+A tensor's name ends in its shape: T trained tokens, U the distinct positions that predict them
+(tokens after a shared prefix have one between them), and V the vocabulary. What the environment
+wrote passes through the layers, and gets no logits.
 """
 
 import sqlite3
@@ -36,7 +37,7 @@ class LogprobModel(torch.nn.Module):
         self._chunks_head = self._head_is_separable()
 
     def forward(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
-        """Log-probability and entropy at each completion token, at the sampling temperature."""
+        """Log-probability and entropy at each trained token, at the sampling temperature."""
         device, dtype = self.network.device.type, self._autocast_dtype
         # Its cache would hold a copy of all weights, even with checkpointing or FSDP.
         with torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False):
@@ -44,7 +45,8 @@ class LogprobModel(torch.nn.Module):
 
     def _logprobs(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
         network, device = self.network, self.network.device
-        tokens_T = torch.tensor([t for e in batch.examples for t in e.completion], device=device)
+        tokens = [token for e in batch.examples for token in e.trained(e.completion)]
+        tokens_T = torch.tensor(tokens, device=device)
         inputs, positions = batch.inputs(network, row_attention=self._row_attention)
         positions_U, rows_T = torch.tensor(positions, device=device).unique(return_inverse=True)
         if self._chunks_head:
@@ -146,6 +148,7 @@ class LogprobStore:
     """Those of the proximal and reference policies, which are computed before any update.
 
     They are on disk: their size is that of the data, and a resumed training cannot recompute them.
+    As in a stored rollout, each token of a completion has one, which is 0 outside the mask.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -168,13 +171,18 @@ class LogprobStore:
         found = [self._database.execute(query, (kind, e.id)).fetchall() for e in examples]
         if not all(found):
             return None
-        return torch.from_numpy(np.concatenate([np.frombuffer(f[0][0], "<f4") for f in found]))
+        pairs = zip(found, examples, strict=True)
+        parts = [np.frombuffer(rows[0][0], "<f4")[example.mask] for rows, example in pairs]
+        return torch.from_numpy(np.concatenate(parts))
 
     def close(self) -> None:
         self._database.close()
 
 
 def store_entries(examples: Sequence[Example], logprobs_T: torch.Tensor) -> list[_Entry]:
-    parts = logprobs_T.cpu().split([len(example.completion) for example in examples])
-    pairs = zip(examples, parts, strict=True)
-    return [(example.id, part.numpy().astype("<f4").tobytes()) for example, part in pairs]
+    entries, parts = [], logprobs_T.cpu().split([example.trained_tokens for example in examples])
+    for example, part in zip(examples, parts, strict=True):
+        values = np.zeros(len(example.mask), "<f4")
+        values[example.mask] = part.numpy()
+        entries.append((example.id, values.tobytes()))
+    return entries

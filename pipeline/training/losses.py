@@ -1,6 +1,7 @@
 """The GRPO, DPO and SFT losses: the formulas, and then their use on a micro-batch.
 
-A name that ends in `_T` is a flat tensor of tokens, `_R` one of replies, and `_P` one of pairs.
+A name that ends in `_T` is a flat tensor of trained tokens, `_R` one of rollouts, and `_P` one of
+pairs. No formula sees a token that the environment wrote.
 """
 
 from collections.abc import Callable, Sequence
@@ -88,22 +89,20 @@ class UpdateLoss:
     def __init__(self, job: TrainingJob, update: list[Unit], precomputed: LogprobLookup) -> None:
         self._job, self._settings, self._precomputed = job, job.settings, precomputed
         self._examples = [example for unit in update for example in unit]
-        self._tokens = sum(sum(example.mask) for example in self._examples)
-        self._fresh_tokens = sum(sum(e.mask) for e in self._examples if self._is_fresh(e))
+        self._tokens = sum(example.trained_tokens for example in self._examples)
+        self._fresh_tokens = sum(sum(e.trained(e.fresh)) for e in self._examples if e.fresh)
 
     def micro_batch(
         self, examples: list[Example], logprobs_T: torch.Tensor, entropy_T: torch.Tensor
     ) -> dict[str, torch.Tensor]:
         """`loss`, and other metrics. For DPO, each chosen example precedes its rejected."""
-        flags = [flag for example in examples for flag in example.mask]
-        mask_T = torch.tensor(flags, device=logprobs_T.device)
         if self._settings.algo == "grpo":
-            metrics = self._grpo(examples, logprobs_T, mask_T)
+            metrics = self._grpo(examples, logprobs_T)
         elif self._settings.algo == "dpo":
             metrics = self._dpo(examples, logprobs_T)
         else:
-            metrics = {"loss": self._token_mean(-logprobs_T[mask_T])}
-        return metrics | {"entropy": self._token_mean(entropy_T[mask_T])}
+            metrics = {"loss": self._token_mean(-logprobs_T)}
+        return metrics | {"entropy": self._token_mean(entropy_T)}
 
     def data_metrics(self) -> StepMetrics:
         examples, job = self._examples, self._job
@@ -111,30 +110,28 @@ class UpdateLoss:
             "rollouts": len(examples),
             "tokens": self._tokens,
             "reward": fmean(example.reward for example in examples),
-            "reply_tokens": fmean(len(example.completion) for example in examples),
+            "reply_tokens": fmean(e.trained_tokens + e.ignored_tokens for e in examples),
         }
         ages = [job.start.version - e.version for e in examples if e.version is not None]
         if ages and job.oldest_version is not None:
             metrics |= {"staleness": fmean(ages), "highest_staleness": max(ages)}
         return metrics
 
-    def _grpo(
-        self, examples: list[Example], all_T: torch.Tensor, mask_T: torch.Tensor
-    ) -> dict[str, torch.Tensor]:
-        settings, logprobs_T = self._settings, all_T[mask_T]
+    def _grpo(self, examples: list[Example], logprobs_T: torch.Tensor) -> dict[str, torch.Tensor]:
+        settings, device = self._settings, logprobs_T.device
 
         def per_token(value_of: Callable[[Example], float]) -> torch.Tensor:
-            counts = torch.tensor([sum(example.mask) for example in examples])
+            counts = torch.tensor([example.trained_tokens for example in examples])
             values = torch.tensor([float(value_of(example)) for example in examples])
-            return values.repeat_interleave(counts).to(all_T.device)
+            return values.repeat_interleave(counts).to(device)
 
         def precomputed(kind: str) -> torch.Tensor:
             values_T = self._precomputed(kind, examples)
-            return logprobs_T.detach() if values_T is None else values_T.to(all_T.device)[mask_T]
+            return logprobs_T.detach() if values_T is None else values_T.to(device)
 
         proximal_T = precomputed("proximal")
-        stored = [value for example in examples for value in example.behaviour or ()]
-        behaviour_T = all_T.new_tensor(stored)[mask_T] if stored else proximal_T
+        stored = [value for e in examples if e.behaviour for value in e.trained(e.behaviour)]
+        behaviour_T = logprobs_T.new_tensor(stored) if stored else proximal_T
         anchor_T = proximal_T if settings.decoupled else behaviour_T
         loss_T, clipped_T, capped_T = grpo_terms(
             logprobs_T,
@@ -152,8 +149,8 @@ class UpdateLoss:
             "logprob_gap": self._token_mean(gap_T),
         }
         if self._fresh_tokens:
-            fresh_T = gap_T * per_token(self._is_fresh)
-            metrics["fresh_logprob_gap"] = fresh_T.sum() / self._fresh_tokens
+            fresh_T = gap_T.new_tensor([flag for e in examples for flag in e.trained(e.fresh)])
+            metrics["fresh_logprob_gap"] = (gap_T * fresh_T).sum() / self._fresh_tokens
         if settings.kl_weight:
             kl_T = kl_terms(logprobs_T, anchor_T, precomputed("reference"))
             loss_T, metrics["kl"] = loss_T + settings.kl_weight * kl_T, self._token_mean(kl_T)
@@ -163,7 +160,7 @@ class UpdateLoss:
         reference_T = self._precomputed("reference", examples)
         assert reference_T is not None
         log_ratio_T = logprobs_T - reference_T.to(logprobs_T.device)
-        replies = log_ratio_T.split([len(example.completion) for example in examples])
+        replies = log_ratio_T.split([example.trained_tokens for example in examples])
         log_ratio_R = torch.stack([reply.sum() for reply in replies])
         loss_P, margin_P = dpo_terms(log_ratio_R[0::2], log_ratio_R[1::2], beta=self._settings.beta)
         terms = {"loss": loss_P, "pair_margin": margin_P, "pair_accuracy": margin_P > 0}
@@ -175,12 +172,8 @@ class UpdateLoss:
     def _token_weight(self, example: Example) -> float:
         return token_weight(
             self._settings.loss_mean,
-            reply_tokens=sum(example.mask),
+            reply_tokens=example.trained_tokens,
             tokens=self._tokens,
             replies=len(self._examples),
             constant_length=self._settings.constant_length or self._job.max_tokens,
         )
-
-    def _is_fresh(self, example: Example) -> bool:
-        """Whether it was sampled from the policy that the trainer starts from."""
-        return example.policy_id == self._job.start.policy_id

@@ -27,13 +27,13 @@ class MicroBatch:
     def inputs(
         self, network: Network, *, row_attention: bool = False
     ) -> tuple[dict[str, Any], list[int]]:
-        """The model's arguments, and the flat position that predicts each completion token."""
+        """The model's arguments, and the flat position that predicts each trained token."""
         sequences = [_sequence(example) for example in self.examples]
         inputs, paths = self._as_tree(sequences, network, row_attention) or _as_rows(
             sequences, network
         )
         pairs = zip(paths, self.examples, strict=True)
-        return inputs, [node for path, example in pairs for node in path[len(example.prompt) - 1 :]]
+        return inputs, [n for path, e in pairs for n in e.trained(path[len(e.prompt) - 1 :])]
 
     def _as_tree(
         self, sequences: list[list[int]], network: Network, row_attention: bool

@@ -13,29 +13,58 @@ PASSED = pl.col("correct").fill_null(
 )
 USABLE = {"removed": ~pl.col("removed"), "error": pl.col("status") == "ok"}
 _KEPT = {"not_kept": pl.col("kept")}
+_WROTE_MORE = ((pl.col("turns") > 1) | (pl.col("tool_call_count") > 0)).fill_null(False)
+IS_EPISODE = _WROTE_MORE | pl.col("tools").is_not_null()
+"""More than a plain answer: `completion` does not tell all that the model saw and wrote."""
 _REPLY = pl.col("completion").str.strip_prefix(pl.col("prefill").fill_null(""))
 _HAS_TEXT = {
     "no_text": pl.col("completion").is_not_null(),
-    "empty": _REPLY.str.contains(r"\S"),
+    "empty": _REPLY.str.contains(r"\S") | _WROTE_MORE,
 }
 NOT_PRIMED = {"primed": pl.col("variant") != "primed"}
 _IS_WHOLE = pl.col("finish_reason").ne_missing("length")
 _IS_DRAW = pl.col("correct").is_null() & (pl.col("score_kind") == "relative")
 _IS_DRAW &= pl.col("score") == 0
+_FIELD = pl.element().struct.field
+_NAME, _ARGUMENTS = (_FIELD("function").struct.field(name) for name in ("name", "arguments"))
+_IS_OBJECT = _ARGUMENTS.str.json_path_match("$").is_not_null() & _ARGUMENTS.str.contains(r"^\s*\{")
+_IS_MALFORMED = ~((_NAME != "") & _IS_OBJECT).fill_null(False)
+_CALLS = pl.col("messages").list.eval(_FIELD("tool_calls").filter(_FIELD("role") == "assistant"))
+_ENDS_ON_CALL = (pl.col("stop_reason") != "done") & (_CALLS.list.last().list.len() > 0)
+_HAS_MALFORMED = _CALLS.list.eval(pl.element().list.eval(_IS_MALFORMED).list.any()).list.any()
+_CALLS_WELL = {
+    "malformed_call": ~_HAS_MALFORMED.fill_null(False),
+    "ended_on_call": ~_ENDS_ON_CALL.fill_null(False),
+}
 
 CONDITIONS = {
     "grpo": USABLE | _KEPT | NOT_PRIMED,
     "dpo": USABLE | _HAS_TEXT | _KEPT,
     # By each row's own verdict, so that a teacher who is always right still gives data.
-    "sft": USABLE | _HAS_TEXT | {"cut_off": _IS_WHOLE, "not_passed": PASSED},
+    "sft": USABLE | _HAS_TEXT | {"cut_off": _IS_WHOLE, "not_passed": PASSED} | _CALLS_WELL,
     "kto": USABLE
     | _HAS_TEXT
     | {"no_verdict": PASSED.is_not_null() & ~_IS_DRAW, "cut_off": _IS_WHOLE | ~PASSED},
 }
 """What a row must meet, each under the name of the reason for which it is left out otherwise."""
 CHOSEN = {algo: reduce(and_, conditions.values()) for algo, conditions in CONDITIONS.items()}
-PAIR_COLUMNS = ("group_id", "rollout_id", "sample_index", "prompt_hash", "score", "reward")
 
+_CALL_TEXT = _FIELD("tool_calls").list.eval(pl.concat_str(_NAME, _ARGUMENTS)).list.join("")
+_TURN = pl.when(_FIELD("role") == "assistant").then(
+    pl.concat_str(_FIELD("content"), _CALL_TEXT, ignore_nulls=True)
+)
+REPLIES = (
+    pl.when(IS_EPISODE)
+    .then(pl.col("messages").list.eval(_TURN).list.join("\n"))
+    .otherwise("completion")
+)
+"""All that the model wrote, as one text. It has no ids of calls, which servers draw at random."""
+_RANKED_BY = ("group_id", "rollout_id", "sample_index", "score", "reward")
+PAIR_COLUMNS = (*_RANKED_BY, "prompt_hash", "task_hash", *sorted({*REPLIES.meta.root_names()}))
+
+_HAS_MASK = (pl.col("loss_mask").list.len() == pl.col("completion_token_ids").list.len()).fill_null(
+    pl.col("turns").fill_null(1) <= 1  # all of a single reply was sampled
+)
 _OTHER_DISTRIBUTION = {
     "have no log-probabilities": pl.col("logprobs").is_null(),
     "have log-probabilities that do not match their tokens": (
@@ -59,6 +88,7 @@ def refuse_unfit_for_grpo(rows: pl.DataFrame, tokenizer_hash: str, *, on_policy:
     faults = {
         f"have no token ids, as `score` and the openai engine give none. {on_text}": no_tokens,
         f"have no prompt tokens. {on_text}": pl.col("prompt_token_ids").list.len() == 0,
+        f"have no loss_mask that tells which tokens were sampled. {on_text}": ~_HAS_MASK,
         "come from a model with another tokenizer. Give the model that sampled them as --model; "
         f"or {on_text}": pl.col("tokenizer_hash") != tokenizer_hash,
     }
@@ -81,11 +111,22 @@ def refuse_foreign_tokens(rows: pl.DataFrame, vocabulary_size: int) -> None:
         )
 
 
+def for_pairing(rows: pl.DataFrame) -> pl.DataFrame:
+    """Of PAIR_COLUMNS. Hashes stand in for texts, so that millions of rows fit in memory."""
+    return rows.select(
+        *_RANKED_BY,
+        pl.col("prompt_hash").hash(),
+        replies=REPLIES.hash(),
+        # The tasks of a game share their prompt, and differ in what the model has to find out.
+        episode_task=pl.when(IS_EPISODE).then(pl.col("task_hash").hash()),
+    )
+
+
 def candidate_pairs(rows: pl.DataFrame, min_margin: float) -> pl.DataFrame:
     """Each group's best row against its worst, its second best against its second worst, and on.
 
-    The margin is in `score`, so a bonus or a length penalty alone makes no pair. Rows pair
-    only under one prompt, which those of an imported group need not share.
+    `rows` come from `for_pairing`. The margin is in `score`, so a bonus or a length penalty alone
+    makes no pair. Rows pair only under one prompt, which those of an imported group need not share.
     """
     same_prompt = ("group_id", "prompt_hash")
     order = ("group_id", "score", "reward", "sample_index")
@@ -98,9 +139,10 @@ def candidate_pairs(rows: pl.DataFrame, min_margin: float) -> pl.DataFrame:
             from_below, on=[*same_prompt, "place"], suffix="_rejected", maintain_order="left"
         )
         .filter(margin > 0, margin >= min_margin - 1e-9)
-        .filter(pl.col("completion") != pl.col("completion_rejected"))
+        .filter(pl.col("replies") != pl.col("replies_rejected"))
         .select(
-            *("prompt_hash", "place"),
+            "place",
+            task=pl.coalesce("episode_task", "episode_task_rejected", "prompt_hash"),
             chosen="rollout_id",
             rejected="rollout_id_rejected",
             margin=margin,
@@ -111,4 +153,4 @@ def candidate_pairs(rows: pl.DataFrame, min_margin: float) -> pl.DataFrame:
 def best_pairs(candidates: pl.DataFrame, per_task: int) -> pl.DataFrame:
     """A task may have several groups, in several runs; its widest margins are taken."""
     ranked = candidates.sort("margin", "place", descending=[True, False], maintain_order=True)
-    return ranked.filter(pl.int_range(pl.len()).over("prompt_hash") < per_task)
+    return ranked.filter(pl.int_range(pl.len()).over("task") < per_task)

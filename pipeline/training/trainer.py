@@ -44,7 +44,7 @@ from rollmill.pipeline.training.networks import load_reference, meta_policy
 from rollmill.pipeline.training.train_state import TrainState
 
 # A process with less to do than another runs this, since all must take part in every pass.
-_DUMMY_BATCH = MicroBatch([Example([1], [1], [False])], tree_budget=None)
+_DUMMY_BATCH = MicroBatch([Example([1], [1], [True])], tree_budget=None)
 
 
 def train(
@@ -141,7 +141,7 @@ class _Trainer:
 
     def _micro_batches(self, model: LogprobModel, units: list[Unit]) -> list[MicroBatch]:
         """This process's. Every process gets the same number."""
-        local = self._processes.local_units([unit for unit in units if any(unit[0].mask)])
+        local = self._processes.local_units([unit for unit in units if unit[0].trained_tokens])
         budget = self._settings.micro_batch_tokens
         batches = list(micro_batches(local, budget, trees=model.supports_trees))
         most = max(self._processes.all_gather(len(batches)))

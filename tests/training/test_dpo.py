@@ -3,14 +3,15 @@ import math
 import polars as pl
 import pytest
 
-from rollmill.pipeline.training.selection import best_pairs, candidate_pairs
+from rollmill.pipeline.training.selection import best_pairs, candidate_pairs, for_pairing
 from rollmill.schemas.tables import to_arrow
 from support.runs import read
+from support.synthetic_runs import as_episode, called, said
 from support.training import row, settings, steps_of, write_rows
 
 
 def pairs(rows, margin=0, per_task=9):
-    candidates = candidate_pairs(pl.DataFrame(to_arrow("rollouts", rows)), margin)
+    candidates = candidate_pairs(for_pairing(pl.DataFrame(to_arrow("rollouts", rows))), margin)
     return list(best_pairs(candidates, per_task).select("chosen", "rejected").iter_rows())
 
 
@@ -84,3 +85,21 @@ def test_the_reference_is_the_base_and_not_the_starting_policy(cli, tiny_model):
     cli(*dpo, "--policy", "first", "--out", "second")
     assert steps_of("first")[0]["pair_margin"] == pytest.approx(0, abs=1e-6)
     assert steps_of("second")[0]["pair_margin"] > 0.05
+
+
+def played(group, index, guesses, score, **columns):
+    """Whatever its guesses, it ends on the same words. Each call has an id of its own."""
+    turns = [m for n in guesses for m in called("add", {"a": n}, "?", id=f"call_{group}{index}")]
+    return as_episode(row(group, index, "", score, **columns), [*turns, said("Done.")])
+
+
+def test_episodes_are_compared_by_all_that_the_model_wrote():
+    assert pairs([played(0, 0, [1, 2], 1), played(0, 1, [1, 3], 0)]) == [("0-0", "0-1")]
+    assert pairs([played(0, 0, [1, 2], 1), played(0, 1, [1, 2], 0)]) == []
+
+
+def test_the_tasks_of_a_game_share_a_prompt_and_not_the_limit():
+    rows = [played(g, i, [i], 1 - i, prompt="Guess.") for g in range(3) for i in range(2)]
+    for own in rows:
+        own.task_hash = f"secret {own.task_index % 2}"
+    assert pairs(rows, per_task=1) == [("0-0", "0-1"), ("1-0", "1-1")]

@@ -60,10 +60,9 @@ def dpo(
 
 def _candidates(part: TablePart, options: ExportOptions, counts: RowCounts) -> pl.DataFrame:
     """Numbers stand in for ids and texts, so that millions of pairs fit in memory."""
-    ranked_by = ("group_id", "sample_index", "score", "reward")
     rows = pl.concat(
-        rows.select(*ranked_by, pl.col("prompt_hash", "completion").hash(), rollout_id=ROW)
-        for rows in _selected(part, (*ranked_by, "prompt_hash", "completion"), options, counts)
+        selection.for_pairing(rows.with_columns(rollout_id=ROW))
+        for rows in _selected(part, selection.PAIR_COLUMNS, options, counts)
     )
     candidates = selection.candidate_pairs(rows, options.min_margin)
     counts.add_left_out("no_pair", len(rows) - 2 * len(candidates))
