@@ -9,15 +9,16 @@ _HAVE = {
     "with_tokens": "token ids",
     "with_logprobs": "log-probabilities",
     "with_verdict": "a verdict, right or wrong",
+    "with_tool_calls": "tool calls",
 }
 
 
 class ImportCommand(OutOptions, Command):
-    """Make a run of Atropos's group files or letter-counting dumps."""
+    """Make a run of conversations (OpenAI, ShareGPT, Hermes), or of Atropos's files."""
 
     command = "import"
     examples = (
-        "groups.jsonl --out runs/imported",
+        "conversations.jsonl --out runs/imported",
         "groups.jsonl --model Qwen/Qwen3-4B --correct-from 1 --temperature 1",
     )
     has_json = True
@@ -26,9 +27,9 @@ class ImportCommand(OutOptions, Command):
     model: str | None = option(
         "the model that sampled; its tokenizer decodes groups that have no text", "MODEL"
     )
-    env: str | None = option("for the column env (default: atropos or letter-counting)", "NAME")
+    env: str | None = option("for the column env (default: the kind of file)", "NAME")
     correct_from: float | None = option(
-        "a group file's scores from this one up are right (default: they only rank a group)",
+        "scores from this one up are right (default: a group file's only rank a group)",
         "SCORE",
     )
     temperature: float | None = option("that of the sampling, for GRPO", "T")
@@ -64,11 +65,17 @@ def _summary(counts: dict[str, int], run: str) -> list[Block]:
         f"Imported {rollouts:,} rollouts in {counts['groups']:,} groups to {run}. "
         f"Groups with different scores, which GRPO and DPO learn from: {counts['kept_groups']:,}.",
         TextTable(
-            ["with", "rollouts"], [[words, f"{counts[key]:,}"] for key, words in _HAVE.items()]
+            ["with", "rollouts"],
+            [[words, f"{counts.get(key, 0):,}"] for key, words in _HAVE.items()],
         ),
     ]
     if counts["skipped_lines"]:
         blocks.append(f"Bad lines that were skipped: {counts['skipped_lines']:,}.")
+    if unscored := counts.get("demonstrations"):
+        blocks.append(
+            f"Conversations without a score, which are taken for right, as demonstrations: "
+            f"{unscored:,}."
+        )
     if counts["with_text"] < rollouts:
         blocks.append("For the text of the others, import into a new folder with --model.")
     if counts["with_verdict"] < rollouts:

@@ -5,10 +5,8 @@ A group file has `tokens`, `masks` and `scores`, and perhaps more. A letter-coun
 """
 
 import json
-import logging
 import math
-from collections import Counter
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import mean
 from typing import Any
@@ -23,25 +21,19 @@ from rollmill.pipeline.datasets.importer.conversations import (
     parse_chat_text,
     read_turns,
 )
-from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.datasets.importer.episodes import has_tool_calls, read_conversation
 from rollmill.pipeline.hashing import stable_hash
-from rollmill.pipeline.inputs.column_names import KnownColumns, list_names
-from rollmill.pipeline.inputs.reader import read_raw_rows
-from rollmill.pipeline.inputs.records import RawRow, UnreadableRow
+from rollmill.pipeline.inputs.records import json_value
 from rollmill.pipeline.inputs.rows import BadRowError, Row
-from rollmill.pipeline.inputs.source import Source
-
-log = logging.getLogger(__name__)
+from rollmill.schemas.records import Message
 
 _SMALL_FIELD_CHARS = 512
 
-_SKIPS_SHOWN = 5
-
-_GROUP_COLUMNS = ("tokens", "masks", "scores", "messages", "inference_logprobs")
+GROUP_COLUMNS = ("tokens", "masks", "scores", "messages", "inference_logprobs")
 _MASKED = -100
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
-_DUMP_COLUMNS = ("item_id", "rollouts")
+DUMP_COLUMNS = ("item_id", "rollouts")
 _DUMP_FIELDS = (
     "conversation",
     "score",
@@ -59,55 +51,14 @@ class ImportedGroup:
     payload: dict[str, Any] = field(default_factory=dict)
     pass_rate: float | None = None
     """Where the file states one that the rollouts do not show."""
+    original_prompt: list[Message] | None = None
 
     def __post_init__(self) -> None:
         for index, rollout in enumerate(self.rollouts):
-            if fault := limits.reply_fault(rollout["completion"] or ""):
-                raise BadRowError(f"in rollout {index}, {fault}")
-
-
-def read_groups(
-    source: Source,
-    decoder: TokenDecoder | None,
-    correct_from: float | None,
-    skip_bad: bool,
-    counts: Counter[str],
-) -> Iterator[ImportedGroup]:
-    """Each line is read as the kind that its keys say. At least one, or else an InputError."""
-    any_usable = False
-    for record in read_raw_rows(source, KnownColumns([*_GROUP_COLUMNS, *_DUMP_COLUMNS])):
-        try:
-            group = _read(record, decoder, correct_from)
-        except BadRowError as refusal:
-            problem = f"{record.where}: {refusal}."
-            if not skip_bad:
-                advice = "Nothing was imported. Fix the line, or give --skip-bad-lines."
-                raise InputError(f"{problem} {advice}") from None
-            counts["skipped_lines"] += 1
-            if counts["skipped_lines"] <= _SKIPS_SHOWN:
-                log.warning("Skipped %s", problem)
-        else:
-            any_usable = True
-            yield group
-    if not any_usable:
-        raise InputError(f"{source.path} has no line that can be imported.")
-
-
-def _read(
-    record: RawRow | UnreadableRow, decoder: TokenDecoder | None, correct_from: float | None
-) -> ImportedGroup:
-    if isinstance(record, UnreadableRow):
-        raise BadRowError(record.cause)
-    row = Row(record.fields, record.where)
-    if row.get("tokens") is not None:
-        return read_group(row, decoder, correct_from)
-    if row.get("rollouts") is not None:
-        return read_dump(row)
-    raise BadRowError(
-        "it has neither the `tokens` of an Atropos group nor the `rollouts` of a letter-counting "
-        f"dump, but {list_names(row.fields) or 'nothing'} (`rollmill score` reads plain prompts "
-        "and completions)"
-    )
+            replies = (own for own in rollout.get("messages", ()) if own["role"] == "assistant")
+            for reply in (rollout["completion"] or "", *(own["content"] for own in replies)):
+                if fault := limits.reply_fault(reply):
+                    raise BadRowError(f"in rollout {index}, {fault}")
 
 
 def read_group(row: Row, decoder: TokenDecoder | None, correct_from: float | None) -> ImportedGroup:
@@ -115,36 +66,64 @@ def read_group(row: Row, decoder: TokenDecoder | None, correct_from: float | Non
         raise BadRowError("`tokens` is not a list with one entry for each rollout")
     size = len(listed)
     tokens, masks, scores, messages, logprobs = (
-        _per_rollout(row, name, size) for name in _GROUP_COLUMNS
+        _per_rollout(row, name, size) for name in GROUP_COLUMNS
     )
-    rewards = [_number(score, f"`scores`[{index}]") for index, score in enumerate(scores)]
-    known = {row.column(name) for name in _GROUP_COLUMNS}
+    rewards = [finite_number(score, f"`scores`[{index}]") for index, score in enumerate(scores)]
+    known = {row.column(name) for name in GROUP_COLUMNS}
     own = {k: value for k, value in row.fields.items() if k not in known and value is not None}
+    tools = own.pop("tools") if _is_tools_of_each(own.get("tools"), messages) else [None] * size
 
     rollouts: list[dict[str, Any]] = []
     unused = []
     for index, verdict in enumerate(_verdicts(rewards, correct_from)):
         columns = _sequence(tokens[index], masks[index], logprobs[index], index)
-        found, rest = _exchange(messages[index], index)
+        turns = _as_objects(messages[index])
+        if has_tool_calls(turns) or tools[index] not in (None, "[]"):
+            columns |= _episode(turns, tools[index], index)
+            found, rest = Exchange(columns["task_prompt"], columns["completion"]), None
+        else:
+            found, rest = _exchange(turns, index)
         prompt, reply = columns["prompt_token_ids"], columns["completion_token_ids"]
         if decoder:
             decoder.check(tokens[index], found.reply, row.where)
             if found.reply is None:
                 found, rest = decoder.exchange(prompt, reply), None
         columns |= {"task_prompt": found.prompt, "completion": found.reply}
-        columns["metadata"] = _message_rewards(messages[index])
+        columns["metadata"] = _message_rewards(turns)
         rollouts.append(columns | verdict | {"prompt_hash": stable_hash(found.prompt or prompt)})
         unused.append(rest or found.later or None)
 
     payload = {"unused_messages": unused} if any(unused) else {}
     for name, value in own.items():
         values = value if isinstance(value, list) and len(value) == size else [value] * size
-        if all(map(_is_small, values)):
+        if all(map(is_small, values)):
             for rollout, share in zip(rollouts, values, strict=True):
                 rollout["metadata"][name] = share
         else:
             payload[name] = value
     return ImportedGroup("atropos", rollouts, payload)
+
+
+def _is_tools_of_each(value: Any, messages: list[Any]) -> bool:
+    """As `export` writes them. Atropos has no such key, so any other is the user's own."""
+    if not (isinstance(value, list) and len(value) == len(messages) and all(messages)):
+        return False
+    return all(isinstance(own, str) and own.startswith(("[]", "[{")) for own in value)
+
+
+def _as_objects(messages: Any) -> Any:
+    """In Parquet, a message that may have tool calls is JSON text."""
+    if isinstance(messages, list) and all(isinstance(own, str) for own in messages):
+        with suppress(ValueError, RecursionError):
+            return json_value([json.loads(own) for own in messages])
+    return messages
+
+
+def _episode(messages: Any, tools: Any, index: int) -> dict[str, Any]:
+    try:
+        return read_conversation(messages, tools).columns()
+    except BadRowError as refusal:
+        raise BadRowError(f"in `messages`[{index}], {refusal}") from None
 
 
 def _per_rollout(row: Row, name: str, size: int) -> list[Any]:
@@ -212,7 +191,7 @@ def _reply_logprobs(logprobs: Any, start: int, length: int, name: str) -> list[f
     if len(logprobs) not in (length, length - start):
         raise BadRowError(f"{name} is {len(logprobs)} long, and its tokens {length}")
     own = logprobs[start:] if len(logprobs) == length else logprobs
-    values = [_number(value, f"a value of {name}") for value in own]
+    values = [finite_number(value, f"a value of {name}") for value in own]
     if max(map(abs, values), default=0) > _LARGEST_FLOAT32:
         raise BadRowError(f"{name} has a value that float32 cannot hold")
     return values
@@ -244,7 +223,7 @@ def read_dump(row: Row) -> ImportedGroup:
     listed = row.get("rollouts")
     if not (isinstance(listed, list) and listed and all(isinstance(one, dict) for one in listed)):
         raise BadRowError("`rollouts` is not a list of one or more objects")
-    known = {row.column(name) for name in _DUMP_COLUMNS}
+    known = {row.column(name) for name in DUMP_COLUMNS}
     shared = {name: value for name, value in row.fields.items() if name not in known}
     item = row.get("item_id")
     rollouts = [
@@ -254,7 +233,7 @@ def read_dump(row: Row) -> ImportedGroup:
     ]
     # The wrong answers were never written, so only the stated average knows of them.
     if (rate := (shared | listed[0]).get("group_average_score")) is not None:
-        rate = _number(rate, "`group_average_score`")
+        rate = finite_number(rate, "`group_average_score`")
         if not 0 <= rate <= 1:
             raise BadRowError(f"`group_average_score` is {rate}, not a pass rate from 0 to 1")
     return ImportedGroup("letter-counting", rollouts, pass_rate=rate)
@@ -264,9 +243,9 @@ def _dump_rollout(given: dict[str, Any], name: str) -> dict[str, Any]:
     found = last_exchange(read_turns(given.get("conversation"), f"the `conversation` of {name}"))
     if found.reply is None:
         raise BadRowError(f"the `conversation` of {name} lacks its prompt or the assistant's reply")
-    reward = _number(given.get("score"), f"the `score` of {name}")
+    reward = finite_number(given.get("score"), f"the `score` of {name}")
     if (level := given.get("difficulty_level")) is not None:
-        level = _number(level, f"the `difficulty_level` of {name}")
+        level = finite_number(level, f"the `difficulty_level` of {name}")
         if not (level.is_integer() and 0 <= level < 2**31):
             raise BadRowError(f"the `difficulty_level` of {name} is {level}, which is no level")
     metadata = {key: value for key, value in given.items() if key not in _DUMP_FIELDS}
@@ -294,11 +273,11 @@ def _dump_answer(counts: Any, name: str) -> str | None:
     if not (isinstance(counts, dict) and counts):
         raise BadRowError(f"the `expected_counts` of {name} is not an object of letters' counts")
     stated = {letter: count for letter, count in counts.items() if count is not None}
-    whole = {k: int(_number(count, f"a count of {name}")) for k, count in stated.items()}
+    whole = {k: int(finite_number(count, f"a count of {name}")) for k, count in stated.items()}
     return json.dumps(next(iter(whole.values())) if len(whole) == 1 else whole)
 
 
-def _number(value: Any, name: str) -> float:
+def finite_number(value: Any, name: str) -> float:
     if isinstance(value, int | float) and abs(value) < 1e300 and math.isfinite(value):
         return float(value)
     raise BadRowError(
@@ -306,6 +285,6 @@ def _number(value: Any, name: str) -> float:
     )
 
 
-def _is_small(value: Any) -> bool:
+def is_small(value: Any) -> bool:
     is_long_list = isinstance(value, list) and len(value) > _SMALL_FIELD_CHARS
     return not is_long_list and len(str(value)) <= _SMALL_FIELD_CHARS

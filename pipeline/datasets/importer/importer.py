@@ -17,8 +17,9 @@ import polars as pl
 from pydantic import ValidationError
 
 from rollmill.pipeline.curriculum.filter import mark_group
-from rollmill.pipeline.datasets.importer.atropos import ImportedGroup, read_groups
+from rollmill.pipeline.datasets.importer.atropos import ImportedGroup
 from rollmill.pipeline.datasets.importer.conversations import TokenDecoder
+from rollmill.pipeline.datasets.importer.lines import read_groups
 from rollmill.pipeline.durable import write_json
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
@@ -165,6 +166,8 @@ def _store(
                 with_tokens=sum(row.completion_token_ids is not None for row in rows),
                 with_logprobs=sum(row.logprobs is not None for row in rows),
                 with_verdict=sum(row.correct is not None for row in rows),
+                with_tool_calls=sum(row.tool_call_count > 0 for row in rows),
+                demonstrations=sum(row.source == "demonstration" for row in rows),
             )
             if time.monotonic() - last_log >= _LOG_EVERY_S:
                 log.info("Importing: %d groups", seq + 1)
@@ -190,6 +193,7 @@ def _rollouts_of(group: ImportedGroup, seq: int, description: dict[str, Any]) ->
     for index, own in enumerate(group.rollouts):
         # A payload is this group's alone, so the group gets a task of its own.
         task = [own.get(key) for key in ("prompt_hash", "answer", "task_id", "level")]
+        task += filter(None, [own.get("tools"), group.original_prompt])
         derived = {
             "rollout_id": f"{name}-{index}",
             "sample_index": index,
@@ -198,12 +202,21 @@ def _rollouts_of(group: ImportedGroup, seq: int, description: dict[str, Any]) ->
             "prompt": own["task_prompt"],
             "metadata": json.dumps(own["metadata"], ensure_ascii=False),
         }
-        rows.append(Rollout(**(shared | own | derived)))
-    mark_group(rows, FilterSettings())
+        rows.append(Rollout(**(shared | _one_turn(own) | own | derived)))
+    if rows[0].source == "demonstration":
+        rows[0].drop_reason = "demonstration"
+    else:
+        mark_group(rows, FilterSettings())
     if group.pass_rate is not None:
         for row in rows:
             row.pass_rate = group.pass_rate
     return rows
+
+
+def _one_turn(own: dict[str, Any]) -> dict[str, Any]:
+    reply = {"role": "assistant", "content": own["completion"]}
+    messages = None if own["completion"] is None else [*own["task_prompt"], reply]
+    return {"messages": messages, "turns": 1, "stop_reason": "done"}
 
 
 def _new_tasks(rows: list[Rollout], group: ImportedGroup, known: set[int]) -> Iterator[TaskRecord]:
@@ -213,7 +226,9 @@ def _new_tasks(rows: list[Rollout], group: ImportedGroup, known: set[int]) -> It
             has_payload = group.payload and row is rows[0]
             payload = json.dumps(group.payload, ensure_ascii=False) if has_payload else None
             columns = {name: getattr(row, name) for name in _TASK_COLUMNS}
-            yield TaskRecord(**columns, split="train", payload=payload)
+            yield TaskRecord(
+                **columns, original_prompt=group.original_prompt, split="train", payload=payload
+            )
 
 
 def _clear(folder: RunFolder) -> None:

@@ -11,7 +11,7 @@ from rollmill.pipeline.inputs.rows import BadRowError
 from rollmill.pipeline.text import storable
 from rollmill.schemas.records import Message
 
-_ROLES = {
+ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "bard", "bing"), "assistant"),
@@ -39,7 +39,7 @@ def turns_in(value: Any, *, tidy: bool = True) -> list[Message] | None:
     Unless `tidy`, turns in OpenAI's shape stay exactly as they are.
     """
     if isinstance(value, str) and _LIST_OF_OBJECTS.match(value) and _ROLE_KEY.search(value):
-        value = _written_list(value)
+        value = written_value(value)
         if limits.is_deeper(value, limits.ROW_NESTING):
             raise BadRowError(limits.row_too_deep("its conversation"))
     if not isinstance(value, list):
@@ -63,7 +63,8 @@ def text_of(value: Any, what: str) -> str:
     return storable(str(value)).replace("\r\n", "\n").strip()
 
 
-def _written_list(text: str) -> Any:
+def written_value(text: str) -> Any:
+    """None if the text is neither JSON nor a Python literal."""
     try:
         return json.loads(text, strict=False)
     except RecursionError:
@@ -93,7 +94,7 @@ def _turn(turn: Any, number: int, tidy: bool) -> Message:
         return {"role": turn["role"], "content": storable(turn["content"])}
     fields = {column_key(str(key)): value for key, value in turn.items() if value is not None}
     speaker = fields.get("role", fields.get("from"))
-    if (role := _ROLES.get(str(speaker).strip().casefold())) is None:
+    if (role := ROLES.get(str(speaker).strip().casefold())) is None:
         raise BadRowError(
             f"the role of turn {number} is {speaker!r:.40}, not system, user or assistant"
         )

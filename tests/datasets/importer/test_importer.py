@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from rollmill.pipeline.datasets.importer import importer
+from rollmill.schemas.records import plain_messages
 from support.paths import shared_data
 from support.runs import groups_of, read, snapshot
 from support.tiny_models import make_tokenizer
@@ -14,7 +15,6 @@ from support.training import settings, steps_of
 
 PROMPT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2 + 2?"}]
 PLAIN = {"tokens": [[1, 2, 3], [1, 2, 4]], "masks": [[-100, 2, 3], [-100, 2, 4]], "scores": [1, 0]}
-CALL = {"type": "function", "function": {"name": "add", "arguments": '{"a": 2, "b": 2}'}}
 TEMPLATES = {
     "llama": "<|begin_of_text|><|start_header_id|>system<|end_header_id|>\n\nBe brief.<|eot_id|>"
     "<|start_header_id|>user<|end_header_id|>\n\n2 + 2?<|eot_id|>"
@@ -106,6 +106,9 @@ def test_the_three_kinds_of_messages_give_the_same_rows(cli, template):
         (PROMPT, reply) for reply in replies * 3
     ]
     assert len(read("run", "tasks")) == 1
+    first = read("run")[0]
+    assert plain_messages(first["messages"]) == kinds[0][0]
+    assert (first["turns"], first["stop_reason"]) == (1, "done")
 
 
 def test_what_has_no_column_is_kept(cli):
@@ -234,7 +237,6 @@ def test_a_bad_line_is_named_and_leaves_no_run(cli, change, words):
 @pytest.mark.parametrize(
     ("reply", "words"),
     [
-        ({"content": None, "tool_calls": [CALL]}, "`tool_calls`"),
         ({"content": "4", "reasoning_content": "Two and two."}, "`reasoning_content`"),
         ({"content": [{"type": "text", "text": "4"}, {"type": "tool_use"}]}, "not plain text"),
     ],
