@@ -198,18 +198,15 @@ class ExampleLoader:
 
     def _from_row(self, row: dict[str, Any]) -> Example:
         """For SFT and DPO, which train under the task's own prompt and not under a primed one."""
-        chat = self._job.chat
         if self._has_exact_tokens(row):
             tokens = row["prompt_token_ids"], row["completion_token_ids"], _stored_mask(row)
             return Example(*tokens, **_provenance(row))
+        later = [{"role": "assistant", "content": row["completion"]}]
         if row["is_episode"]:
             later = plain_messages(row["messages"][len(row["prompt"]) :])
-            prompt, completion, mask = chat.conversation(
-                row["task_prompt"], later, json.loads(row["tools"] or "[]"), row["prefill"]
-            )
-        else:
-            prompt, completion = chat.example(row["task_prompt"], row["completion"], row["prefill"])
-            mask = [True] * len(completion)
+        prompt, completion, mask = self._job.chat.conversation(
+            row["task_prompt"], later, json.loads(row["tools"] or "[]"), row["prefill"]
+        )
         if row["finish_reason"] == "length" and sum(mask) > 1:  # it never ended its turn
             completion, mask = completion[:-1], mask[:-1]
         return Example(prompt, completion, mask, **_provenance(row))

@@ -22,6 +22,11 @@ from support.training import settings, stale_rows, write_rows
 H100 = "0, GPU-aa11, 81559, 0, NVIDIA H100 80GB HBM3"
 RTX_4090 = "0, GPU-bb22, 24564, 0, NVIDIA GeForce RTX 4090"
 BUSY = "0, GPU-aa11, 81559, 75034, NVIDIA H100 80GB HBM3"
+SHORT_TURNS = {
+    "env.tools": ["statistics:fmean"],
+    "sampling.max_tokens": 2000,
+    "train.gradient_checkpointing": False,
+}
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040)"
 
 
@@ -134,6 +139,8 @@ def start_rounds(model, fields):
         ([RTX_4090], {"take_turns": False, "train.lora_rank": 64}, "take_turns to true"),
         ([RTX_4090], {"train.weights": "all"}, "train.weights to lora"),
         ([RTX_4090], {"train.micro_batch_tokens": 65536}, "lower train.micro_batch_tokens"),
+        ([H100], SHORT_TURNS, "lower env.max_episode_tokens"),
+        ([H100], SHORT_TURNS | {"env.max_episode_tokens": 4000}, None),
         ([BUSY], {}, None),  # whatever has it now may end
         ([BUSY], {"policy.base_url": "http://127.0.0.1:8000/v1"}, "leave out base_url"),
         ([RTX_4090] * 4, {"train.weights": "all"}, "train.parallel=fsdp"),

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
@@ -99,6 +101,25 @@ def test_the_layout_that_pays_is_chosen_and_gives_the_plain_gradients(
     ours = torch.autograd.grad(values @ weights, list(network.parameters()))
     plain = torch.autograd.grad(torch.cat(expected) @ weights, list(plain_network.parameters()))
     torch.testing.assert_close(ours, plain, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("units", "trees"),
+    [(forked(10, 30, 4), True), (forked(60, 9, 8), True), (forked(10, 30, 4), False)],
+    ids=["row attention", "mask", "rows"],
+)
+def test_tokens_outside_the_mask_get_no_logits(tiny_model, units, trees):
+    units = [
+        (replace(e, mask=[n % 8 < 2 for n in range(len(e.completion))]),) for (e,) in units[:-2]
+    ]
+    network, widths = load_plain(tiny_model()), []
+    model, [batch] = LogprobModel(network), micro_batches(units, 1000, trees=trees)
+    expected = [plain_logprobs(network, e.prompt, e.completion)[e.mask] for e in batch.examples]
+    head = network.get_output_embeddings()
+    head.register_forward_hook(lambda *call: widths.append(len(call[-1])))
+    torch.testing.assert_close(model(batch)[0], torch.cat(expected), atol=1e-4, rtol=0)
+    shared = (len(units) - 1) * trees  # one position predicts each reply's first token
+    assert widths == [sum(map(len, expected)) - shared]
 
 
 def test_long_replies_take_memory_in_proportion_to_their_number(tiny_model):
