@@ -27,6 +27,8 @@ class SampleRequest:
     history: Sequence[int] = ()
     """The conversation's tokens to the end of its last reply, if the engine gave them. It extends
     these by the later messages alone, since to render it all again would give other tokens."""
+    context_limit: int | None = None
+    """For an engine that gives tokens: the most in prompt and reply together."""
     before_sending: Callable[[], None] = lambda: None
     """Called after a wait in the engine's queues. It may raise, which cancels the request."""
     discarded: list[list["Sample"]] = field(default_factory=list)
@@ -71,6 +73,12 @@ class Sample:
             return {"role": "assistant", "content": self.completion}
         return {"role": "assistant", "content": self.content or "", "tool_calls": self.tool_calls}
 
+    def reply_tokens(self) -> int:
+        """Estimated if no usage is given."""
+        if self.completion_tokens is None:
+            return estimated_tokens([self.message()])
+        return self.completion_tokens
+
     def stamp(self, policy: Policy) -> None:
         """Every engine samples a reply wholly from one policy."""
         self.policy_id = policy.policy_id
@@ -81,13 +89,16 @@ def tokens_used(request: SampleRequest, samples: Sequence[Sample]) -> tuple[int,
     """Prompt tokens, counted once, and completion tokens. Estimated if no usage is given."""
     prompt = samples[0].prompt_tokens if samples else None
     if prompt is None:
-        prompt = sum(len(message["content"]) for message in request.messages) // _CHARS_PER_TOKEN
-    return prompt, sum(
-        len(sample.completion or "") // _CHARS_PER_TOKEN
-        if sample.completion_tokens is None
-        else sample.completion_tokens
-        for sample in samples
-    )
+        prompt = estimated_tokens(request.messages)
+    return prompt, sum(sample.reply_tokens() for sample in samples)
+
+
+def estimated_tokens(messages: Sequence[Message]) -> int:
+    calls = (call for message in messages for call in message.get("tool_calls") or ())
+    characters = sum(len(message["content"] or "") for message in messages)
+    return (
+        characters + sum(len(own["function"]["arguments"]) for own in calls)
+    ) // _CHARS_PER_TOKEN
 
 
 @dataclass(frozen=True)

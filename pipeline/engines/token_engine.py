@@ -101,17 +101,17 @@ class TokenEngine(Engine):
         except InputError as error:  # the template took a plain prompt when it was loaded
             raise RequestError("request_refused", storable(str(error))) from error
 
-    def max_reply_tokens(self, prompt: EncodedPrompt, max_tokens: int) -> int:
-        if self.context_length is None:
-            return max_tokens
-        room = self.context_length - len(prompt.token_ids)
-        if room < 1:
-            raise RequestError(
-                "prompt_too_long",
-                f"the prompt has {len(prompt.token_ids)} tokens, and the model's context "
-                f"{self.context_length}",
-            )
-        return min(max_tokens, room)
+    def max_reply_tokens(self, prompt: EncodedPrompt, request: SampleRequest) -> int:
+        most, length = request.sampling.max_tokens, len(prompt.token_ids)
+        limits = {
+            "the model's context": self.context_length,
+            "env.max_episode_tokens is": request.context_limit,
+        }
+        for name, limit in limits.items():
+            if limit is not None and (most := min(most, limit - length)) < 1:
+                message = f"the prompt has {length} tokens, and {name} {limit}"
+                raise RequestError("prompt_too_long", message)
+        return most
 
     def build_sample(
         self,

@@ -1,7 +1,8 @@
 """All that a group may use while it runs, in the run's own process or on a Ray worker."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from rollmill.pipeline.engines.base import Engine
@@ -33,3 +34,5 @@ class RolloutContext:
     journal: Journal
     judge_replies: JudgeReplies
     """Those of judges and rewriters that are paid for, and may be needed again."""
+    restarts: Iterator[int] = field(default_factory=itertools.count)
+    """Counts the episodes that could not be resumed."""

@@ -1,25 +1,22 @@
 """A group's shapes: the request for it, and its rollouts. The store makes Arrow rows of those."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from rollmill.pipeline.curriculum.screening import ScreeningPlan
-from rollmill.pipeline.engines.base import Sample
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.envs.user_code import short_name
 from rollmill.pipeline.recipe.engine import SamplingSettings
 from rollmill.pipeline.recipe.schema import Recipe
+from rollmill.pipeline.rollouts.transcript import Transcript
 from rollmill.pipeline.scoring.verdict import Reply
-from rollmill.pipeline.text import storable
+from rollmill.pipeline.text import json_column
 from rollmill.schemas.records import Rollout, TaskRecord
 
 UNANSWERED = ("request_failed", "request_refused", "prompt_too_long")
-
-_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +47,8 @@ class GroupRequest:
     """Two requests with different streams get different answers from one policy."""
     screening: ScreeningPlan | None = None
     evaluation: EvalRequest | None = None
-    journalled: Mapping[int, Sample] = field(default_factory=dict)
-    """By their place in the group, the samples that a killed process or lost worker paid for."""
+    journalled: Mapping[int, Transcript] = field(default_factory=dict)
+    """By their place in the group, the turns that a killed process or a lost worker paid for."""
     supplied: Sequence[Rollout] = ()
     """Rollouts that exist already, and are only scored."""
     keeps_verdicts: bool = False
@@ -124,7 +121,3 @@ def task_columns(run_id: str, env: Environment, task: Task) -> dict[str, Any]:
 def task_record(columns: dict[str, Any], task: Task, split: str) -> TaskRecord:
     payload = None if task.payload is None else json_column(task.payload)
     return TaskRecord(**columns, split=split, payload=payload, original_prompt=task.original_prompt)
-
-
-def json_column(value: object) -> str:
-    return storable(_ENCODER.encode(value))

@@ -1,5 +1,6 @@
 """Asks judges and rewriters. Every reply is stored, and none is paid for twice."""
 
+import asyncio
 import json
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +11,9 @@ from rollmill.pipeline.engines.base import Engine, RequestError, Sample, SampleR
 from rollmill.pipeline.hashing import stable_hash, stable_seed
 from rollmill.pipeline.recipe.engine import AuxiliarySettings, SamplingSettings
 from rollmill.pipeline.rollouts.context import JudgeReplies, RolloutContext
+from rollmill.pipeline.rollouts.group import GroupRequest
 from rollmill.pipeline.scoring.judges.client import (
+    JudgeClient,
     JudgeRequest,
     NoAnswerError,
     UnreadableError,
@@ -48,6 +51,8 @@ class GroupJudgeClient:
     rollout_ids: Sequence[str] = ()
     recurs: bool = False
     """The same requests come again in this process, as for a held-out task's rewrite."""
+    episode: tuple[int, ...] = ()
+    """The `sample_index` of the episode that asks, which gets answers of its own."""
 
     async def ask(self, request: JudgeRequest, read: Callable[[Reply], _T]) -> _T:
         if (engine := self.context.engines.get(request.role)) is None:
@@ -57,7 +62,7 @@ class GroupJudgeClient:
         prompt, cause = request.prompt, ""
         for attempt in range(settings.tries):
             what = (request.role, request.kind, prompt, request.about, request.vote, attempt)
-            key = stable_hash(self.group_id, *what)
+            key = stable_hash(self.group_id, *what, *self.episode)
             record = None
             if (reply := self.context.judge_replies.get(self.group_id, {}).get(key)) is None:
                 record = await self._send(engine, settings, request, prompt, key, attempt)
@@ -99,7 +104,7 @@ class GroupJudgeClient:
     ) -> Judgement:
         own: dict[str, Any] = settings.model_dump(include={"temperature", "max_tokens", "prefill"})
         sampling = SamplingSettings(group_size=1, **own)
-        seed = stable_seed(self.context.recipe.seed, prompt, request.vote, attempt)
+        seed = stable_seed(self.context.recipe.seed, prompt, request.vote, attempt, *self.episode)
         started = time.monotonic()
         try:
             [sample] = await self.context.budget.sample(
@@ -129,3 +134,24 @@ class GroupJudgeClient:
             cost_usd=sample.cost_usd,
             latency_s=time.monotonic() - started,
         )
+
+
+@dataclass(frozen=True)
+class _EpisodeJudgeClient:
+    """Users' coroutines run on another event loop than the engines'."""
+
+    client: GroupJudgeClient
+    loop: asyncio.AbstractEventLoop
+
+    async def ask(self, request: JudgeRequest, read: Callable[[Reply], _T]) -> _T:
+        asking = self.client.ask(replace(request, about=(0,)), read)
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asking, self.loop))
+
+
+def episode_judge_client(
+    context: RolloutContext, group: GroupRequest, rollout_id: str, sample_index: int
+) -> JudgeClient:
+    client = GroupJudgeClient(
+        context, group.group_id, group.round, [rollout_id], episode=(sample_index,)
+    )
+    return _EpisodeJudgeClient(client, asyncio.get_running_loop())

@@ -1,15 +1,18 @@
-"""Runs one group: prepares its task, samples its rollouts and scores them."""
+"""Runs one group: prepares its task, runs its episodes and scores them."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from rollmill.pipeline.engines.base import RequestError, Sample, SampleRequest
+from rollmill.pipeline.engines.base import RequestError, Sample, SampleRequest, estimated_tokens
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.rollouts.context import RolloutContext
+from rollmill.pipeline.rollouts.episode import Conversation, EpisodeRunner, ReplayDivergedError
 from rollmill.pipeline.rollouts.group import (
     UNANSWERED,
     Group,
@@ -17,10 +20,22 @@ from rollmill.pipeline.rollouts.group import (
     rollout_id,
     task_columns,
 )
-from rollmill.pipeline.rollouts.judge_client import GroupJudgeClient
+from rollmill.pipeline.rollouts.judge_client import GroupJudgeClient, episode_judge_client
+from rollmill.pipeline.rollouts.replay import replay_group
 from rollmill.pipeline.rollouts.scorer import score_rollouts
+from rollmill.pipeline.rollouts.transcript import (
+    Ending,
+    EpisodeJournal,
+    Transcript,
+    Turn,
+    read_journal,
+)
 from rollmill.pipeline.scoring.judges.client import NoAnswerError
-from rollmill.schemas.records import EvalRollout, Rollout
+from rollmill.schemas.records import EvalRollout, Message, Metric, Rollout
+
+log = logging.getLogger(__name__)
+
+_RESTARTS_LOGGED = 3
 
 
 async def run_group(
@@ -31,31 +46,37 @@ async def run_group(
         return await GroupRunner(context, request).run(on_sampled)
     group = Group(request, request.task, list(request.supplied))
     if not request.keeps_verdicts:
-        await score_rollouts(context, group, group.rollouts)
+        await score_rollouts(context, group, group.rollouts, await replay_group(context, group))
     return group
 
 
 def with_journalled(
     request: GroupRequest, env: Environment, note_of: Callable[[str], Any]
 ) -> GroupRequest:
-    """With the samples that were paid for before, and at the level that they were asked at."""
-    level, samples = request.key.level, {}
+    """With the turns that were paid for before, and at the level that they were asked at."""
+    level, transcripts = request.key.level, {}
     for place in range(request.sampling.group_size):
-        if note := note_of(rollout_id(request.group_id, place)):
-            level, samples[place] = note["level"], Sample(**note["sample"])
+        asked_at, transcript = read_journal(rollout_id(request.group_id, place), note_of)
+        if transcript.turns:
+            level, transcripts[place] = asked_at, transcript
     if level != request.key.level:
         key = replace(request.key, level=level)
         request = replace(request, key=key, task=env.task(key))
-    return replace(request, journalled=samples) if samples else request
+    return replace(request, journalled=transcripts) if transcripts else request
 
 
 class GroupRunner:
     def __init__(self, context: RolloutContext, request: GroupRequest) -> None:
         self._context, self._request = context, request
         self._engine, self._size = context.engines["policy"], request.sampling.group_size
-        self._samples = dict(request.journalled)
-        keys = [rollout_id(request.group_id, place) for place in self._samples]
-        self._group = Group(request, request.task, journal_keys=keys)
+        self._transcripts = dict(request.journalled)
+        self._journalled = set(self._transcripts)
+        # Not in the group, which a worker sends back.
+        self._group = Group(
+            replace(request, journalled={}) if self._journalled else request, request.task
+        )
+        key = request.key
+        self._seed = stable_seed(request.sampling.seed, key.split, key.index, request.seed_stream)
 
     async def run(self, on_sampled: Callable[[], None]) -> Group:
         group, plan, key = self._group, self._request.screening, self._request.key
@@ -64,13 +85,18 @@ class GroupRunner:
         always_finishes = plan is not None and plan.always_finishes(key.seed, key.index)
         early_sizes = plan.looks if plan and not always_finishes else ()
         for count in (*early_sizes, self._size):
-            await self._sample_up_to(count)
+            places = range(len(group.rollouts), count)
+            endings = await self._run_episodes(places)
             on_sampled()  # at the first size, as most screened groups end there
-            new = self._rollouts(range(len(group.rollouts), count))
-            await score_rollouts(self._context, group, new)
+            new = self._rollouts(places)
+            pairs = zip(new, endings, strict=True)
+            verdicts = {own.rollout_id: ending.verdict for own, ending in pairs if ending.verdict}
+            await score_rollouts(self._context, group, new, verdicts)
             group.rollouts += new
             if self._is_screened_out(always_finishes=always_finishes):
                 break
+        for place in self._journalled:
+            group.journal_keys += self._journal(place).keys(self._transcripts[place])
         return group
 
     async def _prepare(self) -> None:
@@ -81,18 +107,73 @@ class GroupRunner:
         try:
             self._group.task = await env.prepare(request.task, request.key, judge_client)
         except NoAnswerError as error:
-            skipped = Sample(status=error.status, error=str(error))
-            self._samples = dict.fromkeys(range(self._size), skipped)
+            for place in self._journalled:
+                self._group.journal_keys += self._journal(place).keys(self._transcripts[place])
+            skipped = Turn(Sample(status=error.status, error=str(error)))
+            failed = Transcript([skipped], ending=Ending("error"))
+            self._transcripts = dict.fromkeys(range(self._size), failed)
 
-    async def _sample_up_to(self, count: int) -> None:
-        """An engine may give fewer samples than it was asked for."""
+    async def _run_episodes(self, places: range) -> list[Ending]:
+        if self._context.env.is_single_turn:
+            await self._sample_together(places.stop)
+            return [await self._run_episode(place) for place in places]
+        # Each asks for itself, as one request for several would wait for its longest reply.
+        self._journalled.update(places)
+        async with asyncio.TaskGroup() as episodes:
+            running = [episodes.create_task(self._run_episode(place)) for place in places]
+        return [own.result() for own in running]
+
+    async def _run_episode(self, place: int) -> Ending:
+        context, request = self._context, self._request
+        transcript = self._transcripts.setdefault(place, Transcript())
+        name = rollout_id(request.group_id, place)
+        runner = EpisodeRunner(
+            context.env,
+            self._group.task,
+            self._prompt(place),
+            transcript,
+            request.sampling.max_tokens,
+            episode_judge_client(context, request, name, self._sample_indices[place]),
+            sample=partial(self._sample_turn, place),
+            journal=None if context.env.is_single_turn else self._journal(place),
+        )
+        try:
+            return await runner.run()
+        except ReplayDivergedError as error:
+            self._journal(place).drop(self._transcripts.pop(place))
+            self._report_restart(name, str(error))
+            return await self._run_episode(place)
+
+    def _report_restart(self, name: str, cause: str) -> None:
+        context, text = self._context, f"{name}: {cause}"
+        where = {"run_id": context.run_id, "round": self._request.round}
+        context.journal.commit([Metric(**where, stage="resume", name="restarted", text=text)])
+        if next(context.restarts) < _RESTARTS_LOGGED:
+            log.warning(
+                "Episode %s starts afresh, since its replay differs: %s. The table `metrics` lists "
+                "all such episodes, as `restarted`.",
+                *(name, cause),
+            )
+
+    async def _sample_turn(
+        self, place: int, conversation: Conversation, transcript: Transcript
+    ) -> Sample:
+        turn = conversation.turns
+        seed = stable_seed(self._seed, place, turn) if turn else self._seed + place
+        [sample] = await self._sample(conversation, transcript, 1, seed)
+        if sample.prompt_token_ids:
+            sample.prompt_token_ids = sample.prompt_token_ids[len(conversation.token_ids) :]
+        return sample
+
+    async def _sample_together(self, count: int) -> None:
+        """The replies of one-turn episodes. An engine may give fewer than it was asked for."""
         while spans := list(self._missing_spans(count)):
             if len(spans) == 1:
-                await self._sample(spans[0])
+                await self._sample_span(spans[0])
                 continue
             async with asyncio.TaskGroup() as requests:
                 for span in spans:
-                    requests.create_task(self._sample(span))
+                    requests.create_task(self._sample_span(span))
 
     def _missing_spans(self, count: int) -> Iterator[range]:
         """One request each: neighbouring places that have the same prompt."""
@@ -101,48 +182,90 @@ class GroupRunner:
         while start < count:
             limit = min(start + most, count, primed if primed and start < primed else count)
             end = start
-            while end < limit and end not in self._samples:
+            while end < limit and end not in self._transcripts:
                 end += 1
             if end > start:
                 yield range(start, end)
             start = max(end, start + 1)
 
-    async def _sample(self, span: range) -> None:
-        context, request, task = self._context, self._request, self._group.task
-        key, sampling = request.key, request.sampling
-        seed = stable_seed(sampling.seed, key.split, key.index, request.seed_stream) + span.start
-        primed_prompt = task.primed_prompt if span.start == self._primed_place else None
+    async def _sample_span(self, span: range) -> None:
+        opening = Conversation(self._prompt(span.start))
+        samples = await self._sample(opening, Transcript(), len(span), self._seed + span.start)
+        is_stored_at_once = len(samples) == self._size and self._context.env.scores_at_once
+        for place, sample in zip(span, samples, strict=False):
+            self._transcripts[place] = transcript = Transcript([Turn(sample)])
+            if not is_stored_at_once and sample.status not in UNANSWERED:
+                self._journalled.add(place)
+                self._journal(place).add_turn(transcript)
+
+    async def _sample(
+        self, conversation: Conversation, transcript: Transcript, count: int, seed: int
+    ) -> list[Sample]:
         started = time.monotonic()
         try:
-            asked = SampleRequest(primed_prompt or task.prompt, sampling, len(span), seed)
-            samples = await context.budget.sample(self._engine, asked)
+            asked = self._sample_request(conversation, transcript, count, seed)
+            samples = await self._context.budget.sample(self._engine, asked)
         except RequestError as error:
-            samples = [Sample(status=error.status, error=str(error)) for _ in span]
+            samples = [Sample(status=error.status, error=str(error)) for _ in range(count)]
             for failed in samples:
                 failed.stamp(self._engine.policy)
         latency_s = time.monotonic() - started
-        is_stored_at_once = len(samples) == self._size and context.env.scores_at_once
-        for place, sample in zip(span, samples, strict=False):
+        for sample in samples:
             sample.latency_s = latency_s
-            self._samples[place] = sample
-            if not is_stored_at_once and sample.status not in UNANSWERED:
-                self._group.journal_keys.append(name := rollout_id(request.group_id, place))
-                context.journal.hold(name, {"level": key.level, "sample": vars(sample)})
+        return samples
+
+    def _sample_request(
+        self, conversation: Conversation, transcript: Transcript, count: int, seed: int
+    ) -> SampleRequest:
+        """For no more tokens than the episode's limits leave."""
+        limits, sampling = self._context.env.settings, self._request.sampling
+        most = sampling.max_tokens
+        if limits.max_sampled_tokens:
+            most = min(most, limits.max_sampled_tokens - conversation.sampled_tokens)
+        if limits.max_episode_tokens and not self._engine.settings.traits.gives_tokens:
+            most = min(most, limits.max_episode_tokens - _length(conversation, transcript))
+            if most < 1:
+                raise RequestError("prompt_too_long", "the prompt fills env.max_episode_tokens")
+        if most < sampling.max_tokens:
+            sampling = sampling.model_copy(update={"max_tokens": most})
+        return SampleRequest(
+            list(conversation.messages),
+            sampling,
+            count,
+            seed,
+            tools=transcript.tools,
+            history=list(conversation.token_ids),
+            context_limit=limits.max_episode_tokens,
+        )
+
+    def _journal(self, place: int) -> EpisodeJournal:
+        name, hold = rollout_id(self._request.group_id, place), self._context.journal.hold
+        return EpisodeJournal(name, self._request.key.level, hold)
+
+    def _prompt(self, place: int) -> list[Message]:
+        task = self._group.task
+        return (place == self._primed_place and task.primed_prompt) or task.prompt
+
+    @property
+    def _sample_indices(self) -> Sequence[int]:
+        evaluation = self._request.evaluation
+        return evaluation.sample_indices if evaluation else range(self._size)
 
     def _rollouts(self, places: range) -> list[Rollout]:
-        request, task = self._request, self._group.task
-        numbers = request.evaluation.sample_indices if request.evaluation else range(self._size)
         shared, rollouts = self._shared_columns(), []
         for place in places:
-            rollouts.append(rollout := shared.with_columns(self._samples[place].columns()))
-            rollout.rollout_id = rollout_id(request.group_id, place)
-            rollout.sample_index = numbers[place]
-        if task.primed_prompt and self._primed_place in places:
-            rollouts[-1].prompt, rollouts[-1].variant = task.primed_prompt, "primed"
+            prompt = self._prompt(place)
+            rollouts.append(
+                rollout := shared.with_columns(self._transcripts[place].columns(prompt))
+            )
+            rollout.rollout_id = rollout_id(self._request.group_id, place)
+            rollout.sample_index = self._sample_indices[place]
+            if place == self._primed_place:
+                rollout.prompt, rollout.variant = prompt, "primed"
         return rollouts
 
     def _shared_columns(self) -> Rollout:
-        """Those that the engine decides come from `Sample`, and the verdict's from the scorer."""
+        """Those that the engine decides come from the transcript, and the verdict's from the scorer."""
         request, task, engine = self._request, self._group.task, self._engine
         shared = Rollout(
             **task_columns(self._context.run_id, self._context.env, task),
@@ -181,7 +304,7 @@ class GroupRunner:
         if plan is None:
             return False
         scores = [rollout.score for rollout in rollouts]
-        may_stop = len(self._samples) == len(rollouts)  # no later sample is paid for
+        may_stop = len(self._transcripts) == len(rollouts)  # no later sample is paid for
         stops = may_stop and not always_finishes and plan.stops_at(scores)
         is_unanswered = may_stop and not self._group.answered
         if stops or always_finishes or is_unanswered:
@@ -190,3 +313,11 @@ class GroupRunner:
                 rollout.inclusion_probability = plan.inclusion_probability(scores)
                 rollout.drop_reason = "screened_out" if stops else None
         return stops or is_unanswered
+
+
+def _length(conversation: Conversation, transcript: Transcript) -> int:
+    """On a chat endpoint: its count of the last request, and an estimate of what was added."""
+    last = transcript.turns[-1] if transcript.turns else None
+    if last is None or last.sample.prompt_tokens is None:
+        return estimated_tokens(conversation.messages)
+    return last.sample.prompt_tokens + last.sample.reply_tokens() + estimated_tokens(last.answers())

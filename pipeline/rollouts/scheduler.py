@@ -101,7 +101,8 @@ class _FailureStreak:
 
         if length >= _MOST_FAILURES_IN_A_ROW:
             row = group.rollouts[0]
-            raise (_ScorerFailsError if row.status == "scorer_error" else RollmillError)(
+            has_replies = row.status in ("scorer_error", "env_error")
+            raise (_ScorerFailsError if has_replies else RollmillError)(
                 f"Stopped, since {length} groups in a row failed. The last of them "
                 f"({row.status}): {row.error}"
             )

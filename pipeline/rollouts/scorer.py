@@ -13,19 +13,28 @@ from rollmill.pipeline.envs.user_calls import UserCodeError, timeout_message
 from rollmill.pipeline.envs.user_code import describe_failure, has_own
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.rollouts.context import RolloutContext
-from rollmill.pipeline.rollouts.group import Group, json_column
+from rollmill.pipeline.rollouts.group import Group
 from rollmill.pipeline.rollouts.judge_client import GroupJudgeClient
 from rollmill.pipeline.scoring.judges.client import JudgeClient, NoAnswerError
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
-from rollmill.schemas.records import Rollout
+from rollmill.pipeline.text import json_column
+from rollmill.schemas.records import Message, Rollout, plain_messages
 
 
-async def score_rollouts(context: RolloutContext, group: Group, rollouts: list[Rollout]) -> None:
-    """Fills in the verdicts of those of the rollouts that have a reply."""
+async def score_rollouts(
+    context: RolloutContext, group: Group, rollouts: list[Rollout], given: Mapping[str, Verdict]
+) -> None:
+    """Fills in the verdicts of those of the rollouts that have a reply.
+
+    `given` has, by `rollout_id`, those that their episodes gave.
+    """
     request, evaluation = group.request, group.request.evaluation
     for rollout in rollouts:
         rollout.score_kind = context.env.score_kind
-    answered = [rollout for rollout in rollouts if rollout.completion is not None]
+    if judged := [own for own in rollouts if own.rollout_id in given]:
+        shaping = (_shape_given(context, group.task, own, given[own.rollout_id]) for own in judged)
+        _set_verdicts(judged, await asyncio.gather(*shaping))
+    answered = [r for r in rollouts if r.completion is not None and r.rollout_id not in given]
     if evaluation and evaluation.is_judged_later:
         _set_verdicts(answered, [Verdict(0.0)] * len(answered))
     elif evaluation and evaluation.opponent_replies is not None:
@@ -56,17 +65,35 @@ async def score_replies(
         if isinstance(cause, NoAnswerError):
             return [Verdict.failed(cause.status, str(cause))] * len(replies)
         return [Verdict.failed("scorer_error", describe_failure(cause))] * len(replies)
-    verdicts = list(map(_checked, verdicts))
+    verdicts = list(map(checked_verdict, verdicts))
     if env.shaping:
         pairs = zip(replies, verdicts, strict=True)
         return await asyncio.gather(*(_shaped(env, task, *pair) for pair in pairs))
     return verdicts
 
 
+def last_reply(
+    messages: Sequence[Message], cut_off: bool = False, share: float = 0.0, prefill: str = ""
+) -> Reply:
+    """Without the answers that follow it where a limit ended the episode."""
+    end = len(messages)
+    while messages[end - 1]["role"] != "assistant":
+        end -= 1
+    return Reply(messages[end - 1]["content"] or "", cut_off, share, prefill, tuple(messages[:end]))
+
+
 def first_cause(error: Exception) -> Exception:
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]
     return error
+
+
+async def _shape_given(
+    context: RolloutContext, task: Task, rollout: Rollout, verdict: Verdict
+) -> Verdict:
+    if verdict.score is None or not context.env.shaping:
+        return verdict
+    return await _shaped(context.env, task, _reply_of(context, rollout), verdict)
 
 
 async def _score_together(context: RolloutContext, task: Task, rollouts: list[Rollout]) -> None:
@@ -113,10 +140,12 @@ def _judge_client(context: RolloutContext, of: Rollout, rollout_ids: list[str]) 
 
 
 def _reply_of(context: RolloutContext, rollout: Rollout) -> Reply:
-    assert rollout.completion is not None
-    share_of_limit = (rollout.completion_tokens or 0) / context.recipe.sampling.max_tokens
-    is_cut_off = rollout.finish_reason == "length"
-    return Reply(rollout.completion, is_cut_off, share_of_limit, rollout.prefill)
+    """The last one, in the conversation under the task's own prompt."""
+    assert rollout.messages is not None
+    messages = [*rollout.task_prompt, *plain_messages(rollout.messages[len(rollout.prompt) :])]
+    tokens = rollout.segments[-1]["length"] if rollout.segments else rollout.completion_tokens
+    share_of_limit = (tokens or 0) / context.recipe.sampling.max_tokens
+    return last_reply(messages, rollout.finish_reason == "length", share_of_limit, rollout.prefill)
 
 
 def _set_verdicts(rollouts: Sequence[Rollout], verdicts: Sequence[Verdict]) -> None:
@@ -160,7 +189,7 @@ async def _shaped(env: Environment, task: Task, reply: Reply, verdict: Verdict) 
     return replace(verdict, reward=own + sum(extra.values()), reward_parts=parts)
 
 
-def _checked(verdict: object) -> Verdict:
+def checked_verdict(verdict: object) -> Verdict:
     """A user's environment may return anything, and one bad value would break a whole file."""
     if not isinstance(verdict, Verdict):
         return Verdict.failed("scorer_error", f"score gave {verdict!r:.40}, not a Verdict")

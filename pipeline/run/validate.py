@@ -9,19 +9,28 @@ from dataclasses import dataclass
 from typing import Any, Literal, cast
 
 from rollmill.pipeline.curriculum.ladder import reachable_levels
+from rollmill.pipeline.engines.base import Sample
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.registry import environment_class
 from rollmill.pipeline.envs.task import Split, Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.schema import Recipe
-from rollmill.pipeline.rollouts.scorer import score_replies
+from rollmill.pipeline.rollouts.episode import Conversation, EpisodeRunner
+from rollmill.pipeline.rollouts.replay import demonstration_columns
+from rollmill.pipeline.rollouts.scorer import last_reply, score_replies
+from rollmill.pipeline.rollouts.transcript import Transcript
 from rollmill.pipeline.run.first_task import checked_task, show_task
-from rollmill.pipeline.scoring.verdict import Reply, Verdict
+from rollmill.pipeline.scoring.judges.client import gather_or_cancel
+from rollmill.pipeline.scoring.verdict import Verdict
 from rollmill.pipeline.text import shortened
+from rollmill.schemas.records import Message
 
 _TASKS_COMPARED, _TASKS_SCORED = 500, 50
 _MOST_THAT_A_CONSTANT_MAY_PASS = 0.8
 _CONSTANTS = ("yes", "0", "I don't know.")
+
+_Script = tuple[Task, list[Sample]]
+"""The replies that stand in for a model's."""
 
 
 @dataclass(frozen=True)
@@ -88,11 +97,11 @@ def _overlap(recipe: Recipe, env: Environment, tasks: list[Task]) -> Check:
 
 def _scoring_checks(env: Environment, tasks: list[Task], prefill: str) -> Iterator[Check]:
     names = ("gold answers pass", "an empty reply fails", "no constant reply passes")
-    if "judge" in env.roles() or env.score_kind == "relative":
+    if env.roles() - {"rewriter"} or env.score_kind == "relative":
         yield from (Check(name, "skipped", "a judge scores: see `calibrate`") for name in names)
         return
 
-    golds = [(task, reply) for task in tasks if (reply := _gold_reply(env, task, prefill))]
+    golds = [(task, replies) for task in tasks if (replies := _gold_replies(env, task, prefill))]
     if golds:
         verdicts = _verdicts(env, golds)
         wrong = [task for (task, _), v in zip(golds, verdicts, strict=True) if not _passes(v)]
@@ -101,42 +110,69 @@ def _scoring_checks(env: Environment, tasks: list[Task], prefill: str) -> Iterat
     else:
         yield Check(names[0], "skipped", "the tasks have no answer or worked answer")
 
-    verdicts = _verdicts(env, [(task, "") for task in tasks])
+    def always(reply: str) -> list[_Script]:
+        return [(task, [Sample(completion=reply)] * env.settings.max_turns) for task in tasks]
+
+    verdicts = _verdicts(env, always(""))
     bad = [task for task, v in zip(tasks, verdicts, strict=True) if _passes(v) or v.score is None]
     errors = "".join(f": {verdict.error}" for verdict in verdicts[:1] if verdict.error)
     yield _check(names[1], bad, tasks, f"pass or get no verdict{errors}")
 
     commonest = Counter(task.answer for task, _ in golds).most_common(1)
-    frequent = [reply for task, reply in golds if task.answer == commonest[0][0]][:1]
+    frequent = [own[-1].completion or "" for task, own in golds if task.answer == commonest[0][0]]
     # A scorer that only looks for the answer somewhere in the reply falls for the last one.
-    all_at_once = [" ".join(task.answer or "" for task in tasks)]
+    all_at_once = " ".join(task.answer or "" for task in tasks)
     passed = {
-        reply: sum(map(_passes, _verdicts(env, [(task, reply) for task in tasks])))
-        for reply in (*frequent, *_CONSTANTS, *all_at_once)
+        reply: sum(map(_passes, _verdicts(env, always(reply))))
+        for reply in (*frequent[:1], *_CONSTANTS, all_at_once)
     }
     best = max(passed, key=lambda reply: passed[reply])
     cheats = len(tasks) > 1 and passed[best] > _MOST_THAT_A_CONSTANT_MAY_PASS * len(tasks)
     detail = f"the best, {shortened(best, 40)!r}, passes {passed[best]} of {len(tasks)}"
     yield Check(names[2], "failed" if cheats else "passed", detail)
 
-
-def _gold_reply(env: Environment, task: Task, prefill: str) -> str | None:
-    try:
-        return env.demonstration(task, prefill)
-    except InputError:
-        return task.answer and env.answer_as_reply(task.answer)
-
-
-def _verdicts(env: Environment, pairs: list[tuple[Task, str]]) -> list[Verdict]:
-    no_judge_client = cast(Any, None)
-
-    async def score_all() -> list[list[Verdict]]:
-        scoring = (
-            score_replies(env, task, [Reply(reply)], no_judge_client) for task, reply in pairs
+    if env.has_episodes:
+        scripts = [*golds, *always(_CONSTANTS[1])]
+        first, second = (asyncio.run(_play_all(env, scripts)) for _ in range(2))
+        changed = [own[0] for own, a, b in zip(scripts, first, second, strict=True) if a != b]
+        yield _check(
+            "episodes are repeatable", changed, scripts, "answer the same replies otherwise"
         )
-        return await asyncio.gather(*scoring)
 
-    return [verdict for [verdict] in asyncio.run(score_all())]
+
+def _gold_replies(env: Environment, task: Task, prefill: str) -> list[Sample]:
+    try:
+        messages = demonstration_columns(env, task, prefill)["messages"][len(task.prompt) :]
+    except InputError:
+        reply = task.answer and env.answer_as_reply(task.answer)
+        return [Sample(completion=reply)] if reply else []
+    return [turn.sample for turn in Transcript.of_messages(messages).turns]
+
+
+def _verdicts(env: Environment, scripts: list[_Script]) -> list[Verdict]:
+    return [verdict for _, verdict in asyncio.run(_play_all(env, scripts))]
+
+
+async def _play_all(
+    env: Environment, scripts: list[_Script]
+) -> list[tuple[list[Message], Verdict]]:
+    return await gather_or_cancel(_play(env, *script) for script in scripts)
+
+
+async def _play(
+    env: Environment, task: Task, replies: list[Sample]
+) -> tuple[list[Message], Verdict]:
+    async def next_reply(conversation: Conversation, _: Transcript) -> Sample:
+        has_more = conversation.turns < len(replies)
+        return replies[conversation.turns] if has_more else Sample(status="prompt_too_long")
+
+    no_judge_client, transcript = cast(Any, None), Transcript()
+    runner = EpisodeRunner(env, task, task.prompt, transcript, 1, no_judge_client, next_reply)
+    verdict = (await runner.run()).verdict
+    messages = transcript.conversation_columns(task.prompt)["messages"]
+    if verdict is None:
+        [verdict] = await score_replies(env, task, [last_reply(messages)], no_judge_client)
+    return messages, verdict
 
 
 def _passes(verdict: Verdict) -> bool:

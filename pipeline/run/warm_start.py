@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from rollmill.pipeline.curriculum.ladder import Ladder
 from rollmill.pipeline.envs.task import TaskKey
 from rollmill.pipeline.rollouts.group import GroupRequest, group_id, rollout_id, task_columns
+from rollmill.pipeline.rollouts.replay import demonstration_columns
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.position import run_position
 from rollmill.schemas.records import Rollout
@@ -23,7 +24,7 @@ def demonstrate(context: RunContext, round_number: int) -> int:
         for seq, (index, _) in enumerate(free, position.next_seq):
             key = TaskKey(recipe.seed, "train", index, level)
             task, group = env.task(key), group_id(context.run_id, index)
-            completion = env.demonstration(task, prefill)
+            replies = demonstration_columns(env, task, prefill)
             rollout = Rollout(
                 **task_columns(context.run_id, env, task),
                 rollout_id=rollout_id(group, 0),
@@ -35,9 +36,8 @@ def demonstrate(context: RunContext, round_number: int) -> int:
                 round=round_number,
                 source="demonstration",
                 drop_reason="demonstration",
-                prompt=task.prompt,
-                prefill=prefill * completion.startswith(prefill),
-                completion=completion,
+                **replies,
+                prefill=prefill * replies["completion"].startswith(prefill),
                 finish_reason="stop",
             )
             yield GroupRequest.to_score(recipe, task, [rollout])

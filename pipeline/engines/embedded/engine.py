@@ -48,7 +48,7 @@ class EmbeddedEngine(TokenEngine):
         async with self._requests.admit():
             if self._decoder is None:
                 raise RollmillError("The embedded engine has no policy, as the last did not load.")
-            policy, limit = self.policy, self.max_reply_tokens(prompt, request.sampling.max_tokens)
+            policy, limit = self.policy, self.max_reply_tokens(prompt, request)
             job = Job(
                 prompt.token_ids, request.sampling, limit, completions, request.before_sending
             )

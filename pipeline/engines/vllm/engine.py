@@ -166,7 +166,7 @@ class VllmEngine(TokenEngine):
         body = {
             "model": adapter.name if adapter else self._weights[server].name,
             "prompt": prompt.token_ids,
-            "max_tokens": self.max_reply_tokens(prompt, request.sampling.max_tokens),
+            "max_tokens": self.max_reply_tokens(prompt, request),
             "stop_token_ids": sorted(self.format.stop_ids),
             **protocol.sampling_fields(request),
             **with_variables(self.settings.extra_body),

@@ -1,0 +1,318 @@
+"""Runs one episode: the model's replies and the environment's answers, in turn, to its end.
+
+Replies that the transcript holds already are not sampled, and the environment answers them again
+only where it has state to rebuild. A resume, `rescore` and a demonstration are all such replays.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollmill.pipeline.engines.base import Sample
+from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.envs.episode import Episode
+from rollmill.pipeline.envs.episode_calls import CallTimeoutError, call_user_code
+from rollmill.pipeline.envs.task import Task
+from rollmill.pipeline.envs.tools.toolbox import Toolbox
+from rollmill.pipeline.envs.user_code import describe_failure
+from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.rollouts.group import UNANSWERED
+from rollmill.pipeline.rollouts.scorer import checked_verdict, first_cause, last_reply
+from rollmill.pipeline.rollouts.transcript import (
+    Ending,
+    EpisodeJournal,
+    Observation,
+    Transcript,
+    Turn,
+)
+from rollmill.pipeline.scoring.judges.client import JudgeClient, NoAnswerError, gather_or_cancel
+from rollmill.pipeline.scoring.verdict import Reply, Verdict
+from rollmill.pipeline.text import shortened, storable
+from rollmill.schemas.records import Message, StopReason, ToolCall
+
+log = logging.getLogger(__name__)
+
+
+class ReplayDivergedError(Exception):
+    """The environment answers a stored reply otherwise than it did."""
+
+
+class _EpisodeError(Exception):
+    """The environment failed. The message is fit for a row's `error`."""
+
+
+@dataclass
+class Conversation:
+    """An episode so far, as the next request needs it."""
+
+    messages: list[Message]
+    token_ids: list[int] = field(default_factory=list)
+    """To the end of the last reply. Empty on a chat endpoint."""
+    turns: int = 0
+    sampled_tokens: int = 0
+    tool_calls: int = 0
+    seconds: float = 0.0
+    """In tools and steps."""
+
+    def add_reply(self, sample: Sample) -> None:
+        self.messages.append(sample.message())
+        self.token_ids += sample.prompt_token_ids or ()
+        self.token_ids += sample.completion_token_ids or ()
+        self.turns += 1
+        self.sampled_tokens += sample.reply_tokens()
+        self.tool_calls += len(sample.tool_calls)
+
+    def add_observations(self, turn: Turn) -> None:
+        self.messages += turn.answers()
+        self.seconds += sum(own.seconds for own in turn.observations.values())
+
+
+@dataclass
+class EpisodeRunner:
+    env: Environment
+    task: Task
+    prompt: list[Message]
+    transcript: Transcript
+    max_tokens: int
+    """Of one reply."""
+    judge_client: JudgeClient
+    sample: Callable[[Conversation, Transcript], Awaitable[Sample]] | None = None
+    """Without it, the transcript's replies are all that there are, and no limit is applied."""
+    journal: EpisodeJournal | None = None
+    stored_stop_reason: str | None = None
+    """Without `sample`: how the episode had ended, if it has been run before."""
+
+    _episode: Episode | None = field(default=None, init=False)
+    _toolbox: Toolbox | None = field(default=None, init=False)
+
+    async def run(self) -> Ending:
+        """Completes the transcript, or raises ReplayDivergedError."""
+        if self.transcript.ending is None:
+            try:
+                await self._uninterrupted(self._open())
+                self.transcript.ending = ending = await self._play()
+                if self.journal and ending.stop_reason != "error":
+                    self.journal.add_ending(ending)
+            except _EpisodeError as error:
+                self.transcript.ending = Ending("error", Verdict.failed("env_error", str(error)))
+            except NoAnswerError as error:
+                self.transcript.ending = Ending("error", Verdict.failed(error.status, str(error)))
+            finally:
+                await self._uninterrupted(self._close())
+        return self.transcript.ending
+
+    async def _play(self) -> Ending:
+        conversation = Conversation(list(self.prompt))
+        reply: Reply | None = None
+        while True:
+            if (turn := await self._next_turn(conversation)) is None:
+                assert reply is not None
+                return await self._without_next_turn(reply)
+            if turn.sample.completion is None:
+                return Ending("error")
+            conversation.add_reply(turn.sample)
+            reply = self._reply(turn.sample, conversation)
+            if not turn.sample.tool_calls:
+                ending = await self._step(turn, reply, conversation.turns - 1)
+            elif self._has_too_many_calls(conversation):
+                return await self._end_at_limit("max_tool_calls", reply)
+            else:
+                ending = await self._call_tools(turn, conversation.turns - 1)
+            if ending is not None:
+                if conversation.turns < len(self.transcript.turns):
+                    raise ReplayDivergedError(f"it now ends in turn {conversation.turns}")
+                return ending
+            conversation.add_observations(turn)
+            if limit := self._limit_reached(conversation, reply):
+                return await self._end_at_limit(limit, reply)
+
+    async def _next_turn(self, conversation: Conversation) -> Turn | None:
+        """None where no further reply is stored, or fits."""
+        turns = self.transcript.turns
+        if conversation.turns == len(turns):
+            if self.sample is None:
+                return None
+            sample = await self.sample(conversation, self.transcript)
+            if turns and sample.status == "prompt_too_long":
+                return None
+            turns.append(Turn(sample))
+            if self.journal and sample.status not in UNANSWERED:
+                self.journal.add_turn(self.transcript)
+        return turns[conversation.turns]
+
+    async def _without_next_turn(self, reply: Reply) -> Ending:
+        match self.stored_stop_reason:
+            case None:
+                return await self._end_at_limit("max_tokens" if self.sample else "max_turns", reply)
+            case "max_turns" | "max_tokens" | "max_tool_calls" | "timeout" as limit:
+                return await self._end_at_limit(limit, reply)
+            case "done":
+                raise ReplayDivergedError("it now goes on after its last reply")
+        raise _EpisodeError("an error ended the episode before the model had finished")
+
+    def _reply(self, sample: Sample, conversation: Conversation) -> Reply:
+        is_cut_off = sample.finish_reason == "length"
+        share_of_limit = (sample.completion_tokens or 0) / self.max_tokens
+        return last_reply(conversation.messages, is_cut_off, share_of_limit, sample.prefill)
+
+    # Limits
+
+    def _has_too_many_calls(self, conversation: Conversation) -> bool:
+        if self.sample is None:
+            is_last = conversation.turns == len(self.transcript.turns)
+            return is_last and self.stored_stop_reason == "max_tool_calls"
+        most = self.env.settings.max_tool_calls
+        return most is not None and conversation.tool_calls > most
+
+    def _limit_reached(self, conversation: Conversation, reply: Reply) -> StopReason | None:
+        settings = self.env.settings
+        if reply.cut_off:  # it never ended its turn, so nothing can follow it
+            return "max_tokens"
+        if self.sample is None:
+            return None
+        if conversation.turns >= settings.max_turns:
+            return "max_turns"
+        if (most := settings.max_sampled_tokens) and conversation.sampled_tokens >= most:
+            return "max_tokens"
+        if (most := settings.episode_timeout_s) and conversation.seconds >= most:
+            return "timeout"
+        return None
+
+    async def _end_at_limit(self, limit: StopReason, reply: Reply) -> Ending:
+        assert self._episode is not None
+        if (verdict := await self._call(self._episode.score, reply)) is not None:
+            return Ending(limit, checked_verdict(verdict))
+        return Ending(limit, None if self.env.has_scorer else Verdict(0.0, False))
+
+    # The environment's answers
+
+    async def _step(self, turn: Turn, reply: Reply, number: int) -> Ending | None:
+        assert self._episode is not None
+        if turn.observations and not self._episode.has_state:
+            return None
+        started = time.monotonic()
+        result = await self._call(self._episode.step, reply)
+        if result is not None and not isinstance(result, Verdict):
+            seconds = 0.0 if self.env.roles() else time.monotonic() - started
+            self._observe(turn, number, 0, Observation(_messages_of(result), seconds=seconds))
+            return None
+        if turn.observations:
+            raise ReplayDivergedError(f"it now ends in turn {number + 1}")
+        if result is None and not self.env.has_scorer:
+            raise _EpisodeError("step returned None, and the environment has no `score`")
+        verdict = None if result is None else checked_verdict(result)
+        return Ending("max_tokens" if reply.cut_off else "done", verdict)
+
+    async def _call_tools(self, turn: Turn, number: int) -> Ending | None:
+        assert self._toolbox is not None
+        calls = list(enumerate(turn.sample.tool_calls))
+        with_state = {place for place, call in calls if self._toolbox.has_state(call)}
+        due = [own for own in calls if own[0] in with_state or own[0] not in turn.observations]
+        if len(due) > 1 and not with_state:
+            endings = await gather_or_cancel(self._call_tool(turn, number, *own) for own in due)
+            return next(filter(None, endings), None)
+        for place, call in due:
+            if ending := await self._call_tool(turn, number, place, call):
+                return ending
+        return None
+
+    async def _call_tool(
+        self, turn: Turn, number: int, place: int, call: ToolCall
+    ) -> Ending | None:
+        assert self._toolbox is not None
+        result = await _guarded(self._toolbox.call(call))
+        if result.verdict is not None:
+            if place in turn.observations:
+                raise ReplayDivergedError(f"it now ends in turn {number + 1}")
+            return Ending("done", checked_verdict(result.verdict))
+        message = {"role": "tool", "content": result.text, "tool_call_id": call["id"]}
+        self._observe(turn, number, place, Observation([message], result.is_error, result.seconds))
+        return None
+
+    def _observe(self, turn: Turn, number: int, place: int, observation: Observation) -> None:
+        if (stored := turn.observations.get(place)) is None:
+            turn.observations[place] = observation
+            if self.journal:
+                self.journal.add_observation(number, place, observation)
+        elif stored.messages != observation.messages:
+            now, before = (_text_of(own) for own in (observation, stored))
+            raise ReplayDivergedError(f"turn {number + 1} now gets {now!r}, and not {before!r}")
+
+    # The episode's own code
+
+    async def _open(self) -> None:
+        episode = await self._call(self.env.episode, self.task)
+        if not isinstance(episode, Episode):
+            raise _EpisodeError(f"episode gave {episode!r:.40}, not a rollmill.Episode")
+        self._episode, episode.judge_client = episode, self.judge_client
+        opening = self.env.recipe_tools.toolbox(episode.tools, has_state=episode.has_state)
+        self._toolbox = await _guarded(opening)
+        self.transcript.tools = self._toolbox.schemas
+
+    async def _close(self) -> None:
+        try:
+            if self._episode is not None:
+                await self._call(self._episode.close)
+        except _EpisodeError as error:  # the verdict stands
+            log.warning("An episode's clean-up failed: %s", error)
+        finally:
+            if self._toolbox is not None:
+                await self._toolbox.close()
+
+    async def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        if not self.env.has_episodes:  # the default episode does nothing that could block
+            return function(*arguments)
+        # Requests to another model have limits of their own, and may wait out an outage.
+        timeout_s = None if self.env.roles() else self.env.settings.score_timeout_s
+        try:
+            return await _guarded(call_user_code(function, *arguments, timeout_s=timeout_s))
+        except CallTimeoutError:
+            name = getattr(function, "__name__", "the episode")
+            message = f"{name} timed out after {timeout_s:g} s (env.score_timeout_s)"
+            raise _EpisodeError(message) from None
+
+    async def _uninterrupted(self, work: Coroutine[Any, Any, None]) -> None:
+        """A cancellation waits for it, so that whatever is opened is closed."""
+        if self.env.is_single_turn:
+            return await work
+        task = asyncio.create_task(work)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            await asyncio.gather(task, return_exceptions=True)
+            raise
+
+
+async def _guarded(work: Awaitable[Any]) -> Any:
+    try:
+        return await work
+    except (Exception, SystemExit) as error:
+        cause = first_cause(error) if isinstance(error, Exception) else error
+        if isinstance(cause, RollmillError | NoAnswerError | CallTimeoutError):
+            raise cause from None
+        raise _EpisodeError(describe_failure(cause)) from None
+
+
+def _messages_of(result: object) -> list[Message]:
+    if isinstance(result, str):
+        result = {"role": "user", "content": result}
+    messages = result if isinstance(result, list | tuple) and result else [result]
+    for own in messages:
+        if not (
+            isinstance(own, dict)
+            and own.keys() == {"role", "content"}
+            and own["role"] in ("user", "system")
+            and isinstance(own["content"], str)
+        ):
+            raise _EpisodeError(
+                f"step gave {own!r:.60}. It must give text, a Verdict, or messages with just the "
+                "`role` user or system and a text `content`"
+            )
+    return [{"role": own["role"], "content": storable(own["content"])} for own in messages]
+
+
+def _text_of(observation: Observation) -> str:
+    return shortened(" ".join(message["content"] or "" for message in observation.messages), 80)
