@@ -28,7 +28,8 @@ _RECORDED = (
 )
 _IN_ROWS = """
 WITH answers AS (FROM rollouts UNION ALL BY NAME FROM evals), requests AS (
-    SELECT max(prompt_tokens) AS prompt, sum(completion_tokens) AS reply, sum(cost_usd) AS dollars
+    SELECT if(max(turns) > 1, sum(prompt_tokens), max(prompt_tokens)) AS prompt,
+           sum(completion_tokens) AS reply, sum(cost_usd) AS dollars
     FROM answers WHERE source = 'sampled' AND parent_rollout_id IS NULL GROUP BY group_id
     UNION ALL SELECT prompt_tokens, completion_tokens, cost_usd FROM judgements
 )

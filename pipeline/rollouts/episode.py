@@ -6,15 +6,16 @@ only where it has state to rebuild. A resume, `rescore` and a demonstration are 
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from rollmill.pipeline.engines.base import Sample
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.episode import Episode
-from rollmill.pipeline.envs.episode_calls import CallTimeoutError, call_user_code
+from rollmill.pipeline.envs.episode_calls import CallTimeoutError, UserCall, episode_thread
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.envs.tools.toolbox import Toolbox
 from rollmill.pipeline.envs.user_code import describe_failure
@@ -87,22 +88,28 @@ class EpisodeRunner:
 
     _episode: Episode | None = field(default=None, init=False)
     _toolbox: Toolbox | None = field(default=None, init=False)
+    _last_call_s: float = field(default=0.0, init=False)
 
     async def run(self) -> Ending:
         """Completes the transcript, or raises ReplayDivergedError."""
         if self.transcript.ending is None:
-            try:
-                await self._uninterrupted(self._open())
-                self.transcript.ending = ending = await self._play()
-                if self.journal and ending.stop_reason != "error":
-                    self.journal.add_ending(ending)
-            except _EpisodeError as error:
-                self.transcript.ending = Ending("error", Verdict.failed("env_error", str(error)))
-            except NoAnswerError as error:
-                self.transcript.ending = Ending("error", Verdict.failed(error.status, str(error)))
-            finally:
-                await self._uninterrupted(self._close())
+            with episode_thread() if self.env.has_episodes else nullcontext():
+                self.transcript.ending = await self._open_and_play()
         return self.transcript.ending
+
+    async def _open_and_play(self) -> Ending:
+        try:
+            await self._uninterrupted(self._open())
+            ending = await self._play()
+            if self.journal and ending.stop_reason != "error":
+                self.journal.add_ending(ending)
+            return ending
+        except _EpisodeError as error:
+            return Ending("error", Verdict.failed("env_error", str(error)))
+        except NoAnswerError as error:
+            return Ending("error", Verdict.failed(error.status, str(error)))
+        finally:
+            await self._uninterrupted(self._close())
 
     async def _play(self) -> Ending:
         conversation = Conversation(list(self.prompt))
@@ -193,10 +200,9 @@ class EpisodeRunner:
         assert self._episode is not None
         if turn.observations and not self._episode.has_state:
             return None
-        started = time.monotonic()
         result = await self._call(self._episode.step, reply)
         if result is not None and not isinstance(result, Verdict):
-            seconds = 0.0 if self.env.roles() else time.monotonic() - started
+            seconds = 0.0 if self.env.roles() else self._last_call_s
             self._observe(turn, number, 0, Observation(_messages_of(result), seconds=seconds))
             return None
         if turn.observations:
@@ -267,12 +273,15 @@ class EpisodeRunner:
             return function(*arguments)
         # Requests to another model have limits of their own, and may wait out an outage.
         timeout_s = None if self.env.roles() else self.env.settings.score_timeout_s
+        call = UserCall(partial(function, *arguments), timeout_s)
         try:
-            return await _guarded(call_user_code(function, *arguments, timeout_s=timeout_s))
+            return await _guarded(call.run())
         except CallTimeoutError:
             name = getattr(function, "__name__", "the episode")
             message = f"{name} timed out after {timeout_s:g} s (env.score_timeout_s)"
             raise _EpisodeError(message) from None
+        finally:
+            self._last_call_s = call.seconds
 
     async def _uninterrupted(self, work: Coroutine[Any, Any, None]) -> None:
         """A cancellation waits for it, so that whatever is opened is closed."""
@@ -289,8 +298,8 @@ class EpisodeRunner:
 async def _guarded(work: Awaitable[Any]) -> Any:
     try:
         return await work
-    except (Exception, SystemExit) as error:
-        cause = first_cause(error) if isinstance(error, Exception) else error
+    except Exception as error:
+        cause = first_cause(error)
         if isinstance(cause, RollmillError | NoAnswerError | CallTimeoutError):
             raise cause from None
         raise _EpisodeError(describe_failure(cause)) from None

@@ -71,7 +71,7 @@ def reply_columns(prompt: list[Message], replies: object) -> dict[str, Any]:
     listed = replies if isinstance(replies, list | tuple) else [replies]
     later = [_message(own, place) for place, own in enumerate(listed)]
     if not later or later[0]["role"] != "assistant":
-        raise ValueError("it does not begin with a reply")
+        raise ValueError("does not begin with a reply")
     last = next(own for own in reversed(later) if own["role"] == "assistant")
     return {"prompt": prompt, "messages": [*prompt, *later], "completion": last["content"]}
 
@@ -81,14 +81,14 @@ def demonstration_columns(env: Environment, task: Task, prefill: str) -> dict[st
     try:
         return reply_columns(task.prompt, replies)
     except ValueError as error:
-        raise InputError(f"The demonstration {replies!r:.60} cannot be used: {error}.") from None
+        raise InputError(f"The demonstration {replies!r:.60} {error}.") from None
 
 
 def _message(given: object, place: int) -> Message:
     fields = given if isinstance(given, dict) else {"content": given}
     content, calls = fields.get("content"), fields.get("tool_calls") or ()
     if not isinstance(content, str | int | float) and not (content is None and calls):
-        raise ValueError("it is not text")
+        raise ValueError("is not text")
     message: Message = {
         "role": str(fields.get("role") or "assistant"),
         "content": "" if content is None else storable(str(content)),
@@ -104,7 +104,7 @@ def _call(given: object, default_id: str) -> ToolCall:
     """In OpenAI's shape, or just a `name` and `arguments`."""
     function = given.get("function", given) if isinstance(given, dict) else None
     if not isinstance(given, dict) or not isinstance(function, dict) or "name" not in function:
-        raise ValueError("it has a tool call without a name")
+        raise ValueError("has a tool call without a name")
     arguments = function.get("arguments") or {}
     text = arguments if isinstance(arguments, str) else json_column(arguments)
     return {

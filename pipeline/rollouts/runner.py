@@ -265,7 +265,7 @@ class GroupRunner:
         return rollouts
 
     def _shared_columns(self) -> Rollout:
-        """Those that the engine decides come from the transcript, and the verdict's from the scorer."""
+        """Those that the engine decides come from the transcript, the verdict's from the scorer."""
         request, task, engine = self._request, self._group.task, self._engine
         shared = Rollout(
             **task_columns(self._context.run_id, self._context.env, task),

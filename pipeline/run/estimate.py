@@ -19,7 +19,8 @@ WITH judged AS (
     FROM judgements GROUP BY group_id
 ), sampled AS (
     SELECT group_id, bool_or(kept) AS kept, sum(cost_usd) AS dollars, max(latency_s) AS seconds,
-           max(prompt_tokens) + sum(completion_tokens) AS tokens
+           if(max(turns) > 1, sum(prompt_tokens), max(prompt_tokens)) + sum(completion_tokens)
+               AS tokens
     FROM rollouts GROUP BY group_id HAVING bool_or(status NOT IN {UNANSWERED})
 )
 SELECT kept, coalesce(sampled.tokens, 0) + coalesce(judged.tokens, 0),

@@ -23,6 +23,7 @@ from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.recipe.engine import AUXILIARY_REPLY_FIELDS
 from rollmill.pipeline.rollouts.group import Group, GroupRequest, group_id, rollout_id, task_columns
+from rollmill.pipeline.rollouts.replay import reply_columns
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.round_summary import Generated, summarise_round
 from rollmill.pipeline.store.folder import RunFolder
@@ -47,7 +48,7 @@ _SCREENED_OUT = "SELECT DISTINCT group_seq FROM sampled WHERE drop_reason = 'scr
 
 class _Answered(NamedTuple):
     task: Task
-    completion: str
+    columns: dict[str, Any]
     finish_reason: str
 
 
@@ -80,13 +81,18 @@ def _answered(task: Task, row: Row) -> _Answered:
         if all(column_key(own) != name for own in row.fields):
             raise BadRowError("it has no completion")
         completion = ""  # an empty reply is a reply
-    if isinstance(completion, list) and completion and isinstance(completion[-1], dict):
-        completion = completion[-1].get("content")  # as TRL writes them
-    if not isinstance(completion, str | int | float):
-        raise BadRowError("its completion is not text")
-    if fault := limits.reply_fault(str(completion)):
+    if isinstance(completion, list):  # of messages, as TRL writes them
+        if not completion or not all(isinstance(message, dict) for message in completion):
+            raise BadRowError("its completion is not text")
+        if completion[0].get("role") != "assistant":  # it repeats the prompt
+            completion = completion[-1].get("content")
+    try:
+        columns = reply_columns(task.prompt, completion)
+    except ValueError as error:
+        raise BadRowError(f"its completion {error}") from None
+    if fault := limits.reply_fault(columns["completion"]):
         raise BadRowError(fault)
-    return _Answered(task, str(completion), str(row.get("finish_reason") or "stop"))
+    return _Answered(task, columns, str(row.get("finish_reason") or "stop"))
 
 
 def _supplied(context: RunContext, index: int, group: list[_Answered]) -> Iterator[Rollout]:
@@ -104,8 +110,7 @@ def _supplied(context: RunContext, index: int, group: list[_Answered]) -> Iterat
             group_seq=index,
             round=0,
             source="supplied",
-            prompt=answered.task.prompt,
-            completion=answered.completion,
+            **answered.columns,
             finish_reason=answered.finish_reason,
         )
 
