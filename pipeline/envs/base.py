@@ -127,7 +127,7 @@ class Environment(ABC):
 
     @cached_property
     def shaping(self) -> list[RewardFunction]:
-        return load_all(self.settings.shaping)
+        return load_all(self.settings.shaping, is_single_turn=self.is_single_turn)
 
     def check_reward_parameters(self) -> None:
         """Generated tasks have their `metadata` for columns, which only a task can show."""

@@ -2,11 +2,13 @@
 
 import json
 import re
+from dataclasses import dataclass
 from typing import Any
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, PositiveInt
 
 from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.envs.episode import Episode
 from rollmill.pipeline.envs.splits import split_of
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
@@ -26,6 +28,9 @@ class GymSettings(EnvSettings):
     """The task's own settings."""
     eval_share: float = Field(default=0.1, gt=0, lt=1)
     """The share of the tasks that is held out."""
+    attempts: PositiveInt = 1
+    """After a wrong answer the model is told so, and may answer again, up to this many times in
+    all. The last answer is scored."""
 
 
 class ReasoningGym(Environment):
@@ -34,6 +39,9 @@ class ReasoningGym(Environment):
 
     def __init__(self, settings: GymSettings) -> None:
         super().__init__(settings)
+        self.has_episodes = settings.attempts > 1
+        if settings.attempts > settings.max_turns:
+            raise InputError("env.attempts is above env.max_turns, which would end them first.")
         try:
             import reasoning_gym
         except ImportError:
@@ -62,6 +70,9 @@ class ReasoningGym(Environment):
                 )
         raise InputError(f"{self.settings.task} has too few different questions to hold some out.")
 
+    def episode(self, task: Task) -> Episode:
+        return _Attempts(self, task) if self.has_episodes else Episode()
+
     def score(self, task: Task, reply: Reply) -> Verdict:
         pieces = _TAG.split(after_thinking(reply.text) or "")
         if reply.cut_off or len(pieces) < 3:
@@ -77,3 +88,18 @@ class ReasoningGym(Environment):
             return super().demonstration(task, prefill)
         answer = f"<answer>{task.answer}</answer>"
         return answer if answer.startswith(prefill) else f"{prefill}</think>{answer}"
+
+
+@dataclass
+class _Attempts(Episode):
+    env: ReasoningGym
+    task: Task
+    has_state = False
+
+    def step(self, reply: Reply) -> str | Verdict:
+        verdict = self.env.score(self.task, reply)
+        made = sum(turn["role"] == "user" for turn in reply.messages)
+        if verdict.correct or reply.cut_off or made >= self.env.settings.attempts:
+            return verdict
+        fault = "You gave no answer." if verdict.format_error else "That answer is wrong."
+        return f"{fault} Try again.{_RULES}"

@@ -113,12 +113,8 @@ class Humor(RowEnvironment):
     def check(self, recipe: Recipe) -> None:
         if self.settings.scorer == "rubric" or recipe.judge is not None:
             check_judge(recipe, self.settings.votes)
-        boxed_first = recipe.judge is not None and "\\boxed" in recipe.judge.prefill
-        if self.roles() and boxed_first and not self.settings.one_question_a_criterion:
-            raise InputError(
-                "judge.prefill opens one box, but the whole rubric is asked for at once: "
-                "set env.one_question_a_criterion to true, or empty judge.prefill."
-            )
+        if self.roles():
+            self.rubric.check(recipe)
 
     def source(self) -> Source:
         if self.settings.tasks is None and self.settings.scorer != "rubric":

@@ -17,10 +17,14 @@ BUILT_IN = {
     "math": "math_code.environments:Math",
     "code": "math_code.environments:Code",
     "math-code": "math_code.environments:MathCode",
+    "math-tools": "math_tools:MathTools",
+    "code-repair": "code_repair:CodeRepair",
     "philosophy": "philosophy:Philosophy",
     "humor": "humor:Humor",
+    "simulated-user": "simulated_user:SimulatedUser",
     "rewards": "rewards_only:RewardsOnly",
     "reasoning-gym": "gym:ReasoningGym",
+    "textarena": "text_arena:TextArena",
 }
 
 

@@ -1,5 +1,6 @@
 """Plain functions as rewards, combined by weight."""
 
+import copy
 import inspect
 import math
 from collections.abc import Sequence
@@ -13,12 +14,14 @@ from rollmill.pipeline.recipe.section import RewardTerm
 from rollmill.pipeline.scoring.verdict import Reply, after_thinking
 
 _ARGUMENTS = ("completion", "final_text", "answer", "prompt", "metadata", "cut_off")
+_CONVERSATION = "messages"
 
 
 class RewardFunction:
     """It is given, by name, those of the arguments and of the task's columns that it takes."""
 
-    def __init__(self, term: RewardTerm) -> None:
+    def __init__(self, term: RewardTerm, *, is_single_turn: bool) -> None:
+        self._is_single_turn = is_single_turn
         self.name, self.weight = user_code.short_name(term.function), term.weight
         self.full_mark = term.full_mark
         self._function = user_code.load(term.function)
@@ -30,12 +33,18 @@ class RewardFunction:
         self._named, self._takes_all = {p.name for p in named}, bool(rest)
         self.columns = {p.name: p.default is p.empty for p in named if p.name not in _ARGUMENTS}
         """Those that it names, and whether it needs them."""
+        # Many files have a column of this name, and one reply needs no conversation.
+        if self.columns.pop(_CONVERSATION, None) is not None and is_single_turn:
+            self.columns[_CONVERSATION] = False
         self.wants_all_columns = rest not in ([], ["_"])
 
     def __call__(self, task: Task, reply: Reply) -> float:
         final_text = (after_thinking(reply.text) or "").strip()
         values = (reply.text, final_text, task.answer, task.prompt, task.metadata, reply.cut_off)
         given: dict[str, Any] = task.metadata | dict(zip(_ARGUMENTS, values, strict=True))
+        wants_it = self._takes_all or _CONVERSATION in self._named
+        if wants_it and not (self._is_single_turn and _CONVERSATION in given):
+            given[_CONVERSATION] = copy.deepcopy(list(reply.messages))
         if not self._takes_all:
             given = {name: given[name] for name in self._named & given.keys()}
         result = awaited(self._function(**given))
@@ -44,8 +53,8 @@ class RewardFunction:
         return float(result)
 
 
-def load_all(terms: Sequence[RewardTerm]) -> list[RewardFunction]:
-    functions = [RewardFunction(term) for term in terms]
+def load_all(terms: Sequence[RewardTerm], *, is_single_turn: bool) -> list[RewardFunction]:
+    functions = [RewardFunction(term, is_single_turn=is_single_turn) for term in terms]
     if len({function.name for function in functions}) < len(functions):
         raise InputError("Two reward functions have the same name, so their parts would be mixed.")
     return functions
@@ -57,5 +66,5 @@ def refuse_unknown_parameters(functions: Sequence[RewardFunction], columns: set[
             if is_needed and name not in columns:
                 raise InputError(
                     f"The reward function {function.name} takes '{name}'. Its parameters may be "
-                    f"named {', '.join(_ARGUMENTS)}, or after a column of the tasks."
+                    f"named {', '.join(_ARGUMENTS)}, messages, or after a column of the tasks."
                 )

@@ -36,7 +36,7 @@ class RewardsOnly(RowEnvironment):
 
     def __init__(self, settings: RewardsSettings) -> None:
         super().__init__(settings)
-        self._functions = load_all(settings.rewards)
+        self._functions = load_all(settings.rewards, is_single_turn=self.is_single_turn)
         self._high_values = {f: set[float]() for f in self._functions if f.full_mark is None}
         if any(function.weight <= 0 for function in self._functions):
             raise InputError("A weight in env.rewards must be above 0; a penalty is env.shaping.")

@@ -55,6 +55,10 @@ class RowEnvironment(Environment):
     def task_from(self, row: Row) -> Task:
         """Raises BadRowError with the reason. The id and small fields are added afterwards."""
 
+    def split_key(self, task: Task) -> str:
+        """Tasks that share it are on the same side of the split."""
+        return task.prompt_hash
+
     def task(self, key: TaskKey) -> Task:
         if not (size := self.size(key.split)):
             use = "training" if key.split == "train" else "evaluation"
@@ -129,7 +133,7 @@ class RowEnvironment(Environment):
         if share and self.settings.tasks is None:
             share = max(share, _LEAST_SHARE_OF_OWN_TASKS)
         for task in self.rows(self.source(), _task_alone, purpose="train"):
-            tasks[split_of(task.prompt_hash, share)].append(task)
+            tasks[split_of(self.split_key(task), share)].append(task)
         log.info("%d tasks to sample, and %d held out", *map(len, tasks.values()))
         return tasks
 

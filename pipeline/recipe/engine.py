@@ -178,11 +178,12 @@ class PolicySettings(EngineSettings):
     model."""
 
 
+AUXILIARY_ROLES = ("judge", "rewriter", "simulated_user")
 AUXILIARY_REPLY_FIELDS = ("model", "revision", "temperature", "max_tokens", "prefill", "extra_body")
 
 
 class AuxiliarySettings(EngineSettings):
-    """A judge or a rewriter."""
+    """A judge, a rewriter or a simulated user."""
 
     temperature: NonNegativeFloat | None = 0.0
     """0 is greedy."""

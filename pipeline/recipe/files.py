@@ -30,6 +30,7 @@ PATH_FIELDS = (
     "evaluation.against",
     "judge.model",
     "rewriter.model",
+    "simulated_user.model",
     "env.tasks",
     "env.tasks.path",
     "labels",

@@ -159,7 +159,7 @@ class CurateSettings(RecipeSection):
 
 
 class BudgetSettings(RecipeSection):
-    """Of the whole run, over all its starts, judges and rewriters included."""
+    """Of the whole run, over all its starts, with every model that it asks."""
 
     tokens: PositiveInt | None = None
     """Prompt tokens, once per request, plus completion tokens with their reasoning."""
@@ -236,6 +236,8 @@ class Recipe(RecipeSection):
     """The model that scores completions, in an environment that needs one."""
     rewriter: AuxiliarySettings | None = None
     """The model that rewrites tasks, as in `infinite-math`."""
+    simulated_user: AuxiliarySettings | None = None
+    """The model that plays the user in a conversation, as in `simulated-user`."""
     sampling: SamplingSettings = SamplingSettings()
     """How completions are sampled."""
     filter: FilterSettings = FilterSettings()

@@ -32,7 +32,9 @@ log = logging.getLogger(__name__)
 
 _STORED = """
 SELECT task_index, count(DISTINCT group_seq), max(group_seq),
-       list(sample_index) FILTER (status NOT IN ('request_failed', 'judge_error', 'sandbox_error'))
+       list(sample_index) FILTER (
+           status NOT IN ('request_failed', 'judge_error', 'simulated_user_error', 'sandbox_error')
+       )
 FROM evals WHERE eval_id = ? GROUP BY task_index
 """
 

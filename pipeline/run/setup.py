@@ -153,7 +153,7 @@ def _check_environment(needs: CommandNeeds, recipe: Recipe, env: Environment) ->
 def _auxiliary_models(
     needs: CommandNeeds, recipe: Recipe, env: Environment
 ) -> dict[str, EngineSettings]:
-    roles = env.roles() if needs.samples else env.roles() - {"rewriter"}
+    roles = env.roles() if needs.samples else env.roles() & {"judge"}
     found = {}
     for role in ["judge"] if needs.reads_labels else sorted(roles):
         if (settings := getattr(recipe, role)) is None:

@@ -16,7 +16,7 @@ from rollmill.pipeline.envs.row_environment import RowSettings
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.policy import base_model_of
 from rollmill.pipeline.models.requirements import has_device
-from rollmill.pipeline.recipe.engine import AUXILIARY_REPLY_FIELDS
+from rollmill.pipeline.recipe.engine import AUXILIARY_REPLY_FIELDS, AUXILIARY_ROLES
 from rollmill.pipeline.recipe.engine_traits import traits_of
 from rollmill.pipeline.recipe.files import (
     CODE_FIELDS,
@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 _FROZEN = (
     *("env", "seed", "sampling", "filter", "screen", "warm_start.demonstrations"),
     *("policy.revision", "policy.chat_template_kwargs", "policy.extra_body"),
-    *(f"{role}.{name}" for role in ("judge", "rewriter") for name in AUXILIARY_REPLY_FIELDS),
+    *(f"{role}.{name}" for role in AUXILIARY_ROLES for name in AUXILIARY_REPLY_FIELDS),
 )
 _ALSO_FROZEN = {
     "run": ("train.enabled",),
@@ -112,8 +112,9 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
         tree = with_fields(tree, {"policy.base_url": []})
     if full.fields.get("policy.model", model := lookup(tree, "policy.model")) != model:
         tree = with_fields(tree, {"policy.revision": None})
-    if "judge.base_url" in full.fields:  # it may be any chat endpoint
-        tree = with_fields(tree, {"judge.engine": "openai"})
+    for role in ("judge", "simulated_user"):
+        if f"{role}.base_url" in full.fields:  # it may be any chat endpoint
+            tree = with_fields(tree, {f"{role}.engine": "openai"})
     tree = with_fields(tree, full.fields)
     if stored is not None:
         tree = with_original_defaults(tree, stored, full.fields)

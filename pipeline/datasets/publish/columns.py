@@ -62,7 +62,7 @@ CONFIGS = {
 OTHER_TABLES = {
     "tasks": "each task once",
     "evals": "answers to held-out tasks, which are not for training",
-    "judgements": "each request to a judge or rewriter, and its reply",
+    "judgements": "each request to a judge, rewriter or simulated user, and its reply",
     "metrics": "measurements of sampling and training",
 }
 WHY_EMPTY = {

@@ -18,6 +18,7 @@ from rollmill.pipeline.datasets.publish.scrubber import (
     is_path,
 )
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.recipe.engine import AUXILIARY_ROLES
 from rollmill.pipeline.recipe.files import Tree, lookup
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.sources import RunSource
@@ -31,7 +32,7 @@ _PUBLIC_KEYS = {
 }
 PUBLIC_RECIPE_SECTIONS = {
     *("env", "seed", "groups", "keep", "rounds", "max_staleness", "take_turns"),
-    *("policy", "judge", "rewriter", "sampling", "filter", "screen", "curriculum"),
+    *("policy", *AUXILIARY_ROLES, "sampling", "filter", "screen", "curriculum"),
     *("warm_start", "train", "evaluation", "curate", "budget", "labels", "seal_after_s"),
     "max_format_error_rate",
 }
@@ -49,7 +50,7 @@ _ADDRESS_SETTING = re.compile(r"[-_.](host(name)?|addr|address|endpoint|url|uri)
 _PATH_SETTING = re.compile(r"[_.](path|file|dir|folder|tasks|labels|overlap)$")
 _MIN_KEY_CHARS = 8
 _SCHEME = re.compile(r"^\s*(Bearer|Basic|Token)\s", re.IGNORECASE)
-_VARIABLES = r"api_key_env|(policy|judge|rewriter)\.headers"
+_VARIABLES = rf"api_key_env|(policy|{'|'.join(AUXILIARY_ROLES)})\.headers"
 _NAMES_A_VARIABLE = re.compile(rf"(^|\.)({_VARIABLES})(\.|$)")
 _LEFT_OUT = re.compile(rf"(^|\.)(base_url|{_VARIABLES}|server\.(python|env))(\.|$)")
 _PROMPTS = re.compile(r"(^|\.)(chat_template|prefill|preference|criteria|\w+_instruction)(\.|$)")

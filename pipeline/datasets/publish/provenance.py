@@ -27,13 +27,21 @@ NOT_KNOWN = "not known"
 
 _HUB_NAME = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
 _COMMIT = re.compile("[0-9a-f]{40}")
-_OWN_TASKS = ("math", "code", "math-code", "philosophy", "humor")
-_PACKAGE_OF = {"letter-counting": "english-words", "reasoning-gym": "reasoning-gym"}
+_OWN_TASKS = (
+    *("math", "code", "math-code", "math-tools", "code-repair"),
+    *("philosophy", "humor", "simulated-user"),
+)
+_PACKAGE_OF = {
+    "letter-counting": "english-words",
+    "reasoning-gym": "reasoning-gym",
+    "textarena": "textarena",
+}
 
 _ADDRESS = {
     "policy": ("--base-url", "URL"),
     "judge": ("--judge-url", "JUDGE_URL"),
     "rewriter": ("--set", "rewriter.base_url=REWRITER_URL"),
+    "simulated_user": ("--set", "simulated_user.base_url=USER_URL"),
 }
 _ROLES = {
     **dict.fromkeys(("run", "generate", "evaluate"), tuple(_ADDRESS)),
@@ -93,7 +101,7 @@ def _is_commit(revision: str | None) -> bool:
 
 
 def _models(description: Tree, scrubber: Scrubber) -> Iterator[Origin]:
-    for role in ("policy", "judge", "rewriter"):
+    for role in _ADDRESS:
         settings = description["recipe"].get(role) or {}
         if not (name := settings.get("model")) or _is_unused(role, description["recipe"]):
             continue
@@ -101,14 +109,15 @@ def _models(description: Tree, scrubber: Scrubber) -> Iterator[Origin]:
         if role == "policy" and not is_served:
             revision = description.get("model_revision")
             is_served = revision is None
-        title = "model" if role == "policy" else role
+        title = "model" if role == "policy" else role.replace("_", " ")
         yield model_origin(title, name, revision, scrubber, is_served=is_served)
 
 
 def _is_unused(role: str, recipe: Tree) -> bool:
     """A built-in recipe names its judge or rewriter even where a setting switches it off."""
     if role == "judge":
-        return lookup(recipe, "env.scorer") in ("exact", "similarity")
+        by_functions = lookup(recipe, "env.name") == "simulated-user" and recipe["env"]["rewards"]
+        return bool(by_functions) or lookup(recipe, "env.scorer") in ("exact", "similarity")
     return role == "rewriter" and lookup(recipe, "env.rewrite") is False
 
 

@@ -1,4 +1,4 @@
-"""How an environment asks an auxiliary model: a judge, or a rewriter."""
+"""How an environment asks an auxiliary model: a judge, a rewriter or a simulated user."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
-Role = Literal["judge", "rewriter"]
+Role = Literal["judge", "rewriter", "simulated_user"]
 
 
 @dataclass(frozen=True)
 class JudgeRequest:
     role: Role
     kind: str
-    """Stored with the reply: `pairwise`, `rubric`, `rewrite`, `solve`."""
+    """Stored with the reply: `pairwise`, `rubric`, `rewrite`, `solve`, `opening`, `turn`."""
     prompt: list[Message]
     about: tuple[int, ...] = ()
     """The replies that it shows, in the order shown, by their place in the scored list."""

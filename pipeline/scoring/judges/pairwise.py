@@ -16,8 +16,8 @@ from rollmill.pipeline.scoring.judges.prompts import (
     DELIMITER_RULE,
     delimited,
     format_error_of,
+    judged_text,
     request_text,
-    visible_answer,
 )
 from rollmill.pipeline.scoring.judges.verdict_parser import VerdictParser
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
@@ -60,7 +60,7 @@ class PairwiseJudge:
         judge_client: JudgeClient,
         about: tuple[int, int] = (0, 1),
     ) -> PairwiseResult:
-        one, other = self._entry(first), self._entry(second)
+        one, other = self._entry(prompt, first), self._entry(prompt, second)
         if one is None or other is None or one == other:
             return PairwiseResult((one is not None) - (other is not None))
         request = request_text(prompt)
@@ -90,7 +90,7 @@ class PairwiseJudge:
     ) -> list[Verdict]:
         """Each reply's mean outcome, or an error if any of its comparisons failed."""
         # Copies of an answer share the comparisons of the first of them.
-        entries = [self._entry(reply) for reply in replies]
+        entries = [self._entry(prompt, reply) for reply in replies]
         original = [entries.index(entry) for entry in entries]
         meetings = {
             (one, other): (min(original[one], original[other]), max(original[one], original[other]))
@@ -131,8 +131,8 @@ class PairwiseJudge:
         """The most that a group costs, before any question is asked again."""
         return 2 * self.votes * len(self.pairings(size))
 
-    def _entry(self, reply: Reply) -> str | None:
-        return None if format_error_of(reply, self.cut_off_loses) else visible_answer(reply)
+    def _entry(self, prompt: list[Message], reply: Reply) -> str | None:
+        return None if format_error_of(reply, self.cut_off_loses) else judged_text(prompt, reply)
 
     def _prompt(self, request: str, a: str, b: str) -> list[Message]:
         material = delimited({"request": request, "answer A": a, "answer B": b}, _LETTER)

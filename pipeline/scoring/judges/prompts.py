@@ -1,7 +1,8 @@
 """Shows a judge untrusted text, between delimiters that the text cannot close."""
 
 import re
-from collections.abc import Mapping
+import textwrap
+from collections.abc import Iterator, Mapping
 from itertools import count
 
 from rollmill.pipeline.hashing import stable_hash
@@ -20,12 +21,15 @@ _CONTROL_TOKEN = re.compile(
 def delimited(sections: Mapping[str, str], verdict_form: re.Pattern[str]) -> str:
     """The same texts always get the same tags, so that a resumed run asks the same question."""
     texts = {
-        name: _CONTROL_TOKEN.sub(r"\g<0> ", unboxed(text, verdict_form))
-        for name, text in sections.items()
+        name: without_control_tokens(unboxed(text, verdict_form)) for name, text in sections.items()
     }
     marks = (stable_hash(sorted(texts.values()), attempt)[:6] for attempt in count())
     mark = next(mark for mark in marks if not any(mark in text for text in texts.values()))
     return "\n\n".join(f"<{name} {mark}>\n{text}\n</{name} {mark}>" for name, text in texts.items())
+
+
+def without_control_tokens(text: str) -> str:
+    return _CONTROL_TOKEN.sub(r"\g<0> ", text)
 
 
 def request_text(prompt: list[Message]) -> str:
@@ -37,6 +41,29 @@ def request_text(prompt: list[Message]) -> str:
 def visible_answer(reply: Reply) -> str:
     """What a reader would get: empty if the reply never came out of its thinking."""
     return (after_thinking(reply.text) or "").strip()
+
+
+def judged_text(prompt: list[Message], reply: Reply) -> str:
+    """The answer or, where the model replied more than once, all that followed the prompt."""
+    # The conversation may open with a primed prompt, which has another system message.
+    spoken = [place for place, turn in enumerate(reply.messages) if turn["role"] != "system"]
+    in_prompt = sum(turn["role"] != "system" for turn in prompt)
+    turns = reply.messages[spoken[in_prompt] :] if len(spoken) > in_prompt else []
+    if sum(turn["role"] == "assistant" for turn in turns) < 2:
+        return visible_answer(reply)
+    return "\n\n".join(part for turn in turns for part in _quoted(turn))
+
+
+def _quoted(turn: Message) -> Iterator[str]:
+    """Every line of a text is marked, so that a reply cannot write another speaker's turn."""
+    text = turn["content"] or ""
+    if turn["role"] == "assistant":
+        text = (after_thinking(text) or "").strip()
+    calls = [call["function"] for call in turn.get("tool_calls") or ()]
+    parts = [(turn["role"].capitalize(), text)] if text or not calls else []
+    parts += [("Assistant calls a tool", f"{own['name']}({own['arguments']})") for own in calls]
+    for speaker, said in parts:
+        yield f"{speaker}:\n{textwrap.indent(said, '> ', lambda _: True)}"
 
 
 def format_error_of(reply: Reply, cut_off_loses: bool) -> str | None:

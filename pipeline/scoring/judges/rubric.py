@@ -4,10 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import AfterValidator, Field, PositiveInt, StringConstraints
 
+from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.section import RecipeSection
 from rollmill.pipeline.scoring.judges.client import (
     JudgeClient,
@@ -15,18 +16,22 @@ from rollmill.pipeline.scoring.judges.client import (
     NoAnswerError,
     UnreadableError,
     answer_or_failure,
+    check_judge,
     gather_or_cancel,
 )
 from rollmill.pipeline.scoring.judges.prompts import (
     DELIMITER_RULE,
     delimited,
     format_error_of,
+    judged_text,
     request_text,
-    visible_answer,
 )
 from rollmill.pipeline.scoring.judges.verdict_parser import Box, VerdictParser
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
 from rollmill.schemas.records import Message
+
+if TYPE_CHECKING:
+    from rollmill.pipeline.recipe.schema import Recipe
 
 # Wider than any rubric, so that -1 or 7/10 is refused instead of passed over for an earlier box.
 _MARK = re.compile(r"([-+]?[0-9]+(?:\.[0-9]+)?(?:/[0-9]+)?)\.?")
@@ -61,6 +66,15 @@ class RubricJudge:
     one_question_a_criterion: bool = False
     cut_off_loses: bool = True
 
+    def check(self, recipe: "Recipe") -> None:
+        check_judge(recipe, votes=1)
+        assert recipe.judge is not None
+        if "\\boxed" in recipe.judge.prefill and not self.one_question_a_criterion:
+            raise InputError(
+                "judge.prefill opens one box, but the whole rubric is asked for at once: "
+                "set env.one_question_a_criterion to true, or empty judge.prefill."
+            )
+
     async def score_group(
         self,
         prompt: list[Message],
@@ -73,7 +87,7 @@ class RubricJudge:
         if wanted:
             sections["wanted"] = "\n".join(f"{name}: {value}" for name, value in wanted.items())
         faults = [format_error_of(reply, self.cut_off_loses) for reply in replies]
-        answers = [visible_answer(reply) for reply in replies]
+        answers = [judged_text(prompt, reply) for reply in replies]
         first_places: dict[str, int] = {}
         for place, answer in enumerate(answers):
             if not faults[place]:

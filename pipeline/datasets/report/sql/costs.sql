@@ -7,7 +7,8 @@ WITH requests AS (
     SELECT 'Evaluation', count(*), max(prompt_tokens), sum(completion_tokens), sum(cost_usd)
     FROM evals GROUP BY hash(group_id)
     UNION ALL
-    SELECT CASE role WHEN 'judge' THEN 'Judging' WHEN 'rewriter' THEN 'Rewriting' ELSE role END,
+    SELECT CASE role WHEN 'judge' THEN 'Judging' WHEN 'rewriter' THEN 'Rewriting'
+                     WHEN 'simulated_user' THEN 'Simulated user' ELSE role END,
            1, prompt_tokens, completion_tokens, cost_usd
     FROM judgements
 ), counted AS (
@@ -28,4 +29,6 @@ WITH requests AS (
     GROUP BY ALL
 )
 FROM counted FULL JOIN timed USING (work)
-ORDER BY list_position(['Sampling', 'Rewriting', 'Judging', 'Training', 'Evaluation'], work);
+ORDER BY list_position(
+    ['Sampling', 'Simulated user', 'Rewriting', 'Judging', 'Training', 'Evaluation'], work
+);

@@ -1,0 +1,81 @@
+# A second model plays a user with a private goal, and a judge marks the conversation. Sized for a GPU.
+env:
+  name: simulated-user
+  max_turns: 6
+
+keep: 64
+groups: 2048
+rounds: 100
+max_staleness: 1
+
+# All three are one model and use one vLLM, which takes turns with the trainer.
+policy:
+  engine: vllm
+  model: Qwen/Qwen3-4B
+  chat_template_kwargs: {enable_thinking: false}
+  server:
+    args: [--max-model-len, 8192]
+
+simulated_user:
+  engine: vllm
+  model: Qwen/Qwen3-4B
+  temperature: 0.7
+  max_tokens: 256
+  chat_template_kwargs: {enable_thinking: false}
+  server:
+    args: [--max-model-len, 12288]
+
+judge:
+  engine: vllm
+  model: Qwen/Qwen3-4B
+  temperature: 0
+  max_tokens: 1024
+  chat_template_kwargs: {enable_thinking: false}
+  server:
+    args: [--max-model-len, 12288]
+
+sampling:
+  group_size: 8
+  temperature: 1.0
+  max_tokens: 1024
+
+train:
+  algo: grpo
+  lora_rank: 16
+  learning_rate: 1.0e-5
+  batch_size: 256
+  gradient_checkpointing: true
+
+evaluation:
+  temperature: 1.0
+  every: 25
+
+# This shows the moving parts: so small a judge is not one to learn from.
+small:
+  env: {max_turns: 2, cut_off_loses: false, one_question_a_criterion: true}
+  keep: null
+  groups: 6
+  rounds: 2
+  max_staleness: 0
+  policy:
+    engine: embedded
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+    server: {args: []}
+  simulated_user:
+    engine: embedded
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+    max_tokens: 32
+    server: {args: []}
+  judge:
+    engine: embedded
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+    prefill: 'The number is $\boxed{'
+    max_tokens: 4
+    server: {args: []}
+  sampling: {group_size: 2, max_tokens: 96}
+  train:
+    learning_rate: 1.0e-4
+    batch_size: 64
+    micro_batch_tokens: 512
+    gradient_checkpointing: false
+  evaluation: {tasks: 6}

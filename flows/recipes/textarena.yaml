@@ -1,0 +1,55 @@
+# A single-player game of TextArena, which is the extra `textarena`. Sized for a GPU.
+env:
+  name: textarena
+  game: Mastermind-v0
+
+keep: 64
+groups: 2048
+rounds: 100
+max_staleness: 1
+
+policy:
+  engine: vllm
+  model: Qwen/Qwen3-4B
+  chat_template_kwargs: {enable_thinking: false}
+  timeout_s: 14400  # a request's time includes its wait in vLLM's queue
+  server:
+    args: [--max-model-len, 16384]
+
+sampling:
+  group_size: 16
+  temperature: 1.0
+  max_tokens: 512
+
+# A group whose scores are all alike is dropped anyway, as no_signal.
+filter:
+  min_pass_rate: 0.0
+  max_pass_rate: 1.0
+
+train:
+  algo: grpo
+  lora_rank: 16
+  learning_rate: 1.0e-5
+  batch_size: 256
+  gradient_checkpointing: true
+
+evaluation:
+  every: 25
+
+small:
+  env: {game: GuessTheNumber-v0, max_turns: 4}
+  keep: null
+  groups: 8
+  rounds: 2
+  max_staleness: 0
+  policy:
+    engine: embedded
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+    server: {args: []}
+  sampling: {group_size: 4, max_tokens: 16, prefill: '['}
+  train:
+    learning_rate: 1.0e-4
+    batch_size: 32
+    micro_batch_tokens: 512
+    gradient_checkpointing: false
+  evaluation: {tasks: 8}
