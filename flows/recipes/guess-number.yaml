@@ -1,0 +1,41 @@
+# Find a secret number in a few turns, told "Higher." or "Lower." after each guess. Sized for a GPU.
+env:
+  name: guess-number
+  numbers: 127
+  max_turns: 7
+
+groups: 64
+rounds: 50
+max_staleness: 1
+
+policy:
+  engine: vllm
+  model: Qwen/Qwen3-4B
+  server:
+    args: [--max-model-len, 4096]
+
+sampling:
+  group_size: 16
+  max_tokens: 8
+  prefill: "<think>\n\n</think>\n\nYour number is "
+
+train:
+  algo: grpo
+  learning_rate: 1.0e-5
+  batch_size: 256
+
+evaluation:
+  tasks: 500
+  temperature: 0
+
+small:
+  env: {numbers: 7, max_turns: 3}
+  groups: 16
+  rounds: 12
+  max_staleness: 0
+  policy:
+    engine: embedded
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+    server: {args: []}
+  sampling: {group_size: 8, max_tokens: 6, prefill: "Your number is "}
+  train: {learning_rate: 2.0e-4, batch_size: 64, micro_batch_tokens: 512}
