@@ -124,25 +124,6 @@ def arguments_of(call: ToolCall) -> dict[str, Any] | None:
     return arguments if call["function"]["name"] and isinstance(arguments, dict) else None
 
 
-def plain_instructions(tools: Sequence[ToolSchema]) -> str:
-    """For a model with no format of its own. It asks for Hermes's, which most have seen."""
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    return (
-        f"You can use these tools:\n{listed}\n\nTo use one, write\n"
-        f"{plain_call('TOOL', {'ARGUMENT': 'VALUE'})}\n"
-        "and end your reply. Its result comes in the next message."
-    )
-
-
-def plain_call(name: str, arguments: dict[str, Any]) -> str:
-    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
-    return f"<tool_call>\n{call}\n</tool_call>"
-
-
-def plain_result(text: str) -> str:
-    return f"<tool_response>\n{text}\n</tool_response>"
-
-
 def _checked(parsed: dict[str, Any]) -> ToolCall:
     function = parsed["function"]
     name, arguments = function["name"], function.get("arguments", function.get("parameters"))

@@ -37,7 +37,9 @@ def test_the_reply_is_left_open_with_one_think_tag_at_most(chat, template, prefi
 
 
 def test_sft_trains_on_neither_prompt_nor_prefill_and_ends_the_turn(chat):
-    prompt, reply = chat().example(HELLO, "<answer>3</answer>", "<answer>")
+    said = {"role": "assistant", "content": "<answer>3</answer>"}
+    prompt, reply, mask = chat().conversation(HELLO, [said], prefill="<answer>")
+    assert mask == [True] * len(reply)
     assert prompt == chat().prompt(HELLO, "<answer>").token_ids
     assert make_tokenizer().decode(reply) == "3</answer><|end|>"
 

@@ -110,14 +110,17 @@ class Decoder:
 
     def _admit(self) -> None:
         running, joining = len(self._rows), PrefixTree()
-        while self.waiting and len(joining) < _MAX_PREFILL_TOKENS_PER_STEP:
+        while self.waiting:
             job = self.waiting[0]
+            is_repeat = len(self._rows) > running and job.prompt == self._rows[-1].job.prompt
+            if len(joining) >= _MAX_PREFILL_TOKENS_PER_STEP and not is_repeat:
+                break
             try:
                 job.before_start()
             except Exception as refusal:
                 _finish(self.waiting.popleft(), refusal)
                 continue
-            if self._rows and not self._fits(job):
+            if self._rows and not ((self._cache.joinable or is_repeat) and self._fits(job)):
                 break
             joining.add(job.prompt)
             self._rows.append(_Sequence(self.waiting.popleft(), job.completions))
@@ -128,7 +131,7 @@ class Decoder:
 
     def _fits(self, job: Job) -> bool:
         max_size = _max_cache_size([*self._rows, _Sequence(job, job.completions)])
-        return self._cache.joinable and max_size.slots * max_size.width <= self._batch_tokens
+        return max_size.slots * max_size.width <= self._batch_tokens
 
     def _extend(self, index: int, sampled: SampledTokens) -> list[_Sequence]:
         """Adds a token to each of the row's completions, and returns the rows that go on."""

@@ -121,7 +121,9 @@ class SlotCache:
         self._max_size, logits = max_size, []
         tree, paths = PrefixTree(), list[list[int]]()
         for prompt in prompts:
-            if paths and len(tree) + tree.growth(prompt) > _PREFILL_TOKENS:
+            # The shared prefix does not count, or a long one would be computed for each request.
+            growth = tree.growth(prompt)
+            if paths and len(tree) + growth > _PREFILL_TOKENS + len(prompt) - growth:
                 logits.append(self._prefill(tree, paths))
                 tree, paths = PrefixTree(), []
             paths.append(tree.add(prompt))
@@ -184,7 +186,7 @@ class SlotCache:
 
 
 class SinglePromptCache:
-    """One group at a time in the model's own cache, for models that take no prefix tree."""
+    """One prompt at a time in the model's own cache, for models that take no prefix tree."""
 
     joinable = False
 
@@ -194,16 +196,22 @@ class SinglePromptCache:
 
     def clear(self) -> None:
         self._cache: Any = None
-        self._rows = 1
+        self._rows = 0
 
     def add(self, prompts: list[list[int]], max_size: CacheSize) -> torch.Tensor:
-        return self._forward(prompts)
+        """They are all the same."""
+        logits, self._rows = self._forward(prompts[:1]), 1
+        self._fork([0] * len(prompts))
+        return logits.expand(len(prompts), -1)
 
     def advance(self, parents: list[int], tokens: list[int]) -> torch.Tensor:
+        self._fork(parents)
+        return self._forward([[token] for token in tokens])
+
+    def _fork(self, parents: list[int]) -> None:
         if parents != list(range(self._rows)):
             self._cache.reorder_cache(torch.tensor(parents, device=self._network.device))
             self._rows = len(parents)
-        return self._forward([[token] for token in tokens])
 
     def _forward(self, token_ids: list[list[int]]) -> torch.Tensor:
         output = self._network(

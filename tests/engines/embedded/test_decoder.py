@@ -154,3 +154,17 @@ def test_a_short_request_ends_while_a_long_one_goes_on(tiny_model):
     decoder.step()
     decoder.step()
     assert short.done.done() and not long.done.done()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "windowed"])
+def test_requests_for_one_long_prompt_compute_it_once(tiny_model, monkeypatch, architecture):
+    monkeypatch.setattr("rollmill.pipeline.engines.embedded.kv_cache._PREFILL_TOKENS", 16)
+    monkeypatch.setattr(f"{Decoder.__module__}._MAX_PREFILL_TOKENS_PER_STEP", 32)
+    network, prompt, lengths = load_plain(tiny_model(architecture)), list(range(100)), []
+    [together] = decode(network, [job(prompt, 4)])
+    network.get_input_embeddings().register_forward_hook(
+        lambda module, given, output: lengths.append(given[0].shape[1])
+    )
+    apart = decode(network, [*(job(prompt, 1, seed) for seed in range(4)), job([1, 2], 1)])
+    assert [completion for [completion] in apart[:4]] == together
+    assert sum(length >= len(prompt) for length in lengths) == 1
