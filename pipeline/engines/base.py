@@ -1,13 +1,16 @@
 """The `Engine` interface, and the requests and samples that pass through it."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
+from rollmill.pipeline.text import storable
 from rollmill.schemas.records import Message, ToolCall, ToolSchema
 
 _CHARS_PER_TOKEN = 3
@@ -37,7 +40,7 @@ class SampleRequest:
 
 @dataclass(kw_only=True)
 class Sample:
-    """One reply. But for `content` and `tool_calls`, its fields are columns of a rollout."""
+    """One reply. But for those that only its `message` has, its fields are columns of a rollout."""
 
     completion: str | None = None
     tool_calls: Sequence[ToolCall] = ()
@@ -45,6 +48,8 @@ class Sample:
     the conversation, and the same for the same request and reply."""
     content: str | None = None
     """With `tool_calls`: the completion without them."""
+    provider_fields: dict[str, Any] | None = None
+    """What a chat endpoint wants back with this reply in later turns."""
     prefill: str = ""
     finish_reason: str | None = None
     status: str = "ok"
@@ -65,13 +70,16 @@ class Sample:
 
     def columns(self) -> dict[str, Any]:
         columns = vars(self) | dict.fromkeys(self.unsent)
-        del columns["unsent"], columns["tool_calls"], columns["content"]
+        del columns["unsent"], columns["tool_calls"], columns["content"], columns["provider_fields"]
         return columns
 
     def message(self) -> Message:
-        if not self.tool_calls:
-            return {"role": "assistant", "content": self.completion}
-        return {"role": "assistant", "content": self.content or "", "tool_calls": self.tool_calls}
+        message: Message = {"role": "assistant", "content": self.completion}
+        if self.tool_calls:
+            message |= {"content": self.content or "", "tool_calls": list(self.tool_calls)}
+        if self.provider_fields:
+            message["provider_fields"] = self.provider_fields
+        return message
 
     def reply_tokens(self) -> int:
         """Estimated if no usage is given."""
@@ -85,11 +93,27 @@ class Sample:
         self.version_start = self.version_end = policy.version
 
 
+def with_ids(calls: Sequence[ToolCall], messages: list[Message]) -> list[ToolCall]:
+    """A call keeps its id unless that is taken. Ours have the nine characters Mistral demands."""
+    taken = set()
+    if any(call.get("id") for call in calls):
+        taken = {call["id"] for message in messages for call in message.get("tool_calls") or ()}
+    numbered = []
+    for index, call in enumerate(calls):
+        ours = stable_hash(len(messages), index)[:9]
+        given = call.get("id")
+        call_id = storable(given) if given and isinstance(given, str) else ours
+        numbered.append(call | {"id": ours if call_id in taken else call_id})
+        taken.add(call_id)
+    return numbered
+
+
 def tokens_used(request: SampleRequest, samples: Sequence[Sample]) -> tuple[int, int]:
     """Prompt tokens, counted once, and completion tokens. Estimated if no usage is given."""
     prompt = samples[0].prompt_tokens if samples else None
     if prompt is None:
-        prompt = estimated_tokens(request.messages)
+        schemas = len(json.dumps(list(request.tools))) if request.tools else 0
+        prompt = schemas // _CHARS_PER_TOKEN + estimated_tokens(request.messages)
     return prompt, sum(sample.reply_tokens() for sample in samples)
 
 

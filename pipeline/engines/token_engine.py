@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from rollmill.pipeline.engines.base import Engine, RequestError, Sample, SampleRequest
+from rollmill.pipeline.engines.base import Engine, RequestError, Sample, SampleRequest, with_ids
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.chat_format import ChatFormat, EncodedPrompt
 from rollmill.pipeline.models.identity import resolve_model
@@ -97,7 +97,9 @@ class TokenEngine(Engine):
 
     def encode_prompt(self, request: SampleRequest) -> EncodedPrompt:
         try:
-            return self.format.prompt(request.messages, request.sampling.prefill)
+            return self.format.prompt(
+                request.messages, request.sampling.prefill, request.tools, request.history
+            )
         except InputError as error:  # the template took a plain prompt when it was loaded
             raise RequestError("request_refused", storable(str(error))) from error
 
@@ -115,14 +117,16 @@ class TokenEngine(Engine):
 
     def build_sample(
         self,
+        request: SampleRequest,
         policy: Policy,
         prompt: EncodedPrompt,
         token_ids: list[int],
         logprobs: list[float],
         finish_reason: str,
     ) -> Sample:
+        completion = prompt.opening + self.format.text_of(token_ids)
         sample = Sample(
-            completion=prompt.opening + self.format.text_of(token_ids),
+            completion=completion,
             prefill=prompt.opening,
             finish_reason=finish_reason,
             prompt_token_ids=prompt.token_ids,
@@ -132,5 +136,9 @@ class TokenEngine(Engine):
             prompt_tokens=len(prompt.token_ids),
             completion_tokens=len(token_ids),
         )
+        if request.tools and finish_reason != "length":
+            content, calls = self.format.tool_use.parser.parse(completion, request.tools)
+            if calls:
+                sample.content, sample.tool_calls = content, with_ids(calls, request.messages)
         sample.stamp(policy)
         return sample

@@ -56,7 +56,7 @@ class EmbeddedEngine(TokenEngine):
             self._thread.submit(self._decode_all, self._decoder)
             await asyncio.wrap_future(job.done)
         return [
-            self.build_sample(policy, prompt, a.token_ids, a.logprobs, a.finish_reason)
+            self.build_sample(request, policy, prompt, a.token_ids, a.logprobs, a.finish_reason)
             for a in completions
         ]
 

@@ -8,7 +8,7 @@ from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any
 
-from rollmill.pipeline.engines.base import Engine, RequestError, Sample, SampleRequest
+from rollmill.pipeline.engines.base import Engine, RequestError, Sample, SampleRequest, with_ids
 from rollmill.pipeline.engines.http.client import Server
 from rollmill.pipeline.engines.http.errors import (
     ForbiddenError,
@@ -98,7 +98,7 @@ class OpenAIEngine(Engine):
         while True:
             body = self._builder.body(request, fallback)
             try:
-                samples = await _complete(server, body, request.sampling)
+                samples = await _complete(server, body, request)
                 break
             except (RefusedError, InternalError) as error:
                 if self._builder.try_fallback(fallback, body, error):
@@ -120,6 +120,7 @@ class OpenAIEngine(Engine):
         unsent = [name for name in SAMPLING_FIELDS if name not in body]
         for sample in samples:
             sample.unsent = unsent
+            sample.tool_calls = with_ids(sample.tool_calls, request.messages) or ()
         return samples
 
     async def _stop_if_all_are_refused(
@@ -135,7 +136,7 @@ class OpenAIEngine(Engine):
             request.before_sending()
             try:
                 async with asyncio.timeout(_REFUSED_WITHIN_S):
-                    request.discarded.append(await _complete(server, harmless, request.sampling))
+                    request.discarded.append(await _complete(server, harmless, request))
             except RefusedError as error:
                 if not self._pool.has_answered:
                     raise self._builder.explain(error, harmless) from None
@@ -150,13 +151,14 @@ class OpenAIEngine(Engine):
             self._prompt_refusals.add(kind)
 
 
-async def _complete(
-    server: Server, body: dict[str, Any], sampling: SamplingSettings
-) -> list[Sample]:
+async def _complete(server: Server, body: dict[str, Any], request: SampleRequest) -> list[Sample]:
+    sampling, has_tools = request.sampling, bool(request.tools)
     return await server.fetch_json(
         "/chat/completions",
         body,
-        lambda reply: read_samples(reply, sampling.prefill, server.redact, sampling.max_tokens),
+        lambda reply: read_samples(
+            reply, sampling.prefill, server.redact, sampling.max_tokens, has_tools=has_tools
+        ),
     )
 
 

@@ -4,6 +4,7 @@ Endpoints refuse a field in words of their own, and may quote a prompt in refusi
 refused request is tried without the suspect, which is only given up for good if that succeeds.
 """
 
+import json
 import logging
 import re
 from dataclasses import dataclass, field
@@ -11,9 +12,11 @@ from typing import Any
 
 from rollmill.pipeline.engines.base import SampleRequest
 from rollmill.pipeline.engines.http.errors import InternalError, TooLargeError, server_message
+from rollmill.pipeline.engines.openai.response import RETURNED_FIELDS
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from rollmill.pipeline.recipe.secrets import with_variables
+from rollmill.schemas.records import Message, ToolCall
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +29,7 @@ _MAX_TOKENS_FIELDS = (
 _OUT_OF_RANGE = re.compile(
     r"too (large|high|big)|range|between|at most|above|exceed|(less|greater) than|[<>]=", re.I
 )
+_ABOUT_TOOLS = re.compile(r"\btools?\b|tool_choice|\bfunctions?\b", re.I)
 _SHORT_RESPONSES_TO_LEARN = 3
 _INTERNAL_ERRORS_TO_SUSPECT_N = 2
 
@@ -55,11 +59,18 @@ class RequestBuilder:
         return min(most, sampling.group_size)
 
     def body(self, request: SampleRequest, fallback: Fallback) -> dict[str, Any]:
+        if request.tools and "tools" in self._extra:
+            raise InputError(
+                "extra_body.tools would replace the environment's tools. Remove one of the two."
+            )
         sampling = request.sampling
         count = min(filter(None, (request.count, fallback.max_choices, self._learnt_max_choices)))
+        unsent = self._refused | fallback.omitted
+        messages = [_as_sent(message, unsent) for message in request.messages]
         fields: dict[str, Any] = {
             "model": self._settings.model,
-            "messages": request.messages,
+            "messages": messages,
+            "tools": list(request.tools) or None,
             "n": count if count > 1 else None,
             "seed": request.seed % 2**31,  # some endpoints take only 32 bits
             "chat_template_kwargs": self._settings.chat_template_kwargs or None,
@@ -68,9 +79,8 @@ class RequestBuilder:
         }
         if sampling.prefill:
             prefill = {"role": "assistant", "content": sampling.prefill}
-            fields["messages"] = [*request.messages, prefill]
+            fields["messages"] = [*messages, prefill]
             fields |= {"continue_final_message": True, "add_generation_prompt": False}
-        unsent = self._refused | fallback.omitted
         body = {
             name: value
             for name, value in fields.items()
@@ -112,6 +122,12 @@ class RequestBuilder:
         mentioned = _mentioned(list(body), server_message(error))
         if extra := [name for name in mentioned if name in self._extra]:
             advice = f"Remove {extra[0]} from extra_body, or correct it"
+        elif "tools" in body and refuses_tools(error):
+            return InputError(
+                f"{self._settings.model} refuses the environment's tools. Use a model and server "
+                "that take them (vLLM needs --enable-auto-tool-choice and --tool-call-parser, "
+                f"llama.cpp --jinja), or --engine vllm. {error}"
+            )
         elif isinstance(error, TooLargeError) or set(mentioned) & set(_MAX_TOKENS_FIELDS):
             advice = "Lower max_tokens"
         elif sampling := [name for name in mentioned if name in SAMPLING_FIELDS]:
@@ -135,7 +151,36 @@ class RequestBuilder:
             names += _MAX_TOKENS_FIELDS if body.keys() >= set(_MAX_TOKENS_FIELDS) else ()
         ours = [name for name in names if name in body and name not in self._extra]
         untried = [name for name in ours if _field_key(body, name) not in self._accepted]
+        untried += [name for name in RETURNED_FIELDS if any(name in m for m in body["messages"])]
         return next(iter(_mentioned(untried, message)), None)
+
+
+def _as_sent(message: Message, unsent: set[str]) -> Message:
+    """A reply goes back as the endpoint gave it: its reasoning in the field that it came in."""
+    if message["role"] != "assistant":
+        return message
+    returned = dict(message.get("provider_fields") or {})
+    content = message["content"] or ""
+    if name := returned.pop("reasoning_in", None):
+        reasoning, _, content = content.partition("</think>")
+        returned[name] = reasoning[len("<think>") :]
+    sent = {key: value for key, value in message.items() if key != "provider_fields"}
+    sent |= {key: value for key, value in returned.items() if key not in unsent}
+    if calls := message.get("tool_calls"):
+        return sent | {"content": content or None, "tool_calls": list(map(_call_as_sent, calls))}
+    return sent | {"content": content}
+
+
+def _call_as_sent(call: ToolCall) -> ToolCall:
+    """Endpoints refuse a conversation with a call that has no name, or no JSON for arguments."""
+    if call["function"]["name"]:
+        return call
+    text = json.dumps({"text": call["function"]["arguments"]}, ensure_ascii=False)
+    return call | {"function": {"name": "malformed_call", "arguments": text}}
+
+
+def refuses_tools(error: Exception) -> bool:
+    return bool(_ABOUT_TOOLS.search(server_message(error)))
 
 
 def _field_key(body: dict[str, Any], name: str) -> tuple[str, float | None]:

@@ -1,14 +1,21 @@
 """Reads a chat endpoint's reply: each choice's text or failure, and the tokens billed."""
 
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from rollmill.pipeline import limits
 from rollmill.pipeline.engines.base import Sample
 from rollmill.pipeline.engines.http.errors import error_message
+from rollmill.pipeline.models.tool_formats import arguments_of, tool_call
 from rollmill.pipeline.text import storable
+from rollmill.schemas.records import ToolCall
 
 _ABORTED = ("abort", "error", "insufficient_system_resource")
+_REASONING_FIELDS = ("reasoning", "reasoning_content")
+# Signed or encrypted reasoning: OpenRouter's, LiteLLM's and Gemini's.
+_OPAQUE_FIELDS = ("reasoning_details", "thinking_blocks", "extra_content")
+RETURNED_FIELDS = (*_REASONING_FIELDS, *_OPAQUE_FIELDS)
 
 
 def read_samples(
@@ -16,12 +23,14 @@ def read_samples(
     prefill: str,
     redact: Callable[[str], str],
     max_tokens: int = 2**31 - 1,
+    *,
+    has_tools: bool = False,
 ) -> list[Sample]:
     """Those that the server failed to finish have the status `request_failed`."""
     choices = reply["choices"]
     if not choices:
         raise ValueError("no choices")
-    samples = [_sample(choice, prefill) for choice in choices]
+    samples = [_sample(choice, prefill, has_tools) for choice in choices]
     prompt_tokens, total = _billed_tokens(reply.get("usage") or {})
 
     empty = [index for index, sample in enumerate(samples) if _is_empty(sample, prefill)]
@@ -77,7 +86,7 @@ def _is_empty(sample: Sample, prefill: str) -> bool:
     return sample.completion == prefill and sample.finish_reason != "length"
 
 
-def _sample(choice: dict[str, Any], prefill: str) -> Sample:
+def _sample(choice: dict[str, Any], prefill: str, has_tools: bool) -> Sample:
     finish_reason = storable(str(choice.get("finish_reason") or "stop"))
     if finish_reason in _ABORTED or choice.get("error"):
         why = (
@@ -88,13 +97,17 @@ def _sample(choice: dict[str, Any], prefill: str) -> Sample:
     content = message.get("content")
     if isinstance(content, list):
         content = "".join(part.get("text") or "" for part in content)
-    if finish_reason == "content_filter" or (content is None and finish_reason != "length"):
+    calls = [_call(call) for call in message.get("tool_calls") or ()] if has_tools else []
+    is_missing = content is None and not calls and finish_reason != "length"
+    if finish_reason == "content_filter" or is_missing:
         why = str(message.get("refusal") or f"no content; finish_reason {finish_reason}")
         return Sample(status="no_content", error=why, finish_reason=finish_reason)
 
     text = content or ""
-    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
-        still_thinking = finish_reason == "length" and not text
+    returned = {name: message[name] for name in _OPAQUE_FIELDS if message.get(name)}
+    if field := next((name for name in _REASONING_FIELDS if message.get(name)), None):
+        reasoning, returned["reasoning_in"] = message[field], field
+        still_thinking = finish_reason == "length" and not text and not calls
         thinks_first = prefill.lower().startswith("<think>")
         start, resume = (prefill, "") if thinks_first else ("<think>", prefill)
         text = start + reasoning + ("" if still_thinking else f"</think>{resume}{text}")
@@ -103,7 +116,30 @@ def _sample(choice: dict[str, Any], prefill: str) -> Sample:
         lowered = text.lower()
         if "</think>" in lowered and "<think>" not in lowered:  # the template opened it
             text = "<think>" + text
-    if fault := limits.reply_fault(text):
+    completion = "\n".join(filter(None, [text, *map(_call_text, calls)]))
+    if fault := limits.reply_fault(completion):
         return Sample(status="reply_too_long", error=fault, finish_reason=finish_reason)
     prefill = prefill if text.startswith(prefill) else ""
-    return Sample(completion=storable(text), prefill=prefill, finish_reason=finish_reason)
+    sample = Sample(completion=storable(completion), prefill=prefill, finish_reason=finish_reason)
+    sample.provider_fields = returned or None
+    if calls and finish_reason != "length":
+        sample.content, sample.tool_calls, sample.finish_reason = storable(text), calls, "stop"
+    return sample
+
+
+def _call(given: dict[str, Any]) -> ToolCall:
+    """Its other fields are kept: Gemini, for one, wants a signature back."""
+    function = given.get("function") or {}
+    name, arguments = str(function.get("name") or ""), function.get("arguments") or "{}"
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    call = tool_call(name, arguments)
+    if arguments_of(call) is None:
+        call = tool_call("", _call_text(call) if name else arguments)
+    return {key: value for key, value in given.items() if value and key != "index"} | call
+
+
+def _call_text(call: ToolCall) -> str:
+    """An endpoint does not say how the model wrote it."""
+    name, arguments = call["function"]["name"], call["function"]["arguments"]
+    return f"{name}({arguments})" if name else str(arguments)

@@ -152,7 +152,7 @@ class VllmEngine(TokenEngine):
                 if weights.holds(whole):
                     return await offload_if(
                         sum(len(tokens) for tokens, _, _ in choices) > _LONG_TOKENS,
-                        lambda: [self.build_sample(policy, prompt, *choice) for choice in choices],
+                        lambda: [self.build_sample(request, policy, prompt, *c) for c in choices],
                     )
         async with self._policy_lock:
             if not weights.holds(self._whole):
