@@ -6,12 +6,14 @@ import polars as pl
 
 from rollmill.pipeline.curriculum.ladder import reachable_levels
 from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.envs.row_environment import RowEnvironment
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.sources import scan_table
+from rollmill.pipeline.text import json_column
 
 _DEFAULT_TASKS = 500
 
@@ -39,7 +41,7 @@ class EvaluationSet:
         several = [self.samples] if self.samples > 1 else []  # stored runs keep their names
         self.name = stable_hash(contents, settings.temperature, settings.against, *several)[:8]
         """The same for two evaluations whose results can be compared task by task."""
-        self.trained_on = _trained_on(self.tasks, recipe.policy.adapter)
+        self.trained_on = _trained_on(env, self.tasks, recipe.policy.adapter)
         if self.trained_on and settings.file is None and getattr(recipe.env, "tasks", None):
             raise InputError(
                 f"{self.trained_on:,} of the {len(self.tasks):,} tasks that env.eval_share would "
@@ -48,7 +50,7 @@ class EvaluationSet:
             )
 
 
-def _trained_on(tasks: list[Task], policy: str | None) -> int:
+def _trained_on(env: Environment, tasks: list[Task], policy: str | None) -> int:
     """As far as the policy's run, and those that it learnt from, are still on this disk."""
     if policy is None:
         return 0
@@ -57,11 +59,14 @@ def _trained_on(tasks: list[Task], policy: str | None) -> int:
     if run is None:
         return 0
     runs = [run, *(RunFolder(Path(parent["path"])) for parent in run.description()["parents"])]
-    prompts = [task.prompt_hash for task in tasks]
+    names, name = [task.prompt_hash for task in tasks], pl.col("prompt_hash")
+    if env.has_episodes and not isinstance(env, RowEnvironment):  # a game's prompt hides its task
+        names = [task.content_hash + json_column(task.metadata) for task in tasks]
+        name = pl.col("task_hash") + pl.col("metadata")
     rows = scan_table("rollouts", [part for own in runs for part in own.parts("rollouts")])
-    shared = rows.filter(pl.col("prompt_hash").is_in(prompts), ~pl.col("removed"))
-    seen = set(shared.select("prompt_hash").unique().collect().to_series())
-    return sum(prompt in seen for prompt in prompts)
+    shared = rows.filter(name.is_in(names), ~pl.col("removed"))
+    seen = set(shared.select(name).unique().collect().to_series())
+    return sum(own in seen for own in names)
 
 
 def _refuse_greedy_sampling(recipe: Recipe) -> None:

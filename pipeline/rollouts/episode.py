@@ -18,7 +18,7 @@ from rollmill.pipeline.envs.episode import Episode
 from rollmill.pipeline.envs.episode_calls import CallTimeoutError, UserCall, episode_thread
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.envs.tools.toolbox import Toolbox
-from rollmill.pipeline.envs.user_code import describe_failure
+from rollmill.pipeline.envs.user_code import describe_failure, has_own
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.rollouts.group import UNANSWERED
 from rollmill.pipeline.rollouts.scorer import checked_verdict, first_cause, last_reply
@@ -271,8 +271,9 @@ class EpisodeRunner:
     async def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
         if not self.env.has_episodes:  # the default episode does nothing that could block
             return function(*arguments)
-        # Requests to another model have limits of their own, and may wait out an outage.
-        timeout_s = None if self.env.roles() else self.env.settings.score_timeout_s
+        # Sandboxes and requests to another model keep their own limits, and may have to wait.
+        is_timed = has_own(self.env, "episode") and not self.env.roles()
+        timeout_s = self.env.settings.score_timeout_s if is_timed else None
         call = UserCall(partial(function, *arguments), timeout_s)
         try:
             return await _guarded(call.run())

@@ -9,6 +9,7 @@ from rollmill.pipeline.rollouts.context import RolloutContext
 from rollmill.pipeline.rollouts.episode import EpisodeRunner, ReplayDivergedError
 from rollmill.pipeline.rollouts.group import Group
 from rollmill.pipeline.rollouts.judge_client import episode_judge_client
+from rollmill.pipeline.rollouts.scorer import with_metadata
 from rollmill.pipeline.rollouts.transcript import Ending, Transcript
 from rollmill.pipeline.scoring.judges.client import gather_or_cancel
 from rollmill.pipeline.scoring.verdict import Verdict
@@ -44,7 +45,7 @@ async def _replay(context: RolloutContext, group: Group, rollout: Rollout) -> Ve
     transcript = Transcript.of_rollout(rollout)
     runner = EpisodeRunner(
         context.env,
-        group.task,
+        with_metadata(group.task, rollout.metadata),
         rollout.prompt,
         transcript,
         context.recipe.sampling.max_tokens,

@@ -44,7 +44,7 @@ async def score_rollouts(
         alike = defaultdict(list)
         for rollout in answered:
             alike[rollout.metadata].append(rollout)
-        tasks = [_with_metadata(group.task, metadata) for metadata in alike]
+        tasks = [with_metadata(group.task, metadata) for metadata in alike]
         await asyncio.gather(*map(_score_together, [context] * len(tasks), tasks, alike.values()))
     else:
         await _score_together(context, group.task, answered)
@@ -93,6 +93,7 @@ async def _shape_given(
 ) -> Verdict:
     if verdict.score is None or not context.env.shaping:
         return verdict
+    task = with_metadata(task, rollout.metadata)
     return await _shaped(context.env, task, _reply_of(context, rollout), verdict)
 
 
@@ -129,7 +130,7 @@ async def _score_against(
     _set_verdicts(rollouts, [own.result()[0] if own else alone for own in judged])
 
 
-def _with_metadata(task: Task, column: str) -> Task:
+def with_metadata(task: Task, column: str) -> Task:
     """The task's own values, which need not be JSON's, where the column is only their copy."""
     is_same = column == json_column(task.metadata)
     return task if is_same else replace(task, metadata=json.loads(column))

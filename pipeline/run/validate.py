@@ -14,6 +14,7 @@ from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.registry import environment_class
 from rollmill.pipeline.envs.task import Split, Task, TaskKey
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.rollouts.episode import Conversation, EpisodeRunner
 from rollmill.pipeline.rollouts.replay import demonstration_columns
@@ -22,7 +23,7 @@ from rollmill.pipeline.rollouts.transcript import Transcript
 from rollmill.pipeline.run.first_task import checked_task, show_task
 from rollmill.pipeline.scoring.judges.client import gather_or_cancel
 from rollmill.pipeline.scoring.verdict import Verdict
-from rollmill.pipeline.text import shortened
+from rollmill.pipeline.text import json_column, shortened
 from rollmill.schemas.records import Message
 
 _TASKS_COMPARED, _TASKS_SCORED = 500, 50
@@ -88,10 +89,14 @@ def _overlap(recipe: Recipe, env: Environment, tasks: list[Task]) -> Check:
         more = [TaskKey(recipe.seed, "train", index, tasks[0].level) for index in range(size)]
     else:
         more = _keys(recipe, env, "train", recipe.seed + 1)
-    trained = {task.prompt_hash for task in tasks} | {
-        checked_task(env, key).prompt_hash for key in more
-    }
-    shared = [task for task in held_out if task.prompt_hash in trained]
+
+    def identity(task: Task) -> str:
+        """Episodes with one prompt may differ in what the environment keeps from the model."""
+        hidden = [task.answer, task.metadata, task.payload] if env.has_episodes else []
+        return stable_hash(task.prompt_hash, json_column(hidden))
+
+    trained = {*map(identity, tasks), *(identity(checked_task(env, key)) for key in more)}
+    shared = [task for task in held_out if identity(task) in trained]
     return _check(name, shared, held_out, "held out are also for training")
 
 

@@ -7,6 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from rollmill.pipeline.run.opening import open_run
+from rollmill.pipeline.run.warm_start import demonstrate
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.run_settings import Invocation
 from support.runs import read
 from support.scripted_server import call, error, turns
 
@@ -67,6 +71,18 @@ class Plain(rollmill.Environment):
     def score(self, task, reply):
         probe.events.append(reply)
         return rollmill.Verdict(float(reply.text == "3"))
+
+class Hidden(rollmill.Environment):
+    def task(self, key):
+        return rollmill.Task("Guess", metadata={"secret": str(key.index)})
+
+    def episode(self, task):
+        episode = rollmill.Episode()
+        episode.step = lambda reply: rollmill.Verdict(float(reply.text == task.metadata["secret"]))
+        return episode
+
+def says_3(completion):
+    return completion == "It is 3."
 
 def length(completion):
     return len(completion)
@@ -244,7 +260,7 @@ def test_a_resume_pays_for_no_turn_twice_and_runs_again_only_what_has_state(
 ):
     server.reply = turns("1", call("push", amount=2) + call("add", a=1, b=1), "end")
     probe.has_state = has_state
-    assert generate("env.tools=[game.py:add]", "budget.tokens=80", code=1) == []
+    assert generate("env.tools=[game.py:add]", "budget.tokens=80", code=3) == []
     assert server.answered == 2 and probe.events[-1] == "close"
     probe.events.clear()
     [row] = generate("budget.tokens=1000")
@@ -259,7 +275,7 @@ def test_an_episode_that_had_ended_is_not_opened_again(generate, server, probe):
             await asyncio.sleep(0.01)
 
     server.reply, server.intercept = turns("3", "end"), delay_the_second
-    assert generate("sampling.group_size=2", "budget.tokens=120", code=1) == []
+    assert generate("sampling.group_size=2", "budget.tokens=120", code=3) == []
     probe.events.clear()
     assert [row["score"] for row in generate("budget.tokens=1000")] == [1, 1]
     assert server.answered == 4 and probe.events.count("open") == 1
@@ -267,7 +283,7 @@ def test_an_episode_that_had_ended_is_not_opened_again(generate, server, probe):
 
 def test_an_episode_whose_replay_differs_starts_afresh_and_the_run_says_so(generate, server, probe):
     server.reply = turns("1", "2", "end")
-    generate("budget.tokens=80", code=1)
+    generate("budget.tokens=80", code=3)
     probe.word = "now"
     [row] = generate("budget.tokens=1000")
     assert "starts afresh" in generate.result.err and "'now 1'" in generate.result.err
@@ -314,21 +330,39 @@ def test_evaluate_runs_episodes(cli, generate, server):
 
 def test_validate_plays_episodes_and_finds_those_that_cannot_be_replayed(cli, generate, probe):
     probe.step = lambda reply: f"{len(probe.events)}"
-    out = cli("validate", "game.yaml", "--set", "env.max_turns=1", code=1).out
+    out = cli("validate", "game.yaml", "--set", "env.max_turns=1", code=2).out
     assert "answer the same replies otherwise" in out
 
 
-def test_a_warm_start_stores_the_environments_answers_to_a_demonstration(cli, generate, tiny_model):
-    flags = [
-        "--engine",
-        "embedded",
-        "--model",
-        tiny_model(),
-        "--set",
-        "warm_start.demonstrations=1",
-    ]
-    flags += ["--set", "sampling.max_tokens=2", "--set", "evaluation.tasks=1"]
-    cli("run", "game.yaml", *flags, "--set", "train.enabled=true", "--out", "run")
-    [row] = [row for row in read("run") if row["source"] == "demonstration"]
+def test_a_warm_start_stores_the_environments_answers_to_a_demonstration(generate):
+    invocation = Invocation("run", "game.yaml", fields={"warm_start.demonstrations": 1})
+    with open_run(invocation, RunFolder(Path("run").absolute())) as context:
+        demonstrate(context, 0)
+    [row] = read("run")
     assert [text for _, text in said(row)] == ["1", "at 1", "", "sum 3", "end"]
     assert (row["score"], row["turns"], row["tool_call_count"]) == (1, 3, 1) and row["tools"]
+
+
+def test_rescore_gives_each_episode_its_own_metadata_where_tasks_differ_in_no_more(
+    cli, generate, server
+):
+    server.reply = turns("1")
+    rows = generate("env.name=game.py:Hidden", "groups=3")
+    assert len({row["task_hash"] for row in rows}) == 1
+    cli("rescore", "run", "--out", "again")
+    assert {row["task_index"]: row["score"] for row in read("again")} == {0: 0, 1: 1, 2: 0}
+
+
+def test_score_takes_whole_conversations(cli, generate):
+    asked = {"id": "a", "function": {"name": "add", "arguments": {"a": 1, "b": 2}}}
+    completion = [
+        {"role": "assistant", "content": None, "tool_calls": [asked]},
+        {"role": "tool", "content": "3", "tool_call_id": "a"},
+        {"role": "assistant", "content": "It is 3."},
+    ]
+    Path("rows.jsonl").write_text(json.dumps({"prompt": "1 + 2?", "completion": completion}))
+    flags = ["--set", "env.name=rewards", "--set", "env.rewards=[game.py:says_3]"]
+    cli("score", "game.yaml", "--tasks", "rows.jsonl", *flags, "--out", "run")
+    [row] = read("run")
+    assert said(row) == [("assistant", ""), ("tool", "3"), ("assistant", "It is 3.")]
+    assert (row["turns"], row["tool_call_count"], row["score"]) == (2, 1, 1)
