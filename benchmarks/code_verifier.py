@@ -9,7 +9,8 @@ from typing import Any
 from rollmill.pipeline.envs.math_code.code_tasks import fenced
 from rollmill.pipeline.envs.math_code.suite_readers import humaneval_suite
 from rollmill.pipeline.errors import RollmillError
-from rollmill.pipeline.scoring.code.verifier import CPUS, CodeVerifier
+from rollmill.pipeline.sandbox.launcher import CPUS
+from rollmill.pipeline.scoring.code.verifier import CodeVerifier
 
 FILE = "humaneval.jsonl"
 

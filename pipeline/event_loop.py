@@ -38,7 +38,7 @@ class EventLoop:
             finally:
                 ended.set()
 
-        future = asyncio.run_coroutine_threadsafe(watched(), self._loop)
+        future = self.submit(watched())
         try:
             while not ended.wait(0.2):  # a signal that another thread took is only seen on waking
                 pass
@@ -47,6 +47,9 @@ class EventLoop:
             future.cancel()
             ended.wait(10)
             raise
+
+    def submit(self, work: Coroutine[Any, Any, _T]) -> Future[_T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def call_soon(self, callback: Callable[[], object], context: Context | None = None) -> None:
         with suppress(RuntimeError):  # it is closed

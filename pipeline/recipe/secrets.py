@@ -47,6 +47,23 @@ def refuse_secrets_in_body(extra_body: dict[str, Any]) -> None:
             )
 
 
+def refuse_secrets_in_args(args: list[str], variables: list[str]) -> None:
+    for before, text in zip(["", *args], args, strict=False):
+        flag, has_value, _ = text.partition("=")
+        if named := _REFERENCE.fullmatch(text):
+            if named[1] not in variables:
+                raise ValueError(f"add {named[1]} to `variables`")
+        elif (
+            _SHAPE.search(text)
+            or (has_value and _NAME.search(flag))
+            or (re.fullmatch(r"-[\w-]+", before) and _NAME.search(before) and text[:1] != "-")
+        ):
+            raise ValueError(
+                "a key in `args` would be stored with the run; write '${NAME}' as an argument of "
+                "its own, where NAME is one of `variables`"
+            )
+
+
 def with_variables(extra_body: dict[str, Any]) -> dict[str, Any]:
     """As it is sent: each `${NAME}` is that environment variable's value."""
 

@@ -1,10 +1,23 @@
 """The base of every part of a recipe."""
 
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
+
+from rollmill.pipeline.recipe.secrets import VARIABLE, refuse_secrets_in_args
 
 Share = Annotated[float, Field(ge=0, le=1)]
+_SCRIPTS = (".py", ".js", ".mjs", ".ts", ".sh")
 
 
 class RecipeSection(BaseModel):
@@ -28,6 +41,63 @@ class RewardTerm(RecipeSection):
         return {"function": value} if isinstance(value, str) else value
 
 
+class Limits(RecipeSection):
+    """What one job in the sandbox, such as one test of a program, may use."""
+
+    time_s: PositiveFloat = 6
+    """Time spent computing or sleeping. Waiting for a busy CPU does not count. The tool
+    `python` has `env.tool_timeout_s` instead."""
+    memory_mb: PositiveInt = 1024
+    """The resident memory of all processes, and each one's address space less threads' stacks."""
+    processes: PositiveInt = 16
+    """Processes and threads at once."""
+    disk_mb: PositiveInt = 32
+    """The size of /tmp, and of /dev/shm."""
+    output_mb: PositiveInt = 16
+    """Standard output and standard error together."""
+
+
+class McpServer(RecipeSection):
+    command: str = Field(min_length=1)
+    """The program that serves tools on its standard input. `python` is the one that runs
+    rollmill."""
+    args: list[str] = []
+    """Its arguments. One that is `${NAME}` is the value of that one of `variables`."""
+    cwd: str | None = None
+    """The folder that it starts in. Default: the recipe's."""
+    variables: list[str] = []
+    """The names of the environment variables that it is given. Their values are never stored."""
+    only: list[str] = []
+    """The names of the tools that the model gets. Default: all."""
+    per_episode: bool = False
+    """Each episode gets a server of its own, as it must if a call changes what later ones give."""
+    concurrency: PositiveInt = 16
+    """The most calls in flight to one server. Waiting for a turn does not count as their time."""
+
+    @model_validator(mode="after")
+    def _holds_no_secret(self) -> Self:
+        if not all(map(VARIABLE.fullmatch, self.variables)):
+            raise ValueError("`variables` holds only names, such as API_KEY, and not their values")
+        refuse_secrets_in_args(self.args, self.variables)
+        return self
+
+    @property
+    def scripts(self) -> list[Path]:
+        """The files of code that its command line names."""
+        words = (word for word in (self.command, *self.args) if word.endswith(_SCRIPTS))
+        return [path for word in words if (path := Path(self.cwd or "", word)).is_file()]
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.scripts), Path(self.command)).name
+
+
+ToolEntry = Annotated[
+    Annotated[str, Tag("name")] | Annotated[McpServer, Tag("server")],
+    Discriminator(lambda entry: "server" if isinstance(entry, dict | McpServer) else "name"),
+]
+
+
 class EnvSettings(RecipeSection):
     """An environment adds its own fields in a subclass."""
 
@@ -39,8 +109,9 @@ class EnvSettings(RecipeSection):
     score."""
     score_timeout_s: PositiveFloat = 60
     """How long your own code may take to score one completion, or for one `step`."""
-    tools: list[str] = []
-    """Tools that the model may call: `python`, `FILE.py:NAME` or `package.module:NAME`."""
+    tools: list[ToolEntry] = []
+    """Tools that the model may call: `python`, `FILE.py:NAME`, `package.module:NAME` or an MCP
+    server."""
     max_turns: PositiveInt = 10
     """The most replies of the model in an episode."""
     max_tool_calls: PositiveInt | None = None
@@ -57,3 +128,14 @@ class EnvSettings(RecipeSection):
     """A tool call that takes longer is stopped, and the model is told."""
     max_tool_result_chars: int = Field(default=4000, ge=100)
     """A longer result loses its middle, and says so."""
+    max_tool_processes: PositiveInt | None = None
+    """The most episodes at once that have a `python` or an MCP server of their own. Others wait.
+    Default: one for each 128 MB of memory and each 8 files that may be open."""
+    limits: Limits = Limits()
+    """What one test of a program, or the tool `python`, may use. HumanEval's `check` is one test,
+    and so is each assert of MBPP."""
+    packages: list[str] = ["numpy"]
+    """The installed packages that programs, tests and the tool `python` may import, by import
+    name. List their dependencies too."""
+    unsafe_no_sandbox: bool = False
+    """Run the model's programs with your own rights (`--run-code-without-sandbox`)."""

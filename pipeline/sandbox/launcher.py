@@ -13,9 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import IO, Any
 
-from pydantic import PositiveFloat, PositiveInt
-
-from rollmill.pipeline.recipe.section import RecipeSection
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.recipe.section import Limits
 from rollmill.pipeline.sandbox.mounts import (
     PACKAGES_INSIDE,
     interpreter,
@@ -24,6 +23,7 @@ from rollmill.pipeline.sandbox.mounts import (
 )
 from rollmill.pipeline.sandbox.seccomp import seccomp_filter
 
+CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _INSIDE = Path(__file__).resolve().with_name("inside")
 _MOUNTED_IN = "/runner"
 _START = (
@@ -40,21 +40,6 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",
 }
-
-
-class Limits(RecipeSection):
-    """What one job, such as one test of a program, may use."""
-
-    time_s: PositiveFloat = 6
-    """Time spent computing or sleeping. Waiting for a busy CPU does not count."""
-    memory_mb: PositiveInt = 1024
-    """The resident memory of all processes, and each one's address space less threads' stacks."""
-    processes: PositiveInt = 16
-    """Processes and threads at once."""
-    disk_mb: PositiveInt = 32
-    """The size of /tmp, and of /dev/shm."""
-    output_mb: PositiveInt = 16
-    """Standard output and standard error together."""
 
 
 class SandboxError(Exception):
@@ -86,6 +71,17 @@ class Launcher:
         settings["folder"] = f"{folder}/work"
         settings["import_paths"] = [str(package_paths(name)[0].parent) for name in self.packages]
         return _spawn(self._python(settings), [control_fd], errors)
+
+    def refusal(self, who_needs: str, problem: str) -> InputError:
+        if not self.sandboxed:
+            return InputError(f"No program can run here: {problem}.")
+        return InputError(
+            f"{who_needs} a sandbox, and none works here: {problem.rstrip('.')}. Install "
+            "bubblewrap (Linux only: `apt install bubblewrap` or `dnf install bubblewrap`); it "
+            "needs user namespaces, which a container may forbid. Or pass "
+            "--run-code-without-sandbox, which lets the model's programs use your files and "
+            "network."
+        )
 
     def _start_sandboxed(
         self, settings: dict[str, Any], control_fd: int, errors: IO[bytes]
@@ -131,7 +127,7 @@ class Launcher:
             for folder in ("/tmp", "/dev/shm"):
                 arguments += ["--perms", "1777", "--size", size, "--tmpfs", folder]
         mounts = list(python_mounts(self.packages))
-        for package in self._own_packages():
+        for package in sorted(set(self._own_packages())):
             mounts += ["--ro-bind", str(package), f"{_MOUNTED_IN}/{package.name}"]
         arguments += [*_open_parents(mounts), *mounts]
         return [*arguments, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]

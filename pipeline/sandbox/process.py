@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 from rollmill.pipeline.sandbox.inside.supervisor import TICK_S
@@ -28,6 +28,10 @@ class JobResult:
     """Which limit, if any: `time`, `memory`, `process` or `output`."""
     stdout: str = ""
     stderr: str = ""
+    is_paused: bool = False
+    """A job that `pauses` has stopped itself, and waits to be resumed."""
+    seconds: float = field(default=0.0, compare=False)
+    """On the clock of the time limit."""
 
 
 class Sandbox:
@@ -50,6 +54,9 @@ class Sandbox:
         with _input_file(stdin) as file:
             socket.send_fds(self.control, [b"j"], [file.fileno(), *pipes])
         self.control.sendall(json.dumps(job).encode() + b"\n")
+
+    def resume(self) -> None:
+        self.control.sendall(b"r")
 
     def reports(self) -> list[dict[str, Any]]:
         """Waits for some bytes, and returns the reports that they complete."""
@@ -92,7 +99,8 @@ def wait_for_results(sandboxes: list[Sandbox], time_s: float) -> list[JobResult]
             selector.register(sandbox.control, selectors.EVENT_READ, sandbox)
         while idle:
             if slept_s + sum(cpu_s.values()) > time_s:
-                return [done.get(sandbox, JobResult(exceeded="time")) for sandbox in sandboxes]
+                late = JobResult(exceeded="time", seconds=time_s)
+                return [done.get(sandbox, late) for sandbox in sandboxes]
             if (left_s := give_up_at - time.monotonic()) < 0:
                 raise SandboxError("the machine is too busy to give the program its time")
             for key, _ in selector.select(left_s):
@@ -103,7 +111,7 @@ def wait_for_results(sandboxes: list[Sandbox], time_s: float) -> list[JobResult]
                         cpu_s[sandbox] = max(cpu_s[sandbox], report["cpu_s"])
                         slept_s += TICK_S / len(idle) * all(idle.values())
                     else:
-                        done[sandbox] = JobResult(**report)
+                        done[sandbox] = JobResult(**report, seconds=slept_s + cpu_s[sandbox])
                         selector.unregister(sandbox.control)
                         del idle[sandbox]
     return [done[sandbox] for sandbox in sandboxes]

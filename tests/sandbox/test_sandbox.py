@@ -17,8 +17,8 @@ import psutil
 import pytest
 
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.recipe.section import Limits
 from rollmill.pipeline.sandbox import launcher
-from rollmill.pipeline.sandbox.launcher import Limits
 from rollmill.pipeline.sandbox.process import JobResult, Sandbox, wait_for_results
 from rollmill.pipeline.scoring.code import verifier as verifier_module
 from rollmill.pipeline.scoring.code.suites import StdinSuite

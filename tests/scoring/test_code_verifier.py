@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from rollmill.pipeline.sandbox.launcher import Limits
+from rollmill.pipeline.recipe.section import Limits
 from rollmill.pipeline.scoring.code.comparison import same_json, same_output
 from rollmill.pipeline.scoring.code.extraction import last_program
 from rollmill.pipeline.scoring.code.suites import CallSuite, PythonSuite, StdinSuite

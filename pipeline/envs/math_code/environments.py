@@ -17,7 +17,6 @@ from rollmill.pipeline.inputs.dataset_splits import Purpose
 from rollmill.pipeline.inputs.decimal_marks import with_pointed_numbers
 from rollmill.pipeline.inputs.rows import BadRowError, Row, read_rows
 from rollmill.pipeline.inputs.source import Source
-from rollmill.pipeline.sandbox.launcher import Limits
 from rollmill.pipeline.scoring import multiple_choice
 from rollmill.pipeline.scoring.code.suites import suite_from
 from rollmill.pipeline.scoring.code.verifier import CodeVerifier
@@ -26,13 +25,6 @@ from rollmill.pipeline.scoring.verdict import Reply, Verdict, after_thinking
 
 if TYPE_CHECKING:
     from rollmill.pipeline.recipe.schema import Recipe
-
-_NO_SANDBOX = (
-    "Code tasks need a sandbox, and none works here: {problem}. Install bubblewrap (Linux only: "
-    "`apt install bubblewrap` or `dnf install bubblewrap`); it needs user namespaces, which a "
-    "container may forbid. Or pass --run-code-without-sandbox, which lets the model's programs "
-    "use your files and network."
-)
 
 
 class MathCodeSettings(RowSettings):
@@ -48,15 +40,8 @@ class MathCodeSettings(RowSettings):
     """CPU time for one comparison of two expressions."""
     code_instruction: str = "Give your code in one ```python block."
     """Appended to a code prompt that does not say how to answer."""
-    limits: Limits = Limits()
-    """What one test may use. HumanEval's `check` is one test, and so is each assert of MBPP."""
     float_tolerance: float = Field(default=1e-6, ge=0)
     """The absolute or relative tolerance for a program's decimal numbers."""
-    packages: list[str] = ["numpy"]
-    """The installed packages that programs and tests may import, by import name. List their
-    dependencies too."""
-    unsafe_no_sandbox: bool = False
-    """Run programs with your own rights (`--run-code-without-sandbox`)."""
 
 
 class MathCode(RowEnvironment):
@@ -93,9 +78,7 @@ class MathCode(RowEnvironment):
             in_tasks = self._has_code(self.source(), "train")
             if not (in_tasks or self._has_code(recipe.evaluation.file, "evaluate")):
                 return
-        if self.settings.unsafe_no_sandbox:
-            raise InputError(f"No program can run here: {problem}.")
-        raise InputError(_NO_SANDBOX.format(problem=problem.rstrip(".")))
+        raise self._code.launcher.refusal("Code tasks need", problem)
 
     def _has_code(self, source: Source | None, purpose: Purpose) -> bool:
         """Bad rows and unused columns are reported later, by the command that reads the tasks."""

@@ -15,16 +15,31 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
 from rollmill.pipeline.envs.episode_calls import CallTimeoutError, HeldUpError, UserCall
-from rollmill.pipeline.envs.tools.tool import Tool, ToolResult, took_too_long, tool_schema
+from rollmill.pipeline.envs.tools.tool import (
+    ProcessSlot,
+    Tool,
+    ToolResult,
+    ToolSource,
+    took_too_long,
+    tool_schema,
+    without_addresses,
+)
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.scoring.judges.client import NoAnswerError
 from rollmill.pipeline.scoring.verdict import Verdict
 from rollmill.schemas.records import ToolSchema
 
 _NAME = re.compile(r"\w{1,64}", re.ASCII)  # what the providers' APIs accept
-_ADDRESS = re.compile(r" at 0x[0-9a-f]{6,}")
 _FAULTS_SHOWN = 5
 _CONFIG = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+
+class FunctionSource(ToolSource):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._tool = FunctionTool(function)
+
+    def tools(self, slot: ProcessSlot) -> list[Tool]:
+        return [self._tool]
 
 
 class FunctionTool(Tool):
@@ -55,7 +70,7 @@ class FunctionTool(Tool):
             raise
         except Exception as error:
             cause = f"{type(error).__name__}: {error}".removesuffix(": ")
-            return ToolResult.error(_ADDRESS.sub("", cause), call.seconds if call else 0.0)
+            return ToolResult.error(without_addresses(cause), call.seconds if call else 0.0)
         if not self._is_own:
             raise InputError(
                 f"The tool {self.name} returned a Verdict, which only those in Episode.tools may."
@@ -193,4 +208,4 @@ def _ordered(value: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else _ADDRESS.sub("", str(value))
+    return value.tolist() if hasattr(value, "tolist") else without_addresses(str(value))

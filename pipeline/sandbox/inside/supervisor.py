@@ -1,6 +1,7 @@
 """The sandbox's first process: forks once for each job, watches the fork and reports on it.
 
 A job is one byte that carries file descriptors, then a line of JSON. Reports are lines of JSON.
+A job that `pauses` gets a report each time that it stops itself, and one more byte resumes it.
 When rollmill hangs up or dies, this process exits, and the kernel ends the rest of the sandbox.
 """
 
@@ -91,7 +92,13 @@ class _Supervisor:
             for fd in (*fds, their_out, their_err):
                 os.close(fd)
             try:
-                result = self._watch(pid, out, err)
+                own_cpu_s: dict[str, float] = {}
+                result = self._watch(pid, out, err, "pauses" in job, own_cpu_s)
+                while result["is_paused"]:
+                    self._report(**result)
+                    if not self._control.recv(1):
+                        sys.exit()
+                    result = self._watch(pid, out, err, True, own_cpu_s, resumes=True)
             finally:
                 self._end_all(pid)
                 os.close(out)
@@ -135,14 +142,28 @@ class _Supervisor:
                 most = min(most, hard)
             resource.setrlimit(kind, (min(cap, most), most))
 
-    def _watch(self, pid: int, out: int, err: int) -> dict[str, Any]:
+    def _watch(
+        self,
+        pid: int,
+        out: int,
+        err: int,
+        pauses: bool,
+        own_cpu_s: dict[str, float],
+        resumes: bool = False,
+    ) -> dict[str, Any]:
         written = {out: bytearray(), err: bytearray()}
         open_pipes, exit_code, exceeded = [out, err], None, None
-        next_tick, cpu_s = time.monotonic() + TICK_S, 0.0
-        own_cpu_s: dict[str, float] = {}
+        cpu_s, is_paused = 0.0, False
+        if resumes:
+            cpu_s = _ResourceUsage(self._pids(pid), own_cpu_s).cpu_s
+            self._signal_all(pid, signal.SIGCONT)
+        next_tick, cpu_before_s = time.monotonic() + TICK_S, cpu_s
         while exceeded is None and (exit_code is None or open_pipes):
             watched = [*open_pipes, self._woken, self._control.fileno()]
-            for fd in select.select(watched, [], [], max(0, next_tick - time.monotonic()))[0]:
+            wait_s = 0 if is_paused else max(0, next_tick - time.monotonic())
+            if not (ready := select.select(watched, [], [], wait_s)[0]) and is_paused:
+                break
+            for fd in ready:
                 if fd == self._control.fileno():
                     sys.exit()
                 chunk = os.read(fd, 1 << 16)
@@ -150,14 +171,19 @@ class _Supervisor:
                     written[fd] += chunk
                 if not chunk:
                     open_pipes.remove(fd)
-            if exit_code is None and (ended := os.waitpid(pid, os.WNOHANG))[0]:
-                exit_code = os.waitstatus_to_exitcode(ended[1])
-                self._end_all(pid)
+            options = os.WNOHANG | os.WUNTRACED * pauses
+            if exit_code is None and (changed := os.waitpid(pid, options))[0]:
+                if is_paused := os.WIFSTOPPED(changed[1]):
+                    self._signal_all(pid, signal.SIGSTOP)  # Nothing may run while none watches.
+                else:
+                    exit_code = os.waitstatus_to_exitcode(changed[1])
+                    self._end_all(pid)
             if sum(map(len, written.values())) > self._limits["output_mb"] * _MB:
                 exceeded = "output"
             elif time.monotonic() >= next_tick:
                 usage = _ResourceUsage(self._pids(pid), own_cpu_s)
-                self._report(cpu_s=usage.cpu_s, idle=not usage.runnable and usage.cpu_s == cpu_s)
+                is_idle = not usage.runnable and usage.cpu_s == cpu_s
+                self._report(cpu_s=usage.cpu_s - cpu_before_s, idle=is_idle)
                 next_tick, cpu_s = time.monotonic() + TICK_S, usage.cpu_s
                 if usage.memory_bytes > self._limits["memory_mb"] * _MB:
                     exceeded = "memory"
@@ -166,6 +192,7 @@ class _Supervisor:
         return {
             "exit_code": exit_code,
             "exceeded": exceeded,
+            "is_paused": is_paused and not exceeded,
             "stdout": "" if exceeded else written[out].decode(errors="replace"),
             "stderr": written[err][-_STDERR_KEPT:].decode(errors="replace"),
         }
@@ -175,12 +202,15 @@ class _Supervisor:
             return [str(pid)]
         return [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]
 
-    def _end_all(self, pid: int) -> None:
+    def _signal_all(self, pid: int, number: int) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             if self._sandboxed and os.getpid() == 1:
-                os.kill(-1, signal.SIGKILL)  # Every other process of this PID namespace.
+                os.kill(-1, number)  # Every other process of this PID namespace.
             else:
-                os.killpg(pid, signal.SIGKILL)
+                os.killpg(pid, number)
+
+    def _end_all(self, pid: int) -> None:
+        self._signal_all(pid, signal.SIGKILL)
         with contextlib.suppress(ChildProcessError):
             while True:
                 os.wait()

@@ -6,7 +6,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from rollmill.pipeline.sandbox.launcher import Launcher, Limits, SandboxError
+from rollmill.pipeline.recipe.section import Limits
+from rollmill.pipeline.sandbox.launcher import CPUS, Launcher, SandboxError
 from rollmill.pipeline.sandbox.process import JobResult, Sandbox, wait_for_results
 from rollmill.pipeline.scoring.code.comparison import (
     has_decimals,
@@ -20,7 +21,6 @@ from rollmill.pipeline.scoring.code.suites import CallSuite, PythonSuite, StdinS
 from rollmill.pipeline.scoring.verdict import Verdict
 from rollmill.pipeline.text import shortened
 
-CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _SLOTS = threading.BoundedSemaphore(CPUS)
 _REASON_CHARS = 200
 
@@ -40,8 +40,8 @@ class CodeVerifier:
         float_tolerance: float = 1e-6,
         unsafe_no_sandbox: bool = False,
     ) -> None:
-        self._launcher = Launcher(jobs, limits or Limits(), tuple(packages), not unsafe_no_sandbox)
-        self._time_s, self._tolerance = self._launcher.limits.time_s, float_tolerance
+        self.launcher = Launcher(jobs, limits or Limits(), tuple(packages), not unsafe_no_sandbox)
+        self._time_s, self._tolerance = self.launcher.limits.time_s, float_tolerance
         self._running: set[Sandbox] = set()
         self._closings = 0
 
@@ -66,7 +66,7 @@ class CodeVerifier:
 
     def problem(self) -> str | None:
         """Why no program can run here, if that is so."""
-        imports = "".join(f"import {name}\n" for name in ("random", *self._launcher.packages))
+        imports = "".join(f"import {name}\n" for name in ("random", *self.launcher.packages))
         # The imports are given time, so that a tight limit is not taken for a broken sandbox.
         try:
             with self._sandbox() as sandbox:
@@ -144,7 +144,7 @@ class CodeVerifier:
 
     @contextmanager
     def _sandbox(self) -> Iterator[Sandbox]:
-        sandbox = Sandbox(self._launcher)
+        sandbox = Sandbox(self.launcher)
         self._running.add(sandbox)
         try:
             yield sandbox
