@@ -36,7 +36,7 @@ PATH_FIELDS = (
     "labels",
     "labels.path",
 )
-CODE_FIELDS = ("env.name", "env.rewards", "env.shaping")
+CODE_FIELDS = ("env.name", "env.rewards", "env.shaping", "env.tools")
 
 
 def built_in_recipes() -> dict[str, Path]:
@@ -122,11 +122,13 @@ def resolve_path(value: Any, folder: Path) -> Any:
 
 
 def resolve_code_paths(value: Any, folder: Path) -> Any:
-    """The same for the files in `FILE.py:NAME`, alone or in a list of reward terms."""
+    """The same for the files in `FILE.py:NAME`, alone or in a list of reward terms or tools."""
     if isinstance(value, list):
         return [resolve_code_paths(term, folder) for term in value]
     if isinstance(value, dict) and "function" in value:
         return value | {"function": resolve_code_paths(value["function"], folder)}
+    if isinstance(value, dict) and "command" in value:  # an MCP server
+        return value | {"cwd": resolve_path(value.get("cwd") or ".", folder)}
     if isinstance(value, str) and (found := re.fullmatch(r"(.+\.py)(:\w+)?", value)):
         return resolve_path(found[1], folder) + (found[2] or "")
     return value

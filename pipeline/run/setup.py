@@ -11,6 +11,7 @@ from rollmill.pipeline.engines.manager import EngineManager
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.registry import environment_class
 from rollmill.pipeline.envs.task import Split
+from rollmill.pipeline.envs.tools.toolbox import tool_hash
 from rollmill.pipeline.envs.user_code import code_hash
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.evaluation.held_out import EvaluationSet
@@ -74,6 +75,7 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
     if needs.scores:
         env = environment_class(recipe.env.name)(recipe.env)
         cleanup.callback(env.close)
+        cleanup.callback(env.recipe_tools.close)
         _check_environment(needs, recipe, env)
         roles |= _auxiliary_models(needs, recipe, env)
     refuse_unpriced(recipe.budget, roles)
@@ -148,6 +150,10 @@ def _check_environment(needs: CommandNeeds, recipe: Recipe, env: Environment) ->
     if needs.reads_tasks:
         env.check(recipe)
         env.check_reward_parameters()
+    else:
+        env.recipe_tools.use_stored_results()
+    if needs.samples or (env.has_episodes and not needs.reads_labels):
+        env.recipe_tools.check()
 
 
 def _auxiliary_models(
@@ -188,6 +194,8 @@ def _input_identities(
         identities["parent_ids"] = sorted(run.description()["run_id"] for run in parents)
     if needs.scores:
         identities["code_hashes"] = _code_hashes(recipe)
+    if needs.scores and needs.reads_tasks:
+        identities["code_hashes"] += [f"tools {tool_hash(entry)}" for entry in recipe.env.tools]
     source = recipe.labels if needs.reads_labels else getattr(recipe.env, "tasks", None)
     if source is not None and not parents:
         identities["tasks_hash"] = fingerprint(source)

@@ -55,6 +55,7 @@ _NEVER_FROZEN = (
     *(f"train.{name}" for name in EXECUTION_FIELDS),
     *("evaluation.file.path", "env.tasks.path", "env.unsafe_no_sandbox"),
     *("env.score_timeout_s", "env.tasks.skip_bad_rows", "evaluation.file.skip_bad_rows"),
+    "env.max_tool_processes",
     *CODE_FIELDS,
 )
 _AMOUNTS = ("groups", "keep")
@@ -65,7 +66,7 @@ _IDENTITIES = {
     "template_hash": "chat template",
     "adapter_hash": "starting policy",
     "parent_ids": "list of runs",
-    "code_hashes": "environment or reward function",
+    "code_hashes": "environment, reward function or tool",
     "tasks_hash": "task file",
 }
 

@@ -143,7 +143,7 @@ def test_a_function_that_fails_gives_an_error_and_can_be_mended_by_rescoring(
 
     Path("mine/rewards.py").write_text("def fragile(completion): return completion == 'paris'")
     again = cli("generate", "mine/recipe.yaml", "--out", "run", code=2)
-    assert "another environment or reward function" in again.message
+    assert "another environment, reward function or tool" in again.message
     Path("mine/tasks.csv").unlink()
     cli("rescore", "run", "--out", "mended")
     assert [(r["reward"], r["kept"]) for r in read("mended")] == [(1, True), (0, True), (0, True)]

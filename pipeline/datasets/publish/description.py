@@ -47,12 +47,12 @@ _SECRET_SETTING = re.compile(
     re.IGNORECASE,
 )
 _ADDRESS_SETTING = re.compile(r"[-_.](host(name)?|addr|address|endpoint|url|uri)s?$", re.IGNORECASE)
-_PATH_SETTING = re.compile(r"[_.](path|file|dir|folder|tasks|labels|overlap)$")
+_PATH_SETTING = re.compile(r"[_.](path|file|dir|folder|tasks|labels|overlap|tools\.command)$")
 _MIN_KEY_CHARS = 8
 _SCHEME = re.compile(r"^\s*(Bearer|Basic|Token)\s", re.IGNORECASE)
-_VARIABLES = rf"api_key_env|(policy|{'|'.join(AUXILIARY_ROLES)})\.headers"
+_VARIABLES = rf"api_key_env|env\.tools\.variables|(policy|{'|'.join(AUXILIARY_ROLES)})\.headers"
 _NAMES_A_VARIABLE = re.compile(rf"(^|\.)({_VARIABLES})(\.|$)")
-_LEFT_OUT = re.compile(rf"(^|\.)(base_url|{_VARIABLES}|server\.(python|env))(\.|$)")
+_LEFT_OUT = re.compile(rf"(^|\.)(base_url|{_VARIABLES}|server\.(python|env)|tools\.cwd)(\.|$)")
 _PROMPTS = re.compile(r"(^|\.)(chat_template|prefill|preference|criteria|\w+_instruction)(\.|$)")
 _ADDRESS_FLAG = re.compile(r"--[\w-]*(host|addr|address|url|endpoint|ip)(=|$)")
 
@@ -165,7 +165,8 @@ def _public(content: Any, name: str, scrubber: Scrubber) -> Any:
             for key, value in content.items()
         }
     if isinstance(content, list):
-        values = _without_addresses(content) if name.endswith("server.args") else content
+        is_command_line = name.endswith(("server.args", "tools.args"))
+        values = _without_addresses(content) if is_command_line else content
         return [_public(value, name, scrubber) for value in values]
     if not isinstance(content, str) or name.startswith(".packages."):
         return content

@@ -18,7 +18,7 @@ from rollmill.pipeline.envs import user_code
 from rollmill.pipeline.envs.tools.functions import FunctionSource, FunctionTool
 from rollmill.pipeline.envs.tools.python import PythonSource
 from rollmill.pipeline.envs.tools.tool import ProcessSlot, Tool, ToolResult, ToolSource
-from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.errors import InputError, as_input_error
 from rollmill.pipeline.hashing import file_sha256
 from rollmill.pipeline.recipe.section import EnvSettings, McpServer
 from rollmill.pipeline.text import shortened, storable
@@ -144,7 +144,8 @@ class RecipeTools:
 def tool_hash(entry: str | McpServer) -> str:
     """By content, so that a run can tell an edited tool from a moved one."""
     if isinstance(entry, str):
-        return user_code.code_hash(entry)
+        with as_input_error(f"Cannot read the tool {entry}"):
+            return user_code.code_hash(entry)
     settings = entry.model_dump_json(exclude={"cwd", "concurrency", "variables"})
     return sha256(" ".join([settings, *map(file_sha256, entry.scripts)]).encode()).hexdigest()
 

@@ -103,11 +103,16 @@ def user_files(recipe: Recipe) -> set[Path]:
     """Each file that the recipe names, the modules beside it, and `ray.files`."""
     assert recipe.ray is not None
     terms = [term.function for use in _TERMS for term in getattr(recipe.env, use, [])]
-    named = [path for path in map(_file_of, [recipe.env.name, *terms]) if path]
-    files = {module for path in named for module in _modules_in(path.parent)}
+    tools = [entry for entry in recipe.env.tools if isinstance(entry, str)]
+    named = [path for path in map(_file_of, [recipe.env.name, *terms, *tools]) if path]
+    for server in (entry for entry in recipe.env.tools if not isinstance(entry, str)):
+        named += [Path(os.path.normpath(script.absolute())) for script in server.scripts]
+    files = {*named, *(module for path in named for module in _modules_in(path.parent))}
     for name in recipe.ray.files:
         if not named:
-            raise InputError("ray.files go with an environment or reward file, and there is none.")
+            raise InputError(
+                "ray.files go with an environment, reward or tool file, and there is none."
+            )
         path = Path(os.path.normpath(named[0].parent / name))
         if not path.exists():
             raise InputError(f"ray.files names {name}, and there is no {path}.")
@@ -122,7 +127,15 @@ def relocate_recipe(recipe: Tree, root: Path) -> Tree:
         name = split_reference(reference)[1]
         return str(root / path.relative_to(ROOT)) + (f":{name}" if name else "")
 
+    def moved_tool(entry: str | Tree) -> str | Tree:
+        if isinstance(entry, str):
+            return moved(entry)
+        # A server whose files were not sent is one that the node has installed.
+        folders = [root / entry["cwd"].lstrip("/"), Path(entry["cwd"])] if entry["cwd"] else []
+        return entry | {"cwd": next((str(own) for own in folders if own.is_dir()), None)}
+
     env = recipe["env"] | {"name": moved(recipe["env"]["name"])}
+    env["tools"] = [moved_tool(entry) for entry in env["tools"]]
     for use in env.keys() & _TERMS:
         env[use] = [term | {"function": moved(term["function"])} for term in env[use]]
     return recipe | {"env": env}

@@ -268,7 +268,9 @@ class RolloutWorker:
         self._recipe = recipe = validate_recipe(tree, "of the run", settings_class)
         self._env = environment_class(recipe.env.name)(recipe.env)
         self._cleanup.callback(self._env.close)
+        self._cleanup.callback(self._env.recipe_tools.close)
         _ = self._env.shaping  # loads the user's functions, so that a node that cannot says so now
+        self._env.recipe_tools.check()
         self._engines = _WorkerEngines(
             models,
             self.location().gpus,

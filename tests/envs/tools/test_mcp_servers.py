@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from rollmill import EnvSettings, InputError, RollmillError
 from rollmill.pipeline.envs.tools.toolbox import RecipeTools
-from support.tools import called, episode
+from support.tools import SCRIPTED_SERVER, called, episode
 
 SDK_SERVER = '''
 import asyncio, os
@@ -36,34 +36,6 @@ def hidden() -> None: ...
 
 server.run()
 '''
-# It starts in a hundredth of the SDK's time, and can misbehave.
-SCRIPTED_SERVER = """
-import json, os, sys, time
-if os.path.exists("broken"):
-    sys.exit("cannot log in with " + sys.argv[-1])
-count = 0
-for request in map(json.loads, sys.stdin):
-    reply = {"error": {"code": -32601, "message": "no such method"}}
-    if request["method"] == "initialize":
-        about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "s", "version": "1"}}
-        reply = {"result": {"protocolVersion": "2025-06-18", **about}}
-    elif request["method"] == "tools/list":
-        name, more = ("count", {}) if request.get("params", {}).get("cursor") else (
-            "act", {"nextCursor": "2"})
-        reply = {"result": {"tools": [{"name": name, "inputSchema": {"type": "object"}}], **more}}
-    elif request["method"] == "tools/call":
-        how = request["params"]["arguments"].get("how")
-        count += 1
-        reply = {"result": {"content": [{"type": "text", "text": str(count)}]}}
-        if how == "die":
-            sys.exit("out of luck")
-        elif how == "hang":
-            time.sleep(1)
-        elif how == "refuse":
-            reply = {"error": {"code": -32602, "message": "bad key " + sys.argv[-1]}}
-    if "id" in request:
-        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
-"""
 
 
 @pytest.fixture
