@@ -1,4 +1,4 @@
--- What judges and rewriters were asked, what came of it, and what it cost in tokens.
+-- What judges and other auxiliary models were asked, what came of it, and what it cost in tokens.
 SELECT
     role,
     kind,

@@ -1,4 +1,4 @@
--- The tokens, dollars and hours that the run has spent, judges and rewriters included.
+-- The tokens, dollars and hours that the run has spent, with every model that it asks.
 SELECT
     max(value) FILTER (name = 'tokens')::BIGINT AS tokens,
     round(max(value) FILTER (name = 'dollars'), 6) AS dollars,

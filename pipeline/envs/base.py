@@ -19,9 +19,11 @@ from rollmill.pipeline.envs.tools.toolbox import RecipeTools
 from rollmill.pipeline.envs.user_calls import UserCalls, UserCodeError
 from rollmill.pipeline.envs.user_code import describe_failure, has_own
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.recipe.section import EnvSettings
 from rollmill.pipeline.scoring.judges.client import JudgeClient, Role
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
+from rollmill.pipeline.text import json_column
 
 if TYPE_CHECKING:
     import polars as pl
@@ -94,6 +96,14 @@ class Environment(ABC):
     def roles(self) -> set[Role]:
         """The auxiliary models that it will ask."""
         return set()
+
+    def split_key(self, task: Task) -> str:
+        """Tasks that share it must be on the same side of the split."""
+        if self.has_episodes:  # games with other secrets may share their prompt
+            return stable_hash(
+                task.prompt_hash, json_column([task.answer, task.payload, task.metadata])
+            )
+        return task.prompt_hash
 
     def size(self, split: Split) -> int | None:
         """How many tasks there are before they repeat. None: no end."""

@@ -70,6 +70,9 @@ class ReasoningGym(Environment):
                 )
         raise InputError(f"{self.settings.task} has too few different questions to hold some out.")
 
+    def split_key(self, task: Task) -> str:
+        return task.prompt_hash
+
     def episode(self, task: Task) -> Episode:
         return _Attempts(self, task) if self.has_episodes else Episode()
 

@@ -56,7 +56,6 @@ class RowEnvironment(Environment):
         """Raises BadRowError with the reason. The id and small fields are added afterwards."""
 
     def split_key(self, task: Task) -> str:
-        """Tasks that share it are on the same side of the split."""
         return task.prompt_hash
 
     def task(self, key: TaskKey) -> Task:

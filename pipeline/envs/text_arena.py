@@ -65,6 +65,8 @@ class TextArena(Environment):
             raise InputError(f"{settings.game} refused env.config: {error}") from error
 
     def task(self, key: TaskKey) -> Task:
+        if self.size(key.split) == 0:
+            raise InputError("No game is left for evaluation, as env.eval_share is 0.")
         rng = key.rng()
         for _ in range(_TRIES):
             game = _Game(self.settings, self._name, seed := rng.randrange(2**31))
@@ -74,9 +76,12 @@ class TextArena(Environment):
                 prompt = [{"role": "user", "content": game.opening}]
                 return Task(prompt, id=start, payload={"seed": seed})
         raise InputError(
-            f"{self.settings.game} has too few different starts to hold some out: "
-            "set env.eval_share to 0, and train without evaluation."
+            f"{self.settings.game} has too few different starts to hold some out, as `run` and "
+            "`evaluate` must. For `generate`, set env.eval_share to 0."
         )
+
+    def split_key(self, task: Task) -> str:
+        return str(task.id)
 
     def size(self, split: Split) -> int | None:
         return 0 if split == "eval" and not self.settings.eval_share else None

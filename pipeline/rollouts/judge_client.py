@@ -1,4 +1,4 @@
-"""Asks judges and rewriters. Every reply is stored, and none is paid for twice."""
+"""Asks the auxiliary models. Every reply is stored, and none is paid for twice."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ from rollmill.pipeline.engines.base import Engine, RequestError, Sample, SampleR
 from rollmill.pipeline.hashing import stable_hash, stable_seed
 from rollmill.pipeline.recipe.engine import AuxiliarySettings, SamplingSettings
 from rollmill.pipeline.rollouts.context import JudgeReplies, RolloutContext
-from rollmill.pipeline.rollouts.group import GroupRequest
+from rollmill.pipeline.rollouts.group import GroupRequest, group_id, rollout_id
 from rollmill.pipeline.scoring.judges.client import (
     JudgeClient,
     JudgeRequest,
@@ -27,6 +27,7 @@ from rollmill.schemas.records import Judgement, Message
 _T = TypeVar("_T")
 
 _ASK_AGAIN = "That could not be read: {cause}. Reply again, in exactly the form asked for."
+_NOT_STORED = "no reply of the {role} is stored for this, and a replay asks for none"
 _QUOTED_CHARS = 600
 _OF_UNFINISHED_GROUPS = """
 SELECT group_id, judgement_id, reply, cut_off FROM judgements
@@ -43,6 +44,30 @@ def unfinished_replies(folder: RunFolder) -> JudgeReplies:
     return replies
 
 
+def copied_turn(stored: Judgement, run_id: str, group_seq: int, sample_index: int) -> Judgement:
+    """A simulated user's reply as the same episode of another run would ask for it, for free."""
+    name = group_id(run_id, group_seq)
+    request = JudgeRequest("simulated_user", stored.kind, stored.prompt, (0,), stored.vote)
+    return replace(
+        stored,
+        run_id=run_id,
+        judgement_id=_judgement_id(name, request, stored.prompt, stored.attempt, (sample_index,)),
+        group_id=name,
+        rollout_ids=[rollout_id(name, sample_index)],
+        prompt_tokens=None,
+        completion_tokens=None,
+        latency_s=None,
+        cost_usd=None,
+    )
+
+
+def _judgement_id(
+    owner: str, request: JudgeRequest, prompt: list[Message], attempt: int, episode: tuple[int, ...]
+) -> str:
+    what = (request.role, request.kind, prompt, request.about, request.vote, attempt)
+    return stable_hash(owner, *what, *episode)
+
+
 @dataclass
 class GroupJudgeClient:
     context: RolloutContext
@@ -55,16 +80,21 @@ class GroupJudgeClient:
     """The `sample_index` of the episode that asks, which gets answers of its own."""
 
     async def ask(self, request: JudgeRequest, read: Callable[[Reply], _T]) -> _T:
-        if (engine := self.context.engines.get(request.role)) is None:
+        engine = self.context.engines.get(request.role)
+        if engine is None and request.role not in self.context.env.roles():
             raise ValueError(f"the environment asks a {request.role} that its roles() lacks")
-        settings = engine.settings
+        settings = engine.settings if engine else getattr(self.context.recipe, request.role)
+        if settings is None:
+            raise NoAnswerError(f"{request.role}_error", _NOT_STORED.format(role=request.role))
         assert isinstance(settings, AuxiliarySettings)
         prompt, cause = request.prompt, ""
         for attempt in range(settings.tries):
-            what = (request.role, request.kind, prompt, request.about, request.vote, attempt)
-            key = stable_hash(self.group_id, *what, *self.episode)
+            key = _judgement_id(self.group_id, request, prompt, attempt, self.episode)
             record = None
             if (reply := self.context.judge_replies.get(self.group_id, {}).get(key)) is None:
+                if engine is None:
+                    message = _NOT_STORED.format(role=request.role)
+                    raise NoAnswerError(f"{request.role}_error", message)
                 record = await self._send(engine, settings, request, prompt, key, attempt)
                 if record.reply is None:
                     self.context.journal.commit([record])
@@ -149,9 +179,7 @@ class _EpisodeJudgeClient:
 
 
 def episode_judge_client(
-    context: RolloutContext, group: GroupRequest, rollout_id: str, sample_index: int
+    context: RolloutContext, group: GroupRequest, name: str, sample_index: int
 ) -> JudgeClient:
-    client = GroupJudgeClient(
-        context, group.group_id, group.round, [rollout_id], episode=(sample_index,)
-    )
+    client = GroupJudgeClient(context, group.group_id, group.round, [name], episode=(sample_index,))
     return _EpisodeJudgeClient(client, asyncio.get_running_loop())

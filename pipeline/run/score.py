@@ -23,9 +23,11 @@ from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.recipe.engine import AUXILIARY_REPLY_FIELDS
 from rollmill.pipeline.rollouts.group import Group, GroupRequest, group_id, rollout_id, task_columns
+from rollmill.pipeline.rollouts.judge_client import copied_turn
 from rollmill.pipeline.rollouts.replay import reply_columns
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.round_summary import Generated, summarise_round
+from rollmill.pipeline.scoring.verdict import Reply
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.formats import read_batches
 from rollmill.pipeline.store.journal import has_unsealed_rows
@@ -39,11 +41,17 @@ from rollmill.pipeline.store.sampled import (
     whole_groups,
 )
 from rollmill.pipeline.store.sources import scan_table
-from rollmill.schemas.records import Rollout
+from rollmill.schemas.records import Judgement, Rollout
 
 _GROUPS_IN_FLIGHT = 64
 _ROWS_AT_ONCE = 256
 _SCREENED_OUT = "SELECT DISTINCT group_seq FROM sampled WHERE drop_reason = 'screened_out'"
+
+_USER_TURNS = """
+SELECT judgements.*, group_seq, sample_index
+FROM judgements JOIN sampled ON rollout_ids[1] = rollout_id
+WHERE role = 'simulated_user' AND reply IS NOT NULL
+"""
 
 
 class _Answered(NamedTuple):
@@ -133,7 +141,24 @@ def rescore(context: RunContext) -> Generated:
         )
     with connect_sampled(parent) as database:
         screened_out = {seq for (seq,) in database.execute(_SCREENED_OUT).fetchall()}
+    if "simulated_user" in context.env.roles():
+        _copy_user_turns(context, parent)
     return _score_groups(context, _stored_groups(context, parent), total, screened_out)
+
+
+def _copy_user_turns(context: RunContext, parent: RunFolder) -> None:
+    """The replay reads them in place of asking, and so can a later one of this run."""
+    own = scan_table("judgements", context.folder.parts("judgements")).select("judgement_id")
+    stored, replies = set(own.collect().to_series()), context.rollout_context.judge_replies
+    with connect_sampled(parent) as database:
+        for batch in database.sql(_USER_TURNS).to_arrow_reader(_ROWS_AT_ONCE):
+            for row in batch.to_pylist():
+                place = row.pop("group_seq"), row.pop("sample_index")
+                turn = copied_turn(Judgement(**row), context.run_id, *place)
+                reply = Reply(turn.reply or "", turn.cut_off)
+                replies.setdefault(turn.group_id, {})[turn.judgement_id] = reply
+                if turn.judgement_id not in stored:
+                    context.writer.commit([turn])
 
 
 def _resumes(context: RunContext) -> bool:

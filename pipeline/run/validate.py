@@ -14,7 +14,6 @@ from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.registry import environment_class
 from rollmill.pipeline.envs.task import Split, Task, TaskKey
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.rollouts.episode import Conversation, EpisodeRunner
 from rollmill.pipeline.rollouts.replay import demonstration_columns
@@ -23,7 +22,7 @@ from rollmill.pipeline.rollouts.transcript import Transcript
 from rollmill.pipeline.run.first_task import checked_task, show_task
 from rollmill.pipeline.scoring.judges.client import gather_or_cancel
 from rollmill.pipeline.scoring.verdict import Verdict
-from rollmill.pipeline.text import json_column, shortened
+from rollmill.pipeline.text import shortened
 from rollmill.schemas.records import Message
 
 _TASKS_COMPARED, _TASKS_SCORED = 500, 50
@@ -89,21 +88,17 @@ def _overlap(recipe: Recipe, env: Environment, tasks: list[Task]) -> Check:
         more = [TaskKey(recipe.seed, "train", index, tasks[0].level) for index in range(size)]
     else:
         more = _keys(recipe, env, "train", recipe.seed + 1)
-
-    def identity(task: Task) -> str:
-        """Episodes with one prompt may differ in what the environment keeps from the model."""
-        hidden = [task.answer, task.metadata, task.payload] if env.has_episodes else []
-        return stable_hash(task.prompt_hash, json_column(hidden))
-
-    trained = {*map(identity, tasks), *(identity(checked_task(env, key)) for key in more)}
-    shared = [task for task in held_out if identity(task) in trained]
+    trained = {*map(env.split_key, tasks), *(env.split_key(checked_task(env, key)) for key in more)}
+    shared = [task for task in held_out if env.split_key(task) in trained]
     return _check(name, shared, held_out, "held out are also for training")
 
 
 def _scoring_checks(env: Environment, tasks: list[Task], prefill: str) -> Iterator[Check]:
     names = ("gold answers pass", "an empty reply fails", "no constant reply passes")
     if env.roles() - {"rewriter"} or env.score_kind == "relative":
-        yield from (Check(name, "skipped", "a judge scores: see `calibrate`") for name in names)
+        is_judged = "judge" in env.roles() or env.score_kind == "relative"
+        why = "a judge scores: see `calibrate`" if is_judged else "a model plays the user"
+        yield from (Check(name, "skipped", why) for name in names)
         return
 
     golds = [(task, replies) for task in tasks if (replies := _gold_replies(env, task, prefill))]

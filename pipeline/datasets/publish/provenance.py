@@ -45,7 +45,8 @@ _ADDRESS = {
 }
 _ROLES = {
     **dict.fromkeys(("run", "generate", "evaluate"), tuple(_ADDRESS)),
-    **dict.fromkeys(("score", "rescore"), ("judge",)),
+    "score": ("judge", "simulated_user"),
+    "rescore": ("judge",),
 }
 
 
