@@ -28,6 +28,12 @@ SCHEMAS: dict[str, pa.Schema] = {
     table: pa.schema([(field.name, _arrow_type(field.type)) for field in dataclasses.fields(kind)])
     for kind, table in TABLE_OF.items()
 }
+TASK_COLUMNS = [
+    name
+    for name in SCHEMAS["tasks"].names
+    if name in SCHEMAS["rollouts"].names and name != "parent_rollout_id"
+]
+"""Those of a task that each of its rollouts repeats."""
 _ROW_TYPES = {table: pa.struct(schema) for table, schema in SCHEMAS.items()}
 
 

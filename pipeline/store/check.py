@@ -22,7 +22,7 @@ from rollmill.pipeline.models.policy import (
 from rollmill.pipeline.paths import expanded, is_url
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.store.folder import RunFolder, parse_description, refuse_half_restored
-from rollmill.pipeline.store.formats import has_known_columns
+from rollmill.pipeline.store.formats import has_known_columns, is_migrated, is_older
 from rollmill.pipeline.store.journal import has_unsealed_rows, segment_numbers
 from rollmill.pipeline.store.manifest import (
     DESCRIPTION,
@@ -30,8 +30,10 @@ from rollmill.pipeline.store.manifest import (
     DamagedRunError,
     Entry,
     Manifest,
+    checksums,
     manifest_entry,
     parse_manifest,
+    sizes_of,
 )
 from rollmill.pipeline.store.remote import Remote
 from rollmill.pipeline.store.sources import ParquetDataset, RunSource, open_location, open_source
@@ -56,6 +58,7 @@ _NEWEST_VERSION = """
 SELECT coalesce(max(version), 0) FROM metrics WHERE stage IN ('round', 'train') AND step IS NULL
 """
 UNLISTED = "is not in the manifest"
+UNMIGRATED = "is of an earlier format than its run"
 
 
 @dataclass
@@ -104,7 +107,7 @@ def check(source: RunSource) -> CheckResult:
     entries: dict[str, Entry | None] = {**listed, **dict.fromkeys(unlisted), **others}
     with Progress("Checking", len(entries), "files") as progress:
         for done, (name, entry) in enumerate(entries.items(), 1):
-            if fault := _file_fault(source, name, entry, found):
+            if fault := _lasting_fault(source, name, entry, found):
                 found.problems[name] = fault
             progress.update(done)
     if is_mirror:
@@ -153,6 +156,17 @@ def _read_manifest(source: RunSource, found: CheckResult) -> None:
         found.problems[MANIFEST] = error.fault
 
 
+def _lasting_fault(
+    source: RunSource, name: str, listed: Entry | None, found: CheckResult
+) -> str | None:
+    """A file may have been migrated since the manifest was read."""
+    if (fault := _file_fault(source, name, listed, found)) and listed:
+        _read_manifest(source, now := CheckResult())
+        if (entry := now.manifest["files"].get(name, listed)) != listed:
+            return _file_fault(source, name, entry, found)
+    return fault
+
+
 def _file_fault(
     source: RunSource, name: str, listed: Entry | None, found: CheckResult
 ) -> str | None:
@@ -161,13 +175,14 @@ def _file_fault(
     try:
         with open_location(f"{source.path}/{name}") as stream:
             entry = manifest_entry(stream)
-            if listed and entry["bytes"] != listed["bytes"]:
+            if listed and entry["bytes"] not in sizes_of(listed):
                 return f"has {entry['bytes']:,} bytes, not {listed['bytes']:,}"
-            if listed and entry["sha256"] != listed["sha256"]:
+            if listed and entry["sha256"] not in checksums(listed):
                 return "does not match its checksum"
             if (table := name.partition("/")[0]) not in SCHEMAS:
                 return None
             rows = _rows_in(stream, table, decode=listed is None)
+            is_old = isinstance(rows, int) and is_older(table, pq.read_schema(stream).names)
     except InputError as error:
         if not isinstance(source, RunFolder):  # the store's fault, and not the file's
             raise
@@ -177,7 +192,9 @@ def _file_fault(
     if listed and rows != listed.get("rows"):
         return f"has {rows:,} rows, not {listed.get('rows')}"
     found.valid[name] = {"rows": rows, **entry}
-    return None if listed else UNLISTED
+    if not listed:
+        return UNLISTED
+    return UNMIGRATED if is_old and found.description and is_migrated(found.description) else None
 
 
 def _rows_in(stream: IO[bytes], table: str, *, decode: bool) -> int | str:

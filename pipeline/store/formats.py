@@ -12,10 +12,11 @@ import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rollmill.schemas import FORMAT_VERSION
 from rollmill.schemas.tables import SCHEMAS
 
-MIGRATING = "migrating_from"
-"""A key of run.json, for as long as some of the run's files may be of that format."""
+_MIGRATING = "migrating"
+"""A key of run.json, for as long as some of the run's files may be of an earlier format."""
 
 # Not by `completion` alone, which the rows under removed/ lack.
 _ANSWERED = """(completion IS NOT NULL OR status NOT IN
@@ -40,6 +41,19 @@ _ADDED = {
     "evals": _OF_ROLLOUTS,
     "tasks": dict.fromkeys(("columns", "row_number", "parent_rollout_id"), "NULL"),
 }
+
+
+def is_migrated(description: dict[str, Any]) -> bool:
+    """Whether all the files of the run with this run.json are of today's format."""
+    return description["format_version"] == FORMAT_VERSION and _MIGRATING not in description
+
+
+def as_migrating(description: dict[str, Any]) -> dict[str, Any]:
+    return description | {"format_version": FORMAT_VERSION, _MIGRATING: True}
+
+
+def as_migrated(description: dict[str, Any]) -> dict[str, Any]:
+    return {key: own for key, own in as_migrating(description).items() if key != _MIGRATING}
 
 
 def is_older(table: str, names: Collection[str]) -> bool:

@@ -2,6 +2,7 @@
 
 `files` has each sealed file, and `set_aside` those that a repair took out, whose names are never
 used again. A mirror's manifest also has `mirrored`, its policies and checkpoints.
+A migrated file's entry has its other `versions`, which hold the same rows and are as valid.
 """
 
 import hashlib
@@ -67,14 +68,44 @@ def manifest_entry(stream: IO[bytes]) -> Entry:
     return {"bytes": size, "sha256": digest.hexdigest()}
 
 
+def checksums(entry: Entry) -> set[str]:
+    return {own["sha256"] for own in _versions(entry)}
+
+
+def sizes_of(entry: Entry) -> set[int]:
+    return {own["bytes"] for own in _versions(entry)}
+
+
+def with_versions_of(entry: Entry, other: Entry) -> Entry:
+    """Both are entries of one file."""
+    sizes = {own["sha256"]: own["bytes"] for own in (*_versions(entry), *_versions(other))}
+    del sizes[entry["sha256"]]
+    return entry | {"versions": [{"bytes": size, "sha256": own} for own, size in sizes.items()]}
+
+
+def _versions(entry: Entry) -> list[Entry]:
+    return [entry, *entry.get("versions", [])]
+
+
 def refuse_wrong_size(run: Path | str, name: str, entry: Entry, size: int | None) -> None:
-    if size != entry["bytes"]:
+    if size not in sizes_of(entry):
         raise DamagedRunError(run, name, "is missing" if size is None else "is damaged")
 
 
 def refuse_damaged(run: Path, *, thorough: bool = False) -> None:
     """Every file's size, and the checksums of those last written to, as far as that is quick."""
-    files, written = manifest_in(run)["files"], {}
+    files = manifest_in(run)["files"]
+    try:
+        _refuse_mismatch(run, files, thorough=thorough)
+    except DamagedRunError:
+        now = manifest_in(run)["files"]
+        if all(now.get(name) == entry for name, entry in files.items()):
+            raise
+        refuse_damaged(run, thorough=thorough)  # it is being migrated
+
+
+def _refuse_mismatch(run: Path, files: dict[str, Entry], *, thorough: bool) -> None:
+    written = {}
     try:
         for name, entry in files.items():
             status = (run / name).stat() if (run / name).is_file() else None
@@ -84,7 +115,7 @@ def refuse_damaged(run: Path, *, thorough: bool = False) -> None:
         for name in sorted(files, key=written.__getitem__, reverse=True):
             if (left := left - files[name]["bytes"]) < 0 and not thorough:
                 break
-            if file_sha256(run / name) != files[name]["sha256"]:
+            if file_sha256(run / name) not in checksums(files[name]):
                 raise DamagedRunError(run, name, "is damaged")
     except OSError as error:
         raise DamagedRunError(run, name, f"cannot be read ({error.strerror})") from error
@@ -95,7 +126,7 @@ def _is_listing(listing: dict[str, Entry], folders: Collection[str] | None) -> b
         (folders is None or name.partition("/")[0] in folders)
         and not {"", ".", ".."}.intersection(name.split("/"))
         and "\0" not in name
-        and isinstance(entry["bytes"], int)
-        and isinstance(entry["sha256"], str)
+        and all(isinstance(own["bytes"], int) for own in _versions(entry))
+        and all(isinstance(own["sha256"], str) for own in _versions(entry))
         for name, entry in listing.items()
     )

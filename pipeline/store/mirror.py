@@ -1,7 +1,8 @@
 """Keeps a copy of a run folder at a URL, and restores the folder from it.
 
 The mirror is what its manifest lists. Files go up first, the manifest follows in one write, and
-only then do the files go that it no longer lists. A listed file is never written to.
+only then do the files go that it no longer lists. A listed file is written to only when it is
+migrated, and the manifest then has both its checksums.
 """
 
 import logging
@@ -21,6 +22,7 @@ from rollmill.pipeline.hashing import file_sha256
 from rollmill.pipeline.models.policy import RECORD_FILE
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.store.folder import RESTORING, RunFolder
+from rollmill.pipeline.store.formats import as_migrating, is_migrated
 from rollmill.pipeline.store.manifest import (
     DESCRIPTION,
     MANIFEST,
@@ -28,8 +30,10 @@ from rollmill.pipeline.store.manifest import (
     DamagedRunError,
     Entry,
     Manifest,
+    checksums,
     manifest_entry,
     manifest_in,
+    with_versions_of,
 )
 from rollmill.pipeline.store.remote import Remote, RemoteError
 from rollmill.schemas.tables import SCHEMAS
@@ -200,16 +204,20 @@ class Mirror:
         """Returns False if training removed a file meanwhile, so that another push is needed."""
         if not self._folder.is_run() or (now := _Snapshot.of(self._folder)) == self._pushed:
             return True
-        if now.is_empty():
+        if now.is_empty() or not is_migrated(now.description):
             return True
         listed = self._listed or self.claim()
-        if now.description != self._description:
-            self._require_claim()
-            self.remote.write(DESCRIPTION, now.description)
-            self._description = now.description
+        has_older_files = self._description is not None and not is_migrated(self._description)
+        self._describe(as_migrating(now.description) if has_older_files else now.description)
         if not _entries(listed):  # files without any manifest would be taken for a stranger's
             self._list(listed)
         files = now.manifest["files"]
+        if replaced := {
+            name: with_versions_of(entry, files[name])
+            for name, entry in listed["files"].items()
+            if name in files and files[name]["sha256"] not in checksums(entry)
+        }:
+            self._list(listed | {"files": listed["files"] | replaced})
         for name, entry in files.items():
             if self._uploaded.get(name) != entry["sha256"]:
                 path = self._folder.path / name
@@ -223,12 +231,19 @@ class Mirror:
         wanted = now.manifest | {"mirrored": policies | (checkpoint or {})}
         if wanted != self._listed:
             self._list(wanted)
+        self._describe(now.description)
         for name in self._uploaded.keys() - _entries(wanted).keys():
             self._require_claim()
             self.remote.remove(name)
             del self._uploaded[name]
         self._pushed = None if checkpoint is None else now
         return checkpoint is not None
+
+    def _describe(self, description: dict[str, Any]) -> None:
+        if description != self._description:
+            self._require_claim()
+            self.remote.write(DESCRIPTION, description)
+            self._description = description
 
     def _push_training(self, now: _Snapshot, prefix: str) -> dict[str, Entry] | None:
         entries = {}
@@ -279,11 +294,11 @@ class Mirror:
         known = ours.get("set_aside", {}) | ours["files"]
         records = {n: own for n, own in theirs["mirrored"].items() if n.endswith(RECORD_FILE)}
         for name, entry in (theirs["files"] | records).items():
-            own = {known.get(name, {}).get("sha256")}
+            own = checksums(known[name]) if known.get(name) else set()
             if name in records and (folder.path / name).is_file():
                 own.add(file_sha256(folder.path / name))
-            if entry["sha256"] not in own:
-                how = "is ahead of" if own == {None} else "has diverged from"
+            if own.isdisjoint(checksums(entry)):
+                how = "has diverged from" if own else "is ahead of"
                 raise InputError(
                     f"The mirror {url} {how} {folder.path}, at {name}, and was not changed. To go "
                     "on from the mirror, give a new --out; from this folder, a new --mirror."
@@ -345,7 +360,7 @@ class _Uploader:
 
 
 def _is_there(path: Path, entry: Entry) -> bool:
-    return path.is_file() and file_sha256(path) == entry["sha256"]
+    return path.is_file() and file_sha256(path) in checksums(entry)
 
 
 def _training_files(folder: RunFolder) -> dict[str, _Stamp]:

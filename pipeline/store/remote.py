@@ -12,7 +12,14 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import file_sha256
 from rollmill.pipeline.paths import mirror_url
 from rollmill.pipeline.store.folder import parse_description
-from rollmill.pipeline.store.manifest import DESCRIPTION, MANIFEST, Entry, Manifest, parse_manifest
+from rollmill.pipeline.store.manifest import (
+    DESCRIPTION,
+    MANIFEST,
+    Entry,
+    Manifest,
+    checksums,
+    parse_manifest,
+)
 
 _ATOMIC_PROTOCOLS = ("s3", "s3a", "gs", "gcs", "az", "abfs")
 _BLOCK_BYTES = 16 << 20
@@ -76,7 +83,7 @@ class Remote:
                 draft.parent.mkdir(parents=True, exist_ok=True)
                 with draft.open("wb") as local:
                     shutil.copyfileobj(stream, local, _BLOCK_BYTES)
-                if file_sha256(draft) == entry["sha256"]:
+                if file_sha256(draft) in checksums(entry):
                     publish(draft, target)
                     return True
             return False

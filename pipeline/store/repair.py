@@ -11,10 +11,18 @@ from rollmill.pipeline.durable import publish, write_json
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import file_sha256
 from rollmill.pipeline.models.policy import RECORD_FILE
-from rollmill.pipeline.store.check import UNLISTED, CheckResult, check, versions_in
+from rollmill.pipeline.store.check import UNLISTED, UNMIGRATED, CheckResult, check, versions_in
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.lock import locked
-from rollmill.pipeline.store.manifest import DESCRIPTION, MANIFEST, Manifest, manifest_in
+from rollmill.pipeline.store.manifest import (
+    DESCRIPTION,
+    MANIFEST,
+    Manifest,
+    checksums,
+    manifest_in,
+    with_versions_of,
+)
+from rollmill.pipeline.store.migration import migrate
 from rollmill.pipeline.store.mirror import read_mirror
 from rollmill.pipeline.store.remote import Remote
 from rollmill.pipeline.store.sources import scan_table
@@ -53,7 +61,12 @@ def repair(folder: RunFolder, mirror: str | None, *, use_mirror: bool = True) ->
         if MANIFEST in before.problems or before.description is None:
             found = check(folder)
         repairer.repair_files(found)
-        if (after := check(folder)).lost_tasks and not after.problems:
+        after = check(folder)
+        if older := [name for name, fault in after.problems.items() if fault == UNMIGRATED]:
+            migrate(folder)  # they came from a backup, or from a mirror that is behind
+            repairer.actions = dict.fromkeys(older, "migrated") | repairer.actions
+            after = check(folder)
+        if after.lost_tasks and not after.problems:
             repairer.rebuild_tasks()
             after = check(folder)
         return RepairResult(before, after, repairer.actions)
@@ -113,7 +126,7 @@ class _Repairer:
         for name, fault in found.problems.items():
             if fault == UNLISTED:
                 self._manifest["files"][name], self.actions[name] = found.valid[name], LISTED
-            elif name.partition("/")[0] in SCHEMAS:
+            elif name.partition("/")[0] in SCHEMAS and fault != UNMIGRATED:
                 self._repair_table_file(name)
             elif name == "checkpoints":
                 self._quarantine(name)
@@ -137,7 +150,10 @@ class _Repairer:
 
     def _repair_table_file(self, name: str) -> None:
         entry = self._manifest["files"].get(name)
-        is_as_sealed = entry and self._checksum(name) == entry["sha256"]  # a copy is no better
+        theirs = self._mirrored["files"].get(name, entry)
+        if entry and theirs and checksums(entry) < checksums(theirs):  # migrated elsewhere
+            entry = self._manifest["files"][name] = with_versions_of(theirs, entry)
+        is_as_sealed = entry and self._checksum(name) in checksums(entry)  # a copy is no better
         if not (entry and not is_as_sealed and self._fetch({name: entry})):
             self._quarantine(name)
 

@@ -15,13 +15,14 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO, TYPE_CHECKING, Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollmill.pipeline.errors import InputError, as_input_error
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.paths import expanded, is_url
 from rollmill.pipeline.store.folder import RunFolder, parse_description
-from rollmill.pipeline.store.formats import MIGRATING, is_older, missing_columns, read_batches
+from rollmill.pipeline.store.formats import is_migrated, is_older, missing_columns, read_batches
 from rollmill.pipeline.store.manifest import (
     DESCRIPTION,
     MANIFEST,
@@ -30,7 +31,6 @@ from rollmill.pipeline.store.manifest import (
     refuse_wrong_size,
 )
 from rollmill.pipeline.store.remote import Remote
-from rollmill.schemas import FORMAT_VERSION
 from rollmill.schemas.tables import SCHEMAS
 
 if TYPE_CHECKING:
@@ -120,8 +120,13 @@ class MirroredRun(ParquetDataset):
         if manifest is None and any(name.endswith(".parquet") for name in sizes):
             raise DamagedRunError(remote.url, MANIFEST, "is missing")
         manifest = manifest or {"files": {}}
-        for name, entry in manifest["files"].items():
-            refuse_wrong_size(remote.url, name, entry, sizes.get(name))
+        try:
+            for name, entry in manifest["files"].items():
+                refuse_wrong_size(remote.url, name, entry, sizes.get(name))
+        except DamagedRunError:
+            if remote.manifest() == manifest:
+                raise
+            return cls.at(url)  # it may have been migrated meanwhile
         names = tuple(sorted(manifest["files"]))
         return cls(remote.url, names, stored=description, manifest=manifest)
 
@@ -245,13 +250,12 @@ def is_all_current(source: RunSource) -> bool:
         isinstance(source, MirroredRun) or DESCRIPTION in source.names
     ):
         return False
-    description = source.description()
-    return description["format_version"] == FORMAT_VERSION and MIGRATING not in description
+    return is_migrated(source.description())
 
 
-def stored_columns(location: str) -> list[str]:
+def stored_schema(location: str) -> pa.Schema:
     with open_location(location) as stream:
-        return list(pq.read_schema(stream).names)
+        return pq.read_schema(stream)
 
 
 def remote_file_systems(sources: Sequence[RunSource]) -> list[Any]:

@@ -12,15 +12,14 @@ from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.views import connect
 from rollmill.schemas.records import TaskRecord
-from rollmill.schemas.tables import SCHEMAS
+from rollmill.schemas.tables import TASK_COLUMNS
 
 _LEAST_TO_MERGE = 1 << 14
 _WITHOUT_TASK = """
 SELECT * FROM (FROM rollouts UNION ALL BY NAME FROM evals) ANTI JOIN tasks USING (task_hash)
 """
-_SHARED = [name for name in SCHEMAS["tasks"].names if name in SCHEMAS["rollouts"].names]
 _LOST = f"""
-SELECT DISTINCT ON (task_hash) {", ".join(_SHARED)}, task_index,
+SELECT DISTINCT ON (task_hash) {", ".join(TASK_COLUMNS)}, task_index,
        CASE WHEN eval_id IS NULL THEN 'train' ELSE 'eval' END AS split
 FROM ({_WITHOUT_TASK})
 """
@@ -65,7 +64,7 @@ def lost_tasks(folder: RunFolder) -> Iterator[tuple[int, dict[str, Any]]]:
         database.execute(_LOST)
         while rows := database.fetchmany(1024):
             for *shared, index, split in rows:
-                yield index, {**dict(zip(_SHARED, shared, strict=True)), "split": split}
+                yield index, {**dict(zip(TASK_COLUMNS, shared, strict=True)), "split": split}
 
 
 def tasks_known_from_rows(folder: RunFolder) -> Iterator[TaskRecord]:

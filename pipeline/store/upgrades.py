@@ -5,15 +5,24 @@ from collections.abc import Collection
 from rollmill.pipeline.inputs.source import ALL_SPLITS
 from rollmill.pipeline.recipe.files import Tree, lookup, with_fields
 from rollmill.pipeline.recipe.secrets import without_secrets
+from rollmill.pipeline.recipe.section import EnvSettings
+from rollmill.pipeline.store.formats import as_migrated
 
 _ORIGINAL_DEFAULTS = "original_defaults"
 """A key of run.json: by dotted name, the defaults of the release that began the run."""
 _SOURCES = ("env.tasks", "evaluation.file", "labels")
+_EPISODE_FIELDS = {
+    *("tools", "max_turns", "max_tool_calls", "max_sampled_tokens", "max_episode_tokens"),
+    *("episode_timeout_s", "max_tool_result_chars"),
+}
 
 
 def upgraded(stored: Tree) -> Tree:
     """run.json as this release would have written it. The caller saves it, if the run resumes."""
-    stored = without_secrets(stored)
+    stored = as_migrated(without_secrets(stored))
+    # A run from before episodes had the defaults, so any other value makes another run.
+    defaults = {name: EnvSettings.model_fields[name].default for name in sorted(_EPISODE_FIELDS)}
+    stored["recipe"] = stored["recipe"] | {"env": defaults | stored["recipe"]["env"]}
     return stored if "seed" in stored["recipe"]["sampling"] else _from_first_release(stored)
 
 

@@ -20,7 +20,7 @@ from rollmill.pipeline.store.sources import (
     RunSource,
     is_all_current,
     remote_file_systems,
-    stored_columns,
+    stored_schema,
     table_files,
 )
 from rollmill.schemas.tables import SCHEMAS
@@ -64,8 +64,8 @@ def file_queries(table: str, listed: Mapping[RunSource, Sequence[str]]) -> list[
 
 
 def older_columns(table: str, location: str) -> list[str]:
-    """None, if the file is of today's format."""
-    names = stored_columns(location)
+    """Those of a file of an earlier format. Of any other, an empty list."""
+    names: list[str] = stored_schema(location).names
     return names if is_older(table, names) else []
 
 

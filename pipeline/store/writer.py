@@ -22,7 +22,7 @@ from rollmill.pipeline.durable import publish, sync, write_json
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.hashing import file_sha256
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.formats import upgraded_rows
+from rollmill.pipeline.store.formats import is_migrated, upgraded_rows
 from rollmill.pipeline.store.journal import (
     Destination,
     Frame,
@@ -33,6 +33,7 @@ from rollmill.pipeline.store.journal import (
     segment_path,
 )
 from rollmill.pipeline.store.manifest import manifest_in
+from rollmill.pipeline.store.migration import migrate
 from rollmill.schemas.records import Record, Rollout
 from rollmill.schemas.tables import SCHEMAS, TABLE_OF, batch_of, to_structs
 
@@ -43,7 +44,10 @@ _PARTS_OF_A_SEGMENT = 16  # each goes into the Parquet drafts as soon as it is f
 
 
 class RunWriter:
-    """The caller holds the folder's lock. Opening seals whatever a dead process left behind."""
+    """The caller holds the folder's lock.
+
+    Opening migrates a run of an earlier format, and seals whatever a dead process left behind.
+    """
 
     def __init__(
         self, folder: RunFolder, *, seal_bytes: int = 128 << 20, seal_after_s: float = 300
@@ -121,6 +125,8 @@ class RunWriter:
             segment_path(self._folder.journal, self._number).unlink()
 
     def _recover(self) -> None:
+        if self._folder.is_run() and not is_migrated(self._folder.description()):
+            migrate(self._folder)
         journal = self._folder.journal
         journal.mkdir(exist_ok=True)
         left_behind = segment_numbers(journal)
@@ -288,7 +294,8 @@ def _publish_all(folder: RunFolder, number: int, drafts: dict[Destination, _Parq
             draft.path.unlink()
         else:
             publish(draft.path, final)
-        manifest["files"][final.relative_to(folder.path).as_posix()] = {
+        name = final.relative_to(folder.path).as_posix()
+        manifest["files"][name] = manifest["files"].get(name, {}) | {
             "rows": pq.read_metadata(final).num_rows,
             "bytes": final.stat().st_size,
             "sha256": file_sha256(final),
