@@ -151,6 +151,7 @@ class Rollout:
     segments: Segments | None = None
     teacher_logprobs: Logprobs | None = None
     fields: Text | None = None
+    row_number: Int64 | None = None
 
     def with_columns(self, columns: dict[str, Any]) -> Self:
         """As `dataclasses.replace`, unchecked and in a twentieth of the time."""

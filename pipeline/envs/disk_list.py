@@ -4,15 +4,18 @@ import os
 import pickle
 import tempfile
 from array import array
-from typing import Generic, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar, overload
 
 _T = TypeVar("_T")
 
 
-class DiskList(Generic[_T]):
-    def __init__(self) -> None:
+class DiskList(Sequence[_T]):
+    def __init__(self, items: Iterable[_T] = ()) -> None:
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._ends = array("q", [0])
+        for item in items:
+            self.append(item)
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -25,10 +28,15 @@ class DiskList(Generic[_T]):
         self._ends.append(self._ends[-1] + len(content))
         return len(self) - 1
 
-    def __getitem__(self, position: int) -> _T:
+    @overload
+    def __getitem__(self, index: int) -> _T: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[_T]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(position := range(len(self))[index], range):
+            return [self[own] for own in position]
         start, end = self._ends[position : position + 2]
-        item: _T = pickle.loads(os.pread(self._file.fileno(), end - start, start))
-        return item
+        return pickle.loads(os.pread(self._file.fileno(), end - start, start))
 
     def __del__(self) -> None:
         self._file.close()

@@ -42,6 +42,10 @@ class Task:
     """What `prompt` was before `prepare` rewrote it."""
     primed_prompt: list[Message] | None = None
     """If set, the group's last answer is sampled from this, and judged under `prompt`."""
+    columns: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+    """Its whole row in its file, stored once. No part of its hash."""
+    row_number: int | None = field(default=None, compare=False)
+    """That row's place in the source, from 1."""
 
     def __post_init__(self) -> None:
         if isinstance(text := cast(object, self.prompt), str):  # short for one user message

@@ -1,11 +1,14 @@
 """The held-out tasks: generated level by level, or read from a file."""
 
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 import polars as pl
 
 from rollmill.pipeline.curriculum.ladder import reachable_levels
 from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.envs.disk_list import DiskList
 from rollmill.pipeline.envs.row_environment import RowEnvironment
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
@@ -25,11 +28,11 @@ class EvaluationSet:
         if self.samples > 1:
             _refuse_greedy_sampling(recipe)
         if settings.file is not None:
-            tasks = env.read_tasks(settings.file)
+            tasks = iter(env.read_tasks(settings.file))
             pinned = recipe.curriculum.level
             if wanted := settings.levels or (pinned and [pinned]):
-                tasks = [task for task in tasks if task.level in (*wanted, None)]
-            self.tasks = tasks[: settings.tasks]
+                tasks = (task for task in tasks if task.level in (*wanted, None))
+            self.tasks: Sequence[Task] = DiskList(islice(tasks, settings.tasks))
             if not self.tasks:
                 raise InputError(f"{settings.file.path} has no task to evaluate on at this level.")
         else:
@@ -50,7 +53,7 @@ class EvaluationSet:
             )
 
 
-def _trained_on(env: Environment, tasks: list[Task], policy: str | None) -> int:
+def _trained_on(env: Environment, tasks: Sequence[Task], policy: str | None) -> int:
     """As far as the policy's run, and those that it learnt from, are still on this disk."""
     if policy is None:
         return 0

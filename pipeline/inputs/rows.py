@@ -44,6 +44,8 @@ class Row:
     used: set[str] = field(default_factory=set, compare=False)
     """The columns whose values were asked for."""
     faults: Mapping[str, str] = field(default_factory=dict)
+    number: int | None = None
+    """Its place in the source, from 1. Bad rows count."""
 
     @property
     def source(self) -> Source | None:
@@ -127,7 +129,7 @@ class RowsFile:
     records: Callable[[], Iterator[RawRow | UnreadableRow]]
     _tallies: dict[Traits, Counter[str]] = field(default_factory=dict)
 
-    def row(self, record: RawRow) -> Row:
+    def row(self, record: RawRow, number: int | None = None) -> Row:
         columns, decimal = self.source.columns, self.source.decimal
         return Row(
             record.fields,
@@ -137,6 +139,7 @@ class RowsFile:
             record.delimiter,
             self,
             faults=record.faults,
+            number=number,
         )
 
     def tally(self, traits: Traits) -> Counter[str]:
@@ -165,11 +168,11 @@ def read_rows(
     known = KnownColumns([*expected, *source.columns.values()])
     file = RowsFile(source, partial(read_raw_rows, source, known, purpose))
     any_usable, first_problem = False, None
-    for record in file.records():
+    for number, record in enumerate(file.records(), 1):
         if isinstance(record, UnreadableRow):
             cause = record.cause
         else:
-            row = file.row(record)
+            row = file.row(record, number)
             try:
                 parsed = parse(row)
             except BadRowError as refusal:

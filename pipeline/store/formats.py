@@ -35,6 +35,7 @@ _OF_ROLLOUTS = {
     }}] END""",
     "teacher_logprobs": "NULL",
     "fields": "NULL",
+    "row_number": "NULL",
 }
 _ADDED = {
     "rollouts": _OF_ROLLOUTS,

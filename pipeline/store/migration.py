@@ -38,9 +38,8 @@ def migrate(folder: RunFolder) -> None:
     """The caller holds the folder's lock. The journal is left to the writer that seals it."""
     description, manifest = folder.description(), manifest_in(folder.path)
     write_json(folder.description_file, as_migrating(description))
-    files = [
-        (t, path) for t in SCHEMAS for own in (t, f"{REMOVED}/{t}") for path in folder.parts(own)
-    ]
+    files = [(table, path) for table in SCHEMAS for path in folder.parts(table)]
+    files += [("rollouts", path) for path in folder.parts(f"{REMOVED}/rollouts")]
     with Progress("Migrating to the current format", len(files), "files") as progress:
         for done, (table, path) in enumerate(files, 1):
             _migrate_file(folder, manifest, table, path)

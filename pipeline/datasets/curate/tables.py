@@ -12,7 +12,7 @@ from rollmill.pipeline.datasets.curate.database import CurationDatabase
 from rollmill.pipeline.datasets.curate.parents import Parent
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.store.sampled import FIRST_VERDICT, OUTCOME
-from rollmill.schemas.tables import SCHEMAS
+from rollmill.schemas.tables import SCHEMAS, TASK_COLUMNS
 
 _OUTCOMES = "SELECT seq, kept, removed, drop_reason FROM outcomes ORDER BY row_id"
 # Of the groups that lose rows for the first time. The others' are in the parents' metrics.
@@ -49,7 +49,6 @@ SELECT first IS NOT NULL AS is_first FROM row_info LEFT JOIN (
 ) ON row_id = first
 ORDER BY row_id
 """
-_TASK_COLUMNS = [name for name in SCHEMAS["tasks"].names if name in SCHEMAS["rollouts"].names]
 _STAGE = pl.col("stage")
 _NAMES_A_GROUP = (_STAGE == FIRST_VERDICT) | ((_STAGE == "round") & (pl.col("name") == "too_stale"))
 
@@ -79,7 +78,7 @@ class CuratedTables:
         if not any(parent.lacks_task_rows() for parent in self._db.parents):
             return
         firsts = _AlignedRows(self._db.stream(_FIRST_WITHOUT_TASK))
-        for _, batch in self._batches("rollouts", _TASK_COLUMNS):
+        for _, batch in self._batches("rollouts", TASK_COLUMNS):
             known = batch.filter(firsts.take(batch)["is_first"].to_numpy())
             task = _with_schema(pl.DataFrame(known), "tasks")
             yield self._with_columns(task, split=pa.repeat("train", len(task)))

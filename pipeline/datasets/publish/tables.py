@@ -87,11 +87,16 @@ def copy_tables(
 
 
 def _batches(part: TablePart, table: str) -> Iterator[pa.RecordBatch]:
-    """With no metadata but the schema's."""
+    """With no metadata but the schema's, and without the columns of the user's own file."""
     schema = SCHEMAS[table]
+    names = [name for name in schema.names if (table, name) != ("tasks", "columns")]
     with as_input_error(f"Cannot read {part.location}"):
-        for batch in part.batches(schema.names, _BATCH_BYTES, _MAX_BATCH_ROWS):
-            yield pa.record_batch([batch[name] for name in schema.names], schema=schema)
+        for batch in part.batches(names, _BATCH_BYTES, _MAX_BATCH_ROWS):
+            columns = [
+                batch[own.name] if own.name in names else pa.nulls(len(batch), own.type)
+                for own in schema
+            ]
+            yield pa.record_batch(columns, schema=schema)
 
 
 class _RowFilter:
