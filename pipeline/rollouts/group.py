@@ -115,9 +115,11 @@ def task_columns(run_id: str, env: Environment, task: Task) -> dict[str, Any]:
         "task_prompt": task.prompt,
         "answer": task.answer,
         "metadata": json_column(task.metadata),
+        "row_number": task.row_number,
     }
 
 
 def task_record(columns: dict[str, Any], task: Task, split: str) -> TaskRecord:
-    payload = None if task.payload is None else json_column(task.payload)
-    return TaskRecord(**columns, split=split, payload=payload, original_prompt=task.original_prompt)
+    bulky = {"payload": task.payload, "columns": task.columns}
+    own = {name: json_column(value) for name, value in bulky.items() if value is not None}
+    return TaskRecord(**columns, **own, split=split, original_prompt=task.original_prompt)

@@ -246,11 +246,11 @@ def is_all_current(source: RunSource) -> bool:
 
     Ask after listing the files: a run may be migrated and go on meanwhile.
     """
-    if isinstance(source, ParquetDataset) and not (
-        isinstance(source, MirroredRun) or DESCRIPTION in source.names
-    ):
-        return False
-    return is_migrated(source.description())
+    if isinstance(source, RunFolder):
+        is_described = source.is_run()
+    else:
+        is_described = isinstance(source, MirroredRun) or DESCRIPTION in source.names
+    return is_described and is_migrated(source.description())
 
 
 def stored_schema(location: str) -> pa.Schema:

@@ -11,6 +11,7 @@ from rollmill.pipeline.store import manifest, writer
 from rollmill.pipeline.store.check import check
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.lock import locked
+from rollmill.schemas import FORMAT_VERSION
 from support.rounds import opened, play
 from support.runs import groups_of, read, snapshot
 
@@ -192,7 +193,7 @@ def test_a_damaged_description_is_named(cli, generate):
 
 
 def test_every_command_refuses_a_newer_format(cli, generate):
-    Path("run/run.json").write_text('{"format_version": 2}')
+    Path("run/run.json").write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
     before = snapshot("run")
     commands = [generate, ["run", *generate[1:]], ["query", "run", "pass_rate"]]
     commands += [

@@ -29,16 +29,16 @@ from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.recipe.schema import FilterSettings, Recipe
 from rollmill.pipeline.rollouts.group import group_id
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.formats import as_migrated
 from rollmill.pipeline.store.lock import locked
 from rollmill.pipeline.store.run_settings import Invocation, describe, different_run_error
 from rollmill.pipeline.store.sources import scan_table
 from rollmill.pipeline.store.writer import RunWriter
 from rollmill.schemas.records import Rollout, TaskRecord
-from rollmill.schemas.tables import SCHEMAS
+from rollmill.schemas.tables import TASK_COLUMNS
 
 log = logging.getLogger(__name__)
 
-_TASK_COLUMNS = [name for name in SCHEMAS["tasks"].names if name in SCHEMAS["rollouts"].names]
 
 _LOG_EVERY_S = 10
 _MUST_MATCH_ON_RESUME = {
@@ -132,7 +132,7 @@ def _stored_description(folder: RunFolder, wanted: dict[str, Any]) -> dict[str, 
     for key, words in _MUST_MATCH_ON_RESUME.items():
         if (stored | stored["import"]).get(key) != wanted[key]:
             raise different_run_error(f"it was imported with another {words}")
-    return stored
+    return as_migrated(stored)  # as the writer will leave it
 
 
 def _describe(env: str, decoder: TokenDecoder | None, identities: dict[str, Any]) -> dict[str, Any]:
@@ -225,7 +225,7 @@ def _new_tasks(rows: list[Rollout], group: ImportedGroup, known: set[int]) -> It
             known.add(short_hash)
             has_payload = group.payload and row is rows[0]
             payload = json.dumps(group.payload, ensure_ascii=False) if has_payload else None
-            columns = {name: getattr(row, name) for name in _TASK_COLUMNS}
+            columns = {name: getattr(row, name) for name in TASK_COLUMNS}
             yield TaskRecord(
                 **columns, original_prompt=group.original_prompt, split="train", payload=payload
             )
