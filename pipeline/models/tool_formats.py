@@ -104,7 +104,11 @@ class ToolParser:
         try:
             parsed = self._tokenizer.parse_response(text, self._template, prefix="", tools=tools)
             [found] = parsed["tool_calls"]
-            calls = [_checked(call) for call in (found if isinstance(found, list) else [found])]
+            calls = [
+                _checked(function) | {"id": call.get("id")}
+                for call in _listed(found)
+                for function in _listed(call["function"])  # some models put a list in one tag
+            ]
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
             calls = []
         return calls or [tool_call("", text)]
@@ -124,8 +128,11 @@ def arguments_of(call: ToolCall) -> dict[str, Any] | None:
     return arguments if call["function"]["name"] and isinstance(arguments, dict) else None
 
 
-def _checked(parsed: dict[str, Any]) -> ToolCall:
-    function = parsed["function"]
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _checked(function: dict[str, Any]) -> ToolCall:
     name, arguments = function["name"], function.get("arguments", function.get("parameters"))
     if isinstance(arguments, str):
         arguments = json.loads(arguments)
@@ -133,8 +140,7 @@ def _checked(parsed: dict[str, Any]) -> ToolCall:
         arguments = {}
     if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("not a name and arguments")
-    call = tool_call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
-    return call | {"id": parsed.get("id")}
+    return tool_call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
 
 
 def _delimiter(spec: Mapping[str, Any], side: str) -> "regex.Pattern[str] | None":

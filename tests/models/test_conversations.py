@@ -145,6 +145,11 @@ def test_a_malformed_call_has_no_name_and_spoils_no_other(load, model, malformed
     assert read(load(model)[0], reply) == ("", [malformed, ARGUMENTS])
 
 
+def test_one_tag_may_hold_a_list_of_calls(load):
+    listed = json.dumps([{"name": "run", "arguments": ARGUMENTS}] * 2)
+    assert read(load("smollm2")[0], f"<tool_call>{listed}</tool_call>") == ("", [ARGUMENTS] * 2)
+
+
 def test_llama_may_tag_its_calls_and_join_them_with_semicolons(load):
     assert read(load("llama3_1")[0], f"<|python_tag|>{LLAMA}; {LLAMA}") == ("", [ARGUMENTS] * 2)
 

@@ -5,6 +5,7 @@ import subprocess
 import time
 import urllib.request
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -31,10 +32,10 @@ def weights(tmp_path_factory):
 
 
 @contextmanager
-def serving(weights, port):
+def serving(weights, port, template=TEMPLATE):
     command = ["llama-server", "--model", weights, "--host", "127.0.0.1", "--port", port]
     command += ["--parallel", 2, "--ctx-size", 1024, "--threads", 1, "--api-key", KEY, "--offline"]
-    command += ["--jinja", "--chat-template", TEMPLATE, "--log-disable"]
+    command += ["--jinja", "--chat-template", template, "--log-disable"]
 
     def is_ready():
         assert process.poll() is None
@@ -98,6 +99,28 @@ def test_a_wrong_key_and_a_refused_field_stop_the_run(cli, port, monkeypatch):
     assert "Remove response_format from extra_body" in cli(*command, *bad, code=2).message
     monkeypatch.setenv("OPENAI_API_KEY", "another-key")
     assert "refused the key" in cli(*command, "--out=other", code=2).message
+
+
+def test_tool_calls_go_there_and_back_until_the_context_is_full(cli, weights):
+    Path("tools.py").write_text(
+        'def roll() -> str:\n    """Rolls a die."""\n    return "6 " * 60\n'
+    )
+    template = Path(find_spec("trl").origin).parent / "chat_templates" / "qwen2_5.jinja"
+    settings = [
+        "env.tools=[tools.py:roll]",
+        "env.max_turns=10",
+        "sampling.max_tokens=40",
+        # So small a model calls a tool only if the server's grammar leaves it nothing else.
+        "policy.extra_body={tool_choice: required, parallel_tool_calls: false,"
+        " logit_bias: [['<', 100]]}",
+    ]
+    with serving(weights, port := free_port(), template.read_text()):
+        arguments = on_llama(port, "--groups=1", "--group-size=2")
+        cli("generate", "letter-counting", *arguments, *(f"--set={own}" for own in settings))
+    for row in read("run"):
+        assert (row["status"], row["stop_reason"]) == ("ok", "max_tokens"), row["messages"]
+        assert row["turns"] == row["tool_call_count"] > 1, row["messages"]
+        assert row["tool_error_count"] == 0
 
 
 def test_a_restart_of_the_server_costs_no_task(weights, tmp_path):

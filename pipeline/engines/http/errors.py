@@ -17,7 +17,9 @@ _NO_CREDIT = re.compile(
     r"insufficient_quota|credit_balance_exhausted|spend_limit_exceeded|usage_limit_exceeded"
 )
 _TOO_LONG = re.compile(
-    r"context[ _](length|window|size)|maximum model length|prompt is too long", re.IGNORECASE
+    r"context[ _](length|window|size|limit)|maximum (model|prompt) length"
+    r"|(prompt|input) is too long|input token count.{0,40}exceeds",
+    re.IGNORECASE,
 )
 _TOO_LARGE = re.compile(r"request too large", re.IGNORECASE)
 _LIMIT_AND_NEED = re.compile(r"Limit:? (\d{1,18}), Requested:? (\d{1,18})")

@@ -5,6 +5,8 @@ import logging
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
 
 from rollmill.pipeline.engines.base import RequestError
 from rollmill.pipeline.engines.http.client import Server
@@ -18,6 +20,8 @@ _INCREASE_PER_SUCCESS = 1 / 3
 _FAILURES_TO_COOL_DOWN = 3
 FIRST_COOLDOWN_S = 0.5
 _MAX_COOLDOWN_S = 10
+_CACHE_WORTH_REQUESTS = 8
+_MOST_PASSED = 32
 
 
 @dataclass(eq=False)
@@ -34,19 +38,28 @@ class Endpoint:
     cooldown: asyncio.Task[None] | None = None
 
 
+class _Waiter(NamedTuple):
+    claimed: asyncio.Future[Endpoint]
+    avoid: Endpoint | None
+    prefer: Endpoint | None
+
+
 class LoadBalancer:
-    """The least loaded server gets the request. One that keeps failing cools down first."""
+    """The least loaded server gets the request. One that keeps failing cools down first.
+
+    A request may prefer a server that has its prefix cached. No server idles for that.
+    """
 
     def __init__(self, servers: Sequence[Server], concurrency: int) -> None:
         self._concurrency = concurrency
         self._endpoints = [Endpoint(server, concurrency) for server in servers]
-        self._waiting: deque[tuple[asyncio.Future[Endpoint], Endpoint | None]] = deque()
+        self._waiting: deque[_Waiter] = deque()
 
-    async def acquire(self, avoid: Endpoint | None) -> Endpoint:
-        if not self._waiting and (endpoint := self._claim(avoid)):
+    async def acquire(self, avoid: Endpoint | None, prefer: Endpoint | None = None) -> Endpoint:
+        if not self._waiting and (endpoint := self._claim(avoid, prefer)):
             return endpoint
         waiter = asyncio.get_running_loop().create_future()
-        self._waiting.append((waiter, avoid))
+        self._waiting.append(_Waiter(waiter, avoid, prefer))
         try:
             claimed: Endpoint = await waiter
         except asyncio.CancelledError:
@@ -106,22 +119,30 @@ class LoadBalancer:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _claim(self, avoid: Endpoint | None) -> Endpoint | None:
-        free = [e for e in self.available() if e.in_flight < int(e.limit)]
-        if not free:
+    def _free(self) -> list[Endpoint]:
+        return [e for e in self.available() if e.in_flight < int(e.limit)]
+
+    def _claim(self, avoid: Endpoint | None, prefer: Endpoint | None) -> Endpoint | None:
+        if not (free := self._free()):
             return None
         endpoint = min(free, key=lambda e: (e is avoid, e.in_flight))
+        if prefer in free and prefer.in_flight <= 2 * endpoint.in_flight + _CACHE_WORTH_REQUESTS:
+            endpoint = prefer
         endpoint.in_flight += 1
         return endpoint
 
     def _serve_waiting(self) -> None:
-        while self._waiting:
-            waiter, avoid = self._waiting[0]
-            if not waiter.cancelled():
-                if (endpoint := self._claim(avoid)) is None:
-                    return
-                waiter.set_result(endpoint)
-            self._waiting.popleft()
+        while self._waiting and (free := self._free()):
+            # One whose own server is busy lets another pass, until too many wait so.
+            busy = [e for e in self.available() if e not in free and not e.consecutive_failures]
+            first = enumerate(islice(self._waiting, _MOST_PASSED))
+            place = next((i for i, own in first if own.prefer not in busy), 0)
+            waiter = self._waiting[place]
+            del self._waiting[place]
+            if not waiter.claimed.cancelled():
+                endpoint = self._claim(waiter.avoid, waiter.prefer)
+                assert endpoint is not None
+                waiter.claimed.set_result(endpoint)
 
     async def _cool_down(self, endpoint: Endpoint) -> None:
         while True:

@@ -5,6 +5,7 @@ import logging
 import math
 import random
 import time
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import TypeVar
@@ -39,6 +40,7 @@ FIRST_PAUSE_S = 0.25
 _MAX_PAUSE_S = 10
 _REMINDER_S = 300
 _CHECK_INTERVAL_S = 1
+_MOST_CACHED = 1 << 16
 
 
 class ServerPool:
@@ -62,6 +64,7 @@ class ServerPool:
         self._are_managed = settings.starts_vllm
         self._last_good: tuple[SampleRequest, Attempt] | None = None
         self._succeeded_at = 0.0
+        self._cached_on: OrderedDict[int, Endpoint] = OrderedDict()  # by a hash of the tokens
 
     @property
     def has_answered(self) -> bool:
@@ -71,8 +74,9 @@ class ServerPool:
         """`attempt` sends the request once, to the server that it is given."""
         failures = outages = 0
         last, first_failed_at = None, 0.0
+        cached_on = self._cached_on.pop(hash(tuple(request.history)), None)
         while True:
-            endpoint = await self._balancer.acquire(avoid=last)
+            endpoint = await self._balancer.acquire(avoid=last, prefer=None if last else cached_on)
             try:
                 reserved = await self._wait_until_allowed(request, endpoint.server)
                 started = time.monotonic()
@@ -153,7 +157,18 @@ class ServerPool:
         self._balancer.succeeded(endpoint)
         self._hung_since = None
         self._last_good, self._succeeded_at = (request, attempt), time.monotonic()
+        if len(self.servers) > 1:
+            self._note_cached(samples, endpoint)
         return samples
+
+    def _note_cached(self, samples: list[Sample], endpoint: Endpoint) -> None:
+        """A reply's tokens are the history of its episode's next request."""
+        for sample in samples:
+            if sample.prompt_token_ids and sample.completion_token_ids:
+                tokens = (*sample.prompt_token_ids, *sample.completion_token_ids)
+                self._cached_on[hash(tokens)] = endpoint
+        while len(self._cached_on) > _MOST_CACHED:
+            self._cached_on.popitem(last=False)
 
     async def _waited_out_outage(
         self, failed: SampleRequest, fault: TransientError, since: float

@@ -157,14 +157,14 @@ class RequestBuilder:
 
 def _as_sent(message: Message, unsent: set[str]) -> Message:
     """A reply goes back as the endpoint gave it: its reasoning in the field that it came in."""
+    sent = dict(message)
+    returned = dict(sent.pop("provider_fields", {}))
     if message["role"] != "assistant":
-        return message
-    returned = dict(message.get("provider_fields") or {})
+        return sent
     content = message["content"] or ""
     if name := returned.pop("reasoning_in", None):
         reasoning, _, content = content.partition("</think>")
         returned[name] = reasoning[len("<think>") :]
-    sent = {key: value for key, value in message.items() if key != "provider_fields"}
     sent |= {key: value for key, value in returned.items() if key not in unsent}
     if calls := message.get("tool_calls"):
         return sent | {"content": content or None, "tool_calls": list(map(_call_as_sent, calls))}

@@ -121,7 +121,7 @@ def _sample(choice: dict[str, Any], prefill: str, has_tools: bool) -> Sample:
         return Sample(status="reply_too_long", error=fault, finish_reason=finish_reason)
     prefill = prefill if text.startswith(prefill) else ""
     sample = Sample(completion=storable(completion), prefill=prefill, finish_reason=finish_reason)
-    sample.provider_fields = returned or None
+    sample.provider_fields = _storable(returned) if returned else None
     if calls and finish_reason != "length":
         sample.content, sample.tool_calls, sample.finish_reason = storable(text), calls, "stop"
     return sample
@@ -136,7 +136,11 @@ def _call(given: dict[str, Any]) -> ToolCall:
     call = tool_call(name, arguments)
     if arguments_of(call) is None:
         call = tool_call("", _call_text(call) if name else arguments)
-    return {key: value for key, value in given.items() if value and key != "index"} | call
+    return _storable({key: own for key, own in given.items() if own and key != "index"}) | call
+
+
+def _storable(fields: dict[str, Any]) -> dict[str, Any]:
+    return dict(json.loads(storable(json.dumps(fields, ensure_ascii=False))))
 
 
 def _call_text(call: ToolCall) -> str:
