@@ -2,13 +2,12 @@
 
 import asyncio
 import json
-import random
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
 from rollmill.pipeline.engines.base import LaunchPlan, RequestError, Sample, SampleRequest
+from rollmill.pipeline.engines.http.load_balancer import LoadBalancer
 from rollmill.pipeline.engines.registry import create_engine
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.policy import Policy
@@ -91,23 +90,39 @@ def test_embedded_samples_a_later_turn_after_the_first_and_a_cut_off_call_is_non
     assert second.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize("concurrency", [2, 64])
-def test_later_turns_go_to_the_server_that_has_the_prefix(new_server, tiny_model, concurrency):
-    servers, rng = [new_server(tiny_model(), make_tokenizer()) for _ in range(2)], random.Random(0)
+def test_later_turns_go_to_the_server_that_has_the_prefix(new_server, tiny_model):
+    servers = [new_server(tiny_model(), make_tokenizer()) for _ in range(2)]
     for server in servers:
         server.reply = turns("A")
-        server.intercept = lambda request, body: asyncio.sleep(rng.random() / 200)
-    where = {"model": servers[0].model, "base_url": [server.url for server in servers]}
-    episodes = play(
-        lambda engine: asyncio.gather(*(episode(engine, 4, seed, ()) for seed in range(16))),
-        engine="vllm",
-        concurrency=concurrency,
-        **where,
-    )
-    on_first = {tuple(body["prompt"]) for body in servers[0].bodies}
-    places = [[tuple(s.prompt_token_ids) in on_first for s in samples] for samples in episodes]
-    assert sum(a != b for own in places for a, b in pairwise(own)) <= 10  # of 48
-    assert all(len(server.bodies) > 8 for server in servers)
+
+    async def work(engine):
+        asked = [[{"role": "user", "content": text}] for text in "ab"]
+        requests = [SampleRequest(messages, SamplingSettings(), 1, 0) for messages in asked]
+        for request, [sample] in zip(
+            requests, await asyncio.gather(*map(engine.sample, requests)), strict=True
+        ):
+            request.messages += [sample.message(), {"role": "user", "content": "On"}]
+            request.history = sample.prompt_token_ids + sample.completion_token_ids
+            await engine.sample(request)  # alone, so that the load decides nothing
+
+    play(work, engine="vllm", model=servers[0].model, base_url=[own.url for own in servers])
+    for server in servers:
+        _probe, first, second = (body["prompt"] for body in server.bodies)
+        assert second[: len(first)] == first
+
+
+def test_a_request_waits_for_its_own_server_only_while_others_can_use_the_free_one():
+    async def run():
+        balancer = LoadBalancer(["a", "b"], 1)
+        a, b = await balancer.acquire(None), await balancer.acquire(None)
+        for_a, for_b = (asyncio.create_task(balancer.acquire(None, own)) for own in (a, b))
+        await asyncio.sleep(0)
+        balancer.release(b)
+        assert await for_b is b and not for_a.done()
+        balancer.release(b)
+        assert await for_a is b
+
+    asyncio.run(asyncio.wait_for(run(), 30))
 
 
 def test_a_chat_endpoints_calls_get_unique_ids_and_go_back_as_it_takes_them(chat, server):
