@@ -79,6 +79,7 @@ curate = _function("curate")
 export = _function("export")
 publish = _function("publish")
 report = _function("report")
+show = _function("show")
 
 
 def query(runs: StrPath | Sequence[StrPath], name_or_sql: str) -> pl.DataFrame:

@@ -30,9 +30,10 @@ from rollmill.pipeline.errors import InputError
 REQUIRED: Any = MISSING
 
 
-def argument(metavar: str, help: str) -> Any:
+def argument(metavar: str, help: str, *, default: Any = REQUIRED) -> Any:
     """A positional argument. A list takes one value or more."""
-    return dataclasses.field(metadata={"metavar": metavar, "help": help, "positional": True})
+    about = {"metavar": metavar, "help": help, "positional": True}
+    return dataclasses.field(default=default, metadata=about)
 
 
 def option(

@@ -68,7 +68,8 @@ def next_steps(context: RunContext) -> list[Block]:
     )
     recipe += " --small" * invocation.small
     if invocation.command == "evaluate":
-        steps = [f"query {run} 'SELECT completion, answer FROM evals WHERE NOT correct LIMIT 5'"]
+        wrong = "SELECT rollout_id, completion, answer FROM evals WHERE NOT correct LIMIT 5"
+        steps = [f"query {run} '{wrong}'", f"show {run}"]
     elif invocation.command == "calibrate":
         steps = [f"query {run} 'SELECT reply, verdict FROM judgements LIMIT 5'"]
     elif invocation.command == "train":
@@ -78,8 +79,9 @@ def next_steps(context: RunContext) -> list[Block]:
         curve = "win_rate" if context.env.score_kind == "relative" else "learning_curve"
         steps = [
             f"query {run} {curve if trains else 'drop_reasons'}",
-            f"query {run} hardest_tasks",
+            f"query {run} {'hardest_tasks' if context.env.is_single_turn else 'stop_reasons'}",
             f"query {run} 'SELECT completion, answer, reward FROM rollouts WHERE kept LIMIT 5'",
+            f"show {run}",
         ]
     if invocation.command == "generate" or not context.recipe.train.enabled:
         has_tokens = context.recipe.policy.traits.gives_tokens

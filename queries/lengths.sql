@@ -1,4 +1,4 @@
--- How long the replies are, in tokens, by round and level.
+-- How long the replies are, in sampled tokens, by round and level. An episode's count as one.
 SELECT
     round,
     level,

@@ -1,9 +1,10 @@
--- What one kept group cost in tokens, counting the dropped ones. A group's prompt counts once.
+-- What one kept group cost in tokens, counting the dropped ones. Plain answers share one prompt.
 WITH groups AS (
     SELECT
         round,
         bool_or(kept) AS kept,
-        max(prompt_tokens) AS prompt_tokens,
+        coalesce(max(prompt_tokens) FILTER (coalesce(turns, 1) <= 1), 0)
+            + coalesce(sum(prompt_tokens) FILTER (turns > 1), 0) AS prompt_tokens,
         sum(completion_tokens) AS completion_tokens
     FROM rollouts
     WHERE source = 'sampled'

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         query,
         report,
         run,
+        show,
         train,
     )
     from rollmill.pipeline.envs.base import Environment
@@ -52,6 +53,7 @@ __all__ = [
     "query",
     "report",
     "run",
+    "show",
     "split_of",
     "train",
 ]

@@ -105,7 +105,9 @@ class _ClickCommand(click.Command):
 def _parameter(option: Option) -> click.Parameter:
     if option.positional:
         count = -1 if option.repeats else 1
-        return click.Argument([option.name], True, option.help, metavar=option.metavar, nargs=count)
+        return click.Argument(
+            [option.name], option.required, option.help, metavar=option.metavar, nargs=count
+        )
     if option.type is bool:
         return click.Option([option.flag], is_flag=True, default=option.default, help=option.help)
     repeats = option.repeats or option.is_map

@@ -15,6 +15,7 @@ from rollmill.flows.commands import (
     run,
     score,
     serve,
+    show,
     train,
 )
 from rollmill.flows.options import Command
@@ -31,6 +32,7 @@ _MODELS: tuple[type[Command], ...] = (
     score.ValidateCommand,
     score.CalibrateCommand,
     query.QueryCommand,
+    show.ShowCommand,
     report.ReportCommand,
     curate.CurateCommand,
     export.ExportCommand,

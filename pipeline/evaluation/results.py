@@ -20,6 +20,8 @@ from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.sources import scan_table
 
 OPPONENT = "opponent"
+LIMITS = ("max_turns", "max_tokens", "max_tool_calls", "timeout")
+"""The stop reasons of an episode that did not end by itself, and is scored all the same."""
 
 
 @dataclass(frozen=True)
@@ -90,17 +92,27 @@ def paired_gain(
 def reply_statistics(rows: pl.LazyFrame, env: Environment) -> dict[str, float]:
     """Rates of errors and mean lengths, of an evaluation or of a round."""
     scored = pl.col("status") == "ok"
-    fault = pl.col("format_error")
+    at_limit = pl.col("stop_reason").is_in(LIMITS)
+    # An episode that was stopped between turns had no chance to answer in any format.
+    stopped = at_limit & pl.col("finish_reason").ne_missing("length")
+    fault = pl.when(~stopped.fill_null(False)).then("format_error")
 
     def share_of_scored(test: pl.Expr) -> pl.Expr:
         return pl.when(scored).then(test.fill_null(False)).mean()
 
+    calls, errors = (pl.col(f"tool_{n}_count").cast(pl.Int64).sum() for n in ("call", "error"))
+    of_episodes = {
+        "mean_turns": pl.when(scored).then("turns").mean(),
+        "tool_error_rate": pl.when(calls > 0).then(errors / calls),
+        "stopped_at_limit_rate": share_of_scored(at_limit),
+    }
     common = rows.select(
         error_rate=(~scored).mean(),
         think_format_error_rate=share_of_scored(fault == "think"),
         answer_format_error_rate=share_of_scored((fault != "think") & (fault != "cut_off")),
         cut_off_rate=share_of_scored(pl.col("finish_reason") == "length"),
         mean_completion_tokens=pl.col("completion_tokens").mean(),
+        **({} if env.is_single_turn else of_episodes),
     )
     figures = common.collect(engine="streaming").row(0, named=True)
     figures |= env.statistics(rows.filter(pl.col("sample_index") == 0))

@@ -1,13 +1,12 @@
 """The groups in the page's browser: a seeded sample of every outcome, bounded in size."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import orjson
 
+from rollmill.pipeline.datasets.passages import Passage, passages, split_thinking, tool_lines
 from rollmill.pipeline.datasets.report.database import QueryRow, ReportDatabase
-from rollmill.pipeline.scoring.verdict import after_thinking
 
 _MAX_ANSWERS = 16
 _MAX_JUDGEMENTS = 24
@@ -15,12 +14,17 @@ _MAX_MESSAGES = 8
 _TEXT_CHARS = 4000
 _REASON_CHARS = 1500
 _BYTES_PER_GROUP = 12_000
-_THINK_TAG = re.compile("</?think>", re.IGNORECASE)
+_MAX_PASSAGES = 240
+_EPISODE_CHARS = 20_000
+_BYTES_OF_ONE_GROUP = 150_000
 
 _COLUMNS = """
     rollout_id, sample_index, group_size, env, round, level, version_start, task_id, task_prompt,
     answer, variant, completion, given_answer, finish_reason, status, error, format_error, correct,
-    score, reward, reward_parts, removed, drop_reason, completion_tokens
+    score, reward, reward_parts, removed, drop_reason, completion_tokens, turns, stop_reason, tools,
+    tool_error_count,
+    if(len(messages) > len(prompt) + 1 OR tools IS NOT NULL, messages[len(prompt) + 1:], NULL)
+        AS messages
 """
 _ROLLOUTS = f"""
 SELECT group_id, false AS opponent, {_COLUMNS} FROM stored
@@ -79,6 +83,8 @@ def sample_groups(database: ReportDatabase, limit: int, seed: int) -> GroupSampl
             key=lambda answer: (answer["opponent"], answer["index"], answer["id"])
         )
         group["judgements"].sort(key=lambda one: (sorted(one["about"]), one["about"], one["text"]))
+        while len(orjson.dumps(group["answers"])) > _BYTES_OF_ONE_GROUP and group["answers"][2:]:
+            group["answers"].pop()
         room -= len(orjson.dumps(group))
         if room < 0 and len(shown) >= len(outcomes):
             break
@@ -116,19 +122,19 @@ def _task(row: QueryRow) -> QueryRow:
             for message in messages[-_MAX_MESSAGES:]
         ],
         "earlier_messages": max(0, len(messages) - _MAX_MESSAGES),
+        "tools": _clipped("\n".join(tool_lines(row["tools"])), _TEXT_CHARS),
     }
 
 
 def _answer(row: QueryRow) -> QueryRow:
-    completion = row["completion"] or ""
-    visible = after_thinking(completion) or ""
-    thinking = _THINK_TAG.sub("", completion[: len(completion) - len(visible)])
+    thinking, text = split_thinking("" if row["messages"] else row["completion"] or "")
     return {
         "id": row["rollout_id"],
         "index": row["sample_index"],
         "opponent": row["opponent"],
-        "thinking": _clipped(thinking.strip(), _TEXT_CHARS),
-        "text": _clipped(visible.strip(), _TEXT_CHARS),
+        "thinking": _clipped(thinking, _TEXT_CHARS),
+        "text": _clipped(text, _TEXT_CHARS),
+        **(_episode(row) if row["messages"] else {}),
         "given": _clipped(row["given_answer"], 80),
         "correct": row["correct"],
         "score": row["score"],
@@ -141,6 +147,31 @@ def _answer(row: QueryRow) -> QueryRow:
         "removed": (row["drop_reason"] or "no reason given") if row["removed"] else None,
         "primed": row["variant"] == "primed",
     }
+
+
+def _episode(row: QueryRow) -> QueryRow:
+    shown = list(passages(row["messages"]))
+    if (left_out := len(shown) - _MAX_PASSAGES) > 0:
+        half = _MAX_PASSAGES // 2
+        gap = f"{left_out:,} messages and calls are left out. `rollmill show` prints them all."
+        shown[half:-half] = [Passage("message", shown[half].turn, "…", gap)]
+    limit = _fair_limit([len(passage.text) for passage in shown])
+    return {
+        "passages": [[own.kind, own.turn, own.label, _clipped(own.text, limit)] for own in shown],
+        "turns": row["turns"],
+        "limit": None if row["stop_reason"] in ("done", "error") else row["stop_reason"],
+        "tool_errors": row["tool_error_count"],
+    }
+
+
+def _fair_limit(lengths: list[int]) -> int:
+    """The greatest at which the texts fit an episode's room: only the longest are clipped."""
+    room = _EPISODE_CHARS
+    for place, length in enumerate(sorted(min(own, _TEXT_CHARS) for own in lengths)):
+        if length > (share := room // (len(lengths) - place)):
+            return share
+        room -= length
+    return _TEXT_CHARS
 
 
 def _judgement(row: QueryRow) -> QueryRow:

@@ -3,6 +3,7 @@
 To add one, write a function and list it in `_CHECKS`.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
@@ -11,7 +12,7 @@ from typing import Literal
 
 from rollmill.pipeline.collapse import ENOUGH_TASKS, has_collapsed
 from rollmill.pipeline.curriculum.filter import GROUP_FILTERS
-from rollmill.pipeline.datasets.report.database import ReportDatabase
+from rollmill.pipeline.datasets.report.database import ReportDatabase, summed
 from rollmill.pipeline.datasets.report.elements import counted, percent, spaced
 from rollmill.pipeline.statistics import wilson_interval
 from rollmill.pipeline.text import shortened
@@ -36,7 +37,19 @@ _ERROR_ADVICE = {
     "request_failed": "Check the server, and lower policy.concurrency or raise policy.timeout_s.",
     "request_refused": "The server's message says what it refuses.",
     "no_content": "Raise sampling.max_tokens, or check the server's reasoning settings.",
+    "env_error": "Mend the environment's episode, which crashed. If its step only took too long, "
+    "raise env.score_timeout_s.",
+    "replay_diverged": "The environment no longer answers as it did, so sample these tasks again. "
+    "An episode must depend only on its task and the model's replies.",
 }
+_LIMIT_ADVICE = {
+    "max_turns": "Raise env.max_turns, unless the model repeats itself or never answers.",
+    "max_tokens": "Raise sampling.max_tokens if replies are cut off. Otherwise raise "
+    "env.max_sampled_tokens or env.max_episode_tokens, or lower env.max_tool_result_chars.",
+    "max_tool_calls": "Raise env.max_tool_calls, unless the model repeats its calls.",
+    "timeout": "Raise env.episode_timeout_s, or lower env.tool_timeout_s.",
+}
+_NOT_A_TOOL = ("(malformed)", "(unknown)")  # as the query tool_errors names them
 
 _MIN_REQUESTS = 30
 
@@ -132,14 +145,15 @@ def cut_off(database: ReportDatabase) -> _CheckResult:
     cut, replies = database.total("cut_off"), database.total("with_finish_reason")
     if replies < _MIN_ANSWERS:
         return None
-    title = f"{percent(cut / replies)} of replies were cut off"
+    noun = "episodes" if database.episodes() else "replies"
+    title = f"{percent(cut / replies)} of {noun} were cut off"
     if not _surely_above(0.1, cut, replies):
         return _passed_unless_above(0.1, cut / replies, title)
     return Finding(
         "cut_off",
         "problem",
         title,
-        f"{cut:,} of {replies:,} replies reached the token limit. They seldom score, so the model "
+        f"{cut:,} of {replies:,} {noun} reached the token limit. They seldom score, so the model "
         "is taught to be brief as much as to be right.",
         "Raise sampling.max_tokens, unless the replies loop. train.mask_cut_off keeps them out of "
         "GRPO's loss.",
@@ -160,6 +174,84 @@ def broken_format(database: ReportDatabase) -> _CheckResult:
         f"No answer could be read from {broken:,} of {scored:,} replies, so the score measures "
         "the format more than the task.",
         "Check the prompt and the chat template, set sampling.prefill, or begin with a warm start.",
+    )
+
+
+def episode_limits(database: ReportDatabase) -> _CheckResult:
+    episodes, limits = summed(database.episodes(), "episodes"), Counter[str]()
+    if episodes < _MIN_ANSWERS:
+        return None
+    for row in database.episodes():
+        if row["stop_reason"] in _LIMIT_ADVICE:
+            limits[row["stop_reason"]] += row["episodes"]
+    title = f"{percent(limits.total() / episodes)} of episodes ended at a limit"
+    if not _surely_above(0.5, limits.total(), episodes):
+        return _passed_unless_above(0.5, limits.total() / episodes, title)
+    [(reason, count)] = limits.most_common(1)
+    return Finding(
+        "episode_limits",
+        "problem",
+        title,
+        f"{limits.total():,} of {episodes:,} episodes were scored unfinished. The commonest limit "
+        f"is {reason} ({count:,}).",
+        _LIMIT_ADVICE[reason],
+    )
+
+
+def tools_unused(database: ReportDatabase) -> _CheckResult:
+    offered, calling = (summed(database.episodes(), name) for name in ("with_tools", "calling"))
+    if offered < _MIN_ANSWERS:
+        return None
+    without = max(0, offered - calling)
+    title = f"{percent(without / offered)} of episodes called no tool"
+    if not _surely_above(0.9, without, offered):
+        return _passed_unless_above(0.9, without / offered, title)
+    return Finding(
+        "tools_unused",
+        "suspect",
+        title,
+        f"{offered:,} episodes were offered tools, and {calling:,} called one. The model cannot "
+        "learn from calls that it never tries.",
+        "Ask for the tools in the prompt, show them with warm_start.demonstrations, or take them "
+        "out of env.tools. On the openai engine, check that the server parses tool calls.",
+    )
+
+
+def malformed_calls(database: ReportDatabase) -> _CheckResult:
+    calls = summed(database.tools(), "calls")
+    if calls < _MIN_REQUESTS:
+        return None
+    bad = summed((row for row in database.tools() if row["tool"] in _NOT_A_TOOL), "calls")
+    title = f"{percent(bad / calls)} of tool calls were malformed"
+    if not _surely_above(0.5, bad, calls):
+        return _passed_unless_above(0.5, bad / calls, title)
+    return Finding(
+        "malformed_calls",
+        "problem",
+        title,
+        f"{bad:,} of {calls:,} calls could not be parsed, or named no tool that was offered.",
+        "Show the format with warm_start.demonstrations, lower sampling.temperature, or choose a "
+        "policy.model that was trained to call tools.",
+    )
+
+
+def tool_errors(database: ReportDatabase) -> _CheckResult:
+    tools = [row for row in database.tools() if row["tool"] not in _NOT_A_TOOL]
+    calls, failed = summed(tools, "calls"), summed(tools, "errors")
+    if calls < _MIN_REQUESTS:
+        return None
+    title = f"{percent(failed / calls)} of well-formed tool calls failed"
+    if not _surely_above(0.5, failed, calls):
+        return _passed_unless_above(0.5, failed / calls, title)
+    worst = tools[0]
+    return Finding(
+        "tool_errors",
+        "problem",
+        title,
+        f"{failed:,} of {calls:,} calls got an error, and {worst['errors']:,} of those were of "
+        f"{shortened(worst['tool'], 80)}, such as “{shortened(worst['commonest'], 300)}”.",
+        "If the calls time out, raise env.tool_timeout_s. If their arguments are wrong, improve "
+        "the tool's docstring or set warm_start.demonstrations. Otherwise mend the tool.",
     )
 
 
@@ -338,6 +430,7 @@ def entropy_collapse(database: ReportDatabase) -> _CheckResult:
 
 _CHECKS = (
     *(collapse, errors, few_kept, cut_off, broken_format),  # of the answers
+    *(episode_limits, tools_unused, malformed_calls, tool_errors),  # of episodes
     *(length_bias, position_bias, judge_failures),  # of the rewards
     *(regression, lost_to_opponent, no_gain, below_baseline, entropy_collapse),  # of training
 )

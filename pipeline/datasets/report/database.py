@@ -1,6 +1,6 @@
 """The queries that a report runs: the named queries, and its own under sql/."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import resources
 from typing import Any
 
@@ -16,11 +16,18 @@ SELECT 2 * count(completion_tokens) >= count(*) FILTER (status = 'ok')
 FROM (SELECT completion_tokens, status FROM rollouts WHERE source <> 'demonstration'
       UNION ALL SELECT completion_tokens, status FROM evals)
 """
+# What the model wrote in a rollout, of which `completion` is only the last turn.
+_ALL_REPLIES = """
+CREATE TEMP MACRO all_replies(turns, completion, messages) AS if(turns > 1, array_to_string([
+    concat(own.content, array_to_string([one.function.arguments FOR one IN own.tool_calls], ''))
+    FOR own IN messages IF own.role = 'assistant'
+], ''), completion)
+"""
 _LACKS_TEXT = "SELECT EXISTS (FROM with_removed WHERE removed AND len(task_prompt) = 0)"
 # By the column's name in any query. Every other column is treated as a task's own field.
 _MESSAGES = ("error", "format_error", "commonest", "message")
 _NAMES = ("env", "drop_reason", "outcome", "step", "warning")
-_DATA = ("task_prompt", "completion", "answer", "given_answer", "reply", "verdict")
+_DATA = ("task_prompt", "completion", "messages", "answer", "given_answer", "reply", "verdict")
 
 
 class ReportDatabase:
@@ -42,18 +49,20 @@ class ReportDatabase:
         [(lacks_text,)] = connection.execute(_LACKS_TEXT).fetchall()
         self.lacks_text = bool(lacks_text)
         """Of removed rows, so the text that there is says nothing of what was sampled."""
-        length = "NULL::INTEGER" if lacks_text else "length(completion)"
+        connection.execute(_ALL_REPLIES)
+        characters = "length(all_replies(turns, completion, messages))"
+        length = "NULL::INTEGER" if lacks_text else characters
         length = "completion_tokens" if in_tokens else length
         connection.execute(
             f"CREATE TEMP VIEW report_answers AS SELECT *, {length} AS length "
             "FROM rollouts WHERE source <> 'demonstration'"
         )
         connection.execute(_report_sql("groups"))
-        replies = "report_answers" if self.rows("outcomes") else "evals"
-        connection.execute(
-            f"CREATE TEMP VIEW report_replies AS SELECT round, finish_reason, correct, "
-            f"{length} AS length FROM {replies}"
-        )
+        self.split = "train" if self.rows("outcomes") else "eval"
+        """That of report_replies: evaluations describe only a run that has nothing else."""
+        held_out = f"SELECT *, {length} AS length FROM evals WHERE eval_id NOT LIKE '%-opponent'"
+        replies = "FROM report_answers" if self.split == "train" else held_out
+        connection.execute(f"CREATE TEMP VIEW report_replies AS {replies}")
 
     def rows(self, name: str, **parameters: object) -> list[QueryRow]:
         if parameters:
@@ -98,10 +107,29 @@ class ReportDatabase:
             counts[row["outcome"]] = counts.get(row["outcome"], 0) + row["groups"]
         return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
 
+    def episodes(self) -> list[QueryRow]:
+        """The rows of sql/episodes.sql, and none if every rollout is a plain answer."""
+        return self.rows("episodes") if self.total("episodes") else []
+
+    def tools(self) -> list[QueryRow]:
+        """Each tool's calls in all rounds, most errors first, with its newest commonest error."""
+        tools: dict[str, QueryRow] = {}
+        for row in self.named("tool_errors") if self.total("episodes") else ():
+            if row["split"] == self.split:
+                own = tools.setdefault(row["tool"], row | {"calls": 0, "errors": 0})
+                own |= {name: own[name] + row[name] for name in ("calls", "errors")}
+                own["commonest"] = row["commonest"] or own["commonest"]
+                own["error_rate"] = own["errors"] / own["calls"] if own["calls"] else None
+        return sorted(tools.values(), key=lambda own: (-own["errors"], -own["calls"], own["tool"]))
+
     def newest_set(self, name: str) -> list[QueryRow]:
         """A named query's rows for its last evaluation set, as no two sets can be compared."""
         rows = self.named(name)
         return [row for row in rows if row["eval_set"] == rows[-1]["eval_set"]]
+
+
+def summed(rows: Iterable[QueryRow], column: str) -> Any:
+    return sum(row[column] or 0 for row in rows)
 
 
 def _report_sql(name: str) -> str:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
-from rollmill.pipeline.datasets.report.database import QueryRow, ReportDatabase
+from rollmill.pipeline.datasets.report.database import QueryRow, ReportDatabase, summed
 from rollmill.pipeline.datasets.report.elements import (
     Chart,
     Colour,
@@ -30,6 +32,7 @@ _UPDATE_CHARTS = {
     "kl": "Divergence from the base model",
     "pair_accuracy": "Share of pairs moved the right way",
 }
+_MAX_TOOLS = 30
 _INTERVAL = (("95% from", "low", percent), ("to", "high", percent))
 
 _OUTCOME_COLOURS: dict[str, Colour] = {
@@ -38,6 +41,13 @@ _OUTCOME_COLOURS: dict[str, Colour] = {
     "too_hard": "warn",
     "error": "bad",
     "no_signal": "muted",
+}
+_STOP_COLOURS: dict[str, Colour] = {
+    "done": "good",
+    "max_turns": "warn",
+    "max_tokens": "bad",
+    "max_tool_calls": "second",
+    "timeout": "muted",
 }
 _VERDICT_COLOURS: dict[str, Colour] = {
     "right": "good",
@@ -181,6 +191,37 @@ def errors(database: ReportDatabase) -> PageSection | None:
     return PageSection("errors", "Errors", f"{failed} got no score.", tables=[causes])
 
 
+def episodes(database: ReportDatabase) -> PageSection | None:
+    if not (rows := database.episodes()):
+        return None
+    rounds = [
+        _episode_means(list(own)) | {"round": number}
+        for number, own in groupby(rows, itemgetter("round"))
+    ]
+    reasons = [
+        _episode_means(own) | {"reason": reason}
+        for reason in _STOP_COLOURS
+        if (own := [row for row in rows if row["stop_reason"] == reason])
+    ]
+    overall = _episode_means(rows)
+    summary = (
+        f"A scored episode has {decimal(overall['turns'])} turns on average, and "
+        f"{percent(1 - overall['done'])} ended at a limit."
+    )
+    counts = (("Episodes", "episodes", whole), ("Turns", "turns", decimal))
+    score = ("Mean score", "score", decimal)
+    tables = [table("By stop reason", reasons, ("Stop reason", "reason", str), *counts, score)]
+    if tools := database.tools():
+        failures = ("Calls", "calls", whole), ("Failed", "error_rate", percent)
+        error = ("Commonest error", "commonest", lambda text: shortened(text or "", 300))
+        tables.append(table("By tool", tools[:_MAX_TOOLS], ("Tool", "tool", str), *failures, error))
+    if overall["error_rate"] is not None:
+        calls = counted(summed(rows, "calls"), "tool call")
+        summary += f" {percent(overall['error_rate'])} of {calls} failed."
+    charts = _episode_charts(rounds) if len(rounds) > 1 else []
+    return PageSection("episodes", "Episodes", summary, charts, tables)
+
+
 def lengths(database: ReportDatabase) -> PageSection | None:
     if not (spread := database.rows("length_spread")):
         return None
@@ -198,9 +239,10 @@ def lengths(database: ReportDatabase) -> PageSection | None:
         ]
         charts.append(Chart(f"Length by round, in {unit}", "lines", lines, "Round"))
     last = rounds[-1]
-    when = f"In round {last['round']}, a" if len(rounds) > 1 else "A"
+    subject = "an episode's replies together have" if database.episodes() else "a reply has"
+    subject = f"In round {last['round']}, {subject}" if len(rounds) > 1 else subject.capitalize()
     summary = (
-        f"{when} reply has {whole(last['mean'])} {unit} on average, and 95% have at most "
+        f"{subject} {whole(last['mean'])} {unit} on average, and 95% have at most "
         f"{whole(last['p95'])}."
     )
     return PageSection("lengths", "Lengths", summary, charts)
@@ -250,7 +292,8 @@ def cost(database: ReportDatabase) -> PageSection | None:
         return None
     sentences = []
     if tokens := total_tokens(database):
-        sentences.append(f"{tokens:,} tokens in all, counting a group's prompt once.")
+        prompts = "each turn's prompt" if database.episodes() else "a group's prompt once"
+        sentences.append(f"{tokens:,} tokens in all, counting {prompts}.")
     sampled = _tokens_of(row for row in rows if row["work"] == "Sampling")
     if sampled and (kept := database.outcomes().get("kept")):
         sentences.append(f"Sampling took {whole(sampled / kept)} for each kept group.")
@@ -266,6 +309,7 @@ _SECTIONS = (
     (pass_rates, "pass rates (no training group has an absolute score)"),
     (funnel, "a funnel (the run has no rollouts)"),
     (errors, None),
+    (episodes, None),
     (lengths, None),
     (training, None),
     (cost, "costs (no tokens or times are stored)"),
@@ -319,6 +363,31 @@ def _change_sentence(measure: str, rows: list[QueryRow], key: str) -> str:
         f"{measure} went from {percent(first[key])} (policy {first['version']}) to "
         f"{percent(last[key])} (policy {last['version']}) on {tasks}."
     )
+
+
+def _episode_means(rows: list[QueryRow]) -> QueryRow:
+    """With each stop reason's share, under its name."""
+    count, calls = summed(rows, "episodes"), summed(rows, "calls")
+    means = {name: summed(rows, name) / count for name in ("turns", "score", "calls")}
+    for reason in _STOP_COLOURS:
+        means[reason] = summed((r for r in rows if r["stop_reason"] == reason), "episodes") / count
+    error_rate = summed(rows, "errors") / calls if calls else None
+    return means | {"episodes": count, "error_rate": error_rate}
+
+
+def _episode_charts(rounds: list[QueryRow]) -> list[Chart]:
+    lines = [series("Turns", rounds, "round", "turns")]
+    failed = series("Failed", rounds, "round", "error_rate", colour="bad")
+    shares = [
+        series(spaced(reason).capitalize(), rounds, "round", reason, colour=colour)
+        for reason, colour in _STOP_COLOURS.items()
+        if any(row[reason] for row in rounds)
+    ]
+    charts = [Chart("Stop reasons", "columns", shares, "Round", y_unit="percent")]
+    if failed.y:
+        lines.append(series("Tool calls", rounds, "round", "calls", style="dashed"))
+        charts.append(Chart("Tool calls that failed", "lines", [failed], "Round", y_unit="percent"))
+    return [Chart("Turns of an episode", "lines", lines, "Round"), *charts]
 
 
 def _tokens_of(rows: Iterable[QueryRow]) -> int:

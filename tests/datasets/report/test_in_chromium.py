@@ -9,7 +9,7 @@ from selenium.webdriver.support.ui import Select
 import rollmill
 from support.chromium import needs_chromium, resize, start_chromium
 from support.runs import wait_until
-from support.synthetic_runs import groups, healthy, metric, votes, write_run
+from support.synthetic_runs import as_episode, called, groups, healthy, metric, said, votes, write_run
 
 pytestmark = needs_chromium
 
@@ -112,6 +112,10 @@ def test_markup_stays_text_wherever_it_comes_from(browser, visit):
         row.completion = f"<think>{MARKUP}</think>{MARKUP}"
         row.task_prompt = [{"role": "user", "content": MARKUP}]
         row.answer = row.given_answer = row.env = MARKUP
+        if row.sample_index == 2:
+            turns = [*called(MARKUP[:20], MARKUP, MARKUP), {"role": "user", "content": MARKUP}]
+            turns += called("look", {"at": row.task_id}, f"Error: {row.task_id} is shut.")
+            as_episode(row, [*turns, said(f"<think>{MARKUP}</think>Done.")], "timeout")
         if row.sample_index == 3:
             row.status, row.error, row.score = "scorer_error", MARKUP, None
 
@@ -126,7 +130,18 @@ def test_markup_stays_text_wherever_it_comes_from(browser, visit):
     assert len(find(browser, ".body")) == 2
     for place in (".message pre", ".thinking pre", ".answer > pre", ".reason pre", ".facts dd"):
         assert texts(browser, place)[0] == MARKUP
+    for kind in ("call", "result", "message", "thinking"):
+        assert texts(browser, f".passage.{kind} pre")[0] == MARKUP
     assert MARKUP in texts(browser, ".finding p") and MARKUP in texts(browser, "#errors td")
     assert any("<!--<script>" in label for label in texts(browser, "#funnel .ytick"))
     assert find(browser, "img, b, .theirs, .chart a") == []
     assert browser.execute_script("return window.ran") is None
+
+    assert search(browser, "task-7 is shut") == 1
+    assert [found.text for found in find(browser, ".passage.error mark")] == ["task-7 is shut"]
+    assert texts(browser, ".passage summary") == [
+        *(f"Turn 1 · call of {MARKUP[:20]}", f"result of {MARKUP[:20]}", "user"),
+        *("Turn 2 · call of look", "error of look", "Turn 3 · thinking", "assistant"),
+    ]
+    assert "limit: timeout" in texts(browser, ".answer .tag")
+    assert len(find(browser, "#episodes .chart .main-svg:first-child")) == 3

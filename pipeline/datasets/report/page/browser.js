@@ -11,6 +11,8 @@ const TRAITS = {
   "With a wrong answer": (answer) => answer.correct === false,
   "With a cut-off reply": (answer) => answer.cut_off,
   "With a broken format": (answer) => answer.format_error && answer.format_error !== "cut_off",
+  "With a failed tool call": (answer) => answer.tool_errors,
+  "With an episode that ended at a limit": (answer) => answer.limit,
   "With an error": (answer) => answer.error,
   "With a removed row": (answer) => answer.removed,
 };
@@ -52,6 +54,13 @@ function toneOf(answer) {
 
 const nameOf = (answer) => `${answer.opponent ? "Opponent" : "Answer"} ${answer.index + 1}`;
 
+function conversation(passages) {
+  return element("div", "conversation", ...passages.map(([kind, turn, label, text], place) => {
+    const title = turn === passages[place - 1]?.[1] ? label : `Turn ${turn} · ${label}`;
+    return folded(`passage ${kind}`, title, kind !== "thinking" || holds(text), passage(text));
+  }));
+}
+
 function answerCard(answer) {
   let verdict = answer.error ? "error" : `score ${brief(answer.score ?? 0)}`;
   if (answer.correct !== null) verdict = answer.correct ? "right" : "wrong";
@@ -63,18 +72,22 @@ function answerCard(answer) {
       element("strong", "", nameOf(answer)),
       (answer.error || answer.score !== null) && tag(verdict, toneOf(answer)),
       answer.cut_off && tag("cut off", "bad"),
+      answer.limit && !answer.cut_off && tag(`limit: ${spaced(answer.limit)}`, "warn"),
       broken && tag(`format: ${spaced(answer.format_error)}`, "warn"),
       answer.primed && tag("primed"),
       answer.removed && tag(`removed: ${spaced(answer.removed)}`, "warning"),
     ),
     answer.thinking && folded("thinking", "Thinking", holds(answer.thinking), passage(answer.thinking)),
     answer.text && passage(answer.text),
+    answer.passages && conversation(answer.passages),
     answer.error && passage(answer.error),
     detail(
       answer.given !== null && `read as ${answer.given}`,
       answer.reward !== null && `reward ${brief(answer.reward)}`,
+      answer.turns && `${whole(answer.turns)} turn${answer.turns === 1 ? "" : "s"}`,
       answer.tokens !== null && `${whole(answer.tokens)} tokens`,
       answer.parts !== "{}" && answer.parts,
+      answer.id,
     ),
   );
 }
@@ -107,8 +120,9 @@ function groupBody(group) {
     group.earlier_messages > 0 && detail(`${whole(group.earlier_messages)} earlier messages are left out`),
     ...group.prompt.map(({ role, text }, place) =>
       folded("message", role, place === group.prompt.length - 1 || holds(text), passage(text))),
+    group.tools && folded("message", "tools offered", holds(group.tools), passage(group.tools)),
     group.gold !== null && element("div", "labels", detail("Right answer"), passage(group.gold)),
-    element("div", "answers", ...group.answers.map(answerCard)),
+    element("div", group.answers.some((one) => one.passages) ? "answers episodes" : "answers", ...group.answers.map(answerCard)),
     reasons.length > 0 && folded(
       "reasons", `The judge's reasons (${counted}${whole(group.judgement_count)})`,
       reasons.length <= 4 || reasons.some((reason) => holds(reason.text)),
@@ -155,9 +169,10 @@ function groupCard(group, open) {
 
 function textsOf(group) {
   return [
-    group.id, group.task, group.gold,
+    group.id, group.task, group.gold, group.tools,
     ...group.prompt.map((message) => message.text),
-    ...group.answers.flatMap((answer) => [answer.thinking, answer.text, answer.error]),
+    ...group.answers.flatMap((answer) => [answer.id, answer.thinking, answer.text, answer.error]),
+    ...group.answers.flatMap((answer) => answer.passages ?? []).flatMap(([, , label, text]) => [label, text]),
     ...group.judgements.map((judgement) => judgement.text),
   ].filter(Boolean);
 }

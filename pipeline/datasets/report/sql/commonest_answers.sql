@@ -1,14 +1,15 @@
 -- How alike the newest answers are: the last round with enough tasks, and the last evaluation.
 WITH newest AS (
     SELECT false AS held_out, round AS number, task_hash, answer,
-           coalesce(given_answer, completion) AS given
+           coalesce(given_answer, all_replies(turns, completion, messages)) AS given
     FROM report_answers
     WHERE status = 'ok' AND $has_every_text AND round = (
         SELECT max(round)
         FROM (SELECT round FROM report_groups GROUP BY round HAVING count(*) >= 8)
     )
     UNION ALL
-    SELECT true, version_start, task_hash, answer, coalesce(given_answer, completion)
+    SELECT true, version_start, task_hash, answer,
+           coalesce(given_answer, all_replies(turns, completion, messages))
     FROM evals
     WHERE status = 'ok' AND eval_id = (
         SELECT arg_max(eval_id, created_at) FROM evals WHERE eval_id NOT LIKE '%-opponent'

@@ -1,11 +1,14 @@
--- Tokens, seconds and dollars of each kind of work. A group's prompt counts once.
+-- Tokens, seconds and dollars of each kind of work. A group's plain answers share one prompt.
 WITH requests AS (
-    SELECT 'Sampling' AS work, count(*) AS replies, max(prompt_tokens) AS prompt_tokens,
+    SELECT if(eval_id IS NULL, 'Sampling', 'Evaluation') AS work, sum(greatest(turns, 1)) AS replies,
+           list_sum([
+               max(prompt_tokens) FILTER (coalesce(turns, 1) <= 1),
+               sum(prompt_tokens) FILTER (turns > 1)
+           ]) AS prompt_tokens,
            sum(completion_tokens) AS completion_tokens, sum(cost_usd) AS dollars
-    FROM rollouts WHERE source <> 'demonstration' GROUP BY hash(group_id)
-    UNION ALL
-    SELECT 'Evaluation', count(*), max(prompt_tokens), sum(completion_tokens), sum(cost_usd)
-    FROM evals GROUP BY hash(group_id)
+    FROM (FROM rollouts UNION ALL BY NAME FROM evals)
+    WHERE source <> 'demonstration'
+    GROUP BY work, hash(group_id)
     UNION ALL
     SELECT CASE role WHEN 'judge' THEN 'Judging' WHEN 'rewriter' THEN 'Rewriting'
                      WHEN 'simulated_user' THEN 'Simulated user' ELSE role END,

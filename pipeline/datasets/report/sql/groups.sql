@@ -24,7 +24,10 @@ SELECT
     if(bool_or(drop_reason = 'screened_out'), 0, 1 / min(inclusion_probability)) AS weight,
     -- Within a group, so that the task's difficulty does not pass for an effect of length.
     nullif(
-        corr(reward, length) FILTER (status = 'ok' AND finish_reason IS DISTINCT FROM 'length'),
+        corr(reward, length) FILTER (
+            status = 'ok' AND finish_reason IS DISTINCT FROM 'length'
+            AND coalesce(stop_reason, 'done') = 'done'
+        ),
         'NaN'
     ) AS length_correlation
 FROM report_answers,

@@ -5,14 +5,19 @@ SELECT
     count(*) FILTER (status = 'ok') AS scored,
     count(*) FILTER (status = 'ok' AND finish_reason = 'length') AS cut_off,
     count(*) FILTER (status = 'ok' AND finish_reason IS NOT NULL) AS with_finish_reason,
-    count(*) FILTER (status = 'ok' AND format_error <> 'cut_off') AS unreadable,
+    -- An episode that a limit stopped had no chance to answer in any format.
+    count(*) FILTER (
+        status = 'ok' AND format_error <> 'cut_off' AND coalesce(stop_reason, 'done') = 'done'
+    ) AS unreadable,
+    count(*) FILTER (turns > 1 OR tools IS NOT NULL OR stop_reason = 'max_turns') AS episodes,
     count(*) FILTER (score_kind <> 'binary') AS judged,
     max(group_size) AS group_size
 FROM (
-    SELECT false AS held_out, status, finish_reason, format_error, score_kind, group_size
+    SELECT false AS held_out, status, finish_reason, format_error, score_kind, group_size, turns,
+           tools, stop_reason
     FROM report_answers
     UNION ALL
-    SELECT true, status, finish_reason, format_error, score_kind, group_size
+    SELECT true, status, finish_reason, format_error, score_kind, group_size, turns, tools, stop_reason
     FROM evals
 )
 GROUP BY held_out;
