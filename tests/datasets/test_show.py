@@ -1,8 +1,12 @@
 """`rollmill show`, on runs whose rows are dictated."""
 
+from pathlib import Path
+
 import pytest
 
 import rollmill
+from rollmill.pipeline.store.journal import has_unsealed_rows
+from support.runs import wait_until
 from support.synthetic_runs import (
     as_episode,
     called,
@@ -54,7 +58,9 @@ def run(tmp_path_factory):
     [first, *_] = rows
     code = {"a": "1", "code": "x = 1\nprint(x)"}
     turns = called("add", code, "Error: no code", "<think>Try it.</think>")
-    as_episode(first, [*turns, said("Is it 0?"), {"role": "user", "content": "Go on."}], "max_turns")
+    as_episode(
+        first, [*turns, said("Is it 0?"), {"role": "user", "content": "Go on."}], "max_turns"
+    )
     first.version_start, first.version_end, first.completion_tokens = 2, 3, 16
     first.segments = [
         {"length": length, "origin": "sampled" if version else "environment", "version": version}
@@ -104,7 +110,7 @@ def test_a_run_in_progress_whose_text_would_command_a_terminal(cli):
     try:
         assert "no finished rollout" in cli("show", "run", code=2).message
         writer.commit([row])
-        writer.sync()
+        wait_until(lambda: has_unsealed_rows(Path("run/journal")))
         shown = cli("show", "run").out
     finally:
         writer.close()

@@ -63,7 +63,10 @@ def test_every_query_runs_in_plain_duckdb(cli, ask, on_server):
         if name not in ("learning_curve", "pass_at_k", "turns", "stop_reasons"):  # `e` is in them
             assert len(plain.execute(sql).fetchall()) == len(ask(name))
     for name in ("turns", "stop_reasons"):
-        assert [row[0] for row in plain.execute(named_queries()[name]).fetchall()] == ["train", "eval"]
+        assert [row[0] for row in plain.execute(named_queries()[name]).fetchall()] == [
+            "train",
+            "eval",
+        ]
     [curve] = plain.execute(named_queries()["learning_curve"]).fetchall()
     expected = figures.json()
     assert curve[3:6] == pytest.approx((expected["accuracy"], *expected["interval"]), abs=1e-4)

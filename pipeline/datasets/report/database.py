@@ -27,7 +27,7 @@ _LACKS_TEXT = "SELECT EXISTS (FROM with_removed WHERE removed AND len(task_promp
 # By the column's name in any query. Every other column is treated as a task's own field.
 _MESSAGES = ("error", "format_error", "commonest", "message")
 _NAMES = ("env", "drop_reason", "outcome", "step", "warning")
-_DATA = ("task_prompt", "completion", "messages", "answer", "given_answer", "reply", "verdict")
+_DATA = ("task_prompt", "completion", "answer", "given_answer", "reply", "verdict")
 
 
 class ReportDatabase:
@@ -84,9 +84,16 @@ class ReportDatabase:
         columns = [column[0] for column in cursor.description]
         while values := cursor.fetchone():
             yield {
-                name: map_strings(value, self._scrubbers.get(name, self._scrub_field))
+                name: self._scrubbed(name, value)
                 for name, value in zip(columns, values, strict=True)
             }
+
+    def _scrubbed(self, column: str, value: Any) -> Any:
+        if column == "messages" and value:
+            # A tool's result may quote any of the machine's paths and keys.
+            kinds = {"assistant": "completion"}
+            return [self._scrubbed(kinds.get(own["role"], "result"), own) for own in value]
+        return map_strings(value, self._scrubbers.get(column, self._scrub_field))
 
     def funnel(self) -> list[QueryRow]:
         """The one query about what was selected, and not about what was sampled."""

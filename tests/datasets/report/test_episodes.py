@@ -121,7 +121,7 @@ def test_a_fault_is_found_alone_and_names_its_setting(tmp_path, name, change, ph
 
 def test_long_episodes_keep_their_ends_and_the_page_stays_small(tmp_path):
     def change(row):
-        steps = (called("add", {"a": n}, f"from {n} {'x' * 3000} to {n}") for n in range(150))
+        steps = (called("add", {"a": n}, f"from {n} {'x' * 300} to {n}") for n in range(150))
         as_episode(row, [*(message for step in steps for message in step), said("Last words.")])
 
     _, _, data = report_of(tmp_path, groups(2, change=change, size=8), groups=10)

@@ -9,7 +9,16 @@ from selenium.webdriver.support.ui import Select
 import rollmill
 from support.chromium import needs_chromium, resize, start_chromium
 from support.runs import wait_until
-from support.synthetic_runs import as_episode, called, groups, healthy, metric, said, votes, write_run
+from support.synthetic_runs import (
+    as_episode,
+    called,
+    groups,
+    healthy,
+    metric,
+    said,
+    votes,
+    write_run,
+)
 
 pytestmark = needs_chromium
 
