@@ -1,6 +1,7 @@
 """`rollmill report`: collects findings, sections and sampled groups, and writes one HTML file."""
 
 import base64
+import functools
 import gzip
 import hashlib
 import os
@@ -190,27 +191,39 @@ def _write(report: ReportData, out: Path) -> None:
 
 
 def _render(report: ReportData) -> str:
-    from plotly.offline import get_plotlyjs
-
     charts = [asdict(chart) for section in report.sections for chart in section.charts]
-    library = get_plotlyjs().encode() if charts else b""
+    library, library_hash = _packed_plotly() if charts else ("", _hash(b""))
     scripts = [_asset("browser.js"), _asset("charts.js")]
     data = {"charts": charts, "groups": report.sample.groups, "totals": report.sample.totals}
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    return environment.from_string(_asset("report.html")).render(
+    return _template().render(
         report=report,
         version=metadata.version("rollmill"),
         written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         style=Markup(_asset("report.css")),
         scripts=[Markup(script) for script in scripts],
         # The browser runs these scripts and no other, whatever a model wrote.
-        hashes=[_hash(code) for code in (library, *(script.encode() for script in scripts))],
-        library=base64.b64encode(gzip.compress(library, 6, mtime=0)).decode(),
+        hashes=[library_hash, *(_hash(script.encode()) for script in scripts)],
+        library=library,
         # Without "<", no text can end the element or open a comment in it.
         data=Markup(orjson.dumps(data).decode().replace("<", "\\u003c")),
     )
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    return environment.from_string(_asset("report.html"))
+
+
+@functools.cache
+def _packed_plotly() -> tuple[str, str]:
+    """And the hash of its code."""
+    from plotly.offline import get_plotlyjs
+
+    code = get_plotlyjs().encode()
+    return base64.b64encode(gzip.compress(code, 6, mtime=0)).decode(), _hash(code)
 
 
 def _asset(name: str) -> str:
