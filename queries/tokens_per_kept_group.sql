@@ -3,8 +3,7 @@ WITH groups AS (
     SELECT
         round,
         bool_or(kept) AS kept,
-        coalesce(max(prompt_tokens) FILTER (coalesce(turns, 1) <= 1), 0)
-            + coalesce(sum(prompt_tokens) FILTER (turns > 1), 0) AS prompt_tokens,
+        if(max(turns) > 1, sum(prompt_tokens), max(prompt_tokens)) AS prompt_tokens,
         sum(completion_tokens) AS completion_tokens
     FROM rollouts
     WHERE source = 'sampled'

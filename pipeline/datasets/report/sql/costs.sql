@@ -1,10 +1,7 @@
 -- Tokens, seconds and dollars of each kind of work. A group's plain answers share one prompt.
 WITH requests AS (
     SELECT if(eval_id IS NULL, 'Sampling', 'Evaluation') AS work, sum(greatest(turns, 1)) AS replies,
-           list_sum([
-               max(prompt_tokens) FILTER (coalesce(turns, 1) <= 1),
-               sum(prompt_tokens) FILTER (turns > 1)
-           ]) AS prompt_tokens,
+           if(max(turns) > 1, sum(prompt_tokens), max(prompt_tokens)) AS prompt_tokens,
            sum(completion_tokens) AS completion_tokens, sum(cost_usd) AS dollars
     FROM (FROM rollouts UNION ALL BY NAME FROM evals)
     WHERE source <> 'demonstration'
