@@ -108,7 +108,11 @@ class DaemonThreadPool(ThreadPoolExecutor):
             if len(self._workers) < min(self._most_threads, len(self._unfinished)):
                 worker = threading.Thread(target=self._work, name=self._name, daemon=True)
                 self._workers.add(worker)
-                worker.start()
+                try:
+                    worker.start()
+                except RuntimeError:
+                    self._workers.remove(worker)
+                    raise
 
     def _work(self) -> None:
         with suppress(SystemExit):

@@ -10,6 +10,7 @@ import math
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar
@@ -107,14 +108,14 @@ class UserCall:
     async def _in_thread(self, function: Callable[[], Any]) -> Any:
         attempt = _InThread(function)
         if (own := self._thread) is None:
-            _any_thread.submit(attempt.work)
+            attempt.start_in(_any_thread)
             return await self._result(attempt)
         async with own.turn:
             if own.last is not None and not await own.last.wait(_GRACE_S):
                 own.pool.shutdown()  # a call that was stopped still hangs in its thread
                 own.pool = own.new_pool()
             own.last = attempt
-            own.pool.submit(attempt.work)
+            attempt.start_in(own.pool)
             return await self._result(attempt)
 
     async def _on_users_loop(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
@@ -139,6 +140,30 @@ class UserCall:
         finally:
             self.seconds += attempt.seconds()
         return attempt.result()
+
+
+class _Wakeups:
+    """Wakes a loop once for all calls that end together, since each waking gives up the GIL."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._callbacks: deque[Callable[[], None]] = deque()
+        self._is_due = False
+
+    def add(self, callback: Callable[[], None]) -> None:
+        self._callbacks.append(callback)
+        if not self._is_due:
+            self._is_due = True
+            with suppress(RuntimeError):  # the run is over, and its loop closed
+                self._loop.call_soon_threadsafe(self._run)
+
+    def _run(self) -> None:
+        self._is_due = False
+        while self._callbacks:
+            self._callbacks.popleft()()
+
+
+_wakeups_of = lru_cache(4)(_Wakeups)
 
 
 class _Attempt:
@@ -199,8 +224,7 @@ class _Attempt:
 
     def _end(self, value: Any, error: BaseException | None) -> None:
         self._outcome = value, error, self.seconds()
-        with suppress(RuntimeError):  # the run is over, and its loop closed
-            self._callers_loop.call_soon_threadsafe(self._wake)
+        _wakeups_of(self._callers_loop).add(self._wake)
 
     def _wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():
@@ -213,7 +237,14 @@ class _InThread(_Attempt):
         self._function = function
         self._running_in: threading.Thread | None = None
 
-    def work(self) -> None:
+    def start_in(self, pool: DaemonThreadPool) -> None:
+        try:
+            pool.submit(self._work)
+        except RuntimeError as error:  # the system's limit on threads
+            self.stop()
+            raise HeldUpError(str(error)) from None
+
+    def _work(self) -> None:
         value = error = None
         try:
             try:

@@ -8,12 +8,13 @@ from rollmill.pipeline.envs.columns.cells import as_text
 from rollmill.pipeline.envs.math_code.environments import Math, MathCodeSettings
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.inputs.rows import Row
+from rollmill.pipeline.recipe.section import ToolEntry
 from rollmill.pipeline.scoring.verdict import after_thinking
 from rollmill.schemas.records import Message
 
 
 class MathToolsSettings(MathCodeSettings):
-    tools: list[str] = ["python"]
+    tools: list[ToolEntry] = ["python"]
     math_instruction: str = "Calculate with the python tool. Put your final answer in \\boxed{}."
     """Appended to a prompt that does not say how to answer. It may be empty."""
 

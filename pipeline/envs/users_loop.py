@@ -19,6 +19,7 @@ from rollmill.pipeline.processes import shutdown
 log = logging.getLogger(__name__)
 
 _BLOCKED_S = 1.0
+_LONG_STEP_S, _WARN_AFTER_S = 0.2, 3.0
 _lock = threading.Lock()
 _current: "UsersLoop | None" = None
 
@@ -47,7 +48,7 @@ class UsersLoop(EventLoop):
         self._busy_s = 0.0
         self._step: tuple[LoopUse | None, float] | None = None
         """Who runs now, and since when."""
-        self._has_warned = False
+        self._long_steps_s = 0.0
 
     def clock_of(self, use: LoopUse) -> float:
         """It stands still while other calls have the loop."""
@@ -89,13 +90,18 @@ class UsersLoop(EventLoop):
                 self._busy_s += seconds
                 if use is not None:
                     use.busy_s += seconds
-            if use is not None and seconds > _BLOCKED_S and not self._has_warned:
-                self._has_warned = True
-                log.warning(
-                    "%s blocked for %.1f s between two awaits, and all other `async` steps and "
-                    "tools waited. Make it a plain `def`, or use asyncio.to_thread.",
-                    *(use.name, seconds),
-                )
+            if use is not None and seconds > _LONG_STEP_S:
+                self._warn_once(use, seconds)
+
+    def _warn_once(self, use: LoopUse, seconds: float) -> None:
+        before_s = self._long_steps_s
+        self._long_steps_s += seconds
+        if before_s < _WARN_AFTER_S <= self._long_steps_s:
+            log.warning(
+                "%s blocked for %.1f s between two awaits, and all other `async` steps and tools "
+                "waited. Make it a plain `def`, or use asyncio.to_thread.",
+                *(use.name, seconds),
+            )
 
     def _timed_task(self, loop: Any, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
         return asyncio.Task(_Timed(coroutine, self), loop=loop, **options)

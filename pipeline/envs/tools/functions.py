@@ -8,7 +8,6 @@ from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Annotated, Any, get_type_hints
 
-import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
@@ -150,6 +149,8 @@ class _Declaration:
 
 @lru_cache(1024)
 def _signature(declared: _Declaration) -> Signature:
+    import docstring_parser  # every command would wait for it
+
     for own in declared.parameters:
         if own.kind in (own.VAR_POSITIONAL, own.VAR_KEYWORD):
             raise TypeError(f"it takes {own}, and each parameter needs a name of its own")

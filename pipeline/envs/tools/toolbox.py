@@ -16,7 +16,6 @@ from typing import Any
 from rollmill.pipeline import limits
 from rollmill.pipeline.envs import user_code
 from rollmill.pipeline.envs.tools.functions import FunctionSource, FunctionTool
-from rollmill.pipeline.envs.tools.python import PythonSource
 from rollmill.pipeline.envs.tools.tool import ProcessSlot, Tool, ToolResult, ToolSource
 from rollmill.pipeline.errors import InputError, as_input_error
 from rollmill.pipeline.hashing import file_sha256
@@ -132,6 +131,8 @@ class RecipeTools:
 
             return McpSource(entry)
         if entry == PYTHON:
+            from rollmill.pipeline.envs.tools.python import PythonSource
+
             return PythonSource(self._settings)
         if user_code.split_reference(entry)[1] is None:
             raise InputError(
