@@ -42,8 +42,13 @@ class Check:
 
 def validate(recipe: Recipe) -> list[Check]:
     kind = environment_class(recipe.env.name)
-    with contextlib.closing(kind(recipe.env)) as env, contextlib.closing(kind(recipe.env)) as twin:
+    with (
+        contextlib.closing(kind(recipe.env)) as env,
+        contextlib.closing(kind(recipe.env)) as twin,
+        contextlib.closing(env.recipe_tools),
+    ):
         env.check(recipe)
+        env.recipe_tools.check()
         env.check_reward_parameters()
         keys = _keys(recipe, env, "train", recipe.seed)
         tasks = [checked_task(env, key) for key in keys]
