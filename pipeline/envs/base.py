@@ -175,7 +175,7 @@ class Environment(ABC):
         """A reply that gives this answer, for `validate` where there is no demonstration."""
         return answer
 
-    def read_tasks(self, source: Source) -> list[Task]:
+    def read_tasks(self, source: Source) -> Sequence[Task]:
         """The tasks of an evaluation file."""
         raise InputError(f"The environment {self.settings.name} cannot read evaluation.file.")
 

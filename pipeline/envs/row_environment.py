@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from importlib import resources
 from typing import Any, ClassVar, TypeVar
@@ -68,8 +68,8 @@ class RowEnvironment(Environment):
     def size(self, split: Split) -> int | None:
         return len(self._tasks[split])
 
-    def read_tasks(self, source: Source) -> list[Task]:
-        return list(self.rows(source, _task_alone, purpose="evaluate"))
+    def read_tasks(self, source: Source) -> Sequence[Task]:
+        return DiskList(self.rows(source, _task_alone, purpose="evaluate"))
 
     def reward_functions(self) -> list[RewardFunction]:
         return self.shaping
@@ -96,6 +96,8 @@ class RowEnvironment(Environment):
         unused, functions, filled = UnusedColumns(), self.reward_functions(), set[str]()
 
         def parse(row: Row) -> _T:
+            not_the_tasks = {row.column(name) for name in more_columns}
+            columns = {name: own for name, own in row.fields.items() if name not in not_the_tasks}
             task, own_id = self.task_from(row), row.get(*ID_COLUMNS)
             wanted = _wanted_columns(row, functions, more_columns)
             filled.update(name for name, value in wanted.items() if value is not None)
@@ -103,6 +105,8 @@ class RowEnvironment(Environment):
                 task,
                 id=task.id or (None if own_id is None else str(own_id).strip()),
                 metadata=_small_fields(row, known) | wanted | task.metadata,
+                columns=columns,
+                row_number=row.number,
             )
             filled.update(task.metadata)
             finished = finish(complete, row)

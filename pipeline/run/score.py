@@ -219,6 +219,8 @@ def _task(row: dict[str, Any]) -> Task:
         json.loads(row["metadata"]),
         row["payload"] and json.loads(row["payload"]),
         row["original_prompt"],
+        columns=row["columns"] and json.loads(row["columns"]),
+        row_number=row["row_number"],
     )
 
 

@@ -55,7 +55,7 @@ _NEVER_FROZEN = (
     *(f"train.{name}" for name in EXECUTION_FIELDS),
     *("evaluation.file.path", "env.tasks.path", "env.unsafe_no_sandbox"),
     *("env.score_timeout_s", "env.tasks.skip_bad_rows", "evaluation.file.skip_bad_rows"),
-    "env.max_tool_processes",
+    *("env.tool_timeout_s", "env.max_tool_processes"),
     *CODE_FIELDS,
 )
 _AMOUNTS = ("groups", "keep")

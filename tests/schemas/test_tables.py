@@ -15,12 +15,9 @@ NEW_FORMAT = """
 The columns of `{table}` are not those of format {version}: {changed}.
 All files of a table have the same columns, so this is a new format. It also needs:
   1. FORMAT_VERSION raised in schemas/__init__.py.
-  2. Readers that take older files and journals too. In pipeline/store/, those are check.py,
-     journal.py, sources.py and views.py; in datasets/, parts.py, curate/parents.py and
-     publish/tables.py.
-     tests/store/test_format_1.py runs every command on an older run.
-  3. A small run of the new format, with all five tables, in tests/fixtures/format-N/run: copy
-     format-1, `rollmill run recipe.yaml` there with a judge, and leave the older ones as they are.
+  2. Its value in older rows, in pipeline/store/formats.py, which readers and the migration use.
+  3. A small run of the new format, with all five tables, in tests/fixtures/format-N/run.
+     tests/store/test_format_2.py says how the last was made. Leave the older ones as they are.
   4. The column in docs/run-folder.md, and a line in CHANGELOG.md.
   5. If it holds text, its name in pipeline/datasets/publish/columns.py.
 """
