@@ -1,10 +1,10 @@
 # Find a secret number in a few turns, told "Higher." or "Lower." after each guess. Sized for a GPU.
 env:
   name: guess-number
-  numbers: 127
-  max_turns: 7
+  numbers: 31
+  max_turns: 5
 
-groups: 64
+groups: 62
 rounds: 50
 max_staleness: 1
 
@@ -25,17 +25,18 @@ train:
   batch_size: 256
 
 evaluation:
-  tasks: 500
+  tasks: 496
   temperature: 0
 
 small:
   env: {numbers: 7, max_turns: 3}
-  groups: 16
-  rounds: 12
+  groups: 14
+  rounds: 36
   max_staleness: 0
   policy:
     engine: embedded
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     server: {args: []}
   sampling: {group_size: 8, max_tokens: 6, prefill: "Your number is "}
-  train: {learning_rate: 2.0e-4, batch_size: 64, micro_batch_tokens: 512}
+  train: {learning_rate: 2.0e-4, batch_size: 112, micro_batch_tokens: 512}
+  evaluation: {tasks: 210}

@@ -1,80 +1,76 @@
-"""The `guess-number` environment: find a number, told "Higher." or "Lower." after each guess."""
+"""The `guess-number` environment: find a secret among some numbers, told "higher" or "lower"."""
 
 import re
+from dataclasses import replace
 
 from pydantic import Field, PositiveInt
 
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.episode import Episode
-from rollmill.pipeline.envs.splits import shuffled_position, split_of
-from rollmill.pipeline.envs.task import Split, Task, TaskKey
+from rollmill.pipeline.envs.splits import split_of
+from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.recipe.section import EnvSettings
 from rollmill.pipeline.scoring.verdict import Reply, Verdict, after_thinking
 
 
 class GuessSettings(EnvSettings):
-    numbers: int = Field(default=7, ge=2, le=1000)
-    """How many numbers the secret may be. `max_turns` is the number of guesses, by default 3."""
+    numbers: int = Field(default=7, ge=2, le=63)
+    """How many numbers the prompt lists. `max_turns`, by default 3, is the number of guesses."""
     max_turns: PositiveInt = 3
 
 
 class Game(Episode):
-    def __init__(self, secret: int, low: int, high: int, turns: int) -> None:
-        self.secret, self.low, self.high, self.turns = secret, low, high, turns
-        self.sensible = 0
+    def __init__(self, numbers: list[int], secret: int, turns: int) -> None:
+        self.possible, self.secret, self.turns = numbers, secret, turns
+        self.sensible_guesses = 0
 
     def step(self, reply: Reply) -> str | Verdict:
-        found = re.findall(r"\d+", after_thinking(reply.text) or "")
-        if len(found) != 1 or len(found[0]) > 9:
-            return self.loss("answer")
+        found = re.findall(r"\d{1,9}", after_thinking(reply.text) or "")
+        if reply.cut_off or len(found) != 1:
+            return self.loss("cut_off" if reply.cut_off else "answer")
         guess = int(found[0])
-        self.sensible += self.low <= guess <= self.high
         if guess == self.secret:
-            return Verdict(1.0, True, reward=2.0, given_answer=found[0])
+            return Verdict(1.0, correct=True, reward=2.0, given_answer=found[0])
+        self.sensible_guesses += guess in self.possible
         if guess < self.secret:
-            self.low = max(self.low, guess + 1)
-            return "Higher."
-        self.high = min(self.high, guess - 1)
-        return "Lower."
+            self.possible = [number for number in self.possible if number > guess]
+            return "Try a higher number."
+        self.possible = [number for number in self.possible if number < guess]
+        return "Try a lower number."
 
     def score(self, reply: Reply) -> Verdict:
-        return self.loss("cut_off" if reply.cut_off else None)
+        """The turns have run out."""
+        return self.loss()
 
-    def loss(self, format_error: str | None) -> Verdict:
-        """Its reward is the share of the turns whose guess could still have been right."""
-        return Verdict(0.0, False, reward=self.sensible / self.turns, format_error=format_error)
+    def loss(self, format_error: str | None = None) -> Verdict:
+        """It earns some reward for each guess that the answers so far had left possible."""
+        reward = self.sensible_guesses / self.turns
+        return Verdict(0.0, correct=False, reward=reward, format_error=format_error)
 
 
 class GuessNumber(Environment):
     Settings = GuessSettings
     settings: GuessSettings
 
-    def __init__(self, settings: GuessSettings) -> None:
-        super().__init__(settings)
-        # A range is held out with all its secrets, so a prompt says nothing about which one it is.
-        self._lows: dict[Split, list[int]] = {"train": [], "eval": []}
-        for low in range(10, 93):
-            self._lows[split_of(str(low), eval_share=0.25)].append(low)
-
-    def size(self, split: Split) -> int:
-        return len(self._lows[split]) * self.settings.numbers
-
     def task(self, key: TaskKey) -> Task:
-        position = shuffled_position(key.index, self.size(key.split), key.seed, key.split)
-        place, offset = divmod(position, self.settings.numbers)
-        low = self._lows[key.split][place]
-        high = low + self.settings.numbers - 1
-        prompt = [{"role": "user", "content": f"Guess my number, from {low} to {high}."}]
-        return Task(prompt, answer=str(low + offset), metadata={"low": low, "high": high})
+        # A list comes once with each of its secrets, so the prompt cannot give the secret away.
+        list_index, place = divmod(key.index, self.settings.numbers)
+        rng = replace(key, index=list_index).rng()
+        while True:
+            numbers = sorted(rng.sample(range(10, 100), self.settings.numbers))
+            listed = ", ".join(map(str, numbers))
+            if split_of(listed, eval_share=0.1) == key.split:
+                break
+        prompt = [{"role": "user", "content": f"Guess my number: {listed}."}]
+        return Task(prompt, answer=str(numbers[place]), metadata={"numbers": numbers})
 
     def episode(self, task: Task) -> Game:
-        low, high = task.metadata["low"], task.metadata["high"]
-        return Game(int(task.answer or ""), low, high, self.settings.max_turns)
+        return Game(task.metadata["numbers"], int(task.answer or ""), self.settings.max_turns)
 
     def demonstration(self, task: Task, prefill: str) -> list[str]:
         """Bisection."""
         game, replies = self.episode(task), []
         while True:
-            replies.append(f"{prefill}{(game.low + game.high) // 2}.")
+            replies.append(f"{prefill}{game.possible[len(game.possible) // 2]}.")
             if isinstance(game.step(Reply(replies[-1])), Verdict):
                 return replies
