@@ -37,6 +37,6 @@ small:
     engine: embedded
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     server: {args: []}
-  sampling: {group_size: 8, max_tokens: 6, prefill: "Your number is "}
+  sampling: {group_size: 8, max_tokens: 4, prefill: "Your number is "}
   train: {learning_rate: 2.0e-4, batch_size: 112, micro_batch_tokens: 512}
   evaluation: {tasks: 210}

@@ -52,12 +52,17 @@ class Job:
         """Of one completion, with its prompt."""
         return len(self.prompt) + self.max_tokens
 
+    @property
+    def has_ended(self) -> bool:
+        return all(completion.finish_reason for completion in self.completions)
+
 
 @dataclass
 class _Sequence:
     """A row of the batch, and the completions that share it."""
 
     job: Job
+    """Any of theirs, as they all have one prompt and the same settings."""
     completions: list[Completion]
     parent: int = 0
 
@@ -68,6 +73,7 @@ class Decoder:
             network
         )
         self._stop_ids, self._batch_tokens = stop_ids, batch_tokens
+        self._jobs: list[Job] = []
         self._rows: list[_Sequence] = []
         self._logits_BV = torch.empty(0)
         self.waiting: deque[Job] = deque()
@@ -89,9 +95,10 @@ class Decoder:
         continuing = [
             fork for index, tokens in enumerate(sampled) for fork in self._extend(index, tokens)
         ]
-        for row in self._rows:
-            if all(completion.finish_reason for completion in row.job.completions):
-                _finish(row.job)
+        for job in self._jobs:
+            if job.has_ended:
+                _finish(job)
+        self._jobs = [job for job in self._jobs if not job.has_ended]
         self._rows = with_fewest_moves(continuing, lambda row: row.parent)
         if not self._rows:
             self._cache.clear()
@@ -102,31 +109,36 @@ class Decoder:
         )
 
     def fail_all(self, error: BaseException) -> None:
-        for job in [*(row.job for row in self._rows), *self.waiting]:
+        for job in [*self._jobs, *self.waiting]:
             _finish(job, error)
-        self._rows = []
+        self._jobs, self._rows = [], []
         self.waiting.clear()
         self._cache.clear()
 
     def _admit(self) -> None:
-        running, joining = len(self._rows), PrefixTree()
+        """Jobs that ask for the same share a row, as do a group's episodes until they differ."""
+        running, prompts = len(self._rows), PrefixTree()
+        joining: dict[object, _Sequence] = {}
         while self.waiting:
             job = self.waiting[0]
-            is_repeat = len(self._rows) > running and job.prompt == self._rows[-1].job.prompt
-            if len(joining) >= _MAX_PREFILL_TOKENS_PER_STEP and not is_repeat:
+            asked = tuple(job.prompt), job.sampling, job.max_tokens
+            if len(prompts) >= _MAX_PREFILL_TOKENS_PER_STEP and asked not in joining:
                 break
             try:
                 job.before_start()
             except Exception as refusal:
                 _finish(self.waiting.popleft(), refusal)
                 continue
-            if self._rows and not ((self._cache.joinable or is_repeat) and self._fits(job)):
+            if self._rows and not ((self._cache.joinable or asked in joining) and self._fits(job)):
                 break
-            joining.add(job.prompt)
-            self._rows.append(_Sequence(self.waiting.popleft(), job.completions))
-        if joined := self._rows[running:]:
+            if asked not in joining:
+                prompts.add(job.prompt)
+                self._rows.append(joining.setdefault(asked, _Sequence(job, [])))
+            joining[asked].completions += job.completions
+            self._jobs.append(self.waiting.popleft())
+        if joining:
             max_size = _max_cache_size(self._rows)
-            logits_BV = self._cache.add([row.job.prompt for row in joined], max_size)
+            logits_BV = self._cache.add([row.job.prompt for row in joining.values()], max_size)
             self._logits_BV = torch.cat([self._logits_BV, logits_BV]) if running else logits_BV
 
     def _fits(self, job: Job) -> bool:

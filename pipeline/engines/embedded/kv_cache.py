@@ -196,22 +196,16 @@ class SinglePromptCache:
 
     def clear(self) -> None:
         self._cache: Any = None
-        self._rows = 0
+        self._rows = 1
 
     def add(self, prompts: list[list[int]], max_size: CacheSize) -> torch.Tensor:
-        """They are all the same."""
-        logits, self._rows = self._forward(prompts[:1]), 1
-        self._fork([0] * len(prompts))
-        return logits.expand(len(prompts), -1)
+        return self._forward(prompts)
 
     def advance(self, parents: list[int], tokens: list[int]) -> torch.Tensor:
-        self._fork(parents)
-        return self._forward([[token] for token in tokens])
-
-    def _fork(self, parents: list[int]) -> None:
         if parents != list(range(self._rows)):
             self._cache.reorder_cache(torch.tensor(parents, device=self._network.device))
             self._rows = len(parents)
+        return self._forward([[token] for token in tokens])
 
     def _forward(self, token_ids: list[list[int]]) -> torch.Tensor:
         output = self._network(

@@ -68,7 +68,7 @@ def test_a_completion_does_not_depend_on_its_batch(tiny_model):
 def test_jobs_in_one_batch_keep_their_own_settings(tiny_model, monkeypatch, logits_at_once):
     def jobs():
         kinds = [{}, {"temperature": 0}, {"top_k": 3}, {"top_p": 0.3}, {"temperature": 0.4}]
-        return [job([1, i], 1 + i % 4, 10 * i, **kind) for i, kind in enumerate(kinds * 3)]
+        return [job([1, i % 2], 1 + i % 4, 10 * i, **kind) for i, kind in enumerate(kinds * 3)]
 
     network = load_plain(tiny_model())
     alone = [decode(network, [each])[0] for each in jobs()]
@@ -134,12 +134,13 @@ def test_tokens_are_sampled_with_their_stored_probabilities(tiny_model, cut):
         assert {token for token, _ in sampled} == set(ranked.indices[:allowed].tolist())
 
 
-def test_shared_prefixes_and_identical_completions_are_computed_once(tiny_model):
+@pytest.mark.parametrize(("requests", "count"), [(1, 16), (16, 1)])
+def test_shared_prefixes_and_identical_completions_are_computed_once(tiny_model, requests, count):
     network, computed = load_plain(tiny_model()), []
     decoder = Decoder(network, frozenset(), 4096)
     network.model.embed_tokens.register_forward_hook(lambda _, i, o: computed.append(i[0].numel()))
-    shared = list(range(50))
-    decoder.waiting.extend(job([*shared, end], 16, temperature=0, max_tokens=3) for end in (70, 71))
+    prompts = [[*range(50), end] for end in (70, 71)] * requests
+    decoder.waiting.extend(job(prompt, count, temperature=0, max_tokens=3) for prompt in prompts)
     while decoder.busy:
         decoder.step()
     assert computed == [52, 2, 2]
