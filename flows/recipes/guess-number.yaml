@@ -1,4 +1,4 @@
-# Find a secret number in a few turns, told "Higher." or "Lower." after each guess. Sized for a GPU.
+# Find a secret number in a few turns, told "higher" or "lower" after each guess. Sized for a GPU.
 env:
   name: guess-number
   numbers: 31
