@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 import time
+import urllib.request
 from functools import cache
 
 import orjson
@@ -23,6 +24,22 @@ def instant_server(*flags):
     command = [sys.executable, __file__, *map(str, flags)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         yield process.stdout.readline().decode().strip()
+
+
+def seen_by(url: str) -> dict:
+    """Since it was last asked."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"{url}/seen") as reply:
+        return orjson.loads(reply.read())
+
+
+def tool_call_reply(tool: str, number: int) -> bytes:
+    function = {"name": tool, "arguments": f'{{"key": {number}}}'}
+    calls = [{"id": f"call_{number}", "type": "function", "function": function}]
+    message = {"role": "assistant", "content": None, "tool_calls": calls}
+    choice = {"index": 0, "finish_reason": "tool_calls", "message": message}
+    usage = {"prompt_tokens": 40, "completion_tokens": 10}
+    return orjson.dumps({"choices": [choice], "usage": usage})
 
 
 @cache
@@ -74,7 +91,11 @@ async def serve(options) -> None:
         seen.setdefault("first", time.time())
         if options.latency:
             await wait()
-        if "messages" in body:
+        if "tools" in body:
+            reply = tool_call_reply(body["tools"][0]["function"]["name"], next(numbers))
+            turn = f"{body['messages'][0]['content']} {len(body['messages'])} {body['seed']}"
+            seen.setdefault("replies", []).append((turn, time.time()))
+        elif "messages" in body:
             reply = chat_reply(count, next(numbers) % VARIETY)
         else:
             reply = token_reply(count, min(options.tokens, body["max_tokens"]))

@@ -1,13 +1,11 @@
 """Peak memory of `generate` at two sizes, and how soon the larger run samples again on resuming."""
 
 import argparse
-import json
 import tempfile
 import time
-import urllib.request
 from pathlib import Path
 
-from instant_server import instant_server
+from instant_server import instant_server, seen_by
 from measuring import ROLLMILL, measure
 
 GROUP_SIZE = 8
@@ -17,12 +15,6 @@ def generate(url: str, out: Path, rollouts: int) -> list[object]:
     command = [ROLLMILL, "generate", "letter-counting", "--engine", "openai", "--model", "scripted"]
     command += ["--base-url", url, "--seed", 0, "--level", 1, "--group-size", GROUP_SIZE]
     return [*command, "--groups", rollouts // GROUP_SIZE, "--out", out]
-
-
-def seen_by(url: str) -> dict[str, float]:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"{url}/seen") as reply:
-        return json.load(reply)
 
 
 def main() -> None:

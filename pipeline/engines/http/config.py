@@ -1,9 +1,11 @@
 """A server's address, key, headers and proxy, and the `openai` SDK's client for them."""
 
+import itertools
 import os
 import socket
 import ssl
 import urllib.request
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
@@ -34,6 +36,21 @@ _KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
     for name, value in {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}.items()
     if hasattr(socket, name)
 ]
+_CONNECTIONS_A_POOL = 16
+
+
+class _SplitTransport(httpx2.AsyncBaseTransport):
+    """Takes several pools in turn, since httpx goes over a whole pool twice for each request."""
+
+    def __init__(self, pools: Sequence[httpx2.AsyncHTTPTransport]) -> None:
+        self._pools, self._in_turn = pools, itertools.cycle(pools)
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        return await next(self._in_turn).handle_async_request(request)
+
+    async def aclose(self) -> None:
+        for pool in self._pools:
+            await pool.aclose()
 
 
 class ClientConfig:
@@ -74,6 +91,7 @@ class ClientConfig:
                 f"`headers` names the environment variable {unset[0]}, which is unset."
             )
         self._other_secrets = [*values_of_variables(settings.extra_body), parts.password or ""]
+        self._pools = -(-settings.concurrency // _CONNECTIONS_A_POOL)
 
     @property
     def is_proxied(self) -> bool:
@@ -109,20 +127,23 @@ class ClientConfig:
         """Given its transport, a client reads no proxy itself, and so fails on no unused one."""
         # httpx alone would read only one of the two, and fail on a missing file even without TLS.
         names_certificates = os.environ.keys() & {"SSL_CERT_FILE", "SSL_CERT_DIR"}
+        options: dict[str, Any] = {
+            "verify": (
+                ssl.create_default_context if names_certificates else httpx2.create_ssl_context
+            )(),
+            "limits": _LIMITS,
+            "proxy": self._proxy(),
+            "uds": self._socket,
+            "socket_options": None if self._socket else _KEEP_ALIVE,
+        }
         try:
-            transport = httpx2.AsyncHTTPTransport(
-                verify=ssl.create_default_context() if names_certificates else True,
-                limits=_LIMITS,
-                proxy=self._proxy(),
-                uds=self._socket,
-                socket_options=None if self._socket else _KEEP_ALIVE,
-            )
+            pools = [httpx2.AsyncHTTPTransport(**options) for _ in range(self._pools)]
         except (ImportError, ValueError, httpx2.InvalidURL) as error:
             cause = error if isinstance(error, ImportError) else "its address is not understood"
             raise InputError(
                 f"The environment's proxy cannot be used for {self.url}: {cause}"
             ) from None  # the address may hold a password
-        return openai.DefaultAsyncHttpxClient(transport=transport)
+        return openai.DefaultAsyncHttpxClient(transport=_SplitTransport(pools))
 
     def _proxy(self) -> str | None:
         proxies = urllib.request.getproxies()
