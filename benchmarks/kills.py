@@ -19,6 +19,7 @@ from support.kills.launcher import Launcher
 from support.kills.steps import STEPS
 
 KILLS = {"Rounds": 34, "Judged": 60, "Counting": 66, "Flow": 4, "Training": 26, "Algebra": 10}
+KILLS |= {"Episodes": 60, "Interpreters": 12}
 COLUMNS = ("runs", "groups", "ladder_moves", "policies", "answers", "lost", "in_flight")
 
 

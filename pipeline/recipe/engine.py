@@ -80,7 +80,8 @@ class EngineSettings(RecipeSection):
     headers: dict[str, str] = {}
     """More HTTP headers: for each name, the environment variable that holds its value."""
     concurrency: PositiveInt = 64
-    """The most requests in flight per server. An overloaded server gets fewer."""
+    """The most requests in flight per server. An overloaded server gets fewer. For episodes of
+    several turns on `vllm` or `embedded`, the policy's default is 256."""
     requests_per_minute: PositiveFloat | None = None
     """A rate limit over all the servers, retries included."""
     tokens_per_minute: PositiveFloat | None = None

@@ -15,6 +15,9 @@ from rollmill.schemas.records import Record
 JudgeReplies = dict[str, dict[str, Reply]]
 """By the group or task that asked, and then by `judgement_id`."""
 
+# An episode asks for one reply at a time, and none while its tools run or once it has ended.
+_EPISODES_A_REQUEST = 4
+
 
 class Journal(Protocol):
     """The run's writer, or on a worker the way to it."""
@@ -36,3 +39,10 @@ class RolloutContext:
     """Those of judges and rewriters that are paid for, and may be needed again."""
     restarts: Iterator[int] = field(default_factory=itertools.count)
     """Counts the episodes that could not be resumed."""
+
+    def groups_to_fill(self, requests: int) -> int:
+        """How many groups it takes to keep so many requests in flight."""
+        if self.env.is_single_turn:
+            return requests
+        size = self.recipe.sampling.group_size
+        return max(_EPISODES_A_REQUEST, -(-_EPISODES_A_REQUEST * requests // size))

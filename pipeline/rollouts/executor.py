@@ -24,7 +24,7 @@ class LocalExecutor:
     writer: RunWriter
 
     def capacity(self) -> int:
-        return self.context.recipe.policy.requests_in_flight
+        return self.context.groups_to_fill(self.context.recipe.policy.requests_in_flight)
 
     def run(self, request: GroupRequest, on_sampled: Callable[[], None]) -> Awaitable[Group]:
         request = with_journalled(request, self.context.env, self.writer.take_resumed)

@@ -28,6 +28,11 @@ SELECT kept, coalesce(sampled.tokens, 0) + coalesce(judged.tokens, 0),
        coalesce(sampled.seconds, 0) + coalesce(judged.seconds, 0)
 FROM sampled LEFT JOIN judged USING (group_id)
 """
+_OF_EPISODES = """
+SELECT avg(turns), avg(seconds) FROM (
+    SELECT sum(turns) AS turns, sum(latency_s) AS seconds FROM rollouts GROUP BY group_id
+)
+"""
 _SAMPLING_SECONDS = "SELECT sum(value) FROM metrics WHERE stage = 'generate' AND name = 'seconds'"
 
 
@@ -97,13 +102,18 @@ def _round_hours(
 ) -> Range:
     """At best a server is as quick with all slots full; at worst it was already at its limit."""
     policy = context.recipe.policy
-    best = latency_s.low / policy.requests_in_flight
+    requests, replies, slots = 1.0, context.recipe.sampling.group_size, 1.0
+    if not context.env.is_single_turn:  # each turn is a request
+        with connect(context.folder) as database:
+            [(requests, seconds)] = database.execute(_OF_EPISODES).fetchall()
+        replies, slots = requests, seconds / latency_s.likely
+    best = latency_s.low * slots / policy.requests_in_flight
     worst = max(best, (took_s or latency_s.high) / sampled * latency_s.high / latency_s.likely)
-    floor = 60 / policy.requests_per_minute if policy.requests_per_minute else 0
+    floor = 60 * requests / policy.requests_per_minute if policy.requests_per_minute else 0
     if policy.tokens_per_minute:
         counted, sampling = context.budget.spent().tokens / sampled, context.recipe.sampling
         if policy.traits.is_api:  # a provider counts the longest replies
-            counted = max(counted, sampling.group_size * sampling.max_tokens)
+            counted = max(counted, replies * sampling.max_tokens)
         floor = max(floor, 60 * counted / policy.tokens_per_minute)
     best, worst = max(best, floor), max(worst, floor)
     # A model in this process gains little from a fuller batch.

@@ -11,7 +11,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from rollmill.pipeline.envs.registry import settings_class
+from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.envs.registry import environment_class, settings_class
 from rollmill.pipeline.envs.row_environment import RowSettings
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.policy import base_model_of
@@ -58,6 +59,7 @@ _NEVER_FROZEN = (
     *("env.tool_timeout_s", "env.max_tool_processes"),
     *CODE_FIELDS,
 )
+_CONCURRENCY_OF_EPISODES = 256  # each request is one sequence, and not a group of them
 _AMOUNTS = ("groups", "keep")
 _PACKAGES = ("rollmill", "transformers", "torch", "peft", "vllm", "pyarrow", "prefect")
 _IDENTITIES = {
@@ -264,6 +266,10 @@ def _with_command_defaults(
         return recipe
     if recipe.sampling.seed is None:
         recipe = _with(recipe, "sampling", seed=_sampling_seed(recipe, stored))
+    if recipe.policy.traits.gives_tokens and "concurrency" not in recipe.policy.model_fields_set:
+        env = environment_class(recipe.env.name)
+        if recipe.env.tools or env.episode is not Environment.episode:
+            recipe = _with(recipe, "policy", concurrency=_CONCURRENCY_OF_EPISODES)
     if not isinstance(recipe.env, RowSettings) or recipe.env.tasks is None:
         return recipe
     if command == "evaluate":

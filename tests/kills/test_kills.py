@@ -4,7 +4,7 @@ import pytest
 
 from support.kills.campaign import AT_RANDOM, NeverReachedError
 from support.kills.checks import MAX_LOST_S, GuaranteeError
-from support.kills.scenarios import Counting, Judged, Rounds, Training
+from support.kills.scenarios import Counting, Episodes, Judged, Rounds, Training
 
 DELETING = "a sealed segment is deleted, before"
 
@@ -35,6 +35,17 @@ def test_kills_while_journalling_and_sealing(campaign):
 def test_kills_while_judging(campaign):
     steps = ("the judge is asked, after", "judgements are moved in, after", AT_RANDOM)
     assert killed_at(campaign(Judged), *steps)["in_flight"]
+
+
+def test_kills_in_mid_episode(campaign):
+    steps = (AT_RANDOM, "a tool is called, after", "an ending is journalled, before")
+    assert killed_at(campaign(Episodes, slow_share=0), *steps, wait_s=1.5)["in_flight"]
+
+
+def test_an_episode_that_is_resumed_without_its_state_is_noticed(campaign):
+    faulty = campaign(Episodes, "support.kills.parent:replays_nothing", slow_share=0)
+    with pytest.raises(GuaranteeError, match=r"did not end well|state was not rebuilt"):
+        killed_at(faulty, "an ending is journalled, before")
 
 
 def test_kills_while_checkpointing_give_the_weights_of_an_unbroken_training(campaign):

@@ -200,6 +200,7 @@ def test_a_full_context_is_a_limit_and_a_failed_request_is_an_error(generate, se
             return error(400, "This model's maximum context length is 8 tokens.")
         if len(body["messages"]) > 1 and "Game train 1" in str(body):
             return error(400, "Not this one.")
+        return None
 
     server.reply, server.intercept = turns("1"), refuse
     full, failed = sorted(

@@ -57,7 +57,8 @@ class RayExecutor:
         engines = context.engines
         roles = {role: engine.settings for role, engine in engines.items()}
         identities = {role: identity_of(engine) for role, engine in engines.items()}
-        self._registry = WorkerRegistry(ModelState(roles, identities, {}, {}))
+        models = ModelState(roles, identities, {}, {})
+        self._registry = WorkerRegistry(models, context.groups_to_fill)
 
     def capacity(self) -> int:
         return self._registry.capacity()

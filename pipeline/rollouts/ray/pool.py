@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections import deque
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import ray
@@ -33,8 +33,8 @@ _WORKER_ENVIRONMENT = {"RAY_kill_child_processes_on_worker_exit": "false"}
 class WorkerRegistry:
     """The workers that are ready, the models that they should have, and the work that waits."""
 
-    def __init__(self, models: ModelState) -> None:
-        self.models = models
+    def __init__(self, models: ModelState, groups_to_fill: Callable[[int], int]) -> None:
+        self.models, self._groups_to_fill = models, groups_to_fill
         self.logprobs_mode: str | None = None
         self.placed: set[DriverSession] = set()
         """Those that are ready, and those that are still loading."""
@@ -47,8 +47,8 @@ class WorkerRegistry:
     def capacity(self) -> int:
         """A worker that is still loading counts, so that its first groups are waiting for it."""
         if uses_shared_server(self._policy):
-            return self._policy.requests_in_flight
-        return self._policy.concurrency * max(1, len(self.placed))
+            return self._groups_to_fill(self._policy.requests_in_flight)
+        return self._groups_to_fill(self._policy.concurrency) * max(1, len(self.placed))
 
     async def set_models(self, models: ModelState) -> None:
         self.models = models
@@ -73,10 +73,8 @@ class WorkerRegistry:
     def dispatch(self) -> None:
         while self._waiting and self.ready:
             least_busy = min(self.ready, key=lambda session: len(session.sampling))
-            if (
-                not uses_shared_server(self._policy)
-                and len(least_busy.sampling) >= self._policy.concurrency
-            ):
+            is_full = len(least_busy.sampling) >= self._groups_to_fill(self._policy.concurrency)
+            if is_full and not uses_shared_server(self._policy):
                 return
             if not (pending := self._waiting.popleft()).result.done():
                 least_busy.assign(pending)

@@ -111,11 +111,32 @@ def check_ladder(run):
     return moves
 
 
+def said_by(role, row):
+    return [own["content"] for own in row["messages"][len(row["prompt"]) :] if own["role"] == role]
+
+
+def check_episodes(run, log, calls):
+    """Each answer must follow from the stored replies alone. `calls`: when each tool call ended."""
+    for row in read(run):
+        require((row["stop_reason"], row["turns"]) == ("done", 5), "an episode did not end well")
+        first, second, third, fourth, _ = map(serial_of, said_by("assistant", row))
+        wanted = [f"{first}", f"{first + third}", f"{second}", f"{second}", f"{second + fourth}"]
+        answers = said_by("user", row) + said_by("tool", row)
+        require([own.strip() for own in answers] == wanted, "an episode's state was not rebuilt")
+    for times in calls.values():
+        for ended_at in times[:-1]:
+            killed_at = min(own for own in log.stopped_at.values() if own > ended_at - 0.5)
+            require(killed_at - ended_at <= MAX_LOST_S, "a finished tool call was run again")
+    restarts = [row for row in read(run, "metrics") if row["name"] == "restarted"]
+    require(not restarts, f"{len(restarts)} episodes started afresh")
+
+
 def check_payments(run, log):
     """Returns how long before its kill each lost answer was sent, and the tokens not counted."""
     answers = [row for row in read(run) + read(run, "evals") if row["source"] == "sampled"]
     judgements = read(run, "judgements")
-    texts = [row["completion"] for row in answers] + [row["reply"] for row in judgements]
+    texts = [text for row in answers for text in said_by("assistant", row)]
+    texts += [row["reply"] for row in judgements]
     stored = [serial_of(text) for text in texts]
     require_once(stored, "an answer")
     require_once(((row["group_id"], str(row["prompt"])) for row in judgements), "a judgement")

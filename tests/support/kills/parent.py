@@ -21,6 +21,7 @@ from unittest.mock import patch
 import psutil
 
 from rollmill.pipeline.curriculum.ladder import Ladder
+from rollmill.pipeline.envs.episode import Episode
 from rollmill.pipeline.rollouts.budget import BudgetTracker
 from rollmill.pipeline.store import journal, writer
 from support.kills.steps import STEPS, inject
@@ -55,6 +56,10 @@ def resumes_at_another_level():
     # Two levels off, which no single move makes right. The start level is sometimes the true one.
     restore = Ladder.restore
     Ladder.restore = lambda self, level, _: restore(self, level + (2 if level < 3 else -2), [])
+
+
+def replays_nothing():
+    Episode.has_state = False
 
 
 def forgets_what_was_spent():

@@ -1,18 +1,60 @@
 """The commands that are killed: their servers, their steps, and what their results must be."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from support.kills import checks
 from support.kills.launcher import SAMPLING, THREADS, TRAINING
 from support.kills.servers import LoggingServer, ResponseLog
-from support.kills.steps import CHECKPOINTING, JOURNALLING, JUDGING, LOADING, SCORING, SEALING
+from support.kills.steps import (
+    CHECKPOINTING,
+    JOURNALLING,
+    JUDGING,
+    LOADING,
+    PLAYING,
+    SCORING,
+    SEALING,
+)
 from support.runs import read
-from support.scripted_server import right_answer
+from support.scripted_server import call, right_answer
 
 _PRICE = {"input": 1, "output": 1}
 _LADDER = {"start": 2, "highest": 4, "window": 6, "min_groups": 4}
+_SUMS = '''
+import time
+import rollmill
+from support.kills.servers import serial_of
+
+def echo(number: int) -> int:
+    """Gives the number back."""
+    time.sleep(0.05)
+    with open(CALLS, "a") as calls:
+        print(number, time.monotonic(), file=calls)
+    return number
+
+class Sum(rollmill.Episode):
+    def __init__(self):
+        self.replies, self.kept, self.tools = [], 0, [self.keep]
+
+    def keep(self, number: int) -> int:
+        """Adds to what is kept."""
+        self.kept += number
+        return self.kept
+
+    def step(self, reply):
+        self.replies.append(serial_of(reply.text))
+        if len(self.replies) == 3:
+            return rollmill.Verdict(sum(self.replies) % 2)
+        return str(sum(self.replies))
+
+class Sums(rollmill.Environment):
+    def task(self, key):
+        return rollmill.Task(f"{key.split} {key.index}")
+
+    def episode(self, task):
+        return Sum()
+'''
 
 
 def _counts_in_waves(prompt, serial, rng):
@@ -109,6 +151,43 @@ class Algebra(Scenario):
     def _check_more(self, run):
         checks.require({row["status"] for row in read(run)} == {"ok"}, "a row has no verdict")
         return {}
+
+
+class Episodes(Scenario):
+    """Five turns: steps and a tool that have state, and a tool that has none."""
+
+    steps = PLAYING | JOURNALLING | SEALING
+    by_round, group_size, tools = [24], 3, ("sums.py:echo",)
+
+    def _recipe(self):
+        self._calls = self.folder / "calls"
+        (self.folder / "sums.py").write_text(f"CALLS = {str(self._calls)!r}{_SUMS}")
+        policy = self._engine(self._say) | {"concurrency": 12}
+        return {"env": {"name": "sums.py", "tools": self.tools}, "policy": policy}
+
+    def _say(self, prompt, serial, rng):
+        echo = call("echo", number=serial) * (prompt.turn == 1)
+        return echo + self._keep(serial) * (prompt.turn % 2)
+
+    def _keep(self, serial):
+        return call("keep", number=serial)
+
+    def _check_more(self, run):
+        calls = defaultdict(list)
+        for number, ended_at in map(str.split, self._calls.read_text().splitlines()):
+            calls[number].append(float(ended_at))
+        self._calls.unlink()
+        checks.check_episodes(run, self.log, calls)
+        return {}
+
+
+class Interpreters(Episodes):
+    """The state is in the sandbox of `python`, which no kill may leave behind."""
+
+    steps, by_round, tools = PLAYING, [12], (*Episodes.tools, "python")
+
+    def _keep(self, serial):
+        return call("python", code=f"kept = globals().get('kept', 0) + {serial}\nkept")
 
 
 class Rounds(Scenario):

@@ -12,6 +12,7 @@ from pathlib import Path
 _APPEND = "rollmill.pipeline.store.journal:SegmentWriter.append"
 _RUN, _TRAINING = "rollmill.pipeline.run", "rollmill.pipeline.training"
 _ROLLOUTS = "rollmill.pipeline.rollouts"
+_EPISODE_JOURNAL = f"{_ROLLOUTS}.transcript:EpisodeJournal"
 _ADAPTER = "rollmill.pipeline.engines.vllm.adapters:Adapter"
 _WRITER = "rollmill.pipeline.store.writer:RunWriter"
 _POLICY = r"policies/(?!0000)\d{4}$"
@@ -75,6 +76,12 @@ JUDGING = {
     ),
     **_around("judgements are moved in", "os:replace", path=r"judgements/.*\.parquet$", latest=2),
 }
+PLAYING = {
+    **_around("a turn is journalled", f"{_EPISODE_JOURNAL}.add_turn", latest=100),
+    **_around("an answer is journalled", f"{_EPISODE_JOURNAL}.add_observation", latest=100),
+    **_around("an ending is journalled", f"{_EPISODE_JOURNAL}.add_ending", latest=10),
+    **_around("a tool is called", f"{_ROLLOUTS}.episode:EpisodeRunner._call_tool", latest=50),
+}
 CHECKPOINTING = {
     "the job is described, half written": Step(
         "pathlib:Path.write_text", "cut", r"job\.json", latest=1
@@ -118,7 +125,8 @@ BEFORE_WRITING = {
     "a policy": Step("torch:save", "before", "policies/"),
 }
 """Where a disk is filled."""
-STEPS = JOURNALLING | SEALING | SCORING | JUDGING | CHECKPOINTING | LOADING | BEFORE_WRITING
+STEPS = JOURNALLING | SEALING | SCORING | JUDGING | PLAYING
+STEPS |= CHECKPOINTING | LOADING | BEFORE_WRITING
 
 
 def inject(step, nth, share, fail):

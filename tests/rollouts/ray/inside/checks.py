@@ -21,6 +21,7 @@ from support import rounds
 from support.paths import TESTS
 from support.ray_nodes import ADDRESS, Node, enter_own_network, processes
 from support.runs import ROLLMILL, finish, groups_of, read, start, wait_until
+from support.scripted_server import call, turns
 
 ON_RAY = ("--ray", ADDRESS)
 KEY = "sk-only-the-driver-has-this"
@@ -54,6 +55,30 @@ class Odd(Environment):
 
     def score(self, task, reply):
         return Verdict(sum(reply.text.encode()) % 2)
+"""
+COUNTING = """
+from rollmill import Environment, Episode, Task, Verdict
+
+
+class Count(Episode):
+    steps = 0
+
+    def step(self, reply):
+        self.steps += 1
+        return Verdict(float(self.steps == 3)) if reply.text == "c" else f"Step {self.steps}"
+
+
+class Counting(Environment):
+    def task(self, key):
+        return Task(f"{key.split} {key.index}")
+
+    def episode(self, task):
+        return Count()
+"""
+DOUBLE = """
+def double(number: int) -> int:
+    "Doubles a number."
+    return 2 * number
 """
 JUDGED = """
 from rollmill import Environment, Task, Verdict
@@ -241,6 +266,38 @@ def test_a_dead_nodes_groups_are_stored_once_and_a_new_node_is_used(cli, philoso
     assert [row["status"] for group in groups for row in group] == ["ok"] * 48
     assert (server.answered, judge.answered, len(read("run", "judgements"))) == (48, 48, 48)
     assert not list(Path("run/journal").iterdir())
+
+
+def test_a_dead_nodes_episodes_go_on_elsewhere_from_their_last_turn(cli, policy, server, nodes):
+    files = {"game/counting.py": COUNTING, "tools/double.py": DOUBLE}
+    files["recipe.yaml"] = "env: {name: game/counting.py, tools: [tools/double.py:double]}"
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    server.reply, most_messages = turns("a", call("double", number=4), "b", "c"), 0
+
+    async def held_back(request, body):
+        while len(body["messages"]) > most_messages:
+            await asyncio.sleep(0.05)
+
+    server.intercept = held_back
+    command = ["generate", "recipe.yaml", *policy, "--groups", 8, "--group-size", 2]
+    process = start(*command, *ON_RAY, "--out", "run")
+    wait_for_line(process, "ready, which makes 2")
+    most_messages = 3
+    # The driver has each finished turn once the worker's next poll is answered.
+    results = re.compile(rb'-\d/1/0"')
+    journal = Path("run/journal").iterdir
+    wait_until(lambda: sum(len(results.findall(own.read_bytes())) for own in journal()) == 16)
+    nodes.second.kill()
+    wait_for_line(process, "was lost")
+    most_messages = 7
+    finish(process)
+    nodes.second = nodes.add()
+    assert server.answered == 16 * 4
+    cli(*command, "--out", "alone")
+    assert comparable("run") == comparable("alone")
+    assert {(row["turns"], row["score"]) for row in read("run")} == {(4, 1)}
 
 
 def test_a_duel_is_judged_on_the_workers(cli, philosophy):
