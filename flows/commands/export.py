@@ -73,6 +73,17 @@ def _summary(done: ExportResult, format: str) -> list[Block]:
     if format not in ("verl", "atropos"):
         kind = "json" if done.files["train"].suffix.lower() == ".jsonl" else "parquet"
         files = {name: str(file) for name, file in done.files.items()}
-        load = f"datasets.load_dataset({kind!r}, data_files={files!r})"
-        blocks += [f"For TRL's {format.upper()}Trainer:", CodeBlock([load])]
+        code = [f"datasets.load_dataset({kind!r}, data_files={files!r}{_features(done, kind)})"]
+        if format == "sft" and done.has_turns:
+            code.append("trl.SFTConfig(assistant_only_loss=True)")
+        blocks += [f"For TRL's {format.upper()}Trainer:", CodeBlock(code)]
     return blocks
+
+
+def _features(done: ExportResult, kind: str) -> str:
+    """`datasets` would guess them from a JSON file's first rows, which may call no tool."""
+    if kind != "json" or "tools" not in done.schema.names:
+        return ""
+    plain = {"tools": "datasets.Value('string')", "label": "datasets.Value('bool')"}
+    types = (f"{n}={plain.get(n, 'datasets.List(datasets.Json())')}" for n in done.schema.names)
+    return f", features=datasets.Features({', '.join(types)})"

@@ -13,6 +13,7 @@ import itertools
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ import duckdb
 import polars as pl
 
 from rollmill.pipeline.curriculum.filter import GROUP_FILTERS, FilterColumns, filter_group
+from rollmill.pipeline.datasets.curate import episodes
 from rollmill.pipeline.datasets.curate.parents import Parent
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.progress import Progress
@@ -33,16 +35,18 @@ _TEXT_BATCH_BYTES = 2 << 20
 _BATCH_ROWS = 1 << 16
 _BATCH_GROUPS = 1 << 15
 
-_INDEX = """
+# The tasks of a game share their prompt, and differ in what the model has to find out.
+_INDEX = f"""
 CREATE TABLE groups AS
 SELECT *, row_number() OVER (ORDER BY first) - 1 AS seq
 FROM (
-    SELECT _parent, group_id, min(_row_id) AS first, max(_row_id) AS last, count(*) AS size
+    SELECT _parent, group_id, min(_row_id) AS first, max(_row_id) AS last, count(*) AS size,
+           if(bool_or({episodes.IS_EPISODE_SQL}), min(task_hash), NULL) AS episode_task
     FROM rollouts GROUP BY ALL
 );
 CREATE TABLE row_info AS
 SELECT _row_id AS row_id, seq, _parent AS parent, status = 'ok' AS ok, score, score_kind, kept,
-       drop_reason, env, level, md5_number(prompt_hash) AS prompt
+       drop_reason, env, level, md5_number(coalesce(episode_task, prompt_hash)) AS task
 FROM rollouts JOIN groups USING (_parent, group_id);
 CREATE TABLE removals AS
 SELECT _row_id AS row_id, NULL::VARCHAR AS reason FROM rollouts WHERE removed;
@@ -63,7 +67,7 @@ ORDER BY seq
 _OUTCOMES = """
 CREATE OR REPLACE VIEW outcomes AS
 SELECT
-    row_id, seq, ok, prompt, env, level,
+    row_id, seq, ok, task, env, level,
     removals.row_id IS NOT NULL AS removed,
     verdicts.seq IS NOT NULL AND ok AND (
         row_info.kept OR row_info.drop_reason IN ({filter_reasons})
@@ -88,6 +92,11 @@ class CurationDatabase:
         self.num_rows = sum(parent.rows() for parent in parents)
         for table in SCHEMAS:
             self._add_view(table)
+
+    @cached_property
+    def has_episodes(self) -> bool:
+        """If not, no step reads `messages`, which says nothing more and is slow to read."""
+        return bool(self.count(f"SELECT count(*) FROM rollouts WHERE {episodes.IS_EPISODE_SQL}"))
 
     def index(self) -> None:
         self.connection.execute(_INDEX)
@@ -130,12 +139,17 @@ class CurationDatabase:
                 yield pl.DataFrame(batch)
 
     def texts(self, title: str, *columns: str) -> Iterator[pl.DataFrame]:
-        """Every row's `row_id`, `completion` and these columns, a few megabytes at a time."""
-        row_id, wanted = 0, ["completion", *columns]
+        """Every row's `row_id`, `completion` and these columns, a few megabytes at a time.
+
+        Where there are episodes, the rows come through `with_episode_texts`.
+        """
+        row_id, wanted = 0, ["completion", *columns, *(episodes.COLUMNS * self.has_episodes)]
         with Progress(title, self.num_rows, "rollouts") as progress:
             for batch in (b for own in self.parents for b in own.batches("rollouts", wanted)):
                 step = max(1, len(batch) * _TEXT_BATCH_BYTES // max(1, batch.nbytes))
                 for rows in pl.DataFrame(batch).iter_slices(step):
+                    if self.has_episodes:
+                        rows = episodes.with_episode_texts(rows)
                     yield rows.with_columns(row_id=pl.int_range(row_id, row_id + len(rows)))
                     row_id += len(rows)
                 progress.update(row_id)

@@ -6,6 +6,7 @@ The bands lie in the database and the shingles in a file, so memory does not gro
 import itertools
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from operator import itemgetter
 from typing import IO
 
@@ -45,7 +46,12 @@ class _ShingleStore:
     def __init__(self, shingles: IO[bytes], index: IO[bytes]) -> None:
         self._shingles, self._index, self._stored = shingles, index, 0
 
-    def add(self, row_ids: pl.Series, shingles: Hashes, offsets: Hashes) -> None:
+    def add(self, row_ids: pl.Series, words: Words) -> tuple[Hashes, Hashes]:
+        """Gives the rows' distinct shingles, and the offset of each row's."""
+        owners, shingles = words.ngrams(_SHINGLE_WORDS)
+        is_new = pl.Series(shingles + owners.astype(np.uint64)).is_first_distinct().to_numpy()
+        owners, shingles = owners[is_new], shingles[is_new]
+        offsets = np.searchsorted(owners, np.arange(len(row_ids) + 1)).astype(np.uint64)
         counts = np.diff(offsets)
         entries = [offsets[:-1] + np.uint64(self._stored), counts, row_ids.to_numpy()]
         self._index.write(np.column_stack([own.astype(np.int64) for own in entries]).tobytes())
@@ -53,6 +59,7 @@ class _ShingleStore:
         self._stored += len(shingles)
         self._index.flush()
         self._shingles.flush()
+        return shingles, offsets
 
     def shingles(self, row_id: int) -> Hashes:
         start, count, _ = self._entry(row_id)
@@ -81,22 +88,29 @@ def remove_near_duplicates(db: CurationDatabase, reason: str, settings: CurateSe
         CREATE TABLE comparable AS SELECT row_id FROM remaining_rows WHERE ok;
         CREATE TABLE pairs (row_id BIGINT, earlier BIGINT);
     """)
-    with (
-        (db.scratch / "shingles").open("w+b") as shingles,
-        (db.scratch / "shingle-index").open("w+b") as index,
-    ):
-        store = _ShingleStore(shingles, index)
+    with _open_store(db, "replies") as store, _open_store(db, "observed") as observed:
         for rows in db.texts("Sketching replies", "prompt_hash", "answer", "correct"):
             db.append("bands", _sketch(rows, bands, store))
+            if db.has_episodes:
+                observed.add(rows["row_id"], Words.of(rows["observed"]))
         with Progress("Pairing replies", len(names), "bands") as progress:
             for done, name in enumerate(names, 1):
                 db.connection.execute(_PAIRS.format(band=name))
                 progress.update(done)
         db.connection.execute("DROP TABLE bands; DROP TABLE comparable")
-        found = _confirmed(db, store, settings.similarity)
+        found = _confirmed(db, store, observed, settings.similarity)
         pieces = iter(lambda: list(itertools.islice(found, _BATCH_REMOVALS)), [])
         db.remove_ids(reason, map(pl.Series, pieces))
     db.connection.execute("DROP TABLE pairs")
+
+
+@contextmanager
+def _open_store(db: CurationDatabase, name: str) -> Iterator[_ShingleStore]:
+    with (
+        (db.scratch / f"{name}-shingles").open("w+b") as shingles,
+        (db.scratch / f"{name}-index").open("w+b") as index,
+    ):
+        yield _ShingleStore(shingles, index)
 
 
 def _band_width(similarity: float) -> int:
@@ -110,11 +124,7 @@ def _band_width(similarity: float) -> int:
 
 def _sketch(rows: pl.DataFrame, bands: list[tuple[int, int]], store: _ShingleStore) -> pl.DataFrame:
     words = Words.of(rows["completion"])
-    owners, shingles = words.ngrams(_SHINGLE_WORDS)
-    is_new = pl.Series(shingles + owners.astype(np.uint64)).is_first_distinct().to_numpy()
-    owners, shingles = owners[is_new], shingles[is_new]
-    offsets = np.searchsorted(owners, np.arange(len(rows) + 1)).astype(np.uint64)
-    store.add(rows["row_id"], shingles, offsets)
+    shingles, offsets = store.add(rows["row_id"], words)
 
     matrix = RMinHash.digest_matrix_from_flat_token_hashes(shingles, offsets, _PERMUTATIONS, 0)
     signatures = np.array(matrix.to_rows(), np.uint64)
@@ -129,18 +139,33 @@ def _sketch(rows: pl.DataFrame, bands: list[tuple[int, int]], store: _ShingleSto
     return pl.DataFrame({"row_id": rows["row_id"], **columns}).filter(words.counts > 0)
 
 
-def _confirmed(db: CurationDatabase, store: _ShingleStore, similarity: float) -> Iterator[int]:
-    """Only a row that stays can make another a duplicate, so likeness does not run in chains."""
+def _confirmed(
+    db: CurationDatabase, store: _ShingleStore, observed: _ShingleStore, similarity: float
+) -> Iterator[int]:
+    """Only a row that stays can make another a duplicate, so likeness does not run in chains.
+
+    Episodes must be alike on both sides: as one text, a long result that two of them share would
+    hide what the model did differently.
+    """
+
+    def were_told_alike(row_id: int, other: int) -> bool:
+        own = set(observed.shingles(row_id).tolist())
+        return _jaccard(own, observed.shingles(other)) >= similarity
+
     pairs = (pair for frame in db.stream(_LIKELIEST_FIRST) for pair in frame.iter_rows())
     with Progress("Comparing replies", db.num_rows, "rollouts") as progress:
         for row_id, own_pairs in itertools.groupby(pairs, itemgetter(0)):
             own = set(store.shingles(row_id).tolist())
             for original in dict.fromkeys(store.original(earlier) for _, earlier in own_pairs):
-                other = store.shingles(original).tolist()
-                shared = len(own.intersection(other))
-                if shared / (len(own) + len(other) - shared) >= similarity:
+                is_alike = _jaccard(own, store.shingles(original)) >= similarity
+                if is_alike and (not db.has_episodes or were_told_alike(row_id, original)):
                     store.set_original(row_id, original)
                     yield row_id
                     break
             progress.update(row_id)
         progress.update(db.num_rows)
+
+
+def _jaccard(own: set[int], other: Hashes) -> float:
+    shared = len(own.intersection(other.tolist()))
+    return shared / union if (union := len(own) + len(other) - shared) else 1

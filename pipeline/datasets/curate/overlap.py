@@ -72,6 +72,8 @@ def remove_overlap(db: CurationDatabase, reason: str, settings: CurateSettings) 
         prompts = contents.list.join("\n").fill_null("")
         distinct = prompts.unique()
         in_prompt = prompts.is_in(distinct.filter(index.in_prompts(distinct)).implode())
+        if db.has_episodes:  # a later question, or a page that a tool fetched
+            in_prompt |= index.in_prompts(rows["observed"].fill_null(""))
         return rows["row_id"].filter(in_prompt | index.in_replies(rows["completion"]))
 
     db.remove_ids(reason, map(overlapping, db.texts("Finding overlap", "task_prompt")))

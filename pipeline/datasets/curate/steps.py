@@ -14,6 +14,7 @@ import numpy as np
 import polars as pl
 
 from rollmill.pipeline.datasets.curate.database import CurationDatabase, refilter_groups
+from rollmill.pipeline.datasets.curate.episodes import AFTER_PROMPT_SQL, IS_EPISODE_SQL
 from rollmill.pipeline.datasets.curate.near_duplicates import remove_near_duplicates
 from rollmill.pipeline.datasets.curate.ngrams import WORDS_AND_SIGNS, Words
 from rollmill.pipeline.datasets.curate.overlap import remove_overlap
@@ -27,6 +28,11 @@ log = logging.getLogger(__name__)
 _LOOP_NGRAM = 20
 
 _TOKENS = "coalesce(completion_tokens, len(completion_token_ids))"
+_CALLS = "coalesce([c.function.name || ' ' || c.function.arguments FOR c IN m.tool_calls], [])"
+_CHARS_OF_REPLIES = f"""list_sum([
+    length(concat(m.content, array_to_string({_CALLS}, '')))
+    FOR m IN {AFTER_PROMPT_SQL} IF m.role = 'assistant'
+])"""
 
 
 def parse_condition(db: CurationDatabase, condition: str) -> duckdb.DuckDBPyRelation:
@@ -57,11 +63,15 @@ def remove_by_condition(db: CurationDatabase, reason: str, settings: CurateSetti
 
 # Removed rows were sampled too, so they count.
 _PASS_RATE_OUT_OF_RANGE = f"""
-SELECT _row_id FROM (SELECT *, {POLICY} AS policy FROM rollouts) SEMI JOIN (
-    SELECT prompt_hash, {POLICY} AS policy, round(sum(score) / sum({SAMPLES}), 9) AS rate
-    FROM rollouts WHERE {HAS_PASS_RATE} GROUP BY ALL
+WITH samples AS NOT MATERIALIZED (
+    SELECT *, {POLICY} AS policy
+    FROM rollouts JOIN (SELECT row_id AS _row_id, task FROM row_info) USING (_row_id)
+)
+SELECT _row_id FROM samples SEMI JOIN (
+    SELECT task, policy, round(sum(score) / sum({SAMPLES}), 9) AS rate
+    FROM samples WHERE {HAS_PASS_RATE} GROUP BY ALL
     HAVING rate < round($low::DOUBLE, 9) OR rate > round($high::DOUBLE, 9)
-) USING (prompt_hash, policy)
+) USING (task, policy)
 WHERE source <> 'demonstration' AND score_kind <> 'relative'
 """
 
@@ -73,8 +83,18 @@ def remove_by_pass_rate(db: CurationDatabase, reason: str, settings: CurateSetti
     db.remove(reason, _PASS_RATE_OUT_OF_RANGE, limits)
 
 
+# One that a limit ended after a plain reply is whole: a lost game, or a chat that could go on.
+_ENDED_ON_CALL = """
+SELECT _row_id FROM rollouts
+WHERE stop_reason NOT IN ('done', 'error')
+  AND len(list_filter(messages, lambda m: m.role = 'assistant')[-1].tool_calls) > 0
+"""
+
+
 def remove_cut_off(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:
     db.remove(reason, "SELECT _row_id FROM rollouts WHERE finish_reason = 'length'")
+    if db.has_episodes:
+        db.remove(reason, _ENDED_ON_CALL)
 
 
 def remove_too_long(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:
@@ -85,14 +105,33 @@ def remove_too_long(db: CurationDatabase, reason: str, settings: CurateSettings)
             log.warning("%d replies have no count of tokens; --max-reply-chars limits them.", count)
     if limit := settings.max_reply_chars:
         db.remove(reason, f"SELECT _row_id FROM rollouts WHERE length(completion) > {limit}")
+        if db.has_episodes:
+            longer = f"{IS_EPISODE_SQL} AND {_CHARS_OF_REPLIES} > {limit}"
+            db.remove(reason, f"SELECT _row_id FROM rollouts WHERE {longer}")
 
 
 def remove_looping(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:
-    found = (
-        rows["row_id"].filter(repeated_share(rows["completion"]) > settings.looping_share)
-        for rows in db.texts("Finding loops")
-    )
-    db.remove_ids(reason, found)
+    def looping(rows: pl.DataFrame) -> pl.Series:
+        shares = _loop_shares(rows) if db.has_episodes else repeated_share(rows["completion"])
+        return rows["row_id"].filter(shares > settings.looping_share)
+
+    db.remove_ids(reason, map(looping, db.texts("Finding loops")))
+
+
+def _loop_shares(rows: pl.DataFrame) -> pl.Series:
+    """Of each row's worst reply, or else the share of its turns that repeat an earlier turn.
+
+    Not by n-grams across turns: a program that is mended three times is mostly repeats.
+    """
+    turns = rows.select("row_id", "completion", "exchanges").explode("exchanges")
+    turns = turns.unnest("exchanges").with_columns(reply=pl.coalesce("reply", "completion"))
+    # A short move, such as "go north", may be made again as long as it leads somewhere new.
+    is_long = pl.Series(Words.of(turns["reply"], WORDS_AND_SIGNS).counts >= _LOOP_NGRAM)
+    is_repeat = ~pl.struct("row_id", "action", "observed").is_first_distinct()
+    is_repeat |= ~pl.struct("row_id", "reply").is_first_distinct() & is_long
+    turns = turns.with_columns(within=repeated_share(turns["reply"]), across=is_repeat)
+    share = pl.max_horizontal(pl.col("within").max(), pl.col("across").mean())
+    return turns.group_by("row_id", maintain_order=True).agg(share=share)["share"]
 
 
 def repeated_share(replies: pl.Series) -> pl.Series:
@@ -105,9 +144,15 @@ def repeated_share(replies: pl.Series) -> pl.Series:
 
 _CONTENTS = """
 CREATE TABLE IF NOT EXISTS contents AS
-SELECT _row_id AS row_id, md5_number(prompt_hash || ' ' || completion) AS content
+SELECT _row_id AS row_id, md5_number(prompt_hash || ' ' || {text}) AS content
 FROM rollouts WHERE completion IS NOT NULL
 """
+# Without the calls' ids, which a server draws at random.
+_WHOLE_TEXT = f"""if(
+    {IS_EPISODE_SQL},
+    concat(tools, to_json([(m.role, m.content, {_CALLS}) FOR m IN {AFTER_PROMPT_SQL}])),
+    completion
+)"""
 # A sum does not depend on the order of the replies. The shift leaves it room.
 _COPIED_GROUPS = """
 SELECT row_id FROM remaining_rows SEMI JOIN (
@@ -126,25 +171,29 @@ QUALIFY row_number() OVER (PARTITION BY content ORDER BY row_id) > 1
 
 def remove_copied_groups(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:
     """Groups with the same plain prompt and the same replies as an earlier one."""
-    db.connection.execute(_CONTENTS)
+    _hash_contents(db)
     db.remove(reason, _COPIED_GROUPS)
 
 
 def remove_exact_duplicates(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:
-    db.connection.execute(_CONTENTS)
+    _hash_contents(db)
     db.remove(reason, _COPIED_ROWS)
+
+
+def _hash_contents(db: CurationDatabase) -> None:
+    db.connection.execute(_CONTENTS.format(text=_WHOLE_TEXT if db.has_episodes else "completion"))
 
 
 _CANDIDATES = """
 CREATE OR REPLACE TABLE candidates AS
-SELECT seq, min(prompt) AS prompt, min(env) AS env, min(level) AS level, bool_or(kept) AS kept,
+SELECT seq, min(task) AS task, min(env) AS env, min(level) AS level, bool_or(kept) AS kept,
        md5_number(concat($seed, ' ', seq)) AS tie_break
 FROM outcomes WHERE ok AND NOT removed GROUP BY seq
 """
 _SURPLUS_GROUPS = """
 SELECT row_id FROM remaining_rows SEMI JOIN (
     SELECT seq FROM candidates
-    QUALIFY row_number() OVER (PARTITION BY prompt ORDER BY kept DESC, tie_break) > $limit
+    QUALIFY row_number() OVER (PARTITION BY task ORDER BY kept DESC, tie_break) > $limit
 ) USING (seq)
 """
 # A group gives its best row, its worst, its second best and so on, so that its signal lasts.
@@ -157,7 +206,7 @@ SELECT row_id FROM (
     FROM remaining_rows WHERE ok
 ) JOIN candidates USING (seq)
 QUALIFY row_number() OVER (
-    PARTITION BY prompt ORDER BY kept DESC, tie_break, least(2 * rank - 1, 2 * (size - rank + 1))
+    PARTITION BY task ORDER BY kept DESC, tie_break, least(2 * rank - 1, 2 * (size - rank + 1))
 ) > $limit
 """
 # First the kept groups are evened out, for GRPO and DPO; then all, for SFT.

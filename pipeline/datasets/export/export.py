@@ -1,5 +1,6 @@
 """`rollmill export`: writes Parquet or JSON Lines. The files appear whole, or not at all."""
 
+import logging
 import os
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollmill.pipeline.datasets.export import formats
+from rollmill.pipeline.datasets.export.episodes import ExportedRuns
 from rollmill.pipeline.datasets.export.options import ExportOptions
 from rollmill.pipeline.datasets.export.rows import (
     RowCounts,
@@ -19,13 +21,14 @@ from rollmill.pipeline.datasets.export.rows import (
     explain_empty,
     is_validation,
 )
-from rollmill.pipeline.datasets.parts import parts_of
 from rollmill.pipeline.durable import publish
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.sources import RunSource, warn_of_parents
 from rollmill.schemas.tables import SCHEMAS
+
+log = logging.getLogger(__name__)
 
 _ROW_GROUP_BYTES = 16 << 20
 
@@ -38,6 +41,8 @@ class ExportResult:
     """By split: `train`, and perhaps `validation`."""
     rows: dict[str, int]
     counts: RowCounts
+    schema: pa.Schema
+    has_turns: bool
 
     @property
     def left_out(self) -> list[tuple[str, int]]:
@@ -61,15 +66,19 @@ def export(
         )
 
     warn_of_parents(sources)
-    total = sum(part.num_rows() for part in parts_of(sources, "rollouts"))
+    runs = ExportedRuns.of(sources)
+    if reason := formats.refusal(runs, options.format):
+        raise InputError(
+            f"Nothing was written: {reason}. `rollmill train --algo dpo` masks them, and so does "
+            "--format atropos. --format sft takes whole conversations."
+        )
+    schema, total = formats.schema_of(runs, options.format), sum(p.num_rows() for p in runs.parts)
     try:
         with ExitStack() as cleanup:
-            outputs = {
-                name: _OutputFile(file, options.format, cleanup) for name, file in files.items()
-            }
+            outputs = {name: _OutputFile(file, schema, cleanup) for name, file in files.items()}
             with Progress("Exporting", total, "rollouts") as progress:
                 counts = RowCounts(on_read=progress.update)
-                for rows in formats.frames(sources, options, counts):
+                for rows in formats.frames(runs, options, counts):
                     in_validation = is_validation(rows["prompt_hash"], options.validation)
                     outputs["train"].add(rows.filter(~in_validation))
                     if options.validation:
@@ -82,7 +91,9 @@ def export(
                 publish(outputs[name].path, files[name])
     except OSError as error:
         raise RollmillError(f"Cannot write {out}: {error.strerror or error}.") from error
-    return ExportResult(files, written, counts)
+    if caveat := formats.caveat(runs, options.format):
+        log.warning("%s", caveat)
+    return ExportResult(files, written, counts, schema, runs.has_turns)
 
 
 def _check_destination(file: Path, overwrite: bool) -> None:
@@ -112,9 +123,9 @@ def _check_not_empty(written: dict[str, int], counts: RowCounts, options: Export
 class _OutputFile:
     """A file in the making, under a hidden name that `cleanup` removes."""
 
-    def __init__(self, final: Path, format: str, cleanup: ExitStack) -> None:
+    def __init__(self, final: Path, schema: pa.Schema, cleanup: ExitStack) -> None:
         self.path = final.with_name(f".{final.name}.{os.getpid()}.draft")
-        self.rows, self._format = 0, format
+        self.rows, self._schema = 0, schema
         try:
             final.parent.mkdir(parents=True, exist_ok=True)
             self._stream = cleanup.enter_context(self.path.open("wb"))
@@ -125,8 +136,8 @@ class _OutputFile:
         self._parquet = None
         if final.suffix.lower() == ".parquet":
             # Dictionaries make tokens no smaller, and much slower to write.
-            encoding = {"compression": "zstd", "use_dictionary": format != "atropos"}
-            writer = pq.ParquetWriter(self._stream, formats.SCHEMAS[format], **encoding)
+            encoding = {"compression": "zstd", "use_dictionary": "tokens" not in schema.names}
+            writer = pq.ParquetWriter(self._stream, schema, **encoding)
             self._parquet = cleanup.enter_context(writer)
         # Encoding is half of the work, and goes on while the next rows are read.
         self._encoder = cleanup.enter_context(ThreadPoolExecutor(1, "export"))
@@ -135,9 +146,9 @@ class _OutputFile:
     def add(self, rows: pl.DataFrame) -> None:
         self.rows += len(rows)
         if self._parquet is None:
-            rows.select(formats.SCHEMAS[self._format].names).write_ndjson(self._stream)
+            formats.write_lines(rows, self._schema, self._stream)
         elif len(rows):
-            self._waiting.append(formats.as_arrow(rows, self._format))
+            self._waiting.append(formats.as_arrow(rows, self._schema))
             if sum(table.nbytes for table in self._waiting) >= _ROW_GROUP_BYTES:
                 self._write_row_group()
 

@@ -9,6 +9,7 @@ import polars as pl
 from pydantic import ValidationError
 
 from rollmill.pipeline.curriculum.filter import GROUP_FILTERS
+from rollmill.pipeline.datasets.export.episodes import ExportedRuns
 from rollmill.pipeline.datasets.export.options import ExportOptions
 from rollmill.pipeline.datasets.export.rows import RowCounts
 from rollmill.pipeline.datasets.parts import ROW, TablePart, parts_of
@@ -48,18 +49,14 @@ GROUP BY prompt_hash, {POLICY}
 """
 
 
-def grpo(
-    sources: Sequence[RunSource], options: ExportOptions, counts: RowCounts
-) -> Iterator[pl.DataFrame]:
-    for rows in _tasks(sources, options, counts):
+def grpo(runs: ExportedRuns, options: ExportOptions, counts: RowCounts) -> Iterator[pl.DataFrame]:
+    for rows in _tasks(runs, options, counts):
         yield counts.filter(rows, _HAS_PROMPT).rename({"task_prompt": "prompt"})
 
 
-def verl(
-    sources: Sequence[RunSource], options: ExportOptions, counts: RowCounts
-) -> Iterator[pl.DataFrame]:
+def verl(runs: ExportedRuns, options: ExportOptions, counts: RowCounts) -> Iterator[pl.DataFrame]:
     start = 0
-    for tasks in grpo(sources, options, counts):
+    for tasks in grpo(runs, options, counts):
         kind = pl.coalesce(_VERIFIER, pl.col("env").replace("infinite-math", "math"))
         rows = _with_tests_as_answer(tasks.with_columns(ability=kind))
         has_truth = pl.col("answer").is_not_null()
@@ -75,16 +72,13 @@ def verl(
         start += len(rows)
 
 
-def _tasks(
-    sources: Sequence[RunSource], options: ExportOptions, counts: RowCounts
-) -> Iterator[pl.DataFrame]:
+def _tasks(runs: ExportedRuns, options: ExportOptions, counts: RowCounts) -> Iterator[pl.DataFrame]:
     """From `tasks`, which has the payloads; from a rollout where a dataset lacks that table."""
-    by_source = [parts_of([source], "rollouts") for source in sources]
-    rollouts, tasks = [part for own in by_source for part in own], parts_of(sources, "tasks")
+    rollouts, tasks = runs.parts, parts_of(runs.sources, "tasks")
     if options.all_groups:
         chosen = _keys([counts.scan(part, selection.USABLE, _HASHES) for part in rollouts])
     else:
-        chosen = _passing_the_filter(sources, by_source, counts)
+        chosen = _passing_the_filter(runs.sources, runs.by_source, counts)
     wanted = chosen.filter(pl.col("prompt").is_first_distinct())
     counts.add_left_out("same_prompt", len(chosen) - len(wanted))
     del chosen

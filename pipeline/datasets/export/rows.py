@@ -28,6 +28,12 @@ _REASONS = {
         "wrong, or not among the better answers",
         "Sample easier tasks or a stronger model. --format kto takes wrong answers too.",
     ),
+    "malformed_call": ("with a malformed tool call", "Check the model's format for tool calls."),
+    "ended_on_call": (
+        "ended by a limit, in the middle of their tool calls",
+        "Sample with a higher limit, such as env.max_turns.",
+    ),
+    "huge_number": ("with a number in a tool call that `datasets` cannot load", ""),
     "no_verdict": ("neither better nor worse than their group", "Sample larger groups."),
     "primed": ("sampled from a primed prompt", ""),
     "unfinished_thinking": ("still thinking at their end", _KEEP_THINKING),

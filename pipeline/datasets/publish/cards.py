@@ -13,13 +13,15 @@ from rollmill.pipeline.datasets.publish.provenance import (
     as_yaml,
     model_flag,
 )
-from rollmill.pipeline.text import printable
+from rollmill.pipeline.text import printable, shortened
+from rollmill.schemas.records import Message
 from rollmill.schemas.tables import SCHEMAS
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~#!$@]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|:(?=//)|(?<=www)\.")
 
 _SIZES = ("n<1K", "1K<n<10K", "10K<n<100K", "100K<n<1M", "1M<n<10M", "10M<n<100M", "100M<n<1B")
 _MAX_PASS_RATES = 20
+_MAX_MESSAGES, _MAX_TEXT_CHARS = 10, 500
 _LOAD_WHOLE = """from transformers import AutoModelForCausalLM
 
 model = AutoModelForCausalLM.from_pretrained("{}")"""
@@ -47,6 +49,11 @@ class CardInfo:
 class DatasetStats:
     rows: Mapping[str, int]
     """By config or table; those without rows are missing."""
+    missing_configs: Mapping[str, str]
+    """Why each has no rows."""
+    sft_caveat: str | None
+    episode: Sequence[Message]
+    """One to show, where the run has any."""
     funnel: Sequence[Mapping[str, Any]]
     pass_rates: Sequence[Mapping[str, Any]]
     """The rows of those two queries."""
@@ -71,30 +78,32 @@ def dataset_card(info: CardInfo, stats: DatasetStats) -> str:
         "configs": [_config(config) for config in configs],
     }
     others = [(f"{t}/", rows[t], what) for t, what in columns.OTHER_TABLES.items() if t in rows]
+    unit = "episodes" if stats.episode else "answers"
     place = f"hf://datasets/{name}"
     training = f"rollmill train {place} --algo sft{model_flag(info.origins)}"
     return _card(
         metadata,
         [
             f"# {_text(name)}",
-            f"{rows['rollouts']:,} scored answers, in groups by task, made with rollmill.",
+            f"{rows['rollouts']:,} scored {unit}, in groups by task, made with rollmill.",
             _model_labelled(stats.judges),
             _table(
                 ["config", "rows", "holds"], [(c, rows[c], columns.CONFIGS[c]) for c in configs]
             ),
             *(
                 f"There is no `{config}` config: {why}."
-                for config, why in columns.WHY_EMPTY.items()
-                if config not in rows
+                for config, why in stats.missing_configs.items()
             ),
             _code(
                 "python",
                 "from datasets import load_dataset\n\n"
                 f'rows = load_dataset("{name}", "rollouts", split="train")',
             ),
+            f"`sft`: {stats.sft_caveat}" if stats.sft_caveat and "sft" in rows else "",
             "The repository is also a run folder:",
             _code("sh", f"rollmill query {place} pass_rate\n{training}"),
             _table(["folder", "rows", "holds"], others) if others else "",
+            *_episode(stats.episode),
             *_sources(info),
             "Some answers come from policies that were trained from this model; `policy_id` tells "
             "them apart. Their weights are not in this repository." * stats.trained_policies,
@@ -135,6 +144,22 @@ def policy_card(info: CardInfo, record: Mapping[str, Any], *, is_whole: bool) ->
             *_reproduction(info),
         ],
     )
+
+
+def _episode(messages: Sequence[Message]) -> list[str]:
+    if not messages:
+        return []
+    shown = list(map(_message, messages))
+    if (surplus := len(shown) - _MAX_MESSAGES) > 1:
+        shown[_MAX_MESSAGES - 2 : -2] = [f"({surplus} more messages)"]
+    return ["## One episode", _code("text", "\n\n".join(shown))]
+
+
+def _message(message: Message) -> str:
+    functions = (call["function"] for call in message.get("tool_calls", ()))
+    texts = [message["content"], *(f"calls {own['name']}({own['arguments']})" for own in functions)]
+    shown = (shortened(text.strip(), _MAX_TEXT_CHARS) for text in texts[:_MAX_MESSAGES] if text)
+    return f"{message['role']}: " + "\n".join(shown)
 
 
 def _column_meanings() -> list[tuple[str, str]]:

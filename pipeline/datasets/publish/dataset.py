@@ -8,7 +8,8 @@ from pathlib import Path
 import polars as pl
 import pyarrow.parquet as pq
 
-from rollmill.pipeline.datasets.export import formats
+from rollmill.pipeline.datasets.export import episodes, formats
+from rollmill.pipeline.datasets.export.episodes import ExportedRuns
 from rollmill.pipeline.datasets.publish.cards import CardInfo, DatasetStats, dataset_card
 from rollmill.pipeline.datasets.publish.columns import WHY_EMPTY
 from rollmill.pipeline.datasets.publish.description import lineage, public_description, scrubber_for
@@ -22,7 +23,9 @@ from rollmill.pipeline.store.policies import saved_policies
 from rollmill.pipeline.store.query import query_table
 from rollmill.pipeline.store.sampled import REMOVED
 from rollmill.pipeline.store.sources import scan_table
+from rollmill.pipeline.training.selection import CHOSEN, IS_EPISODE
 from rollmill.schemas import FORMAT_VERSION
+from rollmill.schemas.records import Message
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +36,8 @@ class WrittenDataset:
     origins: list[Origin]
     columns_with_key: list[str]
     """The columns of prompts and replies in which one of this machine's keys stands."""
+    private_in_tools: list[str]
+    """This machine's folders and addresses, and keys, that stand in what tools saw or gave."""
 
 
 def write_dataset(
@@ -53,12 +58,12 @@ def write_dataset(
         raise InputError(f"There is nothing to publish: {_why_empty(run, copied.removed)}.")
     as_copied = descriptions[-1] | {"format_version": FORMAT_VERSION}
     write_json(copy.description_file, public_description(as_copied, scrubber))
-    for config in WHY_EMPTY:
-        log.info("Writing the %s config", config)
-        with ShardWriter(staging / config, formats.SCHEMAS[config], shard_bytes) as shards:
-            for batch in formats.record_batches([copy], config):
-                shards.add(batch)
-                shards.end_file_if_full()
+    runs, missing = ExportedRuns.of([copy]), {}
+    for config, why_empty in WHY_EMPTY.items():
+        if not (refusal := formats.refusal(runs, config)):
+            _write_config(runs, config, staging, shard_bytes)
+        if not (staging / config).exists():
+            missing[config] = refusal or why_empty
 
     found, made = origins(descriptions, scrubber), reproduction(descriptions, scrubber)
     flags = " --include-removed" * selection.removed_rows + " --no-evals" * (not selection.evals)
@@ -76,6 +81,9 @@ def write_dataset(
     )
     contents = DatasetStats(
         rows=_rows(staging),
+        missing_configs=missing,
+        sft_caveat=formats.caveat(runs, "sft"),
+        episode=_example(runs) if runs.has_episodes else [],
         funnel=query_table([copy], "funnel").to_pylist(),
         pass_rates=query_table([copy], "pass_rate").to_pylist(),
         removed_left_out=copied.removed + copied.removed_earlier,
@@ -85,7 +93,28 @@ def write_dataset(
     )
     for file, content in {**made.recipes, "README.md": dataset_card(info, contents)}.items():
         (staging / file).write_text(content, encoding="utf-8")
-    return WrittenDataset(contents, found, sorted(copied.columns_with_key))
+    return WrittenDataset(
+        contents, found, sorted(copied.columns_with_key), sorted(copied.private_in_tools)
+    )
+
+
+def _write_config(runs: ExportedRuns, config: str, staging: Path, shard_bytes: int) -> None:
+    log.info("Writing the %s config", config)
+    with ShardWriter(staging / config, formats.schema_of(runs, config), shard_bytes) as shards:
+        for batch in formats.record_batches(runs, config):
+            shards.add(batch)
+            shards.end_file_if_full()
+
+
+def _example(runs: ExportedRuns) -> list[Message]:
+    """The first episode that is fit for SFT, or else the first; of several turns, if any has."""
+    is_typical = pl.col("turns") > 1 if runs.has_turns else IS_EPISODE
+    for wanted in (CHOSEN["sft"], pl.col("status") == "ok"):
+        columns = {*episodes.COLUMNS, *wanted.meta.root_names()}
+        for rows in (rows for part in runs.parts for rows in part.frames(columns)):
+            if len(first := rows.filter(wanted, is_typical).head(1)):
+                return [*first["task_prompt"][0], *episodes.replies_of(first)[0]]
+    return []
 
 
 def _why_empty(run: RunFolder, removed: int) -> str:

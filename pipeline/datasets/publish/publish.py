@@ -12,7 +12,6 @@ from pathlib import Path
 from tqdm import tqdm
 
 from rollmill.pipeline.datasets.publish.cards import DatasetStats
-from rollmill.pipeline.datasets.publish.columns import WHY_EMPTY
 from rollmill.pipeline.datasets.publish.dataset import write_dataset
 from rollmill.pipeline.datasets.publish.destinations import (
     HubRepository,
@@ -30,6 +29,8 @@ from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.store.folder import RunFolder
 
 log = logging.getLogger(__name__)
+
+_MAX_SHOWN = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,9 +52,7 @@ class PublishResult:
     @property
     def missing_configs(self) -> dict[str, str]:
         """Why each has no rows."""
-        if self.contents is None:
-            return {}
-        return {name: why for name, why in WHY_EMPTY.items() if name not in self.contents.rows}
+        return dict(self.contents.missing_configs) if self.contents else {}
 
     @property
     def without_licence(self) -> list[str]:
@@ -106,6 +105,7 @@ def publish(
                 shard_bytes=math.ceil(shard_mb * 1e6),
             )
             _check_for_keys(written.columns_with_key, is_public=public and not dry_run)
+            _check_tools(written.private_in_tools, is_public=public and not dry_run)
             origins, contents = written.origins, written.contents
         write_manifest(staging)
         files = list_files(staging)
@@ -165,3 +165,20 @@ def _check_for_keys(columns: list[str], *, is_public: bool) -> None:
     if is_public:
         raise InputError(f"{found}, so nothing was made public. {advice}")
     log.warning("%s and is not changed. %s", found, advice)
+
+
+def _check_tools(private: list[str], *, is_public: bool) -> None:
+    """They cannot be scrubbed: the row's token ids spell them too."""
+    if not private:
+        return
+    found = (
+        f"Tools' schemas, calls or results hold {', '.join(private[:_MAX_SHOWN])}"
+        f"{', and more' * (len(private) > _MAX_SHOWN)}. They are data"
+    )
+    advice = (
+        "Remove those rows with `rollmill curate --where "
+        "\"NOT contains(concat(tools, messages), 'WORDS')\"`."
+    )
+    if is_public:
+        raise InputError(f"{found}, so nothing was made public. {advice}")
+    log.warning("%s and are not changed. %s", found, advice)

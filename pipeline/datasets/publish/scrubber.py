@@ -42,7 +42,9 @@ _HOME = re.compile(r"(?:/home|/Users|[A-Za-z]:\\Users)[/\\][^/\\]+")
 _HUB_CACHE = re.compile(r"models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})/?$")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*/?", re.ASCII)
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|[ct]sv|txt|parquet|xlsx?|gz|zst|py|ya?ml)$", re.I)
-_PREFILTER = r"/|\\\\|\d\.\d+\.\d+\.\d|localhost|sk-|hf_|gh[pousr]_|AKIA|AIza"
+_KEY_STARTS = "sk-|hf_|gh[pousr]_|AKIA|AIza"
+_PREFILTER = rf"/|\\\\|\d\.\d+\.\d+\.\d|localhost|{_KEY_STARTS}"
+_LOOPBACK = {"127.0.0.1", "0.0.0.0", "::1"}
 
 
 def is_path(text: str) -> bool:
@@ -79,6 +81,15 @@ class Scrubber:
         self._paths = re.compile(rf"(?<![\w.])(?:{_any(folders)})(?![\w-]){_NO_STOP}*")
         self.prefilter = "|".join([_PREFILTER, *map(_for_re2, sorted({*self.keys, *hosts}))])
         """An RE2 pattern. `field` changes no text that lacks it."""
+        self._places = folders | (hosts - _LOOPBACK)
+        self._place = re.compile(rf"(?:(?<![\w.-])|(?<=\\[nt]))(?:{_any(self._places)})(?![\w-])")
+        self.private_prefilter = "|".join([_KEY_STARTS, *map(_for_re2, sorted(self._places))])
+        """An RE2 pattern. `private_in` finds nothing in a text that lacks it."""
+
+    def private_in(self, text: str) -> set[str]:
+        """For what a tool gave: the run's own folders and addresses, and how any key begins."""
+        keys = {f"a key that begins {key[:6]}" for key in _KEY.findall(text)}
+        return keys | set(self._place.findall(text))
 
     def known(self, text: str) -> str:
         """For prompts in a recipe, where a look-alike may be meant."""
