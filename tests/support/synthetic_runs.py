@@ -181,6 +181,7 @@ def new_run(path, model="some/model"):
     Path(path).mkdir()
     recipe = {"env": {"name": "puzzles"}, "policy": {"model": model}}
     description = {"format_version": FORMAT_VERSION, "run_id": "made-up", "recipe": recipe}
+    description |= {"command": "generate", "model_revision": None}
     Path(path, "run.json").write_text(json.dumps(description))
     return RunWriter(RunFolder(Path(path).absolute()))
 

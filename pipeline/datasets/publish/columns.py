@@ -6,7 +6,7 @@ A new column is published without an entry here, but a test asks that one with t
 # The kinds of text, in any table. Of a row that curation removed, only NAMES and LABELS are shown.
 CONTENT = {
     *("prompt", "task_prompt", "original_prompt", "prefill", "completion", "reply", "verdict"),
-    *("answer", "given_answer", "payload"),
+    *("answer", "given_answer", "payload", "messages", "tools", "fields"),
 }
 """The data itself. It is never changed, and a key in it stops a public upload."""
 MESSAGES = {"error", "format_error", "text"}
@@ -21,9 +21,11 @@ FIELDS = {
 LABELS = {
     *("run_id", "rollout_id", "group_id", "parent_rollout_id", "judgement_id", "rollout_ids"),
     *("source", "variant", "engine", "tokenizer_hash", "logprobs_mode", "policy_id"),
-    *("finish_reason", "status", "score_kind", "role", "kind"),
+    *("finish_reason", "status", "score_kind", "role", "kind", "stop_reason", "segments"),
 }
 """rollmill's own ids and fixed words, which cannot quote a prompt or a reply."""
+PRIVATE = {"columns"}
+"""Published as nulls. A task's whole row has columns that the user never chose to use."""
 
 ROLLOUTS = {
     "run_id, rollout_id, group_id": "unique across runs; a group is the answers to one task",
@@ -33,10 +35,10 @@ ROLLOUTS = {
     "source, parent_rollout_id": "how the answer came about, and the row that it was made from",
     "prompt, task_prompt, variant": "the messages sampled from, and the plain ones if those "
     "were primed",
-    "prefill, completion": "the reply, and the start of it that was given and is not trained on",
+    "prefill, completion": "the last reply, and the start of it that was given and is not trained on",
     "answer, given_answer": "the right answer, and the one read from the reply",
     "prompt_token_ids, completion_token_ids, logprobs, loss_mask": "the exact tokens and their "
-    "log-probabilities, if the engine gave them",
+    "log-probabilities, if the engine gave them; the mask is true on those that were sampled",
     "engine, model, tokenizer_hash, temperature, top_p, top_k": "how it was sampled",
     "logprobs_mode": "processed: after temperature, top-p and top-k; raw: before them",
     "policy_id, version_start, version_end": "the policy, and its version at the first and last "
@@ -53,10 +55,15 @@ ROLLOUTS = {
     "inclusion_probability": "the chance that such a row was sampled",
     "prompt_tokens, completion_tokens, latency_s, cost_usd, created_at": "what it took, and when",
     "metadata": "the task's own small fields, as JSON",
+    "messages, tools": "the whole conversation, in OpenAI's shape; its tools' schemas, as JSON",
+    "turns, stop_reason": "the model's replies; done, error, or the limit that ended the episode",
+    "tool_call_count, tool_error_count": "the calls that were made, and those that failed",
+    "segments": "the stretches of the completion's tokens: sampled, or the environment's",
+    "teacher_logprobs, fields": "a teacher's log-probabilities; the parsed output, as JSON",
 }
 CONFIGS = {
     "rollouts": "the answers, each with its verdict",
-    "sft": "messages: the prompt and an answer that passed, for supervised training",
+    "sft": "messages: a whole conversation that passed, for supervised training",
     "dpo": "prompt, chosen, rejected: a better and a worse answer from one group",
 }
 OTHER_TABLES = {
