@@ -152,7 +152,7 @@ def _message(turn: Any, number: int) -> Message:
     for key in (*_UNSTORABLE, *(["name"] if role != "tool" else [])):
         if key in given:
             raise BadRowError(f"{name} has `{key}`, which cannot be stored")
-    if given.get("weight", 1) != 1:
+    if given.get("weight", 1) not in (1, "1"):
         raise BadRowError(f"{name} has a `weight` other than 1, and every reply is trained on")
     # By the keys, since a result may be [] or {}.
     contents = (own for key, own in turn.items() if column_key(key) in ("content", "value", "text"))

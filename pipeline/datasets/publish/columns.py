@@ -35,7 +35,7 @@ ROLLOUTS = {
     "source, parent_rollout_id": "how the answer came about, and the row that it was made from",
     "prompt, task_prompt, variant": "the messages sampled from, and the plain ones if those "
     "were primed",
-    "prefill, completion": "the last reply, and the start of it that was given and is not trained on",
+    "prefill, completion": "the last reply, and its start that was given and is not trained on",
     "answer, given_answer": "the right answer, and the one read from the reply",
     "prompt_token_ids, completion_token_ids, logprobs, loss_mask": "the exact tokens and their "
     "log-probabilities, if the engine gave them; the mask is true on those that were sampled",
@@ -59,6 +59,7 @@ ROLLOUTS = {
     "turns, stop_reason": "the model's replies; done, error, or the limit that ended the episode",
     "tool_call_count, tool_error_count": "the calls that were made, and those that failed",
     "segments": "the stretches of the completion's tokens: sampled, or the environment's",
+    "row_number": "the task's row in its file",
     "teacher_logprobs, fields": "a teacher's log-probabilities; the parsed output, as JSON",
 }
 CONFIGS = {

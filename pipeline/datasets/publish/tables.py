@@ -3,6 +3,7 @@
 Of a removed row the numbers are published, under `removed/`, so that figures on sampling stay true.
 """
 
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -15,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rollmill.pipeline.datasets.parts import TablePart, snapshot
-from rollmill.pipeline.datasets.publish.columns import CONTENT, LABELS, MESSAGES, NAMES
+from rollmill.pipeline.datasets.publish.columns import CONTENT, LABELS, MESSAGES, NAMES, PRIVATE
 from rollmill.pipeline.datasets.publish.scrubber import Scrubber
 from rollmill.pipeline.errors import as_input_error
 from rollmill.pipeline.progress import Progress
@@ -49,6 +50,7 @@ class CopyStats:
     """Those that the run, itself a published one, lacked already."""
     columns_with_key: set[str] = field(default_factory=set)
     """The columns of data in which one of this machine's keys stands."""
+    private_in_tools: set[str] = field(default_factory=set)
 
 
 def copy_tables(
@@ -56,6 +58,7 @@ def copy_tables(
 ) -> CopyStats:
     parts, row_filter, copied, done = snapshot(run), _RowFilter(selection), CopyStats(), 0
     keys = [key for key in scrubber.keys if len(key) >= _MIN_KEY_CHARS]
+    keys += [json.dumps(key)[1:-1] for key in keys]  # as in a tool call's arguments
     total = sum(part.num_rows() for own in parts.values() for part in own)
     with Progress("Writing shards", total, "rows") as progress:
         for table in _ORDER:
@@ -68,6 +71,7 @@ def copy_tables(
                             copied.removed += (len(batch) - len(published)) * (table == "rollouts")
                             with_key = _columns_containing(published, keys)
                             copied.columns_with_key |= {f"{table}.{name}" for name in with_key}
+                            copied.private_in_tools |= _private_in_tools(published, scrubber)
                             shards.add(_scrubbed(published, scrubber))
                             progress.update(done := done + len(batch))
                         shards.end_file_if_full()
@@ -89,7 +93,7 @@ def copy_tables(
 def _batches(part: TablePart, table: str) -> Iterator[pa.RecordBatch]:
     """With no metadata but the schema's, and without the columns of the user's own file."""
     schema = SCHEMAS[table]
-    names = [name for name in schema.names if (table, name) != ("tasks", "columns")]
+    names = [name for name in schema.names if name not in PRIVATE]
     with as_input_error(f"Cannot read {part.location}"):
         for batch in part.batches(names, _BATCH_BYTES, _MAX_BATCH_ROWS):
             columns = [
@@ -207,6 +211,19 @@ def _columns_containing(batch: pa.RecordBatch, keys: list[str]) -> list[str]:
         for name in CONTENT.intersection(batch.schema.names)
         if keys and any(pl.Series(own).str.contains_any(keys).any() for own in _texts(batch[name]))
     ]
+
+
+def _private_in_tools(batch: pa.RecordBatch, scrubber: Scrubber) -> set[str]:
+    """Tools run on this machine, so unlike a prompt or a reply they can tell of it."""
+    if "tools" not in batch.schema.names:
+        return set()
+    messages = batch["messages"].flatten()
+    results = messages.field("content").filter(messages.field("tool_call_id").is_valid())
+    found: set[str] = set()
+    for texts in (batch["tools"].unique(), results, *_texts(messages.field("tool_calls"))):
+        suspect = texts.filter(pc.match_substring_regex(texts, scrubber.private_prefilter))
+        found.update(*map(scrubber.private_in, suspect.to_pylist()))
+    return found
 
 
 def _texts(column: pa.Array) -> Iterator[pa.Array]:

@@ -46,8 +46,8 @@ def test_no_text_of_a_removed_row_and_no_unused_column_is_published(cli):
     task = TaskRecord(
         **{name: getattr(rows[0], name) for name in shared}, split="train", columns='"Private"'
     )
-    [unnamed] = votes(1, 1, role="simulated_user", rollout_ids=[], reply="Private")
-    write_run("run", [task, unnamed, *rows])
+    [asked] = votes(1, 1, role="simulated_user", rollout_ids=["g0-0"], reply="Private")
+    write_run("run", [task, asked, *rows])
     publish(cli)
     assert places_of(["Private"], "out") == [] and len(read("out", "tasks")) == 1
     [numbers] = read("out/removed")

@@ -151,11 +151,11 @@ def holds_text(kind):
 
 def test_every_column_with_text_has_one_kind_of_privacy():
     kinds = [columns.CONTENT, columns.MESSAGES, columns.NAMES, columns.FIELDS, columns.LABELS]
-    listed = [name for kind in kinds for name in kind]
+    listed = [name for kind in (*kinds, columns.PRIVATE) for name in kind]
     fields = [field for schema in SCHEMAS.values() for field in schema]
     with_text = {field.name for field in fields if holds_text(field.type)}
     assert not (undecided := with_text - set(listed)), (
-        f"How private is {undecided}? Add it to CONTENT, MESSAGES, NAMES, FIELDS or LABELS in "
+        f"How private is {undecided}? Add it to one of the kinds of text in "
         "pipeline/datasets/publish/columns.py, which says what publishing does to each."
     )
     assert sorted(listed) == sorted(with_text), "A name is listed twice, or is no column of text."
