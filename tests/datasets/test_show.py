@@ -6,6 +6,7 @@ import pytest
 
 import rollmill
 from rollmill.pipeline.store.journal import has_unsealed_rows
+from support.paths import TESTS
 from support.runs import wait_until
 from support.synthetic_runs import (
     as_episode,
@@ -117,3 +118,9 @@ def test_a_run_in_progress_whose_text_would_command_a_terminal(cli):
     assert all(line.isprintable() for line in shown.split("\n"))
     assert shown.count(r"    \x1b[2J\x1b]0;title\x07\r\x9b\u202e[red]") == 3
     assert "\n--- turn 9" not in shown and shown.count("\nassistant:") == 2
+
+
+def test_a_run_of_format_1():
+    shown = rollmill.show(TESTS / "fixtures/format-1/run")
+    assert "Why 32?\n\n--- turn 1: 4 tokens, version 0 ---\n\nassistant:\n" in shown.summary
+    assert shown.figures["messages"][-1]["content"] == shown.figures["completion"]

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import rollmill
+from support.runs import read
+from support.scripted_server import call
 from support.synthetic_runs import (
     TOOLS,
     as_episode,
@@ -131,3 +133,27 @@ def test_long_episodes_keep_their_ends_and_the_page_stays_small(tmp_path):
     assert (texts[0], texts[-1]) == ("a: 0", "Last words.")
     assert re.fullmatch(r"from 149 x+ \[… [\d,]+ characters left out …\] x+ to 149", texts[-2])
     assert texts[120].startswith("61 messages and calls are left out")
+
+
+def test_a_real_run_has_the_same_figures_wherever_they_are_shown(cli, on_server, server):
+    Path("own.py").write_text('def half(n: int) -> float:\n    """Halves."""\n    return n / 2\n')
+    calls = [call("half", n=3), call("half", n="x"), call("third"), "<tool_call>?</tool_call>"]
+    server.reply = lambda prompt, rng: rng.choice([*calls, "<answer>1</answer>"])
+    own = ["--set", "env.tools=[own.py:half]", "--set", "env.max_turns=3", "--groups", 3]
+    summary = cli("generate", *on_server, *own, "--out", "run").out
+    rows = read("run")
+    made, failed = (sum(row[f"tool_{name}_count"] for row in rows) for name in ("call", "error"))
+    stopped = sum(row["stop_reason"] == "max_turns" for row in rows) / len(rows)
+    stored = dict(rollmill.query("run", "SELECT name, value FROM metrics").rows())
+    assert stored["mean_turns"] == pytest.approx(sum(row["turns"] for row in rows) / len(rows))
+    assert (stored["tool_error_rate"], stored["stopped_at_limit_rate"]) == (failed / made, stopped)
+    assert re.search(rf"stopped at limit rate +{stopped:.1%}", summary) and 0 < stopped < 1
+
+    tools = rollmill.query("run", "tool_errors")
+    assert set(tools["tool"]) == {"half", "(unknown)", "(malformed)"}
+    assert (tools["calls"].sum(), tools["errors"].sum()) == (made, failed)
+    [faults] = rollmill.query("run", "format_errors").to_dicts()
+    for name in ("think_format", "answer_format"):
+        assert faults[name] == pytest.approx(stored[f"{name}_error_rate"], abs=1e-4)
+    [cost] = rollmill.query("run", "tokens_per_kept_group").to_dicts()
+    assert cost["prompt_tokens"] + cost["completion_tokens"] == stored["tokens"]
