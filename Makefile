@@ -1,6 +1,8 @@
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
+# With PIP="uv pip", `make install` and `make check-package` take a fraction of the time.
+PIP ?= $(BIN)/pip
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Name a Python that has vLLM, and `make test-vllm` installs none.
 ROLLMILL_VLLM_PYTHON ?= $(CURDIR)/.venv-vllm/bin/python
@@ -56,7 +58,7 @@ constraints:
 	@test -n "$(PYTHON)" || { echo "rollmill needs Python 3.11 or newer: make PYTHON=/path/to/it"; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	scripts/install-torch $(BIN)/python
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[train,dev]'
+	UV_PYTHON=$(BIN)/python $(PIP) install --quiet --constraint constraints.txt --editable '.[train,dev]'
 	touch $@
 
 .venv-vllm/installed: scripts/install-test-vllm
