@@ -13,7 +13,7 @@ from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.coverage import Coverage, Target, coverage_of, target_of
 from rollmill.pipeline.run.position import run_position
 from rollmill.pipeline.run.round_sampler import RoundSampler
-from rollmill.pipeline.run.round_summary import Generated, summarise_round
+from rollmill.pipeline.run.round_summary import Generated, describe_episodes, summarise_round
 from rollmill.pipeline.store.sources import scan_table
 
 log = logging.getLogger(__name__)
@@ -77,6 +77,8 @@ def close_round(context: RunContext, sampler: RoundSampler, number: int) -> Gene
         }
         version = rows.select(pl.col("version_start").max()).collect().item()
         context.record(context.metrics("generate", number, values, version=version))
+        if "mean_turns" in result.statistics:
+            log.info("Round %d: %s", number, describe_episodes(result.statistics))
         trains_by_sft = context.invocation.command == "run" and context.recipe.train.algo == "sft"
         if sampler.format_failures.are_too_many:
             health.warn(context, number, "format", sampler.format_failures.describe())

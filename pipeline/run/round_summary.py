@@ -61,6 +61,15 @@ def summarise_round(context: RunContext, round_number: int | None) -> Generated:
     )
 
 
+def describe_episodes(statistics: dict[str, float]) -> str:
+    failed = statistics.get("tool_error_rate")
+    return (
+        f"{statistics['mean_turns']:.1f} turns an episode, "
+        f"{statistics['stopped_at_limit_rate']:.0%} stopped at a limit"
+        + ("" if failed is None else f", {failed:.0%} of tool calls failed")
+    )
+
+
 def _answers_before_any_stop(files: Sequence[Path]) -> int | None:
     stopped = scan_table("rollouts", files).filter(drop_reason="screened_out")
     first: int | None = stopped.select(pl.col("group_size").min()).collect().item()

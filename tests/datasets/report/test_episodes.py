@@ -140,14 +140,15 @@ def test_a_real_run_has_the_same_figures_wherever_they_are_shown(cli, on_server,
     calls = [call("half", n=3), call("half", n="x"), call("third"), "<tool_call>?</tool_call>"]
     server.reply = lambda prompt, rng: rng.choice([*calls, "<answer>1</answer>"])
     own = ["--set", "env.tools=[own.py:half]", "--set", "env.max_turns=3", "--groups", 3]
-    summary = cli("generate", *on_server, *own, "--out", "run").out
+    result = cli("generate", *on_server, *own, "--out", "run")
     rows = read("run")
     made, failed = (sum(row[f"tool_{name}_count"] for row in rows) for name in ("call", "error"))
     stopped = sum(row["stop_reason"] == "max_turns" for row in rows) / len(rows)
     stored = dict(rollmill.query("run", "SELECT name, value FROM metrics").rows())
     assert stored["mean_turns"] == pytest.approx(sum(row["turns"] for row in rows) / len(rows))
     assert (stored["tool_error_rate"], stored["stopped_at_limit_rate"]) == (failed / made, stopped)
-    assert re.search(rf"stopped at limit rate +{stopped:.1%}", summary) and 0 < stopped < 1
+    assert re.search(rf"stopped at limit rate +{stopped:.1%}", result.out) and 0 < stopped < 1
+    assert f"{stopped:.0%} stopped at a limit, {failed / made:.0%} of tool calls" in result.err
 
     tools = rollmill.query("run", "tool_errors")
     assert set(tools["tool"]) == {"half", "(unknown)", "(malformed)"}
