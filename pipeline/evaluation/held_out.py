@@ -9,7 +9,6 @@ import polars as pl
 from rollmill.pipeline.curriculum.ladder import reachable_levels
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.disk_list import DiskList
-from rollmill.pipeline.envs.row_environment import RowEnvironment
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
@@ -63,7 +62,7 @@ def _trained_on(env: Environment, tasks: Sequence[Task], policy: str | None) -> 
         return 0
     runs = [run, *(RunFolder(Path(parent["path"])) for parent in run.description()["parents"])]
     names, name = [task.prompt_hash for task in tasks], pl.col("prompt_hash")
-    if env.has_episodes and not isinstance(env, RowEnvironment):  # a game's prompt hides its task
+    if env.split_key(tasks[0]) != tasks[0].prompt_hash:  # its prompt is not the whole task
         names = [task.content_hash + json_column(task.metadata) for task in tasks]
         name = pl.col("task_hash") + pl.col("metadata")
     rows = scan_table("rollouts", [part for own in runs for part in own.parts("rollouts")])

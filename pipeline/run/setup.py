@@ -159,7 +159,9 @@ def _check_environment(needs: CommandNeeds, recipe: Recipe, env: Environment) ->
 def _auxiliary_models(
     needs: CommandNeeds, recipe: Recipe, env: Environment
 ) -> dict[str, EngineSettings]:
-    roles = env.roles() if needs.samples else env.roles() & {"judge"}
+    roles = env.roles() if needs.samples else env.roles() - {"rewriter"}
+    if not needs.reads_tasks:  # its conversations are over, and their turns are stored
+        roles = roles - {"simulated_user"}
     found = {}
     for role in ["judge"] if needs.reads_labels else sorted(roles):
         if (settings := getattr(recipe, role)) is None:
