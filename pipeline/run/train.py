@@ -9,7 +9,6 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.models.requirements import require_torch
 from rollmill.pipeline.progress import Progress
-from rollmill.pipeline.recipe.files import Tree, lookup
 from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.run import health, preflight
 from rollmill.pipeline.run.context import RunContext
@@ -20,6 +19,7 @@ from rollmill.pipeline.store.sources import RolloutFile, rollout_files, scan_tab
 from rollmill.pipeline.training import checkpoints
 from rollmill.pipeline.training.job import SchedulePosition, StepMetrics, TrainingEvent, TrainingJob
 from rollmill.pipeline.training.launch import launch
+from rollmill.pipeline.training.selection import template_of
 
 log = logging.getLogger(__name__)
 
@@ -68,21 +68,16 @@ def train_on_parents(context: RunContext) -> Trained:
             log.warning("%s is running or was killed: only its sealed rows are read.", parent.path)
     if trained_in(context, 0) is None:
         preflight.check_devices(context)
-    files, other, template = [], set[str](), _template_of(context.folder.description())
+    files, other, template = [], set[str](), template_of(context.folder.description())
     for parent in parents:
         files += (own := rollout_files(parent))
-        if _template_of(parent.description()) != template:
+        if template_of(parent.description()) != template:
             other.update(file.name for file in own)
     title = f"Training ({settings.algo})"
     request = TrainingRequest(0, files, settings, title, other_template=frozenset(other))
     if trained := train(context, request):
         return trained
     raise InputError(f"Nothing to train on: the data has {_MISSING_DATA[settings.algo]}.")
-
-
-def _template_of(description: Tree) -> tuple[object, object]:
-    arguments = lookup(description, "recipe.policy.chat_template_kwargs")
-    return description.get("template_hash"), arguments or {}
 
 
 def train(context: RunContext, request: TrainingRequest) -> Trained | None:

@@ -6,6 +6,7 @@ from operator import and_
 import polars as pl
 
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.recipe.files import Tree, lookup
 
 # Where a judge scored: the winners of a comparison, and the upper half of a rubric's scale.
 PASSED = pl.col("correct").fill_null(
@@ -109,6 +110,12 @@ def refuse_foreign_tokens(rows: pl.DataFrame, vocabulary_size: int) -> None:
             f"GRPO cannot use these rows: the model has no token {token}. Give the model that "
             "sampled them as --model; or --algo sft or --algo dpo works on their text."
         )
+
+
+def template_of(description: Tree) -> tuple[object, object]:
+    """Equal for runs that render a conversation alike."""
+    arguments = lookup(description, "recipe.policy.chat_template_kwargs")
+    return description.get("template_hash"), arguments or {}
 
 
 def for_pairing(rows: pl.DataFrame) -> pl.DataFrame:

@@ -11,7 +11,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from rollmill import InputError
+import rollmill
 from rollmill.schemas.records import Rollout, plain_messages
 from support.exact_episodes import (
     Reference,
@@ -147,6 +147,14 @@ def test_other_rows_are_tokenised_and_masked_from_their_messages(run_of, tmp_pat
             assert "".join(decode(built).split()) == "".join(decode(stored).split())
 
 
+def test_a_curated_run_names_a_template_only_if_all_its_rows_share_it(run_of, tmp_path):
+    def template_hash(*runs):
+        curated = rollmill.curate(*(run.path for run in runs), out=tmp_path / str(len(runs)))
+        return json.loads((curated.out / "run.json").read_text())["template_hash"]
+
+    assert template_hash(run_of("qwen3")) and not template_hash(run_of("qwen3"), run_of("smollm2"))
+
+
 def test_only_the_turns_of_the_trainers_policy_count_as_fresh(run_of, tmp_path):
     def with_later_turns_from_another(row):
         first = row["segments"][0]["length"]
@@ -178,5 +186,5 @@ def test_mask_cut_off_takes_out_what_a_token_limit_ended(run_of, tmp_path):
 @pytest.mark.parametrize("mask", [None, [True]])
 def test_grpo_refuses_turns_without_their_mask(run_of, tmp_path, mask):
     data, fields = edited(run_of("smollm2"), tmp_path, lambda row: row.update(loss_mask=mask))
-    with pytest.raises(InputError, match="no loss_mask"):
+    with pytest.raises(rollmill.InputError, match="no loss_mask"):
         train_once(data, "grpo", tmp_path / "out", fields)

@@ -28,6 +28,7 @@ from rollmill.pipeline.store.bulk import BulkWriter, staged_run
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.policies import copy_policy, inherited_policy
 from rollmill.pipeline.store.sources import RunSource
+from rollmill.pipeline.training.selection import template_of
 from rollmill.pipeline.version import __version__
 from rollmill.schemas import FORMAT_VERSION
 from rollmill.schemas.records import Metric
@@ -131,12 +132,14 @@ def _describe(run_id: str, parents: Sequence[Parent], settings: CurateSettings) 
     first, policy = parents[0].description, _starting_policy(parents[0])
     chosen = settings.model_dump(mode="json", exclude_defaults=True)
     ids = [parent.description["run_id"] for parent in parents]
+    is_alike = all(template_of(parent.description) == template_of(first) for parent in parents)
     return {
         "format_version": FORMAT_VERSION,
         "run_id": run_id,
         "command": "curate",
         "created_at": datetime.now(UTC).isoformat(timespec="seconds"),
-        **{name: first.get(name) for name in ("model_revision", "tokenizer_hash", "template_hash")},
+        **{name: first.get(name) for name in ("model_revision", "tokenizer_hash")},
+        "template_hash": first.get("template_hash") if is_alike else None,
         "adapter_hash": policy and weights_hash(policy),
         "parent_ids": sorted(ids),
         "code_hashes": first.get("code_hashes", []),
