@@ -7,16 +7,21 @@ import json
 import shutil
 from pathlib import Path
 
+import duckdb
+import pyarrow.parquet as pq
 import pytest
 
+from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.run.opening import open_run
 from rollmill.pipeline.run.rounds import Rounds
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.formats import upgraded_rows
 from rollmill.pipeline.store.journal import read_frames
 from rollmill.pipeline.store.run_settings import Invocation
+from rollmill.schemas.tables import SCHEMAS
 from support.paths import FIXTURES
 from support.rounds import play
-from support.runs import read
+from support.runs import read, snapshot
 
 FIXTURE = FIXTURES / "format-1"
 ROWS = {"tasks": 3, "evals": 2, "judgements": 6, "rollouts": 4, "metrics": 35}
@@ -81,3 +86,22 @@ def test_it_resumes_with_its_held_answers_and_its_policy(cli, new_server):
     for key, sample in held.items():  # the latency shows that it was not sampled again
         assert all(second[key][name] == sample[name] for name in ("completion", "latency_s"))
     assert cli("check", "run", "--json").json()["rows"]["rollouts"] == 8
+
+    # A plain glob has every column, and old rows get the values that the runner gives new ones.
+    rows = duckdb.sql("FROM 'run/rollouts/*/*.parquet'").to_arrow_table()
+    assert rows.column_names == SCHEMAS["rollouts"].names and len(rows) == 8
+    old_names = pq.read_schema(next(FIXTURE.glob("run/rollouts/*/*.parquet"))).names
+    derived = upgraded_rows("rollouts", rows.select(old_names))
+    assert derived.drop("row_number").to_pylist() == rows.drop("row_number").to_pylist()
+
+
+@pytest.mark.parametrize("fields", [{"env.tools": ["tools.py:add"]}, {"env.max_turns": 3}])
+def test_an_episodes_settings_make_another_run_and_nothing_is_migrated(fields):
+    shutil.copy(FIXTURES / "format-2/tools.py", ".")
+    before = snapshot("run")
+    invocation = Invocation("run", "recipe.yaml", fields=fields)
+    folder = RunFolder(Path("run").absolute())
+    with pytest.raises(InputError, match="holds another run"), open_run(invocation, folder):
+        pass
+    Path("run/.lock").unlink()
+    assert snapshot("run") == before
