@@ -1,4 +1,4 @@
-"""What a tool call costs rollmill, with 1,000 episodes at once: python benchmarks/tool_calls.py"""
+"""What a tool call costs rollmill, with many episodes at once: python benchmarks/tool_calls.py"""
 
 import asyncio
 import json
@@ -11,7 +11,8 @@ from rollmill import EnvSettings
 from rollmill.pipeline.envs.episode_calls import episode_thread
 from rollmill.pipeline.envs.tools.toolbox import RecipeTools
 
-EPISODES, CALLS, WAIT_S = 1000, 10, 0.5
+EPISODES = {"blocks": 1000, "awaits": 1000, "python": 200}
+CALLS, WAIT_S = 10, 0.5
 
 
 class Waiting:
@@ -40,12 +41,12 @@ async def measure(name: str) -> dict[str, object]:
     tools = RecipeTools(EnvSettings(name="none", tools=["python"] * (name == "python")))
     tools.check()
     began, cpu_s = time.monotonic(), _cpu_s()
-    episodes = asyncio.gather(*(episode(tools, name) for _ in range(EPISODES)))
+    episodes = asyncio.gather(*(episode(tools, name) for _ in range(EPISODES[name])))
     process, most = psutil.Process(), 0
     while not (await asyncio.wait([episodes], timeout=2))[0]:
         most = max(most, process.num_fds())
     await episodes
-    seconds, calls = time.monotonic() - began, EPISODES * CALLS
+    seconds, calls = time.monotonic() - began, EPISODES[name] * CALLS
     tools.close()
     return {
         "tool": name,
@@ -61,5 +62,5 @@ def _cpu_s() -> float:
 
 
 if __name__ == "__main__":
-    for name in ("blocks", "awaits", "python"):
+    for name in EPISODES:
         print(json.dumps(asyncio.run(measure(name))), flush=True)

@@ -24,7 +24,11 @@ from rollmill.pipeline.processes import shutdown
 
 _GRACE_S = 1.0
 """For a call to end once it is stopped."""
-_LOOP_NAMES = {"asyncio", "create_task", "ensure_future", "get_event_loop", "get_running_loop"}
+# Code that names one of these may need the loop, though it never awaits.
+_LOOP_NAMES = {
+    *("asyncio", "create_task", "ensure_future", "get_event_loop", "get_running_loop"),
+    *("cancel", "put_nowait", "set_result", "set_exception", "ClientSession"),
+}
 _any_thread = DaemonThreadPool("episode", most_threads=sys.maxsize)
 
 
@@ -86,7 +90,7 @@ class UserCall:
             value = await self._in_thread(self._function)
         if not inspect.iscoroutine(value):
             return value
-        if value.cr_frame.f_globals.get("__name__", "").startswith("rollmill."):
+        if value.cr_frame and value.cr_frame.f_globals.get("__name__", "").startswith("rollmill."):
             return await self._here(value)
         if _needs_a_loop(value.cr_code):
             return await self._on_users_loop(value)
@@ -269,7 +273,7 @@ class _OnLoop(_Attempt):
     def __init__(self, coroutine: Coroutine[Any, Any, Any], loop: UsersLoop) -> None:
         super().__init__()
         self._coroutine, self._loop = coroutine, loop
-        self._use = LoopUse(coroutine.__qualname__)
+        self._use = LoopUse(getattr(coroutine, "__qualname__", "A coroutine"))
         self._task: asyncio.Task[None] | None = None
         context = Context()
         context.run(current_use.set, self._use)

@@ -85,7 +85,8 @@ class McpSource(ToolSource):
         return text
 
     async def _list_tools(self) -> list[types.Tool]:
-        client, found, cursor = await self._shared.client(), {}, None
+        found: dict[str, types.Tool] = {}
+        client, cursor = await self._shared.client(), None
         while True:
             page = await client.list_tools(cursor=cursor)
             found |= {tool.name: tool for tool in page.tools}
