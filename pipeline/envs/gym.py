@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.section import EnvSettings
 from rollmill.pipeline.scoring.verdict import Reply, Verdict, after_thinking
+from rollmill.schemas.records import Message
 
 _RULES = "\n\nEnd your reply with the final answer inside <answer></answer>."
 _TAG = re.compile(r"</?answer>", re.IGNORECASE)
@@ -86,7 +88,7 @@ class ReasoningGym(Environment):
         # Its partial credit shapes the reward; the verdict is all or nothing.
         return Verdict(float(credit >= 1), credit >= 1, credit, given_answer=given[:200])
 
-    def demonstration(self, task: Task, prefill: str) -> str:
+    def demonstration(self, task: Task, prefill: str) -> str | Sequence[str | Message]:
         if task.answer is None:
             return super().demonstration(task, prefill)
         answer = f"<answer>{task.answer}</answer>"

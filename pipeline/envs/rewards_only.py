@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -32,7 +33,7 @@ class RewardsSettings(RowSettings):
 class RewardsOnly(RowEnvironment):
     Settings = RewardsSettings
     runs_user_code = True
-    columns = (*PROMPT_COLUMNS, *_ANSWER)
+    columns: ClassVar[tuple[str, ...]] = (*PROMPT_COLUMNS, *_ANSWER)
 
     def __init__(self, settings: RewardsSettings) -> None:
         super().__init__(settings)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field, PositiveFloat
@@ -22,6 +23,7 @@ from rollmill.pipeline.scoring.code.suites import suite_from
 from rollmill.pipeline.scoring.code.verifier import CodeVerifier
 from rollmill.pipeline.scoring.math.verifier import MathVerifier
 from rollmill.pipeline.scoring.verdict import Reply, Verdict, after_thinking
+from rollmill.schemas.records import Message
 
 if TYPE_CHECKING:
     from rollmill.pipeline.recipe.schema import Recipe
@@ -143,7 +145,7 @@ class MathCode(RowEnvironment):
         verdict = multiple_choice.check(reply.text, options, right, same, require_box=boxed)
         return failures[0] if failures and not verdict.correct else verdict
 
-    def demonstration(self, task: Task, prefill: str) -> str:
+    def demonstration(self, task: Task, prefill: str) -> str | Sequence[str | Message]:
         payload = task.payload or {}
         if "solution" not in payload:
             raise InputError(
@@ -167,7 +169,7 @@ class MathCode(RowEnvironment):
 
 
 class Math(MathCode):
-    columns = (*PROMPT_COLUMNS, *MATH_COLUMNS)
+    columns: ClassVar[tuple[str, ...]] = (*PROMPT_COLUMNS, *MATH_COLUMNS)
     own_tasks = "math.jsonl"
     kinds = ("math",)
 

@@ -34,7 +34,7 @@ def without_control_tokens(text: str) -> str:
 
 def request_text(prompt: list[Message]) -> str:
     if len(prompt) == 1:
-        return prompt[0]["content"]
+        return str(prompt[0]["content"])
     return "\n\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in prompt)
 
 
