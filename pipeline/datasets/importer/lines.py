@@ -31,6 +31,7 @@ _SKIPS_SHOWN = 5
 _TURNS = ("messages", "conversations", "conversation")
 _TOOLS = ("tools", "functions")
 _KNOWN = KnownColumns([*GROUP_COLUMNS, *DUMP_COLUMNS, *_TURNS, *_TOOLS])
+_VERDICTS = KnownColumns(["correct", "reward", "score"])
 _MEDIA = ("images", "image", "videos", "audios")
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
@@ -101,6 +102,8 @@ def _conversation(row: Row, correct_from: float | None) -> ImportedGroup:
 def _verdict(row: Row, correct_from: float | None) -> dict[str, Any]:
     """One that has none is a worked example, which counts in no pass rate."""
     column, stated = row.column("reward", "score"), row.get("correct")
+    if stated is None and isinstance(row.fields.get("label"), bool):  # as in KTO
+        stated = row.take("label")
     reward = None if column is None else _reward(row.take(column), f"`{column}`")
     if correct_from is not None and reward is not None:
         correct = reward >= correct_from
@@ -116,6 +119,8 @@ def _verdict(row: Row, correct_from: float | None) -> dict[str, Any]:
             f"{row.where} has a `{column}`, on a scale that is not known. Give --correct-from X: "
             "conversations from X up are then right, and SFT takes only those."
         )
+    elif _VERDICTS.count_in(row.fields):
+        raise BadRowError("its score is empty, so it is not known to be right")
     else:
         return {"correct": True, "score": 1.0, "reward": 1.0, "source": "demonstration"}
     reward = float(correct) if reward is None else reward

@@ -168,3 +168,6 @@ def test_a_score_is_not_taken_for_right_unasked(cli):
         ("imported", False, 0.2, "0.2", '{"by": "me"}'),
         ("imported", True, 0.9, "0.9", '{"by": "me"}'),
     ]
+    lines = [{"messages": WHOLE, "label": False}, {"messages": WHOLE, "reward": None}]
+    skipping = cli("import", write(lines), "--out", "other", "--skip-bad-lines")
+    assert "score is empty" in skipping.err and [row["correct"] for row in read("other")] == [False]
