@@ -101,26 +101,30 @@ def test_a_wrong_key_and_a_refused_field_stop_the_run(cli, port, monkeypatch):
     assert "refused the key" in cli(*command, "--out=other", code=2).message
 
 
-def test_tool_calls_go_there_and_back_until_the_context_is_full(cli, weights):
-    Path("tools.py").write_text(
-        'def roll() -> str:\n    """Rolls a die."""\n    return "6 " * 60\n'
-    )
+def test_a_call_is_answered_and_a_result_that_fills_the_context_ends_the_episode(cli, weights):
+    # So small a model calls a tool only by copying a call.
+    order = 'Repeat exactly: <tool_call>\n{"name": "roll", "arguments": {}}\n</tool_call>'
+    Path("tasks.jsonl").write_text(json.dumps({"question": order, "answer": "6"}))
     template = Path(find_spec("trl").origin).parent / "chat_templates" / "qwen2_5.jinja"
     settings = [
-        "env.tools=[tools.py:roll]",
-        "env.max_turns=10",
+        "env.max_turns=2",
         "sampling.max_tokens=40",
-        # So small a model calls a tool only if the server's grammar leaves it nothing else.
-        "policy.extra_body={tool_choice: required, parallel_tool_calls: false,"
-        " logit_bias: [['<', 100]]}",
+        "sampling.temperature=0",
+        "sampling.prefill=''",
+        "policy.extra_body={tool_choice: required, parallel_tool_calls: false}",
     ]
     with serving(weights, port := free_port(), template.read_text()):
-        arguments = on_llama(port, "--groups=1", "--group-size=2")
-        cli("generate", "letter-counting", *arguments, *(f"--set={own}" for own in settings))
-    for row in read("run"):
-        assert (row["status"], row["stop_reason"]) == ("ok", "max_tokens"), row["messages"]
-        assert row["turns"] == row["tool_call_count"] > 1, row["messages"]
-        assert row["tool_error_count"] == 0
+        for name, rolls in (("few", 20), ("many", 600)):
+            tool = f'def roll() -> str:\n    """Rolls."""\n    return "6 " * {rolls}\n'
+            Path(f"{name}.py").write_text(tool)
+            changes = (f"--set={own}" for own in (*settings, f"env.tools=[{name}.py:roll]"))
+            arguments = on_llama(port, "--tasks=tasks.jsonl", "--group-size=1", f"--out={name}")
+            cli("generate", "math", *arguments, *changes)
+    [few], [many] = read("few"), read("many")
+    assert (few["status"], few["turns"], few["tool_error_count"]) == ("ok", 2, 0)
+    assert few["messages"][len(few["prompt"]) + 1]["content"].startswith("6 6")
+    assert (many["status"], many["turns"], many["stop_reason"]) == ("ok", 1, "max_tokens")
+    assert (many["finish_reason"], many["messages"][-1]["role"]) == ("stop", "tool")
 
 
 def test_a_restart_of_the_server_costs_no_task(weights, tmp_path):
