@@ -77,9 +77,11 @@ class ToolUse:
 
     def tokens_after(self, earlier: list[Message], reply: Message, new: list[Message]) -> list[int]:
         """The results, in the template's own role."""
-        names = {call["id"]: call["function"]["name"] for call in reply.get("tool_calls") or ()}
+        names = {call.get("id"): call["function"]["name"] for call in reply.get("tool_calls") or ()}
         named = [
-            m | {"name": names.get(m["tool_call_id"]) or "unknown"} if m["role"] == "tool" else m
+            m | {"name": names.get(m.get("tool_call_id")) or "unknown"}
+            if m["role"] == "tool"
+            else m
             for m in new
         ]
         return self.template.tokens_after(earlier, self.stand_in(reply, MARK), named)
@@ -211,7 +213,7 @@ def _leading_space(text: str) -> str:
 def _for_template(call: ToolCall, arguments: dict[str, Any]) -> ToolCall:
     """Templates take the arguments as a mapping."""
     function = {"name": call["function"]["name"] or "unknown", "arguments": arguments}
-    return {"id": call["id"], "type": "function", "function": function}
+    return {"id": call.get("id"), "type": "function", "function": function}
 
 
 def _plain_instructions(tools: Sequence[ToolSchema]) -> str:
