@@ -1,6 +1,7 @@
 """A tokenizer and its chat template: what they give for messages, and what probes show of them."""
 
 import contextlib
+import json
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -62,10 +63,12 @@ class ChatTemplate:
 
     def tokens(self, messages: list[Message], **options: Any) -> list[int]:
         """To the start of the next reply. Text that spells a control token stays text."""
+        # Sanitising takes tens of milliseconds with thousands of added tokens, as Gemma has.
+        given = json.dumps([messages, options.get("tools")], ensure_ascii=False)
         token_ids: list[int] = self._apply(
             messages,
             add_generation_prompt=True,
-            sanitize_control_tokens=True,
+            sanitize_control_tokens=bool(self._added_in_json.search(given)),
             return_dict=False,
             tokenizer_kwargs={"verbose": False},
             **options,
@@ -117,6 +120,12 @@ class ChatTemplate:
             )
         earlier = [*GREETING, {"role": "assistant", "content": "Hi"}, *GREETING]
         return second() != self.tokens_after(earlier, MARKED_REPLY, [_QUERY])
+
+    @cached_property
+    def _added_in_json(self) -> re.Pattern[str]:
+        texts = (own.content for own in self._added.values() if own.special or own.content.strip())
+        escaped = (json.dumps(text, ensure_ascii=False)[1:-1] for text in texts)
+        return re.compile("|".join(map(re.escape, escaped)))
 
     def _apply(self, messages: list[Message], **options: Any) -> Any:
         try:
