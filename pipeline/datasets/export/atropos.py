@@ -73,7 +73,7 @@ def _sequences(runs: ExportedRuns, rows: pl.DataFrame) -> pl.DataFrame:
         None if last is None else [*prompt, *replies]
         for prompt, replies, last in zip(*parts, strict=True)
     )
-    own = {"messages": runs.column(whole), "tools": episodes.TOOLS}
+    own: dict[str, pl.Series | pl.Expr] = {"messages": runs.column(whole), "tools": episodes.TOOLS}
     return rows.with_columns(logprobs=_AS_IN_ATROPOS).select(**(_SEQUENCES | own))
 
 

@@ -35,7 +35,7 @@ _SENTENCE_END = re.compile(r"\n|[.!?] ")
 
 
 @dataclass(frozen=True)
-class Conversation:
+class ImportedConversation:
     messages: list[Message]
     tools: list[ToolSchema]
     prompt_length: int
@@ -58,7 +58,7 @@ class Conversation:
         }
 
 
-def read_conversation(turns: Any, tools: Any = None, system: Any = None) -> Conversation:
+def read_conversation(turns: Any, tools: Any = None, system: Any = None) -> ImportedConversation:
     """The prompt is all before the first reply to the user."""
     declared = read_tools(tools)
     messages = [_message(turn, number) for number, turn in enumerate(_listed(turns), 1)]
@@ -81,7 +81,7 @@ def read_conversation(turns: Any, tools: Any = None, system: Any = None) -> Conv
     length = _prompt_length(messages)
     rest = [own for own in messages[:length] if own is not messages[0] or own["role"] != "system"]
     original = [{"role": "system", "content": given_system}, *rest] if has_moved else None
-    return Conversation(messages, declared, length, original)
+    return ImportedConversation(messages, declared, length, original)
 
 
 def has_tool_calls(turns: Any) -> bool:
@@ -207,7 +207,7 @@ def _call(given: Any, name: str) -> ToolCall:
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise BadRowError(f"a call in {name} has no `name`")
     stated = (function.get(key) for key in ("arguments", "parameters", "args"))
-    arguments = next((own for own in stated if own is not None), {})
+    arguments: Any = next((own for own in stated if own is not None), {})
     if not isinstance(arguments, str | dict):
         raise BadRowError(f"the arguments of a call in {name} are neither an object nor its text")
     function = {"name": function["name"], "arguments": arguments}
@@ -296,8 +296,8 @@ def _stored(call: ToolCall, new_ids: Iterator[str], tools: list[ToolSchema]) -> 
     name, arguments = call["function"]["name"], call["function"]["arguments"]
     if isinstance(arguments, dict):
         # Arrow gives each call the arguments of all the others, as nulls.
-        schema = next((own["function"] for own in tools if own["function"]["name"] == name), {})
-        parameters = schema.get("parameters")
+        named = (own["function"] for own in tools if own["function"]["name"] == name)
+        parameters = next((own.get("parameters") for own in named), None)
         if isinstance(parameters, dict) and isinstance(known := parameters.get("properties"), dict):
             arguments = {k: own for k, own in arguments.items() if own is not None or k in known}
         arguments = _as_json(arguments)
