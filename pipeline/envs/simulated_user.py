@@ -96,7 +96,7 @@ class SimulatedUser(RewardsOnly):
         return dataclasses.replace(task, prompt=[*task.prompt[:-1], opening])
 
     def episode(self, task: Task) -> Episode:
-        return _Conversation(task)
+        return _Dialogue(task)
 
     async def score_group(
         self, task: Task, replies: list[Reply], judge_client: JudgeClient
@@ -115,7 +115,7 @@ class SimulatedUser(RewardsOnly):
 
 
 @dataclass
-class _Conversation(Episode):
+class _Dialogue(Episode):
     task: Task
     has_state = False
 

@@ -60,7 +60,7 @@ class TextArena(Environment):
         super().__init__(settings)
         self._name = _load(settings.game)
         try:
-            _Game(settings, self._name, 0)
+            _ArenaGame(settings, self._name, 0)
         except (ValueError, TypeError, AssertionError) as error:
             raise InputError(f"{settings.game} refused env.config: {error}") from error
 
@@ -69,7 +69,7 @@ class TextArena(Environment):
             raise InputError("No game is left for evaluation, as env.eval_share is 0.")
         rng = key.rng()
         for _ in range(_TRIES):
-            game = _Game(self.settings, self._name, seed := rng.randrange(2**31))
+            game = _ArenaGame(self.settings, self._name, seed := rng.randrange(2**31))
             # Many seeds give one game, so the split is by what is played.
             start = game.start_hash()
             if split_of(start, self.settings.eval_share) == key.split:
@@ -87,7 +87,7 @@ class TextArena(Environment):
         return 0 if split == "eval" and not self.settings.eval_share else None
 
     def episode(self, task: Task) -> Episode:
-        return _Game(self.settings, self._name, (task.payload or {})["seed"])
+        return _ArenaGame(self.settings, self._name, (task.payload or {})["seed"])
 
     def format_advice(self, format_error: str) -> str:
         if format_error == "no_valid_move":
@@ -95,7 +95,7 @@ class TextArena(Environment):
         return super().format_advice(format_error)
 
 
-class _Game(Episode):
+class _ArenaGame(Episode):
     def __init__(self, settings: TextArenaSettings, name: str, seed: int) -> None:
         import textarena
 

@@ -135,8 +135,9 @@ class ChatTemplate:
 
     def _find_end_of_turn(self) -> int:
         """Some templates close a turn with another token than the tokenizer's end of text."""
-        turn = self.text([*GREETING, {"role": "assistant", "content": "END"}], open_reply=False)
-        closing = self.encode(turn.rpartition("END")[2])
+        reply = "Good morning"  # with a space, so that it is part of no token's name
+        turn = self.text([*GREETING, {"role": "assistant", "content": reply}], open_reply=False)
+        closing = self.encode(turn.rpartition(reply)[2])
         special = [t for t in closing if t in self._added and self._added[t].special]
         end: int | None = special[0] if special else self.tokenizer.eos_token_id
         if end is None:

@@ -145,9 +145,11 @@ class GroupRunner:
             return await self._run_episode(place)
 
     def _report_restart(self, name: str, cause: str) -> None:
-        context, text = self._context, f"{name}: {cause}"
-        where = {"run_id": context.run_id, "round": self._request.round}
-        context.journal.commit([Metric(**where, stage="resume", name="restarted", text=text)])
+        context, number, text = self._context, self._request.round, f"{name}: {cause}"
+        note = Metric(
+            run_id=context.run_id, stage="resume", round=number, name="restarted", text=text
+        )
+        context.journal.commit([note])
         if next(context.restarts) < _RESTARTS_LOGGED:
             log.warning(
                 "Episode %s starts afresh, since its replay differs: %s. The table `metrics` lists "

@@ -3,7 +3,7 @@ import pytest
 from rollmill.pipeline.models.chat_format import ChatFormat
 from rollmill.pipeline.models.identity import resolve_model
 from rollmill.pipeline.recipe.engine import EngineSettings
-from support.tiny_models import TEMPLATE, make_tokenizer
+from support.tiny_models import TEMPLATE, make_model, make_tokenizer
 
 HELLO = [{"role": "user", "content": "hi"}]
 TURN = "<|start|>user\nhi<|end|>\n<|start|>assistant\n"
@@ -42,6 +42,16 @@ def test_sft_trains_on_neither_prompt_nor_prefill_and_ends_the_turn(chat):
     assert mask == [True] * len(reply)
     assert prompt == chat().prompt(HELLO, "<answer>").token_ids
     assert make_tokenizer().decode(reply) == "3</answer><|end|>"
+
+
+def test_a_turn_may_end_with_a_token_of_any_name(tmp_path):
+    tokenizer = make_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|END_OF_TURN|>"]})
+    tokenizer.chat_template = TEMPLATE.replace("<|end|>", "<|END_OF_TURN|>")
+    model = str(make_model(tmp_path, tokenizer=tokenizer))
+    chat = ChatFormat(resolve_model(model, None), EngineSettings(model=model))
+    _, reply, _ = chat.conversation(HELLO, [{"role": "assistant", "content": "3"}])
+    assert tokenizer.decode(reply) == "3<|END_OF_TURN|>"
 
 
 def test_a_reply_keeps_its_special_tokens_but_not_the_stop_token(chat):

@@ -48,7 +48,7 @@ class _Scores:
 
 
 @dataclass(frozen=True)
-class _Observation:
+class _ProbeResult:
     name: str
     served: _Scores
     trained: list[float] | None = None
@@ -63,7 +63,7 @@ class PolicyCheck:
         self.needs_idle_server = False
         """Other requests change its last digits, so the check is to be repeated without them."""
         self._verified_while_idle = False
-        self._last_whole: _Observation | None = None
+        self._last_whole: _ProbeResult | None = None
 
     @property
     def knows_base(self) -> bool:
@@ -105,7 +105,7 @@ class PolicyCheck:
                 raise RollmillError(f"{self._server.url} still answers as {before.name}.")
             self._last_whole = None
             return
-        seen = _Observation(f"policy {policy.policy_id}", served, probe.logprobs if probe else None)
+        seen = _ProbeResult(f"policy {policy.policy_id}", served, probe.logprobs if probe else None)
         fault = self._unchanged(
             served, probe, before if before and before.name != seen.name else None
         )
@@ -116,11 +116,11 @@ class PolicyCheck:
         self._last_whole = seen
 
     def _unchanged(
-        self, served: _Scores, probe: Probe | None, before: _Observation | None = None
+        self, served: _Scores, probe: Probe | None, before: _ProbeResult | None = None
     ) -> str | None:
         """Any change to the weights moves some digit, however small it is beside rounding."""
         rounding = self._base.distance(probe.base_logprobs) if probe else 0
-        base = _Observation("the base model", self._base, probe.base_logprobs if probe else None)
+        base = _ProbeResult("the base model", self._base, probe.base_logprobs if probe else None)
         for other in filter(None, (base, before)):
             if served.last == other.served.last and _should_differ(probe, other, rounding):
                 return f"its log-probabilities are exactly those of {other.name}"
@@ -191,7 +191,7 @@ def _highest(named: dict[str, float]) -> dict[int, float]:
     }
 
 
-def _should_differ(probe: Probe | None, other: _Observation, rounding: float) -> bool:
+def _should_differ(probe: Probe | None, other: _ProbeResult, rounding: float) -> bool:
     if probe is None or other.trained is None:
         return True
     is_nearer = other.served.distance(probe.logprobs) < other.served.distance(other.trained) / 2

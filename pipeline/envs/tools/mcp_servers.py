@@ -53,9 +53,9 @@ class McpSource(ToolSource):
         self.settings = settings
         self.parameters = _parameters(settings)
         self.loop = EventLoop()
-        self.connections: set[_Connection] = set()
+        self.connections: set[_ServerSession] = set()
         self.starts = asyncio.Semaphore(CPUS)
-        self._shared = _Connection(self)
+        self._shared = _ServerSession(self)
         try:
             self._listed = self.loop.run(self._list_tools())
         except BaseException as error:
@@ -67,7 +67,7 @@ class McpSource(ToolSource):
     def tools(self, slot: ProcessSlot) -> list[Tool]:
         if not self.settings.per_episode:
             return [_McpTool(own, self._shared, None) for own in self._listed]
-        connection = _Connection(self)
+        connection = _ServerSession(self)
         return [_McpTool(own, connection, slot) for own in self._listed]
 
     def close(self) -> None:
@@ -103,7 +103,7 @@ class McpSource(ToolSource):
 
 class _McpTool(Tool):
     def __init__(
-        self, listed: types.Tool, connection: "_Connection", slot: ProcessSlot | None
+        self, listed: types.Tool, connection: "_ServerSession", slot: ProcessSlot | None
     ) -> None:
         self._listed, self._connection, self._slot = listed, connection, slot
         name = re.sub(r"[^A-Za-z0-9_-]", "_", listed.name)[:64]  # the providers' APIs take no other
@@ -127,7 +127,7 @@ class _McpTool(Tool):
         return await asyncio.wrap_future(self._connection.source.loop.submit(work))
 
 
-class _Connection:
+class _ServerSession:
     """One process of the server at a time. It is used on its source's loop only."""
 
     def __init__(self, source: McpSource) -> None:
