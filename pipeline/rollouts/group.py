@@ -122,4 +122,4 @@ def task_columns(run_id: str, env: Environment, task: Task) -> dict[str, Any]:
 def task_record(columns: dict[str, Any], task: Task, split: str) -> TaskRecord:
     bulky = {"payload": task.payload, "columns": task.columns}
     own = {name: json_column(value) for name, value in bulky.items() if value is not None}
-    return TaskRecord(**columns, **own, split=split, original_prompt=task.original_prompt)
+    return TaskRecord(**(columns | own), split=split, original_prompt=task.original_prompt)

@@ -60,9 +60,13 @@ def as_migrated(description: dict[str, Any]) -> dict[str, Any]:
     return {key: own for key, own in as_migrating(description).items() if key != _MIGRATING}
 
 
+def has_changed(table: str) -> bool:
+    return table in _ADDED
+
+
 def is_older(table: str, names: Collection[str]) -> bool:
     """Of a file or batch with these columns."""
-    return table in _ADDED and _ADDED[table].isdisjoint(names)
+    return has_changed(table) and _ADDED[table].isdisjoint(names)
 
 
 def has_known_columns(table: str, schema: pa.Schema) -> bool:

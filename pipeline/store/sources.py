@@ -22,7 +22,13 @@ from rollmill.pipeline.errors import InputError, as_input_error
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.paths import expanded, is_url
 from rollmill.pipeline.store.folder import RunFolder, parse_description
-from rollmill.pipeline.store.formats import is_migrated, is_older, missing_columns, read_batches
+from rollmill.pipeline.store.formats import (
+    has_changed,
+    is_migrated,
+    is_older,
+    missing_columns,
+    read_batches,
+)
 from rollmill.pipeline.store.manifest import (
     DESCRIPTION,
     MANIFEST,
@@ -222,7 +228,7 @@ def _is_older_file(table: str, file: Path) -> bool:
     import polars as pl
 
     scan = pl.scan_parquet(file, glob=False, hive_partitioning=False)
-    return is_older(table, scan.collect_schema().names())
+    return has_changed(table) and is_older(table, scan.collect_schema().names())
 
 
 def _scan_older(table: str, files: Sequence[Path]) -> "pl.LazyFrame":
