@@ -72,7 +72,8 @@ small:
     prefill: 'The number is $\boxed{'
     max_tokens: 4
     server: {args: []}
-  sampling: {group_size: 2, max_tokens: 96}
+  # The prefill makes it ask a question. Else it writes on to the limit, and the user gets no turn.
+  sampling: {group_size: 2, max_tokens: 64, prefill: Sure. What}
   train:
     learning_rate: 1.0e-4
     batch_size: 64
