@@ -121,5 +121,5 @@ def task_columns(run_id: str, env: Environment, task: Task) -> dict[str, Any]:
 
 def task_record(columns: dict[str, Any], task: Task, split: str) -> TaskRecord:
     bulky = {"payload": task.payload, "columns": task.columns}
-    own = {name: json_column(value) for name, value in bulky.items() if value is not None}
-    return TaskRecord(**(columns | own), split=split, original_prompt=task.original_prompt)
+    own: dict[str, Any] = {k: json_column(v) for k, v in bulky.items() if v is not None}
+    return TaskRecord(**columns, **own, split=split, original_prompt=task.original_prompt)
