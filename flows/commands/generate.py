@@ -64,9 +64,10 @@ class GenerateCommand(
 def require_a_verdict(context: RunContext, result: Generated) -> None:
     if result.groups and result.failed_rollouts == result.rollouts:
         run = shell_path(context.folder.path)
+        which = "them" if context.env.is_single_turn else "the episodes that reached their end"
         raise RollmillError(
             f"The answers are stored, but none got a verdict. `rollmill query {run} errors` says "
-            f"why, and `rollmill rescore {run}` scores them again."
+            f"why, and `rollmill rescore {run}` scores {which} again."
         )
 
 
