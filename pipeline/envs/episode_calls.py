@@ -48,8 +48,32 @@ async def call_user_code(function: Callable[..., Any], *args: Any, timeout_s: fl
     return await UserCall(partial(function, *args), timeout_s).run()
 
 
+class ModelWaits:
+    """The time in which an episode waits for another model, which counts against no limit."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._open, self._since, self._seconds = 0, 0.0, 0.0
+
+    def seconds(self, change: int = 0) -> float:
+        with self._lock:
+            now = time.monotonic()
+            self._seconds += (now - self._since) * (self._open > 0)
+            self._open, self._since = self._open + change, now
+            return self._seconds
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self.seconds(+1)
+        try:
+            yield
+        finally:
+            self.seconds(-1)
+
+
 class _EpisodeThread:
     def __init__(self) -> None:
+        self.waits = ModelWaits()
         self.turn = asyncio.Lock()
         self.pool = self.new_pool()
         self.last: _Attempt | None = None
@@ -63,11 +87,11 @@ _episode_thread: ContextVar[_EpisodeThread | None] = ContextVar("episode_thread"
 
 
 @contextmanager
-def episode_thread() -> Iterator[None]:
+def episode_thread() -> Iterator[ModelWaits]:
     """The calls within share one thread, since an object may be bound to it, as sqlite3's are."""
     token = _episode_thread.set(thread := _EpisodeThread())
     try:
-        yield
+        yield thread.waits
     finally:
         thread.pool.shutdown()
         _episode_thread.reset(token)
@@ -79,9 +103,11 @@ class UserCall:
     ) -> None:
         self._function = function
         self._timeout_s = math.inf if timeout_s is None else timeout_s
-        self._thread = None if on_any_thread else _episode_thread.get()
+        thread = _episode_thread.get()
+        self._thread = None if on_any_thread else thread
+        self._waits = thread.waits if thread else ModelWaits()
         self.seconds = 0.0
-        """That it ran, without the time in which other calls kept it waiting."""
+        """That it ran, without the time in which other calls or a model kept it waiting."""
 
     async def run(self) -> Any:
         if inspect.iscoroutinefunction(self._function):
@@ -97,17 +123,12 @@ class UserCall:
         return await self._in_thread(partial(_run_through, value))
 
     async def _here(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        began = time.monotonic()
-        left_s = None if self._timeout_s == math.inf else self._timeout_s - self.seconds
+        """Our own coroutines never block, and keep their own limits."""
+        began = time.monotonic() - self._waits.seconds()
         try:
-            async with asyncio.timeout(left_s) as limit:
-                return await coroutine
-        except TimeoutError:
-            if limit.expired():
-                raise CallTimeoutError from None
-            raise
+            return await coroutine
         finally:
-            self.seconds += time.monotonic() - began
+            self.seconds += max(0.0, time.monotonic() - self._waits.seconds() - began)
 
     async def _in_thread(self, function: Callable[[], Any]) -> Any:
         attempt = _InThread(function)
@@ -132,17 +153,21 @@ class UserCall:
                     raise
 
     async def _result(self, attempt: "_Attempt") -> Any:
-        left_s = self._timeout_s - self.seconds
+        left_s, waited_s = self._timeout_s - self.seconds, self._waits.seconds()
+
+        def ran_s() -> float:
+            return max(0.0, attempt.seconds() - (self._waits.seconds() - waited_s))
+
         try:
-            while not await attempt.wait(min(left_s - attempt.seconds(), _GRACE_S)):
+            while not await attempt.wait(min(left_s - ran_s(), _GRACE_S)):
                 attempt.check()
-                if attempt.seconds() >= left_s:
+                if ran_s() >= left_s:
                     raise CallTimeoutError
         except BaseException:
             attempt.stop()
             raise
         finally:
-            self.seconds += attempt.seconds()
+            self.seconds += ran_s()
         return attempt.result()
 
 

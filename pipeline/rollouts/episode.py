@@ -5,17 +5,23 @@ only where it has state to rebuild. A resume, `rescore` and a demonstration are 
 """
 
 import asyncio
+import copy
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import nullcontext
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from rollmill.pipeline.engines.base import Sample
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.episode import Episode
-from rollmill.pipeline.envs.episode_calls import CallTimeoutError, UserCall, episode_thread
+from rollmill.pipeline.envs.episode_calls import (
+    CallTimeoutError,
+    ModelWaits,
+    UserCall,
+    episode_thread,
+)
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.envs.tools.toolbox import Toolbox
 from rollmill.pipeline.envs.user_code import describe_failure, has_own
@@ -29,12 +35,19 @@ from rollmill.pipeline.rollouts.transcript import (
     Transcript,
     Turn,
 )
-from rollmill.pipeline.scoring.judges.client import JudgeClient, NoAnswerError, gather_or_cancel
+from rollmill.pipeline.scoring.judges.client import (
+    JudgeClient,
+    JudgeRequest,
+    NoAnswerError,
+    gather_or_cancel,
+)
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
 from rollmill.pipeline.text import shortened, storable
 from rollmill.schemas.records import Message, StopReason, ToolCall
 
 log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
 
 
 class ReplayDivergedError(Exception):
@@ -71,6 +84,16 @@ class Conversation:
         self.seconds += sum(own.seconds for own in turn.observations.values())
 
 
+@dataclass(frozen=True)
+class _UntimedJudgeClient:
+    client: JudgeClient
+    waits: ModelWaits
+
+    async def ask(self, request: JudgeRequest, read: Callable[[Reply], _T]) -> _T:
+        with self.waits.waiting():
+            return await self.client.ask(request, read)
+
+
 @dataclass
 class EpisodeRunner:
     env: Environment
@@ -88,13 +111,17 @@ class EpisodeRunner:
 
     _episode: Episode | None = field(default=None, init=False)
     _toolbox: Toolbox | None = field(default=None, init=False)
+    _has_state: bool = field(default=True, init=False)
     _last_call_s: float = field(default=0.0, init=False)
 
     async def run(self) -> Ending:
         """Completes the transcript, or raises ReplayDivergedError."""
-        if self.transcript.ending is None:
-            with episode_thread() if self.env.has_episodes else nullcontext():
+        if self.transcript.ending is None and self.env.has_episodes:
+            with episode_thread() as waits:
+                self.judge_client = _UntimedJudgeClient(self.judge_client, waits)
                 self.transcript.ending = await self._open_and_play()
+        elif self.transcript.ending is None:
+            self.transcript.ending = await self._open_and_play()
         return self.transcript.ending
 
     async def _open_and_play(self) -> Ending:
@@ -158,12 +185,15 @@ class EpisodeRunner:
                 return await self._end_at_limit(limit, reply)
             case "done":
                 raise ReplayDivergedError("it now goes on after its last reply")
+            case "error" if len(self.transcript.turns) == self.env.settings.max_turns:
+                return await self._end_at_limit("max_turns", reply)
         raise _EpisodeError("an error ended the episode before the model had finished")
 
     def _reply(self, sample: Sample, conversation: Conversation) -> Reply:
         is_cut_off = sample.finish_reason == "length"
         share_of_limit = (sample.completion_tokens or 0) / self.max_tokens
-        return last_reply(conversation.messages, is_cut_off, share_of_limit, sample.prefill)
+        messages = [*self.task.prompt, *conversation.messages[len(self.prompt) :]]  # not primed
+        return last_reply(messages, is_cut_off, share_of_limit, sample.prefill)
 
     # Limits
 
@@ -198,12 +228,12 @@ class EpisodeRunner:
 
     async def _step(self, turn: Turn, reply: Reply, number: int) -> Ending | None:
         assert self._episode is not None
-        if turn.observations and not self._episode.has_state:
+        if turn.observations and not self._has_state:
             return None
         result = await self._call(self._episode.step, reply)
         if result is not None and not isinstance(result, Verdict):
-            seconds = 0.0 if self.env.roles() else self._last_call_s
-            self._observe(turn, number, 0, Observation(_messages_of(result), seconds=seconds))
+            observation = Observation(_messages_of(result), seconds=self._last_call_s)
+            self._observe(turn, number, 0, observation)
             return None
         if turn.observations:
             raise ReplayDivergedError(f"it now ends in turn {number + 1}")
@@ -250,12 +280,19 @@ class EpisodeRunner:
     # The episode's own code
 
     async def _open(self) -> None:
-        episode = await self._call(self.env.episode, self.task)
-        if not isinstance(episode, Episode):
-            raise _EpisodeError(f"episode gave {episode!r:.40}, not a rollmill.Episode")
-        self._episode, episode.judge_client = episode, self.judge_client
-        opening = self.env.recipe_tools.toolbox(episode.tools, has_state=episode.has_state)
-        self._toolbox = await _guarded(opening)
+        def episode() -> Episode:
+            return self.env.episode(copy.deepcopy(self.task))  # its group shares the task
+
+        opened = await self._call(episode) if self.env.has_episodes else Episode()
+        if not isinstance(opened, Episode):
+            raise _EpisodeError(f"episode gave {opened!r:.40}, not a rollmill.Episode")
+        self._episode = opened
+        await _guarded(self._equip(opened))
+
+    async def _equip(self, episode: Episode) -> None:
+        object.__setattr__(episode, "judge_client", self.judge_client)  # it may be frozen
+        self._has_state = has_state = episode.has_state
+        self._toolbox = await self.env.recipe_tools.toolbox(episode.tools, has_state=has_state)
         self.transcript.tools = self._toolbox.schemas
 
     async def _close(self) -> None:
@@ -271,9 +308,8 @@ class EpisodeRunner:
     async def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
         if not self.env.has_episodes:  # the default episode does nothing that could block
             return function(*arguments)
-        # Sandboxes and requests to another model keep their own limits, and may have to wait.
-        is_timed = has_own(self.env, "episode") and not self.env.roles()
-        timeout_s = self.env.settings.score_timeout_s if is_timed else None
+        # The built-in episodes' sandboxes keep their own limits, and may have to wait.
+        timeout_s = self.env.settings.score_timeout_s if has_own(self.env, "episode") else None
         call = UserCall(partial(function, *arguments), timeout_s)
         try:
             return await _guarded(call.run())
@@ -292,7 +328,9 @@ class EpisodeRunner:
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
-            await asyncio.gather(task, return_exceptions=True)
+            while not task.done():
+                with suppress(asyncio.CancelledError):  # a second one
+                    await asyncio.wait([task])
             raise
 
 

@@ -1,6 +1,7 @@
 """Gets a group's verdicts from its environment, and lets no fault pass for a wrong answer."""
 
 import asyncio
+import copy
 import json
 import math
 from collections import defaultdict
@@ -17,7 +18,7 @@ from rollmill.pipeline.rollouts.group import Group
 from rollmill.pipeline.rollouts.judge_client import GroupJudgeClient
 from rollmill.pipeline.scoring.judges.client import JudgeClient, NoAnswerError
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
-from rollmill.pipeline.text import json_column
+from rollmill.pipeline.text import json_column, storable
 from rollmill.schemas.records import Message, Rollout, plain_messages
 
 
@@ -75,11 +76,16 @@ async def score_replies(
 def last_reply(
     messages: Sequence[Message], cut_off: bool = False, share: float = 0.0, prefill: str = ""
 ) -> Reply:
-    """Without the answers that follow it where a limit ended the episode."""
+    """Without the answers that follow it where a limit ended the episode.
+
+    Its messages are copies, since users' code may change them.
+    """
     end = len(messages)
     while messages[end - 1]["role"] != "assistant":
         end -= 1
-    return Reply(messages[end - 1]["content"] or "", cut_off, share, prefill, tuple(messages[:end]))
+    # Most have only a role and a text, and deepcopy is slow.
+    own = (dict(one) if len(one) == 2 else copy.deepcopy(one) for one in messages[:end])
+    return Reply(messages[end - 1]["content"] or "", cut_off, share, prefill, tuple(own))
 
 
 def first_cause(error: Exception) -> Exception:
@@ -194,8 +200,15 @@ def checked_verdict(verdict: object) -> Verdict:
     """A user's environment may return anything, and one bad value would break a whole file."""
     if not isinstance(verdict, Verdict):
         return Verdict.failed("scorer_error", f"score gave {verdict!r:.40}, not a Verdict")
+    try:
+        return _storable_verdict(verdict)
+    except Exception as error:
+        return Verdict.failed("scorer_error", f"the verdict cannot be stored: {error}")
+
+
+def _storable_verdict(verdict: Verdict) -> Verdict:
     if verdict.status != "ok":
-        return Verdict.failed(str(verdict.status), str(verdict.error or ""))
+        return Verdict.failed(storable(str(verdict.status)), str(verdict.error or ""))
     try:
         score = float(verdict.score)  # type: ignore[arg-type]
         reward = score if verdict.reward is None else float(verdict.reward)

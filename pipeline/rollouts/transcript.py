@@ -40,6 +40,17 @@ class Turn:
         ordered = sorted(self.observations.items())
         return [message for _, observation in ordered for message in observation.messages]
 
+    def add_result(self, message: Message) -> None:
+        """A stored one: for the call with its id, or else for the first that has no result."""
+        calls = enumerate(self.sample.tool_calls)
+        waiting = {place: call["id"] for place, call in calls if place not in self.observations}
+        named = (place for place, own in waiting.items() if own == message.get("tool_call_id"))
+        place = next(itertools.chain(named, waiting), len(self.observations))
+        if place in waiting:
+            message = message | {"tool_call_id": waiting[place]}
+        is_error = (message["content"] or "").startswith("Error:")
+        self.observations[place] = Observation([message], is_error)
+
 
 @dataclass(frozen=True)
 class Ending:
@@ -64,8 +75,7 @@ class Transcript:
                 calls = message.get("tool_calls", ())
                 turns.append(Turn(Sample(completion=text, content=text, tool_calls=calls)))
             elif message["role"] == "tool":
-                results = turns[-1].observations
-                results[len(results)] = Observation([message], text.startswith("Error:"))
+                turns[-1].add_result(message)
             else:
                 place = len(turns[-1].sample.tool_calls)
                 turns[-1].observations.setdefault(place, Observation([])).messages.append(message)
@@ -85,7 +95,7 @@ class Transcript:
 
     def columns(self, prompt: list[Message]) -> dict[str, Any]:
         """All of a sampled episode's, but for the verdict's."""
-        samples = [turn.sample for turn in self.turns]
+        samples = [turn.sample for turn in self.turns] or [Sample()]  # it could not be opened
         columns = samples[-1].columns() | self.conversation_columns(prompt)
         if len(samples) > 1:
             for name in _SUMMED:

@@ -22,11 +22,12 @@ from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.rollouts.format_failures import FormatFailures
 from rollmill.pipeline.rollouts.group import EvalRequest, Group, GroupRequest, group_id
+from rollmill.pipeline.rollouts.scorer import last_reply
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.scoring.verdict import Reply
 from rollmill.pipeline.store.sources import scan_table
 from rollmill.pipeline.store.views import connect
-from rollmill.schemas.records import Metric
+from rollmill.schemas.records import Metric, plain_messages
 
 log = logging.getLogger(__name__)
 
@@ -129,11 +130,11 @@ class EvaluationSampler:
         if self.opponent is None or self.held_out.score_kind != "relative":
             return None
         rows = evaluation_rows(self.context.folder, self.held_out, OPPONENT).filter(status="ok")
-        columns = ("rollout_id", "completion", pl.col("finish_reason") == "length")
+        columns = ("rollout_id", "messages", pl.col("finish_reason") == "length")
         table = rows.select("task_index", "sample_index", *columns).collect()
         replies: dict[int, dict[int, tuple[str, Reply]]] = defaultdict(dict)
-        for index, number, rollout_id, text, cut_off in table.iter_rows():
-            replies[index][number] = rollout_id, Reply(text, cut_off)
+        for index, number, rollout_id, messages, cut_off in table.iter_rows():
+            replies[index][number] = rollout_id, last_reply(plain_messages(messages), cut_off)
         return replies
 
     def _requests(

@@ -93,7 +93,9 @@ def _answered(task: Task, row: Row) -> _Answered:
         if not completion or not all(isinstance(message, dict) for message in completion):
             raise BadRowError("its completion is not text")
         if completion[0].get("role") != "assistant":  # it repeats the prompt
-            completion = completion[-1].get("content")
+            replies = [i for i, own in enumerate(completion) if own.get("role") == "assistant"]
+            new = replies[sum(own["role"] == "assistant" for own in task.prompt) :]
+            completion = completion[new[0] :] if new else completion[-1].get("content")
     try:
         columns = reply_columns(task.prompt, completion)
     except ValueError as error:

@@ -45,6 +45,7 @@ def validate(recipe: Recipe) -> list[Check]:
     with (
         contextlib.closing(kind(recipe.env)) as env,
         contextlib.closing(kind(recipe.env)) as twin,
+        asyncio.Runner() as loop,  # one for all checks, since the tools' locks belong to it
         contextlib.closing(env.recipe_tools),
     ):
         env.check(recipe)
@@ -60,7 +61,8 @@ def validate(recipe: Recipe) -> list[Check]:
         changed = [task for task, other in zip(tasks, again, strict=True) if task != other]
         checks = [_check("tasks are repeatable", changed, tasks, "differ when made again")]
         checks.append(_overlap(recipe, env, tasks))
-        return [*checks, *_scoring_checks(env, tasks[:_TASKS_SCORED], recipe.sampling.prefill)]
+        scored = tasks[:_TASKS_SCORED]
+        return [*checks, *_scoring_checks(env, scored, recipe.sampling.prefill, loop)]
 
 
 @contextlib.contextmanager
@@ -98,7 +100,12 @@ def _overlap(recipe: Recipe, env: Environment, tasks: list[Task]) -> Check:
     return _check(name, shared, held_out, "held out are also for training")
 
 
-def _scoring_checks(env: Environment, tasks: list[Task], prefill: str) -> Iterator[Check]:
+def _scoring_checks(
+    env: Environment, tasks: list[Task], prefill: str, loop: asyncio.Runner
+) -> Iterator[Check]:
+    def verdicts_of(scripts: list[_Script]) -> list[Verdict]:
+        return [verdict for _, verdict in loop.run(_play_all(env, scripts))]
+
     names = ("gold answers pass", "an empty reply fails", "no constant reply passes")
     if env.roles() - {"rewriter"} or env.score_kind == "relative":
         is_judged = "judge" in env.roles() or env.score_kind == "relative"
@@ -108,7 +115,7 @@ def _scoring_checks(env: Environment, tasks: list[Task], prefill: str) -> Iterat
 
     golds = [(task, replies) for task in tasks if (replies := _gold_replies(env, task, prefill))]
     if golds:
-        verdicts = _verdicts(env, golds)
+        verdicts = verdicts_of(golds)
         wrong = [task for (task, _), v in zip(golds, verdicts, strict=True) if not _passes(v)]
         errors = "".join(f"; {verdict.error}" for verdict in verdicts[:1] if verdict.error)
         yield _check(names[0], wrong, golds, f"fail with their own answer{errors}")
@@ -118,7 +125,7 @@ def _scoring_checks(env: Environment, tasks: list[Task], prefill: str) -> Iterat
     def always(reply: str) -> list[_Script]:
         return [(task, [Sample(completion=reply)] * env.settings.max_turns) for task in tasks]
 
-    verdicts = _verdicts(env, always(""))
+    verdicts = verdicts_of(always(""))
     bad = [task for task, v in zip(tasks, verdicts, strict=True) if _passes(v) or v.score is None]
     errors = "".join(f": {verdict.error}" for verdict in verdicts[:1] if verdict.error)
     yield _check(names[1], bad, tasks, f"pass or get no verdict{errors}")
@@ -128,7 +135,7 @@ def _scoring_checks(env: Environment, tasks: list[Task], prefill: str) -> Iterat
     # A scorer that only looks for the answer somewhere in the reply falls for the last one.
     all_at_once = " ".join(task.answer or "" for task in tasks)
     passed = {
-        reply: sum(map(_passes, _verdicts(env, always(reply))))
+        reply: sum(map(_passes, verdicts_of(always(reply))))
         for reply in (*frequent[:1], *_CONSTANTS, all_at_once)
     }
     best = max(passed, key=lambda reply: passed[reply])
@@ -138,7 +145,7 @@ def _scoring_checks(env: Environment, tasks: list[Task], prefill: str) -> Iterat
 
     if env.has_episodes:
         scripts = [*golds, *always(_CONSTANTS[1])]
-        first, second = (asyncio.run(_play_all(env, scripts)) for _ in range(2))
+        first, second = (loop.run(_play_all(env, scripts)) for _ in range(2))
         changed = [own[0] for own, a, b in zip(scripts, first, second, strict=True) if a != b]
         yield _check(
             "episodes are repeatable", changed, scripts, "answer the same replies otherwise"
@@ -152,10 +159,6 @@ def _gold_replies(env: Environment, task: Task, prefill: str) -> list[Sample]:
         reply = task.answer and env.answer_as_reply(task.answer)
         return [Sample(completion=reply)] if reply else []
     return [turn.sample for turn in Transcript.of_messages(messages).turns]
-
-
-def _verdicts(env: Environment, scripts: list[_Script]) -> list[Verdict]:
-    return [verdict for _, verdict in asyncio.run(_play_all(env, scripts))]
 
 
 async def _play_all(

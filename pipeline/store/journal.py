@@ -78,7 +78,7 @@ class SegmentWriter:
     def append(self, frame: Frame) -> None:
         streams = [_serialise(batch) for batch in frame.batches.values()]
         sizes = [[*key, len(stream)] for key, stream in zip(frame.batches, streams, strict=True)]
-        header = orjson.dumps({"batches": sizes, "held": frame.held})
+        header = _as_json({"batches": sizes, "held": frame.held})
         checksum = zlib.crc32(header)
         for stream in streams:
             checksum = zlib.crc32(stream, checksum)
@@ -111,6 +111,13 @@ def frames_from(path: Path, offset: int) -> Iterator[tuple[Frame, int]]:
             if zlib.crc32(body, zlib.crc32(header)) != checksum:
                 return
             yield _parse(json.loads(header), pa.py_buffer(body)), file.tell()
+
+
+def _as_json(header: dict[str, Any]) -> bytes:
+    try:
+        return orjson.dumps(header)
+    except TypeError:  # a user's or a provider's value, such as a huge integer, must stop no run
+        return json.dumps(header, default=str).encode()
 
 
 def _serialise(batch: pa.RecordBatch) -> pa.Buffer:
