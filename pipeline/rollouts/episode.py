@@ -347,7 +347,7 @@ async def _guarded(work: Awaitable[Any]) -> Any:
 def _messages_of(result: object) -> list[Message]:
     if isinstance(result, str):
         result = {"role": "user", "content": result}
-    messages = result if isinstance(result, list | tuple) and result else [result]
+    messages: Any = result if isinstance(result, list | tuple) and result else [result]
     for own in messages:
         if not (
             isinstance(own, dict)

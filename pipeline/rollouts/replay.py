@@ -86,7 +86,7 @@ def demonstration_columns(env: Environment, task: Task, prefill: str) -> dict[st
 
 
 def _message(given: object, place: int) -> Message:
-    fields = given if isinstance(given, dict) else {"content": given}
+    fields: dict[str, Any] = given if isinstance(given, dict) else {"content": given}
     content, calls = fields.get("content"), fields.get("tool_calls") or ()
     if not isinstance(content, str | int | float) and not (content is None and calls):
         raise ValueError("is not text")

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
@@ -187,7 +187,7 @@ def _passes(verdict: Verdict) -> bool:
     return verdict.score is not None and verdict.score >= 1
 
 
-def _check(name: str, faulty: list[Task], of: list[Any], fault: str) -> Check:
+def _check(name: str, faulty: list[Task], of: Sized, fault: str) -> Check:
     if not faulty:
         return Check(name, "passed", f"{len(of)} tasks")
     example = shortened(faulty[0].id or faulty[0].prompt[-1]["content"], 60)

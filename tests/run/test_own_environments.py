@@ -243,7 +243,7 @@ def test_a_weight_is_frozen(cli, api, server, recipe):
     cli("generate", recipe(rewards=["rewards.py:exact"]), *api, "--out", "run")
     heavier = recipe(rewards=[{"function": "rewards.py:exact", "weight": 9}])
     assert (
-        "another environment or reward" in cli("generate", heavier, "--out", "run", code=2).message
+        "environment, reward function" in cli("generate", heavier, "--out", "run", code=2).message
     )
 
 
