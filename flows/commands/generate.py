@@ -63,11 +63,16 @@ class GenerateCommand(
 
 def require_a_verdict(context: RunContext, result: Generated) -> None:
     if result.groups and result.failed_rollouts == result.rollouts:
+        from rollmill.pipeline.store.sources import scan_table
+
+        errors = scan_table("rollouts", context.folder.parts("rollouts")).select("error")
+        first = errors.drop_nulls().head(1).collect()["error"]
+        cause = "".join(f"\nThe first error: {error}" for error in first)
         run = shell_path(context.folder.path)
         which = "them" if context.env.is_single_turn else "the episodes that reached their end"
         raise RollmillError(
             f"The answers are stored, but none got a verdict. `rollmill query {run} errors` says "
-            f"why, and `rollmill rescore {run}` scores {which} again."
+            f"why, and `rollmill rescore {run}` scores {which} again.{cause}"
         )
 
 

@@ -25,7 +25,7 @@ from rollmill.pipeline.envs.episode_calls import (
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.envs.tools.toolbox import Toolbox
 from rollmill.pipeline.envs.user_code import describe_failure, has_own
-from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.rollouts.group import UNANSWERED
 from rollmill.pipeline.rollouts.scorer import checked_verdict, first_cause, last_reply
 from rollmill.pipeline.rollouts.transcript import (
@@ -238,7 +238,10 @@ class EpisodeRunner:
         if turn.observations:
             raise ReplayDivergedError(f"it now ends in turn {number + 1}")
         if result is None and not self.env.has_scorer:
-            raise _EpisodeError("step returned None, and the environment has no `score`")
+            raise _EpisodeError(
+                "step returned None, and the environment has no `score`. For a reply that calls "
+                "no tool, step must return a message or a Verdict"
+            )
         verdict = None if result is None else checked_verdict(result)
         return Ending("max_tokens" if reply.cut_off else "done", verdict)
 
@@ -284,8 +287,15 @@ class EpisodeRunner:
             return self.env.episode(copy.deepcopy(self.task))  # its group shares the task
 
         opened = await self._call(episode) if self.env.has_episodes else Episode()
+        if isinstance(opened, type):
+            raise InputError(f"episode gave a class. Return an object: {opened.__name__}(...)")
         if not isinstance(opened, Episode):
             raise _EpisodeError(f"episode gave {opened!r:.40}, not a rollmill.Episode")
+        if isinstance(getattr(opened, "judge_client", None), _UntimedJudgeClient):
+            raise InputError(
+                f"episode gave the same {type(opened).__name__} twice, so rollouts would share its "
+                "state. Make a new one in each call."
+            )
         self._episode = opened
         await _guarded(self._equip(opened))
 
@@ -355,8 +365,9 @@ def _messages_of(result: object) -> list[Message]:
             and own["role"] in ("user", "system")
             and isinstance(own["content"], str)
         ):
+            given = own if isinstance(own, dict) else result
             raise _EpisodeError(
-                f"step gave {own!r:.60}. It must give text, a Verdict, or messages with just the "
+                f"step gave {given!r:.60}. It must give text, a Verdict, or messages with just the "
                 "`role` user or system and a text `content`"
             )
     return [{"role": own["role"], "content": storable(own["content"])} for own in messages]

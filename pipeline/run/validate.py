@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, cast
 
 from rollmill.pipeline.curriculum.ladder import reachable_levels
@@ -13,6 +13,7 @@ from rollmill.pipeline.engines.base import Sample
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.registry import environment_class
 from rollmill.pipeline.envs.task import Split, Task, TaskKey
+from rollmill.pipeline.envs.user_code import has_own
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.rollouts.episode import Conversation, EpisodeRunner
@@ -23,7 +24,6 @@ from rollmill.pipeline.run.first_task import checked_task, show_task
 from rollmill.pipeline.scoring.judges.client import gather_or_cancel
 from rollmill.pipeline.scoring.verdict import Verdict
 from rollmill.pipeline.text import shortened
-from rollmill.schemas.records import Message
 
 _TASKS_COMPARED, _TASKS_SCORED = 500, 50
 _MOST_THAT_A_CONSTANT_MAY_PASS = 0.8
@@ -31,6 +31,8 @@ _CONSTANTS = ("yes", "0", "I don't know.")
 
 _Script = tuple[Task, list[Sample]]
 """The replies that stand in for a model's."""
+_Played = tuple[dict[str, Any], Verdict]
+"""The columns of its conversation, and its verdict."""
 
 
 @dataclass(frozen=True)
@@ -115,10 +117,7 @@ def _scoring_checks(
 
     golds = [(task, replies) for task in tasks if (replies := _gold_replies(env, task, prefill))]
     if golds:
-        verdicts = verdicts_of(golds)
-        wrong = [task for (task, _), v in zip(golds, verdicts, strict=True) if not _passes(v)]
-        errors = "".join(f"; {verdict.error}" for verdict in verdicts[:1] if verdict.error)
-        yield _check(names[0], wrong, golds, f"fail with their own answer{errors}")
+        yield _gold_check(names[0], env, golds, loop.run(_play_all(env, golds)))
     else:
         yield Check(names[0], "skipped", "the tasks have no answer or worked answer")
 
@@ -147,9 +146,24 @@ def _scoring_checks(
         scripts = [*golds, *always(_CONSTANTS[1])]
         first, second = (loop.run(_play_all(env, scripts)) for _ in range(2))
         changed = [own[0] for own, a, b in zip(scripts, first, second, strict=True) if a != b]
-        yield _check(
+        check = _check(
             "episodes are repeatable", changed, scripts, "answer the same replies otherwise"
         )
+        if not changed and all(own["tools"] and not own["tool_call_count"] for own, _ in first):
+            untried = "; no tool was tried, as no `demonstration` calls one"
+            check = replace(check, detail=check.detail + untried)
+        yield check
+
+
+def _gold_check(name: str, env: Environment, golds: list[_Script], played: list[_Played]) -> Check:
+    wrong = [task for (task, _), (_, v) in zip(golds, played, strict=True) if not _passes(v)]
+    cause = "".join(f"; {verdict.error}" for _, verdict in played[:1] if verdict.error)
+    if has_own(env, "episode") and not has_own(env, "demonstration") and not cause:
+        advice = "write a `demonstration` that shows how it is given"
+        if all(own["tools"] and own["stop_reason"] != "done" for own, _ in played) and wrong:
+            return Check(name, "skipped", f"an answer as a reply ends no episode: {advice}")
+        cause = f" as the only reply (if that is not enough, {advice})"
+    return _check(name, wrong, golds, f"fail with their own answer{cause}")
 
 
 def _gold_replies(env: Environment, task: Task, prefill: str) -> list[Sample]:
@@ -161,15 +175,11 @@ def _gold_replies(env: Environment, task: Task, prefill: str) -> list[Sample]:
     return [turn.sample for turn in Transcript.of_messages(messages).turns]
 
 
-async def _play_all(
-    env: Environment, scripts: list[_Script]
-) -> list[tuple[list[Message], Verdict]]:
+async def _play_all(env: Environment, scripts: list[_Script]) -> list[_Played]:
     return await gather_or_cancel(_play(env, *script) for script in scripts)
 
 
-async def _play(
-    env: Environment, task: Task, replies: list[Sample]
-) -> tuple[list[Message], Verdict]:
+async def _play(env: Environment, task: Task, replies: list[Sample]) -> _Played:
     async def next_reply(conversation: Conversation, _: Transcript) -> Sample:
         has_more = conversation.turns < len(replies)
         return replies[conversation.turns] if has_more else Sample(status="prompt_too_long")
@@ -177,10 +187,11 @@ async def _play(
     no_judge_client, transcript = cast(Any, None), Transcript()
     runner = EpisodeRunner(env, task, task.prompt, transcript, 1, no_judge_client, next_reply)
     verdict = (await runner.run()).verdict
-    messages = transcript.conversation_columns(task.prompt)["messages"]
+    columns = transcript.conversation_columns(task.prompt)
     if verdict is None:
-        [verdict] = await score_replies(env, task, [last_reply(messages)], no_judge_client)
-    return messages, verdict
+        reply = last_reply(columns["messages"])
+        [verdict] = await score_replies(env, task, [reply], no_judge_client)
+    return columns, verdict
 
 
 def _passes(verdict: Verdict) -> bool:

@@ -217,6 +217,7 @@ def test_a_full_context_is_a_limit_and_a_failed_request_is_an_error(generate, se
         (lambda reply: 1 / 0, "ZeroDivisionError"),
         (lambda reply: sys.exit(3), "SystemExit"),
         (lambda reply: 7, "step gave 7"),
+        (lambda reply: ("on", 1.0, False), "step gave ('on', 1.0, False)"),
         (lambda reply: [{"role": "assistant", "content": "me"}], "step gave"),
         (lambda reply: None, "has no `score`"),
         (lambda reply: threading.Event().wait(5), "step timed out after 0.5 s"),
@@ -229,7 +230,22 @@ def test_a_crash_is_an_error_without_a_score_and_is_cleaned_up(
     [row] = generate(f"env.score_timeout_s={0.5 if 'timed' in cause else 60}", code=1)
     assert (row["status"], row["stop_reason"], row["reward"]) == ("env_error", "error", None)
     assert cause in row["error"] and said(row) == [("assistant", "1")]
+    assert cause in generate.result.message
     assert probe.events[-1] == "close"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("return Count()", "return Count", "Return an object: Count(...)"),
+        ("return Count()", "return vars(self).setdefault('one', Count())", "same Count twice"),
+        ("[self.push, self.submit]", "self.push", "Episode.tools must be a list"),
+        ("[self.push, self.submit]", "{'push': self.push}", "Episode.tools must be a list"),
+    ],
+)
+def test_an_episode_that_is_set_up_wrongly_is_refused(cli, generate, old, new, cause):
+    Path("game.py").write_text(Path("game.py").read_text().replace(old, new))
+    assert cause in cli("generate", "game.yaml", "--group-size", "2", code=2).message
 
 
 def test_no_episode_waits_for_another_of_its_group(generate, server, probe):
@@ -333,6 +349,14 @@ def test_validate_plays_episodes_and_finds_those_that_cannot_be_replayed(cli, ge
     probe.step = lambda reply: f"{len(probe.events)}"
     out = cli("validate", "game.yaml", "--set", "env.max_turns=1", code=2).out
     assert "answer the same replies otherwise" in out
+
+
+def test_validate_does_not_fail_an_answer_that_only_a_tool_can_give(cli, generate, probe):
+    source = Path("game.py").read_text().replace("def demonstration", "def unused")
+    Path("game.py").write_text(source.replace('{key.index}")', '{key.index}", "3")', 1))
+    probe.step = lambda reply: "Call submit."
+    out = cli("validate", "game.yaml", "--set", "env.max_turns=1").out
+    assert "ends no episode: write a `demonstration`" in out and "no tool was tried" in out
 
 
 def test_a_warm_start_stores_the_environments_answers_to_a_demonstration(generate):

@@ -5,7 +5,7 @@ import json
 import os
 import resource
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, ExitStack, closing, suppress
 from dataclasses import replace
 from hashlib import sha256
@@ -108,6 +108,11 @@ class RecipeTools:
 
     async def toolbox(self, own: Sequence[Callable[..., Any]], *, has_state: bool) -> Toolbox:
         """With an episode's own tools, which have no state if the episode says so."""
+        if not isinstance(own, Iterable) or not all(map(callable, own := list(own))):
+            raise InputError(
+                "Episode.tools must be a list of functions or bound methods, such as "
+                "[self.search]. Names, such as `python`, go in the recipe's env.tools."
+            )
         if self._sources is None and self._entries:
             await asyncio.to_thread(self.check)
         tools = [FunctionTool(function, has_state=has_state, is_own=True) for function in own]
