@@ -22,7 +22,8 @@ class GuessSettings(EnvSettings):
 class Game(Episode):
     def __init__(self, numbers: list[int], secret: int, turns: int) -> None:
         self.possible, self.secret, self.turns = numbers, secret, turns
-        self.sensible_guesses = 0
+        # Whether each wrong guess was still possible. It shapes the reward, and never the score.
+        self.sensible: list[bool] = []
 
     def step(self, reply: Reply) -> str | Verdict:
         found = re.findall(r"\d{1,9}", after_thinking(reply.text) or "")
@@ -30,8 +31,9 @@ class Game(Episode):
             return self.loss("cut_off" if reply.cut_off else "answer")
         guess = int(found[0])
         if guess == self.secret:
-            return Verdict(1.0, correct=True, reward=2.0, given_answer=found[0])
-        self.sensible_guesses += guess in self.possible
+            reward = 2 - self.sensible.count(False) / self.turns
+            return Verdict(1.0, correct=True, reward=reward, given_answer=found[0])
+        self.sensible.append(guess in self.possible)
         if guess < self.secret:
             self.possible = [number for number in self.possible if number > guess]
             return "Try a higher number."
@@ -43,8 +45,7 @@ class Game(Episode):
         return self.loss()
 
     def loss(self, format_error: str | None = None) -> Verdict:
-        """It earns some reward for each guess that the answers so far had left possible."""
-        reward = self.sensible_guesses / self.turns
+        reward = self.sensible.count(True) / self.turns
         return Verdict(0.0, correct=False, reward=reward, format_error=format_error)
 
 
