@@ -30,13 +30,18 @@ evaluation:
 
 small:
   env: {numbers: 7, max_turns: 3}
-  groups: 14
-  rounds: 36
+  groups: 14  # two lists, with each of their secrets
+  rounds: 32
   max_staleness: 0
   policy:
     engine: embedded
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     server: {args: []}
   sampling: {group_size: 8, max_tokens: 4, prefill: "Your number is "}
-  train: {learning_rate: 2.0e-4, batch_size: 112, micro_batch_tokens: 512}
-  evaluation: {tasks: 210}
+  train:
+    learning_rate: 4.0e-4
+    schedule: linear
+    schedule_over: run
+    batch_size: 112
+    micro_batch_tokens: 1024
+  evaluation: {tasks: 280, every: 32}
