@@ -47,8 +47,14 @@ def test_a_loss_is_rewarded_for_guesses_that_heed_the_answers():
 
     losses = [loss(12, 23, 34), loss(44, 44, 22), loss(44, 22, 55), loss(44, 55, 66)]
     assert {verdict.score for verdict in losses} == {0}
-    rewards = [verdict.reward for verdict in [*losses, game(77).step(Reply("77"))]]
-    assert rewards == sorted(set(rewards))
+    assert [verdict.reward for verdict in losses] == pytest.approx([0, 1 / 3, 2 / 3, 1])
+
+
+@pytest.mark.parametrize(("second", "reward"), [("66", 2), ("22", 5 / 3)])
+def test_a_win_is_rewarded_less_for_a_guess_that_was_ruled_out(second, reward):
+    playing = game(77)
+    *_, verdict = (playing.step(Reply(guess)) for guess in ("44", second, "77"))
+    assert (verdict.score, verdict.reward) == (1, pytest.approx(reward))
 
 
 @pytest.mark.parametrize("split", ["train", "eval"])
