@@ -147,6 +147,12 @@ def _check_environment(needs: CommandNeeds, recipe: Recipe, env: Environment) ->
     _ = env.shaping  # loads the user's functions
     if needs.samples:
         reachable_levels(recipe.curriculum, env.levels)
+    tools = getattr(env, "tools", None)
+    if env.is_single_turn and isinstance(tools, list | tuple) and any(map(callable, tools)):
+        log.warning(
+            "The model gets none of the environment's `tools`. List them in an Episode's `tools`, "
+            "or in the recipe's env.tools."
+        )
     if needs.reads_tasks:
         env.check(recipe)
         env.check_reward_parameters()

@@ -116,8 +116,8 @@ def _scoring_checks(
         return
 
     golds = [(task, replies) for task in tasks if (replies := _gold_replies(env, task, prefill))]
-    if golds:
-        yield _gold_check(names[0], env, golds, loop.run(_play_all(env, golds)))
+    if played := loop.run(_play_all(env, golds)):
+        yield _gold_check(names[0], env, golds, played)
     else:
         yield Check(names[0], "skipped", "the tasks have no answer or worked answer")
 
@@ -143,8 +143,9 @@ def _scoring_checks(
     yield Check(names[2], "failed" if cheats else "passed", detail)
 
     if env.has_episodes:
-        scripts = [*golds, *always(_CONSTANTS[1])]
-        first, second = (loop.run(_play_all(env, scripts)) for _ in range(2))
+        constants = always(_CONSTANTS[1])
+        scripts, first = [*golds, *constants], played + loop.run(_play_all(env, constants))
+        second = loop.run(_play_all(env, scripts))
         changed = [own[0] for own, a, b in zip(scripts, first, second, strict=True) if a != b]
         check = _check(
             "episodes are repeatable", changed, scripts, "answer the same replies otherwise"

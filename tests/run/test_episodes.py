@@ -160,6 +160,14 @@ def test_a_plain_answer_is_an_episode_of_one_turn_and_its_group_one_request(gene
     assert len(server.bodies) == 1
 
 
+def test_tools_on_the_environment_itself_are_not_ignored_in_silence(generate, server):
+    with Path("game.py").open("a") as file:
+        file.write("Plain.tools = [add]\n")
+    server.reply = turns("3")
+    generate("env.name=game.py:Plain")
+    assert "gets none of the environment's `tools`" in generate.result.err
+
+
 def test_a_tool_of_the_episode_may_give_the_verdict(generate, server):
     server.reply = turns(call("push", amount=3) + call("submit") + call("push", amount=1))
     [row] = generate()
