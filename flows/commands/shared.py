@@ -32,6 +32,10 @@ class SizeOptions(Options):
 class RecipeOptions(SizeOptions):
     recipe: str = argument("RECIPE", "a YAML file, or a built-in name")
     tasks: str | None = option("a file, folder, glob or Hub dataset", "FILE", sets="env.tasks")
+    template: str | None = option(
+        "the prompt, with {name} for a column; or a .txt or .md file", "TEXT", sets="env.template"
+    )
+    system: str | None = option("the system prompt, or such a file", "TEXT", sets="env.system")
 
 
 class AmountOptions(Options):

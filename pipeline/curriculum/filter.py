@@ -64,6 +64,8 @@ def filter_group(
     scores = [own.score for own in scored if own.score is not None]
     has_pass_rate = scores and rollouts[0].score_kind != "relative"
     group = ScoredGroup(scored, scores, fsum(scores) / len(scores) if has_pass_rate else None)
+    if settings.keep == "passed":
+        return group.pass_rate, None
     if len(scored) < 2:
         return group.pass_rate, "error" if len(scored) < len(rollouts) else "no_signal"
     reasons = (reason for reason, own in GROUP_FILTERS.items() if own.drops(group, settings))
@@ -77,7 +79,18 @@ def mark_group(rows: Sequence[Rollout], settings: FilterSettings) -> None:
     for row in rows:
         row.pass_rate = pass_rate
         row.drop_reason = reason if row.status == "ok" else "error"
+        if settings.keep == "passed":
+            row.drop_reason = row.drop_reason or why_not_passed(row)
         row.kept = row.drop_reason is None
+
+
+def why_not_passed(row: Rollout | FilterColumns) -> str | None:
+    if row.finish_reason == "length":
+        return "cut_off"
+    if row.correct is not None or row.score is None:
+        return "not_passed" if row.correct is False else None
+    passed = row.score > 0 if row.score_kind == "relative" else row.score >= 0.5
+    return None if passed else "not_passed"
 
 
 def mark_without_removed(rows: Sequence[Rollout], settings: FilterSettings) -> str:
@@ -91,6 +104,8 @@ def mark_without_removed(rows: Sequence[Rollout], settings: FilterSettings) -> s
         mark_group(rest, settings)
     for row in rows:
         row.pass_rate = whole[0].pass_rate
+    if any(row.kept for row in whole):
+        return "kept"
     return next((row.drop_reason or "kept" for row in whole if row.status == "ok"), "error")
 
 

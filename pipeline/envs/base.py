@@ -38,8 +38,9 @@ class Environment(ABC):
     """The fields under `env:` in a recipe."""
     levels: int | None = None
     """How many levels of difficulty there are, if any."""
-    score_kind: Literal["binary", "graded", "relative"] = "binary"
-    """`binary`: 1 or 0. `graded`: 0 to 1. `relative`: -1 to 1, against the rest of its group."""
+    score_kind: Literal["binary", "graded", "relative", "none"] = "binary"
+    """`binary`: 1 or 0. `graded`: 0 to 1. `relative`: -1 to 1, against the rest of its group.
+    `none`: replies are stored with no verdict."""
     scores_at_once = False
     """`score` takes microseconds and never blocks, so it needs no thread."""
 

@@ -23,6 +23,7 @@ BUILT_IN = {
     "philosophy": "philosophy:Philosophy",
     "humor": "humor:Humor",
     "simulated-user": "simulated_user:SimulatedUser",
+    "prompts": "prompts:Prompts",
     "rewards": "rewards_only:RewardsOnly",
     "reasoning-gym": "gym:ReasoningGym",
     "textarena": "text_arena:TextArena",

@@ -43,7 +43,8 @@ class RewardsOnly(RowEnvironment):
             raise InputError("A weight in env.rewards must be above 0; a penalty is env.shaping.")
 
     def task_from(self, row: Row) -> Task:
-        asked, choices = read_prompt(row, keep_line_ends=True), read_choices(row)
+        asked = read_prompt(row, keep_line_ends=True)
+        choices = read_choices(row) if row.prompt is None else None
         if choices and choices.are_numbered_in(asked.turns[-1]["content"]):
             choices = None
         prompt, answer = asked.with_options(choices), row.get(*_ANSWER)

@@ -9,10 +9,11 @@ from functools import cached_property
 from importlib import resources
 from typing import Any, ClassVar, TypeVar
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.columns.prompts import PROMPT_COLUMNS
+from rollmill.pipeline.envs.columns.template import Template
 from rollmill.pipeline.envs.columns.unused import UnusedColumns
 from rollmill.pipeline.envs.disk_list import DiskList
 from rollmill.pipeline.envs.reward_functions import RewardFunction, refuse_unknown_parameters
@@ -41,6 +42,18 @@ class RowSettings(EnvSettings):
     eval_share: float = Field(default=0.05, ge=0, lt=1)
     """The share of the tasks that is held out, by a hash of each prompt. Of your own file, only a
     `run` that trains holds any out unless you set this."""
+    template: str | None = None
+    """The prompt, with `{name}` for each column that goes in it, or a `.txt` or `.md` file of it
+    (`--template`). Default: the row's own prompt."""
+    system: str | None = None
+    """The system prompt, in place of any that a row has (`--system`). Written as `template` is."""
+
+    @field_validator("template", "system", mode="before")
+    @classmethod
+    def _lone_name(cls, value: Any) -> Any:
+        """YAML reads `{text}` as a mapping."""
+        is_name = isinstance(value, dict) and list(value.values()) == [None]
+        return f"{{{next(iter(value))}}}" if is_name else value
 
 
 class RowEnvironment(Environment):
@@ -50,6 +63,20 @@ class RowEnvironment(Environment):
     own_tasks: ClassVar[str | None] = None
     """A file in rollmill's data/, for when the user gives none."""
     skipped = 0
+
+    def __init__(self, settings: Any) -> None:
+        super().__init__(settings)
+        self._template, self._system = (
+            Template(text, f"env.{name}") if (text := getattr(settings, name)) else None
+            for name in ("template", "system")
+        )
+        if self._template and not self._template.names:
+            raise InputError(
+                "env.template names no column, so every row would get the same prompt. Write a "
+                "column's name in single braces, as in 'Summarise: {text}'."
+            )
+        if (self._template or self._system) and not (settings.tasks or self.own_tasks):
+            raise InputError("env.template and env.system are for the rows of --tasks FILE.")
 
     @abstractmethod
     def task_from(self, row: Row) -> Task:
@@ -98,7 +125,7 @@ class RowEnvironment(Environment):
         def parse(row: Row) -> _T:
             not_the_tasks = {row.column(name) for name in more_columns}
             columns = {name: own for name, own in row.fields.items() if name not in not_the_tasks}
-            task, own_id = self.task_from(row), row.get(*ID_COLUMNS)
+            task, own_id = self._task_of(row), row.get(*ID_COLUMNS)
             wanted = _wanted_columns(row, functions, more_columns)
             filled.update(name for name, value in wanted.items() if value is not None)
             complete = dataclasses.replace(
@@ -114,14 +141,31 @@ class RowEnvironment(Environment):
             return finished
 
         before = self.skipped
-        yield from read_rows(source, parse, expected=known, purpose=purpose, on_skip=self._skip)
+        named = (name for own in (self._template, self._system) if own for name in own.names)
+        yield from read_rows(
+            source, parse, expected=(*known, *named), purpose=purpose, on_skip=self._skip
+        )
         if self.skipped > before:
             log.warning("Skipped %d bad rows of %s.", self.skipped - before, source.path)
         refuse_unknown_parameters(functions, filled)
         unused.refuse_a_mistyped_name(source)
+        if self._template:  # the user has said which columns are sent
+            return
         unused.refuse_a_missing_part(source)
         if names := unused.names():
             log.info("Columns of %s that are not used: %s", source.path, list_names(names))
+
+    def _task_of(self, row: Row) -> Task:
+        """`task_from`, under the recipe's template and system prompt."""
+        if self._template:
+            row = dataclasses.replace(row, prompt=self._template.render(row))
+            self._template.refuse_an_empty_row(row)
+        task = self.task_from(row)
+        if self._system is None or not (system := self._system.render(row)).strip():
+            return task
+        has_own = task.prompt[0]["role"] in ("system", "developer")
+        prompt = [{"role": "system", "content": system}, *task.prompt[has_own:]]
+        return dataclasses.replace(task, prompt=prompt)
 
     def _skip(self, message: str) -> None:
         self.skipped += 1

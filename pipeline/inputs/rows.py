@@ -46,6 +46,8 @@ class Row:
     faults: Mapping[str, str] = field(default_factory=dict)
     number: int | None = None
     """Its place in the source, from 1. Bad rows count."""
+    prompt: str | None = None
+    """A template's text for this row, which stands in for the columns of a prompt."""
 
     @property
     def source(self) -> Source | None:

@@ -36,6 +36,8 @@ PATH_FIELDS = (
     "labels",
     "labels.path",
 )
+TEXT_FIELDS = ("env.template", "env.system")
+_TEXT_FILE = re.compile(r"[^{}\n]+\.(txt|md)", re.IGNORECASE)
 CODE_FIELDS = ("env.name", "env.rewards", "env.shaping", "env.tools")
 
 
@@ -134,6 +136,26 @@ def resolve_code_paths(value: Any, folder: Path) -> Any:
     return value
 
 
+def resolve_text(value: Any, folder: Path) -> Any:
+    """The text of the file that the value names, so that the run stores it; else the value."""
+    if not isinstance(value, str) or not _TEXT_FILE.fullmatch(value):
+        return value
+    path = Path(resolve_path(value, folder))
+    if not path.is_absolute() and " " in value:  # a sentence that ends in a file's name
+        return value
+    try:
+        with (folder / path).open("rb") as stream:
+            content = stream.read(limits.RECIPE_BYTES + 1)
+        if len(content) > limits.RECIPE_BYTES:
+            raise ValueError(f"it is larger than the limit, {limits.RECIPE_BYTES:,} bytes")
+        text = content.decode(detect_encoding(io.BytesIO(content)))
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read the prompt in {value}: {error}") from error
+    if not (text := text.removeprefix("\ufeff").replace("\r\n", "\n").rstrip("\n")):
+        raise InputError(f"The prompt in {value} is empty.")
+    return text
+
+
 def _resolve_source_paths(value: Any, folder: Path) -> Any:
     if isinstance(value, list):
         return [_resolve_source_paths(source, folder) for source in value]
@@ -168,6 +190,9 @@ def _read_with_parents(
     for field in CODE_FIELDS:
         if (value := lookup(tree, field)) is not None:
             tree = with_fields(tree, {field: resolve_code_paths(value, path.parent)})
+    for field in (*TEXT_FIELDS, *(f"small.{field}" for field in TEXT_FIELDS)):
+        if isinstance(value := lookup(tree, field), str):
+            tree = with_fields(tree, {field: resolve_text(value, path.parent)})
     if (parent := tree.pop("extends", None)) is None:
         return tree
     inherited = _read_with_parents(str(parent), path.parent, (*children, path), own_only)

@@ -26,6 +26,9 @@ _GROUPS_PER_KEPT = 100
 
 
 class FilterSettings(RecipeSection):
+    keep: Literal["signal", "passed"] = "signal"
+    """`signal` keeps the groups whose scores differ, within the pass rates below. `passed` keeps
+    each completion that is whole, and correct or unscored, whatever the rest of its group."""
     min_pass_rate: Share = 0.0
     """A group below this is dropped as `too_hard`."""
     max_pass_rate: Share = 1.0

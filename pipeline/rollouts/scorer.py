@@ -36,7 +36,9 @@ async def score_rollouts(
         shaping = (_shape_given(context, group.task, own, given[own.rollout_id]) for own in judged)
         _set_verdicts(judged, await asyncio.gather(*shaping))
     answered = [r for r in rollouts if r.completion is not None and r.rollout_id not in given]
-    if evaluation and evaluation.is_judged_later:
+    if context.env.score_kind == "none":
+        _set_verdicts(answered, [Verdict(None)] * len(answered))
+    elif evaluation and evaluation.is_judged_later:
         _set_verdicts(answered, [Verdict(0.0)] * len(answered))
     elif evaluation and evaluation.opponent_replies is not None:
         await _score_against(evaluation.opponent_replies, context, group.task, answered)

@@ -26,7 +26,7 @@ class Reply:
 @dataclass(frozen=True)
 class Verdict:
     score: float | None
-    """The verdict before shaping. None only with a failed `status`."""
+    """The verdict before shaping. None with a failed `status`, or where nothing scores."""
     correct: bool | None = None
     reward: float | None = None
     """What the trainer maximises. Default: the score."""

@@ -22,12 +22,14 @@ from rollmill.pipeline.recipe.engine_traits import traits_of
 from rollmill.pipeline.recipe.files import (
     CODE_FIELDS,
     PATH_FIELDS,
+    TEXT_FIELDS,
     Tree,
     built_in_recipes,
     lookup,
     read_recipe,
     resolve_code_paths,
     resolve_path,
+    resolve_text,
     with_fields,
 )
 from rollmill.pipeline.recipe.schema import Recipe
@@ -197,6 +199,8 @@ def draw_seed() -> int:
 
 
 def _with_absolute_paths(name: str, value: Any) -> Any:
+    if name in TEXT_FIELDS:
+        return resolve_text(value, Path())
     if name in CODE_FIELDS:
         return resolve_code_paths(value, Path())
     return resolve_path(value, Path()) if name in PATH_FIELDS else value

@@ -10,7 +10,11 @@ from rollmill.pipeline.recipe.files import Tree, lookup
 
 # Where a judge scored: the winners of a comparison, and the upper half of a rubric's scale.
 PASSED = pl.col("correct").fill_null(
-    pl.when(score_kind="relative").then(pl.col("score") > 0).otherwise(pl.col("score") >= 0.5)
+    pl.when(score_kind="relative")
+    .then(pl.col("score") > 0)
+    .when(score_kind="none")
+    .then(True)
+    .otherwise(pl.col("score") >= 0.5)
 )
 USABLE = {"removed": ~pl.col("removed"), "error": pl.col("status") == "ok"}
 _KEPT = {"not_kept": pl.col("kept")}
@@ -24,6 +28,7 @@ _HAS_TEXT = {
 }
 NOT_PRIMED = {"primed": pl.col("variant") != "primed"}
 _IS_WHOLE = pl.col("finish_reason").ne_missing("length")
+_HAS_VERDICT = PASSED.is_not_null() & (pl.col("score_kind") != "none")
 _IS_DRAW = pl.col("correct").is_null() & (pl.col("score_kind") == "relative")
 _IS_DRAW &= pl.col("score") == 0
 _FIELD = pl.element().struct.field
@@ -45,7 +50,7 @@ CONDITIONS = {
     "sft": USABLE | _HAS_TEXT | {"cut_off": _IS_WHOLE, "not_passed": PASSED} | _CALLS_WELL,
     "kto": USABLE
     | _HAS_TEXT
-    | {"no_verdict": PASSED.is_not_null() & ~_IS_DRAW, "cut_off": _IS_WHOLE | ~PASSED},
+    | {"no_verdict": _HAS_VERDICT & ~_IS_DRAW, "cut_off": _IS_WHOLE | ~PASSED},
 }
 """What a row must meet, each under the name of the reason for which it is left out otherwise."""
 CHOSEN = {algo: reduce(and_, conditions.values()) for algo, conditions in CONDITIONS.items()}

@@ -55,6 +55,8 @@ def read_prompt(
     row: Row, *, question: str | None = None, judged: bool = False, keep_line_ends: bool = False
 ) -> Prompt:
     """`question` stands in for the row's own. For `judged` tasks a conversation comes first."""
+    if row.prompt is not None:  # the template alone says what is sent
+        return Prompt([{"role": "user", "content": question or row.prompt}])
     if question is None:
         column, prompt = read_question(row, judged=judged, keep_line_ends=keep_line_ends)
     else:

@@ -34,7 +34,7 @@ def is_code(row: Row) -> bool:
 
 
 def code_task(row: Row, instruction: str) -> Task:
-    asked, solution = row.fields[read_question(row)[0]], _solution(row)
+    asked, solution = row.prompt or row.fields[read_question(row)[0]], _solution(row)
     suite: Suite
     if asserts := [as_text(test).strip() for test in as_list(row.get("test_list"), "test_list")]:
         preamble = [*as_list(row.get("test_imports"), "test_imports"), row.get("test_setup_code")]

@@ -87,7 +87,7 @@ class MathCode(RowEnvironment):
         if source is None:
             return False
         tasks = read_rows(
-            source, self.task_from, expected=self.columns, purpose=purpose, on_skip=lambda _: None
+            source, self._task_of, expected=self.columns, purpose=purpose, on_skip=lambda _: None
         )
         return any(task.metadata["verifier"] == "code" for task in tasks)
 
