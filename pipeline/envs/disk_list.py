@@ -20,6 +20,10 @@ class DiskList(Sequence[_T]):
     def __len__(self) -> int:
         return len(self._ends) - 1
 
+    @property
+    def bytes(self) -> int:
+        return self._ends[-1]
+
     def append(self, item: _T) -> int:
         """Returns its position."""
         content = pickle.dumps(item)

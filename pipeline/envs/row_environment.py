@@ -19,6 +19,7 @@ from rollmill.pipeline.envs.disk_list import DiskList
 from rollmill.pipeline.envs.reward_functions import RewardFunction, refuse_unknown_parameters
 from rollmill.pipeline.envs.splits import shuffled_position, split_of
 from rollmill.pipeline.envs.task import Split, Task, TaskKey
+from rollmill.pipeline.envs.task_file import TaskFile, told_apart
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import list_names
 from rollmill.pipeline.inputs.dataset_splits import Purpose
@@ -56,6 +57,13 @@ class RowSettings(EnvSettings):
         return f"{{{next(iter(value))}}}" if is_name else value
 
 
+@dataclasses.dataclass
+class _SeenColumns:
+    unused: UnusedColumns = dataclasses.field(default_factory=UnusedColumns)
+    filled: set[str] = dataclasses.field(default_factory=set)
+    """Those that a reward function can take."""
+
+
 class RowEnvironment(Environment):
     Settings: ClassVar[type[EnvSettings]] = RowSettings
     columns: ClassVar[tuple[str, ...]] = ()
@@ -90,13 +98,14 @@ class RowEnvironment(Environment):
             use = "training" if key.split == "train" else "evaluation"
             other = "" if key.split == "train" else ", or give evaluation.file"
             raise InputError(f"No task is left for {use}: change env.eval_share{other}.")
-        return self._tasks[key.split][shuffled_position(key.index, size, key.seed, key.split)]
+        return self.file.tasks[key.split][shuffled_position(key.index, size, key.seed, key.split)]
 
     def size(self, split: Split) -> int | None:
-        return len(self._tasks[split])
+        self.file.read_all()
+        return len(self.file.tasks[split])
 
     def read_tasks(self, source: Source) -> Sequence[Task]:
-        return DiskList(self.rows(source, _task_alone, purpose="evaluate"))
+        return DiskList(told_apart(self.rows(source, _task_alone, purpose="evaluate")))
 
     def reward_functions(self) -> list[RewardFunction]:
         return self.shaping
@@ -117,10 +126,12 @@ class RowEnvironment(Environment):
         finish: Callable[[Task, Row], _T],
         more_columns: tuple[str, ...] = (),
         purpose: Purpose = None,
+        seen: _SeenColumns | None = None,
     ) -> Iterator[_T]:
         """`finish` may read `more_columns`, and may refuse the row too."""
         known = (*self.columns, *ID_COLUMNS, *more_columns)
-        unused, functions, filled = UnusedColumns(), self.reward_functions(), set[str]()
+        seen, functions = seen or _SeenColumns(), self.reward_functions()
+        unused, filled = seen.unused, seen.filled
 
         def parse(row: Row) -> _T:
             not_the_tasks = {row.column(name) for name in more_columns}
@@ -147,13 +158,15 @@ class RowEnvironment(Environment):
         )
         if self.skipped > before:
             log.warning("Skipped %d bad rows of %s.", self.skipped - before, source.path)
-        refuse_unknown_parameters(functions, filled)
-        unused.refuse_a_mistyped_name(source)
-        if self._template:  # the user has said which columns are sent
-            return
-        unused.refuse_a_missing_part(source)
-        if names := unused.names():
+        self._check_columns(source, seen)
+        if not self._template and (names := unused.names()):
             log.info("Columns of %s that are not used: %s", source.path, list_names(names))
+
+    def _check_columns(self, source: Source, seen: _SeenColumns) -> None:
+        refuse_unknown_parameters(self.reward_functions(), seen.filled)
+        seen.unused.refuse_a_mistyped_name(source)
+        if not self._template:  # with one, the user has said which columns are sent
+            seen.unused.refuse_a_missing_part(source)
 
     def _task_of(self, row: Row) -> Task:
         """`task_from`, under the recipe's template and system prompt."""
@@ -173,16 +186,15 @@ class RowEnvironment(Environment):
             log.warning("%s", message)
 
     @cached_property
-    def _tasks(self) -> dict[Split, DiskList[Task]]:
-        """The whole source is read first, so that a bad row is found before any sampling."""
-        tasks: dict[Split, DiskList[Task]] = {"train": DiskList(), "eval": DiskList()}
-        share = self.settings.eval_share
+    def file(self) -> TaskFile:
+        source, share, seen = self.source(), self.settings.eval_share, _SeenColumns()
         if share and self.settings.tasks is None:
             share = max(share, _LEAST_SHARE_OF_OWN_TASKS)
-        for task in self.rows(self.source(), _task_alone, purpose="train"):
-            tasks[split_of(self.split_key(task), share)].append(task)
-        log.info("%d tasks to sample, and %d held out", *map(len, tasks.values()))
-        return tasks
+        return TaskFile(
+            self.rows(source, _task_alone, purpose="train", seen=seen),
+            lambda task: split_of(self.split_key(task), share) if share else "train",
+            lambda: self._check_columns(source, seen),
+        )
 
 
 def _task_alone(task: Task, row: Row) -> Task:

@@ -46,6 +46,8 @@ class Task:
     """Its whole row in its file, stored once. No part of its hash."""
     row_number: int | None = field(default=None, compare=False)
     """That row's place in the source, from 1."""
+    repeat: int = field(default=0, repr=False)
+    """Where another row makes the same task, a number that tells the two apart."""
 
     def __post_init__(self) -> None:
         if isinstance(text := cast(object, self.prompt), str):  # short for one user message
@@ -63,7 +65,14 @@ class Task:
 
     @cached_property
     def content_hash(self) -> str:
-        return stable_hash(self.prompt_hash, self.answer, self.id, self.level, self.payload)
+        """What is stored as `task_hash`."""
+        own = stable_hash(self.prompt_hash, self.answer, self.id, self.level, self.payload)
+        return f"{own}-{self.repeat}" if self.repeat else own
+
+
+def without_repeat(task_hash: str) -> str:
+    """The same for all rows that make the same task."""
+    return task_hash.partition("-")[0]
 
 
 def _refuse_unstorable(message: object) -> None:

@@ -9,7 +9,7 @@ import polars as pl
 from rollmill.pipeline.curriculum.ladder import reachable_levels
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.disk_list import DiskList
-from rollmill.pipeline.envs.task import Task, TaskKey
+from rollmill.pipeline.envs.task import Task, TaskKey, without_repeat
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.recipe.schema import Recipe
@@ -39,7 +39,7 @@ class EvaluationSet:
         self.sampling = recipe.sampling.model_copy(
             update={"group_size": self.samples, "temperature": settings.temperature}
         )
-        contents = [task.content_hash for task in self.tasks]
+        contents = [without_repeat(task.content_hash) for task in self.tasks]
         several = [self.samples] if self.samples > 1 else []  # stored runs keep their names
         self.name = stable_hash(contents, settings.temperature, settings.against, *several)[:8]
         """The same for two evaluations whose results can be compared task by task."""

@@ -1,20 +1,19 @@
 """Which tasks a run has stored, and which its rows refer to though their file was lost."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any
 
 import duckdb
-import numpy as np
 import pyarrow.parquet as pq
 
+from rollmill.pipeline.envs.hash_set import HashSet
+from rollmill.pipeline.envs.task import without_repeat
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.views import connect
 from rollmill.schemas.records import TaskRecord
 from rollmill.schemas.tables import TASK_COLUMNS
 
-_LEAST_TO_MERGE = 1 << 14
 _WITHOUT_TASK = """
 SELECT * FROM (FROM rollouts UNION ALL BY NAME FROM evals) ANTI JOIN tasks USING (task_hash)
 """
@@ -25,37 +24,14 @@ FROM ({_WITHOUT_TASK})
 """
 
 
-class SeenTasks:
-    """The stored tasks' hashes in 8 bytes each, so that a long run's memory hardly grows."""
-
+class SeenTasks(HashSet):
     def __init__(self, folder: RunFolder) -> None:
-        stored = [
-            np.array([_key(text) for text in batch["task_hash"].to_pylist()], np.uint64)
+        super().__init__(
+            text
             for file in folder.parts("tasks")
             for batch in pq.ParquetFile(file).iter_batches(columns=["task_hash"])
-        ]
-        self._sorted = np.concatenate([np.empty(0, np.uint64), *stored])
-        self._sorted.sort()
-        self._recent: set[int] = set()
-
-    def add(self, task_hash: str) -> bool:
-        """Returns whether it is new."""
-        key = _key(task_hash)
-        if key in self._recent:
-            return False
-        keys = self._sorted.data  # NumPy's own search would give up the GIL
-        if (place := bisect_left(keys, key)) < len(keys) and keys[place] == key:
-            return False
-        self._recent.add(key)
-        if len(self._recent) >= max(_LEAST_TO_MERGE, len(self._sorted) >> 6):
-            recent = np.array(sorted(self._recent), np.uint64)
-            self._sorted = np.insert(self._sorted, self._sorted.searchsorted(recent), recent)
-            self._recent = set()
-        return True
-
-
-def _key(task_hash: str) -> int:
-    return int(task_hash[:16], 16)
+            for text in batch["task_hash"].to_pylist()
+        )
 
 
 def lost_tasks(folder: RunFolder) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -74,7 +50,7 @@ def tasks_known_from_rows(folder: RunFolder) -> Iterator[TaskRecord]:
             stable_hash(own["prompt_hash"], own["answer"], name, own["level"], None)
             for name in (None, own["task_id"])
         )
-        if own["task_hash"] in hashes:
+        if without_repeat(own["task_hash"]) in hashes:
             yield TaskRecord(**own, payload=None, original_prompt=None)
 
 

@@ -34,3 +34,13 @@ def test_a_bad_row_counts_and_a_held_out_task_has_its_columns_too(cli, server, o
     flags = [*write([{"prompt": "no answer"}, *ROWS]), "--set", "env.tasks.skip_bad_rows=true"]
     cli("evaluate", "math", *on_server[1:], *flags)
     assert columns_in("run") == {2: json.dumps(ROWS[0]), 3: json.dumps(ROWS[1])}
+
+
+def test_rows_that_make_the_same_task_each_keep_their_own_columns(cli, server, on_server):
+    server.reply = lambda prompt, rng: "1"
+    rows = [{"prompt": "The same?", "note": note} for note in "abb"]
+    cli("generate", "prompts", *on_server[1:], *write(rows))
+    assert columns_in("run") == {n: json.dumps(row) for n, row in enumerate(rows, 1)}
+    joined = "SELECT count(*) FROM rollouts JOIN tasks USING (task_hash, row_number)"
+    assert "3" in cli("query", "run", joined).out
+    cli("check", "run")

@@ -1,0 +1,39 @@
+"""A set of hashes in 8 bytes each, so that a million tasks take little memory."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+
+import numpy as np
+
+_LEAST_TO_MERGE = 1 << 14
+
+
+class HashSet:
+    def __init__(self, hashes: Iterable[str] = ()) -> None:
+        self._sorted = np.fromiter(map(short_hash, hashes), np.uint64)
+        self._sorted.sort()
+        self._recent: set[int] = set()
+
+    def __contains__(self, text: str) -> bool:
+        return self._has(short_hash(text))
+
+    def add(self, text: str) -> bool:
+        """Returns whether it is new."""
+        if self._has(key := short_hash(text)):
+            return False
+        self._recent.add(key)
+        if len(self._recent) >= max(_LEAST_TO_MERGE, len(self._sorted) >> 6):
+            recent = np.array(sorted(self._recent), np.uint64)
+            self._sorted = np.insert(self._sorted, self._sorted.searchsorted(recent), recent)
+            self._recent = set()
+        return True
+
+    def _has(self, key: int) -> bool:
+        keys = self._sorted.data  # NumPy's own search would give up the GIL
+        place = bisect_left(keys, key)
+        return key in self._recent or (place < len(keys) and keys[place] == key)
+
+
+def short_hash(text: str) -> int:
+    """Of a task's hash, with its `repeat`."""
+    return int(text[:16], 16) ^ int(text.partition("-")[2] or 0)

@@ -1,0 +1,107 @@
+"""The tasks of a file, which is read only as far as they are needed, and kept on disk."""
+
+import dataclasses
+import logging
+import threading
+import time
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+
+from rollmill.pipeline.envs.disk_list import DiskList
+from rollmill.pipeline.envs.hash_set import HashSet
+from rollmill.pipeline.envs.task import Split, Task
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.progress import Progress
+
+log = logging.getLogger(__name__)
+
+OPENING_ROWS, OPENING_BYTES = 25_000, 128 << 20
+"""A file beyond either is large. The bytes are those of its tasks, about twice the file's."""
+_ROWS_AT_ONCE = 250
+_SILENT_S = 2
+
+
+class TaskFile:
+    def __init__(
+        self,
+        tasks: Iterable[Task],
+        split_of: Callable[[Task], Split],
+        check_columns: Callable[[], None],
+    ) -> None:
+        """`check_columns` raises InputError if the rows so far lack one that the recipe names."""
+        self._unread, self._split_of = told_apart(tasks), split_of
+        self._check_columns = check_columns
+        self.tasks: dict[Split, DiskList[Task]] = {"train": DiskList(), "eval": DiskList()}
+        self.row_numbers = array("q")
+        """Of the training tasks so far."""
+        self.opening: int | None = None
+        """How many of those lie in the opening of a large file. None for any other file."""
+        self.is_read = False
+        self._failure: BaseException | None = None
+        self._lock = threading.Lock()
+        self._seconds = 0.0
+        self._progress: Progress | None = None
+
+    def read_opening(self) -> None:
+        """All of an ordinary file, and of a large one whose opening leaves a column in doubt."""
+        while self.opening is None and not self.is_read:
+            self.read_on()
+        try:
+            self._check_columns()
+        except InputError:
+            self.read_all()
+        if not self.row_numbers:
+            self.read_all()
+
+    def read_all(self) -> None:
+        while not self.is_read:
+            self.read_on()
+
+    def read_on(self) -> None:
+        with self._lock:
+            if self._failure is not None:  # the rows would seem to have ended
+                raise self._failure
+            try:
+                if not self.is_read:
+                    self._read_some()
+            except BaseException as failure:
+                self._failure = failure
+                self.close()
+                raise
+
+    def close(self) -> None:
+        if self._progress is not None:
+            self._progress.close(finished=self.is_read)
+            self._progress = None
+
+    def _read_some(self) -> None:
+        started, count = time.monotonic(), 0
+        for task in islice(self._unread, _ROWS_AT_ONCE):
+            split, count = self._split_of(task), count + 1
+            self.tasks[split].append(task)
+            if split == "train":
+                self.row_numbers.append(task.row_number or 0)
+        self.is_read = count < _ROWS_AT_ONCE
+        rows = sum(map(len, self.tasks.values()))
+        size = sum(own.bytes for own in self.tasks.values())
+        is_large = rows > OPENING_ROWS or size > OPENING_BYTES
+        if is_large and self.opening is None and not self.is_read:
+            self.opening = len(self.row_numbers)
+
+        self._seconds += time.monotonic() - started
+        if self._progress is not None:
+            self._progress.update(rows)
+        elif self._seconds > _SILENT_S and not self.is_read:
+            self._progress = Progress("Reading", None, "rows", done=rows)
+        if self.is_read:
+            self.close()
+            log.info("%d tasks to sample, and %d held out", *map(len, self.tasks.values()))
+
+
+def told_apart(tasks: Iterable[Task]) -> Iterator[Task]:
+    """Each row is a task of its own, also where an earlier row makes the same one."""
+    seen = HashSet()
+    for task in tasks:
+        is_first = seen.add(task.content_hash)
+        yield task if is_first else dataclasses.replace(task, repeat=task.row_number or 0)
