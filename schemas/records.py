@@ -21,6 +21,7 @@ A call that could not be parsed has an empty name, and the model's text for its 
 """
 ToolSchema = dict[str, Any]
 """`type` and `function`, which has the `name`, `description` and `parameters`."""
+JsonSchema = dict[str, Any]
 StopReason = Literal["done", "max_turns", "max_tokens", "max_tool_calls", "timeout", "error"]
 
 
@@ -192,7 +193,7 @@ class TaskRecord:
 
 @dataclass(kw_only=True)
 class Judgement:
-    """One request to a model other than the policy, and its reply."""
+    """One request to a model other than the policy, or a reply that `env.schema` rejected."""
 
     run_id: Text
     judgement_id: Text

@@ -115,7 +115,7 @@ def _section(
 
     rows, new = [], []
     for name, field in fields.items():
-        about = description(model, name)
+        about, name = description(model, name), field.alias or name
         for inner in _models_in(field.annotation):
             if inner not in titles:
                 titles[inner] = _code(prefix + name)

@@ -36,6 +36,9 @@ class RecipeOptions(SizeOptions):
         "the prompt, with {name} for a column; or a .txt or .md file", "TEXT", sets="env.template"
     )
     system: str | None = option("the system prompt, or such a file", "TEXT", sets="env.system")
+    schema: str | None = option(
+        "the JSON that a reply must be: FILE.json or FILE.py:CLASS", "FILE", sets="env.schema"
+    )
 
 
 class AmountOptions(Options):

@@ -11,7 +11,7 @@ from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from rollmill.pipeline.text import storable
-from rollmill.schemas.records import Message, ToolCall, ToolSchema
+from rollmill.schemas.records import JsonSchema, Message, ToolCall, ToolSchema
 
 _CHARS_PER_TOKEN = 3
 
@@ -32,6 +32,8 @@ class SampleRequest:
     these by the later messages alone, since to render it all again would give other tokens."""
     context_limit: int | None = None
     """For an engine that gives tokens: the most in prompt and reply together."""
+    schema: JsonSchema | None = None
+    """The engine holds the reply to it if it can. The caller validates the reply anyway."""
     before_sending: Callable[[], None] = lambda: None
     """Called after a wait in the engine's queues. It may raise, which cancels the request."""
     discarded: list[list["Sample"]] = field(default_factory=list)
@@ -65,6 +67,7 @@ class Sample:
     policy_id: str | None = None
     version_start: int | None = None
     version_end: int | None = None
+    fields: str | None = None
     unsent: Sequence[str] = ()
     """The sampling fields that a chat endpoint chose for itself, so that their columns are null."""
 

@@ -28,6 +28,7 @@ from rollmill.pipeline.text import json_column
 if TYPE_CHECKING:
     import polars as pl
 
+    from rollmill.pipeline.envs.structured.schema import OutputSchema
     from rollmill.pipeline.inputs.source import Source
     from rollmill.pipeline.recipe.schema import Recipe
     from rollmill.schemas.records import Message, Rollout
@@ -92,6 +93,8 @@ class Environment(ABC):
         """What to change when nearly every reply has this error."""
         if format_error == "cut_off":
             return "Raise sampling.max_tokens."
+        if format_error == "invalid_output":
+            return "Their `error` says how they miss env.schema. Simplify it, or change the model."
         return "Ask for the format in the prompt, set sampling.prefill, or begin with a warm start."
 
     def roles(self) -> set[Role]:
@@ -126,6 +129,23 @@ class Environment(ABC):
         """One whose episodes give every verdict needs none."""
         own, base = type(self), Environment
         return own.score is not base.score or own.score_group is not base.score_group
+
+    @cached_property
+    def output_schema(self) -> OutputSchema | None:
+        if self.settings.output_schema is None:
+            return None
+        if self.has_episodes:
+            raise InputError(
+                f"env.schema is for an answer that ends its episode, and {self.settings.name} has "
+                "episodes of its own. Parse the replies in their `step`."
+            )
+        from rollmill.pipeline.envs.structured.schema import OutputSchema  # slow to import
+
+        return OutputSchema(self.settings.output_schema)
+
+    @cached_property
+    def enforces_schema(self) -> bool:
+        return bool(self.settings.output_schema and self.settings.enforce_schema)
 
     @cached_property
     def recipe_tools(self) -> RecipeTools:

@@ -38,7 +38,7 @@ PATH_FIELDS = (
 )
 TEXT_FIELDS = ("env.template", "env.system")
 _TEXT_FILE = re.compile(r"[^{}\n]+\.(txt|md)", re.IGNORECASE)
-CODE_FIELDS = ("env.name", "env.rewards", "env.shaping", "env.tools")
+CODE_FIELDS = ("env.name", "env.rewards", "env.shaping", "env.tools", "env.schema")
 
 
 def built_in_recipes() -> dict[str, Path]:
@@ -131,7 +131,7 @@ def resolve_code_paths(value: Any, folder: Path) -> Any:
         return value | {"function": resolve_code_paths(value["function"], folder)}
     if isinstance(value, dict) and "command" in value:  # an MCP server
         return value | {"cwd": resolve_path(value.get("cwd") or ".", folder)}
-    if isinstance(value, str) and (found := re.fullmatch(r"(.+\.py)(:\w+)?", value)):
+    if isinstance(value, str) and (found := re.fullmatch(r"(.+\.(?:py|json))(:\w+)?", value)):
         return resolve_path(found[1], folder) + (found[2] or "")
     return value
 

@@ -8,6 +8,7 @@ from pydantic import (
     ConfigDict,
     Discriminator,
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     Tag,
@@ -101,6 +102,8 @@ ToolEntry = Annotated[
 class EnvSettings(RecipeSection):
     """An environment adds its own fields in a subclass."""
 
+    model_config = ConfigDict(serialize_by_alias=True)  # `schema` is a method of pydantic's
+
     name: str
     """A built-in environment, `FILE.py`, `FILE.py:CLASS`, `package.module:CLASS` or an entry
     point."""
@@ -109,6 +112,16 @@ class EnvSettings(RecipeSection):
     score."""
     score_timeout_s: PositiveFloat = 60
     """How long your own code may take to score one completion, or for one `step`."""
+    output_schema: str | None = Field(default=None, alias="schema")
+    """The JSON object that a reply must be (`--schema`): a JSON Schema as `FILE.json`, or a
+    pydantic model as `FILE.py:CLASS`."""
+    enforce_schema: bool | None = None
+    """The server holds replies to the schema, and an invalid one is sampled again. If not, it is a
+    wrong answer. Default: true in `generate`, and in a `run` that does not train."""
+    schema_retries: NonNegativeInt = 2
+    """How often an invalid reply is sampled again before its row fails."""
+    schema_in_prompt: bool = True
+    """The system prompt shows the schema. Most servers enforce one without showing it."""
     tools: list[ToolEntry] = []
     """Tools that the model may call: `python`, `FILE.py:NAME`, `package.module:NAME` or an MCP
     server."""

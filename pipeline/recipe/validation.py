@@ -39,7 +39,7 @@ def validate_recipe(
 def field_names(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
     """Every dotted name, sections included."""
     for name, field in model.model_fields.items():
-        yield prefix + name
+        yield prefix + (field.alias or name)
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
                 yield from field_names(kind, f"{prefix}{name}.")

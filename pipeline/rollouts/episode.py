@@ -106,6 +106,8 @@ class EpisodeRunner:
     sample: Callable[[Conversation, Transcript], Awaitable[Sample]] | None = None
     """Without it, the transcript's replies are all that there are, and no limit is applied."""
     journal: EpisodeJournal | None = None
+    resample: Callable[[Conversation, Transcript], Awaitable[None]] | None = None
+    """Replaces the transcript's last turn, as long as `env.schema` rejects it."""
     stored_stop_reason: str | None = None
     """Without `sample`: how the episode had ended, if it has been run before."""
 
@@ -175,6 +177,8 @@ class EpisodeRunner:
             turns.append(Turn(sample))
             if self.journal and sample.status not in UNANSWERED:
                 self.journal.add_turn(self.transcript)
+        if self.resample and conversation.turns == len(turns) - 1:
+            await self.resample(conversation, self.transcript)
         return turns[conversation.turns]
 
     async def _without_next_turn(self, reply: Reply) -> Ending:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.rollouts.group import INVALID
 from rollmill.schemas.records import Rollout
 
 _LEAST_GROUPS, _LEAST_REPLIES = 16, 64
@@ -17,7 +18,7 @@ class FormatFailures:
         self._errors = Counter[str]()
 
     def observe(self, rows: Sequence[Rollout]) -> None:
-        scored = [row for row in rows if row.status == "ok"]
+        scored = [row for row in rows if row.status in ("ok", INVALID)]
         self._groups += bool(scored)
         self._replies += len(scored)
         # An environment may note a fault of form and still give the mark.

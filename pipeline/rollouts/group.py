@@ -1,6 +1,7 @@
 """A group's shapes: the request for it, and its rollouts. The store makes Arrow rows of those."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -14,9 +15,10 @@ from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.rollouts.transcript import Transcript
 from rollmill.pipeline.scoring.verdict import Reply
 from rollmill.pipeline.text import json_column
-from rollmill.schemas.records import Rollout, TaskRecord
+from rollmill.schemas.records import Judgement, Rollout, TaskRecord
 
 UNANSWERED = ("request_failed", "request_refused", "prompt_too_long")
+INVALID = "invalid_output"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +90,8 @@ class Group:
     rollouts: list[Rollout] = field(default_factory=list)
     journal_keys: list[str] = field(default_factory=list)
     """Of its samples in the journal, which are dropped there when the rollouts are stored."""
+    rejected: list[Judgement] = field(default_factory=list)
+    """The replies that did not fit `env.schema`, and were sampled again."""
 
     @property
     def answered(self) -> bool:
@@ -96,6 +100,10 @@ class Group:
 
 def group_id(prefix: str, index: int, failed_tries: int = 0) -> str:
     return f"{prefix}-{index:08d}" + (f"r{failed_tries}" if failed_tries else "")
+
+
+def failed_tries(group: str) -> int:
+    return int(found[1]) if (found := re.search(r"-[0-9]+r([0-9]+)$", group)) else 0
 
 
 def rollout_id(group: str, place: int) -> str:

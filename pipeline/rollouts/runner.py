@@ -17,12 +17,18 @@ from rollmill.pipeline.rollouts.group import (
     UNANSWERED,
     Group,
     GroupRequest,
+    failed_tries,
     rollout_id,
     task_columns,
 )
 from rollmill.pipeline.rollouts.judge_client import GroupJudgeClient, episode_judge_client
 from rollmill.pipeline.rollouts.replay import replay_group
 from rollmill.pipeline.rollouts.scorer import score_rollouts
+from rollmill.pipeline.rollouts.structured import (
+    read_fields,
+    rejected_attempts,
+    wants_another_attempt,
+)
 from rollmill.pipeline.rollouts.transcript import (
     Ending,
     EpisodeJournal,
@@ -69,6 +75,7 @@ class GroupRunner:
     def __init__(self, context: RolloutContext, request: GroupRequest) -> None:
         self._context, self._request = context, request
         self._engine, self._size = context.engines["policy"], request.sampling.group_size
+        self._schema = context.env.output_schema
         self._transcripts = dict(request.journalled)
         self._journalled = set(self._transcripts)
         # Not in the group, which a worker sends back.
@@ -77,6 +84,9 @@ class GroupRunner:
         )
         key = request.key
         self._seed = stable_seed(request.sampling.seed, key.split, key.index, request.seed_stream)
+        # A server that honours seeds would give the same invalid replies again.
+        if self._schema and (tries := failed_tries(request.group_id)):
+            self._seed = stable_seed(self._seed, tries)
 
     async def run(self, on_sampled: Callable[[], None]) -> Group:
         group, plan, key = self._group, self._request.screening, self._request.key
@@ -93,6 +103,8 @@ class GroupRunner:
             verdicts = {own.rollout_id: ending.verdict for own, ending in pairs if ending.verdict}
             await score_rollouts(self._context, group, new, verdicts)
             group.rollouts += new
+            for place, rollout in zip(places, new, strict=True):
+                group.rejected += rejected_attempts(rollout, self._transcripts[place])
             if self._is_screened_out(always_finishes=always_finishes):
                 break
         for place in self._journalled:
@@ -116,7 +128,8 @@ class GroupRunner:
     async def _run_episodes(self, places: range) -> list[Ending]:
         if self._context.env.is_single_turn:
             await self._sample_together(places.stop)
-            return [await self._run_episode(place) for place in places]
+            if not self._context.env.enforces_schema:
+                return [await self._run_episode(place) for place in places]
         # Each asks for itself, as one request for several would wait for its longest reply.
         self._journalled.update(places)
         async with asyncio.TaskGroup() as episodes:
@@ -135,6 +148,7 @@ class GroupRunner:
             request.sampling.max_tokens,
             episode_judge_client(context, request, name, self._sample_indices[place]),
             sample=partial(self._sample_turn, place),
+            resample=partial(self._resample, place) if context.env.enforces_schema else None,
             journal=None if context.env.is_single_turn else self._journal(place),
         )
         try:
@@ -158,14 +172,26 @@ class GroupRunner:
             )
 
     async def _sample_turn(
-        self, place: int, conversation: Conversation, transcript: Transcript
+        self, place: int, conversation: Conversation, transcript: Transcript, attempt: int = 0
     ) -> Sample:
         turn = conversation.turns
         seed = stable_seed(self._seed, place, turn) if turn else self._seed + place
+        seed = stable_seed(seed, "attempt", attempt) if attempt else seed
         [sample] = await self._sample(conversation, transcript, 1, seed)
         if sample.prompt_token_ids:
             sample.prompt_token_ids = sample.prompt_token_ids[len(conversation.token_ids) :]
         return sample
+
+    async def _resample(
+        self, place: int, conversation: Conversation, transcript: Transcript
+    ) -> None:
+        env, temperature = self._context.env, self._request.sampling.temperature
+        while wants_another_attempt(env, turn := transcript.turns[-1], temperature):
+            rejected = [*turn.rejected, turn.sample]
+            sample = await self._sample_turn(place, conversation, transcript, len(rejected))
+            transcript.turns[-1] = Turn(sample, rejected=rejected)
+            if sample.status not in UNANSWERED:
+                self._journal(place).add_turn(transcript)
 
     async def _sample_together(self, count: int) -> None:
         """The replies of one-turn episodes. An engine may give fewer than it was asked for."""
@@ -193,7 +219,9 @@ class GroupRunner:
     async def _sample_span(self, span: range) -> None:
         opening = Conversation(self._prompt(span.start))
         samples = await self._sample(opening, Transcript(), len(span), self._seed + span.start)
-        is_stored_at_once = len(samples) == self._size and self._context.env.scores_at_once
+        env = self._context.env
+        is_stored_at_once = len(samples) == self._size and env.scores_at_once
+        is_stored_at_once &= not env.enforces_schema
         for place, sample in zip(span, samples, strict=False):
             self._transcripts[place] = transcript = Transcript([Turn(sample)])
             if not is_stored_at_once and sample.status not in UNANSWERED:
@@ -214,6 +242,10 @@ class GroupRunner:
         latency_s = time.monotonic() - started
         for sample in samples:
             sample.latency_s = latency_s
+            if self._schema and not sample.tool_calls:
+                await read_fields(self._context.env, self._group.task, sample)
+            if self._context.env.enforces_schema and sample.logprobs_mode:
+                sample.logprobs_mode = "constrained"  # so that GRPO refuses it
         return samples
 
     def _sample_request(
@@ -230,6 +262,8 @@ class GroupRunner:
                 raise RequestError("prompt_too_long", "the prompt fills env.max_episode_tokens")
         if most < sampling.max_tokens:
             sampling = sampling.model_copy(update={"max_tokens": most})
+        # Held to the schema, a reply could call no tool.
+        schema = self._context.env.enforces_schema and not transcript.tools and self._schema
         return SampleRequest(
             list(conversation.messages),
             sampling,
@@ -238,6 +272,7 @@ class GroupRunner:
             tools=transcript.tools,
             history=list(conversation.token_ids),
             context_limit=limits.max_episode_tokens,
+            schema=schema.asked if schema else None,
         )
 
     def _journal(self, place: int) -> EpisodeJournal:
@@ -246,7 +281,11 @@ class GroupRunner:
 
     def _prompt(self, place: int) -> list[Message]:
         task = self._group.task
-        return (place == self._primed_place and task.primed_prompt) or task.prompt
+        return self._as_asked((place == self._primed_place and task.primed_prompt) or task.prompt)
+
+    def _as_asked(self, prompt: list[Message]) -> list[Message]:
+        is_shown = self._context.env.settings.schema_in_prompt
+        return self._schema.shown_in(prompt) if self._schema and is_shown else prompt
 
     @property
     def _sample_indices(self) -> Sequence[int]:
@@ -269,15 +308,16 @@ class GroupRunner:
     def _shared_columns(self) -> Rollout:
         """Those that the engine decides come from the transcript, the verdict's from the scorer."""
         request, task, engine = self._request, self._group.task, self._engine
+        prompt = self._as_asked(task.prompt)
         shared = Rollout(
-            **task_columns(self._context.run_id, self._context.env, task),
+            **task_columns(self._context.run_id, self._context.env, task) | {"task_prompt": prompt},
             rollout_id="",
             sample_index=0,
             group_id=request.group_id,
             group_size=self._size,
             task_index=request.key.index,
             round=request.round,
-            prompt=task.prompt,
+            prompt=prompt,
             engine=engine.settings.engine,
             model=engine.settings.model,
             tokenizer_hash=engine.tokenizer_hash,

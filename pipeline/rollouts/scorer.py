@@ -16,6 +16,7 @@ from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.rollouts.context import RolloutContext
 from rollmill.pipeline.rollouts.group import Group
 from rollmill.pipeline.rollouts.judge_client import GroupJudgeClient
+from rollmill.pipeline.rollouts.structured import verdicts_without_fields
 from rollmill.pipeline.scoring.judges.client import JudgeClient, NoAnswerError
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
 from rollmill.pipeline.text import json_column, storable
@@ -32,6 +33,7 @@ async def score_rollouts(
     request, evaluation = group.request, group.request.evaluation
     for rollout in rollouts:
         rollout.score_kind = context.env.score_kind
+    given = {**await verdicts_without_fields(context.env, group, rollouts), **given}
     if judged := [own for own in rollouts if own.rollout_id in given]:
         shaping = (_shape_given(context, group.task, own, given[own.rollout_id]) for own in judged)
         _set_verdicts(judged, await asyncio.gather(*shaping))
@@ -154,7 +156,8 @@ def _reply_of(context: RolloutContext, rollout: Rollout) -> Reply:
     messages = [*rollout.task_prompt, *plain_messages(rollout.messages[len(rollout.prompt) :])]
     tokens = rollout.segments[-1]["length"] if rollout.segments else rollout.completion_tokens
     share_of_limit = (tokens or 0) / context.recipe.sampling.max_tokens
-    return last_reply(messages, rollout.finish_reason == "length", share_of_limit, rollout.prefill)
+    reply = last_reply(messages, rollout.finish_reason == "length", share_of_limit, rollout.prefill)
+    return replace(reply, fields=json.loads(rollout.fields)) if rollout.fields else reply
 
 
 def _set_verdicts(rollouts: Sequence[Rollout], verdicts: Sequence[Verdict]) -> None:

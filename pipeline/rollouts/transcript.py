@@ -35,6 +35,8 @@ class Turn:
     """Its `prompt_token_ids` are only those that follow the turn before."""
     observations: dict[int, Observation] = field(default_factory=dict)
     """By the place of their tool call, since calls end in any order. That of `step` is 0."""
+    rejected: Sequence[Sample] = ()
+    """The earlier attempts at it, which did not fit `env.schema`."""
 
     def answers(self) -> list[Message]:
         ordered = sorted(self.observations.items())
@@ -180,7 +182,10 @@ class EpisodeJournal:
 
     def add_turn(self, transcript: Transcript) -> None:
         number = len(transcript.turns) - 1
-        note: dict[str, Any] = {"sample": vars(transcript.turns[number].sample)}
+        turn = transcript.turns[number]
+        note: dict[str, Any] = {"sample": vars(turn.sample)}
+        if turn.rejected:
+            note["rejected"] = [vars(sample) for sample in turn.rejected]
         if number == 0:
             note |= {"level": self.level, "tools": transcript.tools}
         self.hold(_turn_key(self.rollout_id, number), note)
@@ -213,7 +218,8 @@ def read_journal(rollout_id: str, note_of: Callable[[str], Any]) -> tuple[int | 
             break
         if number == 0:
             level, transcript.tools = note["level"], note.get("tools", ())
-        transcript.turns.append(turn := Turn(Sample(**note["sample"])))
+        rejected = [Sample(**own) for own in note.get("rejected", ())]
+        transcript.turns.append(turn := Turn(Sample(**note["sample"]), rejected=rejected))
         for place in range(len(turn.sample.tool_calls) or 1):
             if observed := note_of(f"{rollout_id}/{number}/{place}"):
                 turn.observations[place] = Observation(**observed)

@@ -106,7 +106,7 @@ class RunContext:
     def store_group(self, group: Group) -> None:
         """The task is stored with the first group that has it."""
         task_hash = group.rollouts[0].task_hash
-        records: list[Record] = [*group.rollouts]
+        records: list[Record] = [*group.rollouts, *group.rejected]
         if self._stored_tasks.add(task_hash):
             columns = task_columns(self.run_id, self.env, group.task) | {"task_hash": task_hash}
             records.insert(0, task_record(columns, group.task, group.request.key.split))

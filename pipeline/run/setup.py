@@ -101,6 +101,9 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
     if adapter is None and invocation.parents:
         adapter = inherited_policy(invocation.parents[0], identities["model_revision"])
     identities |= _input_identities(needs, invocation, recipe, adapter)
+    schema = env and env.output_schema
+    identities["schema_hash"] = schema and schema.content_hash
+    identities["fields_schema"] = schema and schema.stored
     description = describe(invocation, recipe, identities, stored)
     held_out = None
     if env and needs.samples:
@@ -144,7 +147,14 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
 
 
 def _check_environment(needs: CommandNeeds, recipe: Recipe, env: Environment) -> None:
-    _ = env.shaping  # loads the user's functions
+    _ = env.shaping, env.output_schema  # loads the user's files
+    settings = recipe.train
+    is_grpo = needs.trains and settings.enabled and settings.algo == "grpo"
+    if env.enforces_schema and is_grpo and not settings.assume_on_policy:
+        raise InputError(
+            "GRPO needs the policy's own replies, the invalid ones too, and env.enforce_schema "
+            "constrains and replaces them. Leave it unset: an invalid reply is then a wrong answer."
+        )
     if needs.samples:
         reachable_levels(recipe.curriculum, env.levels)
     tools = getattr(env, "tools", None)

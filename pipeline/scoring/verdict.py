@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from rollmill.pipeline.text import storable
 from rollmill.schemas.records import Message
@@ -21,6 +22,8 @@ class Reply:
     """The start of `text` that the model was given."""
     messages: Sequence[Message] = field(default=(), hash=False, repr=False)
     """The whole conversation so far: the prompt, the earlier turns and this reply."""
+    fields: dict[str, Any] | None = field(default=None, hash=False, repr=False)
+    """The object that it gave for `env.schema`, validated."""
 
 
 @dataclass(frozen=True)

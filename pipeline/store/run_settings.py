@@ -58,7 +58,7 @@ _NEVER_FROZEN = (
     *(f"train.{name}" for name in EXECUTION_FIELDS),
     *("evaluation.file.path", "env.tasks.path", "env.unsafe_no_sandbox"),
     *("env.score_timeout_s", "env.tasks.skip_bad_rows", "evaluation.file.skip_bad_rows"),
-    *("env.tool_timeout_s", "env.max_tool_processes"),
+    *("env.schema_retries", "env.tool_timeout_s", "env.max_tool_processes"),
     *CODE_FIELDS,
 )
 _CONCURRENCY_OF_EPISODES = 256  # each request is one sequence, and not a group of them
@@ -71,6 +71,7 @@ _IDENTITIES = {
     "adapter_hash": "starting policy",
     "parent_ids": "list of runs",
     "code_hashes": "environment, reward function or tool",
+    "schema_hash": "schema",
     "tasks_hash": "task file",
 }
 
@@ -166,8 +167,9 @@ def describe(
             "changes": [],
         }
 
+    earlier = {"schema_hash": None} | stored  # a run from before schemas had none
     for key, value in identities.items():
-        if stored.get(key, value) != value:
+        if key in _IDENTITIES and earlier.get(key, value) != value:
             raise different_run_error(f"it was made with another {_IDENTITIES[key]}")
     stored, changes = upgraded(stored), []
     for name, old, new in differences(stored["recipe"], current["recipe"]):
@@ -270,6 +272,10 @@ def _with_command_defaults(
         return recipe
     if recipe.sampling.seed is None:
         recipe = _with(recipe, "sampling", seed=_sampling_seed(recipe, stored))
+    if recipe.env.output_schema and recipe.env.enforce_schema is None:
+        # Training must see the model's invalid replies, and an evaluation must count them.
+        is_for_data = command == "generate" or (command == "run" and not recipe.train.enabled)
+        recipe = _with(recipe, "env", enforce_schema=is_for_data)
     if recipe.policy.traits.gives_tokens and "concurrency" not in recipe.policy.model_fields_set:
         env = environment_class(recipe.env.name)
         if recipe.env.tools or env.episode is not Environment.episode:

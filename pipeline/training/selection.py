@@ -77,6 +77,9 @@ _OTHER_DISTRIBUTION = {
         (pl.col("logprobs").list.len() != pl.col("completion_token_ids").list.len())
         | ~pl.col("logprobs").list.eval(pl.element().is_finite().fill_null(False)).list.all()
     ),
+    "were held to a schema, which env.enforce_schema=false would not do": (
+        pl.col("logprobs_mode") == "constrained"
+    ),
     "were sampled greedily": pl.col("temperature") == 0,
     "were sampled with top-p or top-k": (pl.col("top_p") < 1) | pl.col("top_k").is_not_null(),
     "do not state their temperature, which `import` takes as --temperature": (

@@ -13,6 +13,7 @@ from typing import Any
 from rollmill.pipeline.engines.base import SampleRequest
 from rollmill.pipeline.engines.http.errors import InternalError, TooLargeError, server_message
 from rollmill.pipeline.engines.openai.response import RETURNED_FIELDS
+from rollmill.pipeline.engines.openai.response_format import response_formats
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from rollmill.pipeline.recipe.secrets import with_variables
@@ -30,6 +31,7 @@ _OUT_OF_RANGE = re.compile(
     r"too (large|high|big)|range|between|at most|above|exceed|(less|greater) than|[<>]=", re.I
 )
 _ABOUT_TOOLS = re.compile(r"\btools?\b|tool_choice|\bfunctions?\b", re.I)
+_ABOUT_FORMAT = re.compile(r"response[_ ]format|schema|json[_ ](object|mode)|grammar", re.I)
 _SHORT_RESPONSES_TO_LEARN = 3
 _INTERNAL_ERRORS_TO_SUSPECT_N = 2
 
@@ -41,6 +43,8 @@ class Fallback:
     omitted: set[str] = field(default_factory=set)
     max_choices: int | None = None
     internal_errors: int = 0
+    refused_formats: int = 0
+    """How many of the schema's forms of `response_format`, from the strictest."""
 
 
 class RequestBuilder:
@@ -50,7 +54,8 @@ class RequestBuilder:
         if self._extra.keys() & _MAX_TOKENS_FIELDS:
             self._refused.update(_MAX_TOKENS_FIELDS)
         self._accepted: set[tuple[str, float | None]] = set()
-        self._max_seen = self._short_responses = 0
+        self._max_seen = self._short_responses = self._refused_formats = 0
+        self._formats: dict[str, dict[str, Any]] = {}
 
     def max_choices(self, sampling: SamplingSettings) -> int:
         most = 1 if sampling.temperature == 0 else self._learnt_max_choices or sampling.group_size
@@ -71,6 +76,7 @@ class RequestBuilder:
             "model": self._settings.model,
             "messages": messages,
             "tools": list(request.tools) or None,
+            "response_format": self._response_format(request, fallback),
             "n": count if count > 1 else None,
             "seed": request.seed % 2**31,  # some endpoints take only 32 bits
             "chat_template_kwargs": self._settings.chat_template_kwargs or None,
@@ -94,6 +100,9 @@ class RequestBuilder:
         if isinstance(error, TooLargeError):
             fallback.max_choices = max(1, int(count * error.fraction_that_fits))
             return fallback.max_choices < count
+        may_be_format = self._has_untried_format(body)
+        if may_be_format and _ABOUT_FORMAT.search(server_message(error)):
+            return self._try_plainer_format(fallback, body)
         if isinstance(error, InternalError):
             fallback.internal_errors += 1
             if fallback.internal_errors <= _INTERNAL_ERRORS_TO_SUSPECT_N:
@@ -102,7 +111,7 @@ class RequestBuilder:
             fallback.omitted.add(suspect)
             return True
         if count <= max(1, self._max_seen):
-            return False
+            return may_be_format and self._try_plainer_format(fallback, body)
         fallback.max_choices = max(count // 2, self._max_seen)
         return True
 
@@ -112,6 +121,13 @@ class RequestBuilder:
             if name not in _MAX_TOKENS_FIELDS:
                 log.warning("%s refuses %s, so none is sent.", self._settings.model, name)
         self._refused |= fallback.omitted
+        if fallback.refused_formats > self._refused_formats:
+            self._refused_formats = fallback.refused_formats
+            names = [*self._formats, "the schema in the prompt alone"]
+            log.warning(
+                "%s refuses %s, so it gets %s. Replies are still validated.",
+                *(self._settings.model, *names[self._refused_formats - 1 :][:2]),
+            )
         self._accepted.update(_field_key(body, name) for name in body)
         if got > self._max_seen:
             self._max_seen, self._short_responses = got, 0
@@ -142,6 +158,22 @@ class RequestBuilder:
     def _learnt_max_choices(self) -> int | None:
         """An endpoint that has once given a whole group is always asked for one."""
         return self._max_seen if self._short_responses >= _SHORT_RESPONSES_TO_LEARN else None
+
+    def _response_format(self, request: SampleRequest, fallback: Fallback) -> dict[str, Any] | None:
+        if request.schema is None or request.sampling.prefill:  # the JSON would begin twice
+            return None
+        self._formats = self._formats or response_formats(request.schema)  # a run has one schema
+        refused = max(self._refused_formats, fallback.refused_formats)
+        return next(iter(list(self._formats.values())[refused:]), None)
+
+    def _has_untried_format(self, body: dict[str, Any]) -> bool:
+        is_ours = "response_format" in body and "response_format" not in self._extra
+        return is_ours and _field_key(body, "response_format") not in self._accepted
+
+    def _try_plainer_format(self, fallback: Fallback, body: dict[str, Any]) -> bool:
+        fallback.refused_formats = list(self._formats.values()).index(body["response_format"]) + 1
+        fallback.max_choices = None
+        return True
 
     def _suspect(self, body: dict[str, Any], message: str) -> str | None:
         """A top-p or top-k is never given up: only the user sets one, and it changes the data."""

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from rollmill.pipeline.engines.base import Engine, LaunchPlan, RequestError, Sample, SampleRequest
 from rollmill.pipeline.engines.http.client import Server, offload_if
-from rollmill.pipeline.engines.http.errors import NotFoundError, TransientError
+from rollmill.pipeline.engines.http.errors import NotFoundError, RefusedError, TransientError
 from rollmill.pipeline.engines.http.pool import ServerPool, no_server_error
 from rollmill.pipeline.engines.token_engine import TokenEngine
 from rollmill.pipeline.engines.vllm import protocol
@@ -22,6 +24,8 @@ from rollmill.pipeline.models.probe import probe_tokens
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from rollmill.pipeline.recipe.secrets import with_variables
 from rollmill.pipeline.recipe.server_args import ServerArgs
+
+log = logging.getLogger(__name__)
 
 _LAST_UNLOAD_S = 3
 _LONG_TOKENS = 4096
@@ -41,6 +45,7 @@ class VllmEngine(TokenEngine):
         self._whole = self.policy.whole  # kept, as the policy's folder may be removed while in use
         self._adapter: Adapter | None = None
         self._unloading: set[asyncio.Task[None]] = set()
+        self._takes_schema: bool | None = None
 
     def share_servers(self, other: Engine) -> None:
         assert isinstance(other, VllmEngine)
@@ -59,7 +64,8 @@ class VllmEngine(TokenEngine):
 
     async def sample(self, request: SampleRequest) -> list[Sample]:
         prompt = self.encode_prompt(request)
-        return await self._pool.sample(request, lambda sent, to: self._attempt(sent, prompt, to))
+        attempt = self._attempt_with_schema if request.schema else self._attempt
+        return await self._pool.sample(request, lambda sent, to: attempt(sent, prompt, to))
 
     async def sleep(self) -> None:
         if self._managed.started:
@@ -138,6 +144,26 @@ class VllmEngine(TokenEngine):
 
         await self._pool.broadcast(post)
 
+    async def _attempt_with_schema(
+        self, request: SampleRequest, prompt: EncodedPrompt, server: Server
+    ) -> list[Sample]:
+        plain = replace(request, schema=None)
+        # The grammar starts at the first sampled token, even amid a prefill or an open think tag.
+        if prompt.opening or self._takes_schema is False:
+            return await self._attempt(plain, prompt, server)
+        try:
+            samples = await self._attempt(request, prompt, server)
+        except RefusedError as refusal:
+            if self._takes_schema:
+                raise
+            samples = await self._attempt(plain, prompt, server)
+            if self._takes_schema is None:
+                self._takes_schema = False
+                log.warning("The schema is validated, but not enforced by vLLM: %s", refusal)
+            return samples
+        self._takes_schema = True
+        return samples
+
     async def _attempt(
         self, request: SampleRequest, prompt: EncodedPrompt, server: Server
     ) -> list[Sample]:
@@ -169,6 +195,7 @@ class VllmEngine(TokenEngine):
             "max_tokens": self.max_reply_tokens(prompt, request),
             "stop_token_ids": sorted(self.format.stop_ids),
             **protocol.sampling_fields(request),
+            **({"structured_outputs": {"json": request.schema}} if request.schema else {}),
             **with_variables(self.settings.extra_body),
         }
         try:

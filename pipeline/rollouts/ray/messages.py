@@ -108,6 +108,8 @@ def user_files(recipe: Recipe) -> set[Path]:
     for server in (entry for entry in recipe.env.tools if not isinstance(entry, str)):
         named += [Path(os.path.normpath(script.absolute())) for script in server.scripts]
     files = {*named, *(module for path in named for module in _modules_in(path.parent))}
+    if (schema := recipe.env.output_schema) and (path := _file_of(schema)):
+        files |= {path, *(_modules_in(path.parent) if path.suffix == ".py" else ())}
     for name in recipe.ray.files:
         if not named:
             raise InputError(
@@ -135,6 +137,7 @@ def relocate_recipe(recipe: Tree, root: Path) -> Tree:
         return entry | {"cwd": next((str(own) for own in folders if own.is_dir()), None)}
 
     env = recipe["env"] | {"name": moved(recipe["env"]["name"])}
+    env["schema"] = env["schema"] and moved(env["schema"])
     env["tools"] = [moved_tool(entry) for entry in env["tools"]]
     for use in env.keys() & _TERMS:
         env[use] = [term | {"function": moved(term["function"])} for term in env[use]]
@@ -143,7 +146,7 @@ def relocate_recipe(recipe: Tree, root: Path) -> Tree:
 
 def _file_of(reference: str) -> Path | None:
     place = split_reference(reference)[0]
-    return Path(place) if place.endswith(".py") else None
+    return Path(place) if place.endswith((".py", ".json")) else None
 
 
 def _modules_in(folder: Path) -> Iterator[Path]:
