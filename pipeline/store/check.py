@@ -27,6 +27,8 @@ from rollmill.pipeline.store.journal import has_unsealed_rows, segment_numbers
 from rollmill.pipeline.store.manifest import (
     DESCRIPTION,
     MANIFEST,
+    REPLACED,
+    REPLACING,
     DamagedRunError,
     Entry,
     Manifest,
@@ -36,6 +38,7 @@ from rollmill.pipeline.store.manifest import (
     sizes_of,
 )
 from rollmill.pipeline.store.remote import Remote
+from rollmill.pipeline.store.replacing import name_of_copy
 from rollmill.pipeline.store.sources import ParquetDataset, RunSource, open_location, open_source
 from rollmill.pipeline.store.tasks import count_lost_tasks
 from rollmill.pipeline.store.views import connect_files
@@ -100,7 +103,9 @@ def check(source: RunSource) -> CheckResult:
     is_mirror = "mirrored" in found.manifest and isinstance(source, ParquetDataset)
     if is_mirror:  # it is what its manifest lists, and that may be newer than our list of names
         source, on_disk = run_to_check(str(source.path)), []
-    unlisted = [name for name in on_disk if name not in listed and _segment(name) not in sealing]
+    replacing = found.manifest.get(REPLACING, {})
+    known = {*listed, *replacing, *map(name_of_copy, replacing)}
+    unlisted = [name for name in on_disk if name not in known and _segment(name) not in sealing]
     if unlisted and not _exists(source, MANIFEST):
         found.problems[MANIFEST] = "is missing"
     others = found.manifest.get("mirrored" if is_mirror else "published", {})
@@ -159,10 +164,14 @@ def _read_manifest(source: RunSource, found: CheckResult) -> None:
 def _lasting_fault(
     source: RunSource, name: str, listed: Entry | None, found: CheckResult
 ) -> str | None:
-    """A file may have been migrated since the manifest was read."""
-    if (fault := _file_fault(source, name, listed, found)) and listed:
+    """A file may have been migrated or replaced since the manifest was read."""
+    if fault := _file_fault(source, name, listed, found):
         _read_manifest(source, now := CheckResult())
-        if (entry := now.manifest["files"].get(name, listed)) != listed:
+        if any(name in now.manifest.get(key, {}) for key in (REPLACING, REPLACED)):
+            is_left_over = not listed and _exists(source, name)
+            found.valid.pop(name, None)
+            return "has been replaced, and is still there" if is_left_over else None
+        if listed and (entry := now.manifest["files"].get(name, listed)) != listed:
             return _file_fault(source, name, entry, found)
     return fault
 

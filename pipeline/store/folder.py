@@ -7,7 +7,13 @@ from typing import Any
 
 from rollmill.pipeline.errors import InputError, as_input_error
 from rollmill.pipeline.paths import expanded
-from rollmill.pipeline.store.manifest import DESCRIPTION, MANIFEST, DamagedRunError, refuse_damaged
+from rollmill.pipeline.store.manifest import (
+    DESCRIPTION,
+    MANIFEST,
+    DamagedRunError,
+    refuse_damaged,
+    refuse_half_replaced,
+)
 from rollmill.schemas import FORMAT_VERSION
 
 RESTORING = "restoring_from"
@@ -26,6 +32,7 @@ class RunFolder:
         if not folder.is_run():
             raise InputError(f"{path} is not a run folder: it has no run.json.")
         refuse_half_restored(folder.description(), folder.path)
+        refuse_half_replaced(folder.path)
         refuse_damaged(folder.path)
         return folder
 

@@ -23,6 +23,9 @@ from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.formats import upgraded_rows
 
 _PREFIX = struct.Struct("<QQI")  # header bytes, body bytes, CRC-32 of both
+GROWN = "grown"
+"""In place of the table `rollouts`: groups that will replace stored ones, and that no reader sees
+until then."""
 
 
 class Destination(NamedTuple):

@@ -3,11 +3,13 @@
 `files` has each sealed file, and `set_aside` those that a repair took out, whose names are never
 used again. A mirror's manifest also has `mirrored`, its policies and checkpoints.
 A migrated file's entry has its other `versions`, which hold the same rows and are as valid.
+`replacing` and `replaced` have the files that give way to changed copies: see replacing.py.
 """
 
 import hashlib
 import json
 import shlex
+import time
 from collections.abc import Collection
 from pathlib import Path
 from typing import IO, Any
@@ -18,8 +20,10 @@ from rollmill.schemas.tables import SCHEMAS
 
 MANIFEST = "manifest.json"
 DESCRIPTION = "run.json"
+REPLACING, REPLACED = "replacing", "replaced"
 TRAINING_FOLDERS = ("policies", "checkpoints")
 _QUICKLY_HASHED_BYTES = 128 << 20
+_REPLACING_TAKES_S = 10
 
 Entry = dict[str, Any]
 Manifest = dict[str, dict[str, Entry]]
@@ -40,6 +44,7 @@ def parse_manifest(content: bytes, run: Path | str) -> Manifest:
         manifest: Manifest = json.loads(content)
         is_valid = (
             _is_listing(manifest["files"], SCHEMAS)
+            and all(_is_listing(manifest.get(key, {}), SCHEMAS) for key in (REPLACING, REPLACED))
             and _is_listing(manifest.get("mirrored", {}), TRAINING_FOLDERS)
             and _is_listing(manifest.get("published", {}), None)
             and all(isinstance(own, dict) for own in manifest.get("set_aside", {}).values())
@@ -87,6 +92,23 @@ def _versions(entry: Entry) -> list[Entry]:
     return [entry, *entry.get("versions", [])]
 
 
+def former_files(manifest: Manifest) -> dict[str, Entry]:
+    """Those that the run has had, and has no more."""
+    keys = ("set_aside", REPLACED, REPLACING)
+    return {name: entry for key in keys for name, entry in manifest.get(key, {}).items()}
+
+
+def refuse_half_replaced(run: Path) -> None:
+    """For that moment, the groups that have grown are in no file."""
+    deadline = time.monotonic() + _REPLACING_TAKES_S
+    while REPLACING in manifest_in(run):
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"{run} was killed while it replaced a file. Nothing is lost: repeat its command."
+            )
+        time.sleep(0.05)
+
+
 def refuse_wrong_size(run: Path | str, name: str, entry: Entry, size: int | None) -> None:
     if size not in sizes_of(entry):
         raise DamagedRunError(run, name, "is missing" if size is None else "is damaged")
@@ -101,7 +123,7 @@ def refuse_damaged(run: Path, *, thorough: bool = False) -> None:
         now = manifest_in(run)["files"]
         if all(now.get(name) == entry for name, entry in files.items()):
             raise
-        refuse_damaged(run, thorough=thorough)  # it is being migrated
+        refuse_damaged(run, thorough=thorough)  # its files are being migrated or replaced
 
 
 def _refuse_mismatch(run: Path, files: dict[str, Entry], *, thorough: bool) -> None:

@@ -26,11 +26,13 @@ from rollmill.pipeline.store.formats import as_migrating, is_migrated
 from rollmill.pipeline.store.manifest import (
     DESCRIPTION,
     MANIFEST,
+    REPLACING,
     TRAINING_FOLDERS,
     DamagedRunError,
     Entry,
     Manifest,
     checksums,
+    former_files,
     manifest_entry,
     manifest_in,
     with_versions_of,
@@ -201,9 +203,11 @@ class Mirror:
         return listed
 
     def push(self) -> bool:
-        """Returns False if training removed a file meanwhile, so that another push is needed."""
+        """Returns False if the run removed a file meanwhile, so that another push is needed."""
         if not self._folder.is_run() or (now := _Snapshot.of(self._folder)) == self._pushed:
             return True
+        if REPLACING in now.manifest:
+            return False
         if now.is_empty() or not is_migrated(now.description):
             return True
         listed = self._listed or self.claim()
@@ -220,10 +224,14 @@ class Mirror:
             self._list(listed | {"files": listed["files"] | replaced})
         for name, entry in files.items():
             if self._uploaded.get(name) != entry["sha256"]:
-                path = self._folder.path / name
-                if not path.is_file() or file_sha256(path) != entry["sha256"]:
-                    raise DamagedRunError(self._folder.path, name, "is damaged or missing")
-                self._upload(name, entry)
+                try:
+                    self._upload_sealed(name, entry)
+                except (DamagedRunError, RemoteError, FileNotFoundError):
+                    if not self._is_replaced(name):
+                        raise
+                if self._is_replaced(name):  # what went up may be its copy
+                    self._uploaded[name] = None
+                    return False
         if (policies := self._push_training(now, "policies/")) is None:
             return False
         # Checkpoints may come faster than they go up, and must not hold the rows back.
@@ -238,6 +246,18 @@ class Mirror:
             del self._uploaded[name]
         self._pushed = None if checkpoint is None else now
         return checkpoint is not None
+
+    def is_half_replaced(self) -> bool:
+        return REPLACING in manifest_in(self._folder.path)
+
+    def _upload_sealed(self, name: str, entry: Entry) -> None:
+        path = self._folder.path / name
+        if not path.is_file() or file_sha256(path) != entry["sha256"]:
+            raise DamagedRunError(self._folder.path, name, "is damaged or missing")
+        self._upload(name, entry)
+
+    def _is_replaced(self, name: str) -> bool:
+        return name in former_files(manifest_in(self._folder.path))
 
     def _describe(self, description: dict[str, Any]) -> None:
         if description != self._description:
@@ -291,7 +311,7 @@ class Mirror:
         if not folder.is_run() or description["run_id"] != folder.description()["run_id"]:
             raise InputError(f"{url} mirrors another run, and was not changed. Choose a new place.")
         ours = manifest_in(folder.path)
-        known = ours.get("set_aside", {}) | ours["files"]
+        known = former_files(ours) | ours["files"]
         records = {n: own for n, own in theirs["mirrored"].items() if n.endswith(RECORD_FILE)}
         for name, entry in (theirs["files"] | records).items():
             own = checksums(known[name]) if known.get(name) else set()
@@ -353,8 +373,8 @@ class _Uploader:
                 if self._failure is not None:
                     log.info("The mirror answers again.")
                 self._failure = None
-                if is_last and is_in_sync:
-                    self._is_in_sync = True
+                if is_last and (is_in_sync or self._mirror.is_half_replaced()):
+                    self._is_in_sync = is_in_sync
                     return
             (self._abandoned if is_last else self._ending).wait(POLL_S)
 

@@ -11,19 +11,21 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rollmill.pipeline.durable import publish, sync, write_json
 from rollmill.pipeline.errors import RollmillError
-from rollmill.pipeline.hashing import file_sha256
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.formats import is_migrated, upgraded_rows
 from rollmill.pipeline.store.journal import (
+    GROWN,
     Destination,
     Frame,
     SegmentWriter,
@@ -32,8 +34,16 @@ from rollmill.pipeline.store.journal import (
     segment_numbers,
     segment_path,
 )
-from rollmill.pipeline.store.manifest import manifest_in
+from rollmill.pipeline.store.manifest import REPLACING, former_files, manifest_in
 from rollmill.pipeline.store.migration import migrate
+from rollmill.pipeline.store.replacing import (
+    Change,
+    begin_replacing,
+    finish_replacing,
+    move_into_place,
+    parquet_entry,
+    replace_file,
+)
 from rollmill.schemas.records import Record, Rollout
 from rollmill.schemas.tables import SCHEMAS, TABLE_OF, batch_of, to_structs
 
@@ -77,14 +87,24 @@ class RunWriter:
         self._flusher.start()
 
     def commit(
-        self, records: Iterable[Record], *, release: Iterable[str] = (), unless_failed: bool = False
+        self,
+        records: Iterable[Record],
+        *,
+        release: Iterable[str] = (),
+        unless_failed: bool = False,
+        is_grown: bool = False,
     ) -> None:
-        """Stores the records, and drops the held notes in `release`, all together or not at all."""
+        """Stores the records, and drops the held notes in `release`, all together or not at all.
+
+        `is_grown`: they are a whole group, which replaces the sealed one with its id.
+        """
         if not unless_failed:
             self._raise_failure()
         runs = [(key, list(alike)) for key, alike in groupby(records, _destination)]
         try:
             rows = [(key, to_structs(key.table, alike)) for key, alike in runs]
+            if is_grown:
+                rows = [(key._replace(table=GROWN), part) for key, part in rows]
         except (ValueError, TypeError, OverflowError) as error:  # a value that fits no column
             raise self._write_error(error) from error
         with self._queue_lock:
@@ -102,6 +122,17 @@ class RunWriter:
     def take_resumed(self, key: str) -> Any:
         """The note that an earlier process held under this key, if any."""
         return self._resumed.pop(key, None)
+
+    def resumed_keys(self) -> list[str]:
+        """Of the notes that have not been taken."""
+        return list(self._resumed)
+
+    def replace(self, file: Path, change: Change) -> None:
+        """Returns when a changed copy has taken the place of this sealed file."""
+        self._sealer_thread.submit(
+            self._guarded, partial(replace_file, self._folder, file, change)
+        ).result()
+        self._raise_failure()
 
     def seal(self) -> None:
         """Returns when everything committed so far is in Parquet."""
@@ -137,6 +168,7 @@ class RunWriter:
         self._start_segment()
         for number in left_behind:
             _SegmentSealer(self._folder, number).finish()
+        finish_replacing(self._folder)
 
     def _start_segment(self) -> None:
         if self._segment is not None:
@@ -239,11 +271,15 @@ class _SegmentSealer:
         self._folder, self._number = folder, number
         self._segment, self._offset = segment_path(folder.journal, number), 0
         self._drafts: dict[Destination, _ParquetDraft] = {}
+        self._grown: list[pa.Array] = []
 
     def catch_up(self) -> None:
         for frame, end in frames_from(self._segment, self._offset):
             self._offset = end
-            for destination, batch in frame.batches.items():
+            for written_to, batch in frame.batches.items():
+                if written_to.table == GROWN:
+                    self._grown.append(batch["group_id"].unique())
+                destination = written_to._replace(table=written_to.table.replace(GROWN, "rollouts"))
                 if destination not in self._drafts:
                     path = self._folder.journal / f"{destination.table}-{destination.round}.draft"
                     self._drafts[destination] = _ParquetDraft(path, destination.table)
@@ -251,10 +287,24 @@ class _SegmentSealer:
 
     def finish(self) -> None:
         self.catch_up()
+        for draft in self._drafts.values():
+            draft.finish()
+        if self._grown and REPLACING not in manifest_in(self._folder.path):
+            self._take_out_grown_groups()
         _publish_all(self._folder, self._number, self._drafts)
         self._segment.unlink()
         sync(self._folder.journal)
         pa.default_memory_pool().release_unused()  # or freed gaps add up over a long run
+
+    def _take_out_grown_groups(self) -> None:
+        is_grown = pc.field("group_id").isin(pa.concat_arrays(self._grown))
+        own = {self._folder.part(*destination, self._number) for destination in self._drafts}
+        files = [
+            file
+            for file in self._folder.parts("rollouts")
+            if file not in own and len(pq.ParquetFile(file).read(["group_id"]).filter(is_grown))
+        ]
+        begin_replacing(self._folder, files, lambda rows: rows.filter(~is_grown))
 
 
 class _ParquetDraft:
@@ -286,27 +336,24 @@ class _ParquetDraft:
 
 def _publish_all(folder: RunFolder, number: int, drafts: dict[Destination, _ParquetDraft]) -> None:
     manifest = manifest_in(folder.path)
+    if drafts:
+        move_into_place(folder, manifest)
     # In the schemas' order, so that a reader who sees a rollout also sees its task.
     for destination in sorted(drafts, key=lambda key: list(SCHEMAS).index(key.table)):
         draft, final = drafts[destination], folder.part(*destination, number)
-        draft.finish()
         if final.exists():
             draft.path.unlink()
         else:
             publish(draft.path, final)
         name = final.relative_to(folder.path).as_posix()
-        manifest["files"][name] = manifest["files"].get(name, {}) | {
-            "rows": pq.read_metadata(final).num_rows,
-            "bytes": final.stat().st_size,
-            "sha256": file_sha256(final),
-        }
+        manifest["files"][name] = manifest["files"].get(name, {}) | parquet_entry(final)
     if drafts:
         write_json(folder.manifest_file, manifest)
 
 
 def _last_sealed_segment(folder: RunFolder) -> int:
     manifest = manifest_in(folder.path)
-    names = [Path(name) for name in (*manifest["files"], *manifest.get("set_aside", {}))]
+    names = [Path(name) for name in (*manifest["files"], *former_files(manifest))]
     names += [path for table in SCHEMAS for path in folder.parts(table)]
     numbers = (path.stem.removeprefix("part-") for path in names)
     return max((int(number) for number in numbers if number.isdecimal()), default=0)
