@@ -20,7 +20,9 @@ _STEP_MEASURES = (
 )
 
 
-def generated_blocks(result: Generated, verb: str = "Sampled") -> list[Block]:
+def generated_blocks(context: RunContext, result: Generated, verb: str = "Sampled") -> list[Block]:
+    if context.recipe.filter.keep == "passed":
+        return _passed_blocks(context, result)
     text = (
         f"{verb} {result.groups:,} groups ({result.rollouts:,} rollouts) and kept "
         f"{result.kept:,} ({result.kept / max(1, result.groups):.0%})."
@@ -34,6 +36,32 @@ def generated_blocks(result: Generated, verb: str = "Sampled") -> list[Block]:
     if result.failed_rollouts:
         text += f"\n{result.failed_rollouts:,} rollouts failed; the query `errors` says why."
     return [text, statistics_table(result.statistics)]
+
+
+def _passed_blocks(context: RunContext, result: Generated) -> list[Block]:
+    """It counts each task by its last try."""
+    from rollmill.pipeline.run.retries import tasks_not_kept
+
+    others = tasks_not_kept(context)
+    is_scored, sampling = context.env.score_kind != "none", context.recipe.sampling
+    tasks = result.kept + sum(own.tasks for own in others)
+    text = f"{result.kept:,} of {tasks:,} tasks {'passed' if is_scored else 'have a whole reply'}."
+    if result.pass_rate is not None and result.rollouts > tasks and sampling.group_size > 1:
+        text += f" Of all replies, the pass rate is {result.pass_rate:.1%}."
+    if not others:
+        return [text]
+    rows = [[own.name, f"{own.tasks:,}", own.example or ""] for own in others]
+    blocks: list[Block] = [text, TextTable(["the others", "tasks", "an error"], rows)]
+    names = {own.name for own in others}
+    if "cut_off" in names and not is_scored and context.invocation.command == "generate":
+        blocks.append(
+            f"Cut-off replies reached the limit of {sampling.max_tokens:,} tokens. The same --out "
+            f"with --set sampling.max_tokens={4 * sampling.max_tokens} makes just those again."
+        )
+    if names & {"scorer_error", "judge_error"}:
+        run = shell_path(context.folder.path)
+        blocks.append(f"`rollmill rescore {run}` scores the replies that got no verdict again.")
+    return blocks
 
 
 def coverage_text(tasks: Coverage) -> str:
@@ -74,6 +102,12 @@ def next_steps(context: RunContext) -> list[Block]:
         steps = [f"query {run} 'SELECT reply, verdict FROM judgements LIMIT 5'"]
     elif invocation.command == "train":
         steps = [f"query {run} training"]
+    elif context.recipe.filter.keep == "passed" and invocation.command != "run":
+        steps = [
+            f"export {run} --format table --out table.csv",
+            f"export {run} --format sft --out sft.jsonl",
+            f"show {run}",
+        ]
     else:
         trains = invocation.command == "run" and context.recipe.train.enabled
         curve = "win_rate" if context.env.score_kind == "relative" else "learning_curve"
@@ -84,8 +118,9 @@ def next_steps(context: RunContext) -> list[Block]:
             f"show {run}",
         ]
     if invocation.command == "generate" or not context.recipe.train.enabled:
+        algo = "sft" if context.recipe.filter.keep == "passed" else "grpo"
         has_tokens = context.recipe.policy.traits.gives_tokens
-        steps.append(f"train {run} --algo {'grpo' if has_tokens else 'sft --model MODEL'}")
+        steps.append(f"train {run} --algo {algo if has_tokens else 'sft --model MODEL'}")
     where = f"{_spending(context.budget.spent())}The data is in {run}"
     if policy.version and policy.folder:
         where += f"\nThe policy is in {shell_path(policy.folder)}"

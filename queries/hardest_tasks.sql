@@ -6,7 +6,7 @@ WITH hardest AS (
         THEN 1 / rollouts.pass_rate ELSE 1 END
     ) AS pass_rate, count(*) AS rollouts
     FROM rollouts
-    WHERE status = 'ok' AND source <> 'demonstration' AND score_kind <> 'relative'
+    WHERE status = 'ok' AND source <> 'demonstration' AND score_kind IN ('binary', 'graded')
         AND task_hash <> repeat('0', 32)  -- all the tasks that a dataset leaves out
     GROUP BY task_hash
     ORDER BY pass_rate, rollouts DESC, task_hash

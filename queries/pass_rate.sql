@@ -9,7 +9,7 @@ WITH screening AS (
         -- An imported dump holds only right answers: each stands for 1 / pass_rate sampled ones.
         CASE WHEN source = 'imported' AND pass_rate > 0 THEN score / pass_rate ELSE 1 END AS sampled
     FROM rollouts, screening
-    WHERE status = 'ok' AND source <> 'demonstration' AND score_kind <> 'relative'
+    WHERE status = 'ok' AND source <> 'demonstration' AND score_kind IN ('binary', 'graded')
 )
 SELECT
     round,

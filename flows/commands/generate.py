@@ -57,12 +57,17 @@ class GenerateCommand(
             flags = f"--groups {result.target.first_pass.groups}"
             flags += " --set keep=null" * bool(context.recipe.keep)
             covered += f" The same --out with {flags} does the rest."
-        blocks = [covered, *summaries.generated_blocks(generated), *summaries.next_steps(context)]
+        blocks = [
+            covered,
+            *summaries.generated_blocks(context, generated),
+            *summaries.next_steps(context),
+        ]
         return CommandOutput(blocks, asdict(generated) | {"tasks": asdict(tasks)}, result.shortfall)
 
 
 def require_a_verdict(context: RunContext, result: Generated) -> None:
-    if result.groups and result.failed_rollouts == result.rollouts:
+    is_scored = context.env.score_kind != "none"
+    if is_scored and result.groups and result.failed_rollouts == result.rollouts:
         from rollmill.pipeline.store.sources import scan_table
 
         errors = scan_table("rollouts", context.folder.parts("rollouts")).select("error")
@@ -115,15 +120,21 @@ class EstimateCommand(
             "dollars": summaries.money,
         }
         ranges = {name: span for name in styles if (span := getattr(found, name))}
-        rows = [[name.replace("_", " "), *map(styles[name], span)] for name, span in ranges.items()]
-        aim = f"{target.keep:,} kept groups" if target.keep else f"{target.groups:,} groups"
+        labels = {name: name.replace("_", " ") for name in styles}
+        if by_row := context.recipe.filter.keep == "passed":
+            labels |= {"groups": "tasks", "kept_groups": "kept tasks"}
+        rows = [[labels[name], *map(styles[name], span)] for name, span in ranges.items()]
+        aim = (
+            f"{target.keep or target.groups:,} {labels['kept_groups' if target.keep else 'groups']}"
+        )
         aim += f", {rounds} times" * (rounds > 1)
         notes = "Training and evaluation are not counted, nor that the ladder and the policy move."
+        notes = "It takes the other tasks to be like these." if by_row else notes
         if found.dollars is None:
             notes += "\nFor a cost, set policy.price or budget.dollars_per_hour."
         recipe, run = shlex.quote(self.recipe), shell_path(context.folder.path)
         blocks: list[Block] = [
-            f"From {found.sampled_groups} groups, for {aim}:",
+            f"From {found.sampled_groups} {labels['groups']}, for {aim}:",
             TextTable(["", "likely", "low", "high"], rows),
             f"{notes}\nThe sample is stored, and this goes on from it:",
             suggestions([f"generate {recipe} --out {run}"]),

@@ -88,7 +88,8 @@ class RunCommand(
             stages = [{"stage": m.stage, **evaluated_figures(m.result)} for m in result.milestones]
             figures: dict[str, Any] = {"evaluations": stages}
         else:
-            blocks, figures = summaries.generated_blocks(result.generated), asdict(result.generated)
+            blocks = summaries.generated_blocks(context, result.generated)
+            figures = asdict(result.generated)
         blocks += [summaries.coverage_text(result.coverage), *summaries.next_steps(context)]
         short = ", ".join(map(str, result.short_rounds))
         shortfall = f"Fewer groups were kept than asked for, in round {short}." if short else None

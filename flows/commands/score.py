@@ -65,7 +65,7 @@ class RescoreCommand(SizeOptions, ScoringOptions, BudgetOptions, RunFolderComman
 
 def _scored(context: RunContext, result: Generated) -> CommandOutput:
     require_a_verdict(context, result)
-    blocks = summaries.generated_blocks(result, "Scored")
+    blocks = summaries.generated_blocks(context, result, "Scored")
     return CommandOutput([*blocks, *summaries.next_steps(context)], asdict(result))
 
 

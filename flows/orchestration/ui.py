@@ -32,7 +32,7 @@ class PrefectRoundHooks(RoundHooks):
 
     def on_round_end(self, result: RoundResult) -> None:
         if result.generated:
-            blocks = summaries.generated_blocks(result.generated)
+            blocks = summaries.generated_blocks(self._context, result.generated)
         else:
             blocks = [f"Stored {result.demonstrated:,} worked answers that the environment wrote."]
         if result.trained:

@@ -92,7 +92,8 @@ def target_of(context: RunContext) -> Target:
 
 def kept_groups_required(context: RunContext) -> int:
     """A round that keeps fewer is short."""
-    return 0 if _ends_after_one_pass(context) else context.recipe.keep or 0
+    is_limit = _ends_after_one_pass(context) and context.recipe.filter.keep != "passed"
+    return 0 if is_limit else context.recipe.keep or 0
 
 
 def coverage_of(context: RunContext, target: Target) -> Coverage:
@@ -116,7 +117,8 @@ def coverage_of(context: RunContext, target: Target) -> Coverage:
 def _ends_after_one_pass(context: RunContext) -> bool:
     """`generate` goes through a file again only if the user's own flags ask for that much."""
     flags = context.invocation.fields
-    is_asked = flags.get("groups") or flags.get("keep")
+    # Where rows are kept one by one, a second pass would reach `keep` with the same tasks twice.
+    is_asked = flags.get("groups") or (flags.get("keep") and context.recipe.filter.keep != "passed")
     return (
         context.invocation.command == "generate"
         and not is_asked

@@ -12,6 +12,7 @@ from rollmill.pipeline.run import health
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.coverage import Coverage, Target, coverage_of, target_of
 from rollmill.pipeline.run.position import run_position
+from rollmill.pipeline.run.retries import retry_condition
 from rollmill.pipeline.run.round_sampler import RoundSampler
 from rollmill.pipeline.run.round_summary import Generated, describe_episodes, summarise_round
 from rollmill.pipeline.store.sources import scan_table
@@ -50,7 +51,8 @@ def sample_round(context: RunContext, target: Target, most: int | None = None) -
     def start_engines() -> None:
         context.start_engines()
         logprobs_mode = context.engines.by_role["policy"].logprobs_mode
-        if cause := unfit_for_grpo(context.recipe.sampling, logprobs_mode):
+        cause = unfit_for_grpo(context.recipe.sampling, logprobs_mode)
+        if cause and context.recipe.filter.keep != "passed":
             log.warning("GRPO will refuse these rows, as %s. They still suit SFT and DPO.", cause)
 
     sampler = RoundSampler(context, target, lambda _: "Sampling", most)
@@ -82,7 +84,7 @@ def close_round(context: RunContext, sampler: RoundSampler, number: int) -> Gene
         trains_by_sft = context.invocation.command == "run" and context.recipe.train.algo == "sft"
         if sampler.format_failures.are_too_many:
             health.warn(context, number, "format", sampler.format_failures.describe())
-        if not result.kept and not trains_by_sft:
+        if not (result.kept or trains_by_sft or context.recipe.filter.keep == "passed"):
             health.warn_of_no_kept_group(context, number, result.dropped)
     return result
 
@@ -105,13 +107,19 @@ def unfit_for_grpo(sampling: SamplingSettings, logprobs_mode: str | None) -> str
 def _shortfall(
     context: RunContext, target: Target, generated: Generated, coverage: Coverage
 ) -> str | None:
+    left = _tasks_left_by_failures(context, target)
+    again = f"The requests for {left:,} tasks failed. The same --out tries them again."
+    if generated.short_by and context.recipe.filter.keep == "passed":
+        more = "Add rows to the file" if coverage.left == 0 else "Raise --groups"
+        advice = again if left else f"{more}, and the same --out goes on."
+        return f"Only {generated.kept:,} of the {target.keep:,} tasks asked for passed. {advice}"
     if generated.short_by:
         return (
             f"Only {generated.kept} of the {target.keep} groups asked for were kept within "
             f"{generated.groups} sampled. The same --out with a higher --groups goes on."
         )
-    if left := _tasks_left_by_failures(context, target):
-        return f"The requests for {left} tasks failed. The same --out tries them again."
+    if left:
+        return again
     if coverage.done < min(coverage.failed, target.keep or target.groups):
         return f"{coverage.failed:,} tasks got no verdict, and only {coverage.done:,} did."
     return None
@@ -121,7 +129,7 @@ def _tasks_left_by_failures(context: RunContext, target: Target) -> int:
     """Those of a file whose request failed, and whose place no other task could take."""
     if (end := target.end) is None:
         return 0
-    position = run_position(context.folder)
+    position = run_position(context.folder, retried=retry_condition(context, cut_off=False))
     answered, kept = position.groups[0]
     is_met = answered >= target.groups or (target.keep is not None and kept >= target.keep)
     if is_met:

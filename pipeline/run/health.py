@@ -46,6 +46,8 @@ def check_answers(context: RunContext, round_number: int) -> dict[str, float]:
         times / count,
         max(gold.values(), default=0) / count,
     )
+    if context.env.score_kind == "none":  # a classifier may well give most rows one label
+        return {"commonest_answer_share": share}
     if has_collapsed(tasks, share, gold_share):
         text = (
             f"The answers have collapsed: {share:.0%} of those in round {round_number} are "

@@ -19,8 +19,8 @@ CREATE TEMP TABLE stored AS
 SELECT group_seq, any_value(task_index) AS task_index, any_value(round) AS round,
        any_value(level) AS level, any_value(ladder_level) AS ladder_level,
        {{pass_rate}} AS pass_rate, bool_or(kept) AS kept,
-       bool_or(status NOT IN {UNANSWERED}) AS answered,
-       bool_and(status = 'request_failed') AS worth_retrying,
+       bool_and({{retried}}) AS worth_retrying,
+       bool_or(status NOT IN {UNANSWERED}) AND NOT worth_retrying AS answered,
        coalesce(try_cast(regexp_extract(any_value(group_id), 'r([0-9]+)$', 1) AS INT), 0) AS try
 FROM rollouts GROUP BY group_seq
 """
@@ -54,14 +54,21 @@ class Position:
 
 
 def run_position(
-    folder: RunFolder, ladder: Ladder | None = None, first: int | None = None
+    folder: RunFolder,
+    ladder: Ladder | None = None,
+    first: int | None = None,
+    retried: str = "status = 'request_failed'",
 ) -> Position:
-    """Also puts the ladder where the stored groups, or their `first` answers, left it."""
+    """Also puts the ladder where the stored groups, or their `first` answers, left it.
+
+    A group whose rows all meet the condition `retried` leaves its task free.
+    """
     if not folder.parts("rollouts") and not has_unsealed_rows(folder.journal):
         return Position(defaultdict(Counts), 0, zip(itertools.count(), itertools.repeat(0)))
     with connect(folder) as database:
         of_first = f"avg(score) FILTER (sample_index < {first})"
-        database.execute(_GROUPS.format(pass_rate=of_first if first else "any_value(pass_rate)"))
+        pass_rate = of_first if first else "any_value(pass_rate)"
+        database.execute(_GROUPS.format(pass_rate=pass_rate, retried=retried))
         if ladder is not None:
             _restore(ladder, database)
         return _position(database)

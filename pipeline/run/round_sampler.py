@@ -23,6 +23,7 @@ from rollmill.pipeline.rollouts.scheduler import run_groups
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.coverage import Target
 from rollmill.pipeline.run.position import Counts, run_position
+from rollmill.pipeline.run.retries import retry_condition
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,8 @@ class _Round:
     oldest_version: int = 0
     unfinished: int = 0
     rollouts: int = 0
+    failed: int = 0
+    """Groups of this start with no row that is `ok`."""
     progress: Progress | None = None
     seconds: float | None = None
     complete: asyncio.Event = field(default_factory=asyncio.Event)
@@ -54,7 +57,9 @@ class RoundSampler:
         self._limit = min(target.groups, most or target.groups)
         self._ladder = Ladder(self._recipe.curriculum, context.env.levels)
         self._history = TaskHistory(self._recipe, context.env, context.folder)
-        self._position = run_position(context.folder, self._ladder, self._history.first)
+        self._position = run_position(
+            context.folder, self._ladder, self._history.first, retry_condition(context)
+        )
         self.format_failures = FormatFailures(context.env, self._recipe.max_format_error_rate)
 
         self._rounds: dict[int, _Round] = {}
@@ -160,12 +165,15 @@ class RoundSampler:
             if not history.is_retired(task := self._context.env.task(key)):
                 round.unfinished += 1
                 self._failed_tries[index] = failed_tries
+                # The same seed would give the same empty or filtered reply.
+                is_redrawn = failed_tries and recipe.filter.keep == "passed"
                 return GroupRequest(
                     group_id=group_id(self._context.run_id, index, failed_tries),
                     round=round.number,
                     key=key,
                     task=task,
                     sampling=recipe.sampling,
+                    seed_stream=f"try {failed_tries}" if is_redrawn else "sampling",
                     screening=history.screening_plan(task),
                 )
             if history.are_all_retired(self._ladder.level):
@@ -190,7 +198,8 @@ class RoundSampler:
 
     def _begin(self, round: _Round) -> None:
         keep = self._recipe.keep
-        total, unit = (keep, "kept") if keep else (self._limit, "groups")
+        units = ("passed", "tasks") if self._recipe.filter.keep == "passed" else ("kept", "groups")
+        total, unit = (keep, units[0]) if keep else (self._limit, units[1])
         round.progress = Progress(self._title(round.number), total, unit, done=self._done(round))
         if self._failed:  # a task whose request failed comes up again in the next round
             self._position.free = itertools.chain(sorted(self._failed), self._position.free)
@@ -212,6 +221,7 @@ class RoundSampler:
             self._failed.append((index, failed_tries + 1))
         round.unfinished -= 1
         round.groups += (answered := group.answered)
+        round.failed += all(rollout.status != "ok" for rollout in rollouts)
         round.kept += any(rollout.kept for rollout in rollouts)
         round.rollouts += len(rollouts) * answered
         assert round.progress is not None
@@ -223,7 +233,11 @@ class RoundSampler:
     def _details(self, round: _Round) -> str:
         assert round.progress is not None
         details = f"{round.rollouts / round.progress.elapsed_s:.1f} rollouts/s"
-        details += f", {round.kept / max(1, round.groups):.0%} kept"
+        if self._recipe.filter.keep != "passed":
+            details += f", {round.kept / max(1, round.groups):.0%} kept"
+        elif self._context.env.score_kind != "none":
+            details += f", {round.kept / max(1, round.groups):.0%} passed"
+        details += f", {round.failed:,} failed" * bool(round.failed)
         return details + (f", level {self._ladder.level}" if self._ladder.level else "")
 
     def _mark_complete_rounds(self) -> None:

@@ -109,6 +109,9 @@ def _scoring_checks(
         return [verdict for _, verdict in loop.run(_play_all(env, scripts))]
 
     names = ("gold answers pass", "an empty reply fails", "no constant reply passes")
+    if env.score_kind == "none":
+        yield from (Check(name, "skipped", "nothing scores the replies") for name in names)
+        return
     if env.roles() - {"rewriter"} or env.score_kind == "relative":
         is_judged = "judge" in env.roles() or env.score_kind == "relative"
         why = "a judge scores: see `calibrate`" if is_judged else "a model plays the user"

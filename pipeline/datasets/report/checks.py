@@ -19,7 +19,7 @@ from rollmill.pipeline.text import shortened
 
 _WARNING_TITLES = {
     "collapse": "The answers collapsed",
-    "no_kept_group": "No group was kept",
+    "no_kept_group": "Nothing to train on",
     "logprob_gap": "The sampler and the trainer disagree",
     "too_stale": "Groups were too stale to train on",
 }
@@ -30,6 +30,8 @@ _MIN_ANSWERS = 30
 _DROP_ADVICE = {
     "too_stale": "Raise max_staleness, or sample fewer groups ahead of the trainer.",
     "error": "Mend the errors first.",
+    "cut_off": "Raise sampling.max_tokens.",
+    "not_passed": "Read some of them. Try another prompt, a stronger model or a larger group.",
     "screened_out": "Their first answers agreed. Give tasks nearer to the model's level.",
 }
 _ERROR_ADVICE = {
@@ -77,6 +79,8 @@ _CheckResult = Finding | _Passed | None
 
 
 def collapse(database: ReportDatabase) -> _CheckResult:
+    if database.is_unscored:  # a classifier may well give most rows one label
+        return None
     rows = database.rows("commonest_answers", has_every_text=not database.lacks_text)
     newest = [row for row in rows if row["tasks"] >= ENOUGH_TASKS]
     for row in newest:
@@ -105,11 +109,14 @@ def errors(database: ReportDatabase) -> _CheckResult:
         return _passed_unless_above(0.02, failed / answers, text)
     worst = database.named("errors")[0]
     cause = f": {shortened(worst['commonest'], 300).rstrip('.')}" if worst["commonest"] else ""
+    lack = (
+        "failed" if database.is_unscored else "have no score, and are left out of every pass rate"
+    )
     return Finding(
         "errors",
         "problem",
         f"{percent(failed / answers)} of answers ended in an error",
-        f"{failed:,} of {answers:,} answers have no score, and are left out of every pass rate. "
+        f"{failed:,} of {answers:,} answers {lack}. "
         f"The commonest error is {worst['status']} ({worst['rollouts']:,}){cause}.",
         _ERROR_ADVICE.get(
             worst["status"], "Mend the cause; rollmill rescore then scores the same samples again."
@@ -130,11 +137,12 @@ def few_kept(database: ReportDatabase) -> _CheckResult:
     advice = _DROP_ADVICE.get(reason, "The funnel lists every reason.")
     if reason in GROUP_FILTERS:
         advice = GROUP_FILTERS[reason].advice
+    use = "An answer passed in" if database.is_by_row else "GRPO and DPO can learn from"
     return Finding(
         "few_kept",
         "problem",
         f"Only {percent(kept / groups)} of groups were kept" if kept else "No group was kept",
-        f"GRPO and DPO can learn from {kept:,} of {groups:,} groups. The commonest reason for "
+        f"{use} {kept:,} of {groups:,} groups. The commonest reason for "
         f"dropping one is “{spaced(reason)}” ({count:,}).",
         advice,
         reason,
@@ -149,6 +157,9 @@ def cut_off(database: ReportDatabase) -> _CheckResult:
     title = f"{percent(cut / replies)} of {noun} were cut off"
     if not _surely_above(0.1, cut, replies):
         return _passed_unless_above(0.1, cut / replies, title)
+    if database.is_by_row:
+        evidence = f"{cut:,} of {replies:,} {noun} reached the token limit, and are not kept."
+        return Finding("cut_off", "problem", title, evidence, _DROP_ADVICE["cut_off"], "cut_off")
     return Finding(
         "cut_off",
         "problem",
@@ -162,7 +173,7 @@ def cut_off(database: ReportDatabase) -> _CheckResult:
 
 def broken_format(database: ReportDatabase) -> _CheckResult:
     broken, scored = database.total("unreadable"), database.total("scored")
-    if scored < _MIN_ANSWERS:
+    if scored < _MIN_ANSWERS or database.is_unscored:
         return None
     title = f"{percent(broken / scored)} of replies broke the format"
     if not _surely_above(0.25, broken, scored):

@@ -36,8 +36,12 @@ class ReportDatabase:
     `connection` is one of `connect_sampled`. Text is scrubbed as it is read, before it is clipped.
     """
 
-    def __init__(self, connection: duckdb.DuckDBPyConnection, scrubber: Scrubber) -> None:
+    def __init__(
+        self, connection: duckdb.DuckDBPyConnection, scrubber: Scrubber, *, is_by_row: bool = False
+    ) -> None:
         self._connection = connection
+        self.is_by_row = is_by_row
+        """The filter kept each row that passed, and not the groups that GRPO learns from."""
         self._scrubbers = dict.fromkeys(_MESSAGES, scrubber.message)
         self._scrubbers |= dict.fromkeys(_NAMES, scrubber.name)
         self._scrubbers |= dict.fromkeys(_DATA, scrubber.known)
@@ -106,6 +110,14 @@ class ReportDatabase:
     def total(self, name: str, *, held_out: bool | None = None) -> int:
         """A count of sql/totals.sql: over the answers for training, those held out, or both."""
         return sum(row[name] for row in self.rows("totals") if held_out in (None, row["held_out"]))
+
+    @property
+    def is_unscored(self) -> bool:
+        return 0 < self.total("unscored") == self.total("answers")
+
+    @property
+    def kept_for(self) -> str:
+        return "kept" if self.is_by_row else "kept for GRPO and DPO"
 
     def outcomes(self) -> dict[str, int]:
         """Groups by what became of them, the commonest first."""

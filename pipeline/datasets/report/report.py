@@ -31,6 +31,7 @@ from rollmill.pipeline.datasets.report.sections import (
 from rollmill.pipeline.durable import publish
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.paths import expanded
+from rollmill.pipeline.recipe.files import lookup
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import segment_numbers
 from rollmill.pipeline.store.sampled import connect_sampled, incomplete_figures
@@ -86,10 +87,11 @@ def write_report(
 def _collect(source: RunSource, *, groups: int, seed: int) -> ReportData:
     descriptions = lineage(source)
     scrubber = scrubber_for(descriptions, Path(source.path))
+    keep = lookup(descriptions[-1], "recipe.filter.keep")
     in_progress = isinstance(source, RunFolder) and bool(segment_numbers(source.journal))
     try:
         with connect_sampled(source) as connection:
-            database = ReportDatabase(connection, scrubber)
+            database = ReportDatabase(connection, scrubber, is_by_row=keep == "passed")
             findings, passed = run_checks(database)
             if warning := incomplete_figures(connection):
                 title = "The removed rows are not counted"
@@ -150,7 +152,8 @@ def _tiles(database: ReportDatabase) -> list[Tile]:
         kept = database.outcomes().get("kept", 0)
         answers = whole(database.total("answers", held_out=False))
         tiles.append(Tile("Answers", answers, f"sampled in {counted(rounds, 'round')}"))
-        tiles.append(Tile("Groups kept", percent(kept / groups), f"{kept:,} of {groups:,} sampled"))
+        label = "Kept" if database.is_by_row else "Groups kept"
+        tiles.append(Tile(label, percent(kept / groups), f"{kept:,} of {groups:,} sampled"))
     for row in database.rows("pass_rates"):
         if row["per"] == "all" and row["groups"]:
             tiles.append(Tile("Pass rate", percent(row["pass_rate"]), "while sampling"))

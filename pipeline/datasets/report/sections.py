@@ -167,7 +167,7 @@ def funnel(database: ReportDatabase) -> PageSection | None:
     bars = Series("Rows", labels, [row["remaining"] for row in steps])
     charts = [Chart("Rows left after each step", "bars", [bars])]
     summary = curation(database) or (
-        f"{kept:,} of {counted(stored, 'stored row')} are kept for GRPO and DPO."
+        f"{kept:,} of {counted(stored, 'stored row')} are {database.kept_for}."
     )
     if outcomes:
         charts.append(_outcomes_chart(database))
@@ -188,7 +188,8 @@ def errors(database: ReportDatabase) -> PageSection | None:
         ("Commonest message", "commonest", lambda text: shortened(text or "", 300)),
     )
     failed = counted(sum(row["rollouts"] for row in rows), "answer")
-    return PageSection("errors", "Errors", f"{failed} got no score.", tables=[causes])
+    summary = f"{failed} {'failed' if database.is_unscored else 'got no score'}."
+    return PageSection("errors", "Errors", summary, tables=[causes])
 
 
 def episodes(database: ReportDatabase) -> PageSection | None:
@@ -320,7 +321,8 @@ def build_sections(database: ReportDatabase) -> tuple[list[PageSection], list[st
     """Those that have data, and the notes on the others."""
     built = [(build(database), note) for build, note in _SECTIONS]
     sections = [section for section, _ in built if section]
-    return sections, [note for section, note in built if note and not section]
+    absent = [note for section, note in built if note and not section]
+    return sections, [] if database.is_unscored else absent
 
 
 def curation(database: ReportDatabase) -> str | None:
@@ -332,7 +334,7 @@ def curation(database: ReportDatabase) -> str | None:
     return (
         f"Curation left {steps[0]['remaining'] - removed:,} of "
         f"{counted(steps[0]['remaining'], 'answer')}, to {counted(left['tasks'], 'task')}: "
-        f"{left['passed']:,} of them passed, and {left['kept']:,} are kept for GRPO and DPO."
+        f"{left['passed']:,} of them passed, and {left['kept']:,} are {database.kept_for}."
     )
 
 

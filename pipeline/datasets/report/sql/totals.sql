@@ -11,6 +11,7 @@ SELECT
     ) AS unreadable,
     count(*) FILTER (turns > 1 OR tools IS NOT NULL OR stop_reason = 'max_turns') AS episodes,
     count(*) FILTER (score_kind <> 'binary') AS judged,
+    count(*) FILTER (score_kind = 'none') AS unscored,
     max(group_size) AS group_size
 FROM (
     SELECT false AS held_out, status, finish_reason, format_error, score_kind, group_size, turns,
