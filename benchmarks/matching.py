@@ -78,7 +78,7 @@ MATCHERS: dict[str, Callable[[str], object]] = {
     "export: stripping thinking": lambda text: replies.strip_thinking(
         pl.DataFrame({"completion": [text]})
     ),
-    "curate: looping": lambda text: repeated_share(pl.Series([text])),
+    "curate: looping": lambda text: repeated_share(pl.Series([text]), 20),
     "showing text": printable,
 }
 _SHORTEST_SAMPLE_S = 0.002

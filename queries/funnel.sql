@@ -24,7 +24,9 @@ WITH outcomes AS (
         ) AS step_place
     FROM outcomes, (
         SELECT [
-            'condition', 'pass_rate', 'eval_overlap', 'cut_off', 'too_long', 'looping',
+            'condition', 'pass_rate', 'eval_overlap', 'cut_off', 'too_short', 'too_long', 'looping',
+            'no_answer', 'low_agreement', 'tied_vote', 'outvoted',
+            'not_passed', 'not_best', 'not_shortest',
             'copied_group', 'duplicate', 'near_duplicate', 'any other', 'task_limit', 'balance',
             'error', 'demonstration', 'screened_out', 'too_easy', 'too_hard', 'no_signal',
             'too_stale'

@@ -22,6 +22,8 @@ class CurateCommand(RunsArgument, OutOptions, RecipeCommand):
     command = "curate"
     examples = (
         "runs/first --out runs/clean",
+        "runs/first --shortest-correct --min-reply-chars 200",
+        "runs/first --majority-vote answer --min-agreement 0.75 --max-per-task 1",
         "runs/a runs/b --exact-duplicates --near-duplicates --max-per-task 4",
         "runs/first --overlap gsm8k-test.jsonl --where 'level >= 3' --balance level",
         "runs/first --overlap '{path: openai/gsm8k, config: main, split: test}'",
@@ -30,7 +32,11 @@ class CurateCommand(RunsArgument, OutOptions, RecipeCommand):
     has_json = True
 
     recipe: str | None = option("a YAML file with a `curate:` section; flags add to it", "FILE")
-    where: list[str] | None = option("what a row must meet to stay", "SQL", sets="curate.where")
+    where: list[str] | None = option(
+        "what a row must meet to stay; it can read your columns and fields",
+        "SQL",
+        sets="curate.where",
+    )
     min_pass_rate: float | None = option("remove harder tasks", "P", sets="curate.min_pass_rate")
     max_pass_rate: float | None = option("remove easier tasks", "P", sets="curate.max_pass_rate")
     overlap: list[str | dict[str, Any]] | None = option(
@@ -41,6 +47,12 @@ class CurateCommand(RunsArgument, OutOptions, RecipeCommand):
     cut_off: bool | None = option(
         "remove replies that reached the token limit", sets="curate.cut_off"
     )
+    min_reply_tokens: int | None = option(
+        "remove replies with fewer tokens", "N", sets="curate.min_reply_tokens"
+    )
+    min_reply_chars: int | None = option(
+        "remove replies with fewer characters", "N", sets="curate.min_reply_chars"
+    )
     max_reply_tokens: int | None = option(
         "remove replies with more tokens", "N", sets="curate.max_reply_tokens"
     )
@@ -50,6 +62,28 @@ class CurateCommand(RunsArgument, OutOptions, RecipeCommand):
     looping: bool | None = option(
         "remove replies that mostly repeat themselves", sets="curate.looping"
     )
+    majority_vote: str | None = option(
+        "leave the replies that agree with most of their task's, in: answer, reply or fields.NAME",
+        "WHAT",
+        sets="curate.majority_vote",
+    )
+    min_agreement: float | None = option(
+        "the least share of a task's samples that wins a vote (default: 0.5)",
+        "P",
+        sets="curate.min_agreement",
+    )
+    vote_ties: str | None = option(
+        "what becomes of answers that tie (default: remove)",
+        choices=("remove", "keep", "random"),
+        sets="curate.vote_ties",
+    )
+    best_of_n: bool | None = option(
+        "leave each task's highest-scoring reply, if it passed", sets="curate.best_of_n"
+    )
+    shortest_correct: bool | None = option(
+        "leave each task's shortest reply that passed", sets="curate.shortest_correct"
+    )
+    top: int | None = option("leave the K best or shortest (default: 1)", "K", sets="curate.top")
     copied_groups: bool | None = option(
         "remove whole groups that repeat another; safe for GRPO", sets="curate.copied_groups"
     )
@@ -100,6 +134,7 @@ class CurateCommand(RunsArgument, OutOptions, RecipeCommand):
 
 
 def _summary(folder: RunFolder) -> CommandOutput:
+    from rollmill.pipeline.recipe.files import lookup
     from rollmill.pipeline.store.query import named_queries
     from rollmill.pipeline.store.views import connect
 
@@ -117,6 +152,8 @@ def _summary(folder: RunFolder) -> CommandOutput:
     summary = f"Removed {removed:,} of {total:,} rollouts."
     if removed == total:
         summary += " Nothing is left: loosen the step that removed the most."
+    elif lookup(folder.description(), "recipe.filter.keep") == "passed":
+        summary += f" Of the other {total - removed:,}, {kept:,} passed and are kept."
     else:
         summary += (
             f" Of the other {total - removed:,}, {kept:,} are kept for GRPO and DPO, "

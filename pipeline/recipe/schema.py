@@ -111,7 +111,8 @@ class EvaluationSettings(RecipeSection):
 
 class CurateSettings(RecipeSection):
     where: list[str] = []
-    """SQL conditions over `rollouts`. A row stays if all of them are true."""
+    """SQL conditions over `rollouts`, the task file's columns and the parsed fields. A row stays if
+    all of them are true."""
     min_pass_rate: Share | None = None
     """Removes tasks whose pass rate, over all of one policy's samples, is below this."""
     max_pass_rate: Share | None = None
@@ -122,6 +123,10 @@ class CurateSettings(RecipeSection):
     """The length of that sequence."""
     cut_off: bool = False
     """Removes completions that reached the token limit."""
+    min_reply_tokens: PositiveInt | None = None
+    """Removes completions with fewer tokens."""
+    min_reply_chars: PositiveInt | None = None
+    """Removes completions with fewer characters."""
     max_reply_tokens: PositiveInt | None = None
     """Removes completions with more tokens."""
     max_reply_chars: PositiveInt | None = None
@@ -129,7 +134,25 @@ class CurateSettings(RecipeSection):
     looping: bool = False
     """Removes completions that mostly repeat themselves."""
     looping_share: float = Field(default=0.5, gt=0, lt=1)
-    """The share of a completion's 20-grams, of words and punctuation, that may be repeats."""
+    """The share of a completion's n-grams that may be repeats."""
+    looping_words: int = Field(default=20, ge=2, le=100)
+    """Their length, in words and punctuation marks. Short ones also count lists and tables, whose
+    lines look alike."""
+    majority_vote: str | None = None
+    """Leaves the completions that agree with most of their task's: in the final `answer`, the whole
+    `reply`, one field (`fields.NAME`) or all `fields`."""
+    min_agreement: Share = 0.5
+    """The least share of a task's samples that wins a vote. It always takes two."""
+    vote_ties: Literal["remove", "keep", "random"] = "remove"
+    """Of answers that tie for the most votes, none stays, all do, or one that `seed` picks."""
+    vote_as_math: bool | None = None
+    """Counts mathematically equal answers together. Default: in a vote on `answer`."""
+    best_of_n: bool = False
+    """Leaves each task's completion with the highest score, then reward, of those that passed."""
+    shortest_correct: bool = False
+    """Leaves each task's shortest completion of those that passed."""
+    top: PositiveInt = 1
+    """How many completions of a task `best_of_n` and `shortest_correct` leave."""
     copied_groups: bool = False
     """Removes groups that have the prompt and all the completions of another."""
     exact_duplicates: bool = False
@@ -147,7 +170,7 @@ class CurateSettings(RecipeSection):
     balance_ratio: float = Field(default=1.0, ge=1)
     """With `balance`, each may have this many times the groups of the smallest."""
     seed: int = 0
-    """Breaks ties in the limits and in `balance`."""
+    """Breaks ties in the choice of a task's completions, in the limits and in `balance`."""
 
     @field_validator("where", "overlap", "balance", mode="before")
     @classmethod
@@ -158,7 +181,18 @@ class CurateSettings(RecipeSection):
     def _is_a_band(self) -> Self:
         if self.max_pass_rate is not None and (self.min_pass_rate or 0) > self.max_pass_rate:
             raise ValueError("min_pass_rate is above max_pass_rate, so no task could stay")
+        for unit in ("reply_tokens", "reply_chars"):
+            least, most = getattr(self, f"min_{unit}"), getattr(self, f"max_{unit}")
+            if least and most and least > most:
+                raise ValueError(f"min_{unit} is above max_{unit}, so no row could stay")
         return self
+
+    @field_validator("majority_vote")
+    @classmethod
+    def _is_votable(cls, on: str | None) -> str | None:
+        if on is not None and not re.fullmatch(r"answer|reply|fields(\..+)?", on):
+            raise ValueError(f"vote on answer, reply, fields or fields.NAME, not {on!r:.60}")
+        return on
 
 
 class BudgetSettings(RecipeSection):

@@ -21,6 +21,8 @@ UNPUBLISHED_TASK = "0" * 32
 """In its rows, the id and the hashes of every task that is not published."""
 FIRST_VERDICT = "sampled"
 """The stage of such a metric. Its name is `kept` or the drop reason, and its text the group."""
+BY_ROW = "passed"
+"""Its name where the filter judged each row by itself."""
 OUTCOME = """
 CASE WHEN bool_or(kept) THEN 'kept'
      ELSE coalesce(max(drop_reason) FILTER (status = 'ok'), 'error') END
@@ -39,10 +41,17 @@ _FIRST_VERDICTS = f"""
 SELECT text AS group_id, arg_max(name, created_at) AS name
 FROM metrics WHERE stage = '{FIRST_VERDICT}' GROUP BY ALL
 """
+_FIRST_REASON = f"""CASE
+    WHEN status <> 'ok' THEN 'error'
+    WHEN name <> '{BY_ROW}' THEN nullif(name, 'kept')
+    WHEN finish_reason = 'length' THEN 'cut_off'
+    WHEN NOT coalesce(correct, if(score_kind = 'relative', score > 0, score >= 0.5))
+        THEN 'not_passed'
+END"""
 _AS_FIRST_JUDGED = f"""
 SELECT with_removed.* REPLACE (
-    if(name IS NULL, kept, name = 'kept' AND status = 'ok') AS kept,
-    if(name IS NULL, drop_reason, if(status = 'ok', nullif(name, 'kept'), 'error')) AS drop_reason,
+    if(name IS NULL, kept, {_FIRST_REASON} IS NULL) AS kept,
+    if(name IS NULL, drop_reason, {_FIRST_REASON}) AS drop_reason,
     removed AND name IS NULL AS removed
 )
 FROM with_removed LEFT JOIN ({_FIRST_VERDICTS}) USING (group_id)

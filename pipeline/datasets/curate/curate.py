@@ -14,14 +14,14 @@ from rollmill.pipeline.datasets.curate.database import (
     refilter_groups,
 )
 from rollmill.pipeline.datasets.curate.parents import Parent, load_parent
-from rollmill.pipeline.datasets.curate.steps import STEPS, enabled_steps, parse_condition
+from rollmill.pipeline.datasets.curate.steps import STEPS, enabled_steps
 from rollmill.pipeline.datasets.curate.tables import CuratedTables
 from rollmill.pipeline.durable import write_json
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.inputs.rows import fingerprint
 from rollmill.pipeline.models.policy import weights_hash
-from rollmill.pipeline.recipe.files import Tree, lookup
+from rollmill.pipeline.recipe.files import Tree, lookup, with_fields
 from rollmill.pipeline.recipe.schema import CurateSettings
 from rollmill.pipeline.recipe.secrets import without_secrets
 from rollmill.pipeline.store.bulk import BulkWriter, staged_run
@@ -66,6 +66,8 @@ def curate(sources: Sequence[RunSource], settings: CurateSettings, out: RunFolde
         with open_database(parents, staged.scratch) as db:
             _run_steps(db, settings)
             _write(db, settings, run_id, staged.run)
+            if db.keeps_passed:
+                described = with_fields(described, {"recipe.filter.keep": "passed"})
         if policy := _starting_policy(parents[0]):
             copy_policy(policy, staged.run.policy(0))
         write_json(staged.run.description_file, described)
@@ -73,8 +75,6 @@ def curate(sources: Sequence[RunSource], settings: CurateSettings, out: RunFolde
 
 
 def _run_steps(db: CurationDatabase, settings: CurateSettings) -> None:
-    for condition in settings.where:  # a typing error should not wait for the index
-        parse_condition(db, condition)
     log.info("Reading %s rollouts", f"{db.num_rows:,}")
     db.index()
     for step in enabled_steps(settings):
@@ -141,6 +141,7 @@ def _describe(run_id: str, parents: Sequence[Parent], settings: CurateSettings) 
         **{name: first.get(name) for name in ("model_revision", "tokenizer_hash")},
         "template_hash": first.get("template_hash") if is_alike else None,
         "adapter_hash": policy and weights_hash(policy),
+        "fields_schema": first.get("fields_schema"),
         "parent_ids": sorted(ids),
         "code_hashes": first.get("code_hashes", []),
         "parents": [

@@ -36,6 +36,8 @@ _BATCH_ROWS = 1 << 16
 _BATCH_GROUPS = 1 << 15
 
 # The tasks of a game share their prompt, and differ in what the model has to find out.
+# By `own_task`, two rows of a file are two tasks even if they give one prompt. An import does not
+# know its tasks, and may have made one of each group.
 _INDEX = f"""
 CREATE TABLE groups AS
 SELECT *, row_number() OVER (ORDER BY first) - 1 AS seq
@@ -46,7 +48,9 @@ FROM (
 );
 CREATE TABLE row_info AS
 SELECT _row_id AS row_id, seq, _parent AS parent, status = 'ok' AS ok, score, score_kind, kept,
-       drop_reason, env, level, md5_number(coalesce(episode_task, prompt_hash)) AS task
+       drop_reason, env, level, source = 'demonstration' AS is_demonstration,
+       md5_number(coalesce(episode_task, prompt_hash)) AS task,
+       if(source = 'imported', task, md5_number(task_hash)) AS own_task
 FROM rollouts JOIN groups USING (_parent, group_id);
 CREATE TABLE removals AS
 SELECT _row_id AS row_id, NULL::VARCHAR AS reason FROM rollouts WHERE removed;
@@ -61,6 +65,7 @@ _REST_OF_TOUCHED_GROUPS = f"""
 SELECT seq, parent, {", ".join(f"rollouts.{name}" for name in FilterColumns._fields)}
 FROM remaining_rows JOIN rollouts ON row_id = _row_id
 WHERE seq IN (SELECT seq FROM row_info JOIN removals USING (row_id) WHERE reason IS NOT NULL)
+  AND list_contains({{parents}}, parent)
 ORDER BY seq
 """
 # A group that was dropped for a reason that is not the filter's, such as staleness, stays dropped.
@@ -90,6 +95,8 @@ class CurationDatabase:
     ) -> None:
         self.connection, self.parents, self.scratch = connection, parents, scratch
         self.num_rows = sum(parent.rows() for parent in parents)
+        self.keeps_passed = False
+        """Only rows that passed remain, and each is kept whatever is left of its group."""
         for table in SCHEMAS:
             self._add_view(table)
 
@@ -138,21 +145,27 @@ class CurationDatabase:
             for batch in cursor.sql(query).to_arrow_reader(_BATCH_ROWS):
                 yield pl.DataFrame(batch)
 
-    def texts(self, title: str, *columns: str) -> Iterator[pl.DataFrame]:
-        """Every row's `row_id`, `completion` and these columns, a few megabytes at a time.
+    def json_keys(self, table: str, column: str) -> list[str]:
+        keys = f"SELECT DISTINCT unnest(json_keys({column})) AS key FROM {table} ORDER BY key"
+        return [key for (key,) in self.connection.execute(keys).fetchall()]
 
-        Where there are episodes, the rows come through `with_episode_texts`.
-        """
-        row_id, wanted = 0, ["completion", *columns, *(episodes.COLUMNS * self.has_episodes)]
+    def frames(self, title: str, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
+        """Every row's `row_id` and these columns, a few megabytes at a time."""
+        row_id = 0
         with Progress(title, self.num_rows, "rollouts") as progress:
-            for batch in (b for own in self.parents for b in own.batches("rollouts", wanted)):
+            for batch in (b for own in self.parents for b in own.batches("rollouts", columns)):
                 step = max(1, len(batch) * _TEXT_BATCH_BYTES // max(1, batch.nbytes))
                 for rows in pl.DataFrame(batch).iter_slices(step):
-                    if self.has_episodes:
-                        rows = episodes.with_episode_texts(rows)
                     yield rows.with_columns(row_id=pl.int_range(row_id, row_id + len(rows)))
                     row_id += len(rows)
                 progress.update(row_id)
+
+    def texts(self, title: str, *columns: str) -> Iterator[pl.DataFrame]:
+        """The `frames` of `completion` and these columns, with any episodes as text."""
+        if not self.has_episodes:
+            return self.frames(title, ["completion", *columns])
+        frames = self.frames(title, ["completion", *columns, *episodes.COLUMNS])
+        return map(episodes.with_episode_texts, frames)
 
     def _add_view(self, table: str) -> None:
         files = [(n, part) for n, own in enumerate(self.parents) for part in own.files[table]]
@@ -200,16 +213,21 @@ def refilter_groups(db: CurationDatabase) -> None:
     """Updates `outcomes`: each group that lost rows goes through its own run's filter again."""
     db.connection.execute("CREATE OR REPLACE TABLE verdicts (seq BIGINT, reason VARCHAR)")
     schema = {"seq": pl.Int64, "reason": pl.String}
-    verdicts = _verdicts(db)
-    while some := list(itertools.islice(verdicts, _BATCH_GROUPS)):
-        db.append("verdicts", pl.DataFrame(some, schema, orient="row"))
+    if db.keeps_passed:
+        db.connection.execute("INSERT INTO verdicts SELECT DISTINCT seq, NULL FROM remaining_rows")
+    else:
+        verdicts = _verdicts(db)
+        while some := list(itertools.islice(verdicts, _BATCH_GROUPS)):
+            db.append("verdicts", pl.DataFrame(some, schema, orient="row"))
     reasons = ", ".join(map(quoted, [*GROUP_FILTERS, "error"]))
     db.connection.execute(_OUTCOMES.format(filter_reasons=reasons))
 
 
 def _verdicts(db: CurationDatabase) -> Iterator[tuple[int, str | None]]:
     filters = [parent.filter for parent in db.parents]
-    rows = (row for frame in db.stream(_REST_OF_TOUCHED_GROUPS) for row in frame.iter_rows())
+    by_group = [number for number, own in enumerate(filters) if own.keep == "signal"]
+    touched = _REST_OF_TOUCHED_GROUPS.format(parents=by_group)
+    rows = (row for frame in db.stream(touched) for row in frame.iter_rows())
     for (seq, parent), members in itertools.groupby(rows, itemgetter(0, 1)):
         _, reason = filter_group([FilterColumns(*row[2:]) for row in members], filters[parent])
         yield seq, reason

@@ -41,9 +41,10 @@ def resolve_settings(
         )
     section = _anchored(_validated(section, fields, recipe or "of this curation"), Path())
     settings = CurateSettings.model_validate(section)
+    used = {option for step in enabled_steps(settings) for option in step.options}
     for step in STEPS:
         for option in step.options:
-            if f"curate.{option}" in fields and step not in enabled_steps(settings):
+            if f"curate.{option}" in fields and option not in used:
                 flag = step.enabled_by[0].replace("_", "-")
                 raise InputError(f"curate.{option} does nothing without --{flag}.")
     if not enabled_steps(settings):

@@ -9,23 +9,23 @@ import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
-import duckdb
 import numpy as np
 import polars as pl
 
+from rollmill.pipeline.datasets.curate.best import keep_best, keep_shortest, remove_not_passed
+from rollmill.pipeline.datasets.curate.conditions import remove_by_condition
 from rollmill.pipeline.datasets.curate.database import CurationDatabase, refilter_groups
 from rollmill.pipeline.datasets.curate.episodes import AFTER_PROMPT_SQL, IS_EPISODE_SQL
 from rollmill.pipeline.datasets.curate.near_duplicates import remove_near_duplicates
 from rollmill.pipeline.datasets.curate.ngrams import WORDS_AND_SIGNS, Words
 from rollmill.pipeline.datasets.curate.overlap import remove_overlap
-from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.datasets.curate.vote import remove_by_vote
 from rollmill.pipeline.recipe.schema import CurateSettings
 from rollmill.pipeline.store.sampled import HAS_PASS_RATE, POLICY, SAMPLES
 
 log = logging.getLogger(__name__)
 
-# Long enough that lists, tables and worked sums, whose lines look alike, do not count.
-_LOOP_NGRAM = 20
+_SHORT_MOVE_WORDS = 20
 
 _TOKENS = "coalesce(completion_tokens, len(completion_token_ids))"
 _CALLS = "coalesce([c.function.name || ' ' || c.function.arguments FOR c IN m.tool_calls], [])"
@@ -33,32 +33,6 @@ _CHARS_OF_REPLIES = f"""list_sum([
     length(concat(m.content, array_to_string({_CALLS}, '')))
     FOR m IN {AFTER_PROMPT_SQL} IF m.role = 'assistant'
 ])"""
-
-
-def parse_condition(db: CurationDatabase, condition: str) -> duckdb.DuckDBPyRelation:
-    """Each row's `_row_id`, and whether the condition holds. Nothing is read yet."""
-    wanted = "must be one SQL expression that is true or false, as after WHERE"
-    try:
-        holds = duckdb.SQLExpression(condition).alias("holds")
-    except duckdb.Error as error:
-        raise InputError(f"The condition {condition!r} {wanted}. {error}") from error
-    try:
-        rows = db.connection.view("rollouts").select(duckdb.ColumnExpression("_row_id"), holds)
-    except duckdb.Error as error:
-        raise InputError(f"The condition {condition!r} failed: {error}") from error
-    if (kinds := [str(kind) for kind in rows.types[1:]]) != ["BOOLEAN"]:
-        given = kinds[0] if len(kinds) == 1 else "several columns"
-        raise InputError(f"The condition {condition!r} {wanted}, and it gives {given}.")
-    return rows
-
-
-def remove_by_condition(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:
-    for condition in settings.where:
-        parse_condition(db, condition).create_view("tested")
-        try:
-            db.remove(reason, "SELECT _row_id FROM tested WHERE holds IS NOT TRUE")
-        except duckdb.Error as error:
-            raise InputError(f"The condition {condition!r} failed: {error}") from error
 
 
 # Removed rows were sampled too, so they count.
@@ -97,28 +71,45 @@ def remove_cut_off(db: CurationDatabase, reason: str, settings: CurateSettings) 
         db.remove(reason, _ENDED_ON_CALL)
 
 
+def remove_too_short(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:
+    _remove_by_length(db, reason, "<", settings.min_reply_tokens, settings.min_reply_chars)
+
+
 def remove_too_long(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:
-    if limit := settings.max_reply_tokens:
-        db.remove(reason, f"SELECT _row_id FROM rollouts WHERE {_TOKENS} > {limit}")
+    _remove_by_length(db, reason, ">", settings.max_reply_tokens, settings.max_reply_chars)
+
+
+def _remove_by_length(
+    db: CurationDatabase, reason: str, beyond: str, tokens: int | None, chars: int | None
+) -> None:
+    # A failed row is no short reply.
+    rows = f"SELECT _row_id FROM rollouts WHERE (status = 'ok' OR {beyond == '>'})"
+    if tokens:
+        db.remove(reason, f"{rows} AND {_TOKENS} {beyond} {tokens}")
         uncounted = f"SELECT count(*) FROM rollouts WHERE status = 'ok' AND {_TOKENS} IS NULL"
         if count := db.count(uncounted):
-            log.warning("%d replies have no count of tokens; --max-reply-chars limits them.", count)
-    if limit := settings.max_reply_chars:
-        db.remove(reason, f"SELECT _row_id FROM rollouts WHERE length(completion) > {limit}")
+            log.warning("%d replies have no count of tokens; limit their characters.", count)
+    if chars:
+        length = "length(completion)"
         if db.has_episodes:
-            longer = f"{IS_EPISODE_SQL} AND {_CHARS_OF_REPLIES} > {limit}"
-            db.remove(reason, f"SELECT _row_id FROM rollouts WHERE {longer}")
+            length = f"coalesce(if({IS_EPISODE_SQL}, {_CHARS_OF_REPLIES}, NULL), {length})"
+        db.remove(reason, f"{rows} AND {length} {beyond} {chars}")
 
 
 def remove_looping(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:
     def looping(rows: pl.DataFrame) -> pl.Series:
-        shares = _loop_shares(rows) if db.has_episodes else repeated_share(rows["completion"])
+        size = settings.looping_words
+        shares = (
+            _loop_shares(rows, size)
+            if db.has_episodes
+            else repeated_share(rows["completion"], size)
+        )
         return rows["row_id"].filter(shares > settings.looping_share)
 
     db.remove_ids(reason, map(looping, db.texts("Finding loops")))
 
 
-def _loop_shares(rows: pl.DataFrame) -> pl.Series:
+def _loop_shares(rows: pl.DataFrame, size: int) -> pl.Series:
     """Of each row's worst reply, or else the share of its turns that repeat an earlier turn.
 
     Not by n-grams across turns: a program that is mended three times is mostly repeats.
@@ -126,17 +117,17 @@ def _loop_shares(rows: pl.DataFrame) -> pl.Series:
     turns = rows.select("row_id", "completion", "exchanges").explode("exchanges")
     turns = turns.unnest("exchanges").with_columns(reply=pl.coalesce("reply", "completion"))
     # A short move, such as "go north", may be made again as long as it leads somewhere new.
-    is_long = pl.Series(Words.of(turns["reply"], WORDS_AND_SIGNS).counts >= _LOOP_NGRAM)
+    is_long = pl.Series(Words.of(turns["reply"], WORDS_AND_SIGNS).counts >= _SHORT_MOVE_WORDS)
     is_repeat = ~pl.struct("row_id", "action", "observed").is_first_distinct()
     is_repeat |= ~pl.struct("row_id", "reply").is_first_distinct() & is_long
-    turns = turns.with_columns(within=repeated_share(turns["reply"]), across=is_repeat)
+    turns = turns.with_columns(within=repeated_share(turns["reply"], size), across=is_repeat)
     share = pl.max_horizontal(pl.col("within").max(), pl.col("across").mean())
     return turns.group_by("row_id", maintain_order=True).agg(share=share)["share"]
 
 
-def repeated_share(replies: pl.Series) -> pl.Series:
+def repeated_share(replies: pl.Series, size: int) -> pl.Series:
     """Of each reply's n-grams of words and signs, the share that it has had before."""
-    [(texts, hashes)] = Words.of(replies, WORDS_AND_SIGNS).ngrams_of_sizes({_LOOP_NGRAM})
+    [(texts, hashes)] = Words.of(replies, WORDS_AND_SIGNS).ngrams_of_sizes({size})
     is_new = pl.Series(hashes + texts.astype(np.uint64)).is_first_distinct().to_numpy()
     repeats = np.bincount(texts[~is_new], minlength=len(replies))
     return pl.Series(repeats / np.maximum(1, np.bincount(texts, minlength=len(replies))))
@@ -260,8 +251,17 @@ STEPS = (
     Step("pass_rate", remove_by_pass_rate, ("min_pass_rate", "max_pass_rate")),
     Step("eval_overlap", remove_overlap, ("overlap",), ("overlap_words",)),
     Step("cut_off", remove_cut_off, ("cut_off",)),
+    Step("too_short", remove_too_short, ("min_reply_tokens", "min_reply_chars")),
     Step("too_long", remove_too_long, ("max_reply_tokens", "max_reply_chars")),
-    Step("looping", remove_looping, ("looping",), ("looping_share",)),
+    Step("looping", remove_looping, ("looping",), ("looping_share", "looping_words")),
+    Step("no_answer", remove_by_vote, ("majority_vote",), ("vote_as_math",)),
+    Step("low_agreement", remove_by_vote, ("majority_vote",), ("min_agreement",)),
+    Step("tied_vote", remove_by_vote, ("majority_vote",), ("vote_ties",)),
+    Step("outvoted", remove_by_vote, ("majority_vote",)),
+    Step("not_passed", remove_not_passed, ("majority_vote", "best_of_n", "shortest_correct")),
+    # Before the duplicates, of which the first would stay and not the best.
+    Step("not_best", keep_best, ("best_of_n",), ("top",)),
+    Step("not_shortest", keep_shortest, ("shortest_correct",), ("top",)),
     Step("copied_group", remove_copied_groups, ("copied_groups",)),
     Step("duplicate", remove_exact_duplicates, ("exact_duplicates",)),
     Step("near_duplicate", remove_near_duplicates, ("near_duplicates",), ("similarity",)),

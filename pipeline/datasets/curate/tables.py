@@ -11,16 +11,22 @@ import pyarrow as pa
 from rollmill.pipeline.datasets.curate.database import CurationDatabase
 from rollmill.pipeline.datasets.curate.parents import Parent
 from rollmill.pipeline.progress import Progress
-from rollmill.pipeline.store.sampled import FIRST_VERDICT, OUTCOME
+from rollmill.pipeline.store.sampled import BY_ROW, FIRST_VERDICT, OUTCOME
 from rollmill.schemas.tables import SCHEMAS, TASK_COLUMNS
 
 _OUTCOMES = "SELECT seq, kept, removed, drop_reason FROM outcomes ORDER BY row_id"
-# Of the groups that lose rows for the first time. The others' are in the parents' metrics.
+# Of the groups whose marks change for the first time. The others' are in the parents' metrics.
 _FIRST_VERDICTS = f"""
-SELECT _parent, min(round) AS round, {OUTCOME} AS name, group_id AS text
-FROM rollouts LEFT JOIN removals ON row_id = _row_id
+SELECT _parent, min(round) AS round, group_id AS text, if(
+    list_contains({{by_row}}, _parent) AND {OUTCOME} IN ('kept', 'cut_off', 'not_passed'),
+    '{BY_ROW}', {OUTCOME}
+) AS name
+FROM rollouts
+JOIN (SELECT row_id AS _row_id, removed AS goes, kept AS stays_kept FROM outcomes) USING (_row_id)
+ANTI JOIN (SELECT _parent, text AS group_id FROM metrics WHERE stage = '{FIRST_VERDICT}')
+    USING (_parent, group_id)
 GROUP BY _parent, group_id
-HAVING count(reason) > 0 AND NOT bool_or(removed)
+HAVING bool_or(goes OR stays_kept <> kept) AND NOT bool_or(removed)
 ORDER BY min(_row_id)
 """
 
@@ -104,7 +110,8 @@ class CuratedTables:
         wanted = _STAGE != "curate" if self._has_history else _STAGE == FIRST_VERDICT
         for parent, batch in self._batches("metrics"):
             yield self._metrics(parent, pl.DataFrame(batch).filter(wanted))
-        for verdicts in self._db.stream(_FIRST_VERDICTS):
+        by_row = [n for n, own in enumerate(self._db.parents) if own.filter.keep == "passed"]
+        for verdicts in self._db.stream(_FIRST_VERDICTS.format(by_row=by_row)):
             for (number,), own in verdicts.group_by("_parent", maintain_order=True):
                 rows = own.with_columns(stage=pl.lit(FIRST_VERDICT), created_at=datetime.now(UTC))
                 yield self._metrics(self._db.parents[number], rows)

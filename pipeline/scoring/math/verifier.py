@@ -90,6 +90,14 @@ class MathVerifier:
             return Verdict.failed(failure.status, str(failure))
         return Verdict(score=0.0, correct=False, given_answer=shown, format_error=fault)
 
+    def are_equal(self, one: str, other: str) -> bool:
+        """Two answers, of which neither is gold. One that cannot be evaluated equals no other."""
+        if None not in (numbers := (plain_decimal(one), plain_decimal(other))):
+            return numbers[0] == numbers[1]
+        if max(len(one), len(other)) > _LONGEST_ANSWER:
+            return one == other
+        return self._compare_cached(one, other, self._timeout_s) is True
+
     def close(self) -> None:
         """Kills the workers. Comparisons that are under way fail."""
         self._pool.close()

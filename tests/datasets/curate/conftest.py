@@ -35,6 +35,12 @@ def make_run(cli):
     return make
 
 
+def _verdict(score):
+    if score is None:
+        return {"status": "scorer_error"}
+    return {"score": score, "reward": score, "correct": score == 1}
+
+
 def _group(run, seq, prompt, replies, shared=None):
     messages = [{"role": "user", "content": prompt}]
     columns = dict.fromkeys(("task_id", "task_hash", "prompt_hash"), stable_hash(messages))
@@ -43,14 +49,10 @@ def _group(run, seq, prompt, replies, shared=None):
     columns |= {"env": "math", "round": 0, "finish_reason": "stop"} | (shared or {})
     return [
         Rollout(
-            **columns | (own[0] if own else {}),
+            **columns | _verdict(score) | (own[0] if own else {}),
             rollout_id=f"{run}-{seq}-{index}",
             sample_index=index,
             completion=text,
-            status="scorer_error" if score is None else "ok",
-            score=score,
-            reward=score,
-            correct=None if score is None else score == 1,
         )
         for index, (text, score, *own) in enumerate(replies)
     ]
