@@ -76,18 +76,21 @@ def kill(scratch: Path, latency_s: float, episodes: int, turns: int, tool_s: flo
     with instant_server("--latency", latency_s) as url:
         arguments = command(scratch / "kill", url, episodes, turns, tool_s)
         with subprocess.Popen(arguments, stderr=subprocess.DEVNULL) as process:
-            time.sleep(turns * (latency_s + tool_s) / 2)
+            log = scratch / "kill/calls"
+            while not log.exists() or log.read_text().count("\n") < episodes * turns / 2:
+                assert process.poll() is None
+                time.sleep(0.2)
             killed_at = time.time()
             process.kill()
         time.sleep(latency_s + 1)
         before = seen_by(url)["replies"]
-        calls = len((scratch / "kill/calls").read_text().split())
+        calls = len(log.read_text().split())
         measure(*arguments)
         after = seen_by(url)["replies"]
     asked = Counter(seed for seed, _ in before + after)
     assert len(asked) == episodes * turns, len(asked)
     ages = [killed_at - sent_at for seed, sent_at in before if asked[seed] > 1]
-    again = len((scratch / "kill/calls").read_text().split()) - episodes * turns
+    again = len(log.read_text().split()) - episodes * turns
     print(
         f"Killed after {len(before):,} requests and {calls:,} tool calls. Paid for again: "
         f"{sum(age <= 0 for age in ages):,} in flight, {sum(age > 0 for age in ages):,} answered, "
@@ -99,7 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["rate", "growth", "kill"])
     parser.add_argument("--episodes", type=int, default=1000)
-    parser.add_argument("--latency", type=float, nargs="+", default=[0.5, 1, 2], help="of a reply")
+    parser.add_argument("--latency", type=float, nargs="+", default=[0.5, 2, 4], help="of a reply")
     parser.add_argument("--tool-s", type=float, default=0.5)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
@@ -107,9 +110,9 @@ def main() -> None:
         for latency_s in options.latency * ("rate" in options.parts):
             rate(scratch, latency_s, episodes, 10, tool_s)
         for turns in (10, 30, 100) * ("growth" in options.parts):
-            rate(scratch, 0.5, episodes // 5, turns, tool_s)
+            rate(scratch, 0.1, episodes // 25, turns, 0.1)
         if "kill" in options.parts:
-            kill(scratch, options.latency[-1], episodes, 10, tool_s)
+            kill(scratch, 2, episodes, 10, tool_s)
 
 
 if __name__ == "__main__":

@@ -142,19 +142,16 @@ class EpisodeRunner:
 
     async def _play(self) -> Ending:
         conversation = Conversation(list(self.prompt))
-        reply: Reply | None = None
         while True:
             if (turn := await self._next_turn(conversation)) is None:
-                assert reply is not None
-                return await self._without_next_turn(reply)
+                return await self._without_next_turn(self._reply(conversation))
             if turn.sample.completion is None:
                 return Ending("error")
             conversation.add_reply(turn.sample)
-            reply = self._reply(turn.sample, conversation)
             if not turn.sample.tool_calls:
-                ending = await self._step(turn, reply, conversation.turns - 1)
+                ending = await self._step(turn, self._reply(conversation), conversation.turns - 1)
             elif self._has_too_many_calls(conversation):
-                return await self._end_at_limit("max_tool_calls", reply)
+                return await self._end_at_limit("max_tool_calls", self._reply(conversation))
             else:
                 ending = await self._call_tools(turn, conversation.turns - 1)
             if ending is not None:
@@ -162,8 +159,8 @@ class EpisodeRunner:
                     raise ReplayDivergedError(f"it now ends in turn {conversation.turns}")
                 return ending
             conversation.add_observations(turn)
-            if limit := self._limit_reached(conversation, reply):
-                return await self._end_at_limit(limit, reply)
+            if limit := self._limit_reached(conversation, turn.sample):
+                return await self._end_at_limit(limit, self._reply(conversation))
 
     async def _next_turn(self, conversation: Conversation) -> Turn | None:
         """None where no further reply is stored, or fits."""
@@ -193,7 +190,9 @@ class EpisodeRunner:
                 return await self._end_at_limit("max_turns", reply)
         raise _EpisodeError("an error ended the episode before the model had finished")
 
-    def _reply(self, sample: Sample, conversation: Conversation) -> Reply:
+    def _reply(self, conversation: Conversation) -> Reply:
+        """The latest. It copies the conversation, so it is made only for code that takes it."""
+        sample = self.transcript.turns[conversation.turns - 1].sample
         is_cut_off = sample.finish_reason == "length"
         share_of_limit = (sample.completion_tokens or 0) / self.max_tokens
         messages = [*self.task.prompt, *conversation.messages[len(self.prompt) :]]  # not primed
@@ -208,9 +207,9 @@ class EpisodeRunner:
         most = self.env.settings.max_tool_calls
         return most is not None and conversation.tool_calls > most
 
-    def _limit_reached(self, conversation: Conversation, reply: Reply) -> StopReason | None:
+    def _limit_reached(self, conversation: Conversation, last: Sample) -> StopReason | None:
         settings = self.env.settings
-        if reply.cut_off:  # it never ended its turn, so nothing can follow it
+        if last.finish_reason == "length":  # it never ended its turn, so nothing can follow it
             return "max_tokens"
         if self.sample is None:
             return None

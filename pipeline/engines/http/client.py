@@ -7,8 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import aiohttp
 import httpx2
 import openai
+import orjson
 
 from rollmill.pipeline import limits
 from rollmill.pipeline.engines.base import RequestError
@@ -50,7 +52,7 @@ class Server:
             raise classify(reply.status_code, reply.headers, reply.content, self._config) from None
         except openai.APIConnectionError as error:
             raise self._unreachable(error.__cause__ or error) from None
-        except (httpx2.RequestError, OSError) as error:
+        except (httpx2.RequestError, aiohttp.ClientError, OSError) as error:
             if isinstance(error, TimeoutError):
                 raise OverloadError(f"{self.url} did not answer in time") from None
             raise self._unreachable(error) from None  # in mid-reply
@@ -83,7 +85,12 @@ class Server:
         if body is None:
             reply = await self._client.get(target, cast_to=httpx2.Response, stream=True)
         else:
-            reply = await self._client.post(target, cast_to=httpx2.Response, body=body, stream=True)
+            sent: dict[str, Any] = (
+                {"body": body}
+                if self._config.routes_by_model
+                else {"content": orjson.dumps(body, option=orjson.OPT_NON_STR_KEYS)}
+            )
+            reply = await self._client.post(target, cast_to=httpx2.Response, stream=True, **sent)
         self.quota.read(reply.headers, sent_at, refused=False)
         content = bytearray()
         try:

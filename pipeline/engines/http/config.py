@@ -1,16 +1,16 @@
 """A server's address, key, headers and proxy, and the `openai` SDK's client for them."""
 
-import itertools
 import os
 import socket
 import ssl
 import urllib.request
-from collections.abc import Sequence
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
+import aiohttp
 import httpx2
 import openai
+from httpx_aiohttp.httpx2 import AiohttpTransport
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.proxies import is_loopback
@@ -28,29 +28,13 @@ _AZURE_HOSTS = tuple(
 )
 _AZURE_KEY, _AZURE_TOKEN = "AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"
 _MIN_SECRET_CHARS = 8  # a shorter value is a mere placeholder
-# The load balancer bounds the connections. uvicorn, and so vLLM, closes idle ones after 5 s.
-_LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=4)
+_IDLE_S = 4  # uvicorn, and so vLLM, closes idle connections after 5 s
 # A machine that is switched off sends no reset. These notice it in a minute, however long a reply.
 _KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
     (socket.IPPROTO_TCP, getattr(socket, name), value)
     for name, value in {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}.items()
     if hasattr(socket, name)
 ]
-_CONNECTIONS_A_POOL = 16
-
-
-class _SplitTransport(httpx2.AsyncBaseTransport):
-    """Takes several pools in turn, since httpx goes over a whole pool twice for each request."""
-
-    def __init__(self, pools: Sequence[httpx2.AsyncHTTPTransport]) -> None:
-        self._pools, self._in_turn = pools, itertools.cycle(pools)
-
-    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        return await next(self._in_turn).handle_async_request(request)
-
-    async def aclose(self) -> None:
-        for pool in self._pools:
-            await pool.aclose()
 
 
 class ClientConfig:
@@ -79,10 +63,10 @@ class ClientConfig:
                 self._azure_version = version
             names = (_AZURE_TOKEN, _AZURE_KEY, key_variable)
             key_variable = next(filter(os.environ.get, names), _AZURE_KEY)
-        self._base_url = f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
         # Errors name it and are stored, and one from the environment may hold a password.
-        shown = f"{parts.scheme}://{self._host_and_port}{path or '/v1'}"
-        self.url = f"{address}/v1" if self._socket else shown
+        self._base_url = f"{parts.scheme}://{self._host_and_port}{path or '/v1'}"
+        self.url = f"{address}/v1" if self._socket else self._base_url
+        self._login = (unquote(parts.username or ""), unquote(parts.password or ""))
         self.key_variable = settings.api_key_env or key_variable
         self.key = _header_value(self.key_variable)
         self._headers = {name: _header_value(var) for name, var in settings.headers.items()}
@@ -91,14 +75,20 @@ class ClientConfig:
                 f"`headers` names the environment variable {unset[0]}, which is unset."
             )
         self._other_secrets = [*values_of_variables(settings.extra_body), parts.password or ""]
-        self._pools = -(-settings.concurrency // _CONNECTIONS_A_POOL)
 
     @property
     def is_proxied(self) -> bool:
         return self._proxy() is not None
 
+    @property
+    def routes_by_model(self) -> bool:
+        """The SDK then reads the model from each request's body, and puts it in the path."""
+        return self._azure_version is not None
+
     def target(self, path: str) -> str:
         """A path after `url`, or a whole address, as the client takes it."""
+        if path.startswith("/") and not self.routes_by_model:
+            return self._base_url + path  # the SDK is slow to join them
         return path.replace(_UNIX + self._socket, _UNIX_ROOT, 1) if self._socket else path
 
     def redact(self, text: str) -> str:
@@ -127,23 +117,39 @@ class ClientConfig:
         """Given its transport, a client reads no proxy itself, and so fails on no unused one."""
         # httpx alone would read only one of the two, and fail on a missing file even without TLS.
         names_certificates = os.environ.keys() & {"SSL_CERT_FILE", "SSL_CERT_DIR"}
-        options: dict[str, Any] = {
-            "verify": (
-                ssl.create_default_context if names_certificates else httpx2.create_ssl_context
-            )(),
-            "limits": _LIMITS,
-            "proxy": self._proxy(),
-            "uds": self._socket,
-            "socket_options": None if self._socket else _KEEP_ALIVE,
-        }
+        tls = (ssl.create_default_context if names_certificates else httpx2.create_ssl_context)()
         try:
-            pools = [httpx2.AsyncHTTPTransport(**options) for _ in range(self._pools)]
+            transport = self._transport(tls)
         except (ImportError, ValueError, httpx2.InvalidURL) as error:
             cause = error if isinstance(error, ImportError) else "its address is not understood"
             raise InputError(
                 f"The environment's proxy cannot be used for {self.url}: {cause}"
             ) from None  # the address may hold a password
-        return openai.DefaultAsyncHttpxClient(transport=_SplitTransport(pools))
+        login = self._login if any(self._login) else None
+        return openai.DefaultAsyncHttpxClient(transport=transport, auth=login)
+
+    def _transport(self, tls: ssl.SSLContext) -> httpx2.AsyncBaseTransport:
+        """On aiohttp, as httpx's own pool goes over all its connections for each request.
+
+        Neither has a limit on connections: the load balancer bounds them.
+        """
+        proxy = httpx2.Proxy(address) if (address := self._proxy()) else None
+        if proxy and proxy.url.scheme.startswith("socks"):  # which aiohttp does not speak
+            limits = httpx2.Limits(keepalive_expiry=_IDLE_S)
+            return httpx2.AsyncHTTPTransport(
+                tls, limits=limits, proxy=proxy, socket_options=_KEEP_ALIVE
+            )
+
+        def session() -> aiohttp.ClientSession:
+            pool: dict[str, Any] = {"limit": 0, "keepalive_timeout": _IDLE_S}
+            connector = (
+                aiohttp.UnixConnector(self._socket, **pool)
+                if self._socket
+                else aiohttp.TCPConnector(ssl=tls, socket_factory=_kept_alive_socket, **pool)
+            )
+            return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+
+        return AiohttpTransport(verify=tls, proxy=proxy, client=session)
 
     def _proxy(self) -> str | None:
         proxies = urllib.request.getproxies()
@@ -153,6 +159,13 @@ class ClientConfig:
         if is_loopback(self._host) or any(map(urllib.request.proxy_bypass, names)):
             return None
         return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _kept_alive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    made = socket.socket(*address[:3])
+    for option in _KEEP_ALIVE:
+        made.setsockopt(*option)
+    return made
 
 
 def _header_value(variable: str) -> str:
