@@ -13,25 +13,46 @@ from rollmill.pipeline.datasets.export.options import FORMATS, THINKING, ExportO
 if TYPE_CHECKING:
     from rollmill.pipeline.datasets.export.export import ExportResult
 
-_UNITS = {"dpo": "pair", "grpo": "prompt", "verl": "prompt", "atropos": "group"}
+_UNITS = {"dpo": "pair", "grpo": "prompt", "verl": "prompt", "atropos": "group", "tasks": "task"}
 
 
 class ExportCommand(RunsArgument, Command):
-    """Write runs as a file for TRL, verl or Atropos."""
+    """Write runs as a file for TRL, verl or Atropos, or as your own table with the results."""
 
     command = "export"
     examples = (
         "runs/first --format sft --out sft.parquet",
         "runs/first runs/second --format dpo --thinking strip --validation 0.05 --out dpo.jsonl",
+        "runs/first --format table --where passed --out answers.xlsx",
+        "runs/first --format tasks --where 'pass_rate BETWEEN 0.1 AND 0.6' --out middle.jsonl",
     )
     has_json = True
 
     format: str = option("the shape of the rows", choices=FORMATS, default=REQUIRED)
-    out: str = option("NAME.parquet or NAME.jsonl", "FILE", default=REQUIRED)
+    out: str = option(
+        "NAME.parquet or NAME.jsonl; for table and tasks, also .csv or .xlsx",
+        "FILE",
+        default=REQUIRED,
+    )
+    where: list[str] | None = option(
+        "only rows that meet this condition on your columns, the fields, passed, pass_rate, "
+        "samples or the columns of rollouts",
+        "SQL",
+    )
     validation: float = option(
         "put this share of the prompts in NAME.validation.parquet or .jsonl", "SHARE", default=0.0
     )
-    thinking: str = option("of the replies", choices=THINKING, default="keep")
+    thinking: str | None = option(
+        "of the replies (default: keep; for table, strip)", choices=THINKING
+    )
+    explode: str | None = option("for table: a row for each item of this list field", "FIELD")
+    columns: list[str] | None = option(
+        "for table: also these, such as reasoning,passed,rollout_id,error", "NAMES"
+    )
+    with_removed: bool = option("for table and tasks: also what curate removed", default=False)
+    verbatim: bool = option(
+        "for table as CSV: put no ' before text that a spreadsheet would run", default=False
+    )
     all_groups: bool = option(
         "for grpo, verl and atropos: also the groups that the filter dropped", default=False
     )
@@ -69,8 +90,8 @@ def _summary(done: ExportResult, format: str) -> list[Block]:
     blocks: list[Block] = [f"Read {done.counts.read:,} rollouts, and wrote {written}"]
     if left_out := done.left_out:
         rows = [[words, f"{count:,}"] for words, count in left_out]
-        blocks.append(TextTable(["left out", "rollouts"], rows))
-    if format not in ("verl", "atropos"):
+        blocks.append(TextTable(["left out", "tasks" if format == "tasks" else "rollouts"], rows))
+    if format not in ("verl", "atropos", "table", "tasks"):
         kind = "json" if done.files["train"].suffix.lower() == ".jsonl" else "parquet"
         files = {name: str(file) for name, file in done.files.items()}
         code = [f"datasets.load_dataset({kind!r}, data_files={files!r}{_features(done, kind)})"]

@@ -8,7 +8,6 @@ import json
 import logging
 import math
 import os
-import re
 import sys
 from decimal import Decimal
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from rollmill.flows.display import CommandOutput, TextTable, as_text
 from rollmill.flows.options import Command, argument, option
+from rollmill.pipeline.inputs.csv_formulas import escaped
 from rollmill.pipeline.text import printable, shortened
 
 if TYPE_CHECKING:
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _TABLE_ROWS, _CELL_WIDTH = 1000, 100
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_PLAIN_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
 
 
 class QueryCommand(Command):
@@ -100,8 +98,7 @@ def _csv_cell(value: Any) -> Any:
         return _json(value)
     if not isinstance(value, str):
         return value
-    is_formula = _FORMULA.match(value) and not _PLAIN_NUMBER.fullmatch(value)
-    text = "'" + value if is_formula else value
+    text = escaped(value)
     return printable(text) if sys.stdout.isatty() else text
 
 

@@ -144,6 +144,7 @@ class RowEnvironment(Environment):
                 id=task.id or (None if own_id is None else str(own_id).strip()),
                 metadata=_small_fields(row, known) | wanted | task.metadata,
                 columns=columns,
+                column_notes=row.notes or None,
                 row_number=row.number,
             )
             filled.update(task.metadata)

@@ -7,6 +7,7 @@ from typing import Any, Literal, cast
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash, stable_seed
+from rollmill.pipeline.inputs.cell_types import Notes
 from rollmill.schemas.records import Message
 
 Split = Literal["train", "eval"]
@@ -46,6 +47,8 @@ class Task:
     """Its whole row in its file, stored once. No part of its hash."""
     row_number: int | None = field(default=None, compare=False)
     """That row's place in the source, from 1."""
+    column_notes: Notes | None = field(default=None, compare=False, repr=False)
+    """The types of its `columns`, where JSON does not tell them."""
     repeat: int = field(default=0, repr=False)
     """Where another row makes the same task, a number that tells the two apart."""
 

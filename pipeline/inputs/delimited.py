@@ -9,6 +9,7 @@ from itertools import chain, islice
 from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import KnownColumns
+from rollmill.pipeline.inputs.csv_formulas import unescaped
 from rollmill.pipeline.inputs.records import DataFile, RawRow, UnreadableRow
 from rollmill.pipeline.inputs.table import Cells, find_header, read_table
 from rollmill.pipeline.inputs.text_files import (
@@ -39,7 +40,13 @@ def read_delimited(file: DataFile, known: KnownColumns) -> Iterator[RawRow | Unr
         padded = len(header) > 1 and all(cell[:1] in ("", " ") for cell in header[1:])
         padded = padded and any(header[1:])
         rows = _split(chain(sample, lines), file.name, delimiter, padded)
+        if {"samples", "pass_rate"} <= set(header):  # as `export --format tasks` writes it
+            rows = map(_unescaped, rows)
         yield from read_table(rows, known, delimiter)
+
+
+def _unescaped(row: Cells | UnreadableRow) -> Cells | UnreadableRow:
+    return Cells(list(map(unescaped, row.values)), row.where) if isinstance(row, Cells) else row
 
 
 def _choose_delimiter(sample: list[NumberedLine], name: str, known: KnownColumns) -> str:

@@ -10,6 +10,7 @@ from yaml import YAMLError
 
 from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError, as_input_error
+from rollmill.pipeline.inputs.cell_types import type_text
 from rollmill.pipeline.inputs.dataset_splits import Purpose, dataset_splits
 from rollmill.pipeline.inputs.locations import DatasetFolder, HubDataset
 from rollmill.pipeline.inputs.records import RawRow, UnreadableRow, as_raw_row, text_size
@@ -47,11 +48,27 @@ def read_dataset(
         path, commit = str(location.path.absolute()), None
     with _naming_failures(source):
         for split, rows in _open_splits(path, commit, source, purpose):
+            types = _stated_types(rows.features or {})
             for number, row in enumerate(rows, 1):
-                record = as_raw_row(row, f"{source.path}, split {split}, row {number}")
+                record = as_raw_row(row, f"{source.path}, split {split}, row {number}", types)
                 if isinstance(record, RawRow) and text_size(record.fields) > limits.ROW_CHARS:
                     record = UnreadableRow(limits.row_too_large(), record.where)
                 yield record
+
+
+def _stated_types(features: Any) -> dict[str, str]:
+    """But for those that `datasets` decodes into something else, such as images."""
+    import datasets
+
+    def is_plain(feature: Any) -> bool:
+        if isinstance(feature, dict):
+            return all(map(is_plain, feature.values()))
+        if isinstance(feature, datasets.List | datasets.LargeList):
+            return is_plain(feature.feature)
+        return isinstance(feature, datasets.Value | datasets.ClassLabel)
+
+    plain = datasets.Features({name: own for name, own in features.items() if is_plain(own)})
+    return {own.name: type_text(own.type) for own in plain.arrow_schema}
 
 
 def has_card_with_splits(folder: Path) -> bool:

@@ -1,5 +1,6 @@
 """Parquet, a batch at a time."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import pyarrow.parquet as pq
 
 from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.cell_types import MIXED, type_text
 from rollmill.pipeline.inputs.records import DataFile, RawRow, UnreadableRow, as_raw_row
 
 _BATCH_ROWS = 256
@@ -17,9 +19,16 @@ _BATCH_BYTES = 1 << 26  # Rows with tests run to megabytes.
 def read_parquet(file: DataFile) -> Iterator[RawRow | UnreadableRow]:
     try:
         with pq.ParquetFile(file.path, buffer_size=1 << 20, pre_buffer=False) as parquet:
+            schema = parquet.schema_arrow
+            mixed = [own.name for own in schema if own.metadata == MIXED]
+            types = {own.name: type_text(own.type) for own in schema if own.name not in mixed}
             for number, row in enumerate(_rows(parquet, file), 1):
                 where = f"{file.name}, row {number}"
-                yield UnreadableRow(_too_large(), where) if row is None else as_raw_row(row, where)
+                if row is None:
+                    yield UnreadableRow(_too_large(), where)
+                    continue
+                row |= {name: json.loads(row[name] or "null") for name in mixed}
+                yield as_raw_row(row, where, types)
     except (pa.ArrowException, ValueError, KeyError, OverflowError) as error:
         raise InputError(f"{file.name} cannot be read as Parquet: {error}") from error
 

@@ -3,11 +3,13 @@
 import base64
 import datetime
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rollmill.pipeline import limits
+from rollmill.pipeline.inputs.cell_types import Notes, note_of
 from rollmill.pipeline.text import storable
 
 PLAIN_COLUMN = "prompt"
@@ -30,6 +32,7 @@ class RawRow:
     """That of its table: empty for a sheet, and None if it is from no table."""
     faults: dict[str, str] = field(default_factory=dict)
     """Column -> why its cell makes the row a bad one, should it be read."""
+    notes: Notes = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,19 @@ class UnreadableRow:
     where: str
 
 
-def as_raw_row(fields: dict[str, Any], where: str) -> RawRow | UnreadableRow:
+def as_raw_row(
+    fields: dict[str, Any], where: str, types: Mapping[str, str] | None = None
+) -> RawRow | UnreadableRow:
+    """`types` has the `type_text` of the columns whose type the source states."""
     try:
-        return RawRow(_json_fields(fields), where)
+        row = RawRow(_json_fields(fields), where)
     except _TooDeepError:
         return UnreadableRow(limits.row_too_deep(), where)
+    if types:
+        for (own, value), (name, as_json) in zip(fields.items(), row.fields.items(), strict=False):
+            if own in types and (note := note_of(value, as_json, types[own])):
+                row.notes[name] = note
+    return row
 
 
 class _TooDeepError(Exception):

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.cell_types import Notes
 from rollmill.pipeline.inputs.column_names import KnownColumns, column_key, list_names
 from rollmill.pipeline.inputs.dataset_splits import Purpose
 from rollmill.pipeline.inputs.decimal_marks import is_ambiguous, with_decimal_points
@@ -46,6 +47,7 @@ class Row:
     faults: Mapping[str, str] = field(default_factory=dict)
     number: int | None = None
     """Its place in the source, from 1. Bad rows count."""
+    notes: Notes = field(default_factory=dict, compare=False)
     prompt: str | None = None
     """A template's text for this row, which stands in for the columns of a prompt."""
 
@@ -142,6 +144,7 @@ class RowsFile:
             self,
             faults=record.faults,
             number=number,
+            notes=record.notes,
         )
 
     def tally(self, traits: Traits) -> Counter[str]:

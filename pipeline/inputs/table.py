@@ -35,6 +35,8 @@ class Cells:
 
     values: Sequence[Any]
     where: str
+    notes: Sequence[dict[str, Any]] = ()
+    """A sheet's, one for each value."""
 
     @property
     def filled(self) -> list[Any]:
@@ -133,7 +135,7 @@ def _name_cells(
             "(a cell that holds the delimiter or a line break needs quotes)",
             row.where,
         )
-    fields, faults = {}, {}
+    fields, faults, notes = {}, {}, {}
     for position, (name, value) in enumerate(zip_longest(names, row.values), 1):
         column = name or f"column {position}"
         if isinstance(value, AmbiguousCell):
@@ -145,4 +147,6 @@ def _name_cells(
             return UnreadableRow(faults[column], row.where)
         if name or not is_blank(value):
             fields[column] = value
-    return RawRow(fields, row.where, delimiter, faults)
+            if position <= len(row.notes) and (note := row.notes[position - 1]):
+                notes[column] = note
+    return RawRow(fields, row.where, delimiter, faults, notes)

@@ -24,6 +24,7 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, Shee
 
 from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.cell_types import note_of
 from rollmill.pipeline.inputs.column_names import KnownColumns, column_key
 from rollmill.pipeline.inputs.records import DataFile, RawRow, UnreadableRow, json_value
 from rollmill.pipeline.inputs.table import ROWS_SEARCHED, AmbiguousCell, Cells, read_table
@@ -56,11 +57,7 @@ def read_workbook(
     is_all_text = all(isinstance(value, str) for values in grid for value in values)
     formats = {} if is_all_text else _number_formats(file, title)
     rows = (
-        Cells(
-            [_as_shown(value, row, column, formats) for column, value in enumerate(values, 1)],
-            f"{place}, row {row}",
-        )
-        for row, values in enumerate(grid, 1)
+        _cells(values, row, formats, f"{place}, row {row}") for row, values in enumerate(grid, 1)
     )
     yield from read_table(rows, known, delimiter="")
 
@@ -131,6 +128,26 @@ def _column_number(letters: bytes) -> int:
     for letter in letters:
         number = 26 * number + letter - ord("A") + 1
     return number
+
+
+def _cells(
+    values: list[Any], row: int, formats: Mapping[tuple[int, int], str] | None, where: str
+) -> Cells:
+    shown = [_as_shown(value, row, column, formats) for column, value in enumerate(values, 1)]
+    notes = [
+        _note(value, own, (formats or {}).get((row, column)))
+        for column, (value, own) in enumerate(zip(values, shown, strict=True), 1)
+    ]
+    return Cells(shown, where, notes)
+
+
+def _note(value: Any, shown: Any, code: str | None) -> dict[str, Any]:
+    if isinstance(value, str | bool):
+        return {"value": None} if value == "" else {}
+    if isinstance(value, float) and isinstance(whole := _as_typed(value), int):
+        value = whole
+    note = note_of(value, shown.stored if isinstance(shown, AmbiguousCell) else shown)
+    return note | {"format": code or "General"} if code or "value" in note else note
 
 
 def _as_shown(

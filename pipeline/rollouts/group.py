@@ -10,6 +10,7 @@ from rollmill.pipeline.curriculum.screening import ScreeningPlan
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.envs.user_code import short_name
+from rollmill.pipeline.inputs.cell_types import with_notes
 from rollmill.pipeline.recipe.engine import SamplingSettings
 from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.rollouts.transcript import Transcript
@@ -128,6 +129,9 @@ def task_columns(run_id: str, env: Environment, task: Task) -> dict[str, Any]:
 
 
 def task_record(columns: dict[str, Any], task: Task, split: str) -> TaskRecord:
-    bulky = {"payload": task.payload, "columns": task.columns}
+    bulky = {
+        "payload": task.payload,
+        "columns": task.columns and with_notes(task.columns, task.column_notes),
+    }
     own: dict[str, Any] = {k: json_column(v) for k, v in bulky.items() if v is not None}
     return TaskRecord(**columns, **own, split=split, original_prompt=task.original_prompt)

@@ -18,6 +18,7 @@ from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.envs.user_code import short_name
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
+from rollmill.pipeline.inputs.cell_types import without_notes
 from rollmill.pipeline.inputs.column_names import column_key
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.progress import Progress
@@ -213,6 +214,7 @@ def _read(folder: RunFolder, table: str) -> Iterator[dict[str, Any]]:
 
 
 def _task(row: dict[str, Any]) -> Task:
+    columns, notes = without_notes(json.loads(row["columns"])) if row["columns"] else (None, None)
     return Task(
         row["task_prompt"],
         row["answer"],
@@ -221,7 +223,8 @@ def _task(row: dict[str, Any]) -> Task:
         json.loads(row["metadata"]),
         row["payload"] and json.loads(row["payload"]),
         row["original_prompt"],
-        columns=row["columns"] and json.loads(row["columns"]),
+        columns=columns,
+        column_notes=notes,
         row_number=row["row_number"],
     )
 

@@ -1,19 +1,19 @@
-"""`rollmill export`: writes Parquet or JSON Lines. The files appear whole, or not at all."""
+"""`rollmill export`: writes runs as one file or two, which appear whole, or not at all."""
 
 import logging
-import os
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from rollmill.pipeline.datasets.export import formats
 from rollmill.pipeline.datasets.export.episodes import ExportedRuns
+from rollmill.pipeline.datasets.export.files import OutputFile
 from rollmill.pipeline.datasets.export.options import ExportOptions
 from rollmill.pipeline.datasets.export.rows import (
     RowCounts,
@@ -21,6 +21,7 @@ from rollmill.pipeline.datasets.export.rows import (
     explain_empty,
     is_validation,
 )
+from rollmill.pipeline.datasets.table.table import TableOptions, TableRow, in_batches, open_table
 from rollmill.pipeline.durable import publish
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.progress import Progress
@@ -30,9 +31,19 @@ from rollmill.schemas.tables import SCHEMAS
 
 log = logging.getLogger(__name__)
 
-_ROW_GROUP_BYTES = 16 << 20
-
 _SUFFIXES = (".parquet", ".jsonl")
+_SPREADSHEETS = (".csv", ".xlsx")
+_Rows = pl.DataFrame | list[TableRow]
+
+
+@dataclass(frozen=True)
+class _Content:
+    schema: pa.Schema
+    batches: Iterator[_Rows]
+    counts: RowCounts
+    """Complete once the batches have been read."""
+    caveats: Iterable[str | None]
+    has_turns: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,7 +69,7 @@ def export(
     if options.validation:
         files["validation"] = validation_file
     for file in files.values():
-        _check_destination(file, overwrite)
+        _check_destination(file, options, overwrite)
     if not options.validation and validation_file.exists():
         raise InputError(
             f"{validation_file} is of an earlier export, and would share prompts with this one. "
@@ -66,39 +77,107 @@ def export(
         )
 
     warn_of_parents(sources)
-    runs = ExportedRuns.of(sources)
-    if reason := formats.refusal(runs, options.format):
-        raise InputError(
-            f"Nothing was written: {reason}. `rollmill train --algo dpo` masks them, and so does "
-            "--format atropos. --format sft takes whole conversations."
-        )
-    schema, total = formats.schema_of(runs, options.format), sum(p.num_rows() for p in runs.parts)
     try:
         with ExitStack() as cleanup:
-            outputs = {name: _OutputFile(file, schema, cleanup) for name, file in files.items()}
-            with Progress("Exporting", total, "rollouts") as progress:
-                counts = RowCounts(on_read=progress.update)
-                for rows in formats.frames(runs, options, counts):
-                    in_validation = is_validation(rows["prompt_hash"], options.validation)
-                    outputs["train"].add(rows.filter(~in_validation))
-                    if options.validation:
-                        outputs["validation"].add(rows.filter(in_validation))
+            content = (_table if options.is_table else _for_trainer)(sources, out, options, cleanup)
+            outputs = {
+                name: OutputFile(file, content.schema, cleanup, verbatim=options.verbatim)
+                for name, file in files.items()
+            }
+            for rows in content.batches:
+                for name, own in _by_split(rows, options.validation):
+                    outputs[name].add(own)
             written = {name: output.rows for name, output in outputs.items()}
-            _check_not_empty(written, counts, options)
+            _check_not_empty(written, content.counts, options)
             for output in outputs.values():
                 output.finish()
             for name in reversed(files):
                 publish(outputs[name].path, files[name])
     except OSError as error:
         raise RollmillError(f"Cannot write {out}: {error.strerror or error}.") from error
-    if caveat := formats.caveat(runs, options.format):
+    for caveat in filter(None, [*content.caveats, _of_escaped_cells(outputs.values(), options)]):
         log.warning("%s", caveat)
-    return ExportResult(files, written, counts, schema, runs.has_turns)
+    return ExportResult(files, written, content.counts, content.schema, content.has_turns)
 
 
-def _check_destination(file: Path, overwrite: bool) -> None:
-    if file.suffix.lower() not in _SUFFIXES:
-        raise InputError(f"--out {file} must end in {' or '.join(_SUFFIXES)}.")
+def _for_trainer(
+    sources: Sequence[RunSource], out: Path, options: ExportOptions, cleanup: ExitStack
+) -> _Content:
+    runs, counts = ExportedRuns.of(sources), RowCounts()
+    if reason := formats.refusal(runs, options.format):
+        raise InputError(
+            f"Nothing was written: {reason}. `rollmill train --algo dpo` masks them, and so does "
+            "--format atropos. --format sft takes whole conversations."
+        )
+    sizes = [part.num_rows() for part in runs.parts]
+    if options.condition is not None:
+        holds = np.zeros(sum(sizes), bool)
+        with open_table(sources, TableOptions(where=options.condition), runs.by_source) as table:
+            holds[np.fromiter(table.positions(), np.int64)] = True
+        by_part = zip(runs.parts, np.split(holds, np.cumsum(sizes)), strict=False)
+        counts.chosen = {part.location: pl.Series(own) for part, own in by_part}
+
+    def frames() -> Iterator[pl.DataFrame]:
+        with Progress("Exporting", sum(sizes), "rollouts") as progress:
+            counts.on_read = progress.update
+            yield from formats.frames(runs, options, counts)
+
+    schema, caveat = formats.schema_of(runs, options.format), formats.caveat(runs, options.format)
+    return _Content(schema, frames(), counts, [caveat], runs.has_turns)
+
+
+def _table(
+    sources: Sequence[RunSource], out: Path, options: ExportOptions, cleanup: ExitStack
+) -> _Content:
+    suffix, by_task = out.suffix.lower(), options.format == "tasks"
+    chosen = TableOptions(
+        by_task=by_task,
+        where=options.condition,
+        explode=options.explode,
+        more_columns=[own.strip() for names in options.columns or () for own in names.split(",")],
+        keeps_thinking=options.thinking == "keep",
+        with_removed=options.with_removed,
+        # Only a sheet keeps a number's format, and an answer of 1/3 must not become 0.333.
+        as_shown=suffix == ".csv" or (by_task and suffix != ".xlsx"),
+    )
+    table = cleanup.enter_context(open_table(sources, chosen))
+
+    def batches() -> Iterator[list[TableRow]]:
+        done = 0
+        with Progress("Exporting", None, "rows") as progress:
+            for rows in in_batches(table.rows()):
+                yield rows
+                progress.update(done := done + len(rows))
+
+    counts = RowCounts(table.rollouts, table.left_out)
+    return _Content(table.schema, batches(), counts, table.caveats())
+
+
+def _by_split(rows: _Rows, validation: float) -> Iterator[tuple[str, _Rows]]:
+    if not validation:
+        yield "train", rows
+        return
+    hashes = [row.prompt_hash for row in rows] if isinstance(rows, list) else rows["prompt_hash"]
+    side = is_validation(pl.Series(hashes), validation)
+    for name, own in (("train", ~side), ("validation", side)):
+        yield name, list(compress(rows, own)) if isinstance(rows, list) else rows.filter(own)
+
+
+def _of_escaped_cells(outputs: Iterable[OutputFile], options: ExportOptions) -> str | None:
+    if not (count := sum(output.escaped for output in outputs)):
+        return None
+    remedy = "--tasks takes it off again" if options.format == "tasks" else "--verbatim omits it"
+    return (
+        f"{count:,} cells begin like a formula, and got a ' in front so that no spreadsheet runs "
+        f"them. {remedy}, and .xlsx, .parquet and .jsonl need none."
+    )
+
+
+def _check_destination(file: Path, options: ExportOptions, overwrite: bool) -> None:
+    suffixes = _SUFFIXES + _SPREADSHEETS * options.is_table
+    if (suffix := file.suffix.lower()) not in suffixes:
+        hint = " CSV and xlsx are for --format table and tasks." * (suffix in _SPREADSHEETS)
+        raise InputError(f"--out {file} must end in {' or '.join(suffixes)}.{hint}")
     if file.is_dir():
         raise InputError(f"--out {file} is a folder, and an export is a file.")
     for folder in file.resolve().parents:
@@ -118,53 +197,3 @@ def _check_not_empty(written: dict[str, int], counts: RowCounts, options: Export
                 f"{options.validation}, the prompts of all {total:,} rows fall on the other side. "
                 f"{change} it, leave it out, or sample more tasks."
             )
-
-
-class _OutputFile:
-    """A file in the making, under a hidden name that `cleanup` removes."""
-
-    def __init__(self, final: Path, schema: pa.Schema, cleanup: ExitStack) -> None:
-        self.path = final.with_name(f".{final.name}.{os.getpid()}.draft")
-        self.rows, self._schema = 0, schema
-        try:
-            final.parent.mkdir(parents=True, exist_ok=True)
-            self._stream = cleanup.enter_context(self.path.open("wb"))
-        except OSError as error:
-            raise InputError(f"Cannot write to --out {final}: {error.strerror}.") from error
-        cleanup.callback(self.path.unlink, missing_ok=True)
-        self._waiting: list[pa.Table] = []
-        self._parquet = None
-        if final.suffix.lower() == ".parquet":
-            # Dictionaries make tokens no smaller, and much slower to write.
-            encoding = {"compression": "zstd", "use_dictionary": "tokens" not in schema.names}
-            writer = pq.ParquetWriter(self._stream, schema, **encoding)
-            self._parquet = cleanup.enter_context(writer)
-        # Encoding is half of the work, and goes on while the next rows are read.
-        self._encoder = cleanup.enter_context(ThreadPoolExecutor(1, "export"))
-        self._last_write: Future[None] | None = None
-
-    def add(self, rows: pl.DataFrame) -> None:
-        self.rows += len(rows)
-        if self._parquet is None:
-            formats.write_lines(rows, self._schema, self._stream)
-        elif len(rows):
-            self._waiting.append(formats.as_arrow(rows, self._schema))
-            if sum(table.nbytes for table in self._waiting) >= _ROW_GROUP_BYTES:
-                self._write_row_group()
-
-    def finish(self) -> None:
-        self._write_row_group()
-        self._wait()
-        if self._parquet is not None:
-            self._parquet.close()
-        self._stream.close()
-
-    def _write_row_group(self) -> None:
-        if self._parquet is not None and self._waiting:
-            self._wait()
-            table, self._waiting = pa.concat_tables(self._waiting), []
-            self._last_write = self._encoder.submit(self._parquet.write_table, table)
-
-    def _wait(self) -> None:
-        if self._last_write is not None:
-            self._last_write.result()

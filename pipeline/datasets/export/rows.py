@@ -8,7 +8,7 @@ import polars as pl
 
 from rollmill.pipeline.curriculum.filter import GROUP_FILTERS
 from rollmill.pipeline.datasets.export.options import ExportOptions
-from rollmill.pipeline.datasets.parts import TablePart
+from rollmill.pipeline.datasets.parts import ROW, TablePart
 from rollmill.pipeline.envs.splits import split_of
 
 _REASON = "left_out"
@@ -42,6 +42,10 @@ _REASONS = {
     "enough_pairs": ("in pairs beyond --pairs-per-task", ""),
     "same_prompt": ("further answers to a prompt", ""),
     "alone": ("alone in their groups", "Use --all-groups."),
+    "where": ("that do not meet --where", ""),
+    "made_again": ("failed, and made again", ""),
+    "left_the_file": ("of rows that are no longer in the task file", ""),
+    "no_items": ("with no item to explode", ""),
 }
 
 
@@ -53,6 +57,8 @@ class RowCounts:
     left_out: Counter[str] = field(default_factory=Counter)
     """Rollouts, by the first reason that applies to each."""
     on_read: Callable[[int], None] = lambda read: None
+    chosen: Mapping[str, pl.Series] | None = None
+    """By a part's location, whether each of its rows meets --where."""
 
     def add_left_out(self, reason: str, count: int) -> None:
         if count:
@@ -76,7 +82,11 @@ class RowCounts:
         for rows in part.frames({*columns, *tested, "drop_reason"}):
             self.read += len(rows)
             self.on_read(self.read)
-            yield self.filter(rows, conditions)
+            if self.chosen is None:
+                yield self.filter(rows, conditions)
+            else:
+                holds = pl.lit(self.chosen[part.location].gather(rows[ROW]))
+                yield self.filter(rows, {**conditions, "where": holds})
 
 
 def _reason_text(reason: str) -> pl.Expr:
@@ -98,7 +108,8 @@ def explain_empty(counts: RowCounts, options: ExportOptions) -> str:
         return f"{opening}: there are no rollouts. `rollmill generate` makes them."
     lines = "".join(f"\n  {count:,} {words}" for words, count in describe_left_out(counts))
     advice = "\n".join(filter(None, dict.fromkeys(_advice(counts, options))))
-    return f"{opening}. Of {counts.read:,} rollouts:{lines}\n{advice}".rstrip()
+    read = "the tasks" if options.format == "tasks" else f"{counts.read:,} rollouts"
+    return f"{opening}. Of {read}:{lines}\n{advice}".rstrip()
 
 
 def _advice(counts: RowCounts, options: ExportOptions) -> Iterator[str]:

@@ -13,7 +13,7 @@ from datasets import load_dataset
 import rollmill
 from rollmill.pipeline.datasets import parts
 from rollmill.pipeline.datasets.export import formats
-from rollmill.pipeline.datasets.export.export import _OutputFile
+from rollmill.pipeline.datasets.export.files import OutputFile
 from rollmill.pipeline.envs.splits import split_of
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
@@ -225,7 +225,7 @@ def test_a_file_is_replaced_only_on_request_and_only_by_a_whole_one(cli, monkeyp
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(_OutputFile, "finish", full_disk)
+        patch.setattr(OutputFile, "finish", full_disk)
         assert "No space left" in cli(*command, "--overwrite", code=1).message
     Path("data/b.parquet").write_text("damaged")
     assert "b.parquet" in cli(*command, "--overwrite", code=2).message

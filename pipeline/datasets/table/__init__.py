@@ -1,0 +1,1 @@
+"""A run as the table that its tasks came from, with the answers or the pass rates."""

@@ -1,0 +1,348 @@
+"""The table of one run or several: a row a rollout, or a row a task, as a stream."""
+
+import itertools
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
+
+import duckdb
+import pyarrow as pa
+
+from rollmill.pipeline.datasets.parts import TablePart, snapshot
+from rollmill.pipeline.datasets.table.cells import FieldColumns, TaskCells, UserColumns
+from rollmill.pipeline.datasets.table.column_types import as_array
+from rollmill.pipeline.datasets.table.condition import Address, Cells, Condition
+from rollmill.pipeline.datasets.table.index import Entry, RowIndex
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.column_names import column_key
+from rollmill.pipeline.progress import Progress
+from rollmill.pipeline.scoring.verdict import after_thinking
+from rollmill.pipeline.store.sources import RunSource
+from rollmill.pipeline.store.views import connect, interruptible
+from rollmill.schemas.tables import SCHEMAS
+
+log = logging.getLogger(__name__)
+
+_OF_TASKS = {"samples": pa.int64(), "pass_rate": pa.float64(), "share_passed": pa.float64()}
+_OF_TASKS["policy"] = pa.string()
+_OF_ROLLOUTS = dict.fromkeys(("completion", "reasoning", "status"), pa.string())
+_OF_ROLLOUTS |= {"passed": pa.bool_(), "item_index": pa.int64()}
+_ADDED = _OF_TASKS | _OF_ROLLOUTS
+_STORED = SCHEMAS["rollouts"]
+_ALWAYS_READ = ("prompt_hash", "policy_id", "model", "status", "finish_reason", "score")
+_TAG = re.compile(r"</?think>", re.IGNORECASE)
+_BATCH_ROWS, _BATCH_BYTES = 2048, 4 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableOptions:
+    by_task: bool = False
+    """A row a task, with its pass rate. Otherwise a row a rollout."""
+    where: str | None = None
+    explode: str | None = None
+    more_columns: Sequence[str] = ()
+    """Of `rollouts`, or of those that `where` knows besides."""
+    keeps_thinking: bool = False
+    with_removed: bool = False
+    as_shown: bool = True
+    """A sheet's `50%` is that text, and not 0.5."""
+    users_prefix: str | None = None
+    """Where names clash, the user's column gets this prefix. Otherwise ours gets a number."""
+
+
+class TableRow(NamedTuple):
+    values: dict[str, Any]
+    """By the table's names. A key that the user's row lacked is missing."""
+    formats: Mapping[str, str]
+    prompt_hash: str
+    size: int
+    """Roughly, in bytes."""
+
+
+class _Candidate(NamedTuple):
+    entry: Entry
+    cells: Cells
+    task: TaskCells
+    size: int
+
+
+_Sized = TypeVar("_Sized", TableRow, _Candidate)
+
+
+@contextmanager
+def open_table(
+    sources: Sequence[RunSource],
+    options: TableOptions,
+    rollouts: Sequence[Sequence[TablePart]] | None = None,
+) -> Iterator["RunTable"]:
+    """Reads the runs once. `rollouts` are each run's parts, if the caller has listed them."""
+    with connect() as database, duckdb.connect() as tester, interruptible(database):
+        tester.execute("SET threads = 1; SET autoinstall_known_extensions = false")
+        yield RunTable(sources, options, rollouts, database, tester)
+
+
+class RunTable:
+    def __init__(
+        self,
+        sources: Sequence[RunSource],
+        options: TableOptions,
+        rollouts: Sequence[Sequence[TablePart]] | None,
+        database: duckdb.DuckDBPyConnection,
+        tester: duckdb.DuckDBPyConnection,
+    ) -> None:
+        self._options = options
+        self.left_out = Counter[str]()
+        """By reason, once the rows have been read: rollouts, or else tasks."""
+        self.failed = self._unrated = 0
+        self.renamed: dict[str, str] = {}
+        """The new name of each column that gave way to another."""
+        self._condition = None if options.where is None else Condition(options.where, tester)
+        for name in options.more_columns:
+            if name not in _ADDED and name not in _STORED.names:
+                known = ", ".join(dict.fromkeys([*_ADDED, *_STORED.names]))
+                raise InputError(f"--columns: there is no column {name!r}. There are: {known}.")
+
+        descriptions = [source.description() for source in sources]
+        schemas = [schema for own in descriptions if (schema := own.get("fields_schema"))]
+        columns = UserColumns(as_shown=options.as_shown)
+        fields = FieldColumns(schemas, options.explode)
+        self._index = RowIndex(database, columns, fields)
+        self._read(sources, rollouts)
+        self.rollouts = len(self._index.rollouts)
+
+        types = {("columns", own.name): own for own in columns.schema()}
+        types |= {("fields", own.name): own for own in fields.schema()}
+        types |= {("run", name): pa.field(name, kind) for name, kind in _ADDED.items()}
+        types |= {("rollouts", own.name): own for own in _STORED}
+        self._addresses = self._named(self._shown(types))
+        self.schema = pa.schema(types[own].with_name(n) for n, own in self._addresses.items())
+        if self._condition:
+            self._bind(self._condition, types)
+
+    def rows(self) -> Iterator[TableRow]:
+        self.left_out.clear()
+        self.failed = self._unrated = 0
+        for candidate in self._of_tasks() if self._options.by_task else self._of_rollouts():
+            cells, formats = candidate.cells, candidate.task.formats
+            values = {
+                name: cells[place].get(key)
+                for name, (place, key) in self._addresses.items()
+                if place != "columns" or key in cells[place]
+            }
+            self.failed += cells["rollouts"]["status"] != "ok"
+            self._unrated += candidate.entry.pass_rate is None
+            yield TableRow(values, formats, cells["rollouts"]["prompt_hash"], candidate.size)
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        return (as_batch(rows, self.schema) for rows in in_batches(self.rows()))
+
+    def caveats(self) -> Iterator[str]:
+        """What the rows that were read do not say themselves."""
+        for old, new in self.renamed.items():
+            yield f"The name {old!r} was taken, so the run's column is {new!r}."
+        if self._options.by_task and self._unrated:
+            yield (
+                f"{self._unrated:,} tasks have no pass rate: their rollouts failed, are unscored, "
+                "or were only compared with each other."
+            )
+        if self._options.by_task and self._index.policies > 1:
+            yield (
+                f"{self._index.policies} policies sampled these tasks. Each task has the pass rate "
+                "of the last that sampled it, which the column `policy` names."
+            )
+        if not self._options.by_task and self.failed:
+            yield (
+                f"{self.failed:,} rows failed, and their status says how. The run's own command "
+                "tries them again, and --where passed leaves them out."
+            )
+
+    def positions(self) -> Iterator[int]:
+        """Of the rollouts that meet the condition, among all that the runs have stored."""
+        tested = self._tested(self._candidates(self._index.entries(by_task=False)))
+        return (candidate.entry.cells for candidate, holds in tested if holds)
+
+    def _read(
+        self, sources: Sequence[RunSource], listed: Sequence[Sequence[TablePart]] | None
+    ) -> None:
+        references = self._condition.references if self._condition else ()
+        named = {*self._options.more_columns, *(name for own in references for name in own[:2])}
+        if not self._options.by_task or self._condition:
+            named |= {"completion", "fields"}
+        if self._options.with_removed:
+            named.add("drop_reason")
+        columns = [name for name in _STORED.names if name in named or name in _ALWAYS_READ]
+        stored = []
+        for run, source in enumerate(sources):
+            held_out = listed is None and source.description().get("command") == "evaluate"
+            table = "evals" if held_out else "rollouts"
+            parts = snapshot(source, ["tasks", table])
+            stored.append((parts["tasks"], listed[run] if listed else parts[table], held_out))
+        total = sum(part.num_rows() for _, parts, _ in stored for part in parts)
+        with Progress("Reading", total, "rollouts") as progress:
+            for run, (tasks, rollouts, held_out) in enumerate(stored):
+                self._index.add_rollouts(run, rollouts, columns, progress)
+                self._index.add_tasks(run, tasks, held_out=held_out)
+                if lost := self._index.add_lost_tasks(run, rollouts):
+                    log.warning("%d tasks are in no `tasks` table, so lack their columns.", lost)
+        self._index.join()
+
+    def _shown(self, types: Mapping[Address, pa.Field]) -> list[Address]:
+        options, index = self._options, self._index
+        shown = [address for address in types if address[0] == "columns"]
+        if options.by_task:
+            last = ["samples", "pass_rate", *["policy"] * (index.policies > 1)]
+        else:
+            shown += [("run", "completion"), *(own for own in types if own[0] == "fields")]
+            last = ["score"] * index.is_scored + ["status"] * index.has_failures
+        last += ["removed", "drop_reason"] * options.with_removed
+        shown += [_address_of(name) for name in (*last, *options.more_columns)]
+        return list(dict.fromkeys(shown))
+
+    def _named(self, addresses: Sequence[Address]) -> dict[str, Address]:
+        """Names differ by more than case, `_` and spaces, as readers and SQL ignore those."""
+        prefix, explode = self._options.users_prefix, self._options.explode
+        users = [own for own in addresses if own[0] == "columns"]
+        ours = sorted(addresses[len(users) :], key=lambda own: own[1] != "completion")
+        names = {} if prefix else {own: own[1] for own in users}
+        taken = set(map(column_key, names.values()))
+        for place, key in ours + users * bool(prefix):
+            name = wanted = key.removeprefix(f"{explode}.") if place == "fields" else key
+            number = 1
+            while column_key(name) in taken or name in names.values():
+                number += 1
+                name = f"{prefix}{name}" if place == "columns" else f"{wanted}_{number}"
+            if name != wanted:
+                self.renamed[wanted] = name
+            names[place, key] = name
+            if place != "columns" or name != wanted:
+                taken.add(column_key(name))
+        return {names[address]: address for address in addresses}
+
+    def _bind(self, condition: Condition, types: Mapping[Address, pa.Field]) -> None:
+        names = dict(self._addresses)
+        for address in types:
+            names.setdefault(address[1], address)
+        # The user's `model` or `status` is what they mean. Their old `pass_rate` may not be.
+        ours = {*_ADDED, *["score"] * self._index.is_scored} - {"status", "policy", "reasoning"}
+        meanings = defaultdict(list)
+        for place, key in types:
+            if place in ("columns", "fields") or (_address_of(key) == (place, key) and key in ours):
+                meanings[key.lower()].append(f"{place}.{key}")
+        ambiguous = {name: own for name, own in meanings.items() if len(own) > 1}
+        if self._options.users_prefix:
+            ambiguous.clear()
+        condition.bind(types, names, ambiguous)
+
+    def _of_rollouts(self) -> Iterator[_Candidate]:
+        def wanted(entry: Entry) -> bool:
+            if reason := self._why_left_out(entry):
+                self.left_out[reason] += 1
+            return not reason
+
+        tested = self._tested(self._candidates(filter(wanted, self._index.entries(by_task=False))))
+        for _, items in itertools.groupby(tested, lambda own: own[0].entry.cells):
+            chosen = [candidate for candidate, holds in items if holds]
+            if not chosen:
+                self.left_out["where"] += 1
+            yield from chosen
+
+    def _of_tasks(self) -> Iterator[_Candidate]:
+        def wanted() -> Iterator[Entry]:
+            for _, own in itertools.groupby(self._index.entries(by_task=True), attrgetter("task")):
+                entries = list(own)
+                reasons = list(map(self._why_left_out, entries))
+                if all(reasons):
+                    self.left_out[str(reasons[-1])] += 1
+                left = [entry for entry, why in zip(entries, reasons, strict=True) if not why]
+                yield from left if self._condition else left[:1]
+
+        tested = self._tested(self._candidates(wanted()))
+        for _, own in itertools.groupby(tested, lambda own: own[0].entry.task):
+            if chosen := next((candidate for candidate, holds in own if holds), None):
+                yield chosen
+            else:
+                self.left_out["where"] += 1
+
+    def _why_left_out(self, entry: Entry) -> str | None:
+        if entry.is_gone or entry.is_made_again:
+            return "left_the_file" if entry.is_gone else "made_again"
+        return "removed" if entry.removed and not self._options.with_removed else None
+
+    def _candidates(self, entries: Iterable[Entry]) -> Iterator[_Candidate]:
+        index = self._index
+        for position, own in itertools.groupby(entries, attrgetter("task_cells")):
+            task = index.tasks[position or 0]
+            size = _size(task.values)
+            for entry in own:
+                stored, items = index.rollouts[entry.cells]
+                if not items:
+                    self.left_out["no_items"] += 1
+                added = self._added(entry, stored)
+                for number, fields in enumerate(items):
+                    cells = {"columns": task.values, "fields": fields, "rollouts": stored}
+                    cells["run"] = added | {"item_index": number if fields else None}
+                    yield _Candidate(entry, cells, task, size + _size(stored))
+
+    def _added(self, entry: Entry, stored: Mapping[str, Any]) -> dict[str, Any]:
+        is_ok, is_cut_off = stored["status"] == "ok", stored["finish_reason"] == "length"
+        completion = reply = stored.get("completion")
+        reasoning = None
+        if reply and _TAG.search(reply):
+            answer = after_thinking(reply) or ""
+            reasoning = _TAG.sub("", reply[: len(reply) - len(answer)]).strip()
+            completion = reply if self._options.keeps_thinking else answer.lstrip()
+        rated = stored
+        if self._index.policies > 1 and entry.rated_cells is not None:
+            rated = self._index.rollouts[entry.rated_cells].values
+        return {
+            "completion": completion,
+            "reasoning": reasoning,
+            "status": "cut_off" if is_ok and is_cut_off else stored["status"],
+            "passed": entry.passed,
+            "samples": entry.samples or 0,
+            "pass_rate": entry.pass_rate,
+            "share_passed": entry.share_passed,
+            "policy": rated["policy_id"] or rated["model"],
+        }
+
+    def _tested(self, candidates: Iterable[_Candidate]) -> Iterator[tuple[_Candidate, bool]]:
+        if self._condition is None:
+            yield from zip(candidates, itertools.repeat(True))
+            return
+        for batch in in_batches(candidates):
+            yield from zip(batch, self._condition.holds([own.cells for own in batch]), strict=True)
+
+
+def _address_of(name: str) -> Address:
+    return "run" if name in _ADDED else "rollouts", name
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return 64 + sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return 32 + len(value) if isinstance(value, str | bytes) else 32
+
+
+def in_batches(rows: Iterable[_Sized]) -> Iterator[list[_Sized]]:
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += row.size
+        if size >= _BATCH_BYTES or len(batch) >= _BATCH_ROWS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def as_batch(rows: Sequence[TableRow], schema: pa.Schema) -> pa.RecordBatch:
+    arrays = [
+        as_array([row.values.get(name) for row in rows], own)
+        for name, own in zip(schema.names, schema, strict=True)
+    ]
+    return pa.record_batch(arrays, schema=schema)
