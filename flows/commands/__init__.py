@@ -4,6 +4,7 @@
 """
 
 from rollmill.flows.commands import (
+    cancel,
     check,
     curate,
     export,
@@ -24,6 +25,7 @@ _MODELS: tuple[type[Command], ...] = (
     run.RunCommand,
     generate.GenerateCommand,
     generate.EstimateCommand,
+    cancel.CancelCommand,
     train.TrainCommand,
     train.MergeCommand,
     train.EvaluateCommand,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from rollmill.flows import summaries
 from rollmill.flows.commands.shared import (
     AmountOptions,
+    BatchOptions,
     BudgetOptions,
     EngineOptions,
     RayOptions,
@@ -33,6 +34,7 @@ class GenerateCommand(
     EngineOptions,
     ScoringOptions,
     BudgetOptions,
+    BatchOptions,
     RayOptions,
     RunFolderCommand,
 ):
@@ -82,7 +84,13 @@ def require_a_verdict(context: RunContext, result: Generated) -> None:
 
 
 class EstimateCommand(
-    RecipeOptions, AmountOptions, EngineOptions, ScoringOptions, BudgetOptions, RunFolderCommand
+    RecipeOptions,
+    AmountOptions,
+    EngineOptions,
+    ScoringOptions,
+    BudgetOptions,
+    BatchOptions,
+    RunFolderCommand,
 ):
     """Sample a few groups, and project hours, cost and the share kept."""
 
@@ -110,8 +118,12 @@ class EstimateCommand(
         from rollmill.pipeline.run.generate import sample_round
 
         target, rounds = target_of(context), self.rounds or 1
+        senders = context.waves.senders.values() if context.waves else ()
+        batched = {sender.role for sender in senders if sender.sends}
+        for sender in senders:  # nobody waits a day for an estimate
+            sender.sends = False
         sample_round(context, target, most=self.sample)
-        found = project(context, target, rounds)
+        found = project(context, target, rounds, batched)
 
         styles: dict[str, Callable[[float], str]] = {
             "share_kept": summaries.percent,
@@ -130,6 +142,8 @@ class EstimateCommand(
         aim += f", {rounds} times" * (rounds > 1)
         notes = "Training and evaluation are not counted, nor that the ladder and the policy move."
         notes = "It takes the other tasks to be like these." if by_row else notes
+        if batched:
+            notes += "\nThe cost is at the batch price. Each wave of batches may take a day."
         if found.dollars is None:
             notes += "\nFor a cost, set policy.price or budget.dollars_per_hour."
         recipe, run = shlex.quote(self.recipe), shell_path(context.folder.path)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rollmill.flows import summaries
 from rollmill.flows.commands.generate import require_a_verdict
 from rollmill.flows.commands.shared import (
+    BatchOptions,
     BudgetOptions,
     RecipeCommand,
     RecipeOptions,
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from rollmill.pipeline.store.sources import RunSource
 
 
-class ScoreCommand(RecipeOptions, ScoringOptions, BudgetOptions, RunFolderCommand):
+class ScoreCommand(RecipeOptions, ScoringOptions, BudgetOptions, BatchOptions, RunFolderCommand):
     """Grade completions that were made elsewhere."""
 
     command = "score"
@@ -40,7 +41,7 @@ class ScoreCommand(RecipeOptions, ScoringOptions, BudgetOptions, RunFolderComman
         return _scored(context, score(context))
 
 
-class RescoreCommand(SizeOptions, ScoringOptions, BudgetOptions, RunFolderCommand):
+class RescoreCommand(SizeOptions, ScoringOptions, BudgetOptions, BatchOptions, RunFolderCommand):
     """Apply a new scorer or filter to a run's samples, in a new run."""
 
     command = "rescore"
@@ -88,7 +89,9 @@ class ValidateCommand(RecipeOptions, ScoringOptions, RecipeCommand):
         return CommandOutput([table], {check.name: check.outcome for check in checks})
 
 
-class CalibrateCommand(RecipeOptions, ScoringOptions, BudgetOptions, RunFolderCommand):
+class CalibrateCommand(
+    RecipeOptions, ScoringOptions, BudgetOptions, BatchOptions, RunFolderCommand
+):
     """Measure a judge against labelled pairs."""
 
     command = "calibrate"

@@ -89,6 +89,12 @@ class BudgetOptions(Options):
     )
 
 
+class BatchOptions(Options):
+    batch: bool | None = option(
+        "use the provider's batch API: half the price, and up to a day a wave", sets="batch"
+    )
+
+
 class RayOptions(Options):
     ray: str | None = option(
         "sample and score on a Ray cluster: HOST:PORT, auto or off", "ADDRESS", sets="ray.address"

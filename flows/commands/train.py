@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from rollmill.flows import summaries
 from rollmill.flows.commands.shared import (
     ALGOS,
+    BatchOptions,
     BudgetOptions,
     EngineOptions,
     PolicyOptions,
@@ -84,7 +85,13 @@ class MergeCommand(Command):
 
 
 class EvaluateCommand(
-    RecipeOptions, EngineOptions, ScoringOptions, BudgetOptions, RayOptions, RunFolderCommand
+    RecipeOptions,
+    EngineOptions,
+    ScoringOptions,
+    BudgetOptions,
+    BatchOptions,
+    RayOptions,
+    RunFolderCommand,
 ):
     """Measure a model or a policy on held-out tasks."""
 

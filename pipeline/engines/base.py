@@ -34,6 +34,9 @@ class SampleRequest:
     """For an engine that gives tokens: the most in prompt and reply together."""
     schema: JsonSchema | None = None
     """The engine holds the reply to it if it can. The caller validates the reply anyway."""
+    group_id: str = ""
+    name: str = ""
+    """Tells it from its group's other requests with these messages and this seed."""
     before_sending: Callable[[], None] = lambda: None
     """Called after a wait in the engine's queues. It may raise, which cancels the request."""
     discarded: list[list["Sample"]] = field(default_factory=list)
@@ -201,6 +204,10 @@ class Engine(ABC):
 
         It may take any length of time. Queues, retries and time limits are the engine's business.
         """
+
+    async def sample_in_batch(self, request: SampleRequest) -> list[Sample] | None:
+        """As `sample`, priced and charged for. None if it is not for a provider's batch."""
+        return None
 
     async def sleep(self) -> None:  # noqa: B027
         """Waits for requests in flight, then frees GPU memory. New ones wait for `wake`."""

@@ -40,10 +40,11 @@ class EngineManager:
         overlaps: bool = False,
         whole_weights: bool = False,
         create: Callable[[EngineSettings], Engine] | None = None,
+        made: Mapping[str, Engine] | None = None,
     ) -> None:
         """With `take_turns`, engines sleep during training. None means: if they share a GPU.
 
-        `create` makes engines that run on other machines.
+        `create` makes engines that run on other machines. `made` has those that exist, by role.
         """
         self._loop, self._are_remote = loop, create is not None
         self._trainer_devices = trainer_devices
@@ -55,7 +56,7 @@ class EngineManager:
         for role, role_settings in settings.items():
             if role_settings.starts_vllm:
                 ServerArgs(role_settings.server.args).refuse_unsafe()
-            self.by_role[role] = (create or create_engine)(role_settings)
+            self.by_role[role] = (made or {}).get(role) or (create or create_engine)(role_settings)
             cleanup.callback(self._close, self.by_role[role])
 
     @cached_property

@@ -44,6 +44,24 @@ class Price(RecipeSection):
         return (prompt_tokens * self.input + completion_tokens * self.output) / 1e6
 
 
+class BatchApiSettings(RecipeSection):
+    """The provider's limits and prices for batches. The defaults are OpenAI's."""
+
+    price: Price | None = None
+    """Default: half of the model's `price`."""
+    max_requests: PositiveInt = 50_000
+    """The most requests in a batch."""
+    max_bytes: PositiveInt = 200_000_000
+    """The most bytes in a batch's file."""
+    queued_tokens: PositiveInt | None = None
+    """The most prompt tokens in running batches. Default: learnt when the provider refuses one."""
+    in_flight: PositiveInt = 50_000
+    """The most groups that wait for batches, which bounds memory. Where a judge's requests or
+    episodes wait, the most completions."""
+    tries: PositiveInt = 3
+    """The most batches that a request goes into, if it expires or fails."""
+
+
 class ServerSettings(RecipeSection):
     """The vLLM servers that rollmill starts when there is no `base_url`."""
 
@@ -88,6 +106,10 @@ class EngineSettings(RecipeSection):
     """A rate limit over all the servers. For `openai`, each completion counts as `max_tokens`."""
     price: Price | None = None
     """For budgets and the column `cost_usd`."""
+    batch: bool | None = None
+    """`openai`: send this model's requests through the batch API. Default: the recipe's `batch`."""
+    batch_api: BatchApiSettings = BatchApiSettings()
+    """The provider's limits and prices for batches."""
     timeout_s: PositiveFloat = 1800
     """The longest that one request may take."""
     retries: NonNegativeInt = 6
@@ -162,6 +184,11 @@ class EngineSettings(RecipeSection):
     @property
     def traits(self) -> EngineTraits:
         return ENGINE_TRAITS[self.engine]
+
+    @property
+    def price_in_batch(self) -> Price | None:
+        half = self.price and Price(input=self.price.input / 2, output=self.price.output / 2)
+        return self.batch_api.price or half
 
     @property
     def starts_vllm(self) -> bool:

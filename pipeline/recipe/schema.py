@@ -293,6 +293,9 @@ class Recipe(RecipeSection):
     """The steps of `rollmill curate`. No other command reads them."""
     budget: BudgetSettings = BudgetSettings()
     """Limits on what the whole run spends, across restarts."""
+    batch: bool | None = None
+    """Send the policy's and the judge's requests through the provider's batch API (`--batch`), as
+    far as they use the engine `openai`. `false` sends none, whatever a model's own `batch` says."""
     ray: RaySettings | None = None
     """Sampling and scoring on a Ray cluster."""
     wandb: WandbSettings | None = None

@@ -6,6 +6,7 @@ minute and at the end.
 
 import asyncio
 import dataclasses
+import math
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -23,6 +24,8 @@ from rollmill.schemas.records import Metric
 
 _NOTE = "spent"
 _NOTE_EVERY_S, _RECORD_EVERY_S = 1, 60
+# Each wave spends only a part of what it reserves, so ever smaller ones would never use it all.
+_LEAST_ROOM_FOR_A_WAVE = 0.1
 _RECORDED = (
     "SELECT name, max(value) FROM metrics WHERE stage = 'spending' AND run_id = ? GROUP BY name"
 )
@@ -77,6 +80,8 @@ class Budget(ABC):
 
     async def sample(self, engine: Engine, request: SampleRequest) -> list[Sample]:
         """A refusal waits for the requests in flight, so that it cancels none that is paid for."""
+        if (batched := await engine.sample_in_batch(request)) is not None:
+            return batched  # its batch was reserved and charged as a whole
 
         def price_discarded() -> None:
             while request.discarded:
@@ -128,11 +133,14 @@ class BudgetTracker(Budget):
         super().__init__(budget)
         self._writer, self._run_id = writer, run_id
         noted = writer.take_resumed(_NOTE)
+        self._last_batch = noted and noted.get("batch")
+        noted = noted and {name: value for name, value in noted.items() if name != "batch"}
+        self._reserved = Usage()
         self._before = Usage(**noted) if noted else _recorded(folder, run_id)
         self._started, self._tokens, self._dollars = time.monotonic(), 0, 0.0
         # A start that finds nothing to do, or fails before any work, leaves the folder alone.
         self._has_worked = noted is not None
-        self._closing = threading.Event()
+        self._closing, self._noting = threading.Event(), threading.RLock()
         self._clock = threading.Thread(target=self._note_regularly, name="budget", daemon=True)
         self._clock.start()
 
@@ -147,13 +155,43 @@ class BudgetTracker(Budget):
         self._has_worked = True
         self._note()
 
+    def charge_batch(self, name: str, tokens: int, dollars: float) -> None:
+        """Once, though a kill makes its caller come again. It is on disk when this returns."""
+        if name != self._last_batch:
+            with self._noting:
+                self._last_batch = name
+                self.charge(tokens, dollars)
+        self._writer.flush()
+
+    def reserve(self, tokens: float, dollars: float) -> None:
+        """The most that all batches under way can cost. No other request may use it."""
+        self._reserved = Usage(tokens, dollars)
+
+    def room_for_wave(
+        self, tokens: float, dollars: float, *, whole: bool = False
+    ) -> tuple[float, float]:
+        """The tokens and dollars that are free. Raises if too few are, for a wave of this size."""
+        spent, room = self.spent(), []
+        for unit, needed in (("tokens", tokens), ("dollars", dollars)):
+            most, used = getattr(self._budget, unit) or math.inf, getattr(spent, unit)
+            room.append(left := most - used - getattr(self._reserved, unit))
+            if needed > left and (whole or left < _LEAST_ROOM_FOR_A_WAVE * most):
+                shown = _format_of(unit, most)
+                raise BudgetSpentError(
+                    f"The budget of {most:{shown}} {unit} has too little left for another batch "
+                    f"({used:{shown}} spent), which reserves `max_tokens` for each reply. The same "
+                    f"--out with a higher --budget-{unit} goes on."
+                )
+        return room[0], room[1]
+
     def check(self, *units: str) -> None:
         spent = self.spent()
         for unit in units or ("tokens", "dollars", "hours"):
-            if (most := getattr(self._budget, unit)) and (used := getattr(spent, unit)) >= most:
-                shown = ",.0f" if unit == "tokens" else ",.4g" if most < 1000 else ",.2f"
+            used = getattr(spent, unit) + (reserved := getattr(self._reserved, unit))
+            if (most := getattr(self._budget, unit)) and used >= most:
+                shown, state = _format_of(unit, most), "spent" + " or reserved" * bool(reserved)
                 raise BudgetSpentError(
-                    f"The budget of {most:{shown}} {unit} is spent ({used:{shown}}). The same "
+                    f"The budget of {most:{shown}} {unit} is {state} ({used:{shown}}). The same "
                     f"--out with a higher --budget-{unit} goes on."
                 )
 
@@ -172,7 +210,9 @@ class BudgetTracker(Budget):
             self._writer.commit(self._metrics(), release=[_NOTE], unless_failed=True)
 
     def _note(self) -> None:
-        self._writer.hold(_NOTE, vars(self.spent()))
+        with self._noting:
+            batch = {"batch": self._last_batch} if self._last_batch else {}
+            self._writer.hold(_NOTE, vars(self.spent()) | batch)
 
     def _metrics(self) -> list[Metric]:
         return [
@@ -188,6 +228,10 @@ class BudgetTracker(Budget):
                 if time.monotonic() - recorded_at >= _RECORD_EVERY_S:
                     self._writer.commit(self._metrics(), unless_failed=True)
                     recorded_at = time.monotonic()
+
+
+def _format_of(unit: str, most: float) -> str:
+    return ",.0f" if unit == "tokens" else ",.4g" if most < 1000 else ",.2f"
 
 
 def _recorded(folder: RunFolder, run_id: str) -> Usage:

@@ -14,12 +14,16 @@ class Executor(Protocol):
     def capacity(self) -> int:
         """How many groups may be sampled at once. On a cluster it changes."""
 
+    def has_room(self, unfinished: int, most_awake: int) -> bool:
+        """For one more group. Only those that wait for a provider's batch are not awake."""
+        return unfinished < most_awake
+
     def run(self, request: GroupRequest, on_sampled: Callable[[], None]) -> Awaitable[Group]:
         """As `run_group`, and without paying again for what the journal holds."""
 
 
 @dataclass(frozen=True)
-class LocalExecutor:
+class LocalExecutor(Executor):
     context: RolloutContext
     writer: RunWriter
 
@@ -27,5 +31,7 @@ class LocalExecutor:
         return self.context.groups_to_fill(self.context.recipe.policy.requests_in_flight)
 
     def run(self, request: GroupRequest, on_sampled: Callable[[], None]) -> Awaitable[Group]:
-        request = with_journalled(request, self.context.env, self.writer.take_resumed)
-        return run_group(self.context, request, on_sampled)
+        return run_group(self.context, self.resumed(request), on_sampled)
+
+    def resumed(self, request: GroupRequest) -> GroupRequest:
+        return with_journalled(request, self.context.env, self.writer.take_resumed)

@@ -138,7 +138,7 @@ class GroupJudgeClient:
         started = time.monotonic()
         try:
             [sample] = await self.context.budget.sample(
-                engine, SampleRequest(prompt, sampling, 1, seed)
+                engine, SampleRequest(prompt, sampling, 1, seed, group_id=self.group_id, name=key)
             )
         except RequestError as error:
             sample = Sample(status=error.status, error=str(error))

@@ -273,6 +273,7 @@ class GroupRunner:
             history=list(conversation.token_ids),
             context_limit=limits.max_episode_tokens,
             schema=schema.asked if schema else None,
+            group_id=self._request.group_id,
         )
 
     def _journal(self, place: int) -> EpisodeJournal:

@@ -41,7 +41,8 @@ async def run_groups(
 
     def has_room() -> bool:
         most = in_flight or executor.capacity()
-        return len(sampling) < most and len(unfinished) < most * _UNFINISHED_PER_REQUEST
+        most_awake = most * _UNFINISHED_PER_REQUEST
+        return len(sampling) < most and executor.has_room(len(unfinished), most_awake)
 
     async def run(request: GroupRequest, number: int) -> None:
         nonlocal stop

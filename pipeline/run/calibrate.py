@@ -38,6 +38,8 @@ def calibrate(context: RunContext) -> calibration.Calibration:
         except ExceptionGroup as failures:
             raise first_cause(failures) from None
 
+    in_batch = context.waves and context.waves.senders.keys() == {"judge"}
+    workers = recipe.judge.batch_api.in_flight if in_batch else recipe.judge.requests_in_flight
     with Progress("Judging", len(pairs), "pairs") as progress:
-        context.loop.run(work_side_by_side(progress, recipe.judge.requests_in_flight))
+        context.loop.run(work_side_by_side(progress, min(workers, len(pairs))))
     return calibration.summarise([judged[index] for index in range(len(pairs))])

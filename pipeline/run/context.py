@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from rollmill.pipeline.durable import write_json
 from rollmill.pipeline.engines.manager import EngineManager
@@ -28,6 +29,9 @@ from rollmill.pipeline.store.writer import RunWriter
 from rollmill.pipeline.training.cache import TrainerCache
 from rollmill.schemas.records import Metric, Record, TaskRecord
 
+if TYPE_CHECKING:
+    from rollmill.pipeline.engines.batch.waves import Waves
+
 
 @dataclass(kw_only=True)
 class RunContext:
@@ -47,6 +51,8 @@ class RunContext:
     loop: EventLoop
     cleanup: ExitStack
     remote_executor: Executor | None = None
+    waves: "Waves | None" = None
+    """Where a model's requests go through a batch API."""
 
     @property
     def run_id(self) -> str:
@@ -67,7 +73,12 @@ class RunContext:
 
     @cached_property
     def executor(self) -> Executor:
-        return self.remote_executor or LocalExecutor(self.rollout_context, self.writer)
+        local = LocalExecutor(self.rollout_context, self.writer)
+        if self.waves is None:
+            return self.remote_executor or local
+        from rollmill.pipeline.rollouts.batch_executor import BatchExecutor
+
+        return BatchExecutor(local, self.waves)
 
     @cached_property
     def trainer_cache(self) -> TrainerCache | None:
@@ -81,7 +92,8 @@ class RunContext:
     def start_engines(self, policy: Policy | None = None) -> None:
         """Starts or wakes every engine. The policy's gets this policy, or else the newest."""
         if "policy" in self.engines.by_role:
-            self.budget.check()  # before a server is started for nothing
+            if not (self.waves and self.waves.bought):
+                self.budget.check()  # before a server is started for nothing
             self.engines.expect(self.policies.newest(), self.policies.highest_rank())
             self.engines.ready("policy", policy or self.policies.newest())
         for role in self.engines.by_role:
@@ -111,6 +123,8 @@ class RunContext:
             columns = task_columns(self.run_id, self.env, group.task) | {"task_hash": task_hash}
             records.insert(0, task_record(columns, group.task, group.request.key.split))
         self.writer.commit(records, release=group.journal_keys)
+        if self.waves:
+            self.waves.was_stored(group.request.group_id)
 
     def store_task(self, task: TaskRecord) -> None:
         if self._stored_tasks.add(task.task_hash):

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,15 +14,21 @@ from rollmill.pipeline.statistics import wilson_interval
 from rollmill.pipeline.store.views import connect
 
 _GROUPS = f"""
-WITH judged AS (
-    SELECT group_id, sum(prompt_tokens + completion_tokens) AS tokens, sum(cost_usd) AS dollars,
-           max(latency_s) AS seconds
-    FROM judgements GROUP BY group_id
+WITH prices AS (
+    SELECT unnest($roles::VARCHAR[]) AS role, unnest($prices::DOUBLE[][]) AS price
+), judged AS (
+    SELECT group_id, sum(prompt_tokens + completion_tokens) AS tokens, max(latency_s) AS seconds,
+           sum(coalesce(prompt_tokens * price[1] + completion_tokens * price[2], cost_usd))
+               AS dollars
+    FROM judgements LEFT JOIN prices USING (role) GROUP BY group_id
 ), sampled AS (
-    SELECT group_id, bool_or(kept) AS kept, sum(cost_usd) AS dollars, max(latency_s) AS seconds,
-           if(max(turns) > 1, sum(prompt_tokens), max(prompt_tokens)) + sum(completion_tokens)
-               AS tokens
-    FROM rollouts GROUP BY group_id HAVING bool_or(status NOT IN {UNANSWERED})
+    SELECT group_id, bool_or(kept) AS kept, max(latency_s) AS seconds,
+           if(max(turns) > 1, sum(prompt_tokens), max(prompt_tokens)) AS asked,
+           asked + sum(completion_tokens) AS tokens,
+           coalesce(asked * any_value(price[1]) + sum(completion_tokens * price[2]), sum(cost_usd))
+               AS dollars
+    FROM rollouts LEFT JOIN prices ON role = 'policy'
+    GROUP BY group_id HAVING bool_or(status NOT IN {UNANSWERED})
 )
 SELECT kept, coalesce(sampled.tokens, 0) + coalesce(judged.tokens, 0),
        coalesce(sampled.dollars, 0) + coalesce(judged.dollars, 0),
@@ -53,15 +60,27 @@ class Projection:
     groups: Range
     kept_groups: Range
     tokens: Range
-    hours: Range
+    hours: Range | None
+    """None with batches, whose time only the provider knows."""
     dollars: Range | None
     """None without prices."""
 
 
-def project(context: RunContext, target: Target, rounds: int) -> Projection:
-    """Ranges multiply their parts' 95% intervals, so they are somewhat wider than 95%."""
+def project(
+    context: RunContext, target: Target, rounds: int, batched: Collection[str] = ()
+) -> Projection:
+    """Ranges multiply their parts' 95% intervals, so they are somewhat wider than 95%.
+
+    The roles in `batched` count at their batch prices, whatever their sample cost.
+    """
+    prices = {
+        role: [price.input / 1e6, price.output / 1e6]
+        for role in batched
+        if (price := context.engines.by_role[role].settings.price_in_batch)
+    }
+    by_role = {"roles": list(prices), "prices": list(prices.values())}
     with connect(context.folder) as database:
-        groups = database.execute(_GROUPS).fetchall()
+        groups = database.execute(_GROUPS, by_role).fetchall()
         [(took_s,)] = database.execute(_SAMPLING_SECONDS).fetchall()
     if len(groups) < 2:
         raise RollmillError("Fewer than two groups were answered, which says too little.")
@@ -92,7 +111,7 @@ def project(context: RunContext, target: Target, rounds: int) -> Projection:
         total,
         kept_groups.times(rounds),
         total.times(for_tokens),
-        hours,
+        None if batched else hours,
         Range(*map(sum, zip(by_token, by_hour, strict=True))) if is_priced else None,
     )
 

@@ -14,12 +14,13 @@ from dataclasses import dataclass, field
 from rollmill.pipeline.curriculum.filter import mark_group, mark_too_stale
 from rollmill.pipeline.curriculum.history import TaskHistory
 from rollmill.pipeline.curriculum.ladder import Ladder
-from rollmill.pipeline.envs.task import TaskKey
+from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.errors import StoppedEarlyError
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.rollouts.format_failures import FormatFailures
 from rollmill.pipeline.rollouts.group import Group, GroupRequest, group_id
 from rollmill.pipeline.rollouts.scheduler import run_groups
+from rollmill.pipeline.run.batches import bought_groups, wave_size
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.coverage import Target
 from rollmill.pipeline.run.position import Counts, run_position
@@ -38,6 +39,8 @@ class _Round:
     rollouts: int = 0
     failed: int = 0
     """Groups of this start with no row that is `ok`."""
+    wave_left: int = 0
+    """With `keep` and batches: the groups that may still join the wave."""
     progress: Progress | None = None
     seconds: float | None = None
     complete: asyncio.Event = field(default_factory=asyncio.Event)
@@ -61,6 +64,11 @@ class RoundSampler:
             context.folder, self._ladder, self._history.first, retry_condition(context)
         )
         self.format_failures = FormatFailures(context.env, self._recipe.max_format_error_rate)
+        self._in_waves = bool(context.waves and context.waves.sends)
+        self._bought = bought_groups(context.waves, context.run_id)
+        """They come first, whatever amounts this start is given."""
+        if bought := {index for index, _ in self._bought}:
+            self._position.free = (own for own in self._position.free if own[0] not in bought)
 
         self._rounds: dict[int, _Round] = {}
         self._failed: list[tuple[int, int]] = []
@@ -141,10 +149,14 @@ class RoundSampler:
 
     def _wants_more(self, round: _Round) -> bool:
         keep = self._recipe.keep
+        if self._bought:
+            return True
         if self._exhausted or round.groups + round.unfinished >= self._limit:
             return False
         if keep is None:
             return True
+        if self._in_waves:  # only a whole wave's pass rate sizes the next
+            return round.kept < keep and bool(round.wave_left or not round.unfinished)
         # No more in flight than are likely to be needed, going by the share kept so far.
         likely = (keep - round.kept) * (round.groups + 1) / (round.kept + 1)
         return round.unfinished < math.ceil(likely)
@@ -156,6 +168,14 @@ class RoundSampler:
         if round.progress is None:
             self._begin(round)
         recipe, history, first_pass = self._recipe, self._history, self._target.first_pass
+        if self._bought:
+            index, failed_tries = self._bought.popleft()
+            key = TaskKey(recipe.seed, "train", index, self._ladder.level)
+            return self._request(round, key, self._context.env.task(key), failed_tries)
+        if self._in_waves and recipe.keep:
+            if not round.unfinished:
+                round.wave_left = wave_size(recipe.keep, round.kept, round.groups)
+            round.wave_left -= 1
         for index, failed_tries in self._position.free:
             if self._end is not None and index >= self._end:
                 break
@@ -163,19 +183,7 @@ class RoundSampler:
                 continue
             key = TaskKey(recipe.seed, "train", index, self._ladder.level)
             if not history.is_retired(task := self._context.env.task(key)):
-                round.unfinished += 1
-                self._failed_tries[index] = failed_tries
-                # The same seed would give the same empty or filtered reply.
-                is_redrawn = failed_tries and recipe.filter.keep == "passed"
-                return GroupRequest(
-                    group_id=group_id(self._context.run_id, index, failed_tries),
-                    round=round.number,
-                    key=key,
-                    task=task,
-                    sampling=recipe.sampling,
-                    seed_stream=f"try {failed_tries}" if is_redrawn else "sampling",
-                    screening=history.screening_plan(task),
-                )
+                return self._request(round, key, task, failed_tries)
             if history.are_all_retired(self._ladder.level):
                 log.warning("Every task is solved and retired.")
                 break
@@ -184,6 +192,22 @@ class RoundSampler:
         self._exhausted = True
         self._mark_complete_rounds()
         return None
+
+    def _request(self, round: _Round, key: TaskKey, task: Task, failed_tries: int) -> GroupRequest:
+        recipe, index = self._recipe, key.index
+        round.unfinished += 1
+        self._failed_tries[index] = failed_tries
+        # The same seed would give the same empty or filtered reply.
+        is_redrawn = failed_tries and recipe.filter.keep == "passed"
+        return GroupRequest(
+            group_id=group_id(self._context.run_id, index, failed_tries),
+            round=round.number,
+            key=key,
+            task=task,
+            sampling=recipe.sampling,
+            seed_stream=f"try {failed_tries}" if is_redrawn else "sampling",
+            screening=self._history.screening_plan(task),
+        )
 
     def _waits_for_format_verdict(self) -> bool:
         """Bad replies are often the quick ones, so those in flight count too before it stops."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rollmill.pipeline.curriculum.ladder import reachable_levels
 from rollmill.pipeline.durable import write_json
+from rollmill.pipeline.engines.batch.ledger import Ledger
 from rollmill.pipeline.engines.manager import EngineManager
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.registry import environment_class
@@ -23,6 +24,7 @@ from rollmill.pipeline.recipe.files import Tree
 from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.rollouts.budget import BudgetTracker, refuse_unpriced
 from rollmill.pipeline.rollouts.ray import ray_executor_for
+from rollmill.pipeline.run.batches import close_waves, forget_stored_groups, waves_for
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.first_task import first_task, show_task
 from rollmill.pipeline.run.policies import Policies
@@ -83,6 +85,9 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
     loop = EventLoop()
     cleanup.callback(loop.close)
     trainer_devices = recipe.train.all_devices if has_rounds else ()
+    ledger = Ledger(folder.batches)
+    cleanup.callback(ledger.close)
+    waves, batch_engines = waves_for(recipe, roles, ledger, samples=bool(needs.samples))
     ray = ray_executor_for(recipe, trainer_devices) if needs.samples else None
     engines = EngineManager(
         roles,
@@ -94,6 +99,7 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
         overlaps=has_rounds and recipe.max_staleness > 0,
         whole_weights=bool(needs.samples) and policies.has_whole_weights(),
         create=ray.engine if ray else None,
+        made=batch_engines,
     )
 
     identities = _model_identity(needs, invocation, policies, engines)
@@ -119,6 +125,10 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
     cleanup.callback(writer.close)
     budget = BudgetTracker(recipe.budget, folder, writer, description["run_id"])
     cleanup.callback(budget.close)
+    if waves:
+        waves.open(budget, writer.flush, description["run_id"])
+        forget_stored_groups(waves, folder)
+        cleanup.callback(close_waves, waves, folder, loop)
     tracker = None
     if recipe.wandb is not None and needs.has_policy:
         tracker = Tracker(recipe, folder, description["run_id"])
@@ -139,6 +149,7 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
         loop=loop,
         cleanup=cleanup,
         remote_executor=ray,
+        waves=waves,
     )
     if ray:
         ray.open(context.rollout_context, writer, budget)

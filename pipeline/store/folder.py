@@ -57,6 +57,10 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def batches(self) -> Path:
+        return self.path / "batches"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 

@@ -69,7 +69,8 @@ def _has_data(folder: RunFolder) -> bool:
     journalled = segment_numbers(folder.journal)
     computed = sum(path.stat().st_size for path in folder.checkpoints.glob("*"))
     trained = computed > _QUICKLY_REDONE_BYTES or any(folder.checkpoints.glob("step-*"))
-    return bool(folder.manifest_file.exists() or journalled or trained or saved_policies(folder))
+    is_recorded = folder.manifest_file.exists() or folder.batches.exists()
+    return bool(is_recorded or journalled or trained or saved_policies(folder))
 
 
 def _undo(folder: RunFolder, *, remove_folder: bool) -> None:

@@ -87,6 +87,8 @@ class Invocation:
     fields: dict[str, Any] = field(default_factory=dict)
     """What flags and --set changed, by dotted name."""
     parents: tuple[RunSource, ...] = ()
+    as_stored: bool = False
+    """The recipe is that in run.json, whatever has become of its file."""
 
 
 def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]:
@@ -209,6 +211,8 @@ def _with_absolute_paths(name: str, value: Any) -> Any:
 
 
 def _base_tree(full: Invocation, stored: Tree | None) -> Tree:
+    if full.as_stored and stored:
+        return dict(stored["recipe"])
     if full.command == "rescore":
         return dict(stored["recipe"]) if stored and not full.recipe else _recipe_for_rescoring(full)
     if full.command == "train":
@@ -229,7 +233,7 @@ def _base_tree(full: Invocation, stored: Tree | None) -> Tree:
 def _recipe_for_rescoring(full: Invocation) -> Tree:
     """How the samples were made stays the parent's; another recipe brings scorer and filter."""
     tree = without_secrets(full.parents[0].description()["recipe"])
-    tree |= {"budget": {}, "ray": None, "mirror": None}
+    tree |= {"budget": {}, "ray": None, "mirror": None, "batch": None}
     if full.recipe:
         other = read_recipe(full.recipe, small=full.small)
         tree |= {"env": other.get("env"), "judge": other.get("judge")}

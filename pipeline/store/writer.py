@@ -134,6 +134,11 @@ class RunWriter:
         ).result()
         self._raise_failure()
 
+    def flush(self) -> None:
+        """Returns when everything committed or held so far is in the journal."""
+        self._on_request.submit(self._flush).result()
+        self._raise_failure()
+
     def seal(self) -> None:
         """Returns when everything committed so far is in Parquet."""
         self._on_request.submit(self._flush, seal_now=True).result()

@@ -119,7 +119,7 @@ class ScriptedServer:
             self._loop.close()
 
     async def _start(self):
-        app = web.Application(client_max_size=1 << 26)
+        app = web.Application(client_max_size=1 << 28)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._models)
         app.router.add_post("/v1/chat/completions", self._sample)
@@ -130,6 +130,7 @@ class ScriptedServer:
         app.router.add_get("/server_info", self._server_info)
         routes = "collective_rpc|update_weight_version|reset_prefix_cache|sleep|wake_up"
         app.router.add_post(f"/{{route:{routes}}}", self._steer)
+        self._add_routes(app.router)
         self._runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
         await self._runner.setup()
         if self.unix_socket:
@@ -139,6 +140,9 @@ class ScriptedServer:
         await web.TCPSite(self._runner, "127.0.0.1", self.port, ssl_context=self.tls).start()
         self.port = self._runner.addresses[0][1]
         self.url = f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}/v1"
+
+    def _add_routes(self, router):
+        """For a subclass."""
 
     async def _models(self, request):
         cards = [{"id": self.model, "root": self.model, "max_model_len": 2048}]

@@ -30,7 +30,7 @@ from rollmill.schemas.records import Message
 log = logging.getLogger(__name__)
 
 _OPENAI_URL = "https://api.openai.com/v1"
-_HARMLESS_PROMPT: list[Message] = [{"role": "user", "content": "Say OK."}]
+HARMLESS_PROMPT: list[Message] = [{"role": "user", "content": "Say OK."}]
 _REFUSED_WITHIN_S = 10
 
 
@@ -39,7 +39,7 @@ class OpenAIEngine(Engine):
         super().__init__(settings)
         self.revision = settings.model
         key_variable = settings.api_key_env or settings.traits.key_variable
-        urls = settings.base_url or [_default_url(key_variable)]
+        self._addresses = urls = settings.base_url or [_default_url(key_variable)]
         if urls == [_OPENAI_URL] and not os.environ.get(key_variable):
             raise InputError(
                 f"OpenAI's API needs a key in the environment variable {key_variable}. "
@@ -68,15 +68,7 @@ class OpenAIEngine(Engine):
         return self._builder.max_choices(sampling)
 
     async def sample(self, request: SampleRequest) -> list[Sample]:
-        if request.sampling.prefill and not self.settings.continues_prefill:
-            if not self._warned_of_prefill:
-                self._warned_of_prefill = True
-                log.warning(
-                    "The prefill is not sent, as a chat endpoint would take it for a finished "
-                    "turn. If yours has continue_final_message, set continues_prefill."
-                )
-            request = replace(request, sampling=request.sampling.model_copy(update={"prefill": ""}))
-        fallback = Fallback()
+        request, fallback = self._sendable(request), Fallback()
 
         def attempt(sent: SampleRequest, server: Server) -> Coroutine[Any, Any, list[Sample]]:
             return self._attempt(sent, server, fallback if sent is request else Fallback())
@@ -92,13 +84,24 @@ class OpenAIEngine(Engine):
     async def close(self) -> None:
         await self._pool.close()
 
+    def _sendable(self, request: SampleRequest) -> SampleRequest:
+        if request.sampling.prefill and not self.settings.continues_prefill:
+            if not self._warned_of_prefill:
+                self._warned_of_prefill = True
+                log.warning(
+                    "The prefill is not sent, as a chat endpoint would take it for a finished "
+                    "turn. If yours has continue_final_message, set continues_prefill."
+                )
+            request = replace(request, sampling=request.sampling.model_copy(update={"prefill": ""}))
+        return request
+
     async def _attempt(
         self, request: SampleRequest, server: Server, fallback: Fallback
     ) -> list[Sample]:
         while True:
             body = self._builder.body(request, fallback)
             try:
-                samples = await _complete(server, body, request)
+                samples = await complete(server, body, request)
                 break
             except (RefusedError, InternalError) as error:
                 if self._builder.try_fallback(fallback, body, error):
@@ -131,12 +134,12 @@ class OpenAIEngine(Engine):
             if (kind := _kind_of(refusal)) in self._prompt_refusals:
                 return
             ending = body["messages"][len(request.messages) :]
-            harmless = body | {"messages": [*_HARMLESS_PROMPT, *ending]}
+            harmless = body | {"messages": [*HARMLESS_PROMPT, *ending]}
             harmless.pop("n", None)
             request.before_sending()
             try:
                 async with asyncio.timeout(_REFUSED_WITHIN_S):
-                    request.discarded.append(await _complete(server, harmless, request))
+                    request.discarded.append(await complete(server, harmless, request))
             except RefusedError as error:
                 if not self._pool.has_answered:
                     raise self._builder.explain(error, harmless) from None
@@ -151,7 +154,7 @@ class OpenAIEngine(Engine):
             self._prompt_refusals.add(kind)
 
 
-async def _complete(server: Server, body: dict[str, Any], request: SampleRequest) -> list[Sample]:
+async def complete(server: Server, body: dict[str, Any], request: SampleRequest) -> list[Sample]:
     sampling, has_tools = request.sampling, bool(request.tools)
     return await server.fetch_json(
         "/chat/completions",

@@ -133,6 +133,11 @@ class RequestBuilder:
             self._max_seen, self._short_responses = got, 0
         self._short_responses += wanted > self._max_seen
 
+    def names_a_setting(self, error: Exception, body: dict[str, Any]) -> bool:
+        names = [name for name in body if name not in ("model", "messages")]
+        is_about_tools = "tools" in body and refuses_tools(error)
+        return is_about_tools or bool(_mentioned(names, server_message(error)))
+
     def explain(self, error: Exception, body: dict[str, Any]) -> InputError:
         """For a request that is refused whatever its prompt."""
         mentioned = _mentioned(list(body), server_message(error))

@@ -118,6 +118,9 @@ class RecipeTools:
         tools = [FunctionTool(function, has_state=has_state, is_own=True) for function in own]
         return self._toolbox(tools, self._sources or [])
 
+    def has_no_free_process(self) -> bool:
+        return self._slots.locked()
+
     def close(self) -> None:
         """Ends every process that is left."""
         with self._lock:

@@ -21,6 +21,7 @@ from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.rollouts.budget import BudgetTracker
 from rollmill.pipeline.rollouts.context import RolloutContext
+from rollmill.pipeline.rollouts.executor import Executor
 from rollmill.pipeline.rollouts.group import Group, GroupRequest
 from rollmill.pipeline.rollouts.ray.messages import (
     ROOT,
@@ -40,7 +41,7 @@ _MAX_ATTEMPTS = 5
 _PROBE_TIMEOUT_S = 5
 
 
-class RayExecutor:
+class RayExecutor(Executor):
     def __init__(self, recipe: Recipe, trainer_devices: Sequence[str]) -> None:
         assert recipe.ray is not None
         self._recipe, self._settings, self._trainer_devices = recipe, recipe.ray, trainer_devices

@@ -1,0 +1,440 @@
+"""Gathers the requests of all of a run's models into waves, and wakes each when its result is in.
+
+A wave goes when every unfinished group waits for a batch, so that nothing more could join it.
+All of this runs on the event loop.
+"""
+
+import asyncio
+import copy
+import logging
+import secrets
+import tempfile
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from rollmill.pipeline.engines.base import RequestError, SampleRequest
+from rollmill.pipeline.engines.batch.client import BatchClient
+from rollmill.pipeline.engines.batch.ledger import BatchRecord, Ledger, RequestRecord
+from rollmill.pipeline.engines.batch.submissions import BatchBudget, Submissions
+from rollmill.pipeline.engines.http.errors import TransientError
+from rollmill.pipeline.engines.http.pool import Outage
+from rollmill.pipeline.engines.openai.request import Fallback
+from rollmill.pipeline.errors import RollmillError, StoppedShortError
+from rollmill.pipeline.recipe.engine import EngineSettings
+
+log = logging.getLogger(__name__)
+
+TICK_S = 0.25
+_QUIET_TICKS = 8
+_STUCK_TICKS = 2400  # after which a wave goes without the groups that neither end nor ask
+_MOST_AWAKE = 256  # groups that have their replies in memory, and are being scored
+_SMALL_SHARE = 0.25
+_BYTES_PER_TOKEN = 3
+_REPORT_EVERY_S = 60
+_DELETES_WITHIN_S = 5
+
+
+class BatchesCancelledError(StoppedShortError):
+    pass
+
+
+class BatchLine(NamedTuple):
+    content: bytes
+    seed: int
+    samples: int
+    reply_tokens: int
+    """The most."""
+    unsent: str
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.content) // _BYTES_PER_TOKEN
+
+
+class _WaitingRequest(NamedTuple):
+    group_id: str
+    future: asyncio.Future[Exception | None]
+
+
+@dataclass(slots=True)
+class QueuedRequest:
+    role: str
+    key: str
+    request: SampleRequest
+    fallback: Fallback
+    bought: Sequence[range] = ()
+    """The seeds of its samples that are answered or under way."""
+    waiter: _WaitingRequest = field(init=False)
+    prompt_tokens: int = 0
+    tokens: int = 0
+    dollars: float = 0.0
+    """With `tokens`: the most that it can cost."""
+
+
+class BatchSender(Protocol):
+    role: str
+    sends: bool
+    settings: EngineSettings
+
+    async def test_settings(self, request: SampleRequest) -> None: ...
+    def lines(self, queued: QueuedRequest) -> Iterator[BatchLine]: ...
+
+
+class _OpenGroup(NamedTuple):
+    task_index: int | None
+    level: int | None
+    on_waiting: Callable[[], None]
+
+
+_NO_GROUP = _OpenGroup(None, None, lambda: None)
+
+
+class Waves:
+    budget: BatchBudget
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.senders: dict[str, BatchSender] = {}
+        ledger.forget_failures()
+        self.bought = ledger.groups()
+        """The unstored groups that an earlier start sent requests for: task index and level."""
+        self.cancels = False
+        self.is_blocked: Callable[[], bool] = lambda: False
+        """Whether groups may be waiting for something that one holds which waits for a batch."""
+
+        self._clients: dict[str, BatchClient] = {}
+        self._submissions: dict[str, Submissions] = {}
+        self._groups: dict[str, _OpenGroup] = {}
+        self._waiting = Counter[str]()
+        self._gathered: list[QueuedRequest] = []
+        self._admitted: defaultdict[str, deque[QueuedRequest]] = defaultdict(deque)
+        """By role: the budget has room for them, and they wait for room in the provider's queue."""
+        self._admitted_totals: defaultdict[str, list[float]] = defaultdict(lambda: [0, 0, 0])
+        self._in_batch: defaultdict[str, list[_WaitingRequest]] = defaultdict(list)
+        self._due: deque[tuple[_WaitingRequest, Exception | None]] = deque()
+        self._stored: list[str] = []
+        self._read: list[RequestRecord] = []
+        self._quiet_ticks = 0
+        self._reported, self._reported_at = ("", ""), 0.0
+        self._failure: Exception | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    def add_sender(self, sender: BatchSender, client: BatchClient) -> None:
+        self.senders[sender.role], self._clients[sender.role] = sender, client
+
+    def open(self, budget: BatchBudget, flush_journal: Callable[[], None], run_id: str) -> None:
+        self.budget, self._flush_journal = budget, flush_journal
+        for role, sender in self.senders.items():
+            self._submissions[role] = Submissions(
+                role, sender.settings, self._clients[role], self.ledger, budget, run_id
+            )
+        self._reserve()
+
+    @property
+    def sends(self) -> bool:
+        return any(sender.sends for sender in self.senders.values())
+
+    @property
+    def running(self) -> list[BatchRecord]:
+        return [batch for batch in self.ledger.batches.values() if batch.is_open]
+
+    @property
+    def waiting_groups(self) -> int:
+        return len(self._waiting)
+
+    def is_running(self, name: str) -> bool:
+        return name in self.ledger.batches and self.ledger.batches[name].is_open
+
+    # For groups, and their requests
+
+    @contextmanager
+    def group(
+        self, group_id: str, task_index: int, level: int | None, on_waiting: Callable[[], None]
+    ) -> Iterator[None]:
+        self._groups[group_id] = _OpenGroup(task_index, level, on_waiting)
+        try:
+            yield
+        finally:
+            del self._groups[group_id]
+            self._quiet_ticks = 0
+            self._wake()
+
+    async def send(self, queued: QueuedRequest) -> None:
+        """Returns when a batch with it has ended, however that went."""
+        queued.waiter = self._waiter(queued.request.group_id)
+        self._gathered.append(queued)
+        await self._wait(queued.waiter)
+
+    async def wait_for_batch(self, name: str, group_id: str) -> None:
+        self._in_batch[name].append(waiter := self._waiter(group_id))
+        await self._wait(waiter)
+
+    async def wait_for_turn(self, group_id: str) -> None:
+        """A resumed run has thousands of results at hand, which must not all be read at once."""
+        if self._awake > _MOST_AWAKE:
+            self._due.append((waiter := self._waiter(group_id), None))
+            await self._wait(waiter)
+
+    def was_read(self, request: RequestRecord) -> None:
+        if request.task_index is None:  # no group's rows will say that it is stored
+            self._read.append(request)
+
+    def was_stored(self, group_id: str) -> None:
+        self._stored.append(group_id)
+        self.bought.pop(group_id, None)
+
+    def _waiter(self, group_id: str) -> _WaitingRequest:
+        if self._failure is not None:
+            raise self._failure.with_traceback(None)
+        return _WaitingRequest(group_id, asyncio.get_running_loop().create_future())
+
+    async def _wait(self, waiter: _WaitingRequest) -> None:
+        self._task = self._task or asyncio.create_task(self._run())
+        self._waiting[waiter.group_id] += 1
+        self._quiet_ticks = 0
+        self._groups.get(waiter.group_id, _NO_GROUP).on_waiting()
+        self._wake()
+        try:
+            error = await waiter.future
+        finally:
+            if waiter.future.cancelled():
+                self._stop_waiting(waiter)
+        if error is not None:
+            raise copy.copy(error) if isinstance(error, StoppedShortError) else error
+
+    def _stop_waiting(self, waiter: _WaitingRequest) -> None:
+        self._waiting[waiter.group_id] -= 1
+        if not self._waiting[waiter.group_id]:
+            del self._waiting[waiter.group_id]
+
+    @property
+    def _awake(self) -> int:
+        return len(self._groups) - len(self._waiting)
+
+    def _wake(self, most_awake: int = _MOST_AWAKE) -> None:
+        while self._due and self._awake < most_awake:
+            waiter, error = self._due.popleft()
+            if not waiter.future.done():
+                self._stop_waiting(waiter)
+                waiter.future.set_result(error)
+                self._quiet_ticks = 0
+
+    def _fail_all(self, error: Exception) -> None:
+        unsent = [*self._gathered, *(own for role in self._admitted.values() for own in role)]
+        self._due.extend((queued.waiter, error) for queued in unsent)
+        self._due.extend((own, error) for waiters in self._in_batch.values() for own in waiters)
+        self._gathered = []
+        for held in (self._admitted, self._admitted_totals, self._in_batch):
+            held.clear()
+
+    # The loop
+
+    async def cancel(self) -> None:
+        """Returns when every batch has ended, and is collected. No more are sent."""
+        self.cancels = True
+        self._task = self._task or asyncio.create_task(self._run())
+        while self.running and self._failure is None:
+            await asyncio.sleep(TICK_S)
+        if self._failure is not None:
+            raise self._failure
+        self._forget_stored()
+        self.ledger.forget_failures()
+        self.bought = self.ledger.groups()
+
+    async def close(self) -> None:
+        """Batches go on running."""
+        if self._task is not None:
+            self._task.cancel()
+            await asyncio.gather(self._task, return_exceptions=True)
+        self._forget_stored()
+        self.ledger.forget_requests(self._read)
+        self.ledger.forget_failures()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_DELETES_WITHIN_S):
+                for submissions in self._submissions.values():
+                    for batch in submissions.batches:
+                        if not batch.is_open:
+                            await submissions.delete_files(batch)
+
+    async def _run(self) -> None:
+        outage = Outage(max(own.settings.max_outage_s for own in self.senders.values()))
+        try:
+            while True:
+                try:
+                    await self._step()
+                    outage.end()
+                except TransientError as fault:
+                    await outage.pause(fault)
+                await asyncio.sleep(TICK_S)
+                self._quiet_ticks += 1
+        except Exception as error:
+            if isinstance(error, RequestError):
+                error = RollmillError(f"Stopped, since a call about batches is refused. {error}")
+            self._failure = error
+            self._fail_all(error)
+            self._wake()
+
+    async def _step(self) -> None:
+        try:
+            for submissions in self._submissions.values():
+                await submissions.poll(cancels=self.cancels)
+        finally:
+            self._reserve()
+            for name in [name for name in self._in_batch if not self.is_running(name)]:
+                self._due.extend((waiter, None) for waiter in self._in_batch.pop(name))
+            is_stuck = self._quiet_ticks >= (_QUIET_TICKS if self.is_blocked() else _STUCK_TICKS)
+            self._wake(_MOST_AWAKE + self._awake * is_stuck)
+        self._report()
+        is_quiet = self._quiet_ticks >= _QUIET_TICKS
+        if self._stored and (is_quiet or len(self._stored) > 1000):
+            self._forget_stored()
+        try:
+            if is_quiet and not self._due and (self._awake <= 0 or is_stuck):
+                self.budget.check_time()
+                await self._admit()
+        except StoppedShortError as stop:
+            self._fail_all(stop)
+        for role, admitted in self._admitted.items():
+            if admitted and (room := self._submissions[role].room(self._admitted_totals[role][0])):
+                await self._send_batch(role, room)
+
+    async def _admit(self) -> None:
+        """Makes a wave of the gathered requests, as far as the budget has room for them."""
+        self._gathered = [own for own in self._gathered if not own.waiter.future.done()]
+        under_way = sum(batch.requests for batch in self.running)
+        under_way += sum(map(len, self._admitted.values()))
+        # A few requests wait for what is under way, and join the wave that follows from it.
+        if not self._gathered or len(self._gathered) < _SMALL_SHARE * under_way:
+            return
+        if self.cancels:
+            if not under_way:
+                raise BatchesCancelledError("The batches are cancelled.")
+            return
+        # Judges first: their replies finish groups that are paid for.
+        wave = sorted(self._gathered, key=lambda own: own.role == "policy")
+        try:
+            self.budget.check()
+            await self._price(wave)
+            tokens, dollars = self.budget.room_for_wave(
+                sum(own.tokens for own in wave), sum(own.dollars for own in wave)
+            )
+        except StoppedShortError:
+            if under_way:  # it will cost less than was reserved
+                return
+            raise
+        taken = 0
+        for queued in wave:
+            tokens, dollars = tokens - queued.tokens, dollars - queued.dollars
+            if min(tokens, dollars) < 0:
+                break
+            self._admitted[queued.role].append(queued)
+            self._count_admitted(queued, +1)
+            taken += 1
+        self._gathered = wave[taken:] + self._gathered[len(wave) :]
+        self._reserve()
+        if not taken and not under_way:
+            self.budget.room_for_wave(wave[0].tokens, wave[0].dollars, whole=True)
+
+    async def _price(self, wave: list[QueuedRequest]) -> None:
+        for role, sender in self.senders.items():
+            requests = (own.request for own in wave if own.role == role)
+            if largest := max(requests, key=lambda own: own.count, default=None):
+                await sender.test_settings(largest)
+        for number, queued in enumerate(own for own in wave if not own.tokens):
+            sender = self.senders[queued.role]
+            lines = list(sender.lines(queued))
+            prompt = sum(line.prompt_tokens for line in lines)
+            replies, price = (
+                sum(line.reply_tokens for line in lines),
+                sender.settings.price_in_batch,
+            )
+            queued.prompt_tokens, queued.tokens = prompt, prompt + replies
+            queued.dollars = price.of(prompt, replies) if price else 0.0
+            if number % 1000 == 999:
+                await asyncio.sleep(0)
+
+    async def _send_batch(self, role: str, room: float) -> None:
+        sender, admitted = self.senders[role], self._admitted[role]
+        limits, batch = (
+            sender.settings.batch_api,
+            BatchRecord(secrets.token_hex(8), role, 0, 0, 0, 0),
+        )
+        records: dict[tuple[str, int], RequestRecord] = {}
+        waiters = self._in_batch[batch.name]
+        with tempfile.TemporaryFile(dir=self.ledger.folder) as file:
+            while admitted:
+                queued = admitted[0]
+                lines = [] if queued.waiter.future.done() else list(sender.lines(queued))
+                size = sum(len(line.content) for line in lines)
+                if records and (
+                    len(records) + len(lines) > limits.max_requests
+                    or file.tell() + size > limits.max_bytes
+                    or batch.prompt_tokens + queued.prompt_tokens > room
+                ):
+                    break
+                self._count_admitted(admitted.popleft(), -1)
+                if size > limits.max_bytes:
+                    fault = f"the request has {size:,} bytes, more than batch_api.max_bytes"
+                    self._due.append((queued.waiter, RequestError("prompt_too_long", fault)))
+                    continue
+                waiters.append(queued.waiter)
+                group_id = queued.request.group_id
+                index, level, _ = self._groups.get(group_id, _NO_GROUP)
+                for line in lines[: limits.max_requests]:
+                    if (queued.key, line.seed) not in records:
+                        file.write(line.content)
+                        records[queued.key, line.seed] = RequestRecord(
+                            *(queued.key, line.seed, line.samples, role, batch.name, line.unsent),
+                            *(group_id, index, level),
+                        )
+                batch.prompt_tokens += queued.prompt_tokens
+                batch.tokens += queued.tokens
+                batch.dollars += queued.dollars
+            if not records:
+                return
+            batch.requests = len(records)
+            # What these requests follow from must survive a kill, or they would not come again.
+            self._flush_journal()
+            self.ledger.add(batch, records.values())
+            del records
+            await self._submissions[role].send(batch, file)
+
+    def _count_admitted(self, queued: QueuedRequest, sign: int) -> None:
+        totals = self._admitted_totals[queued.role]
+        for place, amount in enumerate((queued.prompt_tokens, queued.tokens, queued.dollars)):
+            totals[place] += sign * amount
+
+    def _reserve(self) -> None:
+        admitted = [self._admitted_totals[role] for role, own in self._admitted.items() if own]
+        self.budget.reserve(
+            sum(batch.tokens for batch in self.running) + sum(own[1] for own in admitted),
+            sum(batch.dollars for batch in self.running) + sum(own[2] for own in admitted),
+        )
+
+    def _forget_stored(self) -> None:
+        stored, self._stored = self._stored, []
+        self._flush_journal()
+        self.ledger.forget_groups(stored)
+
+    def _report(self) -> None:
+        seen = {name: own for role in self._submissions.values() for name, own in role.seen.items()}
+        states, done = Counter[str](), 0
+        for batch in (running := self.running):
+            state = seen.get(batch.name)
+            states[state.status.replace("_", " ") if state else "unconfirmed"] += 1
+            if state and state.request_counts:
+                done += state.request_counts.completed + state.request_counts.failed
+        listed = ", ".join(f"{count} {state}" for state, count in sorted(states.items()))
+        counts = f"{done:,} of {sum(batch.requests for batch in running):,} requests done"
+        if unsent := len(self._gathered) + sum(map(len, self._admitted.values())):
+            counts += f", and {unsent:,} to be sent"
+        is_due = counts != self._reported[1] and (
+            time.monotonic() - self._reported_at >= _REPORT_EVERY_S
+        )
+        if running and (listed != self._reported[0] or is_due):
+            log.info("Batches: %s; %s", listed, counts)
+            self._reported, self._reported_at = (listed, counts), time.monotonic()

@@ -1,0 +1,46 @@
+"""The cancel stage: ends a run's batches, and stores the groups that they finished."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from rollmill.pipeline.errors import StoppedShortError
+from rollmill.pipeline.run.coverage import target_of
+from rollmill.pipeline.run.opening import open_run
+from rollmill.pipeline.run.round_sampler import RoundSampler
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.run_settings import Invocation
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Cancelled:
+    batches: int = 0
+    stored: int = 0
+    unfinished: int = 0
+    """Groups with replies that need a further request, or their own command, to be stored."""
+
+
+def cancel_batches(folder: RunFolder) -> Cancelled:
+    if not folder.batches.exists():
+        return Cancelled()
+    stored = folder.description()
+    parents = tuple(RunFolder.existing(parent["path"]) for parent in stored["parents"])
+    invocation = Invocation(
+        stored["command"], stored["recipe_name"], parents=parents, as_stored=True
+    )
+    with open_run(invocation, folder) as context:
+        if (waves := context.waves) is None:
+            return Cancelled()
+        if batches := len(waves.running):
+            log.info("Cancelling. The provider may take ten minutes to give what has finished.")
+        context.loop.run(waves.cancel())
+        answered = len(waves.bought)
+        if answered and invocation.command == "generate":
+            only_bought = replace(target_of(context), groups=0)
+            sampler = RoundSampler(context, only_bought, lambda _: "Storing")
+            with suppress(StoppedShortError):
+                sampler.open({0: 0}, context.start_engines)
+                sampler.close_round(0)
+        return Cancelled(batches, answered - len(waves.bought), len(waves.bought))
