@@ -63,14 +63,16 @@ class ExportCommand(RunsArgument, Command):
     data_source: str | None = option("for verl: selects its reward function (default: env)", "NAME")
     overwrite: bool = option("replace files that exist", default=False)
 
+    def options(self) -> ExportOptions:
+        return ExportOptions(**{f.name: getattr(self, f.name) for f in fields(ExportOptions)})
+
     def execute(self) -> CommandOutput:
         from rollmill.pipeline.datasets.export.export import export
         from rollmill.pipeline.paths import expanded
         from rollmill.pipeline.store.sources import open_sources
 
-        options = ExportOptions(**{f.name: getattr(self, f.name) for f in fields(ExportOptions)})
         sources, out = open_sources(self.runs), expanded(self.out).absolute()
-        done = export(sources, out, options, overwrite=self.overwrite)
+        done = export(sources, out, self.options(), overwrite=self.overwrite)
         figures = {
             "format": self.format,
             "rollouts": done.counts.read,

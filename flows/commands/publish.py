@@ -30,6 +30,9 @@ class PublishCommand(Command):
     license: str | None = option("your licence for it, by the Hub's id, such as mit", "ID")
     include_removed: bool = option("also the rows that curation removed", default=False)
     no_evals: bool = option("leave out held-out tasks and their answers", default=False)
+    columns: list[str] | None = option(
+        "also this column of your tasks, which no prompt has", "NAME"
+    )
     shard_mb: float = option("a shard's size", "N", default=256)
 
     def execute(self) -> CommandOutput:
@@ -44,6 +47,7 @@ class PublishCommand(Command):
             licence=self.license,
             include_removed=self.include_removed,
             evals=not self.no_evals,
+            columns=self.columns or (),
             shard_mb=self.shard_mb,
         )
         return _summary(result, public=self.public)
@@ -68,7 +72,8 @@ def _summary(result: PublishResult, *, public: bool) -> CommandOutput:
         headline += f" Deleted {len(result.deleted)} files of an earlier publication."
     blocks = [headline, *_contents(result), *_about_sources(result)]
     if result.kind == "dataset":
-        lines = [f"query {place} pass_rate", f"train {place} --algo sft{result.model_flag}"]
+        lines = [f"query {place} pass_rate"] * bool(contents and contents.opening.is_scored)
+        lines.append(f"train {place} --algo sft{result.model_flag}")
         blocks += ["Next:", suggestions(lines)]
     return CommandOutput(blocks, figures, out=result.folder)
 
@@ -80,6 +85,10 @@ def _contents(result: PublishResult) -> list[Block]:
     notes = [f"There is no {own} config: {why}." for own, why in result.missing_configs.items()]
     if left_out:
         notes.append(f"Left out the {left_out:,} rows that curation removed.")
+    if withheld := result.contents.withheld_columns:
+        names = ", ".join(withheld)
+        notes.append(f"Left out these columns of the tasks: {names}. --columns NAME adds one.")
+    notes.append(f"The default config is {result.contents.opening.config}.")
     if "evals" in rows:
         notes.append("It includes held-out tasks and their answers; --no-evals leaves them out.")
     return [TextTable(["folder", "rows"], [[own, f"{n:,}"] for own, n in rows.items()]), *notes]

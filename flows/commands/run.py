@@ -55,7 +55,7 @@ class RunCommand(
 
     def execute(self) -> CommandOutput:
         """Runs `work` as a flow, with a Prefect server for as long as it takes."""
-        from rollmill.flows.orchestration.server import any_server
+        from rollmill.flows.orchestration.launch import run_as_flow
         from rollmill.pipeline.run.opening import folder_for
         from rollmill.pipeline.store.lock import refuse_foreign
         from rollmill.pipeline.store.run_settings import resolve
@@ -65,17 +65,8 @@ class RunCommand(
         # Checked here too, so that a typing error does not wait for Prefect to start.
         refuse_foreign(folder)
         resolve(invocation, folder.description() if folder.is_run() else None)
-        with resume_hint(folder), any_server():
-            from prefect.exceptions import TerminationSignal
-
-            from rollmill.flows.orchestration.flow import make_flow
-
-            flow = make_flow(RunCommand, "rollmill.flows.prefect_flows.run")
-            try:
-                output: CommandOutput = flow(**vars(self) | {"out": str(folder.path)})
-            except TerminationSignal:
-                raise KeyboardInterrupt from None
-        return output
+        with resume_hint(folder):
+            return run_as_flow(self, folder.path)
 
     def work(self, context: RunContext) -> CommandOutput:
         from rollmill.flows.evaluation_summaries import evaluated_figures, milestone_blocks

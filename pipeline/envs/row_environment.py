@@ -146,6 +146,7 @@ class RowEnvironment(Environment):
                 columns=columns,
                 column_notes=row.notes or None,
                 row_number=row.number,
+                parent_rollout_id=row.parent_rollout_id,
             )
             filled.update(task.metadata)
             finished = finish(complete, row)

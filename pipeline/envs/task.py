@@ -47,6 +47,8 @@ class Task:
     """Its whole row in its file, stored once. No part of its hash."""
     row_number: int | None = field(default=None, compare=False)
     """That row's place in the source, from 1."""
+    parent_rollout_id: str | None = field(default=None, compare=False)
+    """The rollout that the row is, where the source is a run."""
     column_notes: Notes | None = field(default=None, compare=False, repr=False)
     """The types of its `columns`, where JSON does not tell them."""
     repeat: int = field(default=0, repr=False)

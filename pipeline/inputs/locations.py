@@ -9,7 +9,7 @@ from pathlib import Path
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.formats import SUFFIXES, Format, format_by_name
 from rollmill.pipeline.inputs.records import DataFile
-from rollmill.pipeline.inputs.source import ALL_SPLITS, Source
+from rollmill.pipeline.inputs.source import ALL_SPLITS, RUN_KEYS, Source
 from rollmill.pipeline.paths import expanded
 
 _HUB_PREFIX = "hf://datasets/"
@@ -33,6 +33,9 @@ class DatasetFolder:
 
 
 def locate(source: Source) -> list[DataFile] | DatasetFolder | HubDataset:
+    if source.table is None and (key := next((k for k in RUN_KEYS if getattr(source, k)), None)):
+        problem = "is none" if expanded(source.path).exists() else "does not exist"
+        raise InputError(f"`{key}` is for tasks from a run folder, and {source.path} {problem}.")
     try:
         location = _locate(source)
     except OSError as error:
@@ -45,6 +48,8 @@ def locate(source: Source) -> list[DataFile] | DatasetFolder | HubDataset:
 
 
 def _locate(source: Source) -> list[DataFile] | DatasetFolder | HubDataset:
+    if source.table is not None:
+        return [DataFile(source.table, source.path)]
     if "://" in source.path:
         name = source.path.removeprefix(_HUB_PREFIX).rstrip("/")
         if not _HUB_NAME.fullmatch(name):

@@ -25,6 +25,8 @@ def read_raw_rows(
     source: Source, known: KnownColumns, purpose: Purpose = None
 ) -> Iterator[RawRow | UnreadableRow]:
     location, folder = locate(source), expanded(source.path)
+    if isinstance(location, list) and source.table and source.split in (None, ALL_SPLITS):
+        return _read_files(location, source, known)  # the run has chosen its rows already
     if isinstance(location, list) and source.split is None and has_card_with_splits(folder):
         location = DatasetFolder(folder, location)
     unsplit = source.model_copy(update={"split": None})

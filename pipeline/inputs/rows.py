@@ -19,7 +19,7 @@ from rollmill.pipeline.inputs.hub import resolve_commit
 from rollmill.pipeline.inputs.locations import DatasetFolder, HubDataset, locate
 from rollmill.pipeline.inputs.reader import read_raw_rows
 from rollmill.pipeline.inputs.records import DataFile, RawRow, UnreadableRow, is_blank
-from rollmill.pipeline.inputs.source import ALL_SPLITS, Source
+from rollmill.pipeline.inputs.source import ALL_SPLITS, PARENT_COLUMN, Source
 from rollmill.pipeline.inputs.text_files import open_bytes
 
 T = TypeVar("T")
@@ -50,6 +50,7 @@ class Row:
     notes: Notes = field(default_factory=dict, compare=False)
     prompt: str | None = None
     """A template's text for this row, which stands in for the columns of a prompt."""
+    parent_rollout_id: str | None = None
 
     @property
     def source(self) -> Source | None:
@@ -135,6 +136,7 @@ class RowsFile:
 
     def row(self, record: RawRow, number: int | None = None) -> Row:
         columns, decimal = self.source.columns, self.source.decimal
+        parent = record.fields.pop(PARENT_COLUMN, None) if self.source.table else None
         return Row(
             record.fields,
             record.where,
@@ -144,6 +146,7 @@ class RowsFile:
             self,
             faults=record.faults,
             number=number,
+            parent_rollout_id=parent,
             notes=record.notes,
         )
 

@@ -1,20 +1,25 @@
 """Where rows come from, as a recipe states it."""
 
+from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator, model_validator
 
 ALL_SPLITS = "all"
+RUN_KEYS = ("where", "explode", "all_rows")
+PARENT_COLUMN = "$parent_rollout_id"
+"""In the file that stands for a run, each row's rollout. It is none of the row's columns."""
 
 
 class Source(BaseModel):
-    """A file, folder, glob or Hub dataset. A plain string stands for its `path`."""
+    """A file, folder, glob, Hub dataset or run. A plain string stands for its `path`."""
 
     # YAML reads `sheet: 2024` as a number.
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
     path: str = Field(min_length=1)
-    """A file, folder or glob; or a Hub dataset, as `hf://datasets/OWNER/NAME` or `OWNER/NAME`."""
+    """A file, folder or glob; a Hub dataset, as `hf://datasets/OWNER/NAME` or `OWNER/NAME`; or for
+    tasks, a run folder."""
     config: str | None = None
     """The dataset's configuration."""
     split: str | None = None
@@ -36,6 +41,22 @@ class Source(BaseModel):
     """How an answer names an option: `letter`, `text`, `index0` or `index1`. Default: detected."""
     skip_bad_rows: bool = False
     """Leave out rows that cannot be used, instead of stopping at the first."""
+    where: str | None = None
+    """Of a run: an SQL condition that its rows must meet."""
+    explode: str | None = None
+    """Of a run: a list field, each item of which becomes a row."""
+    all_rows: bool = False
+    """Of a run: also the replies that were wrong or cut off. Default: only those that passed."""
+
+    _table: Path | None = PrivateAttr(default=None)
+
+    @property
+    def table(self) -> Path | None:
+        """The Parquet file that holds a run's rows. Runs are read above this layer."""
+        return self._table
+
+    def read_from(self, table: Path) -> None:
+        self._table = table
 
     @field_validator("encoding")
     @classmethod

@@ -156,6 +156,24 @@ def resolve_text(value: Any, folder: Path) -> Any:
     return text
 
 
+def with_own_paths(tree: Tree, folder: Path) -> Tree:
+    """With the files that it names found in `folder`, as those beside a recipe are."""
+    for field in (*PATH_FIELDS, *(f"small.{field}" for field in PATH_FIELDS)):
+        if isinstance(value := lookup(tree, field), str):
+            tree = with_fields(tree, {field: resolve_path(value, folder)})
+    if (sources := lookup(tree, "curate.overlap")) is not None:
+        tree = with_fields(tree, {"curate.overlap": _resolve_source_paths(sources, folder)})
+    if isinstance(tree.get("env"), str):
+        tree = tree | {"env": {"name": tree["env"]}}
+    for field in CODE_FIELDS:
+        if (value := lookup(tree, field)) is not None:
+            tree = with_fields(tree, {field: resolve_code_paths(value, folder)})
+    for field in (*TEXT_FIELDS, *(f"small.{field}" for field in TEXT_FIELDS)):
+        if isinstance(value := lookup(tree, field), str):
+            tree = with_fields(tree, {field: resolve_text(value, folder)})
+    return tree
+
+
 def _resolve_source_paths(value: Any, folder: Path) -> Any:
     if isinstance(value, list):
         return [_resolve_source_paths(source, folder) for source in value]
@@ -175,24 +193,12 @@ def _read_with_parents(
             f"The recipe {children[0]} extends too long a chain of recipes: "
             f"the limit is {limits.RECIPE_PARENTS}."
         )
-    tree = _parse(path)
+    tree = parse_file(path)
     if name in built_in_recipes():
         for key in own_only:
             tree.pop(key, None)
             tree.get("small", {}).pop(key, None)
-    for field in (*PATH_FIELDS, *(f"small.{field}" for field in PATH_FIELDS)):
-        if isinstance(value := lookup(tree, field), str):
-            tree = with_fields(tree, {field: resolve_path(value, path.parent)})
-    if (sources := lookup(tree, "curate.overlap")) is not None:
-        tree["curate"] = tree["curate"] | {"overlap": _resolve_source_paths(sources, path.parent)}
-    if isinstance(tree.get("env"), str):
-        tree["env"] = {"name": tree["env"]}
-    for field in CODE_FIELDS:
-        if (value := lookup(tree, field)) is not None:
-            tree = with_fields(tree, {field: resolve_code_paths(value, path.parent)})
-    for field in (*TEXT_FIELDS, *(f"small.{field}" for field in TEXT_FIELDS)):
-        if isinstance(value := lookup(tree, field), str):
-            tree = with_fields(tree, {field: resolve_text(value, path.parent)})
+    tree = with_own_paths(tree, path.parent)
     if (parent := tree.pop("extends", None)) is None:
         return tree
     inherited = _read_with_parents(str(parent), path.parent, (*children, path), own_only)
@@ -219,7 +225,7 @@ def _locate(name: str, folder: Path) -> Path:
     )
 
 
-def _parse(path: Path) -> Tree:
+def parse_file(path: Path) -> Tree:
     try:
         with path.open("rb") as stream:
             content = stream.read(limits.RECIPE_BYTES + 1)

@@ -134,4 +134,5 @@ def task_record(columns: dict[str, Any], task: Task, split: str) -> TaskRecord:
         "columns": task.columns and with_notes(task.columns, task.column_notes),
     }
     own: dict[str, Any] = {k: json_column(v) for k, v in bulky.items() if v is not None}
+    own["parent_rollout_id"] = task.parent_rollout_id
     return TaskRecord(**columns, **own, split=split, original_prompt=task.original_prompt)

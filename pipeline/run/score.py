@@ -226,6 +226,7 @@ def _task(row: dict[str, Any]) -> Task:
         columns=columns,
         column_notes=notes,
         row_number=row["row_number"],
+        parent_rollout_id=row["parent_rollout_id"],
     )
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, cast
 
 from rollmill.pipeline.curriculum.ladder import reachable_levels
+from rollmill.pipeline.datasets.run_source import read_runs
 from rollmill.pipeline.engines.base import Sample
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.registry import environment_class
@@ -45,11 +46,13 @@ class Check:
 def validate(recipe: Recipe) -> list[Check]:
     kind = environment_class(recipe.env.name)
     with (
+        contextlib.ExitStack() as cleanup,
         contextlib.closing(kind(recipe.env)) as env,
         contextlib.closing(kind(recipe.env)) as twin,
         asyncio.Runner() as loop,  # one for all checks, since the tools' locks belong to it
         contextlib.closing(env.recipe_tools),
     ):
+        read_runs(recipe, None, cleanup)
         env.check(recipe)
         env.recipe_tools.check()
         env.check_reward_parameters()

@@ -26,6 +26,7 @@ from rollmill.pipeline.recipe.schema import CurateSettings
 from rollmill.pipeline.recipe.secrets import without_secrets
 from rollmill.pipeline.store.bulk import BulkWriter, staged_run
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.lineage import inherited_chain
 from rollmill.pipeline.store.policies import copy_policy, inherited_policy
 from rollmill.pipeline.store.sources import RunSource
 from rollmill.pipeline.training.selection import template_of
@@ -49,6 +50,10 @@ UNION ALL SELECT DISTINCT name, 0 FROM metrics WHERE stage = 'curate'
 """
 
 
+class OtherCurationError(InputError):
+    pass
+
+
 def curate(sources: Sequence[RunSource], settings: CurateSettings, out: RunFolder) -> None:
     """`out` appears whole or not at all. If it holds this very curation, nothing is done."""
     if out.is_run() and (command := out.description().get("command")) != "curate":
@@ -58,7 +63,8 @@ def curate(sources: Sequence[RunSource], settings: CurateSettings, out: RunFolde
         run_id = _run_id(parents, settings)
         if out.is_run():
             if out.description()["run_id"] != run_id:
-                raise _another_run("it was curated by other steps, or from other rows")
+                reason = "it was curated by other steps, or from other rows"
+                raise OtherCurationError(str(_another_run(reason)))
             log.info("%s holds this curation already.", out.path)
             return
         _warn_of_differences(parents)
@@ -142,6 +148,7 @@ def _describe(run_id: str, parents: Sequence[Parent], settings: CurateSettings) 
         "template_hash": first.get("template_hash") if is_alike else None,
         "adapter_hash": policy and weights_hash(policy),
         "fields_schema": first.get("fields_schema"),
+        **inherited_chain([parent.source for parent in parents]),
         "parent_ids": sorted(ids),
         "code_hashes": first.get("code_hashes", []),
         "parents": [

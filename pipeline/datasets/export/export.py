@@ -64,18 +64,7 @@ class ExportResult:
 def export(
     sources: Sequence[RunSource], out: Path, options: ExportOptions, *, overwrite: bool = False
 ) -> ExportResult:
-    files = {"train": out}
-    validation_file = out.with_name(f"{out.stem}.validation{out.suffix}") if out.name else out
-    if options.validation:
-        files["validation"] = validation_file
-    for file in files.values():
-        _check_destination(file, options, overwrite)
-    if not options.validation and validation_file.exists():
-        raise InputError(
-            f"{validation_file} is of an earlier export, and would share prompts with this one. "
-            "Remove it, give --validation, or choose another --out."
-        )
-
+    files = _destinations(out, options, overwrite)
     warn_of_parents(sources)
     try:
         with ExitStack() as cleanup:
@@ -98,6 +87,31 @@ def export(
     for caveat in filter(None, [*content.caveats, _of_escaped_cells(outputs.values(), options)]):
         log.warning("%s", caveat)
     return ExportResult(files, written, content.counts, content.schema, content.has_turns)
+
+
+def check_export(
+    sources: Sequence[RunSource], out: Path, options: ExportOptions, *, overwrite: bool
+) -> None:
+    """Refuses what `export` would, whatever the rows. Without `sources`, only the files' names."""
+    _destinations(out, options, overwrite)
+    if sources:
+        with ExitStack() as cleanup:
+            (_table if options.is_table else _for_trainer)(sources, out, options, cleanup)
+
+
+def _destinations(out: Path, options: ExportOptions, overwrite: bool) -> dict[str, Path]:
+    files = {"train": out}
+    validation_file = out.with_name(f"{out.stem}.validation{out.suffix}") if out.name else out
+    if options.validation:
+        files["validation"] = validation_file
+    for file in files.values():
+        _check_destination(file, options, overwrite)
+    if not options.validation and validation_file.exists():
+        raise InputError(
+            f"{validation_file} is of an earlier export, and would share prompts with this one. "
+            "Remove it, give --validation, or choose another --out."
+        )
+    return files
 
 
 def _for_trainer(

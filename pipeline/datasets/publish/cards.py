@@ -1,11 +1,12 @@
 """The README of a published dataset or policy. Users' and models' text stays text in it."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rollmill.pipeline.datasets.publish import columns
+from rollmill.pipeline.datasets.publish.markdown import code, table, text
+from rollmill.pipeline.datasets.publish.opening import Opening
 from rollmill.pipeline.datasets.publish.provenance import (
     NOT_KNOWN,
     Origin,
@@ -13,15 +14,14 @@ from rollmill.pipeline.datasets.publish.provenance import (
     as_yaml,
     model_flag,
 )
-from rollmill.pipeline.text import printable, shortened
-from rollmill.schemas.records import Message
+from rollmill.pipeline.recipe.files import lookup
 from rollmill.schemas.tables import SCHEMAS
-
-_MARKUP = re.compile(r"[\\`*\[\]<>|&~#!$@]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|:(?=//)|(?<=www)\.")
 
 _SIZES = ("n<1K", "1K<n<10K", "10K<n<100K", "100K<n<1M", "1M<n<10M", "10M<n<100M", "100M<n<1B")
 _MAX_PASS_RATES = 20
-_MAX_MESSAGES, _MAX_TEXT_CHARS = 10, 500
+_LOAD_DATASET = """from datasets import load_dataset
+
+rows = load_dataset("{}", split="train")"""
 _LOAD_WHOLE = """from transformers import AutoModelForCausalLM
 
 model = AutoModelForCausalLM.from_pretrained("{}")"""
@@ -52,8 +52,9 @@ class DatasetStats:
     missing_configs: Mapping[str, str]
     """Why each has no rows."""
     sft_caveat: str | None
-    episode: Sequence[Message]
-    """One to show, where the run has any."""
+    opening: Opening
+    withheld_columns: Sequence[str]
+    """The user's that are not published. The card does not name them."""
     funnel: Sequence[Mapping[str, Any]]
     pass_rates: Sequence[Mapping[str, Any]]
     """The rows of those two queries."""
@@ -65,7 +66,7 @@ class DatasetStats:
 
 
 def dataset_card(info: CardInfo, stats: DatasetStats) -> str:
-    rows, name = stats.rows, info.name
+    rows, name, opening = stats.rows, info.name, stats.opening
     configs = [config for config in columns.CONFIGS if config in rows]
     hub_tasks = [own.name for own in info.origins if own.is_on_hub and own.role == "tasks"]
     metadata = {
@@ -73,44 +74,40 @@ def dataset_card(info: CardInfo, stats: DatasetStats) -> str:
         "license": info.licence,
         "task_categories": ["text-generation"],
         "tags": ["rollmill", "synthetic", *["model-labelled"] * bool(stats.judges)],
-        "size_categories": [_SIZES[min(max(len(str(rows["rollouts"])) - 3, 0), len(_SIZES) - 1)]],
+        "size_categories": [_SIZES[min(max(len(str(opening.rows)) - 3, 0), len(_SIZES) - 1)]],
         "source_datasets": list(dict.fromkeys(hub_tasks)),
-        "configs": [_config(config) for config in configs],
+        "configs": [_config(config, opening.config) for config in configs],
     }
     others = [(f"{t}/", rows[t], what) for t, what in columns.OTHER_TABLES.items() if t in rows]
-    unit = "episodes" if stats.episode else "answers"
     place = f"hf://datasets/{name}"
-    training = f"rollmill train {place} --algo sft{model_flag(info.origins)}"
+    commands = [f"rollmill query {place} pass_rate"] * opening.is_scored
+    commands.append(f"rollmill train {place} --algo sft{model_flag(info.origins)}")
     return _card(
         metadata,
         [
-            f"# {_text(name)}",
-            f"{rows['rollouts']:,} scored {unit}, in groups by task, made with rollmill.",
+            f"# {text(name)}",
+            opening.summary(),
             _model_labelled(stats.judges),
-            _table(
-                ["config", "rows", "holds"], [(c, rows[c], columns.CONFIGS[c]) for c in configs]
-            ),
+            code("python", _LOAD_DATASET.format(name)),
+            *opening.sections(),
+            "## Configs",
+            f"The default is `{opening.config}`.",
+            table(["config", "rows", "holds"], [(c, rows[c], columns.CONFIGS[c]) for c in configs]),
             *(
                 f"There is no `{config}` config: {why}."
                 for config, why in stats.missing_configs.items()
             ),
-            _code(
-                "python",
-                "from datasets import load_dataset\n\n"
-                f'rows = load_dataset("{name}", "rollouts", split="train")',
-            ),
             f"`sft`: {stats.sft_caveat}" if stats.sft_caveat and "sft" in rows else "",
             "The repository is also a run folder:",
-            _code("sh", f"rollmill query {place} pass_rate\n{training}"),
-            _table(["folder", "rows", "holds"], others) if others else "",
-            *_episode(stats.episode),
+            code("sh", "\n".join(commands)),
+            table(["folder", "rows", "holds"], others) if others else "",
             *_sources(info),
             "Some answers come from policies that were trained from this model; `policy_id` tells "
             "them apart. Their weights are not in this repository." * stats.trained_policies,
             *_sampling(stats),
             *_selection(stats),
             "## Columns of `rollouts`",
-            _table(["columns", "meaning"], _column_meanings()),
+            table(["columns", "meaning"], _column_meanings()),
             *_reproduction(info),
         ],
     )
@@ -131,35 +128,19 @@ def policy_card(info: CardInfo, record: Mapping[str, Any], *, is_whole: bool) ->
     return _card(
         metadata,
         [
-            f"# {_text(info.name)}",
+            f"# {text(info.name)}",
             f"{'A model' if is_whole else 'A LoRA adapter'} that was trained with rollmill.",
             _model_labelled(info.judges),
-            _code("python", (_LOAD_WHOLE if is_whole else _LOAD_ADAPTER).format(info.name)),
+            code("python", (_LOAD_WHOLE if is_whole else _LOAD_ADAPTER).format(info.name)),
             "Its base model was a local folder. Load that model yourself, and give it to "
             "`PeftModel.from_pretrained` with this repository's name." * (not (is_whole or on_hub)),
-            _table(["last training", ""], [*facts, ("updates", len(record["steps"]))])
+            table(["last training", ""], [*facts, ("updates", len(record["steps"]))])
             if "steps" in record
             else "",
             *_sources(info),
             *_reproduction(info),
         ],
     )
-
-
-def _episode(messages: Sequence[Message]) -> list[str]:
-    if not messages:
-        return []
-    shown = list(map(_message, messages))
-    if (surplus := len(shown) - _MAX_MESSAGES) > 1:
-        shown[_MAX_MESSAGES - 2 : -2] = [f"({surplus} more messages)"]
-    return ["## One episode", _code("text", "\n\n".join(shown))]
-
-
-def _message(message: Message) -> str:
-    functions = (call["function"] for call in message.get("tool_calls", ()))
-    texts = [message["content"], *(f"calls {own['name']}({own['arguments']})" for own in functions)]
-    shown = (shortened(text.strip(), _MAX_TEXT_CHARS) for text in texts[:_MAX_MESSAGES] if text)
-    return f"{message['role']}: " + "\n".join(shown)
 
 
 def _column_meanings() -> list[tuple[str, str]]:
@@ -172,12 +153,12 @@ def _reproduction(info: CardInfo) -> list[str]:
     if info.reproduction is None:
         return []
     recipes = [
-        f"<details><summary>{name}</summary>\n\n{_code('yaml', content)}\n\n</details>"
+        f"<details><summary>{name}</summary>\n\n{code('yaml', content)}\n\n</details>"
         for name, content in info.reproduction.recipes.items()
     ]
     return [
         "## To make it again",
-        _code("sh", "\n".join([*info.reproduction.commands, info.publish_command])),
+        code("sh", "\n".join([*info.reproduction.commands, info.publish_command])),
         "Server addresses were taken out, and local files and folders are given by name only: "
         "supply your own, also for words in capitals. Sampling may give other tokens. "
         "The recipe holds the seed; for new answers, change `sampling.seed`.",
@@ -185,39 +166,39 @@ def _reproduction(info: CardInfo) -> list[str]:
     ]
 
 
-def _config(name: str) -> dict[str, Any]:
+def _config(name: str, default_name: str) -> dict[str, Any]:
     files = "rollouts/*/*.parquet" if name == "rollouts" else f"{name}/*.parquet"
-    default = {"default": True} if name == "rollouts" else {}
+    default = {"default": True} if name == default_name else {}
     return {"config_name": name, **default, "data_files": [{"split": "train", "path": files}]}
 
 
 def _model_labelled(judges: Sequence[str]) -> str:
-    names = ", ".join(map(_text, judges))
+    names = ", ".join(map(text, judges))
     return f"**The rewards are model-labelled**: a judge model gave them ({names})." * bool(judges)
 
 
 def _sources(info: CardInfo) -> list[str]:
     rows = [(own.role, own.name, own.revision, own.licence) for own in info.origins]
-    own = f"Published under {_text(info.licence)}." if info.licence else "No licence is given."
+    own = f"Published under {text(info.licence)}." if info.licence else "No licence is given."
     return [
         "## Sources and licences",
-        _table(["source", "name", "revision", "licence"], rows) if rows else "",
+        table(["source", "name", "revision", "licence"], rows) if rows else "",
         f"{own} A source's licence is what its own card or package states; “{NOT_KNOWN}” is no "
         "permission.",
     ]
 
 
 def _sampling(stats: DatasetStats) -> list[str]:
-    if not (rates := stats.pass_rates[-_MAX_PASS_RATES:]):
+    if not (stats.opening.is_scored and (rates := stats.pass_rates[-_MAX_PASS_RATES:])):
         return []
     names = [name for name in rates[0] if any(row[name] is not None for row in rates)]
     return [
         "## Pass rates",
         "How often the model was right, over all that was sampled"
         + ", before curation" * bool(stats.removed_left_out or stats.removed_included)
-        + ". `share_kept` is the share of groups that the filter kept for GRPO and DPO."
+        + f". `share_kept` is the share of groups that the filter kept{_use_of_kept(stats)}."
         + " These are the last rows of the query `pass_rate`." * (rates != stats.pass_rates),
-        _table(names, [[row[name] for name in names] for row in rates]),
+        table(names, [[row[name] for name in names] for row in rates]),
     ]
 
 
@@ -227,15 +208,20 @@ def _selection(stats: DatasetStats) -> list[str]:
     marks = [(row["step"], row["dropped"]) for row in stats.funnel if row["stage"] == "filter"]
     left, kept = steps[-1]["remaining"], stats.funnel[-1]["remaining"]
     examples = stats.rows.get("sft", 0)
-    uses = f"{examples:,} are in `sft`, and {kept:,} are `kept` for GRPO and DPO."
+    uses = f"{examples:,} are in `sft`, and {kept:,} are `kept`{_use_of_kept(stats)}."
     return [
         "## Funnel",
-        _table(list(steps[0]), [list(row.values()) for row in steps]) if len(steps) > 1 else "",
+        table(list(steps[0]), [list(row.values()) for row in steps]) if len(steps) > 1 else "",
         _removed(stats),
         f"Of the {left:,} rows{' that remain' * (len(steps) > 1)}, {uses}"
         + " Those that are not `kept` are published too, and say why:" * bool(marks),
-        _table(["drop_reason", "rows"], marks) if marks else "",
+        table(["drop_reason", "rows"], marks) if marks else "",
     ]
+
+
+def _use_of_kept(stats: DatasetStats) -> str:
+    keeps_rows = lookup(stats.opening.description, "recipe.filter.keep") == "passed"
+    return "" if keeps_rows else " for GRPO and DPO"
 
 
 def _removed(stats: DatasetStats) -> str:
@@ -248,7 +234,7 @@ def _removed(stats: DatasetStats) -> str:
     if count := stats.removed_included:
         return (
             f"`rollouts` includes the {count:,} rows that curation removed: `removed` is true for "
-            "them. They are not in `sft` or `dpo`."
+            "them. They are in no other config."
         )
     return ""
 
@@ -256,24 +242,3 @@ def _removed(stats: DatasetStats) -> str:
 def _card(metadata: dict[str, Any], paragraphs: Iterable[str]) -> str:
     stated = as_yaml({name: value for name, value in metadata.items() if value})
     return "\n\n".join([f"---\n{stated}---", *filter(None, paragraphs)]) + "\n"
-
-
-def _text(value: object) -> str:
-    return _MARKUP.sub(r"\\\g<0>", printable(" ".join(str(value).split())))
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [[_cell(value) for value in row] for row in (header, *rows)]
-    lines.insert(1, ["---"] * len(header))
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _cell(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:.3f}"
-    return f"{value:,}" if type(value) is int else "" if value is None else _text(value)
-
-
-def _code(language: str, content: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", content))])
-    return f"{fence}{language}\n{printable(content.rstrip())}\n{fence}"

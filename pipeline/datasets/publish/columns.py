@@ -63,10 +63,12 @@ ROLLOUTS = {
     "teacher_logprobs, fields": "a teacher's log-probabilities; the parsed output, as JSON",
 }
 CONFIGS = {
-    "rollouts": "the answers, each with its verdict",
+    "table": "a row for each reply that passed: the columns in its prompt, completion, any fields",
     "sft": "messages: a whole conversation that passed, for supervised training",
     "dpo": "prompt, chosen, rejected: a better and a worse answer from one group",
+    "rollouts": "every answer, with its verdict and all that is known of it",
 }
+"""The first that has rows is the default."""
 OTHER_TABLES = {
     "tasks": "each task once",
     "evals": "answers to held-out tasks, which are not for training",

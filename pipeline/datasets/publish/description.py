@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +16,22 @@ from rollmill.pipeline.datasets.publish.scrubber import (
     cached_model,
     is_path,
 )
-from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.engine import AUXILIARY_ROLES
 from rollmill.pipeline.recipe.files import Tree, lookup
-from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.sources import RunSource
+from rollmill.pipeline.store.lineage import CHAIN, SOURCE_RUN, step_name
 
 # The parts of run.json that are published. One that is not listed here stays private.
 _PUBLIC_KEYS = {
     *("format_version", "run_id", "command", "created_at", "packages", "import"),
     *("model_revision", "tokenizer_hash", "template_hash", "adapter_hash"),
     *("code_hashes", "tasks_hash", "parent_ids", "parents"),
-    *("recipe_name", "recipe", "flags", "changes"),
+    *("recipe_name", "recipe", "flags", "changes", "fields_schema", SOURCE_RUN),
 }
 PUBLIC_RECIPE_SECTIONS = {
     *("env", "seed", "groups", "keep", "rounds", "max_staleness", "take_turns"),
     *("policy", *AUXILIARY_ROLES, "sampling", "filter", "screen", "curriculum"),
     *("warm_start", "train", "evaluation", "curate", "budget", "labels", "seal_after_s"),
-    "max_format_error_rate",
+    *("max_format_error_rate", "batch"),
 }
 
 _SECRET_NAME = re.compile(
@@ -53,26 +50,11 @@ _SCHEME = re.compile(r"^\s*(Bearer|Basic|Token)\s", re.IGNORECASE)
 _VARIABLES = rf"api_key_env|env\.tools\.variables|(policy|{'|'.join(AUXILIARY_ROLES)})\.headers"
 _NAMES_A_VARIABLE = re.compile(rf"(^|\.)({_VARIABLES})(\.|$)")
 _LEFT_OUT = re.compile(rf"(^|\.)(base_url|{_VARIABLES}|server\.(python|env)|tools\.cwd)(\.|$)")
-_PROMPTS = re.compile(r"(^|\.)(chat_template|prefill|preference|criteria|\w+_instruction)(\.|$)")
+_PROMPTS = re.compile(
+    r"(^|\.)(chat_template|prefill|preference|criteria|\w+_instruction|fields_schema"
+    r"|env\.(template|system))(\.|$)"
+)
 _ADDRESS_FLAG = re.compile(r"--[\w-]*(host|addr|address|url|endpoint|ip)(=|$)")
-
-
-def lineage(source: RunSource) -> list[Tree]:
-    """Each run after its parents, as far as their folders are still where they were."""
-    found: dict[str, Tree] = {}
-    seen = set()
-
-    def visit(description: Tree) -> None:
-        seen.add(description["run_id"])
-        for parent in description.get("parents", []):
-            with suppress(InputError, KeyError, OSError):
-                own = RunFolder(Path(parent["path"])).description()
-                if own["run_id"] == parent["run_id"] and own["run_id"] not in seen:
-                    visit(own)
-        found[description["run_id"]] = description
-
-    visit(source.description())
-    return list(found.values())
 
 
 def has_known_parents(description: Tree, descriptions: Sequence[Tree]) -> bool:
@@ -104,6 +86,11 @@ def public_description(description: Tree, scrubber: Scrubber) -> Tree:
         public["recipe_name"] = base_name(name)
     if cached := cached_model(lookup(description, "recipe.policy.model") or ""):
         public["model_revision"] = cached[1]
+    if CHAIN in description:
+        public[CHAIN] = [
+            public_description(own, scrubber) | {"path": scrubber.name(step_name(own))}
+            for own in description[CHAIN]
+        ]
     return public
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rollmill.pipeline.datasets.publish.cards import CardInfo, policy_card
-from rollmill.pipeline.datasets.publish.description import lineage, scrubber_for
+from rollmill.pipeline.datasets.publish.description import scrubber_for
 from rollmill.pipeline.datasets.publish.provenance import (
     Origin,
     model_origin,
@@ -19,6 +19,7 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.policy import ADAPTER_FILES, RECORD_FILE, base_model_of, is_whole
 from rollmill.pipeline.store import policies
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.lineage import lineage
 
 _SETTINGS = re.compile(r"(\w+_)?config\.json|policy\.json")
 _COPIED_FILES = re.compile(

@@ -20,8 +20,10 @@ from rollmill.pipeline.datasets.publish.scrubber import (
     is_hub_name,
     is_path,
 )
+from rollmill.pipeline.datasets.publish.used_settings import is_unused_role, used_settings
 from rollmill.pipeline.recipe.engine_traits import traits_of
 from rollmill.pipeline.recipe.files import Tree, lookup, parse_value, with_fields
+from rollmill.pipeline.store.lineage import SOURCE_RUN
 
 NOT_KNOWN = "not known"
 
@@ -69,7 +71,7 @@ def origins(descriptions: Sequence[Tree], scrubber: Scrubber) -> list[Origin]:
         found += _models(description, scrubber)
         if command == "import":
             found.append(Origin("imported file", scrubber.name(description["import"]["file"])))
-        else:
+        elif SOURCE_RUN not in description:  # or else its tasks are an earlier run's rows
             found += _tasks(description["recipe"], scrubber)
     return list(dict.fromkeys(found))
 
@@ -104,7 +106,7 @@ def _is_commit(revision: str | None) -> bool:
 def _models(description: Tree, scrubber: Scrubber) -> Iterator[Origin]:
     for role in _ADDRESS:
         settings = description["recipe"].get(role) or {}
-        if not (name := settings.get("model")) or _is_unused(role, description["recipe"]):
+        if not (name := settings.get("model")) or is_unused_role(role, description["recipe"]):
             continue
         is_served, revision = traits_of(settings.get("engine")).is_api, settings.get("revision")
         if role == "policy" and not is_served:
@@ -112,14 +114,6 @@ def _models(description: Tree, scrubber: Scrubber) -> Iterator[Origin]:
             is_served = revision is None
         title = "model" if role == "policy" else role.replace("_", " ")
         yield model_origin(title, name, revision, scrubber, is_served=is_served)
-
-
-def _is_unused(role: str, recipe: Tree) -> bool:
-    """A built-in recipe names its judge or rewriter even where a setting switches it off."""
-    if role == "judge":
-        by_functions = lookup(recipe, "env.name") == "simulated-user" and recipe["env"]["rewards"]
-        return bool(by_functions) or lookup(recipe, "env.scorer") in ("exact", "similarity")
-    return role == "rewriter" and lookup(recipe, "env.rewrite") is False
 
 
 def _tasks(recipe: Tree, scrubber: Scrubber) -> Iterator[Origin]:
@@ -196,7 +190,9 @@ def reproduction(descriptions: Sequence[Tree], scrubber: Scrubber) -> Reproducti
         parents = [
             folders.get(own["run_id"], own.get("path", "RUN")) for own in public.get("parents", [])
         ]
-        recipe = _pinned(public)
+        recipe = used_settings(_pinned(public), command)
+        if source := folders.get(public.get(SOURCE_RUN)):
+            recipe = with_fields(recipe, {"env.tasks.path": source})
         match command:
             case "train":
                 words = [*parents, *_set_flags(public["flags"]["fields"])]

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,14 +77,17 @@ def publish(
     licence: str | None = None,
     include_removed: bool = False,
     evals: bool = True,
+    columns: Sequence[str] = (),
     shard_mb: float = 256,
 ) -> PublishResult:
     """`run` is a run folder or a policy's folder. With `policy`, a run means its newest policy."""
     name, source = parse_repo_id(name), expanded(run).absolute()
     _check_options(dry_run, licence, shard_mb)
     is_policy = policy or any((source / f"{own}config.json").is_file() for own in ("", "adapter_"))
-    if is_policy and (include_removed or not evals):
-        raise InputError("--include-removed and --no-evals are for a run's data, not for a policy.")
+    if is_policy and (include_removed or not evals or columns):
+        raise InputError(
+            "--include-removed, --no-evals and --columns are for a run's data, not for a policy."
+        )
     kind: RepoType = "model" if is_policy else "dataset"
     folder = find_publishable(source) if is_policy else RunFolder.existing(run).path
     target = (
@@ -101,7 +104,7 @@ def publish(
                 staging,
                 name,
                 licence=licence,
-                selection=RowSelection(removed_rows=include_removed, evals=evals),
+                selection=RowSelection(removed_rows=include_removed, evals=evals, columns=columns),
                 shard_bytes=math.ceil(shard_mb * 1e6),
             )
             _check_for_keys(written.columns_with_key, is_public=public and not dry_run)

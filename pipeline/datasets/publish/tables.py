@@ -4,8 +4,9 @@ Of a removed row the numbers are published, under `removed/`, so that figures on
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Self
@@ -19,9 +20,11 @@ from rollmill.pipeline.datasets.parts import TablePart, snapshot
 from rollmill.pipeline.datasets.publish.columns import CONTENT, LABELS, MESSAGES, NAMES, PRIVATE
 from rollmill.pipeline.datasets.publish.scrubber import Scrubber
 from rollmill.pipeline.errors import as_input_error
+from rollmill.pipeline.inputs.column_names import column_key
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.sampled import REMOVED, UNPUBLISHED_TASK, removed_files
+from rollmill.pipeline.text import json_column
 from rollmill.schemas.tables import SCHEMAS
 
 _ORDER = list(dict.fromkeys(["rollouts", "evals", *SCHEMAS]))  # the first two decide the rest
@@ -40,6 +43,38 @@ _VERDICT = pl.when(pl.col("verdict").is_in(['"A"', '"B"'])).then("verdict")
 class RowSelection:
     removed_rows: bool = False
     evals: bool = True
+    columns: Sequence[str] = ()
+    """The user's that are published though no prompt has them."""
+
+
+@dataclass(frozen=True)
+class Withheld:
+    """The user's columns that are left out, and the stored ones that have their values."""
+
+    columns: Sequence[str] = ()
+    task_id: bool = False
+    answer: bool = False
+
+    def applied_to(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        if "metadata" not in batch.schema.names or not self.columns:
+            return batch
+        changed = {"metadata": _map_values(batch["metadata"], self._metadata)}
+        if self.task_id:
+            changed["task_id"] = batch["task_hash"]
+        if self.answer:
+            changed["answer"] = pa.nulls(len(batch), pa.string())
+        columns = [changed.get(name, batch[name]) for name in batch.schema.names]
+        return pa.record_batch(columns, schema=batch.schema)
+
+    @cached_property
+    def _keys(self) -> set[str]:
+        return set(map(column_key, self.columns))
+
+    def _metadata(self, text: str) -> str:
+        fields = json.loads(text).items()
+        return json_column(
+            {name: own for name, own in fields if column_key(name) not in self._keys}
+        )
 
 
 @dataclass
@@ -54,11 +89,14 @@ class CopyStats:
 
 
 def copy_tables(
-    run: RunFolder, staging: Path, scrubber: Scrubber, selection: RowSelection, shard_bytes: int
+    run: RunFolder,
+    staging: Path,
+    scrubber: Scrubber,
+    selection: RowSelection,
+    withheld: Withheld,
+    shard_bytes: int,
 ) -> CopyStats:
     parts, row_filter, copied, done = snapshot(run), _RowFilter(selection), CopyStats(), 0
-    keys = [key for key in scrubber.keys if len(key) >= _MIN_KEY_CHARS]
-    keys += [json.dumps(key)[1:-1] for key in keys]  # as in a tool call's arguments
     total = sum(part.num_rows() for own in parts.values() for part in own)
     with Progress("Writing shards", total, "rows") as progress:
         for table in _ORDER:
@@ -67,9 +105,9 @@ def copy_tables(
                 with ShardWriter(target, SCHEMAS[table], shard_bytes) as shards:
                     for part in own:
                         for batch in _batches(part, table):
-                            published = row_filter.published_rows(table, batch)
+                            published = withheld.applied_to(row_filter.published_rows(table, batch))
                             copied.removed += (len(batch) - len(published)) * (table == "rollouts")
-                            with_key = _columns_containing(published, keys)
+                            with_key = columns_with_key(published, CONTENT, scrubber)
                             copied.columns_with_key |= {f"{table}.{name}" for name in with_key}
                             copied.private_in_tools |= _private_in_tools(published, scrubber)
                             shards.add(_scrubbed(published, scrubber))
@@ -82,7 +120,7 @@ def copy_tables(
             for part in [*earlier, *(parts[table] if copied.removed else [])]:
                 for batch in _batches(part, table):
                     if table == "rollouts" or part not in earlier:
-                        batch = row_filter.removed_numbers(table, batch)
+                        batch = withheld.applied_to(row_filter.removed_numbers(table, batch))
                     shards.add(_scrubbed(batch, scrubber))
                     shards.end_file_if_full()
         if table == "rollouts":
@@ -205,10 +243,12 @@ def _map_values(column: pa.Array, change: Callable[[str], str]) -> pa.Array:
     return values.take(encoded.indices)
 
 
-def _columns_containing(batch: pa.RecordBatch, keys: list[str]) -> list[str]:
+def columns_with_key(batch: pa.RecordBatch, names: Iterable[str], scrubber: Scrubber) -> list[str]:
+    keys = [key for key in scrubber.keys if len(key) >= _MIN_KEY_CHARS]
+    keys += [json.dumps(key)[1:-1] for key in keys]  # as in a tool call's arguments
     return [
         name
-        for name in CONTENT.intersection(batch.schema.names)
+        for name in set(names).intersection(batch.schema.names)
         if keys and any(pl.Series(own).str.contains_any(keys).any() for own in _texts(batch[name]))
     ]
 
@@ -233,7 +273,9 @@ def _texts(column: pa.Array) -> Iterator[pa.Array]:
     elif pa.types.is_struct(column.type):
         for child in column.flatten():
             yield from _texts(child)
-    elif pa.types.is_string(column.type):
+    elif isinstance(column, pa.ExtensionArray):
+        yield from _texts(column.storage)
+    elif pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
         yield column
 
 

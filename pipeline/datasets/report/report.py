@@ -16,7 +16,7 @@ import jinja2
 import orjson
 from markupsafe import Markup
 
-from rollmill.pipeline.datasets.publish.description import lineage, scrubber_for
+from rollmill.pipeline.datasets.publish.description import scrubber_for
 from rollmill.pipeline.datasets.publish.scrubber import Scrubber
 from rollmill.pipeline.datasets.report.browser import GroupSample, sample_groups
 from rollmill.pipeline.datasets.report.checks import Finding, run_checks
@@ -34,6 +34,7 @@ from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.recipe.files import lookup
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import segment_numbers
+from rollmill.pipeline.store.lineage import lineage
 from rollmill.pipeline.store.sampled import connect_sampled, incomplete_figures
 from rollmill.pipeline.store.sources import RunSource, open_source
 from rollmill.pipeline.text import storable

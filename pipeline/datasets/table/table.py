@@ -6,9 +6,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import duckdb
 import pyarrow as pa
@@ -22,6 +22,7 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import column_key
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.scoring.verdict import after_thinking
+from rollmill.pipeline.store.lineage import CHAIN, column_prefix
 from rollmill.pipeline.store.sources import RunSource
 from rollmill.pipeline.store.views import connect, interruptible
 from rollmill.schemas.tables import SCHEMAS
@@ -52,13 +53,18 @@ class TableOptions:
     as_shown: bool = True
     """A sheet's `50%` is that text, and not 0.5."""
     users_prefix: str | None = None
-    """Where names clash, the user's column gets this prefix. Otherwise ours gets a number."""
+    """Where names clash, the user's column gets this prefix, as it always does in a chain.
+    Otherwise ours gets a number."""
+    only: Literal["passed", "answered"] | None = None
+    """Leaves out the other rollouts, so that no column depends on whether some failed."""
 
 
 class TableRow(NamedTuple):
     values: dict[str, Any]
     """By the table's names. A key that the user's row lacked is missing."""
     formats: Mapping[str, str]
+    rollout: Mapping[str, Any]
+    """Its ids, and the other stored columns that were read."""
     prompt_hash: str
     size: int
     """Roughly, in bytes."""
@@ -95,6 +101,8 @@ class RunTable:
         database: duckdb.DuckDBPyConnection,
         tester: duckdb.DuckDBPyConnection,
     ) -> None:
+        if not options.users_prefix and CHAIN in sources[0].description():
+            options = replace(options, users_prefix=column_prefix(sources[0]))
         self._options = options
         self.left_out = Counter[str]()
         """By reason, once the rows have been read: rollouts, or else tasks."""
@@ -121,6 +129,9 @@ class RunTable:
         types |= {("rollouts", own.name): own for own in _STORED}
         self._addresses = self._named(self._shown(types))
         self.schema = pa.schema(types[own].with_name(n) for n, own in self._addresses.items())
+        self.users_columns = {n: key for n, (at, key) in self._addresses.items() if at == "columns"}
+        """For each of their names here, the one that they had in the tasks."""
+        self.is_scored = self._index.is_scored
         if self._condition:
             self._bind(self._condition, types)
 
@@ -134,9 +145,10 @@ class RunTable:
                 for name, (place, key) in self._addresses.items()
                 if place != "columns" or key in cells[place]
             }
-            self.failed += cells["rollouts"]["status"] != "ok"
+            stored = cells["rollouts"]
+            self.failed += stored["status"] != "ok"
             self._unrated += candidate.entry.pass_rate is None
-            yield TableRow(values, formats, cells["rollouts"]["prompt_hash"], candidate.size)
+            yield TableRow(values, formats, stored, stored["prompt_hash"], candidate.size)
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         return (as_batch(rows, self.schema) for rows in in_batches(self.rows()))
@@ -144,7 +156,8 @@ class RunTable:
     def caveats(self) -> Iterator[str]:
         """What the rows that were read do not say themselves."""
         for old, new in self.renamed.items():
-            yield f"The name {old!r} was taken, so the run's column is {new!r}."
+            whose = "earlier" if new in self.users_columns else "run's"
+            yield f"The name {old!r} was taken, so the {whose} column is {new!r}."
         if self._options.by_task and self._unrated:
             yield (
                 f"{self._unrated:,} tasks have no pass rate: their rollouts failed, are unscored, "
@@ -175,6 +188,8 @@ class RunTable:
             named |= {"completion", "fields"}
         if self._options.with_removed:
             named.add("drop_reason")
+        if self._options.only:
+            named |= {"rollout_id", "parent_rollout_id"}
         columns = [name for name in _STORED.names if name in named or name in _ALWAYS_READ]
         stored = []
         for run, source in enumerate(sources):
@@ -198,7 +213,10 @@ class RunTable:
             last = ["samples", "pass_rate", *["policy"] * (index.policies > 1)]
         else:
             shown += [("run", "completion"), *(own for own in types if own[0] == "fields")]
-            last = ["score"] * index.is_scored + ["status"] * index.has_failures
+            last = ["score"] * index.is_scored + ["status"] * (
+                index.has_failures and not options.only
+            )
+            last += ["passed"] * (options.only == "answered")
         last += ["removed", "drop_reason"] * options.with_removed
         shown += [_address_of(name) for name in (*last, *options.more_columns)]
         return list(dict.fromkeys(shown))
@@ -271,7 +289,13 @@ class RunTable:
     def _why_left_out(self, entry: Entry) -> str | None:
         if entry.is_gone or entry.is_made_again:
             return "left_the_file" if entry.is_gone else "made_again"
-        return "removed" if entry.removed and not self._options.with_removed else None
+        if entry.removed and not self._options.with_removed:
+            return "removed"
+        if self._options.only and not entry.passed:
+            if self._index.rollouts[entry.cells].values["status"] != "ok":
+                return "failed"
+            return "not_passed" if self._options.only == "passed" else None
+        return None
 
     def _candidates(self, entries: Iterable[Entry]) -> Iterator[_Candidate]:
         index = self._index

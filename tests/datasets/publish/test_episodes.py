@@ -24,7 +24,8 @@ KEY = 'an-odd-"key"-0123456789'
 def test_the_configs_and_the_card_have_whole_conversations(cli):
     write_run("run", groups(2, change=use_tools))
     assert "no dpo config: there are episodes" in publish(cli).out
-    assert load("out", None)["train"]["messages"] == [row["messages"] for row in read("run")]
+    stored = [row["messages"] for row in read("run")]
+    assert load("out", "rollouts")["train"]["messages"] == stored
     example = load("out", "sft")["train"][0]
     assert example["messages"][1]["tool_calls"][0]["function"]["arguments"] == {"a": 0, "b": 0}
     assert len(example["messages"]) == 6 and len(json.loads(example["tools"])) == 2
