@@ -53,10 +53,10 @@ def _passed_blocks(context: RunContext, result: Generated) -> list[Block]:
     rows = [[own.name, f"{own.tasks:,}", own.example or ""] for own in others]
     blocks: list[Block] = [text, TextTable(["the others", "tasks", "an error"], rows)]
     names = {own.name for own in others}
-    if "cut_off" in names and not is_scored and context.invocation.command == "generate":
+    if "cut_off" in names and context.invocation.command == "generate":
         blocks.append(
             f"Cut-off replies reached the limit of {sampling.max_tokens:,} tokens. The same --out "
-            f"with --set sampling.max_tokens={4 * sampling.max_tokens} makes just those again."
+            f"with --set sampling.max_tokens={4 * sampling.max_tokens} makes just those tasks again."
         )
     if names & {"scorer_error", "judge_error"}:
         run = shell_path(context.folder.path)

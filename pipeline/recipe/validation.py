@@ -13,6 +13,7 @@ from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.recipe.section import EnvSettings
 
 _Model = TypeVar("_Model", bound=BaseModel)
+_FOR_ROWS = {"tasks", "template", "system"}
 
 
 def validate_recipe(
@@ -31,6 +32,13 @@ def validate_recipe(
         tree = {**tree, "env": {"name": env_name}}
         return _validated(Recipe, tree, name, "", list(field_names(Recipe)))
     settings = env_settings(env_name)
+    unknown = tree["env"].keys() - settings.model_fields.keys()
+    if "tasks" not in settings.model_fields and (for_rows := _FOR_ROWS & unknown):
+        raise InputError(
+            f"The environment {env_name} makes its own tasks and reads no file, so it takes no "
+            f"--{min(for_rows)} (env.{min(for_rows)}). For a file of your own, use a recipe that "
+            "reads one, such as prompts or math."
+        )
     known = [*field_names(Recipe), *field_names(settings, "env."), "extends", "small"]
     env = _validated(settings, tree["env"], name, "env.", known)
     return _validated(Recipe, {**tree, "env": env}, name, "", known)

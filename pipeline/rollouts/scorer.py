@@ -39,7 +39,8 @@ async def score_rollouts(
         _set_verdicts(judged, await asyncio.gather(*shaping))
     answered = [r for r in rollouts if r.completion is not None and r.rollout_id not in given]
     if context.env.score_kind == "none":
-        _set_verdicts(answered, [Verdict(None)] * len(answered))
+        faults = ("cut_off" if own.finish_reason == "length" else None for own in answered)
+        _set_verdicts(answered, [Verdict(None, format_error=fault) for fault in faults])
     elif evaluation and evaluation.is_judged_later:
         _set_verdicts(answered, [Verdict(0.0)] * len(answered))
     elif evaluation and evaluation.opponent_replies is not None:
