@@ -50,6 +50,10 @@ deployments:
   - {<<: *run, name: philosophy, parameters: {recipe: philosophy}}
   - {<<: *evaluate, name: philosophy, parameters: {recipe: philosophy}}
 
+  - {<<: *generate, name: prompts, parameters: {recipe: prompts}}
+  - {<<: *run, name: prompts, parameters: {recipe: prompts}}
+  - {<<: *evaluate, name: prompts, parameters: {recipe: prompts}}
+
   - {<<: *generate, name: humor, parameters: {recipe: humor}}
   - {<<: *run, name: humor, parameters: {recipe: humor}}
   - {<<: *evaluate, name: humor, parameters: {recipe: humor}}

@@ -235,7 +235,9 @@ def test_a_reasoning_gym_task_is_an_environment(cli, task):
     [pytest.param(name, marks=[needs_sandbox] * ("code" in name)) for name in built_in_recipes()],
 )
 def test_every_built_in_recipe_is_valid(cli, name):
-    assert "passed" in outcomes(cli("validate", name))
+    Path("own.jsonl").write_text('{"prompt": "Why?"}')
+    tasks = ["--tasks", "own.jsonl"] * (name == "prompts")  # it has none of its own
+    assert "passed" in outcomes(cli("validate", name, *tasks))
 
 
 def test_a_weight_is_frozen(cli, api, server, recipe):
