@@ -7,7 +7,7 @@ from collections.abc import Callable
 from rollmill.pipeline.errors import RollmillError, StoppedEarlyError
 from rollmill.pipeline.rollouts.budget import BudgetSpentError
 from rollmill.pipeline.rollouts.executor import Executor
-from rollmill.pipeline.rollouts.group import Group, GroupRequest
+from rollmill.pipeline.rollouts.group import Group, GroupRequest, failed_tries
 from rollmill.pipeline.rollouts.scorer import first_cause
 
 _UNFINISHED_PER_REQUEST = 4  # bounds memory when scoring is the slower side
@@ -91,6 +91,9 @@ class _FailureStreak:
 
     def observe(self, number: int, group: Group) -> None:
         if any(row.status == "ok" for row in group.rollouts):
+            return
+        # A repeated command asks for all that failed in a row, and most may well fail again.
+        if failed_tries(group.request.group_id) and group.rollouts[0].status != "request_failed":
             return
         before = self._streak_ending_at.pop(number - 1, 0)
         after = self._streak_starting_at.pop(number + 1, 0)

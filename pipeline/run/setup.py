@@ -20,7 +20,7 @@ from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.inputs.rows import fingerprint
 from rollmill.pipeline.models.policy import weights_hash
 from rollmill.pipeline.recipe.engine import EngineSettings
-from rollmill.pipeline.recipe.files import Tree
+from rollmill.pipeline.recipe.files import Tree, lookup
 from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.rollouts.budget import BudgetTracker, refuse_unpriced
 from rollmill.pipeline.rollouts.ray import ray_executor_for
@@ -80,6 +80,7 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
         cleanup.callback(env.recipe_tools.close)
         _check_environment(needs, recipe, env)
         roles |= _auxiliary_models(needs, recipe, env)
+    _refuse_without_signal(invocation, recipe, env)
     refuse_unpriced(recipe.budget, roles)
 
     loop = EventLoop()
@@ -181,6 +182,33 @@ def _check_environment(needs: CommandNeeds, recipe: Recipe, env: Environment) ->
         env.recipe_tools.use_stored_results()
     if needs.samples or (env.has_episodes and not needs.reads_labels):
         env.recipe_tools.check()
+
+
+def _refuse_without_signal(invocation: Invocation, recipe: Recipe, env: Environment | None) -> None:
+    """Evaluation needs scores. GRPO and DPO also need the replies that did not pass."""
+    algo = recipe.train.algo
+    trains = invocation.command == "run" and recipe.train.enabled
+    if env and env.score_kind == "none" and (trains or invocation.command == "evaluate"):
+        raise InputError(
+            f"Nothing scores these replies, so `rollmill {invocation.command}` has no reward to "
+            "go by. Add env.rewards; or make the rows with `rollmill generate`, and learn from "
+            "them with `rollmill train RUN --algo sft`."
+        )
+    if algo not in ("grpo", "dpo"):
+        return
+    needs = f"{algo.upper()} compares the rewards of several replies to a task, good and bad"
+    if trains and recipe.filter.keep == "passed":
+        raise InputError(
+            f"{needs}, but filter.keep is `passed`. Use --algo sft; or give --set "
+            "filter.keep=signal and a --group-size of 2 or more."
+        )
+    for parent in invocation.parents if invocation.command == "train" else ():
+        if lookup(parent.description(), "recipe.filter.keep") == "passed":
+            raise InputError(
+                f"{needs}, but {parent.path} keeps only those that passed or were never scored. "
+                "Use --algo sft. If it has several replies to a task, `rollmill rescore` with "
+                "rewards and --set filter.keep=signal makes a run that fits."
+            )
 
 
 def _auxiliary_models(

@@ -320,6 +320,10 @@ def _refuse_frozen_changes(command: str, stored: Tree, recipe: Recipe) -> None:
         frozen += ("policy.model.",)
     given = recipe.model_dump(mode="json")
     stored, given = (without_secrets(own, or_variables=True) for own in (stored, given))
+    # There the tasks whose replies were cut off are sampled again, and the others need no more.
+    is_by_row = command == "generate" and recipe.filter.keep == "passed"
+    if is_by_row and recipe.sampling.max_tokens > stored["sampling"]["max_tokens"]:
+        stored = with_fields(stored, {"sampling.max_tokens": recipe.sampling.max_tokens})
     changed = [
         f"its {name} is {old!r:.60}, not {new!r:.60}"
         for name, old, new in differences(stored, given)
