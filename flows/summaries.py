@@ -56,7 +56,7 @@ def _passed_blocks(context: RunContext, result: Generated) -> list[Block]:
     if "cut_off" in names and context.invocation.command == "generate":
         blocks.append(
             f"Cut-off replies reached the limit of {sampling.max_tokens:,} tokens. The same --out "
-            f"with --set sampling.max_tokens={4 * sampling.max_tokens} makes just those tasks again."
+            f"with --set sampling.max_tokens={4 * sampling.max_tokens} makes just those again."
         )
     if names & {"scorer_error", "judge_error"}:
         run = shell_path(context.folder.path)
