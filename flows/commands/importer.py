@@ -1,8 +1,16 @@
 """`rollmill import`."""
 
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
 from rollmill.flows.commands.shared import OutOptions, resume_hint
 from rollmill.flows.display import Block, CommandOutput, TextTable, shell_path, suggestions
-from rollmill.flows.options import Command, argument, option
+from rollmill.flows.options import Command, Options, argument, option
+
+if TYPE_CHECKING:
+    from rollmill.pipeline.datasets.importer.importer import ImportOptions
 
 _HAVE = {
     "with_text": "a prompt and a reply as text",
@@ -13,8 +21,39 @@ _HAVE = {
 }
 
 
-class ImportCommand(OutOptions, Command):
-    """Make a run of conversations (OpenAI, ShareGPT, Hermes), or of Atropos's files."""
+class FileOptions(Options):
+    columns: dict[str, Any] | None = option(
+        "your name for a column, such as prompt=Question", "OURS=YOURS"
+    )
+    plain_text: bool = option("join a text prompt and reply with no chat template", default=False)
+    correct_from: float | None = option(
+        "scores from this one up are right (default: a group file's only rank a group)",
+        "SCORE",
+    )
+    encoding: str | None = option("such as utf-8 or windows-1250 (default: detected)", "NAME")
+    split: str | None = option("train, validation, test or all, if there are several", "NAME")
+    config: str | None = option("a dataset's configuration", "NAME")
+    sheet: str | None = option("a workbook's sheet", "NAME")
+    skip_bad_lines: bool = option("leave them out, instead of stopping", default=False)
+
+    def import_options(self, file: str) -> ImportOptions:
+        from rollmill.pipeline.datasets.importer.importer import ImportOptions
+
+        return ImportOptions(
+            file=file,
+            columns={ours: str(theirs) for ours, theirs in (self.columns or {}).items()},
+            plain_text=self.plain_text,
+            correct_from=self.correct_from,
+            encoding=self.encoding or None,
+            split=self.split or None,
+            config=self.config or None,
+            sheet=self.sheet or None,
+            skip_bad_lines=self.skip_bad_lines,
+        )
+
+
+class ImportCommand(FileOptions, OutOptions, Command):
+    """Make a run of conversations, SFT or preference data, or Atropos's files."""
 
     command = "import"
     examples = (
@@ -28,29 +67,18 @@ class ImportCommand(OutOptions, Command):
         "the model that sampled; its tokenizer decodes groups that have no text", "MODEL"
     )
     env: str | None = option("for the column env (default: the kind of file)", "NAME")
-    correct_from: float | None = option(
-        "scores from this one up are right (default: a group file's only rank a group)",
-        "SCORE",
-    )
     temperature: float | None = option("that of the sampling, for GRPO", "T")
-    encoding: str | None = option("such as utf-8 or windows-1250 (default: detected)", "NAME")
-    split: str | None = option("train, validation, test or all, if there are several", "NAME")
-    skip_bad_lines: bool = option("leave them out, instead of stopping", default=False)
 
     def execute(self) -> CommandOutput:
-        from rollmill.pipeline.datasets.importer.importer import ImportOptions, import_file
+        from rollmill.pipeline.datasets.importer.importer import import_file
         from rollmill.pipeline.run.opening import folder_for
         from rollmill.pipeline.store.run_settings import Invocation
 
-        options = ImportOptions(
-            file=self.file,
+        options = replace(
+            self.import_options(self.file),
             model=self.model or None,
             env=self.env or None,
-            correct_from=self.correct_from,
             temperature=self.temperature,
-            skip_bad_lines=self.skip_bad_lines,
-            encoding=self.encoding or None,
-            split=self.split or None,
         )
         folder = folder_for(self.out, Invocation("import"))
         with resume_hint(folder):
@@ -78,7 +106,7 @@ def _summary(counts: dict[str, int], run: str) -> list[Block]:
         )
     if counts["with_text"] < rollouts:
         blocks.append("For the text of the others, import into a new folder with --model.")
-    if counts["with_verdict"] < rollouts:
+    if counts["with_verdict"] + 2 * counts.get("pairs", 0) < rollouts:
         blocks.append(
             "The scores only rank each group's rollouts, so there is no pass rate, and SFT takes "
             "those above their group's mean. --correct-from SCORE says which are right."

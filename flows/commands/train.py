@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from rollmill.flows import summaries
+from rollmill.flows.commands.importer import FileOptions
 from rollmill.flows.commands.shared import (
     ALGOS,
     BatchOptions,
@@ -15,35 +16,46 @@ from rollmill.flows.commands.shared import (
     RayOptions,
     RecipeOptions,
     RunFolderCommand,
-    RunsArgument,
     ScoringOptions,
+    resume_hint,
 )
 from rollmill.flows.display import CommandOutput, shell_path
 from rollmill.flows.options import Command, argument, option
 
 if TYPE_CHECKING:
     from rollmill.pipeline.run.context import RunContext
-    from rollmill.pipeline.store.sources import RunSource
 
 
-class TrainCommand(RunsArgument, PolicyOptions, RunFolderCommand):
-    """Train a policy on stored rollouts."""
+class TrainCommand(PolicyOptions, FileOptions, RunFolderCommand):
+    """Train a policy on stored rollouts, or on SFT or preference data."""
 
     command = "train"
     examples = (
         "runs/letters --algo grpo",
         "runs/teacher --algo sft --model HuggingFaceTB/SmolLM2-135M-Instruct",
+        "alpaca.json --algo sft --model HuggingFaceTB/SmolLM2-135M-Instruct",
         "hf://datasets/OWNER/NAME --algo dpo --set 'train.devices=[0, 1]'",
     )
 
+    runs: list[str] = argument(
+        "RUN|FILE...", "a run folder; a file, folder or quoted glob; or hf://datasets/OWNER/NAME"
+    )
     algo: str | None = option(
-        "how to train (default: as the first run's recipe says)", choices=ALGOS, sets="train.algo"
+        "how to train (default: as the first run's recipe says, or as suits the first file)",
+        choices=ALGOS,
+        sets="train.algo",
     )
 
-    def parents(self) -> tuple[RunSource, ...]:
-        from rollmill.pipeline.store.sources import open_sources
+    def execute(self) -> CommandOutput:
+        from rollmill.pipeline.run.opening import folder_for, open_run
+        from rollmill.pipeline.run.training_files import with_parents
 
-        return open_sources(self.runs)
+        folder = folder_for(self.out, invocation := self.invocation())
+        options = self.import_options(str(self.runs[0]))
+        with resume_hint(folder):
+            invocation = with_parents(invocation, self.runs, options, folder)
+            with open_run(invocation, folder) as context:
+                return replace(self.work(context), out=folder.path)
 
     def work(self, context: RunContext) -> CommandOutput:
         from rollmill.pipeline.run.train import train_on_parents

@@ -35,6 +35,12 @@ class _TurnStart:
     """Its tokens, with this opening in place of that tag."""
 
 
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Of the start that the two have in common."""
+    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
 class ChatFormat:
     def __init__(self, model: PinnedModel, settings: EngineSettings) -> None:
         self._template = ChatTemplate(model, settings)
@@ -110,6 +116,14 @@ class ChatFormat:
         cut = mask.index(True) if mask else 0
         return token_ids[:cut], token_ids[cut:], mask[cut:]
 
+    def plain_text(self, prompt: str, text: str) -> tuple[list[int], list[int]]:
+        """The tokens of a text that begins with `prompt`, cut after it, with an end of text."""
+        token_ids, end = self.without_template(text), self._tokenizer.eos_token_id
+        if token_ids[-1:] != [end]:
+            token_ids.append(self.end_of_turn if end is None else end)
+        cut = max(1, shared_length(self.without_template(prompt), token_ids[:-1]))
+        return token_ids[:cut], token_ids[cut:]
+
     def without_template(self, text: str) -> list[int]:
         """With the token that begins a text, if the model has one."""
         token_ids: list[int] = self._tokenizer.encode(text, verbose=False)
@@ -125,6 +139,10 @@ class ChatFormat:
         self._tokenizer.save_pretrained(folder)
 
     def _first_turn(self, messages: list[Message], tools: Sequence[ToolSchema]) -> _TurnStart:
+        roles = [message["role"] for message in messages[:2]]
+        if roles == ["system", "user"] and not self._template.has_system_role:
+            both = "\n\n".join(filter(None, (own["content"] for own in messages[:2])))
+            messages = [{"role": "user", "content": both}, *messages[2:]]
         if tools:
             return self._turn_start(self.tool_use.first_prompt(messages, tools))
         text = self._template.text(messages)

@@ -9,13 +9,14 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.models.requirements import require_torch
 from rollmill.pipeline.progress import Progress
+from rollmill.pipeline.recipe.files import lookup
 from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.run import health, preflight
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import has_unsealed_rows
 from rollmill.pipeline.store.policies import remove_old_optimizer, saved_policies
-from rollmill.pipeline.store.sources import RolloutFile, rollout_files, scan_table
+from rollmill.pipeline.store.sources import RolloutFile, RunSource, rollout_files, scan_table
 from rollmill.pipeline.training import checkpoints
 from rollmill.pipeline.training.job import SchedulePosition, StepMetrics, TrainingEvent, TrainingJob
 from rollmill.pipeline.training.launch import launch
@@ -77,7 +78,15 @@ def train_on_parents(context: RunContext) -> Trained:
     request = TrainingRequest(0, files, settings, title, other_template=frozenset(other))
     if trained := train(context, request):
         return trained
-    raise InputError(f"Nothing to train on: the data has {_MISSING_DATA[settings.algo]}.")
+    missing = _MISSING_DATA[settings.algo]
+    if settings.algo != "sft" and all(map(_is_only_examples, parents)):
+        missing = "no `chosen` and `rejected`, and no scored groups; try --algo sft"
+    raise InputError(f"Nothing to train on: the data has {missing}.")
+
+
+def _is_only_examples(parent: RunSource) -> bool:
+    counts = lookup(parent.description(), "import.counts")
+    return bool(counts) and counts["groups"] == counts["rollouts"]
 
 
 def train(context: RunContext, request: TrainingRequest) -> Trained | None:

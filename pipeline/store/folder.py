@@ -64,6 +64,11 @@ class RunFolder:
     def logs(self) -> Path:
         return self.path / "logs"
 
+    @property
+    def imports(self) -> Path:
+        """A run for each file that `train` was given."""
+        return self.path / "imports"
+
     def is_run(self) -> bool:
         return self.description_file.is_file()
 

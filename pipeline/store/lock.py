@@ -25,7 +25,11 @@ def refuse_foreign(folder: RunFolder) -> None:
         raise InputError(f"--out {folder.path} is a file, and a run is a folder.")
     if folder.path.is_dir() and not folder.is_run():
         names = {path.name for path in folder.path.iterdir()} - {"lost+found", ".DS_Store"}
-        ours = {_LOCK_FILE, "logs", ".run.json.draft"} if _LOCK_FILE in names else set()
+        ours = (
+            {_LOCK_FILE, "logs", folder.imports.name, ".run.json.draft"}
+            if _LOCK_FILE in names
+            else set()
+        )
         if names - ours:
             raise InputError(
                 f"--out {folder.path} holds files that are not a run, such as "
@@ -74,7 +78,7 @@ def _has_data(folder: RunFolder) -> bool:
 
 
 def _undo(folder: RunFolder, *, remove_folder: bool) -> None:
-    for part in (folder.policies, folder.checkpoints, folder.journal):
+    for part in (folder.imports, folder.policies, folder.checkpoints, folder.journal):
         shutil.rmtree(part, ignore_errors=True)
     folder.description_file.unlink(missing_ok=True)
     if not folder.logs.exists():  # a server's log is what explains the failure

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -175,7 +175,11 @@ def open_source(text: str) -> RunSource:
 
 
 def open_sources(texts: Sequence[str | Path]) -> tuple[RunSource, ...]:
-    sources = tuple(open_source(str(text)) for text in texts)
+    return distinct(open_source(str(text)) for text in texts)
+
+
+def distinct(given: Iterable[RunSource]) -> tuple[RunSource, ...]:
+    sources = tuple(given)
     if not sources:
         raise InputError("Name at least one run.")
     if len({source.description()["run_id"] for source in sources}) < len(sources):

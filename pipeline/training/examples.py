@@ -201,12 +201,17 @@ class ExampleLoader:
         if self._has_exact_tokens(row):
             tokens = row["prompt_token_ids"], row["completion_token_ids"], _stored_mask(row)
             return Example(*tokens, **_provenance(row))
+        if not row["task_prompt"]:
+            prompt, completion = self._job.chat.plain_text(row["prefill"], row["completion"])
+            return Example(prompt, completion, [True] * len(completion), **_provenance(row))
         later = [{"role": "assistant", "content": row["completion"]}]
         if row["is_episode"]:
             later = plain_messages(row["messages"][len(row["prompt"]) :])
         prompt, completion, mask = self._job.chat.conversation(
             row["task_prompt"], later, json.loads(row["tools"] or "[]"), row["prefill"]
         )
+        replies = sum(own["role"] == "assistant" for own in later)
+        mask = _without_first_replies(mask, replies - (row["turns"] or replies))
         if row["finish_reason"] == "length" and sum(mask) > 1:  # it never ended its turn
             completion, mask = completion[:-1], mask[:-1]
         return Example(prompt, completion, mask, **_provenance(row))
@@ -221,6 +226,14 @@ class ExampleLoader:
             and row["completion_token_ids"]
             and (row["loss_mask"] or row["turns"] == 1)
         )
+
+
+def _without_first_replies(mask: list[bool], count: int) -> list[bool]:
+    """Those of an imported prompt with tool calls, which `turns` does not count."""
+    end = 0
+    for _ in range(count):
+        end = mask.index(False, mask.index(True, end))
+    return [False] * end + mask[end:]
 
 
 def _stored_mask(row: dict[str, Any]) -> list[bool]:

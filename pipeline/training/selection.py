@@ -66,7 +66,10 @@ REPLIES = (
 )
 """All that the model wrote, as one text. It has no ids of calls, which servers draw at random."""
 _RANKED_BY = ("group_id", "rollout_id", "sample_index", "score", "reward")
-PAIR_COLUMNS = (*_RANKED_BY, "prompt_hash", "task_hash", *sorted({*REPLIES.meta.root_names()}))
+PAIR_COLUMNS = (
+    *(*_RANKED_BY, "prompt_hash", "task_hash", "variant"),
+    *sorted({*REPLIES.meta.root_names()}),
+)
 
 _HAS_MASK = (pl.col("loss_mask").list.len() == pl.col("completion_token_ids").list.len()).fill_null(
     pl.col("turns").fill_null(1) <= 1  # all of a single reply was sampled
@@ -133,7 +136,11 @@ def for_pairing(rows: pl.DataFrame) -> pl.DataFrame:
         pl.col("prompt_hash").hash(),
         replies=REPLIES.hash(),
         # The tasks of a game share their prompt, and differ in what the model has to find out.
-        episode_task=pl.when(IS_EPISODE).then(pl.col("task_hash").hash()),
+        # A file's pair is a task by itself, so that none is left out for sharing a prompt.
+        episode_task=pl.when(variant="pair")
+        .then(pl.col("group_id").hash())
+        .when(IS_EPISODE)
+        .then(pl.col("task_hash").hash()),
     )
 
 

@@ -58,9 +58,10 @@ def test_files_that_are_not_rollouts_are_refused_with_the_cause(cli, tiny_model)
 
     assert "OWNER/NAME" in cli("train", "hf://datasets/me", code=2).message
     Path("data").mkdir()
-    assert "no Parquet files" in refusal()
-    pq.write_table(pa.table({"prompt": ["a"], "completion": ["b"]}), "data/rows.parquet")
-    assert "rollmill score" in refusal()
+    assert "no data files" in refusal()
+    pq.write_table(pa.table({"rollout_id": ["a"], "task_prompt": ["b"]}), "data/rows.parquet")
+    assert "no column" in refusal()
+    assert "name its folder" in cli("train", "data/rows.parquet", code=2).message
     Path("data/rows.parquet").write_bytes(b"PAR1 cut short")
     assert "Cannot read" in refusal() and "rows.parquet" in refusal()
 

@@ -64,7 +64,7 @@ def read_turns(value: Any, name: str, also_kept: Collection[str] = ()) -> list[M
     return turns
 
 
-def parse_chat_text(text: str) -> list[Message]:
+def parse_chat_text(text: str, *, is_prompt: bool = False) -> list[Message]:
     """Empty unless the text is in one of the common templates."""
     before, *pieces = _OPENING.split(text)
     if not pieces:
@@ -72,7 +72,8 @@ def parse_chat_text(text: str) -> list[Message]:
     system = _BEGINNING.sub("", before).strip()
     contents = map(_without_end_marks, pieces[1::2])
     turns = [_turn(role, content) for role, content in zip(pieces[::2], contents, strict=True)]
-    if turns[-1] == _turn("assistant", "") and any(t["role"] == "assistant" for t in turns[:-1]):
+    has_replied = not is_prompt and any(turn["role"] == "assistant" for turn in turns[:-1])
+    if turns[-1] == _turn("assistant", "") and has_replied:
         turns.pop()  # the opening of a reply that never came
     return [_turn("system", system), *turns] if system else turns
 

@@ -5,8 +5,8 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from rollmill.pipeline import limits
 from rollmill.pipeline.envs.columns.conversations import ROLES, written_value
@@ -41,17 +41,28 @@ class ImportedConversation:
     prompt_length: int
     original_prompt: list[Message] | None
     """Where the tools were taken out of its system message."""
+    context: int = 0
+    """If a prompt has tool calls, which `task_prompt` cannot hold: its length in messages."""
+
+    def after(self, length: int) -> Self:
+        """With so many messages as its prompt, whose replies are not trained on."""
+        if any("tool_calls" in own for own in self.messages[:length]):
+            return replace(self, context=length)
+        added = self.messages[self.prompt_length : length]
+        original = self.original_prompt and [*self.original_prompt, *added]
+        return replace(self, prompt_length=length, original_prompt=original, context=0)
 
     def columns(self) -> dict[str, Any]:
         prompt, later = self.messages[: self.prompt_length], self.messages[self.prompt_length :]
         replies = [own for own in later if own["role"] == "assistant"]
+        in_prompt = self.messages[self.prompt_length : self.context]
         results = [own["content"] for own in later if own["role"] == "tool"]
         return {
             "task_prompt": prompt,
             "completion": replies[-1]["content"],
             "messages": self.messages,
             "tools": _as_json(self.tools) if self.tools else None,
-            "turns": len(replies),
+            "turns": len(replies) - sum(own["role"] == "assistant" for own in in_prompt),
             "stop_reason": "done",
             "tool_call_count": sum(len(own.get("tool_calls", ())) for own in replies),
             "tool_error_count": sum(result.startswith("Error:") for result in results),

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -19,13 +19,14 @@ from pydantic import ValidationError
 from rollmill.pipeline.curriculum.filter import mark_group
 from rollmill.pipeline.datasets.importer.atropos import ImportedGroup
 from rollmill.pipeline.datasets.importer.conversations import TokenDecoder
+from rollmill.pipeline.datasets.importer.examples import EXAMPLE_COLUMNS
 from rollmill.pipeline.datasets.importer.lines import read_groups
 from rollmill.pipeline.durable import write_json
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.inputs.rows import fingerprint
 from rollmill.pipeline.inputs.source import Source
-from rollmill.pipeline.paths import expanded
+from rollmill.pipeline.paths import expanded, is_url
 from rollmill.pipeline.recipe.schema import FilterSettings, Recipe
 from rollmill.pipeline.rollouts.group import group_id
 from rollmill.pipeline.store.folder import RunFolder
@@ -41,6 +42,7 @@ log = logging.getLogger(__name__)
 
 
 _LOG_EVERY_S = 10
+_OTHER_COLUMNS = ("id", "task_id", "label", "correct", "reward", "score")
 _MUST_MATCH_ON_RESUME = {
     "tasks_hash": "file",
     "model_revision": "--model",
@@ -48,6 +50,8 @@ _MUST_MATCH_ON_RESUME = {
     "correct_from": "--correct-from",
     "temperature": "--temperature",
     "encoding": "--encoding",
+    "columns": "--columns",
+    "plain_text": "--plain-text",
 }
 
 
@@ -61,6 +65,13 @@ class ImportOptions:
     skip_bad_lines: bool = False
     encoding: str | None = None
     split: str | None = None
+    config: str | None = None
+    revision: str | None = None
+    sheet: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+    plain_text: bool = False
+    for_training: bool = False
+    """The train split is the default, and the same file always gives the same run."""
 
     def __post_init__(self) -> None:
         if not self.file:
@@ -68,6 +79,11 @@ class ImportOptions:
         for flag, value in (("correct-from", self.correct_from), ("temperature", self.temperature)):
             if value is not None and not (isinstance(value, int | float) and math.isfinite(value)):
                 raise InputError(f"--{flag} is a finite number, not {value!r}.")
+        if unknown := sorted(self.columns.keys() - {*EXAMPLE_COLUMNS, *_OTHER_COLUMNS}):
+            raise InputError(
+                f"--columns takes OURS=YOURS, and {unknown[0]!r:.40} is none of ours, such as "
+                "prompt, completion, messages, chosen, rejected, system or text."
+            )
         if (self.temperature or 0) < 0:
             raise InputError(f"--temperature is 0 or more, not {self.temperature}.")
 
@@ -75,7 +91,8 @@ class ImportOptions:
 def import_file(options: ImportOptions, folder: RunFolder) -> dict[str, int]:
     """Gives the counts that run.json holds once the import is whole."""
     try:
-        source = Source(path=options.file, encoding=options.encoding, split=options.split)
+        names = ("encoding", "split", "config", "revision", "sheet", "columns")
+        source = Source(path=options.file, **{name: getattr(options, name) for name in names})
     except ValidationError as error:
         fault = error.errors()[0]
         cause = fault["msg"].removeprefix("Value error, ")
@@ -94,19 +111,27 @@ def import_file(options: ImportOptions, folder: RunFolder) -> dict[str, int]:
         own = {
             name: getattr(options, name)
             for name in ("env", "correct_from", "temperature", "encoding")
-        }
+        } | {"columns": options.columns or None, "plain_text": options.plain_text or None}
         description = _stored_description(folder, identities | own)
         if description and description["import"]["counts"]:
             log.info("%s holds this import already.", folder.path)
             return dict(description["import"]["counts"])
 
         counts = Counter(skipped_lines=0)
-        groups = read_groups(source, decoder, options.correct_from, options.skip_bad_lines, counts)
+        groups = read_groups(
+            *(source, decoder, options.correct_from, options.skip_bad_lines, counts),
+            plain_text=options.plain_text,
+            purpose="train" if options.for_training else None,
+        )
         first = next(groups)
         log.info("%s %s", "Resuming" if description else "Writing to", folder.path)
         if description is None:
             description = _describe(options.env or first.env, decoder, identities)
-            description["import"] = own | {"file": Path(options.file).name, "counts": None}
+            name = options.file if is_url(options.file) else Path(options.file).name
+            part = {key: getattr(options, key) for key in ("split", "config", "revision", "sheet")}
+            description["import"] = own | part | {"file": name, "counts": None}
+            if options.for_training:  # a training that its mirror restores imports it again
+                description["run_id"] = stable_hash(content, own)[:16]
             write_json(folder.description_file, description)
         try:
             _store(chain([first], groups), folder, description, counts)
@@ -167,6 +192,8 @@ def _store(
                 with_logprobs=sum(row.logprobs is not None for row in rows),
                 with_verdict=sum(row.correct is not None for row in rows),
                 with_tool_calls=sum(row.tool_call_count > 0 for row in rows),
+                pairs=int(rows[0].variant == "pair"),
+                plain_texts=sum(row.completion is not None and not row.prompt for row in rows),
                 demonstrations=sum(row.source == "demonstration" for row in rows),
             )
             if time.monotonic() - last_log >= _LOG_EVERY_S:

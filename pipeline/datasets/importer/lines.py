@@ -1,9 +1,10 @@
-"""Reads each line of a file as what its keys say: an Atropos group, a dump or a conversation."""
+"""Reads each line of a file as what its keys say: an Atropos group, a dump or an example."""
 
 import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from rollmill.pipeline.datasets.importer.atropos import (
@@ -16,24 +17,27 @@ from rollmill.pipeline.datasets.importer.atropos import (
     read_group,
 )
 from rollmill.pipeline.datasets.importer.conversations import TokenDecoder
-from rollmill.pipeline.datasets.importer.episodes import read_conversation
+from rollmill.pipeline.datasets.importer.examples import EXAMPLE_COLUMNS, is_example, read_examples
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.inputs.column_names import KnownColumns, list_names
+from rollmill.pipeline.inputs.dataset_splits import Purpose
 from rollmill.pipeline.inputs.reader import read_raw_rows
-from rollmill.pipeline.inputs.records import RawRow, UnreadableRow, is_blank
+from rollmill.pipeline.inputs.records import UnreadableRow, is_blank
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.inputs.source import Source
 
 log = logging.getLogger(__name__)
 
 _SKIPS_SHOWN = 5
-_TURNS = ("messages", "conversations", "conversation")
-_TOOLS = ("tools", "functions")
-_KNOWN = KnownColumns([*GROUP_COLUMNS, *DUMP_COLUMNS, *_TURNS, *_TOOLS])
+_KNOWN = (*GROUP_COLUMNS, *DUMP_COLUMNS, *EXAMPLE_COLUMNS)
 _VERDICTS = KnownColumns(["correct", "reward", "score"])
 _MEDIA = ("images", "image", "videos", "audios")
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_PREFERENCE: list[dict[str, Any]] = [
+    {"score": score, "reward": score, "score_kind": "relative", "variant": "pair"}
+    for score in (1.0, -1.0)
+]
 
 
 def read_groups(
@@ -42,12 +46,19 @@ def read_groups(
     correct_from: float | None,
     skip_bad: bool,
     counts: Counter[str],
+    *,
+    plain_text: bool = False,
+    purpose: Purpose = None,
 ) -> Iterator[ImportedGroup]:
     """At least one, or else an InputError."""
     any_usable = False
-    for record in read_raw_rows(source, _KNOWN):
+    known = KnownColumns([*_KNOWN, *source.columns.values()])
+    for record in read_raw_rows(source, known, purpose):
         try:
-            group = _read(record, decoder, correct_from)
+            if isinstance(record, UnreadableRow):
+                raise BadRowError(record.cause)
+            row = Row(record.fields, record.where, source.columns, faults=record.faults)
+            group = _read(row, decoder, correct_from, plain_text)
         except BadRowError as refusal:
             problem = f"{record.where}: {refusal}."
             if not skip_bad:
@@ -64,46 +75,61 @@ def read_groups(
 
 
 def _read(
-    record: RawRow | UnreadableRow, decoder: TokenDecoder | None, correct_from: float | None
+    row: Row, decoder: TokenDecoder | None, correct_from: float | None, plain_text: bool
 ) -> ImportedGroup:
-    if isinstance(record, UnreadableRow):
-        raise BadRowError(record.cause)
-    row = Row(record.fields, record.where, faults=record.faults)
-    if row.get("tokens") is not None:
+    is_plain = is_example(row) and not row.column("masks", "scores")
+    if (tokens := row.column("tokens")) and (isinstance(row.fields[tokens], list) or not is_plain):
         return read_group(row, decoder, correct_from)
     if row.get("rollouts") is not None:
         return read_dump(row)
-    if row.column(*_TURNS) and not row.column("masks", "scores"):
-        return _conversation(row, correct_from)
+    if is_plain:
+        return _examples(row, correct_from, plain_text)
     raise BadRowError(
         "it has neither the `tokens` of an Atropos group, the `messages` or `conversations` of a "
-        "conversation, nor the `rollouts` of a letter-counting dump, but "
-        f"{list_names(row.fields) or 'nothing'} (`rollmill score` reads plain prompts and "
-        "completions)"
+        "conversation, `prompt` and `completion`, `instruction` and `output`, `chosen` and "
+        "`rejected`, `text`, nor the `rollouts` of a letter-counting dump, but "
+        f"{list_names(row.fields) or 'nothing'}. Name yours with --columns, as in prompt=NAME"
     )
 
 
-def _conversation(row: Row, correct_from: float | None) -> ImportedGroup:
-    """A group of one."""
+def _examples(row: Row, correct_from: float | None, plain_text: bool) -> ImportedGroup:
+    """A group of one, or a preference pair."""
     for name in _MEDIA:
         if row.get(name):
             raise BadRowError(f"it has `{name}`, and only text can be stored")
-    found = read_conversation(row.get(*_TURNS), row.get(*_TOOLS), row.get("system"))
-    rollout = found.columns() | _verdict(row, correct_from)
+    if row.fields.get("chat_template_kwargs"):
+        _warn_of_template_arguments()
+    found = read_examples(row, plain_text=plain_text)
+    verdicts = _PREFERENCE if len(found) > 1 else [_verdict(row, correct_from)]
+    shared: dict[str, Any] = {}
     if (task_id := row.get("task_id", "id")) is not None:
-        rollout["task_id"] = str(task_id)
+        shared["task_id"] = str(task_id)
     rest = {k: own for k, own in row.fields.items() if k not in row.used and not is_blank(own)}
-    rollout["metadata"] = {name: own for name, own in rest.items() if is_small(own)}
-    rollout["prompt_hash"] = stable_hash(rollout["task_prompt"])
-    payload = {name: own for name, own in rest.items() if name not in rollout["metadata"]}
-    return ImportedGroup("conversations", [rollout], payload, original_prompt=found.original_prompt)
+    shared["metadata"] = {name: own for name, own in rest.items() if is_small(own)}
+    pairs = zip(found, verdicts, strict=True)
+    rollouts = [example.columns() | verdict | shared for example, verdict in pairs]
+    for own in rollouts:
+        own["prompt_hash"] = stable_hash(own["task_prompt"] or own["prefill"] or own["completion"])
+    payload = {name: own for name, own in rest.items() if name not in shared["metadata"]}
+    original = found[0].original_prompt
+    return ImportedGroup("conversations", rollouts, payload, original_prompt=original)
+
+
+@cache
+def _warn_of_template_arguments() -> None:
+    log.warning(
+        "The column `chat_template_kwargs` is not applied. For all rows alike, train with --set "
+        "policy.chat_template_kwargs=..."
+    )
 
 
 def _verdict(row: Row, correct_from: float | None) -> dict[str, Any]:
     """One that has none is a worked example, which counts in no pass rate."""
     column, stated = row.column("reward", "score"), row.get("correct")
-    if stated is None and isinstance(row.fields.get("label"), bool):  # as in KTO
-        stated = row.take("label")
+    if stated is None and (label := row.column("label")):  # as in KTO
+        written = str(row.fields[label]).strip().lower()
+        if written in (_TRUTHS if row.column("completion") else ("true", "false")):
+            stated = row.take(label)
     reward = None if column is None else _reward(row.take(column), f"`{column}`")
     if correct_from is not None and reward is not None:
         correct = reward >= correct_from
