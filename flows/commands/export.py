@@ -56,6 +56,10 @@ class ExportCommand(RunsArgument, Command):
     all_groups: bool = option(
         "for grpo, verl and atropos: also the groups that the filter dropped", default=False
     )
+    pass_score: float | None = option(
+        "for sft, kto and --where: a row is correct from this score up, 0 to 1",
+        "X",
+    )
     min_margin: float = option(
         "for dpo: the least difference between a pair's scores", "X", default=0.0
     )

@@ -68,6 +68,11 @@ class EngineOptions(PolicyOptions):
 
 
 class ScoringOptions(Options):
+    reward: list[str] | None = option(
+        "FILE.py:NAME, package.module:NAME, exact_match, normalized_match or math",
+        "REWARD",
+        sets="env.rewards",
+    )
     judge_url: list[str] | None = option(
         "a chat endpoint for the judge", "URL", sets="judge.base_url"
     )

@@ -80,3 +80,10 @@ def snapshot(source: RunSource, tables: Sequence[str] = (*SCHEMAS,)) -> dict[str
 
 def parts_of(sources: Sequence[RunSource], table: str) -> list[TablePart]:
     return [part for source in sources for part in snapshot(source, [table])[table]]
+
+
+def with_pass_score(rows: pl.DataFrame, least: float | None) -> pl.DataFrame:
+    """With `correct` as another threshold would have set it."""
+    if least is None or not {"correct", "score"} <= set(rows.columns):
+        return rows
+    return rows.with_columns(correct=pl.col("score").round(9) >= least)

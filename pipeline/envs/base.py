@@ -9,11 +9,8 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from rollmill.pipeline.envs.episode import Episode
-from rollmill.pipeline.envs.reward_functions import (
-    RewardFunction,
-    load_all,
-    refuse_unknown_parameters,
-)
+from rollmill.pipeline.envs.rewards.combined import load_terms, refuse_shared_names, shaped
+from rollmill.pipeline.envs.rewards.term import Term, refuse_unknown_columns
 from rollmill.pipeline.envs.task import Split, Task, TaskKey
 from rollmill.pipeline.envs.tools.toolbox import RecipeTools
 from rollmill.pipeline.envs.user_calls import UserCalls, UserCodeError
@@ -49,8 +46,10 @@ class Environment(ABC):
         self.settings = settings
         if self.runs_user_code or settings.shaping:
             self.scores_at_once = False
-        if any(term.full_mark for term in settings.shaping):
-            raise InputError("`full_mark` is for env.rewards: env.shaping gives no verdict.")
+        if any(term.full_mark or term.fallback for term in settings.shaping):
+            raise InputError(
+                "`full_mark` and `fallback` are for env.rewards: env.shaping gives no verdict."
+            )
 
     @abstractmethod
     def task(self, key: TaskKey) -> Task:
@@ -101,6 +100,11 @@ class Environment(ABC):
         """The auxiliary models that it will ask."""
         return set()
 
+    def all_roles(self) -> set[Role]:
+        """With the judge of any rubric among the recipe's rewards."""
+        has_rubric = any(term.asks_judge for term in self.reward_terms())
+        return self.roles() | {"judge"} if has_rubric else self.roles()
+
     def split_key(self, task: Task) -> str:
         """Tasks that share it must be on the same side of the split."""
         if self.has_episodes:  # games with other secrets may share their prompt
@@ -113,8 +117,10 @@ class Environment(ABC):
         """How many tasks there are before they repeat. None: no end."""
         return None
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Ends any worker processes."""
+        for term in vars(self).get("shaping", ()):  # if they were ever loaded
+            term.close()
 
     @cached_property
     def has_episodes(self) -> bool:
@@ -157,14 +163,34 @@ class Environment(ABC):
         return has_own(self, "score")
 
     @cached_property
-    def shaping(self) -> list[RewardFunction]:
-        return load_all(self.settings.shaping, is_single_turn=self.is_single_turn)
+    def shaping(self) -> list[Term]:
+        listed = self.settings.shaping
+        terms = load_terms(listed, self.user_calls, is_single_turn=self.is_single_turn)
+        refuse_shared_names(terms)
+        return terms
+
+    def reward_terms(self) -> list[Term]:
+        """All that the recipe names."""
+        return self.shaping
+
+    async def with_rewards(
+        self,
+        task: Task,
+        replies: list[Reply],
+        verdicts: list[Verdict],
+        judge_client: JudgeClient | None,
+    ) -> list[Verdict]:
+        """The environment's or its episodes' verdicts, with what the recipe adds to them."""
+        return await shaped(self.shaping, task, replies, verdicts, judge_client)
 
     def check_reward_parameters(self) -> None:
         """Generated tasks have their `metadata` for columns, which only a task can show."""
-        if any(function.columns for function in self.shaping):
+        if any(term.columns or term.needs_answer for term in self.shaping):
             first = self.task(TaskKey(0, "train", 0, self.levels and 1))
-            refuse_unknown_parameters(self.shaping, set(first.metadata))
+            refuse_unknown_columns(self.shaping, set(first.metadata))
+            for term in self.shaping:
+                if term.needs_answer and first.answer is None:
+                    raise InputError(term.unknown_column("answer"))
 
     @cached_property
     def user_calls(self) -> UserCalls:
@@ -195,6 +221,10 @@ class Environment(ABC):
     def answer_as_reply(self, answer: str) -> str:
         """A reply that gives this answer, for `validate` where there is no demonstration."""
         return answer
+
+    def answers_as_replies(self, answer: str) -> list[str]:
+        """Where the form is not known, `validate` takes the first of these that passes."""
+        return [self.answer_as_reply(answer)]
 
     def read_tasks(self, source: Source) -> Sequence[Task]:
         """The tasks of an evaluation file."""

@@ -7,7 +7,7 @@ from rollmill.pipeline.recipe.section import RewardTerm
 
 class PromptsSettings(RewardsSettings):
     rewards: list[RewardTerm] = []
-    """The reward functions that decide the score. Default: none, and the rows are unscored."""
+    """The rewards that decide the score (`--reward`). Default: none, and the rows are unscored."""
 
 
 class Prompts(RewardsOnly):
@@ -15,7 +15,7 @@ class Prompts(RewardsOnly):
 
     def __init__(self, settings: PromptsSettings) -> None:
         super().__init__(settings)
-        if not settings.rewards and "judge" not in self.roles():
+        if not settings.rewards:
             self.score_kind = "none"
             if settings.shaping:
                 raise InputError("env.shaping adds to a score, so it needs env.rewards.")

@@ -16,14 +16,15 @@ from rollmill.pipeline.envs.columns.prompts import PROMPT_COLUMNS
 from rollmill.pipeline.envs.columns.template import Template
 from rollmill.pipeline.envs.columns.unused import UnusedColumns
 from rollmill.pipeline.envs.disk_list import DiskList
-from rollmill.pipeline.envs.reward_functions import RewardFunction, refuse_unknown_parameters
+from rollmill.pipeline.envs.rewards.term import Term, refuse_unknown_columns
 from rollmill.pipeline.envs.splits import shuffled_position, split_of
 from rollmill.pipeline.envs.task import Split, Task, TaskKey
 from rollmill.pipeline.envs.task_file import TaskFile, told_apart
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import list_names
 from rollmill.pipeline.inputs.dataset_splits import Purpose
-from rollmill.pipeline.inputs.rows import Row, read_rows
+from rollmill.pipeline.inputs.records import is_blank
+from rollmill.pipeline.inputs.rows import BadRowError, Row, read_rows
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.recipe.section import EnvSettings
 
@@ -107,9 +108,6 @@ class RowEnvironment(Environment):
     def read_tasks(self, source: Source) -> Sequence[Task]:
         return DiskList(told_apart(self.rows(source, _task_alone, purpose="evaluate")))
 
-    def reward_functions(self) -> list[RewardFunction]:
-        return self.shaping
-
     def check_reward_parameters(self) -> None:
         if self.settings.tasks is None and self.own_tasks is None:  # `rows` checks all others
             super().check_reward_parameters()
@@ -130,14 +128,16 @@ class RowEnvironment(Environment):
     ) -> Iterator[_T]:
         """`finish` may read `more_columns`, and may refuse the row too."""
         known = (*self.columns, *ID_COLUMNS, *more_columns)
-        seen, functions = seen or _SeenColumns(), self.reward_functions()
+        seen, terms = seen or _SeenColumns(), self.reward_terms()
         unused, filled = seen.unused, seen.filled
 
         def parse(row: Row) -> _T:
             not_the_tasks = {row.column(name) for name in more_columns}
             columns = {name: own for name, own in row.fields.items() if name not in not_the_tasks}
             task, own_id = self._task_of(row), row.get(*ID_COLUMNS)
-            wanted = _wanted_columns(row, functions, more_columns)
+            if task.answer is None and (needy := [own for own in terms if own.needs_answer]):
+                raise BadRowError(f"it has no `answer`, which the reward {needy[0].name} needs")
+            wanted = _wanted_columns(row, terms, more_columns)
             filled.update(name for name, value in wanted.items() if value is not None)
             complete = dataclasses.replace(
                 task,
@@ -165,7 +165,7 @@ class RowEnvironment(Environment):
             log.info("Columns of %s that are not used: %s", source.path, list_names(names))
 
     def _check_columns(self, source: Source, seen: _SeenColumns) -> None:
-        refuse_unknown_parameters(self.reward_functions(), seen.filled)
+        refuse_unknown_columns(self.reward_terms(), seen.filled)
         seen.unused.refuse_a_mistyped_name(source)
         if not self._template:  # with one, the user has said which columns are sent
             seen.unused.refuse_a_missing_part(source)
@@ -203,17 +203,17 @@ def _task_alone(task: Task, row: Row) -> Task:
     return task
 
 
-def _wanted_columns(
-    row: Row, functions: list[RewardFunction], taken: tuple[str, ...]
-) -> dict[str, Any]:
+def _wanted_columns(row: Row, terms: list[Term], taken: tuple[str, ...]) -> dict[str, Any]:
     """Whole, and in `metadata`, so that `rescore` has them too."""
     wanted = {}
-    if any(function.wants_all_columns for function in functions):
+    if any(term.wants_all_columns for term in terms):
         left_out = {*row.faults, *(row.column(name) for name in taken)}
         wanted = {name: row.take(name) for name in row.fields if name not in left_out}
-    for function in functions:
-        for name, is_needed in function.columns.items():
-            if (value := row.get(name)) is not None or is_needed:
+    for term in terms:
+        for name, is_needed in term.columns.items():
+            if (value := row.get(name)) is None and not is_blank(row.fields.get(name)):
+                value = row.take(name)  # `ignore_columns` keeps it from the model alone
+            if value is not None or is_needed:
                 wanted[name] = value
     return {name: None if _is_nan(value) else value for name, value in wanted.items()}
 

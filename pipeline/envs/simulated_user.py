@@ -50,7 +50,7 @@ _CRITERIA = [
 class SimulatedUserSettings(RewardsSettings):
     max_turns: PositiveInt = 6
     rewards: list[RewardTerm] = []
-    """Reward functions that decide the score in place of the judge."""
+    """Rewards that decide the score in place of the judge."""
     criteria: Criteria = _CRITERIA
     """The rubric for the whole conversation. Built in: goal, 0 to 4; listening and clarity, 0 to
     3."""
@@ -68,7 +68,8 @@ class SimulatedUser(RewardsOnly):
 
     def __init__(self, settings: SimulatedUserSettings) -> None:
         super().__init__(settings)
-        self.score_kind = "binary" if settings.rewards else "graded"
+        if not settings.rewards:
+            self.score_kind = "graded"
         self.rubric = RubricJudge(
             settings.criteria, settings.one_question_a_criterion, settings.cut_off_loses
         )

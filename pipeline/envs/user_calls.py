@@ -48,20 +48,21 @@ class UserCalls:
         self._hung_tasks: set[str] = set()
         """Those with a call that was begun, and timed out, since any call last returned."""
 
-    async def run(self, function: Callable[[], _T], task: Task) -> _T:
+    async def run(self, function: Callable[[], _T], task: Task, replies: int = 1) -> _T:
         """Raises UserCodeError. The clock starts with the call, not while it awaits a thread."""
+        limit_s = self._timeout_s * replies
         while True:
             future = self._pool.submit(self._call, call := _Call(function))
             thread = await asyncio.wrap_future(call.thread)
             try:
-                async with asyncio.timeout(self._timeout_s):
+                async with asyncio.timeout(limit_s):
                     result: _T = await asyncio.wrap_future(future)
                 return result
             except TimeoutError:
                 was_held_up = self._leave_a_blocked_loop(call)
                 self._abandon(call, thread, None if was_held_up else task)
                 if not was_held_up:
-                    raise self._timed_out() from None
+                    raise self._timed_out(limit_s) from None
 
     def _leave_a_blocked_loop(self, call: _Call) -> bool:
         """Whether another call held this one up, as a coroutine that hangs between awaits does."""
@@ -114,9 +115,9 @@ class UserCalls:
             self._pool.replace(thread)
         shutdown.abandoned_user_code.set()
 
-    def _timed_out(self) -> UserCodeError:
+    def _timed_out(self, limit_s: float) -> UserCodeError:
         self._timeouts += 1
-        cause = timeout_message(self._timeout_s)
+        cause = timeout_message(limit_s)
         if self._timeouts <= _TIMEOUTS_LOGGED:
             log.warning("A reply is stored without a verdict: %s.", cause)
         return UserCodeError(cause)

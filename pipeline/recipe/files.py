@@ -36,7 +36,7 @@ PATH_FIELDS = (
     "labels",
     "labels.path",
 )
-TEXT_FIELDS = ("env.template", "env.system")
+TEXT_FIELDS = ("env.template", "env.system", "env.fallback")
 _TEXT_FILE = re.compile(r"[^{}\n]+\.(txt|md)", re.IGNORECASE)
 CODE_FIELDS = ("env.name", "env.rewards", "env.shaping", "env.tools", "env.schema")
 
@@ -127,8 +127,13 @@ def resolve_code_paths(value: Any, folder: Path) -> Any:
     """The same for the files in `FILE.py:NAME`, alone or in a list of reward terms or tools."""
     if isinstance(value, list):
         return [resolve_code_paths(term, folder) for term in value]
-    if isinstance(value, dict) and "function" in value:
-        return value | {"function": resolve_code_paths(value["function"], folder)}
+    if isinstance(value, dict) and value.keys() & {"function", "rubric"}:
+        resolvers = {
+            "function": resolve_code_paths,
+            "rubric": resolve_text,
+            "fallback": resolve_text,
+        }
+        return value | {key: resolvers[key](value[key], folder) for key in resolvers.keys() & value}
     if isinstance(value, dict) and "command" in value:  # an MCP server
         return value | {"cwd": resolve_path(value.get("cwd") or ".", folder)}
     if isinstance(value, str) and (found := re.fullmatch(r"(.+\.(?:py|json))(:\w+)?", value)):

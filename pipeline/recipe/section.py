@@ -8,10 +8,13 @@ from pydantic import (
     ConfigDict,
     Discriminator,
     Field,
+    JsonValue,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializerFunctionWrapHandler,
     Tag,
+    model_serializer,
     model_validator,
 )
 
@@ -28,18 +31,49 @@ class RecipeSection(BaseModel):
 
 
 class RewardTerm(RecipeSection):
-    function: str
-    """`FILE.py:NAME` or `package.module:NAME`."""
+    function: str | None = None
+    """`FILE.py:NAME`, `package.module:NAME`, `exact_match`, `normalized_match` or `math`."""
+    rubric: str | None = Field(default=None, pattern=r"\S")
+    """In place of a function: what the judge is asked, with `{name}` for a column; or a `.txt` or
+    `.md` file of it."""
+    top: PositiveInt | None = None
+    """The judge gives a mark from 0 to this. Default: it says pass or fail."""
+    fallback: str | None = Field(default=None, pattern=r"\S")
+    """A rubric for the completions that the function does not pass. One that the judge passes gets
+    the function's full mark."""
     weight: float = 1.0
-    """Multiplies the function's value."""
+    """Multiplies the value."""
     full_mark: PositiveFloat | None = None
     """In `env.rewards`, the value for a correct answer. Default: the one value of 1 or more that
-    the function returns."""
+    the function returns, and 0.8 passes."""
+    name: str | None = Field(default=None, min_length=1)
+    """Its name in `reward_parts`. Default: the function's, or `judge`."""
+    kwargs: dict[str, JsonValue] = {}
+    """Constant arguments for the function, as verl's `reward_kwargs`."""
+    conversational: bool | None = None
+    """For TRL's signature: prompts and completions are lists of messages, and not text. Default:
+    as the file's prompts are."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:
         return {"function": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if (self.function is None) == (self.rubric is None):
+            raise ValueError("a reward has either a `function` or a `rubric`")
+        if self.function is not None and self.top is not None:
+            raise ValueError("`top` is for a rubric; a function's scale is its `full_mark`")
+        for name in ("fallback", "full_mark", "kwargs", "conversational"):
+            if self.rubric is not None and getattr(self, name):
+                raise ValueError(f"`{name}` is for a function; a rubric takes `top` and `weight`")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_unset_options(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        always = ("function", "weight", "full_mark")
+        return {k: v for k, v in dump(self).items() if k in always or v not in (None, {})}
 
 
 class Limits(RecipeSection):
@@ -108,8 +142,7 @@ class EnvSettings(RecipeSection):
     """A built-in environment, `FILE.py`, `FILE.py:CLASS`, `package.module:CLASS` or an entry
     point."""
     shaping: list[RewardTerm] = []
-    """Reward functions whose weighted values are added to the reward. They never change the
-    score."""
+    """Rewards whose weighted values are added to the reward. They never change the score."""
     score_timeout_s: PositiveFloat = 60
     """How long your own code may take to score one completion, or for one `step`."""
     output_schema: str | None = Field(default=None, alias="schema")

@@ -81,7 +81,7 @@ class GroupJudgeClient:
 
     async def ask(self, request: JudgeRequest, read: Callable[[Reply], _T]) -> _T:
         engine = self.context.engines.get(request.role)
-        if engine is None and request.role not in self.context.env.roles():
+        if engine is None and request.role not in self.context.env.all_roles():
             raise ValueError(f"the environment asks a {request.role} that its roles() lacks")
         settings = engine.settings if engine else getattr(self.context.recipe, request.role)
         if settings is None:

@@ -7,17 +7,19 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.envs.rewards.combined import shaped
 from rollmill.pipeline.envs.task import Task
-from rollmill.pipeline.envs.user_calls import UserCodeError, timeout_message
+from rollmill.pipeline.envs.user_calls import timeout_message
 from rollmill.pipeline.envs.user_code import describe_failure, has_own
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.rollouts.context import RolloutContext
 from rollmill.pipeline.rollouts.group import Group
 from rollmill.pipeline.rollouts.judge_client import GroupJudgeClient
 from rollmill.pipeline.rollouts.structured import verdicts_without_fields
-from rollmill.pipeline.scoring.judges.client import JudgeClient, NoAnswerError
+from rollmill.pipeline.scoring.judges.client import JudgeClient, NoAnswerError, gather_or_cancel
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
 from rollmill.pipeline.text import json_column, storable
 from rollmill.schemas.records import Message, Rollout, plain_messages
@@ -35,8 +37,8 @@ async def score_rollouts(
         rollout.score_kind = context.env.score_kind
     given = {**await verdicts_without_fields(context.env, group, rollouts), **given}
     if judged := [own for own in rollouts if own.rollout_id in given]:
-        shaping = (_shape_given(context, group.task, own, given[own.rollout_id]) for own in judged)
-        _set_verdicts(judged, await asyncio.gather(*shaping))
+        alike = _by_task(group.task, judged)
+        await gather_or_cancel(_add_rewards(context, *own, given) for own in alike)
     answered = [r for r in rollouts if r.completion is not None and r.rollout_id not in given]
     if context.env.score_kind == "none":
         faults = ("cut_off" if own.finish_reason == "length" else None for own in answered)
@@ -46,12 +48,8 @@ async def score_rollouts(
     elif evaluation and evaluation.opponent_replies is not None:
         await _score_against(evaluation.opponent_replies, context, group.task, answered)
     elif request.supplied and context.env.score_kind != "relative":
-        # Each may bring its own metadata, and a scorer may read it.
-        alike = defaultdict(list)
-        for rollout in answered:
-            alike[rollout.metadata].append(rollout)
-        tasks = [with_metadata(group.task, metadata) for metadata in alike]
-        await asyncio.gather(*map(_score_together, [context] * len(tasks), tasks, alike.values()))
+        alike = _by_task(group.task, answered)
+        await gather_or_cancel(_score_together(context, *own) for own in alike)
     else:
         await _score_together(context, group.task, answered)
 
@@ -72,9 +70,8 @@ async def score_replies(
             return [Verdict.failed(cause.status, str(cause))] * len(replies)
         return [Verdict.failed("scorer_error", describe_failure(cause))] * len(replies)
     verdicts = list(map(checked_verdict, verdicts))
-    if env.shaping:
-        pairs = zip(replies, verdicts, strict=True)
-        return await asyncio.gather(*(_shaped(env, task, *pair) for pair in pairs))
+    if env.reward_terms():
+        return await env.with_rewards(task, replies, verdicts, judge_client)
     return verdicts
 
 
@@ -99,13 +96,26 @@ def first_cause(error: Exception) -> Exception:
     return error
 
 
-async def _shape_given(
-    context: RolloutContext, task: Task, rollout: Rollout, verdict: Verdict
-) -> Verdict:
-    if verdict.score is None or not context.env.shaping:
-        return verdict
-    task = with_metadata(task, rollout.metadata)
-    return await _shaped(context.env, task, _reply_of(context, rollout), verdict)
+def _by_task(task: Task, rollouts: list[Rollout]) -> list[tuple[Task, list[Rollout]]]:
+    """A supplied rollout may bring its own metadata, and a scorer may read it."""
+    alike = defaultdict(list)
+    for rollout in rollouts:
+        alike[rollout.metadata].append(rollout)
+    return [(with_metadata(task, metadata), own) for metadata, own in alike.items()]
+
+
+async def _add_rewards(
+    context: RolloutContext, task: Task, rollouts: list[Rollout], given: Mapping[str, Verdict]
+) -> None:
+    _set_verdicts(rollouts, [given[own.rollout_id] for own in rollouts])
+    if context.env.reward_terms() and (scored := [r for r in rollouts if r.score is not None]):
+        names = [own.rollout_id for own in scored]
+        replies, verdicts = [_reply_of(context, own) for own in scored], [given[n] for n in names]
+        judge_client = _judge_client(context, scored[0], names)
+        env = context.env
+        # Under a schema these are the replies that miss it, and no judge can make them right.
+        add = partial(shaped, env.shaping) if env.output_schema else env.with_rewards
+        _set_verdicts(scored, await add(task, replies, verdicts, judge_client))
 
 
 async def _score_together(context: RolloutContext, task: Task, rollouts: list[Rollout]) -> None:
@@ -158,7 +168,13 @@ def _reply_of(context: RolloutContext, rollout: Rollout) -> Reply:
     tokens = rollout.segments[-1]["length"] if rollout.segments else rollout.completion_tokens
     share_of_limit = (tokens or 0) / context.recipe.sampling.max_tokens
     reply = last_reply(messages, rollout.finish_reason == "length", share_of_limit, rollout.prefill)
-    return replace(reply, fields=json.loads(rollout.fields)) if rollout.fields else reply
+    return replace(
+        reply,
+        fields=json.loads(rollout.fields) if rollout.fields else None,
+        token_ids=rollout.completion_token_ids,
+        token_count=rollout.completion_tokens,
+        rounds=(rollout.round, context.recipe.rounds),
+    )
 
 
 def _set_verdicts(rollouts: Sequence[Rollout], verdicts: Sequence[Verdict]) -> None:
@@ -186,20 +202,6 @@ async def _verdicts_in_time(
         return [Verdict.failed("scorer_error", timeout_message(limit_s))] * len(replies)
     except SystemExit as error:
         return [Verdict.failed("scorer_error", describe_failure(error))] * len(replies)
-
-
-async def _shaped(env: Environment, task: Task, reply: Reply, verdict: Verdict) -> Verdict:
-    if verdict.score is None:
-        return verdict
-    own = verdict.score if verdict.reward is None else verdict.reward
-    try:
-        extra = await env.user_calls.run(
-            lambda: {f.name: f.weight * f(task, reply) for f in env.shaping}, task
-        )
-    except UserCodeError as error:
-        return Verdict.failed("scorer_error", str(error))
-    parts = (verdict.reward_parts or {"verdict": own}) | extra
-    return replace(verdict, reward=own + sum(extra.values()), reward_parts=parts)
 
 
 def checked_verdict(verdict: object) -> Verdict:

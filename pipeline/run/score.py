@@ -193,7 +193,7 @@ def _stored_groups(context: RunContext, parent: RunFolder) -> Iterator[GroupRequ
 def _has_same_judge(context: RunContext, parent: RunFolder) -> bool:
     """Then a new filter costs no judgement. Verifiers are cheap, and always run again."""
     old, new = parent.description()["recipe"], context.recipe.model_dump(mode="json")
-    if "judge" not in context.env.roles() or not old.get("judge"):
+    if "judge" not in context.env.all_roles() or not old.get("judge"):
         return False
     if any(name != "score_timeout_s" for name, *_ in differences(old["env"], new["env"])):
         return False

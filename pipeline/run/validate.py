@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sized
 from dataclasses import dataclass, replace
 from typing import Any, Literal, cast
+from zlib import crc32
 
 from rollmill.pipeline.curriculum.ladder import reachable_levels
 from rollmill.pipeline.datasets.run_source import read_runs
@@ -22,11 +23,12 @@ from rollmill.pipeline.rollouts.replay import demonstration_columns
 from rollmill.pipeline.rollouts.scorer import last_reply, score_replies
 from rollmill.pipeline.rollouts.transcript import Transcript
 from rollmill.pipeline.run.first_task import checked_task, show_task
-from rollmill.pipeline.scoring.judges.client import gather_or_cancel
+from rollmill.pipeline.scoring.judges.client import check_judge, gather_or_cancel
 from rollmill.pipeline.scoring.verdict import Verdict
 from rollmill.pipeline.text import shortened
 
 _TASKS_COMPARED, _TASKS_SCORED = 500, 50
+_TASKS_TRIED_FOR_THE_FORM = 3
 _MOST_THAT_A_CONSTANT_MAY_PASS = 0.8
 _CONSTANTS = ("yes", "0", "I don't know.")
 
@@ -56,6 +58,9 @@ def validate(recipe: Recipe) -> list[Check]:
         env.check(recipe)
         env.recipe_tools.check()
         env.check_reward_parameters()
+        rubrics = [term.name for term in env.reward_terms() if term.asks_judge]
+        if rubrics:
+            check_judge(recipe, votes=1)
         keys = _keys(recipe, env, "train", recipe.seed)
         tasks = [checked_task(env, key) for key in keys]
         if tasks:
@@ -67,7 +72,11 @@ def validate(recipe: Recipe) -> list[Check]:
         checks = [_check("tasks are repeatable", changed, tasks, "differ when made again")]
         checks.append(_overlap(recipe, env, tasks))
         scored = tasks[:_TASKS_SCORED]
-        return [*checks, *_scoring_checks(env, scored, recipe.sampling.prefill, loop)]
+        checks += _scoring_checks(env, scored, recipe.sampling.prefill, loop)
+        if rubrics:
+            detail = f"{', '.join(rubrics)}; no judge was asked, so try them with `score`"
+            checks.append(Check("the rubrics have their columns", "passed", detail))
+        return checks
 
 
 @contextlib.contextmanager
@@ -121,7 +130,8 @@ def _scoring_checks(
         yield from (Check(name, "skipped", why) for name in names)
         return
 
-    golds = [(task, replies) for task in tasks if (replies := _gold_replies(env, task, prefill))]
+    form = _form_that_passes(env, tasks, prefill, loop)
+    golds = [(task, own) for task in tasks if (own := _gold_replies(env, task, prefill, form))]
     if played := loop.run(_play_all(env, golds)):
         yield _gold_check(names[0], env, golds, played)
     else:
@@ -162,6 +172,19 @@ def _scoring_checks(
         yield check
 
 
+def _form_that_passes(
+    env: Environment, tasks: list[Task], prefill: str, loop: asyncio.Runner
+) -> int:
+    """Its place in `answers_as_replies`."""
+    tried = [task for task in tasks if task.answer][:_TASKS_TRIED_FOR_THE_FORM]
+    count = len(env.answers_as_replies(tried[0].answer or "")) if tried else 0
+    for form in range(count if count > 1 else 0):
+        scripts = [(task, _gold_replies(env, task, prefill, form)) for task in tried]
+        if any(_passes(verdict) for _, verdict in loop.run(_play_all(env, scripts))):
+            return form
+    return 0
+
+
 def _gold_check(name: str, env: Environment, golds: list[_Script], played: list[_Played]) -> Check:
     wrong = [task for (task, _), (_, v) in zip(golds, played, strict=True) if not _passes(v)]
     cause = "".join(f"; {verdict.error}" for _, verdict in played[:1] if verdict.error)
@@ -173,11 +196,11 @@ def _gold_check(name: str, env: Environment, golds: list[_Script], played: list[
     return _check(name, wrong, golds, f"fail with their own answer{cause}")
 
 
-def _gold_replies(env: Environment, task: Task, prefill: str) -> list[Sample]:
+def _gold_replies(env: Environment, task: Task, prefill: str, form: int) -> list[Sample]:
     try:
         messages = demonstration_columns(env, task, prefill)["messages"][len(task.prompt) :]
     except InputError:
-        reply = task.answer and env.answer_as_reply(task.answer)
+        reply = task.answer and env.answers_as_replies(task.answer)[form]
         return [Sample(completion=reply)] if reply else []
     return [turn.sample for turn in Transcript.of_messages(messages).turns]
 
@@ -197,12 +220,14 @@ async def _play(env: Environment, task: Task, replies: list[Sample]) -> _Played:
     columns = transcript.conversation_columns(task.prompt)
     if verdict is None:
         reply = last_reply(columns["messages"])
+        # There is no tokenizer here, so words stand in for tokens.
+        reply = replace(reply, token_ids=[crc32(word.encode()) for word in reply.text.split()])
         [verdict] = await score_replies(env, task, [reply], no_judge_client)
     return columns, verdict
 
 
 def _passes(verdict: Verdict) -> bool:
-    return verdict.score is not None and verdict.score >= 1
+    return bool(verdict.correct) or (verdict.score is not None and verdict.score >= 1)
 
 
 def _check(name: str, faulty: list[Task], of: Sized, fault: str) -> Check:

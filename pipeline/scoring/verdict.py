@@ -24,6 +24,11 @@ class Reply:
     """The whole conversation so far: the prompt, the earlier turns and this reply."""
     fields: dict[str, Any] | None = field(default=None, hash=False, repr=False)
     """The object that it gave for `env.schema`, validated."""
+    token_ids: Sequence[int] | None = field(default=None, hash=False, repr=False)
+    """Of all that follows the prompt, where the engine gives them."""
+    token_count: int | None = field(default=None, compare=False, repr=False)
+    rounds: tuple[int, int] = field(default=(0, 1), compare=False, repr=False)
+    """The round that sampled it, from 0, and how many the run is to have."""
 
 
 @dataclass(frozen=True)

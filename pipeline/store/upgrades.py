@@ -23,7 +23,14 @@ def upgraded(stored: Tree) -> Tree:
     # A run from before episodes had the defaults, so any other value makes another run.
     defaults = {name: EnvSettings.model_fields[name].default for name in sorted(_EPISODE_FIELDS)}
     stored["recipe"] = stored["recipe"] | {"env": defaults | stored["recipe"]["env"]}
-    return stored if "seed" in stored["recipe"]["sampling"] else _from_first_release(stored)
+    if "seed" not in stored["recipe"]["sampling"]:
+        stored = _from_first_release(stored)
+    env = stored["recipe"]["env"]
+    if env["name"] == "rewards" and "pass_score" not in env:  # only full marks were correct
+        strict = {"env.pass_score": 1.0}
+        stored["recipe"] = with_fields(stored["recipe"], strict)
+        stored[_ORIGINAL_DEFAULTS] = stored.get(_ORIGINAL_DEFAULTS, {}) | strict
+    return stored
 
 
 def with_original_defaults(tree: Tree, stored: Tree, flags: Collection[str]) -> Tree:

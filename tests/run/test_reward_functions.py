@@ -59,7 +59,7 @@ def test_a_function_gets_whole_columns_and_may_be_async(cli, generate, code):
 
 
 def test_the_manuals_example_reads_a_reply_that_thinks_first(generate):
-    manual = (ROOT / "docs/custom-environments.md").read_text()
+    manual = (ROOT / "docs/rewards.md").read_text()
     code = re.search(r"# rewards\.py\n(.*?)```", manual, re.S)[1]
     says = ("<think>rome?</think>\n\nparis\n", "paris", "<think>paris</think>rome", "<think>paris")
     generate(code, says=says, rewards=["mine.py:exact"])

@@ -117,7 +117,7 @@ def _destinations(out: Path, options: ExportOptions, overwrite: bool) -> dict[st
 def _for_trainer(
     sources: Sequence[RunSource], out: Path, options: ExportOptions, cleanup: ExitStack
 ) -> _Content:
-    runs, counts = ExportedRuns.of(sources), RowCounts()
+    runs, counts = ExportedRuns.of(sources), RowCounts(pass_score=options.pass_score)
     if reason := formats.refusal(runs, options.format):
         raise InputError(
             f"Nothing was written: {reason}. `rollmill train --algo dpo` masks them, and so does "
@@ -126,7 +126,8 @@ def _for_trainer(
     sizes = [part.num_rows() for part in runs.parts]
     if options.condition is not None:
         holds = np.zeros(sum(sizes), bool)
-        with open_table(sources, TableOptions(where=options.condition), runs.by_source) as table:
+        wanted = TableOptions(where=options.condition, pass_score=options.pass_score)
+        with open_table(sources, wanted, runs.by_source) as table:
             holds[np.fromiter(table.positions(), np.int64)] = True
         by_part = zip(runs.parts, np.split(holds, np.cumsum(sizes)), strict=False)
         counts.chosen = {part.location: pl.Series(own) for part, own in by_part}
@@ -147,6 +148,7 @@ def _table(
     chosen = TableOptions(
         by_task=by_task,
         where=options.condition,
+        pass_score=options.pass_score,
         explode=options.explode,
         more_columns=[own.strip() for names in options.columns or () for own in names.split(",")],
         keeps_thinking=options.thinking == "keep",

@@ -21,6 +21,7 @@ class ExportOptions:
     with_removed: bool = False
     verbatim: bool = False
     all_groups: bool = False
+    pass_score: float | None = None
     min_margin: float = 0.0
     pairs_per_task: int = 1
     validation: float = 0.0
@@ -44,6 +45,15 @@ class ExportOptions:
                 "thinking",
             ):
                 raise InputError(f"--{name} is one of {', '.join(choices)}, not {value!r}.")
+        if self.pass_score is not None:
+            if not (isinstance(self.pass_score, int | float) and 0 <= self.pass_score <= 1):
+                raise InputError(
+                    f"--pass-score is a share of the full mark, 0 to 1, not {self.pass_score!r}."
+                )
+            if self.format not in ("sft", "kto") and not self.where:
+                raise InputError(
+                    "--pass-score is for --format sft and kto, and for `passed` in --where."
+                )
         if not (isinstance(self.min_margin, int | float) and 0 <= self.min_margin < math.inf):
             raise InputError(f"--min-margin is a number from 0 up, not {self.min_margin!r}.")
         if not (isinstance(self.pairs_per_task, int) and self.pairs_per_task >= 1):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 from collections.abc import Iterator
 
 import polars as pl
@@ -13,6 +14,8 @@ from rollmill.pipeline.datasets.export.rows import RowCounts, as_messages
 from rollmill.pipeline.datasets.parts import ROW, TablePart
 from rollmill.pipeline.training import selection
 
+log = logging.getLogger(__name__)
+
 _TEXT = ("prompt_hash", "task_prompt", "completion")
 _COMPLETION = pl.col("completion")
 _ANSWERED = {
@@ -22,10 +25,18 @@ _ANSWERED = {
 
 
 def sft(runs: ExportedRuns, options: ExportOptions, counts: RowCounts) -> Iterator[pl.DataFrame]:
+    partial, lowest = 0, 1.0
     for part in runs.parts:
-        for rows in _selected(runs, part, options, counts):
+        for rows in _selected(runs, part, options, counts, "score", "correct"):
+            scores = rows.filter("correct", pl.col("score") < 1)["score"].to_list()
+            partial, lowest = partial + len(scores), min([lowest, *scores])
             messages = pl.concat_list("task_prompt", "replies")
             yield rows.select("prompt_hash", "tools", messages=messages)
+    if partial and options.pass_score is None:
+        log.info(
+            "%d rows pass with less than the full score, from %g up. --pass-score sets the least.",
+            *(partial, lowest),
+        )
 
 
 def kto(runs: ExportedRuns, options: ExportOptions, counts: RowCounts) -> Iterator[pl.DataFrame]:
@@ -106,11 +117,23 @@ def _selected(
     """With `task_prompt` and `replies` as the file holds them."""
     conditions = {
         reason: met
-        for reason, met in selection.CONDITIONS[options.format].items()
+        for reason, met in _conditions(options).items()
         if runs.has_episodes or "messages" not in met.meta.root_names()  # which is slow to read
     }
     for rows in counts.scan(part, conditions, (*_columns(runs), *columns)):
         yield _with_replies(runs, rows, options, counts)
+
+
+def _conditions(options: ExportOptions) -> dict[str, pl.Expr]:
+    conditions = selection.CONDITIONS[options.format]
+    if options.format != "sft":
+        return conditions
+    # Counted apart, so that the summary shows what a lower threshold could add.
+    is_partial = (pl.col("score") > 0) & (pl.col("score_kind") != "relative")
+    listed = list(conditions.items())
+    place = list(conditions).index("not_passed")
+    listed.insert(place, ("partial_score", selection.PASSED | ~is_partial.fill_null(False)))
+    return dict(listed)
 
 
 def _columns(runs: ExportedRuns) -> tuple[str, ...]:

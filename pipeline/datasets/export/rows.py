@@ -8,7 +8,7 @@ import polars as pl
 
 from rollmill.pipeline.curriculum.filter import GROUP_FILTERS
 from rollmill.pipeline.datasets.export.options import ExportOptions
-from rollmill.pipeline.datasets.parts import ROW, TablePart
+from rollmill.pipeline.datasets.parts import ROW, TablePart, with_pass_score
 from rollmill.pipeline.envs.splits import split_of
 
 _REASON = "left_out"
@@ -27,6 +27,10 @@ _REASONS = {
     "not_passed": (
         "wrong, or not among the better answers",
         "Sample easier tasks or a stronger model. --format kto takes wrong answers too.",
+    ),
+    "partial_score": (
+        "with part of the score, too little to pass",
+        "--pass-score X takes the rows with a score of X or more.",
     ),
     "malformed_call": ("with a malformed tool call", "Check the model's format for tool calls."),
     "ended_on_call": (
@@ -60,6 +64,8 @@ class RowCounts:
     chosen: Mapping[str, pl.Series] | None = None
     """By a part's location, whether each of its rows meets --where."""
 
+    pass_score: float | None = None
+
     def add_left_out(self, reason: str, count: int) -> None:
         if count:
             self.left_out[reason] += count
@@ -79,7 +85,8 @@ class RowCounts:
     ) -> Iterator[pl.DataFrame]:
         """The rows of the part that meet every condition."""
         tested = (name for met in conditions.values() for name in met.meta.root_names())
-        for rows in part.frames({*columns, *tested, "drop_reason"}):
+        for stored in part.frames({*columns, *tested, "drop_reason"}):
+            rows = with_pass_score(stored, self.pass_score)
             self.read += len(rows)
             self.on_read(self.read)
             if self.chosen is None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import duckdb
 import polars as pl
 
-from rollmill.pipeline.datasets.parts import ROW, TablePart
+from rollmill.pipeline.datasets.parts import ROW, TablePart, with_pass_score
 from rollmill.pipeline.datasets.table.cells import (
     TASK_COLUMNS,
     FieldColumns,
@@ -152,10 +152,16 @@ class RowIndex:
                 self._add_tasks(run, wanted.with_columns(is_gone=is_gone))
 
     def add_rollouts(
-        self, run: int, parts: Sequence[TablePart], columns: Sequence[str], progress: Progress
+        self,
+        run: int,
+        parts: Sequence[TablePart],
+        columns: Sequence[str],
+        progress: Progress,
+        pass_score: float | None,
     ) -> None:
         for part in parts:
-            for rows in part.frames({*_ROLLOUT_KEYS, *columns}):
+            for stored in part.frames({*_ROLLOUT_KEYS, *columns}):
+                rows = with_pass_score(stored, pass_score)
                 start = len(self.rollouts)
                 for values in rows.select(columns).iter_rows(named=True):
                     fields = self._fields.read(values.get("fields"))

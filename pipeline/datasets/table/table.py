@@ -45,6 +45,7 @@ class TableOptions:
     by_task: bool = False
     """A row a task, with its pass rate. Otherwise a row a rollout."""
     where: str | None = None
+    pass_score: float | None = None
     explode: str | None = None
     more_columns: Sequence[str] = ()
     """Of `rollouts`, or of those that `where` knows besides."""
@@ -200,7 +201,7 @@ class RunTable:
         total = sum(part.num_rows() for _, parts, _ in stored for part in parts)
         with Progress("Reading", total, "rollouts") as progress:
             for run, (tasks, rollouts, held_out) in enumerate(stored):
-                self._index.add_rollouts(run, rollouts, columns, progress)
+                self._index.add_rollouts(run, rollouts, columns, progress, self._options.pass_score)
                 self._index.add_tasks(run, tasks, held_out=held_out)
                 if lost := self._index.add_lost_tasks(run, rollouts):
                     log.warning("%d tasks are in no `tasks` table, so lack their columns.", lost)

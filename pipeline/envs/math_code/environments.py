@@ -11,6 +11,9 @@ from pydantic import Field, PositiveFloat
 from rollmill.pipeline.envs.columns.prompts import PROMPT_COLUMNS
 from rollmill.pipeline.envs.math_code.code_tasks import CODE_COLUMNS, code_task, fenced, is_code
 from rollmill.pipeline.envs.math_code.math_tasks import MATH_COLUMNS, math_task
+from rollmill.pipeline.envs.rewards.built_in import Rubric
+from rollmill.pipeline.envs.rewards.combined import Rewards, load_terms, refuse_shared_names
+from rollmill.pipeline.envs.rewards.term import Term
 from rollmill.pipeline.envs.row_environment import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.errors import InputError
@@ -18,12 +21,14 @@ from rollmill.pipeline.inputs.dataset_splits import Purpose
 from rollmill.pipeline.inputs.decimal_marks import with_pointed_numbers
 from rollmill.pipeline.inputs.rows import BadRowError, Row, read_rows
 from rollmill.pipeline.inputs.source import Source
+from rollmill.pipeline.recipe.section import RewardTerm, Share
 from rollmill.pipeline.scoring import multiple_choice
 from rollmill.pipeline.scoring.code.suites import suite_from
 from rollmill.pipeline.scoring.code.verifier import CodeVerifier
+from rollmill.pipeline.scoring.judges.client import JudgeClient
 from rollmill.pipeline.scoring.math.verifier import MathVerifier
 from rollmill.pipeline.scoring.verdict import Reply, Verdict, after_thinking
-from rollmill.schemas.records import Message
+from rollmill.schemas.records import Message, Rollout
 
 if TYPE_CHECKING:
     from rollmill.pipeline.recipe.schema import Recipe
@@ -44,6 +49,14 @@ class MathCodeSettings(RowSettings):
     """Appended to a code prompt that does not say how to answer."""
     float_tolerance: float = Field(default=1e-6, ge=0)
     """The absolute or relative tolerance for a program's decimal numbers."""
+    rewards: list[RewardTerm] = []
+    """Rewards that decide the score beside the verifier, whose weight is 1 (`--reward`)."""
+    pass_score: Share | None = None
+    """With `rewards`, a completion is `correct` from this score up. Default: when the verifier and
+    each reward pass."""
+    fallback: str | None = Field(default=None, pattern=r"\S")
+    """For math: a rubric for the completions that the verifier does not pass. One that the judge
+    passes is right."""
 
 
 class MathCode(RowEnvironment):
@@ -62,6 +75,15 @@ class MathCode(RowEnvironment):
             float_tolerance=settings.float_tolerance,
             unsafe_no_sandbox=settings.unsafe_no_sandbox,
         )
+        terms = load_terms(settings.rewards, self.user_calls, is_single_turn=self.is_single_turn)
+        self._rewards, self._fallback = Rewards(terms, settings.pass_score), None
+        if settings.fallback is not None:
+            if "code" in self.kinds:
+                raise InputError("env.fallback is for math: no judge overrules a program's tests.")
+            self._fallback = Rubric(RewardTerm(rubric=settings.fallback, name="fallback"))
+        refuse_shared_names(self.reward_terms())
+        if terms:
+            self.score_kind = "graded"
 
     def task_from(self, row: Row) -> Task:
         kind = "code" if is_code(row) else "math"
@@ -111,8 +133,47 @@ class MathCode(RowEnvironment):
                 verdict = self._math.check(pointed, golds, question=question, require_box=boxed)
         if verdict.status != "ok":
             return verdict
-        unscaled = (1 if verdict.correct else -1) - self.settings.reward_bias
-        return dataclasses.replace(verdict, reward=unscaled * self.settings.reward_scaling)
+        return dataclasses.replace(verdict, reward=self._reward(is_right=bool(verdict.correct)))
+
+    def _reward(self, *, is_right: bool) -> float:
+        return ((1 if is_right else -1) - self.settings.reward_bias) * self.settings.reward_scaling
+
+    def reward_terms(self) -> list[Term]:
+        return [*filter(None, [self._fallback]), *self._rewards.with_fallbacks(), *self.shaping]
+
+    async def with_rewards(
+        self,
+        task: Task,
+        replies: list[Reply],
+        verdicts: list[Verdict],
+        judge_client: JudgeClient | None,
+    ) -> list[Verdict]:
+        if self._fallback:
+            wrong = {at: replies[at] for at, own in enumerate(verdicts) if own.correct is False}
+            judged = await self._fallback.values(task, wrong, judge_client)
+            verdicts = [
+                self._judged(own, judged[at]) if at in judged else own
+                for at, own in enumerate(verdicts)
+            ]
+        if self._rewards.terms:
+            verdicts = await self._rewards.score(task, replies, judge_client, verdicts)
+        return await super().with_rewards(task, replies, verdicts, judge_client)
+
+    def _judged(self, wrong: Verdict, judged: Verdict) -> Verdict:
+        if judged.score is None:
+            return wrong if judged.status == "ok" else judged
+        before, after = (self._reward(is_right=own) for own in (False, judged.score == 1))
+        return dataclasses.replace(
+            wrong,
+            score=judged.score,
+            correct=judged.score == 1,
+            reward=after,
+            reward_parts={"verdict": before, "fallback": after - before},
+        )
+
+    def check_rows(self, rows: Sequence[Rollout]) -> None:
+        if self._rewards.terms:
+            self._rewards.check_rows(rows)
 
     def _question(self, task: Task) -> str:
         """Earlier turns may be other problems, given as examples."""
@@ -166,6 +227,8 @@ class MathCode(RowEnvironment):
     def close(self) -> None:
         self._math.close()
         self._code.close()
+        self._rewards.close()
+        super().close()
 
 
 class Math(MathCode):

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from rollmill.pipeline.recipe.schema import Recipe
 
 # Wider than any rubric, so that -1 or 7/10 is refused instead of passed over for an earlier box.
-_MARK = re.compile(r"([-+]?[0-9]+(?:\.[0-9]+)?(?:/[0-9]+)?)\.?")
+MARK = re.compile(r"([-+]?[0-9]+(?:\.[0-9]+)?(?:/[0-9]+)?)\.?")
 _ASK_ALL = (
     "Give a whole number for each criterion:\n{criteria}\n\n"
     "Reason briefly, then end with one line a criterion, as `name: \\boxed{{mark}}`."
@@ -105,9 +105,9 @@ class RubricJudge:
     async def _mark(
         self, sections: dict[str, str], place: int, judge_client: JudgeClient
     ) -> Verdict:
-        reader = VerdictParser(_MARK, sections.values())
+        reader = VerdictParser(MARK, sections.values())
         opening = (
-            f"Mark an answer to a request. {DELIMITER_RULE}\n\n{delimited(sections, _MARK)}\n\n"
+            f"Mark an answer to a request. {DELIMITER_RULE}\n\n{delimited(sections, MARK)}\n\n"
         )
         if self.one_question_a_criterion:
             asks = [
@@ -137,7 +137,7 @@ class RubricJudge:
 
 
 def _read_one(criterion: Criterion, reader: VerdictParser, reply: Reply) -> dict[str, float]:
-    return {criterion.name: _mark_in(reader.own_boxes(reply), criterion, reader)}
+    return {criterion.name: read_mark(reader.own_boxes(reply), criterion, reader)}
 
 
 def _read_all(
@@ -149,10 +149,10 @@ def _read_all(
     for box in reader.own_boxes(reply):
         if named := names.search(_words(box.lead_in)):
             boxes[named[0]].append(box)
-    return {one.name: _mark_in(boxes[_words(one.name)], one, reader) for one in criteria}
+    return {one.name: read_mark(boxes[_words(one.name)], one, reader) for one in criteria}
 
 
-def _mark_in(boxes: list[Box], criterion: Criterion, reader: VerdictParser) -> float:
+def read_mark(boxes: list[Box], criterion: Criterion, reader: VerdictParser) -> float:
     value = reader.settled(boxes, f"mark for {criterion.name}")
     mark, _, scale = value.partition("/")
     if not 0 <= float(mark) <= criterion.top or (scale and int(scale) != criterion.top):
