@@ -52,6 +52,8 @@ def file_name(text):
 
 
 def api_reply(prompt, rng):
+    if prompt.startswith("Judge a completion"):
+        return "\\boxed{PASS}" if "PASS" in prompt else "\\boxed{9}"
     if "\\boxed{A}" in prompt:
         return f"\\boxed{{{rng.choice('AB')}}}"
     if found := re.search(r"What is (\d+) \+ (\d+)", prompt):

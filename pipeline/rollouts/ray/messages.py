@@ -102,7 +102,7 @@ def get_files(refs: FileRefs, root: Path) -> None:
 def user_files(recipe: Recipe) -> set[Path]:
     """Each file that the recipe names, the modules beside it, and `ray.files`."""
     assert recipe.ray is not None
-    terms = [term.function for use in _TERMS for term in getattr(recipe.env, use, [])]
+    terms = [term.function or "" for use in _TERMS for term in getattr(recipe.env, use, [])]
     tools = [entry for entry in recipe.env.tools if isinstance(entry, str)]
     named = [path for path in map(_file_of, [recipe.env.name, *terms, *tools]) if path]
     for server in (entry for entry in recipe.env.tools if not isinstance(entry, str)):
@@ -140,7 +140,9 @@ def relocate_recipe(recipe: Tree, root: Path) -> Tree:
     env["schema"] = env["schema"] and moved(env["schema"])
     env["tools"] = [moved_tool(entry) for entry in env["tools"]]
     for use in env.keys() & _TERMS:
-        env[use] = [term | {"function": moved(term["function"])} for term in env[use]]
+        env[use] = [
+            own | {"function": own["function"] and moved(own["function"])} for own in env[use]
+        ]
     return recipe | {"env": env}
 
 
