@@ -51,8 +51,8 @@ _VARIABLES = rf"api_key_env|env\.tools\.variables|(policy|{'|'.join(AUXILIARY_RO
 _NAMES_A_VARIABLE = re.compile(rf"(^|\.)({_VARIABLES})(\.|$)")
 _LEFT_OUT = re.compile(rf"(^|\.)(base_url|{_VARIABLES}|server\.(python|env)|tools\.cwd)(\.|$)")
 _PROMPTS = re.compile(
-    r"(^|\.)(chat_template|prefill|preference|criteria|\w+_instruction|fields_schema"
-    r"|env\.(template|system))(\.|$)"
+    r"(^|\.)(chat_template|prefill|preference|criteria|\w+_instruction|fields_schema|rubric"
+    r"|fallback|env\.(template|system))(\.|$)"
 )
 _ADDRESS_FLAG = re.compile(r"--[\w-]*(host|addr|address|url|endpoint|ip)(=|$)")
 
