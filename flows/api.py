@@ -80,6 +80,10 @@ export = _function("export")
 publish = _function("publish")
 report = _function("report")
 show = _function("show")
+init = _function("init")
+runs = _function("runs")
+recipe = _function("recipe")
+compare = _function("compare")
 
 
 def query(runs: StrPath | Sequence[StrPath], name_or_sql: str) -> pl.DataFrame:

@@ -6,14 +6,18 @@
 from rollmill.flows.commands import (
     cancel,
     check,
+    compare,
     curate,
     export,
     generate,
     importer,
+    init,
     publish,
     query,
+    recipe,
     report,
     run,
+    runs,
     score,
     serve,
     show,
@@ -22,6 +26,7 @@ from rollmill.flows.commands import (
 from rollmill.flows.options import Command
 
 _MODELS: tuple[type[Command], ...] = (
+    init.InitCommand,
     run.RunCommand,
     generate.GenerateCommand,
     generate.EstimateCommand,
@@ -33,6 +38,9 @@ _MODELS: tuple[type[Command], ...] = (
     score.RescoreCommand,
     score.ValidateCommand,
     score.CalibrateCommand,
+    runs.RunsCommand,
+    recipe.PrintRecipeCommand,
+    compare.CompareCommand,
     query.QueryCommand,
     show.ShowCommand,
     report.ReportCommand,

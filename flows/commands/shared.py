@@ -151,11 +151,14 @@ class RunFolderCommand(OutOptions, RecipeCommand):
 
     def execute(self) -> CommandOutput:
         from rollmill.pipeline.run.opening import folder_for, open_run
+        from rollmill.pipeline.store.status import record_shortfall
 
         invocation = self.invocation()
         folder = folder_for(self.out, invocation)
         with resume_hint(folder), open_run(invocation, folder) as context:
-            return replace(self.work(context), out=folder.path)
+            output = self.work(context)
+            record_shortfall(folder, output.shortfall)
+        return replace(output, out=folder.path)
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from rollmill.flows.orchestration.keys import HIDDEN, failures_without_keys, par
 from rollmill.pipeline.errors import InputError, StoppedShortError
 from rollmill.pipeline.paths import expanded
 from rollmill.pipeline.run.opening import folder_for, open_run
+from rollmill.pipeline.store.status import record_shortfall
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +107,7 @@ def _work_in_folder(
         else:
             name = options.command
             output = ui.run_task(name, lambda: options.work(context))
+        record_shortfall(folder, output.shortfall)
         ui.show_for_run(context, name, output.blocks)
     return replace(output, out=folder.path)
 

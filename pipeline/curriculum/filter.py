@@ -96,7 +96,8 @@ def why_not_passed(row: Rollout | FilterColumns) -> str | None:
 def mark_without_removed(rows: Sequence[Rollout], settings: FilterSettings) -> str:
     """Rows that curation removed keep their reason, and the group is judged without them.
 
-    Its pass rate counts them, as does the outcome that is returned: `kept`, or a drop reason.
+    Its pass rate counts them, as does the outcome that is returned: `kept`, a drop reason, or
+    `passed` where each row has its own.
     """
     whole = [row.with_columns({}) for row in rows]
     mark_group(whole, settings)
@@ -104,8 +105,8 @@ def mark_without_removed(rows: Sequence[Rollout], settings: FilterSettings) -> s
         mark_group(rest, settings)
     for row in rows:
         row.pass_rate = whole[0].pass_rate
-    if any(row.kept for row in whole):
-        return "kept"
+    if settings.keep == "passed":
+        return "passed"
     return next((row.drop_reason or "kept" for row in whole if row.status == "ok"), "error")
 
 

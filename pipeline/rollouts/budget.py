@@ -11,6 +11,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from rollmill.pipeline.engines.base import Engine, Sample, SampleRequest, tokens_used
@@ -18,6 +19,7 @@ from rollmill.pipeline.errors import InputError, StoppedShortError
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.recipe.schema import BudgetSettings
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.journal import read_frames, segment_numbers, segment_path
 from rollmill.pipeline.store.views import connect
 from rollmill.pipeline.store.writer import RunWriter
 from rollmill.schemas.records import Metric
@@ -232,6 +234,18 @@ class BudgetTracker(Budget):
 
 def _format_of(unit: str, most: float) -> str:
     return ",.0f" if unit == "tokens" else ",.4g" if most < 1000 else ",.2f"
+
+
+def spent_so_far(folder: RunFolder, run_id: str) -> Usage:
+    """Without opening the run, which may be at work or have been killed."""
+    noted = None
+    for number in segment_numbers(folder.journal):
+        with suppress(FileNotFoundError):
+            for frame in read_frames(segment_path(folder.journal, number)):
+                noted = frame.held.get(_NOTE, noted)
+    if noted is None:
+        return _recorded(folder, run_id)
+    return Usage(noted["tokens"], noted["dollars"], noted["hours"])
 
 
 def _recorded(folder: RunFolder, run_id: str) -> Usage:

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,7 +16,8 @@ from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import segment_numbers
 from rollmill.pipeline.store.policies import saved_policies
 
-_LOCK_FILE = ".lock"
+LOCK_FILE = ".lock"
+_OUTLASTS_A_LOOK_S = 0.2
 _QUICKLY_REDONE_BYTES = 1 << 18  # of the log-probabilities that precede a training
 
 
@@ -26,8 +28,8 @@ def refuse_foreign(folder: RunFolder) -> None:
     if folder.path.is_dir() and not folder.is_run():
         names = {path.name for path in folder.path.iterdir()} - {"lost+found", ".DS_Store"}
         ours = (
-            {_LOCK_FILE, "logs", folder.imports.name, ".run.json.draft"}
-            if _LOCK_FILE in names
+            {LOCK_FILE, "logs", folder.imports.name, ".run.json.draft"}
+            if LOCK_FILE in names
             else set()
         )
         if names - ours:
@@ -44,12 +46,14 @@ def locked(folder: RunFolder) -> Iterator[None]:
     folder_is_new = not folder.path.exists()
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
-        lock = not_inherited_by_forks((folder.path / _LOCK_FILE).open("a"))
+        lock = not_inherited_by_forks((folder.path / LOCK_FILE).open("a"))
     except OSError as error:
         raise InputError(f"Cannot write to --out {folder.path}: {error.strerror}.") from error
     with lock:
         if not _takes(lock):
-            raise InputError(f"Another rollmill is working in {folder.path}.")
+            time.sleep(_OUTLASTS_A_LOOK_S)  # `is_locked` holds it for a moment
+            if not _takes(lock):
+                raise InputError(f"Another rollmill is working in {folder.path}.")
         run_is_new = not folder.is_run()
         try:
             with full_disk_explained(folder.path):
@@ -58,6 +62,15 @@ def locked(folder: RunFolder) -> Iterator[None]:
             if run_is_new and not _has_data(folder):
                 _undo(folder, remove_folder=folder_is_new)
             raise
+
+
+def is_locked(folder: RunFolder) -> bool:
+    with suppress(OSError), (folder.path / LOCK_FILE).open("rb") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def _takes(lock: IO[str]) -> bool:
@@ -82,7 +95,7 @@ def _undo(folder: RunFolder, *, remove_folder: bool) -> None:
         shutil.rmtree(part, ignore_errors=True)
     folder.description_file.unlink(missing_ok=True)
     if not folder.logs.exists():  # a server's log is what explains the failure
-        (folder.path / _LOCK_FILE).unlink()
+        (folder.path / LOCK_FILE).unlink()
         if remove_folder:
             with suppress(OSError):
                 folder.path.rmdir()

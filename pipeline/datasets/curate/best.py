@@ -1,11 +1,16 @@
 """Best-of-n and shortest-correct: the few rows of each task that are worth imitating."""
 
+import logging
+
 import polars as pl
 
 from rollmill.pipeline.datasets.curate.database import CurationDatabase
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.schema import CurateSettings
+from rollmill.pipeline.store.views import quoted
 from rollmill.pipeline.training.selection import CHOSEN, REPLIES
+
+log = logging.getLogger(__name__)
 
 _UNSCORED = "SELECT count(*) FROM remaining_rows WHERE ok AND score IS NULL"
 # Tokens compare only where one model counted them all.
@@ -20,6 +25,10 @@ SELECT row_id FROM (
 QUALIFY row_number() OVER (
     PARTITION BY own_task ORDER BY {order}, md5_number(concat($seed, ' ', row_id))
 ) > $top
+"""
+_WITHOUT_A_PASS = """
+SELECT count(DISTINCT own_task) FROM row_info JOIN removals USING (row_id)
+ANTI JOIN (FROM remaining_rows WHERE ok) AS others USING (own_task) WHERE reason = {reason}
 """
 _PASSED = """
 CREATE TABLE passed (row_id BIGINT, reward DOUBLE, model VARCHAR, tokens BIGINT, characters BIGINT)
@@ -44,6 +53,8 @@ def remove_not_passed(db: CurationDatabase, reason: str, settings: CurateSetting
         db.append("passed", rows.filter(CHOSEN["sft"]).select("row_id", "reward", **measures))
     db.remove(reason, "SELECT row_id FROM remaining_rows ANTI JOIN passed USING (row_id) WHERE ok")
     db.keeps_passed = True
+    if lost := db.count(_WITHOUT_A_PASS.format(reason=quoted(reason))):
+        log.info("%s tasks have no reply that passed, so none of theirs stays.", f"{lost:,}")
 
 
 def keep_best(db: CurationDatabase, reason: str, settings: CurateSettings) -> None:

@@ -15,7 +15,7 @@ from rollmill.schemas.tables import SCHEMAS
 
 log = logging.getLogger(__name__)
 
-# The table of each column that holds a JSON object. A field outranks a task's column of its name.
+# The table of each column that holds a JSON object.
 _OBJECTS = {"columns": "tasks", "fields": "rollouts"}
 _OF_TASKS = """
 LEFT JOIN (
@@ -45,6 +45,8 @@ def _tested(db: CurationDatabase, condition: str) -> duckdb.DuckDBPyRelation:
     except duckdb.Error as error:
         own = [f"{o}.{name}" for o, table in _OBJECTS.items() for name in db.json_keys(table, o)]
         hint = f"\nBeside those of `rollouts`, it can read: {', '.join(own)}" if own else ""
+        if "Cannot compare" in str(error) and "VARCHAR" in str(error):
+            hint = "\nA CSV file's columns are text: write NAME::DOUBLE or NAME::DATE."
         raise InputError(f"The condition {condition!r} failed: {error}{hint}") from error
     if (kinds := [str(kind) for kind in rows.types[1:]]) != ["BOOLEAN"]:
         given = kinds[0] if len(kinds) == 1 else "several columns"
@@ -64,7 +66,14 @@ def _rows(db: CurationDatabase, condition: str) -> duckdb.DuckDBPyRelation:
         structs[column] = _struct(db, table, column, keys)
         for key in (key for key in keys if key.lower() in bare):
             value = f"{column}.{_identifier(key)}"
-            if key.lower() in (*SCHEMAS["rollouts"].names, *_OBJECTS):
+            is_stored = key.lower() in (*SCHEMAS["rollouts"].names, *_OBJECTS)
+            if column == "fields" and (is_stored or key.lower() in added):
+                other = "rollouts" if is_stored else "columns"
+                raise InputError(
+                    f"The condition {condition!r} is ambiguous: "
+                    f"write fields.{key} or {other}.{key}."
+                )
+            if is_stored:  # a task file's `level` or `answer` is usually the rollout's too
                 log.warning("In --where, %s is the rollout's column. Yours is %s.", key, value)
             else:
                 added[key.lower()] = f"{value} AS {_identifier(key)}"

@@ -25,6 +25,7 @@ from rollmill.pipeline.curriculum.filter import GROUP_FILTERS, FilterColumns, fi
 from rollmill.pipeline.datasets.curate import episodes
 from rollmill.pipeline.datasets.curate.parents import Parent
 from rollmill.pipeline.errors import InputError, RollmillError
+from rollmill.pipeline.inputs.cell_types import NOTES
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.store.views import interruptible, older_columns, quoted, stretches, union
 from rollmill.schemas.tables import SCHEMAS
@@ -147,7 +148,7 @@ class CurationDatabase:
 
     def json_keys(self, table: str, column: str) -> list[str]:
         keys = f"SELECT DISTINCT unnest(json_keys({column})) AS key FROM {table} ORDER BY key"
-        return [key for (key,) in self.connection.execute(keys).fetchall()]
+        return [key for (key,) in self.connection.execute(keys).fetchall() if key != NOTES]
 
     def frames(self, title: str, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
         """Every row's `row_id` and these columns, a few megabytes at a time."""

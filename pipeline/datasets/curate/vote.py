@@ -1,44 +1,37 @@
 """Majority vote: a task's samples stand in for its gold answer."""
 
-import json
 import logging
 import os
-import re
-import unicodedata
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 
 import polars as pl
 
+from rollmill.pipeline.datasets.answers import ANSWER_COLUMNS, answer_of, normalised
 from rollmill.pipeline.datasets.curate.database import CurationDatabase
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.progress import Progress
-from rollmill.pipeline.recipe.files import lookup
 from rollmill.pipeline.recipe.schema import CurateSettings
-from rollmill.pipeline.scoring.math.extraction import final_answer
 from rollmill.pipeline.scoring.math.pool import NoVerdictError
 from rollmill.pipeline.scoring.math.verifier import MathVerifier
-from rollmill.pipeline.scoring.verdict import after_thinking
 from rollmill.pipeline.text import json_column
 
 log = logging.getLogger(__name__)
 
-# No other punctuation goes: -5 is not 5, C++ is not C, and 5! is not 5.
-_DECORATION = " \"'`*“”‘’"
-_SENTENCE_END = re.compile(r"[.。]$|(?<=[^\W\d]{2})!$")
-_COLUMNS = ("completion", "given_answer", "fields", "finish_reason")
 _TASKS_AT_ONCE = 256
 
 # A row that was removed for its length, or as a duplicate, still says what the model thinks.
+# A group that was all cut off does not: `generate` samples it again under a higher limit.
 _BALLOTS = """
 CREATE TABLE ballots AS
 SELECT row_id, own_task AS task, answer
 FROM answers JOIN row_info USING (row_id) LEFT JOIN removals USING (row_id)
 WHERE ok AND NOT is_demonstration
   AND coalesce(removals.reason, row_info.drop_reason) IS DISTINCT FROM 'condition'
+QUALIFY bool_or(is_whole) OVER (PARTITION BY seq)
 """
 _DISPUTED = """
 CREATE TABLE disputed AS
@@ -87,11 +80,12 @@ def remove_by_vote(db: CurationDatabase, reason: str, settings: CurateSettings) 
 def _vote(db: CurationDatabase, settings: CurateSettings) -> None:
     on = str(settings.majority_vote)
     as_math = on == "answer" if settings.vote_as_math is None else settings.vote_as_math
-    db.connection.execute("CREATE TABLE answers (row_id BIGINT, answer VARCHAR)")
-    for rows in db.frames("Reading answers", _COLUMNS):
+    db.connection.execute("CREATE TABLE answers (row_id BIGINT, is_whole BOOL, answer VARCHAR)")
+    for rows in db.frames("Reading answers", ANSWER_COLUMNS):
         rows = rows.filter(pl.col("completion").is_not_null())
-        answers = [_ballot(_answer(row, on), as_math) for row in rows.iter_rows(named=True)]
-        db.append("answers", rows.select("row_id", answer=pl.Series(answers, dtype=pl.String)))
+        answers = [_ballot(answer_of(row, on), as_math) for row in rows.iter_rows(named=True)]
+        is_whole = pl.col("finish_reason").ne_missing("length")
+        db.append("answers", rows.select("row_id", is_whole, pl.Series(answers, dtype=pl.String)))
     db.connection.execute(_BALLOTS)
     _refuse_empty_vote(db, on)
     if as_math:
@@ -105,40 +99,13 @@ def _vote(db: CurationDatabase, settings: CurateSettings) -> None:
         log.warning("%s tasks stay though their vote was tied.", f"{tied:,}")
 
 
-def _answer(row: dict[str, Any], on: str) -> Any:
-    if row["finish_reason"] == "length":
-        return None
-    if on == "reply":
-        return after_thinking(row["completion"])
-    if on == "answer":
-        given = row["given_answer"]
-        is_whole = given and not given.endswith("…")  # a long one is stored shortened
-        return given if is_whole else final_answer(row["completion"]) or given
-    with suppress(ValueError, RecursionError):
-        return lookup({"fields": json.loads(row["fields"] or "null")}, on)
-    return None
-
-
 def _ballot(answer: Any, as_math: bool) -> str | None:
     """Text that is the same for the same answer. A hash, unless the verifier has to read it."""
-    if answer is None or (plain := _normalised(answer)) == "":
+    if answer is None or (plain := normalised(answer)) == "":
         return None
     if as_math:
         return answer.strip() if isinstance(answer, str) else json_column(plain)
     return stable_hash(plain)
-
-
-def _normalised(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _normalised(value[name]) for name in sorted(value)}
-    if isinstance(value, list):
-        return [_normalised(item) for item in value]
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if not isinstance(value, str):
-        return value
-    text = " ".join(unicodedata.normalize("NFC", value).casefold().split())
-    return _SENTENCE_END.sub("", text.strip(_DECORATION)).strip(_DECORATION) or text
 
 
 def _refuse_empty_vote(db: CurationDatabase, on: str) -> None:
@@ -181,7 +148,7 @@ def _aliases(
     distinct: list[str] = []
     for answer in answers:
         for other in distinct:
-            if _normalised(answer) == _normalised(other) or verifier.are_equal(other, answer):
+            if normalised(answer) == normalised(other) or verifier.are_equal(other, answer):
                 yield first, answer, other
                 break
         else:

@@ -92,13 +92,15 @@ def test_a_vote_counts_equal_answers_together_and_says_why_each_other_row_goes(m
         boxed(5, 5) + [(None, None)] * 3,
         boxed(-5, 5),
     ]
-    make_run([(f"q{n}", own) for n, own in enumerate(groups)], band=BY_ROW)
+    first_try = ("q3", [cut_off] * 3)
+    make_run([*((f"q{n}", own) for n, own in enumerate(groups)), first_try], band=BY_ROW)
     assert reasons(curated("--majority-vote", "answer")) == [
         [None, None, "outvoted", "outvoted", None],
         ["tied_vote"] * 4,
         ["low_agreement"] * 2 + ["no_answer"] * 3,
         [None, None, *["error"] * 3],
         ["low_agreement"] * 2,
+        ["not_passed"] * 3,
     ]
     loose = reasons(curated("--majority-vote=answer", "--min-agreement=0.4", "--vote-ties=keep"))
     assert (loose[1], loose[2][:2]) == ([None] * 4, [None] * 2)
@@ -160,16 +162,17 @@ def test_least_lengths_and_shorter_repeats(make_run, removed):
     }
 
 
-def test_a_condition_reads_typed_fields(make_run, removed):
+def test_a_condition_reads_typed_fields(cli, make_run, removed):
     objects = [{"stars": 10, "tags": ["a"], "score": 3, "it's": 1}, {"stars": 9, "tags": []}]
     make_run([("p", with_fields(*objects))], band=BY_ROW)
     for condition in (
         "Stars > 9 AND rollouts.status = 'ok'",
-        "list_contains(tags, 'a') AND score IS NULL",
+        "list_contains(tags, 'a') AND rollouts.score IS NULL",
         'fields.score = 3 AND "it\'s" = 1',
         "stars > 0 AND (fields->>'score') = '3'",
     ):
         assert removed("--where", condition) == {"0-1": "condition"}
+    assert "write fields.score or" in cli("curate", "run", "--where", "score > 2", code=2).message
 
 
 def test_a_condition_reads_the_files_columns(cli, server, removed):
