@@ -58,6 +58,30 @@ deployments:
   - {<<: *run, name: humor, parameters: {recipe: humor}}
   - {<<: *evaluate, name: humor, parameters: {recipe: humor}}
 
+  - {<<: *generate, name: guess-number, parameters: {recipe: guess-number}}
+  - {<<: *run, name: guess-number, parameters: {recipe: guess-number}}
+  - {<<: *evaluate, name: guess-number, parameters: {recipe: guess-number}}
+
+  - {<<: *generate, name: math-tools, parameters: {recipe: math-tools}}
+  - {<<: *run, name: math-tools, parameters: {recipe: math-tools}}
+  - {<<: *evaluate, name: math-tools, parameters: {recipe: math-tools}}
+
+  - {<<: *generate, name: code-repair, parameters: {recipe: code-repair}}
+  - {<<: *run, name: code-repair, parameters: {recipe: code-repair}}
+  - {<<: *evaluate, name: code-repair, parameters: {recipe: code-repair}}
+
+  - {<<: *generate, name: reasoning-gym, parameters: {recipe: reasoning-gym}}
+  - {<<: *run, name: reasoning-gym, parameters: {recipe: reasoning-gym}}
+  - {<<: *evaluate, name: reasoning-gym, parameters: {recipe: reasoning-gym}}
+
+  - {<<: *generate, name: textarena, parameters: {recipe: textarena}}
+  - {<<: *run, name: textarena, parameters: {recipe: textarena}}
+  - {<<: *evaluate, name: textarena, parameters: {recipe: textarena}}
+
+  - {<<: *generate, name: simulated-user, parameters: {recipe: simulated-user}}
+  - {<<: *run, name: simulated-user, parameters: {recipe: simulated-user}}
+  - {<<: *evaluate, name: simulated-user, parameters: {recipe: simulated-user}}
+
   - {<<: *pooled, name: pool, entrypoint: rollmill.flows.prefect_flows.train}
   - {<<: *pooled, name: pool, entrypoint: rollmill.flows.dataset_flows.curate}
   - {<<: *pooled, name: pool, entrypoint: rollmill.flows.dataset_flows.export}
