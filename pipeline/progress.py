@@ -3,13 +3,16 @@
 import logging
 import sys
 import time
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Self, TypeVar
 
 from tqdm import tqdm
 
 log = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
+
+SILENT_S = 2
 _BAR_EVERY_S, _LINE_EVERY_S = 0.1, 10
 _ENOUGH_FOR_A_PACE = 20
 _BAR = "{desc} {bar} {n_fmt}/{total_fmt} {unit}{postfix}"
@@ -89,6 +92,22 @@ class Progress:
 
     def _described(self, timing: str) -> str:
         return _joined(self._details() if callable(self._details) else self._details, timing)
+
+
+def with_progress(items: Iterable[_T], title: str, total: int, unit: str) -> Iterator[_T]:
+    """For work that is mostly quick: nothing is shown unless it takes long."""
+    rest, started, done = iter(items), time.monotonic(), 0
+    for item in rest:
+        yield item
+        done += 1
+        if time.monotonic() - started > SILENT_S and done < total:
+            break
+    else:
+        return
+    with Progress(title, total, unit, done=done) as progress:
+        for count, item in enumerate(rest, done + 1):
+            yield item
+            progress.update(count)
 
 
 def _joined(*parts: str) -> str:

@@ -56,7 +56,7 @@ class GenerateCommand(
             require_a_verdict(context, generated)
         covered = summaries.coverage_text(tasks)
         if tasks.total and tasks.left and not result.shortfall:
-            flags = f"--groups {result.target.first_pass.groups}"
+            flags = f"--groups {result.target.groups_in_one_pass}"
             flags += " --set keep=null" * bool(context.recipe.keep)
             covered += f" The same --out with {flags} does the rest."
         blocks = [
@@ -115,8 +115,9 @@ class EstimateCommand(
     def work(self, context: RunContext) -> CommandOutput:
         from rollmill.pipeline.run.coverage import target_of
         from rollmill.pipeline.run.estimate import project
-        from rollmill.pipeline.run.generate import sample_round
+        from rollmill.pipeline.run.generate import catch_up, sample_round
 
+        catch_up(context)
         target, rounds = target_of(context), self.rounds or 1
         senders = context.waves.senders.values() if context.waves else ()
         batched = {sender.role for sender in senders if sender.sends}

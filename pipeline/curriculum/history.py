@@ -5,6 +5,7 @@ from math import fsum
 
 from rollmill.pipeline.curriculum.screening import ScreeningPlan, screener_for
 from rollmill.pipeline.envs.base import Environment
+from rollmill.pipeline.envs.row_environment import RowEnvironment
 from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.store.folder import RunFolder
@@ -32,8 +33,10 @@ class TaskHistory:
         self._screener = screener = screener_for(recipe, env.score_kind)
         self.first = screener.first if screener else None
         """How many answers of each group screening always lets be sampled."""
-        self._size, self._retires = env.size("train") or 0, recipe.curriculum.retire_solved
-        self._repeats = bool(self._size) and not env.levels
+        self._retires = recipe.curriculum.retire_solved
+        self._repeats = not env.levels and bool(
+            isinstance(env, RowEnvironment) or env.size("train")
+        )
         self._remembers = self._retires or (screener is not None and self._repeats)
         self._streaks: dict[str, int] = {}
         """Of each task whose latest groups were all right, their answers."""
@@ -51,12 +54,12 @@ class TaskHistory:
 
     def are_all_retired(self, level: int | None) -> bool:
         """It looks on from the last task that was not, so a pass over the tasks stays linear."""
-        for _ in range(self._size):
+        for _ in range(size := self._env.size("train") or 0):
             key = TaskKey(self._recipe.seed, "train", self._unsolved_index, level)
             if not self.is_retired(self._env.task(key)):
                 return False
-            self._unsolved_index = (self._unsolved_index + 1) % self._size
-        return self._size > 0
+            self._unsolved_index = (self._unsolved_index + 1) % size
+        return size > 0
 
     def screening_plan(self, task: Task) -> ScreeningPlan | None:
         if self._screener is None:

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from rollmill.pipeline.envs.task import repeat_in
+
 _LEAST_TO_MERGE = 1 << 14
 
 
@@ -36,4 +38,4 @@ class HashSet:
 
 def short_hash(text: str) -> int:
     """Of a task's hash, with its `repeat`."""
-    return int(text[:16], 16) ^ int(text.partition("-")[2] or 0)
+    return int(text[:16], 16) ^ repeat_in(text)

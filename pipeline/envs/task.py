@@ -75,6 +75,10 @@ class Task:
         return f"{own}-{self.repeat}" if self.repeat else own
 
 
+def repeat_in(task_hash: str) -> int:
+    return int(task_hash.partition("-")[2] or 0)
+
+
 def without_repeat(task_hash: str) -> str:
     """The same for all rows that make the same task."""
     return task_hash.partition("-")[0]

@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from array import array
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
@@ -12,14 +13,13 @@ from rollmill.pipeline.envs.disk_list import DiskList
 from rollmill.pipeline.envs.hash_set import HashSet
 from rollmill.pipeline.envs.task import Split, Task
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.progress import Progress
+from rollmill.pipeline.progress import SILENT_S, Progress
 
 log = logging.getLogger(__name__)
 
 OPENING_ROWS, OPENING_BYTES = 25_000, 128 << 20
 """A file beyond either is large. The bytes are those of its tasks, about twice the file's."""
 _ROWS_AT_ONCE = 250
-_SILENT_S = 2
 
 
 class TaskFile:
@@ -70,6 +70,12 @@ class TaskFile:
                 self.close()
                 raise
 
+    def task_at(self, row_number: int) -> Task | None:
+        """None where that row makes no training task. Only the rows read so far count."""
+        place = bisect_left(self.row_numbers, row_number)
+        is_there = place < len(self.row_numbers) and self.row_numbers[place] == row_number
+        return self.tasks["train"][place] if is_there else None
+
     def close(self) -> None:
         if self._progress is not None:
             self._progress.close(finished=self.is_read)
@@ -92,7 +98,7 @@ class TaskFile:
         self._seconds += time.monotonic() - started
         if self._progress is not None:
             self._progress.update(rows)
-        elif self._seconds > _SILENT_S and not self.is_read:
+        elif self._seconds > SILENT_S and not self.is_read:
             self._progress = Progress("Reading", None, "rows", done=rows)
         if self.is_read:
             self.close()

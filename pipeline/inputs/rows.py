@@ -22,6 +22,8 @@ from rollmill.pipeline.inputs.records import DataFile, RawRow, UnreadableRow, is
 from rollmill.pipeline.inputs.source import ALL_SPLITS, PARENT_COLUMN, Source
 from rollmill.pipeline.inputs.text_files import open_bytes
 
+_QUICKLY_HASHED_BYTES = 256 << 20
+
 T = TypeVar("T")
 Traits = Callable[["Row"], Iterable[str]]
 
@@ -207,8 +209,11 @@ def read_rows(
         raise InputError(f"{source.path} has no rows.")
 
 
-def fingerprint(source: Source) -> str:
-    """A hash of the content and of the part chosen from it, wherever the files lie."""
+def fingerprint(source: Source, *, quick: bool = False) -> str:
+    """A hash of the content and of the part chosen from it, wherever the files lie.
+
+    `quick`: of large files, sizes and times stand for the content, so a copy seems to differ.
+    """
     location = locate(source)
     content: object
     if isinstance(location, HubDataset):
@@ -217,12 +222,21 @@ def fingerprint(source: Source) -> str:
         # Here the files' names and the card decide which rows a split has.
         card = DataFile(location.path / "README.md", "README.md")
         files = [*location.files, card] if card.path.is_file() else location.files
-        content = {file.name: _digest(file) for file in files}
+        content = dict(zip((own.name for own in files), _digests(files, quick), strict=True))
     else:
-        content = [_digest(file) for file in location]
+        content = _digests(location, quick)
     split = None if source.split == ALL_SPLITS else source.split
     identity = json.dumps([content, source.config, split, source.sheet])
     return hashlib.sha256(identity.encode()).hexdigest()
+
+
+def _digests(files: list[DataFile], quick: bool) -> list[str]:
+    if quick:
+        with naming_read_failures(files[0]):
+            found = [file.path.stat() for file in files]
+        if sum(own.st_size for own in found) > _QUICKLY_HASHED_BYTES:
+            return [f"{own.st_size} {own.st_mtime_ns}" for own in found]
+    return list(map(_digest, files))
 
 
 def _digest(file: DataFile) -> str:

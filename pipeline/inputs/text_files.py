@@ -45,8 +45,14 @@ NumberedLine = tuple[int, str | None]
 
 def detect_encoding(stream: BinaryIO) -> str:
     """chardet is shown the opening and the first blocks that are not ASCII, wherever they come."""
-    blocks = iter(partial(stream.read, _BLOCK_BYTES), b"")
-    sample = b"".join([next(blocks, b""), *islice(filterfalse(bytes.isascii, blocks), _BLOCKS)])
+    opening = stream.read(_BLOCK_BYTES)
+    pieces = filterfalse(bytes.isascii, iter(partial(stream.read, _BLOCK_BYTES << 11), b""))
+    blocks = (
+        own[start : start + _BLOCK_BYTES]
+        for own in pieces
+        for start in range(0, len(own), _BLOCK_BYTES)
+    )
+    sample = b"".join([opening, *islice(filterfalse(bytes.isascii, blocks), _BLOCKS)])
     found = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding=None)
     return found["encoding"] or "utf-8"  # it names none for text with many control characters
 

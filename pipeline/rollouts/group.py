@@ -52,6 +52,8 @@ class GroupRequest:
     evaluation: EvalRequest | None = None
     journalled: Mapping[int, Transcript] = field(default_factory=dict)
     """By their place in the group, the turns that a killed process or a lost worker paid for."""
+    stored: Sequence[Rollout] = ()
+    """The group as it was stored at a smaller size. Only the rest is sampled."""
     supplied: Sequence[Rollout] = ()
     """Rollouts that exist already, and are only scored."""
     keeps_verdicts: bool = False
@@ -95,6 +97,10 @@ class Group:
     """The replies that did not fit `env.schema`, and were sampled again."""
 
     @property
+    def new_rollouts(self) -> list[Rollout]:
+        return self.rollouts[len(self.request.stored) :]
+
+    @property
     def answered(self) -> bool:
         return any(rollout.status not in UNANSWERED for rollout in self.rollouts)
 
@@ -128,11 +134,13 @@ def task_columns(run_id: str, env: Environment, task: Task) -> dict[str, Any]:
     }
 
 
+def columns_text(task: Task) -> str | None:
+    if task.columns is None:
+        return None
+    return json_column(task.columns and with_notes(task.columns, task.column_notes))
+
+
 def task_record(columns: dict[str, Any], task: Task, split: str) -> TaskRecord:
-    bulky = {
-        "payload": task.payload,
-        "columns": task.columns and with_notes(task.columns, task.column_notes),
-    }
-    own: dict[str, Any] = {k: json_column(v) for k, v in bulky.items() if v is not None}
-    own["parent_rollout_id"] = task.parent_rollout_id
+    payload = None if task.payload is None else json_column(task.payload)
+    own: dict[str, Any] = {"payload": payload, "columns": columns_text(task)}
     return TaskRecord(**columns, **own, split=split, original_prompt=task.original_prompt)

@@ -42,6 +42,10 @@ from rollmill.schemas.records import EvalRollout, Message, Metric, Rollout
 log = logging.getLogger(__name__)
 
 _RESTARTS_LOGGED = 3
+_OF_THE_GROUP = (
+    *("task_id", "task_hash", "metadata"),
+    *("group_seq", "ladder_level", "inclusion_probability"),
+)
 
 
 async def run_group(
@@ -91,6 +95,9 @@ class GroupRunner:
     async def run(self, on_sampled: Callable[[], None]) -> Group:
         group, plan, key = self._group, self._request.screening, self._request.key
         await self._prepare()
+        group.rollouts += (
+            own.with_columns({"group_size": self._size}) for own in self._request.stored
+        )
         # Screening finishes a share of the groups whatever they score, to keep pass rates unbiased.
         always_finishes = plan is not None and plan.always_finishes(key.seed, key.index)
         early_sizes = plan.looks if plan and not always_finishes else ()
@@ -101,7 +108,10 @@ class GroupRunner:
             new = self._rollouts(places)
             pairs = zip(new, endings, strict=True)
             verdicts = {own.rollout_id: ending.verdict for own, ending in pairs if ending.verdict}
-            await score_rollouts(self._context, group, new, verdicts)
+            # A relative score is one against the whole group, so the stored rows get new ones.
+            again = self._request.stored and self._context.env.score_kind == "relative"
+            scored = [*group.rollouts, *new] if again else new
+            await score_rollouts(self._context, group, scored, verdicts)
             group.rollouts += new
             for place, rollout in zip(places, new, strict=True):
                 group.rejected += rejected_attempts(rollout, self._transcripts[place])
@@ -206,7 +216,7 @@ class GroupRunner:
     def _missing_spans(self, count: int) -> Iterator[range]:
         """One request each: neighbouring places that have the same prompt."""
         most = self._engine.max_samples_per_request(self._request.sampling)
-        primed, start = self._primed_place, 0
+        primed, start = self._primed_place, len(self._request.stored)
         while start < count:
             limit = min(start + most, count, primed if primed and start < primed else count)
             end = start
@@ -326,6 +336,9 @@ class GroupRunner:
             top_p=request.sampling.exact_top_p,
             top_k=request.sampling.top_k,
         )
+        if request.stored:
+            first = vars(request.stored[0])
+            return shared.with_columns({name: first[name] for name in _OF_THE_GROUP})
         if (evaluation := request.evaluation) is None:
             return shared
         return EvalRollout(
@@ -339,6 +352,7 @@ class GroupRunner:
     def _primed_place(self) -> int | None:
         """That of the answer to the task's `primed_prompt`, which would bias an evaluation."""
         is_primed = self._group.task.primed_prompt and not self._request.evaluation
+        is_primed = is_primed and all(own.variant == "plain" for own in self._request.stored)
         return self._size - 1 if is_primed and self._size > 1 else None
 
     def _is_screened_out(self, *, always_finishes: bool) -> bool:

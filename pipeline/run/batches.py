@@ -24,8 +24,9 @@ log = logging.getLogger(__name__)
 
 _MOST_GROWTH = 10  # a few groups that were kept say little about the share
 _STORED = """
-SELECT DISTINCT group_id FROM (SELECT group_id FROM rollouts UNION ALL SELECT group_id FROM evals)
-WHERE group_id IN (SELECT unnest(?::VARCHAR[]))
+SELECT DISTINCT group_id FROM (
+    SELECT group_id FROM rollouts WHERE group_size >= $2 UNION ALL SELECT group_id FROM evals
+) WHERE group_id IN (SELECT unnest($1::VARCHAR[]))
 """
 
 
@@ -74,11 +75,14 @@ def waves_for(
     }
 
 
-def forget_stored_groups(waves: "Waves", folder: RunFolder) -> None:
-    """A kill may have come between storing a group and dropping its results."""
+def forget_stored_groups(waves: "Waves", folder: RunFolder, least_size: int = 0) -> None:
+    """A kill may have come between storing a group and dropping its results.
+
+    A group below `least_size` may be waiting for the samples that it is to grow by.
+    """
     if waves.bought:
         with connect(folder) as database:
-            for (name,) in database.execute(_STORED, [list(waves.bought)]).fetchall():
+            for (name,) in database.execute(_STORED, [list(waves.bought), least_size]).fetchall():
                 waves.was_stored(name)
 
 

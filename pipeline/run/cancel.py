@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from rollmill.pipeline.errors import StoppedShortError
 from rollmill.pipeline.run.coverage import target_of
+from rollmill.pipeline.run.generate import catch_up
 from rollmill.pipeline.run.opening import open_run
 from rollmill.pipeline.run.round_sampler import RoundSampler
 from rollmill.pipeline.store.folder import RunFolder
@@ -38,9 +39,10 @@ def cancel_batches(folder: RunFolder) -> Cancelled:
         context.loop.run(waves.cancel())
         answered = len(waves.bought)
         if answered and invocation.command == "generate":
-            only_bought = replace(target_of(context), groups=0)
-            sampler = RoundSampler(context, only_bought, lambda _: "Storing")
             with suppress(StoppedShortError):
+                catch_up(context, only_bought=True)
+                only_bought = replace(target_of(context), most=0)
+                sampler = RoundSampler(context, only_bought, lambda _: "Storing")
                 sampler.open({0: 0}, context.start_engines)
                 sampler.close_round(0)
         return Cancelled(batches, answered - len(waves.bought), len(waves.bought))

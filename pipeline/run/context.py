@@ -50,6 +50,8 @@ class RunContext:
     tracker: Tracker | None
     loop: EventLoop
     cleanup: ExitStack
+    tasks_hash: str | None = None
+    """Of the task file as it is now. Only under `generate` may run.json have another."""
     remote_executor: Executor | None = None
     waves: "Waves | None" = None
     """Where a model's requests go through a batch API."""
@@ -119,15 +121,16 @@ class RunContext:
         """The task is stored with the first group that has it."""
         task_hash = group.rollouts[0].task_hash
         records: list[Record] = [*group.rollouts, *group.rejected]
-        if self._stored_tasks.add(task_hash):
+        if self.stored_tasks.add(task_hash):
             columns = task_columns(self.run_id, self.env, group.task) | {"task_hash": task_hash}
             records.insert(0, task_record(columns, group.task, group.request.key.split))
-        self.writer.commit(records, release=group.journal_keys)
+        is_grown = bool(group.request.stored)
+        self.writer.commit(records, release=group.journal_keys, is_grown=is_grown)
         if self.waves:
             self.waves.was_stored(group.request.group_id)
 
     def store_task(self, task: TaskRecord) -> None:
-        if self._stored_tasks.add(task.task_hash):
+        if self.stored_tasks.add(task.task_hash):
             self.writer.commit([task])
 
     def save_description(self) -> None:
@@ -164,5 +167,5 @@ class RunContext:
         ]
 
     @cached_property
-    def _stored_tasks(self) -> SeenTasks:
+    def stored_tasks(self) -> SeenTasks:
         return SeenTasks(self.folder)

@@ -1,17 +1,13 @@
 """How much of its tasks a run is to sample, and how much of them it has."""
 
-import logging
 from dataclasses import dataclass
 
-from rollmill.pipeline.envs.base import Environment
-from rollmill.pipeline.envs.row_environment import RowSettings
-from rollmill.pipeline.envs.task import TaskKey
+import polars as pl
+
 from rollmill.pipeline.rollouts.group import UNANSWERED
 from rollmill.pipeline.run.context import RunContext
-from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.run.row_queue import RowQueue, count_by_row, file_of, stored_groups
 from rollmill.pipeline.store.views import connect
-
-log = logging.getLogger(__name__)
 
 # A file's first pass has each of its rows once. Generated tasks repeat only by chance.
 _COVERAGE = f"""
@@ -21,46 +17,41 @@ WITH sampled AS (
     FROM rollouts WHERE source <> 'demonstration' GROUP BY task_index
 ), marked AS (
     SELECT answered, bool_or(scored) OVER same_task AS done,
-           task_index >= coalesce($end, min(task_index) OVER same_task + 1) AS again
-    FROM sampled WHERE task_index >= $start WINDOW same_task AS (PARTITION BY task_hash)
+           task_index >= coalesce($1, min(task_index) OVER same_task + 1) AS again
+    FROM sampled WINDOW same_task AS (PARTITION BY task_hash)
 )
 SELECT count(*) FILTER (NOT again AND done), count(*) FILTER (NOT again AND NOT done),
        count(*) FILTER (again AND answered), count(*) FILTER (answered)
 FROM marked
 """
-_STORED = f"""
-SELECT task_index, any_value(task_hash), bool_or(status NOT IN {UNANSWERED}), bool_or(status = 'ok')
-FROM rollouts GROUP BY task_index ORDER BY task_index DESC
-"""
-
-
-@dataclass(frozen=True)
-class FirstPass:
-    """The task indices at which a run goes through its file once."""
-
-    start: int
-    end: int
-    groups: int
-    """That the run has when it has been through the file."""
-    had: frozenset[int] = frozenset()
-    """The indices of the tasks that were answered before `start`."""
-    unscored: int = 0
-    """How many of those have no verdict."""
-
-    def skips(self, index: int) -> bool:
-        return index < self.start or index in self.had
 
 
 @dataclass(frozen=True)
 class Target:
     """What each round is to sample."""
 
-    groups: int
-    """The most."""
+    most: int | None
+    """Groups. None: one for each task."""
     keep: int | None
     end: int | None
-    """The task index to stop at, so that no task is paid for again in place of a failed one."""
-    first_pass: FirstPass
+    """The number of tasks' turns to stop at, so that none is paid for again in place of a failed
+    one."""
+    size: int = 0
+    """The number of tasks, unless they have no end or come from `rows`."""
+    rows: RowQueue | None = None
+    """Where `generate` goes through a file."""
+    is_one_pass: bool = False
+
+    @property
+    def groups_in_one_pass(self) -> int:
+        return self.rows.groups_in_one_pass if self.rows else self.size
+
+    @property
+    def groups(self) -> int:
+        """The most."""
+        if self.most is None:
+            return self.groups_in_one_pass
+        return min(self.most, self.groups_in_one_pass) if self.is_one_pass else self.most
 
 
 @dataclass(frozen=True)
@@ -79,15 +70,16 @@ class Coverage:
 
 
 def target_of(context: RunContext) -> Target:
-    recipe, size = context.recipe, context.env.size("train") or 0
-    if context.invocation.command != "generate" or not size:  # a `run` goes on from pass to pass
-        return Target(recipe.group_limit, recipe.keep, None, FirstPass(0, size, size))
-    once = _first_pass(context.folder, context.env, recipe.seed)
+    recipe = context.recipe
+    if context.invocation.command != "generate":  # a `run` goes on from pass to pass
+        return Target(recipe.group_limit, recipe.keep, None)
+    file = file_of(context.env)
+    rows, size = (RowQueue(context, file), 0) if file else (None, context.env.size("train") or 0)
     if _ends_after_one_pass(context):
-        return Target(min(once.groups, recipe.groups or once.groups), recipe.keep, once.end, once)
-    further = max(0, recipe.group_limit - once.groups)
-    end = once.end + further if context.invocation.fields.get("groups") else None
-    return Target(recipe.group_limit, recipe.keep, end, once)
+        return Target(recipe.groups, recipe.keep, size, size, rows, is_one_pass=True)
+    has_end = (rows or size) and context.invocation.fields.get("groups")
+    end = max(size, recipe.group_limit) if has_end else None
+    return Target(recipe.group_limit, recipe.keep, end, size, rows)
 
 
 def kept_groups_required(context: RunContext) -> int:
@@ -97,13 +89,19 @@ def kept_groups_required(context: RunContext) -> int:
 
 
 def coverage_of(context: RunContext, target: Target) -> Coverage:
-    env, once = context.env, target.first_pass
+    env = context.env
     size = env.size("train")
-    with connect(context.folder) as database:
-        [(done, failed, repeated, answered)] = database.execute(
-            _COVERAGE, {"start": once.start, "end": once.end or None}
-        ).fetchall()
-    done, failed = done + len(once.had) - once.unscored, failed + once.unscored
+    if target.rows:
+        groups, file = stored_groups(context.folder, "false"), target.rows.file
+        turns = groups.group_by("task_index").agg(pl.col("row", "answered", "scored").max())
+        done = int((count_by_row(file, turns, "scored") > 0).sum())
+        failed = int((count_by_row(file, turns) > 0).sum()) - done
+        repeated = int((count_by_row(file, turns, "answered") - 1).clip(0).sum())
+    else:
+        with connect(context.folder) as database:
+            [(done, failed, repeated, answered)] = database.execute(
+                _COVERAGE, [size or None]
+            ).fetchall()
     left = None
     if size:
         left = size - done - failed
@@ -122,36 +120,5 @@ def _ends_after_one_pass(context: RunContext) -> bool:
     return (
         context.invocation.command == "generate"
         and not is_asked
-        and bool(context.env.size("train"))
+        and bool(file_of(context.env) or context.env.size("train"))
     )
-
-
-def _first_pass(folder: RunFolder, env: Environment, seed: int) -> FirstPass:
-    """The order of a pass follows from the number of rows.
-
-    If a release skips a row that used to count, the stored indices mean other tasks. The run then
-    goes on in a new pass, without those that it has.
-    """
-
-    def hash_at(index: int) -> str:
-        return env.task(TaskKey(seed, "train", index, None)).content_hash
-
-    size, stored = env.size("train") or 0, []
-    if size and isinstance(env.settings, RowSettings):
-        with connect(folder) as database:
-            stored = database.execute(_STORED).fetchall()
-    moved = next((index for index, task, *_ in stored if hash_at(index) != task), None)
-    if moved is None:
-        return FirstPass(0, size, size)
-    start = (moved // size + 1) * size
-    before = [(task, ok) for index, task, answered, ok in stored if answered and index < start]
-    tasks, scored = {task for task, _ in before}, {task for task, ok in before if ok}
-    had = {index: task for index in range(start, start + size) if (task := hash_at(index)) in tasks}
-    log.warning(
-        "The task file is read otherwise than when this run began. %d of its %d tasks were sampled "
-        "as they now read, and are not sampled again.",
-        len(had),
-        size,
-    )
-    unscored = sum(task not in scored for task in had.values())
-    return FirstPass(start, start + size, len(before) + size - len(had), frozenset(had), unscored)

@@ -9,6 +9,7 @@ from rollmill.pipeline.envs.task import Task, TaskKey
 from rollmill.pipeline.envs.user_code import describe_failure
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.schema import Recipe
+from rollmill.pipeline.run.row_queue import file_of
 from rollmill.pipeline.text import shortened
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,10 @@ _LONGEST_ANSWER = 200
 
 
 def first_task(recipe: Recipe, env: Environment) -> Task:
+    if (file := file_of(env)) is not None:
+        file.read_opening()
+        if not file.is_read:
+            return file.tasks["train"][0]
     levels = reachable_levels(recipe.curriculum, env.levels)
     return checked_task(env, TaskKey(recipe.seed, "train", 0, next(iter(levels), None)))
 

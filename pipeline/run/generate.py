@@ -6,15 +6,20 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.engine import SamplingSettings
 from rollmill.pipeline.rollouts.budget import BudgetSpentError
 from rollmill.pipeline.run import health
+from rollmill.pipeline.run.batches import forget_stored_groups
+from rollmill.pipeline.run.changed_file import follow_file
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.coverage import Coverage, Target, coverage_of, target_of
+from rollmill.pipeline.run.larger_groups import count_short_groups, grow_groups
 from rollmill.pipeline.run.position import run_position
 from rollmill.pipeline.run.retries import retry_condition
 from rollmill.pipeline.run.round_sampler import RoundSampler
 from rollmill.pipeline.run.round_summary import Generated, describe_episodes, summarise_round
+from rollmill.pipeline.run.row_queue import count_by_row, failed_turns, file_of, stored_groups
 from rollmill.pipeline.store.sources import scan_table
 
 log = logging.getLogger(__name__)
@@ -32,11 +37,13 @@ class GenerateResult:
 
 def generate(context: RunContext) -> GenerateResult:
     """The command `generate`: one round, and no training."""
-    target = target_of(context)
+    target = None
     try:
-        generated = sample_round(context, target)
+        has_grown = catch_up(context)
+        generated = sample_round(context, target := target_of(context), has_grown=has_grown)
     except BudgetSpentError as stop:
         context.writer.seal()
+        target = target or target_of(context)
         generated, coverage = summarise_round(context, 0), coverage_of(context, target)
         return GenerateResult(generated, coverage, target, str(stop), is_budget_spent=True)
     coverage = coverage_of(context, target)
@@ -45,7 +52,21 @@ def generate(context: RunContext) -> GenerateResult:
     )
 
 
-def sample_round(context: RunContext, target: Target, most: int | None = None) -> Generated:
+def catch_up(context: RunContext, *, only_bought: bool = False) -> bool:
+    """With the file as it is now, and the group size. Returns whether any group has grown."""
+    if file := file_of(context.env):
+        follow_file(context, file)
+        if context.waves:  # a batch is not to be as small as what has been read so far
+            file.read_all()
+    grown = grow_groups(context, only_bought=only_bought)
+    if context.waves:
+        forget_stored_groups(context.waves, context.folder)
+    return grown > 0
+
+
+def sample_round(
+    context: RunContext, target: Target, most: int | None = None, *, has_grown: bool = False
+) -> Generated:
     """`most` stops after so many groups, without changing what the run is to do."""
 
     def start_engines() -> None:
@@ -55,19 +76,33 @@ def sample_round(context: RunContext, target: Target, most: int | None = None) -
         if cause and context.recipe.filter.keep != "passed":
             log.warning("GRPO will refuse these rows, as %s. They still suit SFT and DPO.", cause)
 
+    if most and target.rows:  # so few must be a fair sample of the whole file
+        target.rows.file.read_all()
     sampler = RoundSampler(context, target, lambda _: "Sampling", most)
+    if target.rows:  # so that a finished run starts no engine
+        target.rows.read_until_one_is_due()
     sampler.open({0: 0}, start_engines)
-    return close_round(context, sampler, 0)
+    while target.rows and not target.rows.file.is_read and not sampler.has_failed:
+        try:
+            target.rows.file.read_on()
+        except InputError:  # a bad row, far into a large file
+            sampler.pause()
+            raise
+        sampler.wake()
+    return close_round(context, sampler, 0, has_grown=has_grown)
 
 
-def close_round(context: RunContext, sampler: RoundSampler, number: int) -> Generated:
+def close_round(
+    context: RunContext, sampler: RoundSampler, number: int, *, has_grown: bool = False
+) -> Generated:
     """Waits for the round's groups, seals them, and looks at their health."""
     seconds = sampler.close_round(number)
     context.writer.seal()
     result = summarise_round(context, number)
     metrics = scan_table("metrics", context.folder.parts("metrics"))
     recorded = metrics.filter(stage="generate", round=number).select(pl.len()).collect().item()
-    if seconds is not None or not recorded:  # a stopped process may have sampled it ahead
+    # A stopped process may have sampled it ahead.
+    if seconds is not None or has_grown or not recorded:
         rows = scan_table("rollouts", context.folder.parts("rollouts", number))
         values = {
             "groups": result.groups,
@@ -120,6 +155,8 @@ def _shortfall(
         )
     if left:
         return again
+    if short := count_short_groups(context):
+        return f"The requests to grow {short:,} groups failed. The same --out tries them again."
     if coverage.done < min(coverage.failed, target.keep or target.groups):
         return f"{coverage.failed:,} tasks got no verdict, and only {coverage.done:,} did."
     return None
@@ -129,10 +166,15 @@ def _tasks_left_by_failures(context: RunContext, target: Target) -> int:
     """Those of a file whose request failed, and whose place no other task could take."""
     if (end := target.end) is None:
         return 0
-    position = run_position(context.folder, retried=retry_condition(context, cut_off=False))
-    answered, kept = position.groups[0]
+    retried = retry_condition(context, cut_off=False)
+    if target.rows:
+        groups = stored_groups(context.folder, retried)
+        answered, kept = groups.select(pl.col("answered", "kept").sum()).row(0)
+        failed = int(count_by_row(target.rows.file, failed_turns(groups)).sum())
+    else:
+        position = run_position(context.folder, retried=retried)
+        answered, kept = position.groups[0]
+        free = itertools.takewhile(lambda own: own[0] < end, position.free)
+        failed = sum(tries > 0 for _, tries in free)
     is_met = answered >= target.groups or (target.keep is not None and kept >= target.keep)
-    if is_met:
-        return 0
-    free = itertools.takewhile(lambda own: own[0] < end, position.free)
-    return sum(tries > 0 for index, tries in free if not target.first_pass.skips(index))
+    return 0 if is_met else failed

@@ -11,11 +11,12 @@ import duckdb
 import pyarrow as pa
 from polars.exceptions import PanicException, PolarsError
 
-from rollmill.pipeline.envs.task import TaskKey
+from rollmill.pipeline.envs.task import TaskKey, repeat_in
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.paths import expanded, mirror_url
 from rollmill.pipeline.rollouts.group import task_columns, task_record
 from rollmill.pipeline.run.context import RunContext
+from rollmill.pipeline.run.row_queue import file_of
 from rollmill.pipeline.run.setup import NEEDS, set_up
 from rollmill.pipeline.store.check import refuse_damaged_policy
 from rollmill.pipeline.store.folder import RESTORING, RunFolder
@@ -95,8 +96,13 @@ def _remake_lost_tasks(context: RunContext) -> None:
         return
     for index, own in lost_tasks(context.folder):
         if own["split"] == "train":
-            task = context.env.task(TaskKey(context.recipe.seed, "train", index, own["level"]))
-            if task.content_hash == own["task_hash"]:
+            if own["row_number"] and (file := file_of(context.env)):
+                file.read_all()
+                task = file.task_at(own["row_number"])
+            else:
+                task = context.env.task(TaskKey(context.recipe.seed, "train", index, own["level"]))
+            task = task and replace(task, repeat=repeat_in(own["task_hash"]))
+            if task and task.content_hash == own["task_hash"]:
                 columns = task_columns(context.run_id, context.env, task)
                 context.store_task(task_record(columns, task, "train"))
 

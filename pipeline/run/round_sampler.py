@@ -8,13 +8,15 @@ import asyncio
 import itertools
 import logging
 import math
-from collections.abc import Callable, Mapping
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from rollmill.pipeline.curriculum.filter import mark_group, mark_too_stale
 from rollmill.pipeline.curriculum.history import TaskHistory
 from rollmill.pipeline.curriculum.ladder import Ladder
-from rollmill.pipeline.envs.task import Task, TaskKey
+from rollmill.pipeline.envs.task import TaskKey
 from rollmill.pipeline.errors import StoppedEarlyError
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.rollouts.format_failures import FormatFailures
@@ -23,8 +25,9 @@ from rollmill.pipeline.rollouts.scheduler import run_groups
 from rollmill.pipeline.run.batches import bought_groups, wave_size
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.coverage import Target
-from rollmill.pipeline.run.position import Counts, run_position
+from rollmill.pipeline.run.position import Counts, Position, run_position
 from rollmill.pipeline.run.retries import retry_condition
+from rollmill.pipeline.run.row_queue import NOTE, Due
 
 log = logging.getLogger(__name__)
 
@@ -57,12 +60,19 @@ class RoundSampler:
         """`most` stops a round after so many groups, without changing what the run is to do."""
         self._context, self._recipe, self._title = context, context.recipe, title
         self._target, self._end = target, target.end
-        self._limit = min(target.groups, most or target.groups)
+        self._most, self._rows = most, target.rows
         self._ladder = Ladder(self._recipe.curriculum, context.env.levels)
         self._history = TaskHistory(self._recipe, context.env, context.folder)
-        self._position = run_position(
-            context.folder, self._ladder, self._history.first, retry_condition(context)
-        )
+        if rows := target.rows:
+            counts = defaultdict(Counts, {0: Counts(rows.answered, rows.kept)})
+            self._position = Position(counts, rows.next_seq, iter(()))
+            limit = min(filter(None, (target.most, target.keep, most)), default=None)
+            self._due = rows.due(limit, target.end)
+        else:
+            self._position = run_position(
+                context.folder, self._ladder, self._history.first, retry_condition(context)
+            )
+            self._due = self._by_index()
         self.format_failures = FormatFailures(context.env, self._recipe.max_format_error_rate)
         self._in_waves = bool(context.waves and context.waves.sends)
         self._bought = bought_groups(context.waves, context.run_id)
@@ -104,6 +114,14 @@ class RoundSampler:
         self._rounds = {n: round for n, round in self._rounds.items() if n != number}
         return closed.seconds
 
+    def wake(self) -> None:
+        """More of the file has been read."""
+        self._context.loop.run(self._open(self._rounds, {}))
+
+    @property
+    def has_failed(self) -> bool:
+        return self._task is not None and self._task.done() and self._task.exception() is not None
+
     def pause(self) -> None:
         """Returns when no group is in flight. `open` goes on."""
         self._context.loop.run(self._pause())
@@ -112,6 +130,9 @@ class RoundSampler:
         self._rounds, self._paused = rounds, False
         for number, version in oldest_versions.items():
             rounds[number].oldest_version = version
+        for round in rounds.values():
+            if round.progress and (total := self._total):
+                round.progress.set_total(total)
         self._mark_complete_rounds()
         self._changed.set()
         if self._task is None or (self._task.done() and not self._task.exception()):
@@ -133,6 +154,9 @@ class RoundSampler:
             complete.cancel()
         if not round.complete.is_set():
             await self._task
+            if self._rows and not self._paused:  # it was ending just as the last rows came
+                await self._open(self._rounds, {})
+                await self._wait_for(round)
 
     async def _pause(self) -> None:
         self._paused = True
@@ -146,6 +170,15 @@ class RoundSampler:
         for round in self._rounds.values():
             if round.progress and not round.complete.is_set():
                 round.progress.close(finished=False)
+
+    @property
+    def _limit(self) -> int:
+        return min(self._target.groups, self._most or sys.maxsize)
+
+    @property
+    def _total(self) -> int | None:
+        """None while it depends on rows that are still to be read."""
+        return self._recipe.keep or (self._limit if self._limit < sys.maxsize else None)
 
     def _wants_more(self, round: _Round) -> bool:
         keep = self._recipe.keep
@@ -167,42 +200,60 @@ class RoundSampler:
             return None
         if round.progress is None:
             self._begin(round)
-        recipe, history, first_pass = self._recipe, self._history, self._target.first_pass
-        if self._bought:
+        recipe, history = self._recipe, self._history
+        while self._bought:
             index, failed_tries = self._bought.popleft()
-            key = TaskKey(recipe.seed, "train", index, self._ladder.level)
-            return self._request(round, key, self._context.env.task(key), failed_tries)
+            if due := self._rows.resume(index) if self._rows else self._at(index, failed_tries):
+                return self._request(round, due._replace(failed_tries=failed_tries))
+            if not self._wants_more(round):  # its row has left the file
+                self._mark_complete_rounds()
+                return None
         if self._in_waves and recipe.keep:
             if not round.unfinished:
                 round.wave_left = wave_size(recipe.keep, round.kept, round.groups)
             round.wave_left -= 1
-        for index, failed_tries in self._position.free:
-            if self._end is not None and index >= self._end:
-                break
-            if first_pass.skips(index):
-                continue
-            key = TaskKey(recipe.seed, "train", index, self._ladder.level)
-            if not history.is_retired(task := self._context.env.task(key)):
-                return self._request(round, key, task, failed_tries)
+        for due in self._due:
+            if due is None:  # `wake` goes on
+                return None
+            if not history.is_retired(due.task):
+                return self._request(round, due)
             if history.are_all_retired(self._ladder.level):
                 log.warning("Every task is solved and retired.")
                 break
-            if self._end is not None and self._end != first_pass.end:
-                self._end += 1  # a retired task uses up none of the further passes asked for
+            # A retired task uses up none of the further passes asked for.
+            if self._rows:
+                self._rows.pass_over()
+            elif self._end is not None and self._end != self._target.size:
+                self._end += 1
         self._exhausted = True
         self._mark_complete_rounds()
         return None
 
-    def _request(self, round: _Round, key: TaskKey, task: Task, failed_tries: int) -> GroupRequest:
-        recipe, index = self._recipe, key.index
+    def _by_index(self) -> Iterator[Due | None]:
+        while True:
+            index, failed_tries = next(self._position.free)  # a new round puts failed ones first
+            if self._end is not None and index >= self._end:
+                return
+            yield self._at(index, failed_tries)
+
+    def _at(self, index: int, failed_tries: int) -> Due:
+        return Due(index, failed_tries, self._context.env.task(self._key(index)))
+
+    def _key(self, index: int) -> TaskKey:
+        return TaskKey(self._recipe.seed, "train", index, self._ladder.level)
+
+    def _request(self, round: _Round, due: Due) -> GroupRequest:
+        recipe, (index, failed_tries, task) = self._recipe, due
         round.unfinished += 1
         self._failed_tries[index] = failed_tries
+        if self._rows:
+            self._rows.note(index, task)
         # The same seed would give the same empty or filtered reply.
         is_redrawn = failed_tries and recipe.filter.keep == "passed"
         return GroupRequest(
             group_id=group_id(self._context.run_id, index, failed_tries),
             round=round.number,
-            key=key,
+            key=self._key(index),
             task=task,
             sampling=recipe.sampling,
             seed_stream=f"try {failed_tries}" if is_redrawn else "sampling",
@@ -223,7 +274,7 @@ class RoundSampler:
     def _begin(self, round: _Round) -> None:
         keep = self._recipe.keep
         units = ("passed", "tasks") if self._recipe.filter.keep == "passed" else ("kept", "groups")
-        total, unit = (keep, units[0]) if keep else (self._limit, units[1])
+        total, unit = self._total, units[0] if keep else units[1]
         round.progress = Progress(self._title(round.number), total, unit, done=self._done(round))
         if self._failed:  # a task whose request failed comes up again in the next round
             self._position.free = itertools.chain(sorted(self._failed), self._position.free)
@@ -237,6 +288,7 @@ class RoundSampler:
         ladder.observe(rollouts[0].level, self._history.observe(rollouts))
         for rollout in rollouts:
             rollout.group_seq, rollout.ladder_level = position.next_seq, ladder.level
+        group.journal_keys += [f"{NOTE}{index}"] * bool(self._rows)
         self._context.store_group(group)
 
         position.next_seq += 1

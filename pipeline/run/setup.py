@@ -11,6 +11,7 @@ from rollmill.pipeline.engines.batch.ledger import Ledger
 from rollmill.pipeline.engines.manager import EngineManager
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.registry import environment_class
+from rollmill.pipeline.envs.row_environment import RowEnvironment
 from rollmill.pipeline.envs.task import Split
 from rollmill.pipeline.envs.tools.toolbox import tool_hash
 from rollmill.pipeline.envs.user_code import code_hash
@@ -18,6 +19,7 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.evaluation.held_out import EvaluationSet
 from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.inputs.rows import fingerprint
+from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.models.policy import weights_hash
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.recipe.files import Tree, lookup
@@ -28,6 +30,7 @@ from rollmill.pipeline.run.batches import close_waves, forget_stored_groups, wav
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.first_task import first_task, show_task
 from rollmill.pipeline.run.policies import Policies
+from rollmill.pipeline.run.row_queue import file_of, release_idle_notes
 from rollmill.pipeline.run.tracking import Tracker
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.policies import copy_policy, inherited_policy, starting_policy
@@ -111,6 +114,13 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
     schema = env and env.output_schema
     identities["schema_hash"] = schema and schema.content_hash
     identities["fields_schema"] = schema and schema.stored
+    tasks_hash = None
+    if invocation.command == "generate" and isinstance(env, RowEnvironment) and file_of(env):
+        tasks_hash = fingerprint(env.source(), quick=True)
+        if stored is None:  # or else the file may have grown, which only its rows can tell
+            identities["tasks_hash"] = tasks_hash
+    elif source := _task_source(needs, invocation, recipe):
+        identities["tasks_hash"] = fingerprint(source)
     description = describe(invocation, recipe, identities, stored)
     held_out = None
     if env and needs.samples:
@@ -124,11 +134,13 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
         copy_policy(adapter, folder.policy(0))
     writer = RunWriter(folder, seal_after_s=recipe.seal_after_s)
     cleanup.callback(writer.close)
+    cleanup.callback(lambda: ledger.roles() or release_idle_notes(writer))
     budget = BudgetTracker(recipe.budget, folder, writer, description["run_id"])
     cleanup.callback(budget.close)
     if waves:
         waves.open(budget, writer.flush, description["run_id"])
-        forget_stored_groups(waves, folder)
+        may_grow = invocation.command == "generate"
+        forget_stored_groups(waves, folder, recipe.sampling.group_size * may_grow)
         cleanup.callback(close_waves, waves, folder, loop)
     tracker = None
     if recipe.wandb is not None and needs.has_policy:
@@ -149,6 +161,7 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
         tracker=tracker,
         loop=loop,
         cleanup=cleanup,
+        tasks_hash=tasks_hash,
         remote_executor=ray,
         waves=waves,
     )
@@ -253,10 +266,12 @@ def _input_identities(
         identities["code_hashes"] = _code_hashes(recipe)
     if needs.scores and needs.reads_tasks:
         identities["code_hashes"] += [f"tools {tool_hash(entry)}" for entry in recipe.env.tools]
-    source = recipe.labels if needs.reads_labels else getattr(recipe.env, "tasks", None)
-    if source is not None and not parents:
-        identities["tasks_hash"] = fingerprint(source)
     return identities
+
+
+def _task_source(needs: CommandNeeds, invocation: Invocation, recipe: Recipe) -> Source | None:
+    source = recipe.labels if needs.reads_labels else getattr(recipe.env, "tasks", None)
+    return None if invocation.parents else source
 
 
 def _code_hashes(recipe: Recipe) -> list[str]:

@@ -328,6 +328,7 @@ def _refuse_frozen_changes(command: str, stored: Tree, recipe: Recipe) -> None:
         f"its {name} is {old!r:.60}, not {new!r:.60}"
         for name, old, new in differences(stored, given)
         if f"{name}.".startswith(frozen) and name not in _NEVER_FROZEN
+        if not (command == "generate" and name == "sampling.group_size" and new > old)
     ]
     if changed:
         raise different_run_error("; ".join(changed[:3]))

@@ -108,6 +108,22 @@ def connect_files(source: RunSource, names: dict[str, list[str]]) -> duckdb.Duck
     return connection
 
 
+def by_file(
+    folder: RunFolder, query: str, table: str = "rollouts"
+) -> Iterator[tuple[Path, pa.Table]]:
+    """The query's result for each sealed file alone, so that memory stays flat.
+
+    The folder has the current format. No group spans two files.
+    """
+    if not (files := folder.parts(table)):
+        return
+    with _new_connection(bounded=True) as connection:
+        for file in files:
+            rows = f"FROM read_parquet({quoted(glob.escape(str(file)))}, hive_partitioning = false)"
+            connection.execute(f"CREATE OR REPLACE VIEW {table} AS {rows}")
+            yield file, connection.sql(query).to_arrow_table()
+
+
 @contextlib.contextmanager
 def interruptible(connection: duckdb.DuckDBPyConnection) -> Iterator[None]:
     """A stop ends the query in hand and raises KeyboardInterrupt, whichever thread hears first."""

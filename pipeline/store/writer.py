@@ -104,7 +104,10 @@ class RunWriter:
         try:
             rows = [(key, to_structs(key.table, alike)) for key, alike in runs]
             if is_grown:
-                rows = [(key._replace(table=GROWN), part) for key, part in rows]
+                rows = [
+                    (key._replace(table=key.table.replace("rollouts", GROWN)), own)
+                    for key, own in rows
+                ]
         except (ValueError, TypeError, OverflowError) as error:  # a value that fits no column
             raise self._write_error(error) from error
         with self._queue_lock:
@@ -123,9 +126,22 @@ class RunWriter:
         """The note that an earlier process held under this key, if any."""
         return self._resumed.pop(key, None)
 
-    def resumed_keys(self) -> list[str]:
-        """Of the notes that have not been taken."""
-        return list(self._resumed)
+    def resumed(self) -> dict[str, Any]:
+        """The notes of an earlier process that have not been taken."""
+        return dict(self._resumed)
+
+    def change_resumed(self, key: str, note: object) -> None:
+        """None drops it."""
+        self.hold(key, note)
+        del self._resumed[key]
+        if note is not None:
+            self._resumed[key] = note
+
+    def held_keys(self) -> list[str]:
+        with self._journal_lock, self._queue_lock:
+            return [
+                key for key, note in (self._held | self._held_changes).items() if note is not None
+            ]
 
     def replace(self, file: Path, change: Change) -> None:
         """Returns when a changed copy has taken the place of this sealed file."""

@@ -176,7 +176,7 @@ def test_a_file_is_passed_once_unless_more_is_asked_and_solved_tasks_can_retire(
     assert [group[0]["answer"] for group in groups_of(read("once"))[10:]] == ["b"] * 12
     assert len(read("once", "tasks")) == 10
 
-    Path("mine/tasks.csv").write_text(f"question;answer\n{rows}One more;a\n")
+    Path("mine/tasks.csv").write_text(f"question;answer\n{rows.replace('Question', 'Other')}")
     assert "another task file" in cli(*command, "--out", "once", code=2).message
 
 
