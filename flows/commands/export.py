@@ -83,7 +83,7 @@ class ExportCommand(RunsArgument, Command):
             "rows": done.rows,
             "files": {name: str(file) for name, file in done.files.items()},
             "left_out": dict(sorted(done.counts.left_out.items())),
-        }
+        } | ({"unsampled": done.counts.unsampled} if self.format in ("table", "tasks") else {})
         return CommandOutput(_summary(done, self.format), figures, out=done.files["train"])
 
 

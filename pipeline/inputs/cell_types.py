@@ -5,6 +5,9 @@ A row whose JSON does not tell all is stored with one more key, `NOTES`, which h
     type     its Arrow type
     value    its exact value, where the row has another: null for NaN, or `50%` for 0.5
     format   a sheet's number format
+
+`score` makes one task of several rows. Those that differ from the first are among its notes, under
+`OTHER_ROWS` and their numbers.
 """
 
 import base64
@@ -23,7 +26,7 @@ from rollmill.pipeline.text import storable
 if TYPE_CHECKING:
     import pyarrow as pa
 
-NOTES = "$rollmill"
+NOTES, OTHER_ROWS = "$rollmill", "$rollmill.rows"
 Notes = dict[str, dict[str, Any]]
 MIXED = {b"rollmill": b"mixed"}
 """The metadata of an exported column that holds JSON text, as its values have no one type."""
@@ -97,7 +100,9 @@ def exact_json(value: Any) -> Any:
 
 def with_notes(columns: dict[str, Any], notes: Notes | None) -> dict[str, Any]:
     """The row as it is stored."""
-    notes = {name: note for name, note in (notes or {}).items() if name in columns}
+    notes = {
+        name: note for name, note in (notes or {}).items() if name in columns or name == OTHER_ROWS
+    }
     if NOTES in columns:
         notes[NOTES] = {"value": columns[NOTES]} | notes.get(NOTES, {})
     return columns | {NOTES: notes} if notes else columns

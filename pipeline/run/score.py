@@ -4,6 +4,7 @@ import itertools
 import json
 from collections import defaultdict
 from collections.abc import Container, Iterator
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.envs.user_code import short_name
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
-from rollmill.pipeline.inputs.cell_types import without_notes
+from rollmill.pipeline.inputs.cell_types import OTHER_ROWS, with_notes, without_notes
 from rollmill.pipeline.inputs.column_names import column_key
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.progress import Progress
@@ -77,10 +78,20 @@ def score(context: RunContext) -> Generated:
         for index, positions in enumerate(members.values()):
             group = [spool[position] for position in positions]
             yield GroupRequest.to_score(
-                context.recipe, group[0].task, list(_supplied(context, index, group))
+                context.recipe, _task_of_all(group), list(_supplied(context, index, group))
             )
 
     return _score_groups(context, groups(), len(members))
+
+
+def _task_of_all(group: list[_Answered]) -> Task:
+    """The first row's, with the columns of the rows that have others."""
+    task = group[0].task
+    first, *rows = (with_notes(own.task.columns or {}, own.task.column_notes) for own in group)
+    pairs = zip(group[1:], rows, strict=True)
+    if not (others := {str(own.task.row_number): row for own, row in pairs if row != first}):
+        return task
+    return replace(task, column_notes=(task.column_notes or {}) | {OTHER_ROWS: others})
 
 
 def _answered(task: Task, row: Row) -> _Answered:

@@ -165,7 +165,7 @@ def _table(
                 yield rows
                 progress.update(done := done + len(rows))
 
-    counts = RowCounts(table.rollouts, table.left_out)
+    counts = RowCounts(table.rollouts, table.left_out, unsampled=table.unsampled)
     return _Content(table.schema, batches(), counts, table.caveats())
 
 

@@ -63,6 +63,8 @@ class RowCounts:
     on_read: Callable[[int], None] = lambda read: None
     chosen: Mapping[str, pl.Series] | None = None
     """By a part's location, whether each of its rows meets --where."""
+    unsampled: int = 0
+    """Rows of the task files, which only the formats table and tasks count."""
 
     pass_score: float | None = None
 

@@ -11,8 +11,16 @@ import pyarrow as pa
 
 from rollmill.pipeline.datasets.table.column_types import ColumnType, declared_shape, resolved
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.inputs.cell_types import type_from, type_text, typed, without_notes
+from rollmill.pipeline.inputs.cell_types import (
+    OTHER_ROWS,
+    Notes,
+    type_from,
+    type_text,
+    typed,
+    without_notes,
+)
 from rollmill.pipeline.inputs.column_names import list_names
+from rollmill.pipeline.inputs.records import text_size
 
 TASK_COLUMNS = ("columns", "task_id", "task_hash", "task_prompt", "answer", "level", "metadata")
 TASK_COLUMNS += ("payload", "original_prompt")
@@ -24,6 +32,9 @@ class TaskCells(NamedTuple):
     values: dict[str, Any]
     formats: dict[str, str]
     """A sheet's number formats."""
+    other_rows: Mapping[int, Any] = {}
+    """By row number, the cells of the further rows that `score` made this task of."""
+    size: int = 0
 
 
 class UserColumns:
@@ -36,8 +47,19 @@ class UserColumns:
 
     def read(self, task: Mapping[str, Any], place: Sequence[float] = ()) -> TaskCells:
         """`place` is the row's, as JSON rows may bring their columns in different orders."""
-        values, notes = without_notes(json.loads(task["columns"])) if task["columns"] else ({}, {})
-        values, formats = values or _columns_of_generated(task), {}
+        if task["columns"] is None:
+            values = _columns_of_generated(task)
+            return self._cells(values, {}, place)._replace(size=text_size(values))
+        values, notes = without_notes(json.loads(task["columns"]))
+        others = {
+            int(number): self._cells(*without_notes(row), (*place[:-1], int(number)))
+            for number, row in notes.get(OTHER_ROWS, {}).items()
+        }
+        values, formats, *_ = self._cells(values, notes, place)
+        return TaskCells(values, formats, others, len(task["columns"]))
+
+    def _cells(self, values: dict[str, Any], notes: Notes, place: Sequence[float]) -> TaskCells:
+        formats = {}
         for position, (name, value) in enumerate(values.items()):
             stated = None
             if note := notes.get(name):

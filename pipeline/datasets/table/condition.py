@@ -32,20 +32,19 @@ class Condition:
     def bind(
         self,
         types: Mapping[Address, pa.Field],
-        names: Mapping[str, Address],
+        names: Mapping[tuple[str, ...], Address],
         ambiguous: Mapping[str, Sequence[str]],
     ) -> None:
-        """`names` are the bare ones. `ambiguous` has the full names of those that are shared."""
-        known = {(place, key.lower()): (place, key) for place, key in types}
-        bare = {name.lower(): address for name, address in reversed(list(names.items()))}
+        """`names` are split at their dots. `ambiguous` has the full names for some plain ones."""
+        known = {tuple(map(str.lower, path)): own for path, own in reversed(list(names.items()))}
         for reference in sorted(self.references):
-            if address := known.get(reference[:2]):  # type: ignore[arg-type]
+            if reference[1:] and (address := known.get(reference[:2])):
                 self._columns[reference[:2]] = address, types[address]
             elif reference[0] in ambiguous:
                 raise self._refusal(f"is ambiguous: write {' or '.join(ambiguous[reference[0]])}.")
-            elif address := bare.get(reference[0]):
+            elif address := known.get(reference[:1]):
                 self._columns[reference[:1]] = address, types[address]
-        self._names = list(names)
+        self._names = [path[0] for path in names if not path[1:]]
         self.holds([])
 
     def holds(self, rows: Sequence[Cells]) -> list[bool]:

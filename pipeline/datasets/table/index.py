@@ -4,7 +4,7 @@ DuckDB gets only keys and numbers. The cells wait in temporary files and are fet
 so that memory depends neither on the rows' number nor on their size.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import duckdb
@@ -18,7 +18,6 @@ from rollmill.pipeline.datasets.table.cells import (
     UserColumns,
 )
 from rollmill.pipeline.envs.disk_list import DiskList
-from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.store.sampled import HAS_PASS_RATE, POLICY, SAMPLES
 from rollmill.pipeline.training import selection
 
@@ -55,6 +54,9 @@ FROM batch
 _LOST = """
 SELECT min(cells) - (SELECT min(cells) FROM rollout_keys WHERE run = $run)
 FROM rollout_keys ANTI JOIN task_keys USING (run, task) WHERE run = $run GROUP BY task
+"""
+_ROWS_PRESENT = """
+SELECT coalesce(max(row_number), 0), count(DISTINCT row_number) FROM rollout_keys WHERE run = $run
 """
 # One statement a step, as each may need all the memory.
 _STEPS = (
@@ -116,6 +118,8 @@ class Entry(NamedTuple):
     """Its position in `RowIndex.rollouts`, which is that among all the runs' stored rollouts."""
     task_cells: int | None
     task: int
+    place: int
+    """Its row's number, or the index of a generated task."""
     passed: bool
     removed: bool
     is_gone: bool
@@ -131,6 +135,7 @@ class Entry(NamedTuple):
 class RolloutCells(NamedTuple):
     values: dict[str, Any]
     fields: list[dict[str, Any]]
+    size: int
 
 
 class RowIndex:
@@ -156,22 +161,33 @@ class RowIndex:
         run: int,
         parts: Sequence[TablePart],
         columns: Sequence[str],
-        progress: Progress,
         pass_score: float | None,
+        on_read: Callable[[int], None] = lambda read: None,
     ) -> None:
         for part in parts:
             for stored in part.frames({*_ROLLOUT_KEYS, *columns}):
                 rows = with_pass_score(stored, pass_score)
                 start = len(self.rollouts)
-                for values in rows.select(columns).iter_rows(named=True):
+                chosen = rows.select(columns)
+                mean_size = int(chosen.estimated_size()) // max(1, len(chosen))
+                for values in chosen.iter_rows(named=True):
+                    size = max(mean_size, len(values.get("completion") or ""))
                     fields = self._fields.read(values.get("fields"))
-                    self.rollouts.append(RolloutCells(values, fields))
+                    self.rollouts.append(RolloutCells(values, fields, size))
                 self._insert(_ADD_ROLLOUTS, run, rows.select(*_ROLLOUT_KEYS, passed=_PASSED), start)
-                progress.update(len(self.rollouts))
+                on_read(len(self.rollouts))
+
+    def lost_tasks(self, run: int) -> pl.DataFrame:
+        """The position in the run of one rollout of each task that has not been added."""
+        return self._database.sql(_LOST, params={"run": run}).pl()
+
+    def rows_missing(self, run: int, in_file: int) -> int:
+        [(last, present)] = self._database.execute(_ROWS_PRESENT, {"run": run}).fetchall()
+        return int(max(in_file, last) - present) if present else 0
 
     def add_lost_tasks(self, run: int, parts: Sequence[TablePart]) -> int:
         """Those that no `tasks` table has, from what their rollouts repeat of them."""
-        lost = self._database.sql(_LOST, params={"run": run}).pl()
+        lost = self.lost_tasks(run)
         absent = {"columns": None, "payload": None, "original_prompt": None, "is_gone": False}
         names, start = [*(name for name in TASK_COLUMNS if name not in absent), "row_number"], 0
         for part in parts if len(lost) else ():
@@ -193,7 +209,8 @@ class RowIndex:
         if by_task:
             self._database.execute(_FIRST_OF_TASKS)
             rows, order = "entries JOIN firsts USING (task)", "first, task, cells"
-        names = ", ".join(Entry._fields)
+        # Python gets 128 bits slowly, and 64 tell a task from the next.
+        names = ", ".join("hash(task)" if own == "task" else own for own in Entry._fields)
         self._database.execute(f"SELECT {names} FROM {rows} ORDER BY {order}")
         while batch := self._database.fetchmany(_ROWS_AT_ONCE):
             yield from map(Entry._make, batch)

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import duckdb
 import pyarrow as pa
 
-from rollmill.pipeline.datasets.parts import TablePart, snapshot
+from rollmill.pipeline.datasets.parts import TablePart, parts_of, snapshot
 from rollmill.pipeline.datasets.table.cells import FieldColumns, TaskCells, UserColumns
 from rollmill.pipeline.datasets.table.column_types import as_array
 from rollmill.pipeline.datasets.table.condition import Address, Cells, Condition
@@ -23,6 +23,7 @@ from rollmill.pipeline.inputs.column_names import column_key
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.scoring.verdict import after_thinking
 from rollmill.pipeline.store.lineage import CHAIN, column_prefix
+from rollmill.pipeline.store.sampled import removed_files
 from rollmill.pipeline.store.sources import RunSource
 from rollmill.pipeline.store.views import connect, interruptible
 from rollmill.schemas.tables import SCHEMAS
@@ -121,8 +122,9 @@ class RunTable:
         columns = UserColumns(as_shown=options.as_shown)
         fields = FieldColumns(schemas, options.explode)
         self._index = RowIndex(database, columns, fields)
+        self.rollouts = self.unsampled = 0
+        """The latter are rows of the task files. A run that was killed may lack more."""
         self._read(sources, rollouts)
-        self.rollouts = len(self._index.rollouts)
 
         types = {("columns", own.name): own for own in columns.schema()}
         types |= {("fields", own.name): own for own in fields.schema()}
@@ -156,6 +158,11 @@ class RunTable:
 
     def caveats(self) -> Iterator[str]:
         """What the rows that were read do not say themselves."""
+        if self.unsampled:
+            yield (
+                f"{self.unsampled:,} rows of the task file are not in the export, as the run has "
+                "not sampled them: it stopped before them, held them out, or skipped them as bad."
+            )
         for old, new in self.renamed.items():
             whose = "earlier" if new in self.users_columns else "run's"
             yield f"The name {old!r} was taken, so the {whose} column is {new!r}."
@@ -171,13 +178,14 @@ class RunTable:
             )
         if not self._options.by_task and self.failed:
             yield (
-                f"{self.failed:,} rows failed, and their status says how. The run's own command "
-                "tries them again, and --where passed leaves them out."
+                f"{self.failed:,} rows failed, and their status says how. --where passed leaves "
+                "them out."
             )
 
     def positions(self) -> Iterator[int]:
         """Of the rollouts that meet the condition, among all that the runs have stored."""
-        tested = self._tested(self._candidates(self._index.entries(by_task=False)))
+        entries = (own for own in self._index.entries(by_task=False) if own.cells < self.rollouts)
+        tested = self._tested(self._candidates(entries))
         return (candidate.entry.cells for candidate, holds in tested if holds)
 
     def _read(
@@ -188,11 +196,11 @@ class RunTable:
         if not self._options.by_task or self._condition:
             named |= {"completion", "fields"}
         if self._options.with_removed:
-            named.add("drop_reason")
+            named |= {"removed", "drop_reason"}
         if self._options.only:
             named |= {"rollout_id", "parent_rollout_id"}
         columns = [name for name in _STORED.names if name in named or name in _ALWAYS_READ]
-        stored = []
+        stored, pass_score = [], self._options.pass_score
         for run, source in enumerate(sources):
             held_out = listed is None and source.description().get("command") == "evaluate"
             table = "evals" if held_out else "rollouts"
@@ -201,10 +209,17 @@ class RunTable:
         total = sum(part.num_rows() for _, parts, _ in stored for part in parts)
         with Progress("Reading", total, "rollouts") as progress:
             for run, (tasks, rollouts, held_out) in enumerate(stored):
-                self._index.add_rollouts(run, rollouts, columns, progress, self._options.pass_score)
+                self._index.add_rollouts(run, rollouts, columns, pass_score, progress.update)
                 self._index.add_tasks(run, tasks, held_out=held_out)
-                if lost := self._index.add_lost_tasks(run, rollouts):
-                    log.warning("%d tasks are in no `tasks` table, so lack their columns.", lost)
+                if len(self._index.lost_tasks(run)):  # a task in both splits is stored once
+                    self._index.add_tasks(run, tasks, held_out=not held_out)
+                    if lost := self._index.add_lost_tasks(run, rollouts):
+                        log.warning("%d tasks are in no `tasks` table, so lack columns.", lost)
+        self.rollouts = total
+        for run, source in enumerate(sources):  # what publishing left out counts in pass rates
+            removed = [TablePart("rollouts", file) for file in removed_files(source, "rollouts")]
+            self._index.add_rollouts(run, removed, columns, pass_score)
+            self.unsampled += self._index.rows_missing(run, _rows_in_file(source))
         self._index.join()
 
     def _shown(self, types: Mapping[Address, pa.Field]) -> list[Address]:
@@ -224,13 +239,13 @@ class RunTable:
 
     def _named(self, addresses: Sequence[Address]) -> dict[str, Address]:
         """Names differ by more than case, `_` and spaces, as readers and SQL ignore those."""
-        prefix, explode = self._options.users_prefix, self._options.explode
+        prefix = self._options.users_prefix
         users = [own for own in addresses if own[0] == "columns"]
         ours = sorted(addresses[len(users) :], key=lambda own: own[1] != "completion")
         names = {} if prefix else {own: own[1] for own in users}
         taken = set(map(column_key, names.values()))
         for place, key in ours + users * bool(prefix):
-            name = wanted = key.removeprefix(f"{explode}.") if place == "fields" else key
+            name = wanted = self._plain_name((place, key))
             number = 1
             while column_key(name) in taken or name in names.values():
                 number += 1
@@ -242,17 +257,24 @@ class RunTable:
                 taken.add(column_key(name))
         return {names[address]: address for address in addresses}
 
+    def _plain_name(self, address: Address) -> str:
+        place, key = address
+        return key.removeprefix(f"{self._options.explode}.") if place == "fields" else key
+
     def _bind(self, condition: Condition, types: Mapping[Address, pa.Field]) -> None:
-        names = dict(self._addresses)
+        names: dict[tuple[str, ...], Address] = {(n,): own for n, own in self._addresses.items()}
         for address in types:
-            names.setdefault(address[1], address)
+            names.setdefault((address[1],), address)
+        for address in types:
+            names.setdefault((address[0], self._plain_name(address)), address)
         # The user's `model` or `status` is what they mean. Their old `pass_rate` may not be.
         ours = {*_ADDED, *["score"] * self._index.is_scored} - {"status", "policy", "reasoning"}
         meanings = defaultdict(list)
         for place, key in types:
             if place in ("columns", "fields") or (_address_of(key) == (place, key) and key in ours):
-                meanings[key.lower()].append(f"{place}.{key}")
-        ambiguous = {name: own for name, own in meanings.items() if len(own) > 1}
+                name = self._plain_name((place, key))
+                meanings[name.lower()].append(f"{place}.{name}")
+        ambiguous = {name: own for name, own in meanings.items() if len(set(own)) > 1}
         if self._options.users_prefix:
             ambiguous.clear()
         condition.bind(types, names, ambiguous)
@@ -290,7 +312,8 @@ class RunTable:
     def _why_left_out(self, entry: Entry) -> str | None:
         if entry.is_gone or entry.is_made_again:
             return "left_the_file" if entry.is_gone else "made_again"
-        if entry.removed and not self._options.with_removed:
+        is_published_without_text = entry.cells >= self.rollouts
+        if entry.removed and (is_published_without_text or not self._options.with_removed):
             return "removed"
         if self._options.only and not entry.passed:
             if self._index.rollouts[entry.cells].values["status"] != "ok":
@@ -301,17 +324,17 @@ class RunTable:
     def _candidates(self, entries: Iterable[Entry]) -> Iterator[_Candidate]:
         index = self._index
         for position, own in itertools.groupby(entries, attrgetter("task_cells")):
-            task = index.tasks[position or 0]
-            size = _size(task.values)
+            first = index.tasks[position or 0]
             for entry in own:
-                stored, items = index.rollouts[entry.cells]
+                task = first.other_rows.get(entry.place, first)
+                stored, items, size = index.rollouts[entry.cells]
                 if not items:
                     self.left_out["no_items"] += 1
                 added = self._added(entry, stored)
                 for number, fields in enumerate(items):
                     cells = {"columns": task.values, "fields": fields, "rollouts": stored}
                     cells["run"] = added | {"item_index": number if fields else None}
-                    yield _Candidate(entry, cells, task, size + _size(stored))
+                    yield _Candidate(entry, cells, task, first.size + size)
 
     def _added(self, entry: Entry, stored: Mapping[str, Any]) -> dict[str, Any]:
         is_ok, is_cut_off = stored["status"] == "ok", stored["finish_reason"] == "length"
@@ -343,14 +366,16 @@ class RunTable:
             yield from zip(batch, self._condition.holds([own.cells for own in batch]), strict=True)
 
 
+def _rows_in_file(source: RunSource) -> int:
+    """As `generate` noted them, which it does once some were left."""
+    names = ("stage", "name", "value")
+    frames = (rows for part in parts_of([source], "metrics") for rows in part.frames(names))
+    noted = [value for rows in frames for value in rows.filter(stage="file", name="rows")["value"]]
+    return int(noted[-1]) if noted else 0
+
+
 def _address_of(name: str) -> Address:
     return "run" if name in _ADDED else "rollouts", name
-
-
-def _size(value: Any) -> int:
-    if isinstance(value, dict | list):
-        return 64 + sum(map(_size, value.values() if isinstance(value, dict) else value))
-    return 32 + len(value) if isinstance(value, str | bytes) else 32
 
 
 def in_batches(rows: Iterable[_Sized]) -> Iterator[list[_Sized]]:
