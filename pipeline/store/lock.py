@@ -44,16 +44,7 @@ def locked(folder: RunFolder) -> Iterator[None]:
     """A new run that fails before it stores anything is undone, so that a fixed command works."""
     refuse_foreign(folder)
     folder_is_new = not folder.path.exists()
-    try:
-        folder.path.mkdir(parents=True, exist_ok=True)
-        lock = not_inherited_by_forks((folder.path / LOCK_FILE).open("a"))
-    except OSError as error:
-        raise InputError(f"Cannot write to --out {folder.path}: {error.strerror}.") from error
-    with lock:
-        if not _takes(lock):
-            time.sleep(_OUTLASTS_A_LOOK_S)  # `is_locked` holds it for a moment
-            if not _takes(lock):
-                raise InputError(f"Another rollmill is working in {folder.path}.")
+    with exclusive(folder.path):
         run_is_new = not folder.is_run()
         try:
             with full_disk_explained(folder.path):
@@ -62,6 +53,21 @@ def locked(folder: RunFolder) -> Iterator[None]:
             if run_is_new and not _has_data(folder):
                 _undo(folder, remove_folder=folder_is_new)
             raise
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = not_inherited_by_forks((folder / LOCK_FILE).open("a"))
+    except OSError as error:
+        raise InputError(f"Cannot write to --out {folder}: {error.strerror}.") from error
+    with lock:
+        if not _takes(lock):
+            time.sleep(_OUTLASTS_A_LOOK_S)  # `is_locked` holds it for a moment
+            if not _takes(lock):
+                raise InputError(f"Another rollmill is working in {folder}.")
+        yield
 
 
 def is_locked(folder: RunFolder) -> bool:
