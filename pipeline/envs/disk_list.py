@@ -5,6 +5,7 @@ import pickle
 import tempfile
 from array import array
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Any, TypeVar, overload
 
 _T = TypeVar("_T")
@@ -26,11 +27,15 @@ class DiskList(Sequence[_T]):
 
     def append(self, item: _T) -> int:
         """Returns its position."""
-        content = pickle.dumps(item)
-        if self._file.write(content) != len(content):
-            raise OSError(f"{tempfile.gettempdir()} is full")
-        self._ends.append(self._ends[-1] + len(content))
+        self.extend([item])
         return len(self) - 1
+
+    def extend(self, items: Iterable[_T]) -> None:
+        """Another thread may read meanwhile, so they count only when they are written."""
+        pieces = list(map(pickle.dumps, items))
+        if self._file.write(content := b"".join(pieces)) != len(content):
+            raise OSError(f"{tempfile.gettempdir()} is full")
+        self._ends.extend(list(accumulate(map(len, pieces), initial=self.bytes))[1:])
 
     @overload
     def __getitem__(self, index: int) -> _T: ...

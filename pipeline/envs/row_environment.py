@@ -18,7 +18,7 @@ from rollmill.pipeline.envs.columns.unused import UnusedColumns
 from rollmill.pipeline.envs.disk_list import DiskList
 from rollmill.pipeline.envs.rewards.term import Term, refuse_unknown_columns
 from rollmill.pipeline.envs.splits import shuffled_position, split_of
-from rollmill.pipeline.envs.task import Split, Task, TaskKey
+from rollmill.pipeline.envs.task import Split, Task, TaskKey, with_row
 from rollmill.pipeline.envs.task_file import TaskFile, told_apart
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import list_names
@@ -139,7 +139,7 @@ class RowEnvironment(Environment):
                 raise BadRowError(f"it has no `answer`, which the reward {needy[0].name} needs")
             wanted = _wanted_columns(row, terms, more_columns)
             filled.update(name for name, value in wanted.items() if value is not None)
-            complete = dataclasses.replace(
+            complete = with_row(
                 task,
                 id=task.id or (None if own_id is None else str(own_id).strip()),
                 metadata=_small_fields(row, known) | wanted | task.metadata,
@@ -173,7 +173,7 @@ class RowEnvironment(Environment):
     def _task_of(self, row: Row) -> Task:
         """`task_from`, under the recipe's template and system prompt."""
         if self._template:
-            row = dataclasses.replace(row, prompt=self._template.render(row))
+            row = row.with_prompt(self._template.render(row))
             self._template.refuse_an_empty_row(row)
         task = self.task_from(row)
         if self._system is None or not (system := self._system.render(row)).strip():
@@ -225,8 +225,8 @@ def _is_nan(value: object) -> bool:
 
 def _small_fields(row: Row, known: tuple[str, ...]) -> dict[str, Any]:
     """But for those that the task holds already."""
-    unsent = {row.column(name) for name in PROMPT_COLUMNS} - row.used
-    used = {row.column(name) for name in known} - unsent
+    unsent = row.each_column(PROMPT_COLUMNS) - row.used
+    used = row.each_column(known) - unsent
     return {
         name: value
         for name, value in row.fields.items()

@@ -75,6 +75,14 @@ class Task:
         return f"{own}-{self.repeat}" if self.repeat else own
 
 
+def with_row(task: Task, **fields: object) -> Task:
+    """As `dataclasses.replace` for what a row adds: unchecked, and in a tenth of the time."""
+    copy = object.__new__(Task)
+    vars(copy).update(vars(task), **fields)
+    vars(copy).pop("content_hash", None)
+    return copy
+
+
 def repeat_in(task_hash: str) -> int:
     return int(task_hash.partition("-")[2] or 0)
 

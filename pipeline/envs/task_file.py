@@ -7,19 +7,19 @@ import time
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 
 from rollmill.pipeline.envs.disk_list import DiskList
 from rollmill.pipeline.envs.hash_set import HashSet
 from rollmill.pipeline.envs.task import Split, Task
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.records import text_size
 from rollmill.pipeline.progress import SILENT_S, Progress
 
 log = logging.getLogger(__name__)
 
-OPENING_ROWS, OPENING_BYTES = 25_000, 128 << 20
+OPENING_ROWS, OPENING_BYTES = 20_000, 128 << 20
 """A file beyond either is large. The bytes are those of its tasks, about twice the file's."""
-_ROWS_AT_ONCE = 250
+_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 250, 1 << 21
 
 
 class TaskFile:
@@ -82,13 +82,20 @@ class TaskFile:
             self._progress = None
 
     def _read_some(self) -> None:
-        started, count = time.monotonic(), 0
-        for task in islice(self._unread, _ROWS_AT_ONCE):
-            split, count = self._split_of(task), count + 1
-            self.tasks[split].append(task)
-            if split == "train":
-                self.row_numbers.append(task.row_number or 0)
-        self.is_read = count < _ROWS_AT_ONCE
+        started, count, characters = time.monotonic(), 0, 0
+        found: dict[Split, list[Task]] = {"train": [], "eval": []}
+        for task in self._unread:
+            found[self._split_of(task)].append(task)
+            count, characters = count + 1, characters + text_size(task.columns)
+            if count == _ROWS_AT_ONCE or characters > _CHARACTERS_AT_ONCE:
+                has_ended = False
+                break
+        else:
+            has_ended = True
+        for split, tasks in found.items():
+            self.tasks[split].extend(tasks)
+        self.row_numbers.extend([task.row_number or 0 for task in found["train"]])
+        self.is_read = has_ended
         rows = sum(map(len, self.tasks.values()))
         size = sum(own.bytes for own in self.tasks.values())
         is_large = rows > OPENING_ROWS or size > OPENING_BYTES

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
 from rollmill.pipeline.errors import InputError
@@ -53,6 +53,12 @@ class Row:
     prompt: str | None = None
     """A template's text for this row, which stands in for the columns of a prompt."""
     parent_rollout_id: str | None = None
+    _filled_columns: dict[str, list[str]] = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        filled = tuple(name for name, value in self.fields.items() if not is_blank(value))
+        ignored = tuple(self.file.source.ignore_columns) if self.file else ()
+        object.__setattr__(self, "_filled_columns", _by_key(filled, ignored))
 
     @property
     def source(self) -> Source | None:
@@ -90,9 +96,8 @@ class Row:
             for ours, theirs in self.columns.items()
             if column_key(ours) == column_key(name)
         ]
-        for name in mapped or names:
-            if not (filled := self._filled_columns.get(column_key(name))):
-                continue
+        for name in _with_keys(tuple(mapped or names), tuple(self._filled_columns)):
+            filled = self._filled_columns[column_key(name)]
             if name in filled:
                 return name
             if any(self.fields[other] != self.fields[filled[0]] for other in filled[1:]):
@@ -101,6 +106,11 @@ class Row:
                 )
             return filled[0]
         return None
+
+    def each_column(self, names: tuple[str, ...]) -> set[str | None]:
+        """The `column` of each of the names."""
+        names = names if self.columns else _with_keys(names, tuple(self._filled_columns))
+        return set(map(self.column, names))
 
     def with_decimal_points(self, answer: str) -> str:
         """A numeric answer from this row, as the verifier reads numbers."""
@@ -117,15 +127,27 @@ class Row:
             )
         return answer
 
-    @cached_property
-    def _filled_columns(self) -> dict[str, list[str]]:
-        by_key: dict[str, list[str]] = {}
-        for name, value in self.fields.items():
-            if not is_blank(value):
-                by_key.setdefault(column_key(name), []).append(name)
-        for name in self.source.ignore_columns if self.source else ():
-            by_key.pop(column_key(name), None)
-        return by_key
+    def with_prompt(self, prompt: str) -> "Row":
+        """As `dataclasses.replace`, in a tenth of the time."""
+        row = object.__new__(Row)
+        vars(row).update(vars(self), prompt=prompt)
+        return row
+
+
+@lru_cache(maxsize=256)
+def _by_key(columns: tuple[str, ...], ignored: tuple[str, ...]) -> dict[str, list[str]]:
+    by_key: dict[str, list[str]] = {}
+    for name in columns:
+        by_key.setdefault(column_key(name), []).append(name)
+    for name in ignored:
+        by_key.pop(column_key(name), None)
+    return by_key
+
+
+@lru_cache(maxsize=1024)
+def _with_keys(names: tuple[str, ...], keys: tuple[str, ...]) -> tuple[str, ...]:
+    """Rows are alike, and most of the names that are asked for are in none of them."""
+    return tuple(name for name in names if column_key(name) in keys)
 
 
 @dataclass(frozen=True)
@@ -136,9 +158,13 @@ class RowsFile:
     records: Callable[[], Iterator[RawRow | UnreadableRow]]
     _tallies: dict[Traits, Counter[str]] = field(default_factory=dict)
 
+    @cached_property
+    def _is_of_a_run(self) -> bool:
+        return self.source.table is not None
+
     def row(self, record: RawRow, number: int | None = None) -> Row:
         columns, decimal = self.source.columns, self.source.decimal
-        parent = record.fields.pop(PARENT_COLUMN, None) if self.source.table else None
+        parent = record.fields.pop(PARENT_COLUMN, None) if self._is_of_a_run else None
         return Row(
             record.fields,
             record.where,
