@@ -5,6 +5,7 @@ A page's blocks run in order, in one empty folder. A Python or YAML block whose 
 something that is not here, such as a GPU; its commands and recipes are only validated.
 """
 
+import json
 import re
 import runpy
 import shlex
@@ -59,6 +60,8 @@ def api_reply(prompt, rng):
     if found := re.search(r"What is (\d+) \+ (\d+)", prompt):
         answer = int(found[1]) + int(found[2]) + rng.randrange(2)
         return f"\\boxed{{{answer}}}" if "\\boxed" in prompt else str(answer)
+    if found := re.search(r"order from this email: \D*(\d+) (\w+)", prompt):
+        return json.dumps({"item": found[2], "quantity": int(found[1]), "urgent": "!" in prompt})
     if re.search("Letters?: ", prompt):
         return counts_with(0.5)(prompt, rng)
     return rng.choice(["Lima", "Nairobi"])

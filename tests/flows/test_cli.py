@@ -14,8 +14,10 @@ from rollmill.flows.commands import COMMANDS
 from rollmill.flows.commands.shared import ALGOS
 from rollmill.flows.display import CommandOutput
 from rollmill.flows.options import Command, argument, option, options_of
+from rollmill.pipeline.envs.registry import settings_class
 from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.recipe.training import Algo
+from rollmill.pipeline.recipe.validation import field_names
 
 
 def parsed(line):
@@ -69,7 +71,8 @@ def test_flags_set_recipe_fields(line, fields):
 
 def test_every_field_that_a_flag_sets_is_in_the_recipe():
     fields = {own.sets for model in COMMANDS.values() for own in options_of(model) if own.sets}
-    for dotted in fields - {"env.tasks", "env.unsafe_no_sandbox"}:  # only some environments' own
+    of_some_environments = set(field_names(settings_class("prompts"), "env."))
+    for dotted in fields - of_some_environments:
         kind = Recipe
         for name in dotted.split("."):
             kinds = [kind, *get_args(kind)]
