@@ -62,6 +62,8 @@ def api_reply(prompt, rng):
         return f"\\boxed{{{answer}}}" if "\\boxed" in prompt else str(answer)
     if found := re.search(r"order from this email: \D*(\d+) (\w+)", prompt):
         return json.dumps({"item": found[2], "quantity": int(found[1]), "urgent": "!" in prompt})
+    if '"stars"' in prompt:
+        return '{"stars": 4, "faults": ["Lid"]}'
     if re.search("Letters?: ", prompt):
         return counts_with(0.5)(prompt, rng)
     return rng.choice(["Lima", "Nairobi"])

@@ -126,16 +126,19 @@ def _parameter(option: Option) -> click.Parameter:
     )
 
 
-def _as_map(ctx: click.Context, _: click.Parameter, texts: Sequence[str] | None) -> Any:
+def _as_map(ctx: click.Context, flag: click.Parameter, texts: Sequence[str] | None) -> Any:
     fields = {}
     for text in texts or ():
         from rollmill.pipeline.recipe.files import parse_value
 
         name, equals, value = text.partition("=")
         if not equals or not all(name.split(".")):
-            ctx.fail(f"--set takes FIELD=VALUE, such as sampling.temperature=0.7, not {text!r}")
+            form = "FIELD=VALUE, such as sampling.temperature=0.7"
+            ctx.fail(
+                f"{flag.opts[0]} takes {form if flag.name == 'set' else flag.metavar}, not {text!r}"
+            )
         try:
             fields[name.strip()] = parse_value(value)
         except InputError as error:
-            ctx.fail(f"--set {name:.60}: {error}")
+            ctx.fail(f"{flag.opts[0]} {name:.60}: {error}")
     return fields or None

@@ -17,7 +17,6 @@ from rollmill.pipeline.rollouts.group import (
     UNANSWERED,
     Group,
     GroupRequest,
-    failed_tries,
     rollout_id,
     task_columns,
 )
@@ -88,9 +87,6 @@ class GroupRunner:
         )
         key = request.key
         self._seed = stable_seed(request.sampling.seed, key.split, key.index, request.seed_stream)
-        # A server that honours seeds would give the same invalid replies again.
-        if self._schema and (tries := failed_tries(request.group_id)):
-            self._seed = stable_seed(self._seed, tries)
 
     async def run(self, on_sampled: Callable[[], None]) -> Group:
         group, plan, key = self._group, self._request.screening, self._request.key

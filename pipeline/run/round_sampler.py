@@ -248,8 +248,8 @@ class RoundSampler:
         self._failed_tries[index] = failed_tries
         if self._rows:
             self._rows.note(index, task)
-        # The same seed would give the same empty or filtered reply.
-        is_redrawn = failed_tries and recipe.filter.keep == "passed"
+        # The same seed would give the same empty, filtered or invalid reply.
+        is_redrawn = failed_tries and (recipe.filter.keep == "passed" or recipe.env.output_schema)
         return GroupRequest(
             group_id=group_id(self._context.run_id, index, failed_tries),
             round=round.number,

@@ -101,6 +101,24 @@ def test_a_wrong_key_and_a_refused_field_stop_the_run(cli, port, monkeypatch):
     assert "refused the key" in cli(*command, "--out=other", code=2).message
 
 
+def test_the_server_holds_replies_to_a_schema(cli, port):
+    properties = {
+        "mood": {"enum": ["good", "bad"]},
+        "stars": {"type": "integer", "minimum": 1, "maximum": 5},
+        "extra": {"$ref": "#/$defs/extra"},
+    }
+    extra = {"type": "object", "properties": {"again": {"type": "boolean"}}}
+    schema = {"properties": properties, "required": ["mood", "stars"], "$defs": {"extra": extra}}
+    Path("schema.json").write_text(json.dumps(schema))
+    Path("rows.csv").write_text("prompt\nRate this: I loved it\nRate this: I hated it\n")
+    arguments = on_llama(port, "--group-size=2", "--set", "sampling.max_tokens=80")
+    result = cli("generate", "prompts", "--tasks=rows.csv", "--schema=schema.json", *arguments)
+    assert "refuses" not in result.err and not read("run", "judgements")
+    fields = [json.loads(row["fields"]) for row in read("run")]
+    assert len(fields) == 4 and all(own["mood"] in ("good", "bad") for own in fields)
+    assert all(None not in own.values() for own in fields)
+
+
 def test_a_call_is_answered_and_a_result_that_fills_the_context_ends_the_episode(cli, weights):
     # So small a model calls a tool only by copying a call.
     order = 'Repeat exactly: <tool_call>\n{"name": "roll", "arguments": {}}\n</tool_call>'

@@ -72,7 +72,7 @@ CONFIGS = {
 OTHER_TABLES = {
     "tasks": "each task once",
     "evals": "answers to held-out tasks, which are not for training",
-    "judgements": "each request to a judge, rewriter or simulated user, and its reply",
+    "judgements": "each request to a judge, rewriter or simulated user, and each invalid reply",
     "metrics": "measurements of sampling and training",
 }
 WHY_EMPTY = {

@@ -219,8 +219,11 @@ def reproduction(descriptions: Sequence[Tree], scrubber: Scrubber) -> Reproducti
 
 def _import_arguments(description: Tree) -> list[str]:
     own = description["import"] | {"model": lookup(description, "recipe.policy.model")}
-    given = [key for key in ("model", "env", "correct_from", "temperature") if own[key] is not None]
+    keys = ("model", "env", "correct_from", "temperature", "split", "config", "sheet")
+    given = [key for key in keys if own.get(key) is not None]
     flags = [word for key in given for word in (f"--{key.replace('_', '-')}", str(own[key]))]
+    flags += [f"--columns={ours}={theirs}" for ours, theirs in (own.get("columns") or {}).items()]
+    flags += ["--plain-text"] * bool(own.get("plain_text"))
     return [own["file"], *flags, *["--skip-bad-lines"] * bool(lookup(own, "counts.skipped_lines"))]
 
 

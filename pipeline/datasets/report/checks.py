@@ -39,6 +39,8 @@ _ERROR_ADVICE = {
     "request_failed": "Check the server, and lower policy.concurrency or raise policy.timeout_s.",
     "request_refused": "The server's message says what it refuses.",
     "no_content": "Raise sampling.max_tokens, or check the server's reasoning settings.",
+    "invalid_output": "The error says how the reply misses env.schema. Describe that field in the "
+    "schema, or raise env.schema_retries. The same command samples these rows again.",
     "env_error": "Mend the environment's episode, which crashed. If its step only took too long, "
     "raise env.score_timeout_s.",
     "replay_diverged": "The environment no longer answers as it did, so sample these tasks again. "

@@ -8,7 +8,8 @@ WITH requests AS (
     GROUP BY work, hash(group_id)
     UNION ALL
     SELECT CASE role WHEN 'judge' THEN 'Judging' WHEN 'rewriter' THEN 'Rewriting'
-                     WHEN 'simulated_user' THEN 'Simulated user' ELSE role END,
+                     WHEN 'simulated_user' THEN 'Simulated user'
+                     WHEN 'policy' THEN 'Invalid replies' ELSE role END,
            1, prompt_tokens, completion_tokens, cost_usd
     FROM judgements
 ), counted AS (
@@ -30,5 +31,6 @@ WITH requests AS (
 )
 FROM counted FULL JOIN timed USING (work)
 ORDER BY list_position(
-    ['Sampling', 'Simulated user', 'Rewriting', 'Judging', 'Training', 'Evaluation'], work
+    ['Sampling', 'Invalid replies', 'Simulated user', 'Rewriting', 'Judging', 'Training', 'Evaluation'],
+    work
 );
