@@ -44,9 +44,9 @@ def generate(context: RunContext) -> GenerateResult:
     except BudgetSpentError as stop:
         context.writer.seal()
         target = target or target_of(context)
-        generated, coverage = summarise_round(context, 0), coverage_of(context, target)
+        generated, coverage = summarise_round(context, 0), _noted_coverage(context, target)
         return GenerateResult(generated, coverage, target, str(stop), is_budget_spent=True)
-    coverage = coverage_of(context, target)
+    coverage = _noted_coverage(context, target)
     return GenerateResult(
         generated, coverage, target, _shortfall(context, target, generated, coverage)
     )
@@ -62,6 +62,18 @@ def catch_up(context: RunContext, *, only_bought: bool = False) -> bool:
     if context.waves:
         forget_stored_groups(context.waves, context.folder)
     return grown > 0
+
+
+def _noted_coverage(context: RunContext, target: Target) -> Coverage:
+    """Only sampled rows are stored, so an export needs the file's length to count the others."""
+    coverage = coverage_of(context, target)
+    if coverage.total and coverage.done + coverage.failed:
+        rows = coverage.total + coverage.held_out + coverage.bad_rows
+        metrics = scan_table("metrics", context.folder.parts("metrics"))
+        noted = metrics.filter(stage="file", name="rows").select("value").collect().to_series()
+        if rows != (noted.last() or coverage.done + coverage.failed):
+            context.writer.commit(context.metrics("file", 0, {"rows": rows}))
+    return coverage
 
 
 def sample_round(
