@@ -78,7 +78,7 @@ class _Matching:
         env = context.env
         assert isinstance(env, RowEnvironment)
         # A verdict may rest on the columns that a reward function or a judge is given.
-        self._scores_by_columns = is_changed and bool(env.reward_functions() or env.roles())
+        self._scores_by_columns = is_changed and bool(env.reward_terms() or env.all_roles())
         self._rows = _frame(self._row_keys(), _ROW_KEYS)
         self._tasks = self._match_tasks(_frame(self._task_keys(), _TASK_KEYS))
         self._groups = self._match_groups()
