@@ -82,6 +82,7 @@ deployments:
   - {<<: *run, name: simulated-user, parameters: {recipe: simulated-user}}
   - {<<: *evaluate, name: simulated-user, parameters: {recipe: simulated-user}}
 
+  - {<<: *pooled, name: pool, entrypoint: rollmill.flows.prefect_flows.chain}
   - {<<: *pooled, name: pool, entrypoint: rollmill.flows.prefect_flows.train}
   - {<<: *pooled, name: pool, entrypoint: rollmill.flows.dataset_flows.curate}
   - {<<: *pooled, name: pool, entrypoint: rollmill.flows.dataset_flows.export}

@@ -73,6 +73,7 @@ def _function(name: str) -> Callable[..., Result]:
 
 run = _function("run")
 generate = _function("generate")
+chain = _function("chain")
 train = _function("train")
 evaluate = _function("evaluate")
 curate = _function("curate")

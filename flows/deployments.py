@@ -13,6 +13,7 @@ from rollmill.pipeline.recipe.files import built_in_recipes
 def deployments() -> list[RunnerDeployment]:
     """For each recipe, `default` is its laptop size and `gpu` its full size on vLLM."""
     offered = [
+        _deployment(prefect_flows.chain, "chain", "default", {}),
         _deployment(prefect_flows.train, "train", "default", {}),
         _deployment(prefect_flows.run, "run-quickstart", "default", {"recipe": "quickstart"}),
         *(_deployment(flow, flow.name, "default", {}) for flow in dataset_flows.FLOWS),

@@ -11,6 +11,7 @@ from rollmill.pipeline.version import __version__
 if TYPE_CHECKING:
     from rollmill.flows.api import (
         Result,
+        chain,
         command,
         compare,
         curate,
@@ -48,6 +49,7 @@ __all__ = [
     "TaskKey",
     "Verdict",
     "__version__",
+    "chain",
     "command",
     "compare",
     "curate",

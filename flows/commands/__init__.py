@@ -5,6 +5,7 @@
 
 from rollmill.flows.commands import (
     cancel,
+    chain,
     check,
     compare,
     curate,
@@ -30,6 +31,7 @@ _MODELS: tuple[type[Command], ...] = (
     run.RunCommand,
     generate.GenerateCommand,
     generate.EstimateCommand,
+    chain.ChainCommand,
     cancel.CancelCommand,
     train.TrainCommand,
     train.MergeCommand,

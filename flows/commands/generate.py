@@ -64,7 +64,8 @@ class GenerateCommand(
             *summaries.generated_blocks(context, generated),
             *summaries.next_steps(context),
         ]
-        return CommandOutput(blocks, asdict(generated) | {"tasks": asdict(tasks)}, result.shortfall)
+        figures = {"tasks": asdict(tasks), "budget_spent": result.is_budget_spent}
+        return CommandOutput(blocks, asdict(generated) | figures, result.shortfall)
 
 
 def require_a_verdict(context: RunContext, result: Generated) -> None:

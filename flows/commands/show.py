@@ -3,12 +3,14 @@
 import itertools
 import shlex
 from collections.abc import Iterator
+from dataclasses import asdict
 from operator import itemgetter
 from typing import Any
 
 from rollmill.flows.display import Block, CommandOutput, TextTable, suggestions
 from rollmill.flows.options import Command, argument
 from rollmill.flows.summaries import money
+from rollmill.pipeline.text import shortened
 
 Row = dict[str, Any]
 
@@ -29,6 +31,8 @@ class ShowCommand(Command):
 
     def execute(self) -> CommandOutput:
         from rollmill.pipeline.datasets.show import LIST_IDS, find_rollout
+        from rollmill.pipeline.datasets.trace import ancestors
+        from rollmill.pipeline.store.sources import open_source
 
         row = find_rollout(self.run, None if self.rollout_id is None else str(self.rollout_id))
         facts = [[name, str(value)] for name, value in _facts(row).items() if value]
@@ -36,6 +40,10 @@ class ShowCommand(Command):
             *_conversation(row),
             TextTable(["rollout", row["rollout_id"]], facts),
         ]
+        earlier = [asdict(own) for own in ancestors(open_source(self.run), row["rollout_id"])]
+        if earlier:
+            blocks.append(TextTable(["made from", "row", "reply"], list(map(_ancestor, earlier))))
+            row |= {"ancestors": earlier}
         if self.rollout_id is None:
             ids = LIST_IDS.replace("rollouts", "evals") if row["eval_id"] else LIST_IDS
             listing = f"query {shlex.quote(self.run)} '{ids}'"
@@ -58,6 +66,13 @@ def _conversation(row: Row) -> Iterator[str]:
         yield _titled(passage.label, passage.text)
     if row["error"]:
         yield _titled(row["status"], row["error"])
+
+
+def _ancestor(own: Row) -> list[str]:
+    if own["rollout_id"] is None:
+        return [own["source"], f"row {own['row_number']:,}", ""]
+    reply = (own["completion"] or "") if own["folder"] else "(its run was not found)"
+    return [own["source"], own["rollout_id"], shortened(" ".join(reply.split()), 60)]
 
 
 def _titled(title: str, text: str) -> str:

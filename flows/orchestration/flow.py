@@ -4,9 +4,10 @@ import inspect
 import logging
 import re
 import socket
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from prefect import Flow
 from prefect.client.orchestration import SyncPrefectClient
@@ -19,6 +20,7 @@ from prefect.client.schemas.objects import FlowRun, StateType
 from prefect.context import FlowRunContext
 from prefect.states import Crashed
 
+from rollmill.flows.chain_steps import StepHooks
 from rollmill.flows.commands.shared import OutOptions, RunFolderCommand
 from rollmill.flows.display import CommandOutput
 from rollmill.flows.options import Command, docstring_of, options_of, plain
@@ -62,6 +64,26 @@ class _CommandFlow(Flow[..., CommandOutput]):
         return stored
 
 
+@runtime_checkable
+class _WithSteps(Protocol):
+    def run_steps(self, hooks: StepHooks) -> CommandOutput: ...
+
+
+class _StepsAsTasks(StepHooks):
+    """Shows each step of a chain as a task, and its summary as an artifact."""
+
+    def __init__(self, client: SyncPrefectClient, flow_run: FlowRun) -> None:
+        self._client, self._flow_run = client, flow_run
+
+    def on_locked(self, folder: Path) -> None:
+        _crash_earlier_flow_runs(self._client, self._flow_run, folder)
+
+    def run_step(self, name: str, step: Callable[[], CommandOutput]) -> CommandOutput:
+        output = ui.run_task(name, step)
+        ui.show(name, output.blocks, f"rollmill-step-{name.lower().replace('_', '-')}", output.out)
+        return output
+
+
 def _signature(model: type[Command], defaults: dict[str, Any]) -> inspect.Signature:
     """After a recipe, `out` may be given by position too."""
     parameters = []
@@ -87,7 +109,10 @@ def _attempt(model: type[Command], given: dict[str, Any]) -> CommandOutput:
             _refuse_worker_temp_dir(vars(options))
             if isinstance(options, RunFolderCommand):
                 return _work_in_folder(client, flow_run, options).unless_short()
-            output = options.execute()
+            if isinstance(options, _WithSteps):
+                output = options.run_steps(_StepsAsTasks(client, flow_run))
+            else:
+                output = options.execute()
             ui.show(model.command, output.blocks, f"rollmill-{model.command}", output.out)
             return output.unless_short()
     except (InputError, StoppedShortError):

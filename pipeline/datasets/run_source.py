@@ -79,16 +79,12 @@ def open_source_table(run: RunFolder, source: Source) -> Iterator[RunTable]:
 def _write_table(run: RunFolder, source: Source, file: Path) -> None:
     if has_unsealed_rows(run.journal):
         log.warning("%s is running or was killed: the rows it has now are the tasks.", source.path)
-    # A chain curates anew when its rows grow, which gives the copies other ids.
-    is_curated = run.description()["command"] == "curate"
-    is_made_anew = is_curated and (run.path.parent / CHAIN_FILE).exists()
-    id_column = "parent_rollout_id" if is_made_anew else "rollout_id"
     count = 0
     with open_source_table(run, source) as table:
         schema = table.schema.append(pa.field(PARENT_COLUMN, pa.string()))
         with pq.ParquetWriter(file, schema, compression="zstd") as writer:
             for rows in in_batches(table.rows()):
-                ids = [row.rollout[id_column] for row in rows]
+                ids = [row.rollout["rollout_id"] for row in rows]
                 batch = as_batch(rows, table.schema)
                 writer.write_batch(batch.append_column(schema.field(-1), pa.array(ids, "string")))
                 count += len(rows)

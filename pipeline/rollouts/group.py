@@ -143,4 +143,5 @@ def columns_text(task: Task) -> str | None:
 def task_record(columns: dict[str, Any], task: Task, split: str) -> TaskRecord:
     payload = None if task.payload is None else json_column(task.payload)
     own: dict[str, Any] = {"payload": payload, "columns": columns_text(task)}
+    own["parent_rollout_id"] = task.parent_rollout_id
     return TaskRecord(**columns, **own, split=split, original_prompt=task.original_prompt)

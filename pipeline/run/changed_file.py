@@ -27,6 +27,7 @@ from rollmill.pipeline.progress import with_progress
 from rollmill.pipeline.rollouts.group import UNANSWERED, columns_text
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.row_queue import NOTE, warn_of_other_reading
+from rollmill.pipeline.store.lineage import sampled_source
 from rollmill.pipeline.store.replacing import Change
 from rollmill.pipeline.store.run_settings import different_run_error
 from rollmill.pipeline.store.sources import scan_table
@@ -89,7 +90,7 @@ class _Matching:
         if not self._is_changed:
             if lost:
                 warn_of_other_reading(kept, len(self._rows))
-        elif lost > kept:
+        elif lost > kept and not self._has_same_source_run():
             raise different_run_error(
                 f"it was made with another task file, since this one lacks {lost:,} of the "
                 f"{lost + kept:,} rows that were sampled"
@@ -107,6 +108,12 @@ class _Matching:
         # The tasks last, since their numbers say that a run of format 1 has been matched.
         self._rewrite("rollouts", self._renumbered_rollouts, ["group_seq", "row_number", *_MARKS])
         self._rewrite("tasks", self._renumbered_tasks, ["task_hash", *_OF_THE_ROW])
+
+    def _has_same_source_run(self) -> bool:
+        """Then only a curation can have taken rows away, however many."""
+        before = sampled_source(self._context.folder.description())
+        now = sampled_source(self._context.description)
+        return bool(before and now and before["run_id"] == now["run_id"])
 
     def _row_keys(self) -> Iterator[tuple[int | None, ...]]:
         tasks = self._file.tasks["train"]

@@ -60,15 +60,21 @@ def step_name(description: Tree) -> str:
 
 def column_prefix(source: RunSource) -> str:
     """For a column of its tasks that has the name of one of its own: the step that it came from."""
-    descriptions = lineage(source)
-    sampled = [own for own in descriptions if SOURCE_RUN in own]
-    if not sampled:
-        return "source_"
-    by_id = {own["run_id"]: own for own in descriptions}
-    step = by_id[sampled[-1][SOURCE_RUN]]
-    while step["command"] == "curate" and step["parents"][0]["run_id"] in by_id:
-        step = by_id[step["parents"][0]["run_id"]]
-    return re.sub(r"\W", "_", step_name(step)) + "_"
+    step = sampled_source(source.description())
+    return re.sub(r"\W", "_", step_name(step)) + "_" if step else "source_"
+
+
+def sampled_source(description: Tree) -> Tree | None:
+    """The run whose replies are its tasks, past any curation of that run, or of this one."""
+    earlier = {own["run_id"]: own for own in description.get(CHAIN, [])}
+
+    def as_sampled(run: Tree) -> Tree:
+        while run.get("parents") and run["parents"][0]["run_id"] in earlier:
+            run = earlier[run["parents"][0]["run_id"]]
+        return run
+
+    source = earlier.get(as_sampled(description).get(SOURCE_RUN))
+    return source and as_sampled(source)
 
 
 def _folder_of(earlier: Tree, later: Path | str) -> RunFolder | None:

@@ -21,6 +21,22 @@ from rollmill.pipeline.store.views import connect, interruptible, quoted
 
 log = logging.getLogger(__name__)
 
+# A curated run holds copies of its parents' tasks, so a task is that of its own run.
+_ANCESTORS = """
+CREATE VIEW ancestors AS
+WITH RECURSIVE links AS (
+    SELECT rollout_id, tasks.parent_rollout_id AS parent, tasks.row_number
+    FROM rollouts JOIN tasks USING (run_id, task_hash)
+), found AS (
+    SELECT rollout_id, parent AS ancestor_id, 1 AS steps_back FROM links WHERE parent IS NOT NULL
+    UNION
+    SELECT found.rollout_id, parent, steps_back + 1
+    FROM found JOIN links ON links.rollout_id = ancestor_id WHERE parent IS NOT NULL
+)
+SELECT found.*, if(parent IS NULL, row_number, NULL) AS source_row
+FROM found LEFT JOIN links ON links.rollout_id = ancestor_id
+"""
+
 
 @dataclass
 class QueryResult:
@@ -66,6 +82,7 @@ def _prepared(
         connection = connect_sampled(*sources, rollouts="stored", bounded=False)
         runs = (f"({quoted(run.description()['run_id'])}, {quoted(_name(run))})" for run in sources)
         connection.execute(f"CREATE VIEW runs (run_id, run) AS VALUES {', '.join(runs)}")
+        connection.execute(_ANCESTORS)
         return connection, sql
     if len(sources) == 1:
         # The funnel is about what was selected, and every other query about what was sampled.

@@ -96,7 +96,7 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
     if stored is not None and stored["command"] != given.command:
         raise different_run_error(f"it was made by `rollmill {stored['command']}`")
     stored = stored and upgraded(stored)
-    new_fields = {name: _with_absolute_paths(name, value) for name, value in given.fields.items()}
+    new_fields = {name: with_absolute_paths(name, value) for name, value in given.fields.items()}
     old: Tree = stored["flags"] if stored else {"small": False, "fields": {}}
     old_fields = {name: value for name, value in old["fields"].items() if name not in new_fields}
     if traits_of(new_fields.get("policy.engine")).in_process:
@@ -202,7 +202,7 @@ def draw_seed() -> int:
     return secrets.randbits(31)
 
 
-def _with_absolute_paths(name: str, value: Any) -> Any:
+def with_absolute_paths(name: str, value: Any) -> Any:
     if name in TEXT_FIELDS:
         return resolve_text(value, Path())
     if name in CODE_FIELDS:

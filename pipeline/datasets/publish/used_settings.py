@@ -59,8 +59,8 @@ def is_unused_role(role: str, recipe: Tree) -> bool:
 
 def _is_off(section: str, recipe: Tree, env: type[Environment] | None) -> bool:
     match section:
-        case "screen" | "batch":
-            return not lookup(recipe, f"{section}.enabled")
+        case "screen":
+            return not lookup(recipe, "screen.enabled")
         case "warm_start":
             return not lookup(recipe, "warm_start.demonstrations")
         case "curriculum":

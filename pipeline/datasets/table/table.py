@@ -198,7 +198,7 @@ class RunTable:
         if self._options.with_removed:
             named |= {"removed", "drop_reason"}
         if self._options.only:
-            named |= {"rollout_id", "parent_rollout_id"}
+            named.add("rollout_id")
         columns = [name for name in _STORED.names if name in named or name in _ALWAYS_READ]
         stored, pass_score = [], self._options.pass_score
         for run, source in enumerate(sources):

@@ -1,0 +1,1 @@
+"""`rollmill chain`: its folder, and the checks before its first step."""
