@@ -170,6 +170,14 @@ class RowEnvironment(Environment):
         if not self._template:  # with one, the user has said which columns are sent
             seen.unused.refuse_a_missing_part(source)
 
+    def with_wanted_columns(self, task: Task) -> Task:
+        """A stored task, with the columns that this recipe's rewards take and its run's did not."""
+        if task.columns is None or not (terms := self.reward_terms()):
+            return task
+        mapping = self.settings.tasks.columns if self.settings.tasks else {}
+        wanted = _wanted_columns(Row(task.columns, "the stored row", mapping), terms, ())
+        return dataclasses.replace(task, metadata=wanted | task.metadata)
+
     def _task_of(self, row: Row) -> Task:
         """`task_from`, under the recipe's template and system prompt."""
         if self._template:

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from rollmill.pipeline import limits
 from rollmill.pipeline.curriculum.filter import mark_without_removed
 from rollmill.pipeline.envs.disk_list import DiskList
+from rollmill.pipeline.envs.rewards.term import refuse_unknown_columns
 from rollmill.pipeline.envs.row_environment import RowEnvironment
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.envs.user_code import short_name
@@ -43,6 +44,7 @@ from rollmill.pipeline.store.sampled import (
     whole_groups,
 )
 from rollmill.pipeline.store.sources import scan_table
+from rollmill.pipeline.text import json_column
 from rollmill.schemas.records import Judgement, Rollout
 
 _GROUPS_IN_FLIGHT = 64
@@ -181,7 +183,7 @@ def _resumes(context: RunContext) -> bool:
 
 def _stored_groups(context: RunContext, parent: RunFolder) -> Iterator[GroupRequest]:
     tasks = DiskList[Task]()
-    position_of = {row["task_hash"]: tasks.append(_task(row)) for row in _read(parent, "tasks")}
+    position_of = {name: tasks.append(task) for name, task in _stored_tasks(context, parent)}
     position_of[UNPUBLISHED_TASK] = tasks.append(Task([]))  # rows without text keep their verdicts
     same_judge = _has_same_judge(context, parent)
     for _, stored in itertools.groupby(_stored_rollouts(parent), itemgetter("group_id")):
@@ -195,10 +197,29 @@ def _stored_groups(context: RunContext, parent: RunFolder) -> Iterator[GroupRequ
             row.run_id, row.group_id = context.run_id, name
             row.env = short_name(context.recipe.env.name)
         judged = all(row.status == "ok" or row.completion is None or row.removed for row in rows)
-        task = min((row.task_hash for row in rows), key=lambda own: own == UNPUBLISHED_TASK)
+        task_hash = min((row.task_hash for row in rows), key=lambda own: own == UNPUBLISHED_TASK)
+        task = tasks[position_of[task_hash]]
+        for row in rows:
+            # A supplied row has columns of its own, and only its group's first is stored whole.
+            if row.source == "sampled" and task.columns is not None:
+                row.metadata = json_column(task.metadata | json.loads(row.metadata))
         yield GroupRequest.to_score(
-            context.recipe, tasks[position_of[task]], rows, keeps_verdicts=same_judge and judged
+            context.recipe, task, rows, keeps_verdicts=same_judge and judged
         )
+
+
+def _stored_tasks(context: RunContext, parent: RunFolder) -> Iterator[tuple[str, Task]]:
+    """Each with its `task_hash`."""
+    env, filled, are_whole = context.env, set[str](), True
+    for row in _read(parent, "tasks"):
+        task = _task(row)
+        if isinstance(env, RowEnvironment):
+            task = env.with_wanted_columns(task)
+        filled.update(name for name, value in task.metadata.items() if value is not None)
+        are_whole &= task.columns is not None
+        yield row["task_hash"], task
+    if are_whole and isinstance(env, RowEnvironment):
+        refuse_unknown_columns(env.reward_terms(), filled)
 
 
 def _has_same_judge(context: RunContext, parent: RunFolder) -> bool:

@@ -28,7 +28,7 @@ _HAS_TEXT = {
 }
 NOT_PRIMED = {"primed": pl.col("variant") != "primed"}
 _IS_WHOLE = pl.col("finish_reason").ne_missing("length")
-_HAS_VERDICT = PASSED.is_not_null() & (pl.col("score_kind") != "none")
+_SCORED = {"unscored": pl.col("score_kind") != "none"}
 _IS_DRAW = pl.col("correct").is_null() & (pl.col("score_kind") == "relative")
 _IS_DRAW &= pl.col("score") == 0
 _FIELD = pl.element().struct.field
@@ -45,12 +45,13 @@ _CALLS_WELL = {
 
 CONDITIONS = {
     "grpo": USABLE | _KEPT | NOT_PRIMED,
-    "dpo": USABLE | _HAS_TEXT | _KEPT,
+    "dpo": USABLE | _SCORED | _HAS_TEXT | _KEPT,
     # By each row's own verdict, so that a teacher who is always right still gives data.
     "sft": USABLE | _HAS_TEXT | {"cut_off": _IS_WHOLE, "not_passed": PASSED} | _CALLS_WELL,
     "kto": USABLE
+    | _SCORED
     | _HAS_TEXT
-    | {"no_verdict": _HAS_VERDICT & ~_IS_DRAW, "cut_off": _IS_WHOLE | ~PASSED},
+    | {"no_verdict": PASSED.is_not_null() & ~_IS_DRAW, "cut_off": _IS_WHOLE | ~PASSED},
 }
 """What a row must meet, each under the name of the reason for which it is left out otherwise."""
 CHOSEN = {algo: reduce(and_, conditions.values()) for algo, conditions in CONDITIONS.items()}

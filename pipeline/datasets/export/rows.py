@@ -38,6 +38,7 @@ _REASONS = {
         "Sample with a higher limit, such as env.max_turns.",
     ),
     "huge_number": ("with a number in a tool call that `datasets` cannot load", ""),
+    "unscored": ("never scored", "Use --format sft or table, or `rollmill rescore RUN --reward`."),
     "no_verdict": ("neither better nor worse than their group", "Sample larger groups."),
     "primed": ("sampled from a primed prompt", ""),
     "unfinished_thinking": ("still thinking at their end", _KEEP_THINKING),
@@ -126,6 +127,8 @@ def _advice(counts: RowCounts, options: ExportOptions) -> Iterator[str]:
         if reason == "no_pair":
             yield "Lower --min-margin." if options.min_margin else "Try --format kto."
             yield _KEEP_THINKING if options.thinking == "strip" else ""
+        elif reason == "not_passed" and options.format == "dpo":
+            yield "A pair needs a wrong reply: `rollmill rescore RUN --set filter.keep=signal`."
         elif reason in _REASONS:
             yield _REASONS[reason][1]
         else:
