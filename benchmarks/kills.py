@@ -13,20 +13,20 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.kills import scenarios
+from support.kills import batches, scenarios
 from support.kills.campaign import Campaign
 from support.kills.launcher import Launcher
 from support.kills.steps import STEPS
 
 KILLS = {"Rounds": 34, "Judged": 60, "Counting": 66, "Flow": 4, "Training": 26, "Algebra": 10}
-KILLS |= {"Episodes": 60, "Interpreters": 12}
+KILLS |= {"Episodes": 60, "Interpreters": 12, "Batches": 50, "JudgedBatches": 30}
 COLUMNS = ("runs", "groups", "ladder_moves", "policies", "answers", "lost", "in_flight")
 
 
 def campaign(name: str, count: int, seed: int) -> tuple[Counter[str], Counter[str], float]:
     with (
         tempfile.TemporaryDirectory() as scratch,
-        closing(getattr(scenarios, name)(scratch, seed)) as scenario,
+        closing(getattr(batches if "Batches" in name else scenarios, name)(scratch, seed)) as scenario,
         closing(Launcher(scratch, scenario.modules)) as launcher,
     ):
         own = Campaign(scenario, launcher, seed)
@@ -58,6 +58,9 @@ def main() -> None:
     kills, counted, ages = zip(*(job.result() for job in jobs), strict=True)
     all_kills = sum(kills, Counter())
     print(row("all", all_kills, sum(counted, Counter()), max(ages)))
+    if made := sum(own["batches"] for own in counted):
+        plain = sum(own["plain_requests"] for own in counted)
+        print(f"{made} batches, and {plain} plain requests that tested their settings.")
     named = [all_kills[name] for name in STEPS if all_kills[name]]
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
     print(

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.kills.batches import JudgedBatches
 from support.kills.campaign import AT_RANDOM, NeverReachedError
 from support.kills.checks import MAX_LOST_S, GuaranteeError
 from support.kills.scenarios import Counting, Episodes, Judged, Rounds, Training
@@ -35,6 +36,17 @@ def test_kills_while_journalling_and_sealing(campaign):
 def test_kills_while_judging(campaign):
     steps = ("the judge is asked, after", "judgements are moved in, after", AT_RANDOM)
     assert killed_at(campaign(Judged), *steps)["in_flight"]
+
+
+def test_kills_in_a_batch_run_bill_no_request_twice(campaign):
+    steps = ("a batch is created, after", "a batch is charged, after", AT_RANDOM)
+    assert killed_at(campaign(JudgedBatches), *steps, wait_s=0.5)["batches"]
+
+
+def test_a_batch_that_is_not_found_again_is_noticed(campaign):
+    faulty = campaign(JudgedBatches, "support.kills.parent:never_finds_a_batch")
+    with pytest.raises(GuaranteeError, match="a batch is left running"):
+        killed_at(faulty, "a batch is created, after")
 
 
 def test_kills_in_mid_episode(campaign):

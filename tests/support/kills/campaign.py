@@ -32,7 +32,7 @@ class Campaign:
         """Each named step before any comes twice, and a third of the kills at random moments."""
         steps = list(self._scenario.steps)
         self._rng.shuffle(steps)
-        named = max(count * 2 // 3, min(count, len(steps)))
+        named = max(count * 2 // 3, min(count, len(steps))) if steps else 0
         kills = list(itertools.islice(itertools.cycle(steps), named))
         moments = itertools.cycle([AT_RANDOM] * 3 + [WHILE_STARTING])
         kills += itertools.islice(moments, count - named)

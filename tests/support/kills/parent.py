@@ -58,6 +58,16 @@ def resumes_at_another_level():
     Ladder.restore = lambda self, level, _: restore(self, level + (2 if level < 3 else -2), [])
 
 
+def hurry_batches():
+    from rollmill.pipeline.engines.batch import submissions, waves
+
+    waves.TICK_S, submissions.FIRST_POLL_S, submissions.APPEARS_WITHIN_S = 0.01, 0.01, 0.5
+
+
+def never_finds_a_batch():
+    patch("rollmill.pipeline.engines.batch.client.BatchClient.find", return_value=None).start()
+
+
 def replays_nothing():
     Episode.has_state = False
 

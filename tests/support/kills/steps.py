@@ -12,6 +12,7 @@ from pathlib import Path
 _APPEND = "rollmill.pipeline.store.journal:SegmentWriter.append"
 _RUN, _TRAINING = "rollmill.pipeline.run", "rollmill.pipeline.training"
 _ROLLOUTS = "rollmill.pipeline.rollouts"
+_BATCH = "rollmill.pipeline.engines.batch"
 _EPISODE_JOURNAL = f"{_ROLLOUTS}.transcript:EpisodeJournal"
 _ADAPTER = "rollmill.pipeline.engines.vllm.adapters:Adapter"
 _WRITER = "rollmill.pipeline.store.writer:RunWriter"
@@ -116,6 +117,15 @@ LOADING = {
     "an evaluation is sealed": Step(f"{_RUN}.evaluate:EvaluationSampler.sample", "after", latest=1),
     **_around("a round is marked finished", f"{_RUN}.rounds:Rounds.finish", latest=1),
 }
+BATCHING = {
+    **_around("a batch is recorded", f"{_BATCH}.ledger:Ledger.add"),
+    "a batch is uploaded": Step(f"{_BATCH}.client:BatchClient.upload", "after"),
+    **_around("a batch is created", f"{_BATCH}.client:BatchClient.create"),
+    **_around("results are recorded", f"{_BATCH}.ledger:Ledger.add_results"),
+    **_around("a batch is charged", f"{_ROLLOUTS}.budget:BudgetTracker.charge_batch"),
+    **_around("a batch's file is deleted", f"{_BATCH}.client:BatchClient.delete"),
+    **_around("stored results are dropped", f"{_BATCH}.ledger:Ledger.forget_groups", latest=1),
+}
 BEFORE_WRITING = {
     "run.json": Step("pathlib:Path.write_text", "before", r"run\.json"),
     "Parquet": Step("pyarrow.parquet:ParquetWriter.__init__", "before"),
@@ -126,7 +136,7 @@ BEFORE_WRITING = {
 }
 """Where a disk is filled."""
 STEPS = JOURNALLING | SEALING | SCORING | JUDGING | PLAYING
-STEPS |= CHECKPOINTING | LOADING | BEFORE_WRITING
+STEPS |= CHECKPOINTING | LOADING | BATCHING | BEFORE_WRITING
 
 
 def inject(step, nth, share, fail):
