@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from rollmill.pipeline.engines.batch.waiters import OpenGroup
 from rollmill.pipeline.engines.batch.waves import Waves
 from rollmill.pipeline.rollouts.executor import Executor, LocalExecutor
 from rollmill.pipeline.rollouts.group import Group, GroupRequest
 from rollmill.pipeline.rollouts.runner import run_group
 
 # Waiting groups stay in memory, and an episode keeps a thread too.
-_MOST_CHARACTERS = 100_000_000
+_CHARACTERS_A_GROUP, _CHARACTERS_ALWAYS = 2000, 100_000_000
 _MOST_EPISODES = 2048
 
 
@@ -18,6 +19,7 @@ class BatchExecutor(Executor):
         self._local, self._waves, context = local, waves, local.context
         waves.is_blocked = context.env.recipe_tools.has_no_free_process
         most = min(own.settings.batch_api.in_flight for own in waves.senders.values())
+        self._most_characters = max(most * _CHARACTERS_A_GROUP, _CHARACTERS_ALWAYS)
         if not context.env.is_single_turn:
             most = min(most, _MOST_EPISODES)
         if waves.senders.keys() != {"policy"} or not context.env.is_single_turn:
@@ -31,8 +33,8 @@ class BatchExecutor(Executor):
     def has_room(self, unfinished: int, most_awake: int) -> bool:
         return (
             unfinished < self.most_groups
-            and unfinished - self._waves.waiting_groups < most_awake
-            and self._characters < _MOST_CHARACTERS
+            and unfinished - self._waves.waiters.waiting_groups < most_awake
+            and self._characters < self._most_characters
         )
 
     async def run(self, request: GroupRequest, on_sampled: Callable[[], None]) -> Group:
@@ -46,7 +48,8 @@ class BatchExecutor(Executor):
         characters = _characters(request)
         self._characters += characters
         try:
-            with self._waves.group(request.group_id, key.index, request.key.level, on_sampled):
+            opened = OpenGroup(key.index, request.key.level, on_sampled)
+            with self._waves.waiters.running(request.group_id, opened):
                 return await run_group(self._local.context, request, on_sampled)
         finally:
             self._characters -= characters

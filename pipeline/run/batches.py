@@ -4,18 +4,22 @@ import logging
 import math
 import shlex
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from datetime import datetime
 from typing import TYPE_CHECKING
 
-from rollmill.pipeline.engines.base import Engine
+from rollmill.pipeline.engines.base import Engine, RequestError
 from rollmill.pipeline.engines.batch.ledger import Ledger
-from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.recipe.engine import EngineSettings
+from rollmill.pipeline.recipe.files import Tree
 from rollmill.pipeline.recipe.schema import OFF, Recipe
 from rollmill.pipeline.rollouts.group import failed_tries, group_id
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.views import connect
+from rollmill.pipeline.store.writer import RunWriter
+from rollmill.schemas.records import Metric
 
 if TYPE_CHECKING:
     from rollmill.pipeline.engines.batch.waves import Waves
@@ -42,8 +46,8 @@ def batched_roles(recipe: Recipe, roles: Mapping[str, EngineSettings]) -> set[st
             used = " and ".join(f"the {role} uses {roles[role].engine}" for role in sorted(left))
             raise InputError(
                 "--batch needs a policy or a judge on the engine openai, and "
-                f"{used or 'this command asks none that may use it'}. Give --engine openai, or "
-                "leave out --batch."
+                f"{used or 'this command asks none that may use it'}. Give --engine openai, "
+                "leave out --batch, or give --set batch=false."
             )
         chosen |= able
     return chosen
@@ -73,6 +77,32 @@ def waves_for(
     return waves, {
         role: BatchEngine(roles[role], role, waves, sends=role in sending) for role in needed
     }
+
+
+def journal_flusher(
+    recipe: Recipe, folder: RunFolder, writer: RunWriter, run_id: str
+) -> Callable[[], None]:
+    """What is called before a batch is made."""
+
+    def flush() -> None:
+        if recipe.mirror and not folder.manifest_file.exists():  # a mirror takes no empty run
+            writer.commit([Metric(run_id=run_id, stage="batches", round=0, name="begun", value=1)])
+            writer.seal()
+        writer.flush()
+
+    return flush
+
+
+def recover_batches(waves: "Waves", stored: Tree, loop: EventLoop) -> None:
+    """For a folder that may have been restored from its mirror, which has no ledger."""
+    from rollmill.pipeline.engines.http.errors import TransientError
+
+    since = datetime.fromisoformat(stored["created_at"]).timestamp()
+    for role in waves.senders:
+        try:
+            loop.run(waves.recover(role, since))
+        except (TransientError, RequestError) as error:
+            raise RollmillError(f"Cannot look for this run's batches: {error}") from None
 
 
 def forget_stored_groups(waves: "Waves", folder: RunFolder, least_size: int = 0) -> None:

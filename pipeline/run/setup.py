@@ -26,7 +26,13 @@ from rollmill.pipeline.recipe.files import Tree, lookup
 from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.rollouts.budget import BudgetTracker, refuse_unpriced
 from rollmill.pipeline.rollouts.ray import ray_executor_for
-from rollmill.pipeline.run.batches import close_waves, forget_stored_groups, waves_for
+from rollmill.pipeline.run.batches import (
+    close_waves,
+    forget_stored_groups,
+    journal_flusher,
+    recover_batches,
+    waves_for,
+)
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.first_task import first_task, show_task
 from rollmill.pipeline.run.policies import Policies
@@ -138,7 +144,10 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
     budget = BudgetTracker(recipe.budget, folder, writer, description["run_id"])
     cleanup.callback(budget.close)
     if waves:
-        waves.open(budget, writer.flush, description["run_id"])
+        run_id = description["run_id"]
+        waves.open(budget, journal_flusher(recipe, folder, writer, run_id), run_id)
+        if stored is not None and recipe.mirror and not folder.batches.exists():
+            recover_batches(waves, stored, loop)
         may_grow = invocation.command == "generate"
         forget_stored_groups(waves, folder, recipe.sampling.group_size * may_grow)
         cleanup.callback(close_waves, waves, folder, loop)

@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from typing import IO, Any, Final
 
 import aiohttp
@@ -27,7 +28,7 @@ from rollmill.pipeline.recipe.engine import EngineSettings
 
 ENDPOINT: Final = "/v1/chat/completions"
 CALL_TIMEOUT_S = 120
-_NAME_KEY = "rollmill_batch"
+_RUN_KEY, _NAME_KEY = "rollmill_run", "rollmill_batch"
 _CLOCKS_DIFFER_S = 3600
 
 
@@ -55,7 +56,7 @@ class BatchClient:
                 input_file_id=batch.files[0],
                 endpoint=ENDPOINT,
                 completion_window="24h",
-                metadata={"rollmill_run": run_id, _NAME_KEY: batch.name},
+                metadata={_RUN_KEY: f"{run_id} {batch.role}", _NAME_KEY: batch.name},
             )
             return _with_id(made)
 
@@ -69,6 +70,18 @@ class BatchClient:
                 if listed.created_at < batch.uploaded_at - _CLOCKS_DIFFER_S:
                     break
         return None
+
+    async def batches_of(self, run_id: str, role: str, since: float) -> list[BatchRecord]:
+        """With no requests counted yet."""
+        found = []
+        async with self._call(self._transfer_timeout_s):
+            async for listed in self._client.batches.list(limit=100):
+                if listed.created_at < since - _CLOCKS_DIFFER_S:
+                    break
+                if (names := listed.metadata or {}).get(_RUN_KEY) == f"{run_id} {role}":
+                    batch = BatchRecord(names[_NAME_KEY], role, step="running", batch_id=listed.id)
+                    found.append(replace(batch, files=[listed.input_file_id]))
+        return found
 
     async def find_uploads(self, batch: BatchRecord) -> list[str]:
         """For an upload whose answer never came."""

@@ -1,5 +1,6 @@
 """The `openai` engine, whose requests are lines of a batch, and whose replies are in the ledger."""
 
+import asyncio
 import json
 import logging
 from collections.abc import Iterator, Sequence
@@ -28,7 +29,12 @@ from rollmill.pipeline.engines.http.errors import (
     error_message,
     server_message,
 )
-from rollmill.pipeline.engines.openai.engine import HARMLESS_PROMPT, OpenAIEngine, complete
+from rollmill.pipeline.engines.openai.engine import (
+    HARMLESS_PROMPT,
+    OpenAIEngine,
+    addresses_of,
+    complete,
+)
 from rollmill.pipeline.engines.openai.request import SAMPLING_FIELDS, Fallback
 from rollmill.pipeline.engines.openai.response import read_samples
 from rollmill.pipeline.errors import InputError
@@ -38,6 +44,8 @@ from rollmill.pipeline.recipe.engine import EngineSettings
 
 log = logging.getLogger(__name__)
 
+TEST_PAUSES_S = (0.5, 2)
+
 
 class BatchEngine(OpenAIEngine):
     """`sample` stays a plain request. It serves the test of the settings, and `batch: false`."""
@@ -46,7 +54,7 @@ class BatchEngine(OpenAIEngine):
         """Without `sends`, it only collects what an earlier start sent."""
         super().__init__(settings)
         self.role, self.sends, self._waves = role, sends, waves
-        self._client = BatchClient(self._addresses[0], settings)
+        self._client = BatchClient(addresses_of(settings)[0], settings)
         self._fallback: Fallback | None = None
         self._has_batch_api = False
         waves.add_sender(self, self._client)
@@ -85,7 +93,7 @@ class BatchEngine(OpenAIEngine):
                 await waves.wait_for_batch(record.batch, request.group_id)
             elif record:
                 if not has_waited:
-                    await waves.wait_for_turn(request.group_id)
+                    await waves.waiters.wait_for_turn(request.group_id)
                 try:
                     samples = self._samples(record, request)
                     if wanted := samples[request.seed - record.seed :][: request.count]:
@@ -139,9 +147,11 @@ class BatchEngine(OpenAIEngine):
         try:
             test.discarded.append(samples := await self._test(test, fallback))
             fallback.max_choices = len(samples) if len(samples) < test.count else None
-        except (RefusedError, TransientError, NotFoundError, ForbiddenError) as error:
+        except (RequestError, TransientError, NotFoundError, ForbiddenError) as error:
             body = self._builder.body(test, Fallback())
-            if isinstance(error, RefusedError) and self._builder.names_a_setting(error, body):
+            if isinstance(error, RequestError) and (
+                error.status == "prompt_too_long" or self._builder.names_a_setting(error, body)
+            ):
                 raise self._builder.explain(error, body) from None
             # Some deployments take only batches.
             log.warning("The settings could not be tested outside a batch: %s", error)
@@ -153,13 +163,18 @@ class BatchEngine(OpenAIEngine):
         return vars(fallback) | {"omitted": sorted(fallback.omitted)}
 
     async def _test(self, test: SampleRequest, fallback: Fallback) -> list[Sample]:
+        pauses_s = list(TEST_PAUSES_S)
         while True:
             body = self._builder.body(test, fallback)
             try:
                 samples = await complete(self._pool.servers[0], body, test)
-            except (RefusedError, InternalError) as error:
-                if not self._builder.try_fallback(fallback, body, error):
+            except (RefusedError, TransientError) as error:
+                may_be_field = isinstance(error, RefusedError | InternalError)
+                if may_be_field and self._builder.try_fallback(fallback, body, error):
+                    continue
+                if isinstance(error, RefusedError) or not pauses_s:
                     raise
+                await asyncio.sleep(pauses_s.pop(0))
             else:
                 self._builder.learn(fallback, body, len(samples), len(samples))
                 return samples

@@ -37,11 +37,11 @@ class BatchRecord:
 
     name: str
     role: str
-    requests: int
-    prompt_tokens: int
+    requests: int = 0
+    prompt_tokens: int = 0
     """Estimated."""
-    tokens: int
-    dollars: float
+    tokens: int = 0
+    dollars: float = 0.0
     """With `tokens`: the most that it can cost, and once it is `collected`, what it did."""
     step: Literal["uploading", "creating", "running", "collected", "done"] = "uploading"
     """`creating`: it may or may not exist. `done`: only its files are left to delete."""

@@ -12,22 +12,25 @@ import re
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import IO, Any, Protocol
 
 from openai.types import Batch
 
 from rollmill.pipeline.engines.base import RequestError
 from rollmill.pipeline.engines.batch.client import BatchClient
-from rollmill.pipeline.engines.batch.ledger import BatchRecord, Ledger
+from rollmill.pipeline.engines.batch.ledger import BatchRecord, Ledger, RequestRecord
 from rollmill.pipeline.engines.http.client import PARSE_ERRORS
 from rollmill.pipeline.engines.http.errors import NotFoundError, TransientError
+from rollmill.pipeline.engines.openai.request import SAMPLING_FIELDS
 from rollmill.pipeline.engines.openai.response import read_samples
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.recipe.engine import EngineSettings
 
 log = logging.getLogger(__name__)
 
+BYTES_PER_TOKEN = 3
+"""Of a request's line. Few texts have fewer."""
 FIRST_POLL_S = 2.0
 APPEARS_WITHIN_S = 120.0
 """How long a batch is looked for whose creation got no answer, before it counts as not made."""
@@ -90,27 +93,32 @@ class Submissions:
 
     async def send(self, batch: BatchRecord, lines: IO[bytes]) -> None:
         """The ledger has the batch. Creating one is not idempotent, so it is never tried twice."""
-        try:
+        with self._unless_it_fails(batch):
             uploaded = await self._client.upload(batch, lines)
             batch.step, batch.files = "creating", [uploaded.id]
             batch.uploaded_at = uploaded.created_at or 0
+        if batch.step == "creating":
             self._ledger.update(batch)
-            self._adopt(batch, await self._client.create(batch, self._run_id))
-        except (TransientError, RequestError, RollmillError) as error:
-            is_refused = isinstance(error, RequestError | InputError) or _is_of_account(error)
-            if _QUEUE_IS_FULL.search(str(error)):
-                self._ledger.abandon(batch)
-                self._narrow_queue(batch, str(error))
-            elif is_refused:
-                self._ledger.abandon(batch)
-                if isinstance(error, RequestError):
-                    raise InputError(f"The {self._role}'s batch is refused. {error}") from None
-                raise
-            elif isinstance(error, TransientError):
-                log.warning("It is not known if a batch was made, so it is looked for: %s", error)
-                self._count_failure(str(error), error.retry_after_s)
-            else:
-                raise
+            made = None
+            with self._unless_it_fails(batch):
+                made = await self._client.create(batch, self._run_id)
+            if made is not None:
+                self._adopt(batch, made)
+
+    async def recover(self, since: float) -> None:
+        """Records the run's batches that still have their file, and so were never collected."""
+        for batch in await self._client.batches_of(self._run_id, self._role, since):
+            if batch.name in self._ledger.batches:
+                continue
+            with tempfile.TemporaryFile() as lines, suppress(NotFoundError):
+                await self._client.download(batch.files[0], lines)
+                lines.seek(0)
+                records = [_recovered(batch, *own) for own in _objects_in(lines)]
+                if price := self._settings.price_in_batch:
+                    replies = batch.tokens - batch.prompt_tokens
+                    batch.dollars = price.of(batch.prompt_tokens, replies)
+                self._ledger.add(batch, records)
+                log.info("Found the %s's batch %s at the provider.", self._role, batch.batch_id)
 
     async def poll(self, *, cancels: bool = False) -> None:
         """Takes each batch that is due as far as it goes."""
@@ -120,7 +128,8 @@ class Submissions:
                 continue
             age_s = now - self._first_polled.setdefault(batch.name, now)
             if batch.step == "uploading":
-                batch.files = await self._client.find_uploads(batch)
+                with suppress(RequestError, NotFoundError):  # it lists no files
+                    batch.files = await self._client.find_uploads(batch)
                 self._ledger.abandon(batch)
             if batch.step == "creating":
                 await self._look_for(batch, is_last_look=age_s >= APPEARS_WITHIN_S)
@@ -146,6 +155,24 @@ class Submissions:
         self._ledger.remove(batch)
         self.seen.pop(batch.name, None)
 
+    @contextmanager
+    def _unless_it_fails(self, batch: BatchRecord) -> Iterator[None]:
+        """After a passing fault, `poll` finds out if the call took effect."""
+        try:
+            yield
+        except (TransientError, RequestError, RollmillError) as error:
+            if _QUEUE_IS_FULL.search(str(error)):
+                self._ledger.abandon(batch)
+                self._narrow_queue(batch, str(error))
+            elif isinstance(error, TransientError):
+                log.warning("A batch is sent again only if the provider has not got it: %s", error)
+                self._count_failure(str(error), error.retry_after_s)
+            else:
+                self._ledger.abandon(batch)
+                if isinstance(error, RequestError):
+                    raise InputError(f"The {self._role}'s batch is refused. {error}") from None
+                raise
+
     def _adopt(self, batch: BatchRecord, made: Batch) -> None:
         batch.step, batch.batch_id = "running", made.id
         self._ledger.update(batch)
@@ -163,10 +190,13 @@ class Submissions:
             self._adopt(batch, found)
 
     async def _follow(self, batch: BatchRecord, *, cancels: bool) -> None:
+        was_valid = batch.name in self.seen and self.seen[batch.name].status != "validating"
         self.seen[batch.name] = state = await self._client.retrieve(batch)
         if cancels and state.status in ("validating", "in_progress"):
             with suppress(RequestError):  # it has ended meanwhile
                 await self._client.cancel(batch)
+        if state.status not in ("validating", "failed") and not was_valid:
+            self._failed_sends = 0
         if state.status not in _ENDED:
             return
         results = [own for own in (state.output_file_id, state.error_file_id) if own]
@@ -176,7 +206,7 @@ class Submissions:
                 self._explain_failure(batch, state)
             return
         await self._collect(batch, state, results)
-        self._failed_sends, self._full_since = 0, None
+        self._full_since = None
         self._queue_limit = min(1.5 * self._queue_limit, self._most_queued)
 
     async def _collect(self, batch: BatchRecord, state: Batch, files: list[str]) -> None:
@@ -186,7 +216,7 @@ class Submissions:
                 with suppress(NotFoundError):  # the count below tells
                     await self._client.download(file_id, lines)
             lines.seek(0)
-            results = _results_in(lines)
+            results = _objects_in(lines)
             while some := list(itertools.islice(results, _RESULTS_AT_ONCE)):
                 recorded = []
                 for result, line in some:
@@ -256,12 +286,18 @@ class Submissions:
         self._queue_limit = self._most_queued  # when the other jobs end, all of it is free
 
 
-def _is_of_account(error: Exception) -> bool:
-    """As an empty account is, and unlike a fault of the ledger, which has a cause."""
-    return isinstance(error, RollmillError) and error.__cause__ is None
+def _recovered(batch: BatchRecord, request: dict[str, Any], line: bytes) -> RequestRecord:
+    """Counts it in the batch too."""
+    body, (key, seed) = request["body"], request["custom_id"].split("-")
+    samples, prompt = body.get("n", 1), len(line) // BYTES_PER_TOKEN
+    batch.requests += 1
+    batch.prompt_tokens += prompt
+    batch.tokens += prompt + samples * body.get("max_completion_tokens", body.get("max_tokens", 0))
+    unsent = " ".join(name for name in SAMPLING_FIELDS if name not in body)
+    return RequestRecord(key, int(seed), samples, batch.role, batch.name, unsent, "", None, None)
 
 
-def _results_in(lines: IO[bytes]) -> Iterator[tuple[dict[str, Any], bytes]]:
+def _objects_in(lines: IO[bytes]) -> Iterator[tuple[dict[str, Any], bytes]]:
     for line in lines:
         with suppress(*PARSE_ERRORS):
             result = json.loads(line.decode(errors="replace"))

@@ -1,25 +1,26 @@
-"""Gathers the requests of all of a run's models into waves, and wakes each when its result is in.
+"""Gathers the requests of all of a run's models into waves, within the run's budget.
 
 A wave goes when every unfinished group waits for a batch, so that nothing more could join it.
 All of this runs on the event loop.
 """
 
 import asyncio
-import copy
 import logging
 import secrets
 import tempfile
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple, Protocol
 
 from rollmill.pipeline.engines.base import RequestError, SampleRequest
 from rollmill.pipeline.engines.batch.client import BatchClient
 from rollmill.pipeline.engines.batch.ledger import BatchRecord, Ledger, RequestRecord
-from rollmill.pipeline.engines.batch.submissions import BatchBudget, Submissions
+from rollmill.pipeline.engines.batch.submissions import BYTES_PER_TOKEN, BatchBudget, Submissions
+from rollmill.pipeline.engines.batch.waiters import Waiters, WaitingRequest
 from rollmill.pipeline.engines.http.errors import TransientError
 from rollmill.pipeline.engines.http.pool import Outage
 from rollmill.pipeline.engines.openai.request import Fallback
@@ -31,9 +32,8 @@ log = logging.getLogger(__name__)
 TICK_S = 0.25
 _QUIET_TICKS = 8
 _STUCK_TICKS = 2400  # after which a wave goes without the groups that neither end nor ask
-_MOST_AWAKE = 256  # groups that have their replies in memory, and are being scored
+_MOST_STORED = 1000
 _SMALL_SHARE = 0.25
-_BYTES_PER_TOKEN = 3
 _REPORT_EVERY_S = 60
 _DELETES_WITHIN_S = 5
 
@@ -52,12 +52,7 @@ class BatchLine(NamedTuple):
 
     @property
     def prompt_tokens(self) -> int:
-        return len(self.content) // _BYTES_PER_TOKEN
-
-
-class _WaitingRequest(NamedTuple):
-    group_id: str
-    future: asyncio.Future[Exception | None]
+        return len(self.content) // BYTES_PER_TOKEN
 
 
 @dataclass(slots=True)
@@ -68,7 +63,7 @@ class QueuedRequest:
     fallback: Fallback
     bought: Sequence[range] = ()
     """The seeds of its samples that are answered or under way."""
-    waiter: _WaitingRequest = field(init=False)
+    waiter: WaitingRequest = field(init=False)
     prompt_tokens: int = 0
     tokens: int = 0
     dollars: float = 0.0
@@ -84,20 +79,11 @@ class BatchSender(Protocol):
     def lines(self, queued: QueuedRequest) -> Iterator[BatchLine]: ...
 
 
-class _OpenGroup(NamedTuple):
-    task_index: int | None
-    level: int | None
-    on_waiting: Callable[[], None]
-
-
-_NO_GROUP = _OpenGroup(None, None, lambda: None)
-
-
 class Waves:
     budget: BatchBudget
 
     def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+        self.ledger, self.waiters = ledger, Waiters()
         self.senders: dict[str, BatchSender] = {}
         ledger.forget_failures()
         self.bought = ledger.groups()
@@ -108,17 +94,13 @@ class Waves:
 
         self._clients: dict[str, BatchClient] = {}
         self._submissions: dict[str, Submissions] = {}
-        self._groups: dict[str, _OpenGroup] = {}
-        self._waiting = Counter[str]()
         self._gathered: list[QueuedRequest] = []
         self._admitted: defaultdict[str, deque[QueuedRequest]] = defaultdict(deque)
         """By role: the budget has room for them, and they wait for room in the provider's queue."""
         self._admitted_totals: defaultdict[str, list[float]] = defaultdict(lambda: [0, 0, 0])
-        self._in_batch: defaultdict[str, list[_WaitingRequest]] = defaultdict(list)
-        self._due: deque[tuple[_WaitingRequest, Exception | None]] = deque()
+        self._in_batch: defaultdict[str, list[WaitingRequest]] = defaultdict(list)
         self._stored: list[str] = []
         self._read: list[RequestRecord] = []
-        self._quiet_ticks = 0
         self._reported, self._reported_at = ("", ""), 0.0
         self._failure: Exception | None = None
         self._task: asyncio.Task[None] | None = None
@@ -142,42 +124,18 @@ class Waves:
     def running(self) -> list[BatchRecord]:
         return [batch for batch in self.ledger.batches.values() if batch.is_open]
 
-    @property
-    def waiting_groups(self) -> int:
-        return len(self._waiting)
-
     def is_running(self, name: str) -> bool:
         return name in self.ledger.batches and self.ledger.batches[name].is_open
-
-    # For groups, and their requests
-
-    @contextmanager
-    def group(
-        self, group_id: str, task_index: int, level: int | None, on_waiting: Callable[[], None]
-    ) -> Iterator[None]:
-        self._groups[group_id] = _OpenGroup(task_index, level, on_waiting)
-        try:
-            yield
-        finally:
-            del self._groups[group_id]
-            self._quiet_ticks = 0
-            self._wake()
 
     async def send(self, queued: QueuedRequest) -> None:
         """Returns when a batch with it has ended, however that went."""
         queued.waiter = self._waiter(queued.request.group_id)
         self._gathered.append(queued)
-        await self._wait(queued.waiter)
+        await self.waiters.wait(queued.waiter)
 
     async def wait_for_batch(self, name: str, group_id: str) -> None:
         self._in_batch[name].append(waiter := self._waiter(group_id))
-        await self._wait(waiter)
-
-    async def wait_for_turn(self, group_id: str) -> None:
-        """A resumed run has thousands of results at hand, which must not all be read at once."""
-        if self._awake > _MOST_AWAKE:
-            self._due.append((waiter := self._waiter(group_id), None))
-            await self._wait(waiter)
+        await self.waiters.wait(waiter)
 
     def was_read(self, request: RequestRecord) -> None:
         if request.task_index is None:  # no group's rows will say that it is stored
@@ -187,51 +145,10 @@ class Waves:
         self._stored.append(group_id)
         self.bought.pop(group_id, None)
 
-    def _waiter(self, group_id: str) -> _WaitingRequest:
-        if self._failure is not None:
-            raise self._failure.with_traceback(None)
-        return _WaitingRequest(group_id, asyncio.get_running_loop().create_future())
-
-    async def _wait(self, waiter: _WaitingRequest) -> None:
-        self._task = self._task or asyncio.create_task(self._run())
-        self._waiting[waiter.group_id] += 1
-        self._quiet_ticks = 0
-        self._groups.get(waiter.group_id, _NO_GROUP).on_waiting()
-        self._wake()
-        try:
-            error = await waiter.future
-        finally:
-            if waiter.future.cancelled():
-                self._stop_waiting(waiter)
-        if error is not None:
-            raise copy.copy(error) if isinstance(error, StoppedShortError) else error
-
-    def _stop_waiting(self, waiter: _WaitingRequest) -> None:
-        self._waiting[waiter.group_id] -= 1
-        if not self._waiting[waiter.group_id]:
-            del self._waiting[waiter.group_id]
-
-    @property
-    def _awake(self) -> int:
-        return len(self._groups) - len(self._waiting)
-
-    def _wake(self, most_awake: int = _MOST_AWAKE) -> None:
-        while self._due and self._awake < most_awake:
-            waiter, error = self._due.popleft()
-            if not waiter.future.done():
-                self._stop_waiting(waiter)
-                waiter.future.set_result(error)
-                self._quiet_ticks = 0
-
-    def _fail_all(self, error: Exception) -> None:
-        unsent = [*self._gathered, *(own for role in self._admitted.values() for own in role)]
-        self._due.extend((queued.waiter, error) for queued in unsent)
-        self._due.extend((own, error) for waiters in self._in_batch.values() for own in waiters)
-        self._gathered = []
-        for held in (self._admitted, self._admitted_totals, self._in_batch):
-            held.clear()
-
-    # The loop
+    async def recover(self, role: str, since: float) -> None:
+        """For a folder that a mirror restored, which has lost its ledger."""
+        await self._submissions[role].recover(since)
+        self._reserve()
 
     async def cancel(self) -> None:
         """Returns when every batch has ended, and is collected. No more are sent."""
@@ -260,6 +177,19 @@ class Waves:
                         if not batch.is_open:
                             await submissions.delete_files(batch)
 
+    def _waiter(self, group_id: str) -> WaitingRequest:
+        if self._failure is not None:
+            raise self._failure.with_traceback(None)
+        self._task = self._task or asyncio.create_task(self._run())
+        return WaitingRequest.of(group_id)
+
+    def _fail_all(self, error: Exception) -> None:
+        unsent = chain(self._gathered, *self._admitted.values())
+        self.waiters.release(chain((own.waiter for own in unsent), *self._in_batch.values()), error)
+        self._gathered = []
+        for held in (self._admitted, self._admitted_totals, self._in_batch):
+            held.clear()
+
     async def _run(self) -> None:
         outage = Outage(max(own.settings.max_outage_s for own in self.senders.values()))
         try:
@@ -270,30 +200,30 @@ class Waves:
                 except TransientError as fault:
                     await outage.pause(fault)
                 await asyncio.sleep(TICK_S)
-                self._quiet_ticks += 1
+                self.waiters.quiet_ticks += 1
         except Exception as error:
             if isinstance(error, RequestError):
                 error = RollmillError(f"Stopped, since a call about batches is refused. {error}")
             self._failure = error
             self._fail_all(error)
-            self._wake()
 
     async def _step(self) -> None:
+        waiters = self.waiters
         try:
             for submissions in self._submissions.values():
                 await submissions.poll(cancels=self.cancels)
         finally:
             self._reserve()
             for name in [name for name in self._in_batch if not self.is_running(name)]:
-                self._due.extend((waiter, None) for waiter in self._in_batch.pop(name))
-            is_stuck = self._quiet_ticks >= (_QUIET_TICKS if self.is_blocked() else _STUCK_TICKS)
-            self._wake(_MOST_AWAKE + self._awake * is_stuck)
+                waiters.release(self._in_batch.pop(name))
         self._report()
-        is_quiet = self._quiet_ticks >= _QUIET_TICKS
-        if self._stored and (is_quiet or len(self._stored) > 1000):
+        if is_stuck := waiters.quiet_ticks >= (_QUIET_TICKS if self.is_blocked() else _STUCK_TICKS):
+            waiters.wake(besides=waiters.awake_groups)
+        is_quiet = waiters.quiet_ticks >= _QUIET_TICKS
+        if self._stored and (is_quiet or len(self._stored) > _MOST_STORED):
             self._forget_stored()
         try:
-            if is_quiet and not self._due and (self._awake <= 0 or is_stuck):
+            if is_quiet and not waiters.are_due and (waiters.awake_groups <= 0 or is_stuck):
                 self.budget.check_time()
                 await self._admit()
         except StoppedShortError as stop:
@@ -361,7 +291,7 @@ class Waves:
         sender, admitted = self.senders[role], self._admitted[role]
         limits, batch = (
             sender.settings.batch_api,
-            BatchRecord(secrets.token_hex(8), role, 0, 0, 0, 0),
+            BatchRecord(secrets.token_hex(8), role),
         )
         records: dict[tuple[str, int], RequestRecord] = {}
         waiters = self._in_batch[batch.name]
@@ -379,11 +309,11 @@ class Waves:
                 self._count_admitted(admitted.popleft(), -1)
                 if size > limits.max_bytes:
                     fault = f"the request has {size:,} bytes, more than batch_api.max_bytes"
-                    self._due.append((queued.waiter, RequestError("prompt_too_long", fault)))
+                    self.waiters.release([queued.waiter], RequestError("prompt_too_long", fault))
                     continue
                 waiters.append(queued.waiter)
                 group_id = queued.request.group_id
-                index, level, _ = self._groups.get(group_id, _NO_GROUP)
+                index, level, _ = self.waiters.group(group_id)
                 for line in lines[: limits.max_requests]:
                     if (queued.key, line.seed) not in records:
                         file.write(line.content)
@@ -416,9 +346,10 @@ class Waves:
         )
 
     def _forget_stored(self) -> None:
-        stored, self._stored = self._stored, []
-        self._flush_journal()
-        self.ledger.forget_groups(stored)
+        if stored := self._stored:
+            self._stored = []
+            self._flush_journal()
+            self.ledger.forget_groups(stored)
 
     def _report(self) -> None:
         seen = {name: own for role in self._submissions.values() for name, own in role.seen.items()}

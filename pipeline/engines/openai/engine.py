@@ -39,7 +39,7 @@ class OpenAIEngine(Engine):
         super().__init__(settings)
         self.revision = settings.model
         key_variable = settings.api_key_env or settings.traits.key_variable
-        self._addresses = urls = settings.base_url or [_default_url(key_variable)]
+        urls = addresses_of(settings)
         if urls == [_OPENAI_URL] and not os.environ.get(key_variable):
             raise InputError(
                 f"OpenAI's API needs a key in the environment variable {key_variable}. "
@@ -152,6 +152,10 @@ class OpenAIEngine(Engine):
             except TransientError:
                 return
             self._prompt_refusals.add(kind)
+
+
+def addresses_of(settings: EngineSettings) -> list[str]:
+    return settings.base_url or [_default_url(settings.api_key_env or settings.traits.key_variable)]
 
 
 async def complete(server: Server, body: dict[str, Any], request: SampleRequest) -> list[Sample]:

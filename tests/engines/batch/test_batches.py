@@ -1,6 +1,7 @@
 """Runs through the real SDK, against the stand-in. tests/kills has the kills."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -158,6 +159,21 @@ def test_cancelling_stores_what_finished_and_sends_nothing(cli, server, command)
     cli(*command)
     require_each_once(server)
     assert server.sizes == [20, 10]
+
+
+def test_batches_are_cancelled_though_the_task_file_has_gone(cli, server, command):
+    leave_running(cli, server, *command)
+    Path("rows.jsonl").unlink()
+    assert "rows.jsonl" in cli("cancel", "run", code=2).message
+    assert server.batches[0]["status"] == "cancelling"
+
+
+def test_a_run_that_is_restored_from_its_mirror_finds_its_batches(cli, server, command):
+    leave_running(cli, server, *command, "--mirror", "copy")
+    shutil.rmtree("run")
+    cli(*command, "--mirror", "copy")
+    require_each_once(server)
+    assert server.sizes == [20]
 
 
 def test_a_budget_holds_with_what_is_in_flight_and_across_starts(cli, server, command):

@@ -19,7 +19,7 @@ _PRICE = {"input": 2, "output": 2}
 
 
 class Batches(Scenario):
-    """A file's rows. Batches expire, requests fail, and calls answer 502 though they took effect."""
+    """A file's rows. Batches expire, requests fail, and calls that took effect answer 502."""
 
     modules = (*SAMPLING, "rollmill.pipeline.engines.batch.engine")
     patches, steps = ("support.kills.parent:hurry_batches",), {}
