@@ -165,7 +165,7 @@ class Submissions:
                 self._ledger.abandon(batch)
                 self._narrow_queue(batch, str(error))
             elif isinstance(error, TransientError):
-                log.warning("A batch is sent again only if the provider has not got it: %s", error)
+                log.warning("Sending a batch may have failed, so it is looked for first: %s", error)
                 self._count_failure(str(error), error.retry_after_s)
             else:
                 self._ledger.abandon(batch)
@@ -176,7 +176,8 @@ class Submissions:
     def _adopt(self, batch: BatchRecord, made: Batch) -> None:
         batch.step, batch.batch_id = "running", made.id
         self._ledger.update(batch)
-        log.info("Sent the %s's batch %s: %s requests.", self._role, made.id, f"{batch.requests:,}")
+        size = f"{batch.requests:,} request" + "s" * (batch.requests > 1)
+        log.info("Sent the %s's batch %s: %s.", self._role, made.id, size)
 
     async def _look_for(self, batch: BatchRecord, *, is_last_look: bool) -> None:
         found = await self._client.find(batch)
