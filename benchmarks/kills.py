@@ -26,7 +26,9 @@ COLUMNS = ("runs", "groups", "ladder_moves", "policies", "answers", "lost", "in_
 def campaign(name: str, count: int, seed: int) -> tuple[Counter[str], Counter[str], float]:
     with (
         tempfile.TemporaryDirectory() as scratch,
-        closing(getattr(batches if "Batches" in name else scenarios, name)(scratch, seed)) as scenario,
+        closing(
+            getattr(batches if "Batches" in name else scenarios, name)(scratch, seed)
+        ) as scenario,
         closing(Launcher(scratch, scenario.modules)) as launcher,
     ):
         own = Campaign(scenario, launcher, seed)

@@ -77,6 +77,9 @@ class RoundSampler:
         self._in_waves = bool(context.waves and context.waves.sends)
         self._bought = bought_groups(context.waves, context.run_id)
         """They come first, whatever amounts this start is given."""
+        self._with_bought = (
+            self._position.groups[0].answered + len(self._bought) if self._bought else 0
+        )
         if bought := {index for index, _ in self._bought}:
             self._position.free = (own for own in self._position.free if own[0] not in bought)
 
@@ -178,7 +181,8 @@ class RoundSampler:
     @property
     def _total(self) -> int | None:
         """None while it depends on rows that are still to be read."""
-        return self._recipe.keep or (self._limit if self._limit < sys.maxsize else None)
+        groups = max(self._limit, self._with_bought)
+        return self._recipe.keep or (groups if groups < sys.maxsize else None)
 
     def _wants_more(self, round: _Round) -> bool:
         keep = self._recipe.keep
