@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollmill.pipeline.curriculum.ladder import reachable_levels
+from rollmill.pipeline.datasets.run_source import read_runs
 from rollmill.pipeline.durable import write_json
 from rollmill.pipeline.engines.batch.ledger import Ledger
 from rollmill.pipeline.engines.manager import EngineManager
@@ -39,6 +40,7 @@ from rollmill.pipeline.run.policies import Policies
 from rollmill.pipeline.run.row_queue import file_of, release_idle_notes
 from rollmill.pipeline.run.tracking import Tracker
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.lineage import inherited_chain
 from rollmill.pipeline.store.policies import copy_policy, inherited_policy, starting_policy
 from rollmill.pipeline.store.run_settings import Invocation, describe, resolve
 from rollmill.pipeline.store.writer import RunWriter
@@ -81,14 +83,15 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
     has_rounds = bool(needs.samples) and needs.trains and recipe.train.enabled
     policies = Policies(recipe, folder, stored, trains=has_rounds)
 
+    chain = read_runs(recipe, folder, cleanup) if needs.scores and needs.reads_tasks else {}
     env = None
     roles: dict[str, EngineSettings] = {"policy": policies.settings} if needs.samples else {}
     if needs.scores:
         env = environment_class(recipe.env.name)(recipe.env)
         cleanup.callback(env.close)
         cleanup.callback(env.recipe_tools.close)
-        _check_environment(needs, recipe, env)
-        roles |= _auxiliary_models(needs, recipe, env)
+        check_environment(needs, recipe, env)
+        roles |= auxiliary_models(needs, recipe, env)
     _refuse_without_signal(invocation, recipe, env)
     refuse_unpriced(recipe.budget, roles)
 
@@ -127,7 +130,9 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
             identities["tasks_hash"] = tasks_hash
     elif source := _task_source(needs, invocation, recipe):
         identities["tasks_hash"] = fingerprint(source)
-    description = describe(invocation, recipe, identities, stored)
+    description = describe(invocation, recipe, identities, stored) | chain
+    if stored is None and not needs.reads_tasks:
+        description |= inherited_chain(invocation.parents)
     held_out = None
     if env and needs.samples:
         held_out = EvaluationSet(recipe, env) if needs.samples == "eval" else None
@@ -180,7 +185,7 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
     return context
 
 
-def _check_environment(needs: CommandNeeds, recipe: Recipe, env: Environment) -> None:
+def check_environment(needs: CommandNeeds, recipe: Recipe, env: Environment) -> None:
     _ = env.shaping, env.output_schema  # loads the user's files
     settings = recipe.train
     is_grpo = needs.trains and settings.enabled and settings.algo == "grpo"
@@ -233,7 +238,7 @@ def _refuse_without_signal(invocation: Invocation, recipe: Recipe, env: Environm
             )
 
 
-def _auxiliary_models(
+def auxiliary_models(
     needs: CommandNeeds, recipe: Recipe, env: Environment
 ) -> dict[str, EngineSettings]:
     roles = env.roles() if needs.samples else env.roles() - {"rewriter"}

@@ -35,9 +35,7 @@ from rollmill.pipeline.rollouts.budget import refuse_unpriced
 from rollmill.pipeline.rollouts.group import task_columns, task_record
 from rollmill.pipeline.run.chain.folder import ChainFolder, write_recipe
 from rollmill.pipeline.run.first_task import first_task
-from rollmill.pipeline.run.setup import NEEDS
-from rollmill.pipeline.run.setup import _auxiliary_models as auxiliary_models
-from rollmill.pipeline.run.setup import _check_environment as check_environment
+from rollmill.pipeline.run.setup import NEEDS, auxiliary_models, check_environment
 from rollmill.pipeline.store.bulk import BulkWriter
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.lineage import CHAIN, SOURCE_RUN, lineage, sampled_source, step_name
