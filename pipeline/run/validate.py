@@ -55,6 +55,7 @@ def validate(recipe: Recipe) -> list[Check]:
         contextlib.closing(env.recipe_tools),
     ):
         read_runs(recipe, None, cleanup)
+        _ = env.output_schema  # refuses a bad one
         env.check(recipe)
         env.recipe_tools.check()
         env.check_reward_parameters()
@@ -123,6 +124,10 @@ def _scoring_checks(
     names = ("gold answers pass", "an empty reply fails", "no constant reply passes")
     if env.score_kind == "none":
         yield from (Check(name, "skipped", "nothing scores the replies") for name in names)
+        return
+    if env.output_schema:
+        why = "replies must fit env.schema: try some with `score`"
+        yield from (Check(name, "skipped", why) for name in names)
         return
     if env.roles() - {"rewriter"} or env.score_kind == "relative":
         is_judged = "judge" in env.roles() or env.score_kind == "relative"

@@ -162,6 +162,12 @@ def test_a_validator_that_refuses_is_retried_and_one_that_crashes_is_an_error(cl
     assert ["no divisor" in own["error"] for own in read("run", "judgements")] == [True]
 
 
+def test_validate_checks_the_schema_and_gives_no_reward_a_reply_without_fields(cli, files):
+    assert "must fit env.schema" in cli("validate", *files, "--reward", "code.py:is_four").out
+    Path("schema.json").write_text('{"type": "array"}')
+    assert "must describe an object" in cli("validate", *files, code=2).message
+
+
 def test_with_tools_only_the_answer_is_validated_and_sampled_again(cli, command, server):
     answers = iter(["eight", VALID])
     first = turns(call("double", n=2))
