@@ -117,6 +117,7 @@ class EstimateCommand(
         from rollmill.pipeline.run.coverage import target_of
         from rollmill.pipeline.run.estimate import project
         from rollmill.pipeline.run.generate import catch_up, sample_round
+        from rollmill.pipeline.store.status import record_shortfall
 
         catch_up(context)
         target, rounds = target_of(context), self.rounds or 1
@@ -125,6 +126,7 @@ class EstimateCommand(
         for sender in senders:  # nobody waits a day for an estimate
             sender.sends = False
         sample_round(context, target, most=self.sample)
+        record_shortfall(context.folder, "It is the sample of an estimate.")
         found = project(context, target, rounds, batched)
 
         styles: dict[str, Callable[[float], str]] = {

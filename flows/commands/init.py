@@ -21,12 +21,12 @@ _REWARD_RECIPE = f"""\
 env:
   name: rewards
   tasks: tasks.jsonl    # or CSV, Parquet, xlsx, a Hub dataset
-  template: What is the capital of {{country}}?
+  template: Name the capital of {{country}}.
   rewards: [reward.py:names_the_answer]
 {_MODEL}
 sampling:
   group_size: 4         # replies to each task
-  max_tokens: 48
+  max_tokens: 96
 """
 _REWARD = '''\
 """A reward function takes, by name, the reply and any column of tasks.jsonl."""
@@ -60,7 +60,7 @@ env:
 groups: 12              # tasks to sample
 sampling:
   group_size: 4         # replies to each
-  max_tokens: 48
+  max_tokens: 96
 evaluation:
   tasks: 30
 """

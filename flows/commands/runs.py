@@ -31,7 +31,8 @@ class RunsCommand(Command):
     def execute(self) -> CommandOutput:
         from rollmill.pipeline.datasets.listing import list_runs
 
-        runs = list_runs(self.folder)
+        is_first_use = self.folder == "runs" and not Path("runs").exists()
+        runs = [] if is_first_use else list_runs(self.folder)
         dollars = sum(run.dollars or 0 for run in runs)
         figures = {"runs": [asdict(run) for run in runs], "dollars": dollars}
         if not runs:

@@ -1,20 +1,15 @@
 """A stored reply's answer, and when two answers are the same: for votes and for comparisons."""
 
 import json
-import re
-import unicodedata
 from contextlib import suppress
 from typing import Any
 
 from rollmill.pipeline.recipe.files import lookup
+from rollmill.pipeline.scoring.match import normalized
 from rollmill.pipeline.scoring.math.extraction import final_answer
 from rollmill.pipeline.scoring.verdict import after_thinking
 
 ANSWER_COLUMNS = ("completion", "given_answer", "fields", "finish_reason")
-
-# No other punctuation goes: -5 is not 5, C++ is not C, and 5! is not 5.
-_DECORATION = " \"'`*“”‘’"
-_SENTENCE_END = re.compile(r"[.。]$|(?<=[^\W\d]{2})!$")
 
 
 def answer_of(row: dict[str, Any], part: str) -> Any:
@@ -32,14 +27,12 @@ def answer_of(row: dict[str, Any], part: str) -> Any:
     return None
 
 
-def normalised(value: Any) -> Any:
+def normalized_value(value: Any) -> Any:
+    """Any JSON value, with its texts as `normalized_match` reads them."""
     if isinstance(value, dict):
-        return {name: normalised(value[name]) for name in sorted(value)}
+        return {name: normalized_value(value[name]) for name in sorted(value)}
     if isinstance(value, list):
-        return [normalised(item) for item in value]
+        return [normalized_value(item) for item in value]
     if isinstance(value, float) and value.is_integer():
         return int(value)
-    if not isinstance(value, str):
-        return value
-    text = " ".join(unicodedata.normalize("NFC", value).casefold().split())
-    return _SENTENCE_END.sub("", text.strip(_DECORATION)).strip(_DECORATION) or text
+    return normalized(value) if isinstance(value, str) else value

@@ -10,7 +10,7 @@ from typing import Any
 import duckdb
 import polars as pl
 
-from rollmill.pipeline.datasets.answers import ANSWER_COLUMNS, answer_of, normalised
+from rollmill.pipeline.datasets.answers import ANSWER_COLUMNS, answer_of, normalized_value
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.recipe.files import Tree, lookup
@@ -245,4 +245,4 @@ def _parts(row: Tree) -> dict[str, Any]:
 def _hashed(rows: list[Tree]) -> Iterator[tuple[str, str, int, str]]:
     for row in rows:
         for part, value in _parts(row).items():
-            yield row["task_hash"], part, stable_seed(normalised(value)), row["rollout_id"]
+            yield row["task_hash"], part, stable_seed(normalized_value(value)), row["rollout_id"]

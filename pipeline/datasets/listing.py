@@ -116,13 +116,12 @@ def _read(folder: RunFolder, run: ListedRun) -> Status:
     refuse_damaged(folder.path)
     with connect(folder) as database, interruptible(database):
         [(run.rollouts, run.kept, run.evals)] = database.execute(_COUNTS).fetchall()
-        status = recorded_status(folder) or _inferred(folder, description, database)
-    if run.command in ("curate", "import"):  # their rows were paid for elsewhere
-        run.tokens, run.dollars = 0, 0.0
-    else:
-        spent = spent_so_far(folder, description["run_id"])
-        run.tokens, run.dollars, run.hours = int(spent.tokens), spent.dollars, spent.hours
-    return status
+        if run.command in ("curate", "import"):  # their rows were paid for elsewhere
+            run.tokens, run.dollars = 0, 0.0
+        else:
+            spent = spent_so_far(folder, description["run_id"], database)
+            run.tokens, run.dollars, run.hours = int(spent.tokens), spent.dollars, spent.hours
+        return recorded_status(folder) or _inferred(folder, description, database)
 
 
 def _inferred(folder: RunFolder, description: Tree, database: duckdb.DuckDBPyConnection) -> Status:

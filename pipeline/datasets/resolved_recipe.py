@@ -90,6 +90,7 @@ def _of_run(name: str) -> ResolvedRecipe:
     tree, command = description["recipe"], description.get("command")
     if "flags" in description and "sampling" in tree:  # a bare dataset has neither
         tree = upgraded(description)["recipe"]
+        tree["env"] = dict.fromkeys(description["recipe"]["env"]) | tree["env"]  # in its order
     notes = [f"The recipe of {name}, which `rollmill {command}` made."]
     if without_secrets(description["recipe"]) != description["recipe"]:
         notes.append("A key in its extra_body is left out. Write '${NAME}' in its place.")

@@ -14,6 +14,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
+import duckdb
+
 from rollmill.pipeline.engines.base import Engine, Sample, SampleRequest, tokens_used
 from rollmill.pipeline.errors import InputError, StoppedShortError
 from rollmill.pipeline.recipe.engine import EngineSettings
@@ -236,7 +238,7 @@ def _format_of(unit: str, most: float) -> str:
     return ",.0f" if unit == "tokens" else ",.4g" if most < 1000 else ",.2f"
 
 
-def spent_so_far(folder: RunFolder, run_id: str) -> Usage:
+def spent_so_far(folder: RunFolder, run_id: str, database: duckdb.DuckDBPyConnection) -> Usage:
     """Without opening the run, which may be at work or have been killed."""
     noted = None
     for number in segment_numbers(folder.journal):
@@ -244,15 +246,19 @@ def spent_so_far(folder: RunFolder, run_id: str) -> Usage:
             for frame in read_frames(segment_path(folder.journal, number)):
                 noted = frame.held.get(_NOTE, noted)
     if noted is None:
-        return _recorded(folder, run_id)
+        return _in_tables(database, run_id)
     return Usage(noted["tokens"], noted["dollars"], noted["hours"])
 
 
 def _recorded(folder: RunFolder, run_id: str) -> Usage:
-    """Where a repair has lost the totals, the rows' own usage still counts."""
     if not folder.manifest_file.exists():
         return Usage()
     with connect(folder) as database:
-        if recorded := database.execute(_RECORDED, [run_id]).fetchall():
-            return Usage(**dict(recorded))
-        return Usage(*database.execute(_IN_ROWS).fetchall()[0])
+        return _in_tables(database, run_id)
+
+
+def _in_tables(database: duckdb.DuckDBPyConnection, run_id: str) -> Usage:
+    """Where a repair has lost the totals, the rows' own usage still counts."""
+    if recorded := database.execute(_RECORDED, [run_id]).fetchall():
+        return Usage(**dict(recorded))
+    return Usage(*database.execute(_IN_ROWS).fetchall()[0])

@@ -25,6 +25,7 @@ from rollmill.pipeline.store.manifest import DamagedRunError, manifest_in, refus
 from rollmill.pipeline.store.mirror import keep_mirrored, read_mirror, restore
 from rollmill.pipeline.store.remote import Remote
 from rollmill.pipeline.store.run_settings import Invocation, resolve
+from rollmill.pipeline.store.status import status_recorded
 from rollmill.pipeline.store.tasks import lost_tasks
 
 
@@ -40,7 +41,7 @@ def open_run(invocation: Invocation, folder: RunFolder) -> Iterator[RunContext]:
     if isinstance(given := invocation.fields.get("mirror"), str):  # a relative folder, above all
         invocation = replace(invocation, fields=invocation.fields | {"mirror": mirror_url(given)})
     # The mirror closes after the writer, whose last act is to seal.
-    with locked(folder), _blaming_damage(folder), ExitStack() as cleanup:
+    with locked(folder), status_recorded(folder), _blaming_damage(folder), ExitStack() as cleanup:
         _restore_if_gone(invocation, folder)
         stored = folder.description() if folder.is_run() else None
         if stored is not None:

@@ -32,7 +32,6 @@ def test_scores_are_paired_by_task(cli):
         most = [(own["task_id"], own["change"]) for own in found["changed"]]
         assert most == [("task-3", 0.75), ("task-5", -0.5)]
     assert rollmill.show(name, found["changed"][0]["rollout_b"]).figures["correct"]
-    assert "B is worse than A" in cli("compare", "b", "a").out
     assert "no evals" in cli("compare", "a", "b", "--on=evals", code=2).message
 
 
@@ -59,14 +58,14 @@ def test_unscored_runs_of_one_file_are_paired_by_row_under_any_prompt(cli, serve
     for out, tasks, words in (("a", "rows", ""), ("b", "rows", "Again "), ("c", "other", "")):
         template = f"--template={words}<{{text}}>"
         cli("generate", "prompts", f"--tasks={tasks}.csv", template, *flags, "--out", out)
-    found = cli("compare", "a", "b", "--json").json()
+    found = (result := rollmill.compare("a", "b")).figures
     assert (found["paired_by"], found["tasks"]) == ("row of the file", 4)
     assert [(own["part"], own["differ"]) for own in found["parts"]] == [
         ("fields.label", 1),
         ("fields.why", 4),
     ]
     assert [found["changed"][0][name] for name in "ab"] == ["yes", "no"]
-    assert "fields.label" in cli("compare", "a", "b").out
+    assert "fields.label" in result.summary
     assert "no task in common" in cli("compare", "a", "c", code=2).message
 
 

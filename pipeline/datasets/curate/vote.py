@@ -9,7 +9,7 @@ from typing import Any
 
 import polars as pl
 
-from rollmill.pipeline.datasets.answers import ANSWER_COLUMNS, answer_of, normalised
+from rollmill.pipeline.datasets.answers import ANSWER_COLUMNS, answer_of, normalized_value
 from rollmill.pipeline.datasets.curate.database import CurationDatabase
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.hashing import stable_hash
@@ -101,7 +101,7 @@ def _vote(db: CurationDatabase, settings: CurateSettings) -> None:
 
 def _ballot(answer: Any, as_math: bool) -> str | None:
     """Text that is the same for the same answer. A hash, unless the verifier has to read it."""
-    if answer is None or (plain := normalised(answer)) == "":
+    if answer is None or (plain := normalized_value(answer)) == "":
         return None
     if as_math:
         return answer.strip() if isinstance(answer, str) else json_column(plain)
@@ -148,7 +148,9 @@ def _aliases(
     distinct: list[str] = []
     for answer in answers:
         for other in distinct:
-            if normalised(answer) == normalised(other) or verifier.are_equal(other, answer):
+            if normalized_value(answer) == normalized_value(other) or verifier.are_equal(
+                other, answer
+            ):
                 yield first, answer, other
                 break
         else:

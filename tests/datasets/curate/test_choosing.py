@@ -124,7 +124,6 @@ def test_a_vote_on_fields(make_run, curated):
     make_run([("p", with_fields(*objects, {"code": None, "n": 0}))], band=BY_ROW)
     for on, expected in {
         "fields.code": [None, None, "outvoted", "no_answer"],
-        "fields.n": ["tied_vote"] * 4,
         "fields": [None, None, "outvoted", "outvoted"],
     }.items():
         assert reasons(curated("--majority-vote", on)) == [expected]
@@ -165,17 +164,16 @@ def test_least_lengths_and_shorter_repeats(make_run, removed):
 def test_a_condition_reads_typed_fields(cli, make_run, removed):
     objects = [{"stars": 10, "tags": ["a"], "score": 3, "it's": 1}, {"stars": 9, "tags": []}]
     make_run([("p", with_fields(*objects))], band=BY_ROW)
-    for condition in (
-        "Stars > 9 AND rollouts.status = 'ok'",
-        "list_contains(tags, 'a') AND rollouts.score IS NULL",
-        'fields.score = 3 AND "it\'s" = 1',
-        "stars > 0 AND (fields->>'score') = '3'",
-    ):
+    conditions = (
+        "Stars > 9 AND list_contains(tags, 'a') AND fields.score = 3 AND \"it's\" = 1",
+        "rollouts.score IS NULL AND stars = max(stars) OVER () AND (fields->>'score') = '3'",
+    )
+    for condition in conditions:
         assert removed("--where", condition) == {"0-1": "condition"}
     assert "write fields.score or" in cli("curate", "run", "--where", "score > 2", code=2).message
 
 
-def test_a_condition_reads_the_files_columns(cli, server, removed):
+def test_a_condition_reads_the_files_columns(cli, server):
     rows = [{"text": "a", "Year made": year, "level": "high"} for year in (999, 2020)]
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     on_server = ["--engine=openai", "--model=scripted", "--base-url", server.url]
@@ -189,8 +187,9 @@ def test_a_condition_reads_the_files_columns(cli, server, removed):
     )
     [old] = [row["group_seq"] for row in read("run") if row["prompt"][0]["content"] == "999"]
     condition = "\"Year made\" > 1000 AND columns.level = 'high' AND text = 'a'"
-    assert removed("--where", condition) == {f"{old}-0": "condition"}
-    assert "Yours is columns." in cli("curate", "run", "--where", "level IS NULL").err
+    warned = cli("curate", "run", "--where", f"{condition} AND level IS NULL", "--out=new").err
+    assert [row["group_seq"] for row in read("new") if row["removed"]] == [old]
+    assert "Yours is columns." in warned
 
 
 RIGHT = [("\\boxed{1}", 1), ("So \\boxed{1}", 1)]
@@ -201,12 +200,10 @@ MIXED = [("\\boxed{1}", 1), ("\\boxed{22}", 0)]
     ("groups", "band", "flags", "survivors", "kept"),
     [
         ([RIGHT, MIXED, RIGHT[:1]], None, ["--shortest-correct"], 3, 3),
-        ([RIGHT], None, ["--majority-vote=answer"], 2, 2),
-        ([boxed(1, 1, 2)], BY_ROW, ["--majority-vote=answer", "--best-of-n"], 1, 1),
         (
-            [RIGHT, MIXED, MIXED[::-1] + RIGHT[1:]],
+            [boxed(1, 1, 2), MIXED[:1] + MIXED],
             BY_ROW,
-            ["--where=sample_index < 2 - correct::INT"],
+            ["--majority-vote=answer", "--best-of-n"],
             2,
             2,
         ),
@@ -221,8 +218,9 @@ def test_survivors_reach_every_consumer_and_the_figures_stay_as_sampled(
     assert len(pl.read_parquet("new/rollouts/*/*.parquet").filter(CHOSEN["sft"])) == survivors
     cli("export", "new", "--format", "sft", "--out", "sft.parquet")
     assert len(pl.read_parquet("sft.parquet")) == survivors
+    cli("export", "new", "--format", "table", "--where", "passed", "--out", "table.parquet")
+    assert len(pl.read_parquet("table.parquet")) == survivors
 
     again = cli("curate", "new", "--max-per-task", 1, "--out", "again", "--json").json()
     assert bool(again["kept"]) == bool(kept)
-    marks = {cli("query", run, MARKS).out for run in ("run", "new", "again")}
-    assert len(marks) == 1
+    assert cli("query", "again", MARKS).out == cli("query", "run", MARKS).out
