@@ -19,12 +19,14 @@ from rollmill.pipeline.envs.user_code import code_hash
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.evaluation.held_out import EvaluationSet
 from rollmill.pipeline.event_loop import EventLoop
+from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.inputs.rows import fingerprint
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.models.policy import weights_hash
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.recipe.files import Tree, lookup
 from rollmill.pipeline.recipe.schema import Recipe
+from rollmill.pipeline.recipe.section import RewardTerm
 from rollmill.pipeline.rollouts.budget import BudgetTracker, refuse_unpriced
 from rollmill.pipeline.rollouts.ray import ray_executor_for
 from rollmill.pipeline.run.batches import (
@@ -241,7 +243,7 @@ def _refuse_without_signal(invocation: Invocation, recipe: Recipe, env: Environm
 def auxiliary_models(
     needs: CommandNeeds, recipe: Recipe, env: Environment
 ) -> dict[str, EngineSettings]:
-    roles = env.roles() if needs.samples else env.roles() - {"rewriter"}
+    roles = env.all_roles() if needs.samples else env.all_roles() - {"rewriter"}
     if not needs.reads_tasks:  # its conversations are over, and their turns are stored
         roles = roles - {"simulated_user"}
     found = {}
@@ -291,8 +293,14 @@ def _task_source(needs: CommandNeeds, invocation: Invocation, recipe: Recipe) ->
 def _code_hashes(recipe: Recipe) -> list[str]:
     terms = {"rewards": getattr(recipe.env, "rewards", []), "shaping": recipe.env.shaping}
     return [code_hash(recipe.env.name)] + [
-        f"{use} {term.weight} {code_hash(term.function)}"
-        + (f" of {term.full_mark}" if term.full_mark else "")
-        for use in terms
-        for term in terms[use]
+        f"{use} {_term_hash(term)}" for use in terms for term in terms[use]
     ]
+
+
+def _term_hash(term: RewardTerm) -> str:
+    options = term.model_dump(exclude={"function", "weight", "full_mark"})
+    return (
+        f"{term.weight} {code_hash(term.function or 'rubric')}"
+        + (f" of {term.full_mark}" if term.full_mark else "")
+        + (f" with {stable_hash(options)}" if options else "")
+    )
