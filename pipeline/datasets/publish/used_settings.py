@@ -52,6 +52,9 @@ def used_settings(recipe: Tree, command: str) -> Tree:
 def is_unused_role(role: str, recipe: Tree) -> bool:
     """A built-in recipe names its judge or rewriter even where a setting switches it off."""
     if role == "judge":
+        terms = [*(lookup(recipe, "env.rewards") or ()), *(lookup(recipe, "env.shaping") or ())]
+        if any(lookup(term, "rubric") or lookup(term, "fallback") for term in terms):
+            return False
         by_functions = lookup(recipe, "env.name") == "simulated-user" and recipe["env"]["rewards"]
         return bool(by_functions) or lookup(recipe, "env.scorer") in ("exact", "similarity")
     return role == "rewriter" and lookup(recipe, "env.rewrite") is False
