@@ -12,7 +12,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from rollmill.pipeline.inputs.cell_types import MIXED, exact_json, type_from
+from rollmill.pipeline.inputs.cell_types import MIXED, type_from
+from rollmill.pipeline.inputs.records import json_value
 
 Shape = Any
 """None, a key of `_ARROW`, `_MIXED`, a list of one shape, or a dict of shapes."""
@@ -153,10 +154,10 @@ def as_json(value: Any) -> str:
 
 
 def as_text(value: Any) -> str:
+    """As it was read: bytes that are text stay readable, since they may be a prompt."""
     if isinstance(value, list | dict | bool):
         return as_json(value)
-    is_timedelta = hasattr(value, "total_seconds")
-    return str(value if is_timedelta else exact_json(value))
+    return str(value if isinstance(value, float) else json_value(value))
 
 
 def _plain(value: Any) -> Any:

@@ -8,16 +8,16 @@ import duckdb
 import pyarrow as pa
 
 from rollmill.pipeline.datasets.table.column_types import as_array, as_text, is_mixed
+from rollmill.pipeline.datasets.table.names import Address
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import list_names
 
-Address = tuple[str, str]
-"""Where a cell is: under `columns`, `fields`, `rollouts` or `run`, and its key there."""
 Cells = Mapping[str, Mapping[str, Any]]
 
 
 class Condition:
-    def __init__(self, text: str, database: duckdb.DuckDBPyConnection) -> None:
+    def __init__(self, text: str) -> None:
+        database = duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
         self._text, self._database = text, database
         try:
             self._expression = duckdb.SQLExpression(text)
@@ -25,7 +25,11 @@ class Condition:
             [(tree,)] = database.execute("SELECT json_serialize_sql(?)", [sql]).fetchall()
         except duckdb.Error as error:
             raise self._refusal(f"is not one SQL condition. {error}") from error
-        self.references = {tuple(map(str.lower, own)) for own in _references(json.loads(tree))}
+        nodes = list(_nodes(json.loads(tree)))
+        if any(node.get("class") == "WINDOW" for node in nodes):  # it would see only its batch
+            raise self._refusal("has a window function, and may look at only one row at a time.")
+        named = (node["column_names"] for node in nodes if node.get("class") == "COLUMN_REF")
+        self.references = {tuple(map(str.lower, own)) for own in named}
         """Each name that it uses, split at its dots."""
         self._columns: dict[tuple[str, ...], tuple[Address, pa.Field]] = {}
 
@@ -70,6 +74,9 @@ class Condition:
             raise self._refusal("must give one value for each row.")
         return found
 
+    def close(self) -> None:
+        self._database.close()
+
     def _explained(self, message: str) -> str:
         first = message.partition("\n")[0]
         if "not found" in first or "Could not find key" in first:
@@ -82,11 +89,10 @@ class Condition:
         return InputError(f"--where {self._text!r} {cause}")
 
 
-def _references(node: Any) -> Iterator[list[str]]:
+def _nodes(node: Any) -> Iterator[dict[str, Any]]:
     if isinstance(node, dict):
-        if node.get("class") == "COLUMN_REF":
-            yield node["column_names"]
+        yield node
         node = list(node.values())
     if isinstance(node, list):
         for child in node:
-            yield from _references(child)
+            yield from _nodes(child)

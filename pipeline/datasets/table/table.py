@@ -3,9 +3,9 @@
 import itertools
 import logging
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -16,10 +16,10 @@ import pyarrow as pa
 from rollmill.pipeline.datasets.parts import TablePart, parts_of, snapshot
 from rollmill.pipeline.datasets.table.cells import FieldColumns, TaskCells, UserColumns
 from rollmill.pipeline.datasets.table.column_types import as_array
-from rollmill.pipeline.datasets.table.condition import Address, Cells, Condition
+from rollmill.pipeline.datasets.table.condition import Cells, Condition
 from rollmill.pipeline.datasets.table.index import Entry, RowIndex
+from rollmill.pipeline.datasets.table.names import Address, ColumnNames
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.inputs.column_names import column_key
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.scoring.verdict import after_thinking
 from rollmill.pipeline.store.lineage import CHAIN, column_prefix
@@ -89,9 +89,13 @@ def open_table(
     rollouts: Sequence[Sequence[TablePart]] | None = None,
 ) -> Iterator["RunTable"]:
     """Reads the runs once. `rollouts` are each run's parts, if the caller has listed them."""
-    with connect() as database, duckdb.connect() as tester, interruptible(database):
-        tester.execute("SET threads = 1; SET autoinstall_known_extensions = false")
-        yield RunTable(sources, options, rollouts, database, tester)
+    with ExitStack() as cleanup:
+        condition = None
+        if options.where is not None:
+            condition = cleanup.enter_context(closing(Condition(options.where)))
+        database = cleanup.enter_context(connect())
+        cleanup.enter_context(interruptible(database))
+        yield RunTable(sources, options, rollouts, database, condition)
 
 
 class RunTable:
@@ -101,7 +105,7 @@ class RunTable:
         options: TableOptions,
         rollouts: Sequence[Sequence[TablePart]] | None,
         database: duckdb.DuckDBPyConnection,
-        tester: duckdb.DuckDBPyConnection,
+        condition: Condition | None,
     ) -> None:
         if not options.users_prefix and CHAIN in sources[0].description():
             options = replace(options, users_prefix=column_prefix(sources[0]))
@@ -109,9 +113,7 @@ class RunTable:
         self.left_out = Counter[str]()
         """By reason, once the rows have been read: rollouts, or else tasks."""
         self.failed = self._unrated = 0
-        self.renamed: dict[str, str] = {}
-        """The new name of each column that gave way to another."""
-        self._condition = None if options.where is None else Condition(options.where, tester)
+        self._condition = condition
         for name in options.more_columns:
             if name not in _ADDED and name not in _STORED.names:
                 known = ", ".join(dict.fromkeys([*_ADDED, *_STORED.names]))
@@ -130,13 +132,18 @@ class RunTable:
         types |= {("fields", own.name): own for own in fields.schema()}
         types |= {("run", name): pa.field(name, kind) for name, kind in _ADDED.items()}
         types |= {("rollouts", own.name): own for own in _STORED}
-        self._addresses = self._named(self._shown(types))
+        names = ColumnNames(self._shown(types), options.users_prefix, options.explode)
+        self._addresses, self.renamed = names.in_file, names.renamed
         self.schema = pa.schema(types[own].with_name(n) for n, own in self._addresses.items())
         self.users_columns = {n: key for n, (at, key) in self._addresses.items() if at == "columns"}
         """For each of their names here, the one that they had in the tasks."""
         self.is_scored = self._index.is_scored
         if self._condition:
-            self._bind(self._condition, types)
+            # The user's `model` or `status` is what they mean. Their old `pass_rate` may not be.
+            ours = {*_ADDED, *["score"] * self.is_scored} - {"status", "policy", "reasoning"}
+            rivals = [own for own in types if own[0] in ("columns", "fields")]
+            rivals += map(_address_of, sorted(ours))
+            self._condition.bind(types, names.in_condition(types), names.ambiguous(rivals))
 
     def rows(self) -> Iterator[TableRow]:
         self.left_out.clear()
@@ -229,55 +236,12 @@ class RunTable:
             last = ["samples", "pass_rate", *["policy"] * (index.policies > 1)]
         else:
             shown += [("run", "completion"), *(own for own in types if own[0] == "fields")]
-            last = ["score"] * index.is_scored + ["status"] * (
-                index.has_failures and not options.only
-            )
+            last = ["score"] * index.is_scored
+            last += ["status"] * (index.has_failures and not options.only)
             last += ["passed"] * (options.only == "answered")
         last += ["removed", "drop_reason"] * options.with_removed
         shown += [_address_of(name) for name in (*last, *options.more_columns)]
         return list(dict.fromkeys(shown))
-
-    def _named(self, addresses: Sequence[Address]) -> dict[str, Address]:
-        """Names differ by more than case, `_` and spaces, as readers and SQL ignore those."""
-        prefix = self._options.users_prefix
-        users = [own for own in addresses if own[0] == "columns"]
-        ours = sorted(addresses[len(users) :], key=lambda own: own[1] != "completion")
-        names = {} if prefix else {own: own[1] for own in users}
-        taken = set(map(column_key, names.values()))
-        for place, key in ours + users * bool(prefix):
-            name = wanted = self._plain_name((place, key))
-            number = 1
-            while column_key(name) in taken or name in names.values():
-                number += 1
-                name = f"{prefix}{name}" if place == "columns" else f"{wanted}_{number}"
-            if name != wanted:
-                self.renamed[wanted] = name
-            names[place, key] = name
-            if place != "columns" or name != wanted:
-                taken.add(column_key(name))
-        return {names[address]: address for address in addresses}
-
-    def _plain_name(self, address: Address) -> str:
-        place, key = address
-        return key.removeprefix(f"{self._options.explode}.") if place == "fields" else key
-
-    def _bind(self, condition: Condition, types: Mapping[Address, pa.Field]) -> None:
-        names: dict[tuple[str, ...], Address] = {(n,): own for n, own in self._addresses.items()}
-        for address in types:
-            names.setdefault((address[1],), address)
-        for address in types:
-            names.setdefault((address[0], self._plain_name(address)), address)
-        # The user's `model` or `status` is what they mean. Their old `pass_rate` may not be.
-        ours = {*_ADDED, *["score"] * self._index.is_scored} - {"status", "policy", "reasoning"}
-        meanings = defaultdict(list)
-        for place, key in types:
-            if place in ("columns", "fields") or (_address_of(key) == (place, key) and key in ours):
-                name = self._plain_name((place, key))
-                meanings[name.lower()].append(f"{place}.{name}")
-        ambiguous = {name: own for name, own in meanings.items() if len(set(own)) > 1}
-        if self._options.users_prefix:
-            ambiguous.clear()
-        condition.bind(types, names, ambiguous)
 
     def _of_rollouts(self) -> Iterator[_Candidate]:
         def wanted(entry: Entry) -> bool:

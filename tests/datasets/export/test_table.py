@@ -13,6 +13,7 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from aiohttp import web
 from python_calamine import CalamineWorkbook
 
 from rollmill.pipeline.datasets.export import workbook
@@ -218,6 +219,21 @@ def test_every_row_is_in_the_table_once_or_is_counted(cli, server, generate, exp
     assert [row["removed"] for row in lines_of("out.jsonl")] == [n == 3 for n in range(6)]
 
 
+def test_a_reply_that_was_cut_off_says_so_until_it_is_made_again(server, generate, export):
+    async def cut_off(request, body):
+        choice = {"index": 0, "message": {"content": "<think>hm"}, "finish_reason": "length"}
+        return web.json_response({"choices": [choice]})
+
+    server.intercept, tasks = cut_off, write_lines([{"prompt": "a"}])
+    generate(tasks)
+    export("out.jsonl")
+    assert lines_of("out.jsonl") == [{"prompt": "a", "completion": "", "status": "cut_off"}]
+    server.intercept = None
+    generate(tasks, "--set", "sampling.max_tokens=9000")
+    export("out.jsonl")
+    assert lines_of("out.jsonl") == [{"prompt": "a", "completion": "about a"}]
+
+
 def test_rows_that_were_not_sampled_are_counted(generate, export):
     tasks = write_lines([{"prompt": str(n)} for n in range(6)])
     generate(tasks, "--groups", 1)
@@ -321,6 +337,7 @@ def test_scored_rows_keep_their_own_columns_and_where_serves_every_format(cli, s
         "problem > 1": "NAME::DOUBLE",
         "answer + 1": "must be true or false",
         "true; SELECT 1": "not one SQL condition",
+        "row_number() OVER () < 3": "window function",
         "false": "20 that do not meet --where",
     }.items():
         assert cause in export("bad.csv", "--where", condition, code=2).message
