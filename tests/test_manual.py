@@ -64,6 +64,8 @@ def api_reply(prompt, rng):
         return json.dumps({"item": found[2], "quantity": int(found[1]), "urgent": "!" in prompt})
     if '"stars"' in prompt:
         return '{"stars": 4, "faults": ["Lid"]}'
+    if '"topics"' in prompt or '"grade"' in prompt:
+        return '{"grade": 4}' if '"grade"' in prompt else '{"topics": ["Acids", "Wills"]}'
     if re.search("Letters?: ", prompt):
         return counts_with(0.5)(prompt, rng)
     return rng.choice(["Lima", "Nairobi"])
@@ -125,7 +127,7 @@ def test_the_examples_run(page, cli, scaled_down, request):
         else:
             assert language == "sh", "a recipe needs a file name, and a command that uses it"
             for command in commands(scaled_down(text)):
-                if command.startswith("rollmill run "):
+                if command.startswith(("rollmill run ", "rollmill chain ")):
                     request.getfixturevalue("prefect_server")
                 if command.startswith("rollmill "):
                     cli(*shlex.split(command, comments=True)[1:])
