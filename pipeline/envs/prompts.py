@@ -1,8 +1,14 @@
 """The `prompts` environment: a prompt for each row of a file, with rewards or without."""
 
+from rollmill.pipeline.envs.columns.prompts import PROMPT_COLUMNS
 from rollmill.pipeline.envs.rewards_only import RewardsOnly, RewardsSettings
+from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.inputs.column_names import KnownColumns
+from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.recipe.section import RewardTerm
+
+_PROMPTS = KnownColumns(PROMPT_COLUMNS)
 
 
 class PromptsSettings(RewardsSettings):
@@ -19,3 +25,11 @@ class Prompts(RewardsOnly):
             self.score_kind = "none"
             if settings.shaping:
                 raise InputError("env.shaping adds to a score, so it needs env.rewards.")
+
+    def task_from(self, row: Row) -> Task:
+        if row.prompt is None and not _PROMPTS.count_in([*row.fields, *row.columns]):
+            raise BadRowError(
+                "it has no `prompt`, `question` or `messages`. To make the prompt from other "
+                "columns, give --template 'Summarise: {NAME}'"
+            )
+        return super().task_from(row)
