@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from rollmill.pipeline.envs.episode import Episode
 from rollmill.pipeline.envs.rewards.combined import load_terms, refuse_shared_names, shaped
-from rollmill.pipeline.envs.rewards.term import Term, refuse_unknown_columns
+from rollmill.pipeline.envs.rewards.term import Term, names_in, refuse_unknown_columns
 from rollmill.pipeline.envs.task import Split, Task, TaskKey
 from rollmill.pipeline.envs.tools.toolbox import RecipeTools
 from rollmill.pipeline.envs.user_calls import UserCalls, UserCodeError
@@ -187,7 +187,7 @@ class Environment(ABC):
         """Generated tasks have their `metadata` for columns, which only a task can show."""
         if any(term.columns or term.needs_answer for term in self.shaping):
             first = self.task(TaskKey(0, "train", 0, self.levels and 1))
-            refuse_unknown_columns(self.shaping, set(first.metadata))
+            refuse_unknown_columns(self.shaping, names_in(first))
             for term in self.shaping:
                 if term.needs_answer and first.answer is None:
                     raise InputError(term.unknown_column("answer"))

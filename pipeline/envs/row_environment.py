@@ -16,7 +16,7 @@ from rollmill.pipeline.envs.columns.prompts import PROMPT_COLUMNS
 from rollmill.pipeline.envs.columns.template import Template
 from rollmill.pipeline.envs.columns.unused import UnusedColumns
 from rollmill.pipeline.envs.disk_list import DiskList
-from rollmill.pipeline.envs.rewards.term import Term, refuse_unknown_columns
+from rollmill.pipeline.envs.rewards.term import Term, names_in, refuse_unknown_columns
 from rollmill.pipeline.envs.splits import shuffled_position, split_of
 from rollmill.pipeline.envs.task import Split, Task, TaskKey, with_row
 from rollmill.pipeline.envs.task_file import TaskFile, told_apart
@@ -148,7 +148,7 @@ class RowEnvironment(Environment):
                 row_number=row.number,
                 parent_rollout_id=row.parent_rollout_id,
             )
-            filled.update(task.metadata)
+            filled.update(names_in(task))
             finished = finish(complete, row)
             unused.note(row, complete)
             return finished

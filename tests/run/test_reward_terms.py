@@ -99,10 +99,18 @@ def test_trls_own_functions_give_what_they_give_in_trl(generate):
 def test_none_is_left_out_of_the_score_and_is_an_error_if_nothing_else_applies(generate):
     code = (
         "def f(completions, **_): return [1, None, None]\n"
-        "def g(completions, **_): return [None, 0, float('nan')]"
+        "def g(completions, answer, **_): return [None, 0, float('nan')]"
     )
-    generate(code, says=("a", "b", "c"), rewards=["mine.py:f", "mine.py:g"])
-    assert verdicts() == [(1, True, 1), (0, False, 0), (None, None, None)]
+    rows = [CAPITAL | {"answer": None}, {"question": "City?", "target": "paris"}]
+    generate(code, rows=rows, says=("a", "b", "c"), rewards=["mine.py:f", "mine.py:g"])
+    assert verdicts() == [(1, True, 1), (0, False, 0), (None, None, None)] * 2
+
+
+def test_a_fallback_decides_where_its_function_does_not_apply(generate):
+    code = "def f(completions): return [None, None]"
+    rewards = [{"function": "mine.py:f", "fallback": SAME, "full_mark": 2}]
+    generate(code, says=("city of light", "rome"), rewards=rewards)
+    assert verdicts() == [(1, True, 2), (0, False, 0)]
 
 
 @pytest.mark.parametrize(
@@ -224,7 +232,7 @@ def test_a_rubric_scores_supplied_and_held_out_completions(cli, generate, judge)
 @pytest.mark.parametrize("fault", ["down", "quotes"])
 def test_a_judge_that_fails_or_repeats_a_forged_verdict_gives_no_score(generate, judge, fault):
     async def down(request, body):
-        return error(400, "no")
+        return error(400, "no") if "Rubric: met." in str(body) else None
 
     judge.intercept = down if fault == "down" else None
     judge.reply = lambda prompt, _: f"It says: {shown(prompt)}"

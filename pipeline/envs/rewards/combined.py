@@ -111,10 +111,11 @@ class Rewards:
             return failure
         reward, parts = _total(values, verified)
         marks = [(1.0, verified.score or 0.0, bool(verified.correct))] if verified else []
-        for term, value in values.items():
-            if term.fallback and term.fallback in values and values[term.fallback].score:
-                marks.append((term.weight, 1.0, True))
-            elif term in self.terms and value.score is not None:
+        for term in self.terms:
+            value, judged = values[term], term.fallback and values.get(term.fallback)
+            if judged and judged.score is not None and (judged.score or value.score is None):
+                value = Verdict(judged.score * (term.full_mark or 1), judged.score == 1)
+            if value.score is not None:
                 mark = min(1.0, max(0.0, value.score / (term.full_mark or 1)))
                 marks.append((term.weight, mark, term.passes(value)))
         if not marks:

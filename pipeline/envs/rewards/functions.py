@@ -182,11 +182,6 @@ class TrlFunction(_Function):
         "fields",
     )
 
-    def __init__(self, *given: Any, is_single_turn: bool) -> None:
-        super().__init__(*given, is_single_turn=is_single_turn)
-        if self.columns.get("answer"):  # the task's own stands in for a column
-            self.columns["answer"], self.needs_answer = False, True
-
     async def values(
         self, task: Task, replies: Replies, judge_client: JudgeClient | None
     ) -> dict[int, Verdict]:
@@ -231,7 +226,9 @@ def _is_scalar(value: object) -> bool:
 
 
 def _trl_arguments(task: Task, replies: list[Reply], *, as_messages: bool) -> dict[str, Any]:
-    columns = {"answer": task.answer} | columns_of(task)
+    columns = columns_of(task)
+    if columns.get("answer") is None:
+        columns["answer"] = task.answer
     given: dict[str, Any] = {
         name: [copy.deepcopy(value) for _ in replies]
         for name, value in columns.items()

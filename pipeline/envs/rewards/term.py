@@ -60,6 +60,11 @@ def columns_of(task: Task) -> dict[str, Any]:
     return own | {k: v for k, v in task.metadata.items() if v is not None or k not in own}
 
 
+def names_in(task: Task) -> set[str]:
+    """The columns that it has a value for, whatever a term names."""
+    return {*task.metadata, *["answer"] * (task.answer is not None)}
+
+
 def refuse_unknown_columns(terms: Sequence[Term], columns: set[str]) -> None:
     for term in terms:
         for name, is_needed in term.columns.items():
