@@ -10,7 +10,7 @@ from huggingface_hub import DatasetCard
 
 import rollmill
 from rollmill.flows.chain_steps import StepHooks
-from rollmill.flows.orchestration import launch
+from rollmill.flows.commands.chain import ChainCommand
 from rollmill.pipeline.rollouts.budget import BudgetTracker
 from support.published import places_of
 from support.runs import read
@@ -57,12 +57,8 @@ def policy(cli, server):
 
 @pytest.fixture
 def chain(cli, policy, monkeypatch):
-    """Without Prefect, which tests/flows/test_deployments.py and the manual's examples have."""
-
-    def run_directly(options, out):
-        return type(options).parse(**vars(options) | {"out": out}).run_steps(StepHooks())
-
-    monkeypatch.setattr(launch, "run_as_flow", run_directly)
+    """Without Prefect, on which the manual's example runs."""
+    monkeypatch.setattr(ChainCommand, "execute", lambda self: self.run_steps(StepHooks()))
 
     def run(steps, *flags, code=0, out="out", **shared):
         Path("chain.yaml").write_text(yaml.safe_dump({"policy": policy, **shared, "steps": steps}))

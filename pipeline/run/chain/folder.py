@@ -16,6 +16,7 @@ from rollmill.pipeline.rollouts.budget import Usage, spent_so_far
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.lineage import CHAIN_FILE
 from rollmill.pipeline.store.lock import LOCK_FILE, exclusive
+from rollmill.pipeline.store.views import connect
 
 _LEFT_BY_A_FAILED_START = {LOCK_FILE, f".{CHAIN_FILE}.draft", "lost+found", ".DS_Store"}
 
@@ -53,12 +54,13 @@ class ChainFolder:
 
     def spent(self) -> dict[str, Usage]:
         """By folder. Steps that have left the file, or were renamed, count too."""
-        runs = (RunFolder(file.parent) for file in sorted(self.path.glob("[!.]*/run.json")))
-        return {
-            run.path.name: spent_so_far(run, description["run_id"])
-            for run in runs
-            if (description := run.description())["command"] == "generate"
-        }
+        spent = {}
+        for file in sorted(self.path.glob("[!.]*/run.json")):
+            description = (run := RunFolder(file.parent)).description()
+            if description["command"] == "generate":
+                with connect(run) as database:
+                    spent[run.path.name] = spent_so_far(run, description["run_id"], database)
+        return spent
 
     def committed(self, *, without: str) -> Usage:
         """What the other steps have spent, and the most that their batches under way can cost."""
