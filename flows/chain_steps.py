@@ -107,6 +107,8 @@ def run_chain(plan: ChainPlan, hooks: StepHooks) -> CommandOutput:
                 break
             if output.shortfall:
                 shortfalls.append(f"Step {step.name}: {output.shortfall}")
+                if not _passed_rows(plan.folder.run(step.name)):
+                    break
         return replace(_summary(plan, done), shortfall="\n".join(shortfalls) or None)
 
 

@@ -250,7 +250,7 @@ def fingerprint(source: Source, *, quick: bool = False) -> str:
         files = [*location.files, card] if card.path.is_file() else location.files
         content = dict(zip((own.name for own in files), _digests(files, quick), strict=True))
     else:
-        content = _digests(location, quick)
+        content = _digests(location, quick and source.table is None)  # that file is always new
     split = None if source.split == ALL_SPLITS else source.split
     identity = json.dumps([content, source.config, split, source.sheet])
     return hashlib.sha256(identity.encode()).hexdigest()

@@ -60,8 +60,8 @@ def read_chain(given: str | Tree, flags: Mapping[str, Any]) -> Chain:
         raise InputError("A chain needs `steps`: a list, in which each has a `name`.")
     _refuse_unknown(tree, {*Recipe.model_fields, "extends", "small"} - {"curate"}, "The chain")
 
-    # As flags, amounts would go through a step's rows more than once, and limits are shared out.
-    in_tree = (*_AMOUNTS, "budget")
+    # As flags, amounts would go through a step's rows more than once, and the others are divided.
+    in_tree = (*_AMOUNTS, "budget", "mirror")
     own = {name: value for name, value in flags.items() if name.partition(".")[0] in in_tree}
     shared = with_fields(_with_paths(tree, folder), own)
     flags = {name: value for name, value in flags.items() if name not in own}
@@ -137,6 +137,8 @@ def _generate_step(
         for key, value in flags.items()
         if lookup(own, key) is None or key.startswith("env.tasks")
     }
+    if isinstance(mirror := shared.get("mirror"), str):  # a mirror holds one run
+        shared = shared | {"mirror": f"{mirror.rstrip('/')}/{name}"}
     recipe = with_fields(merged({"extends": _DEFAULT_RECIPE} | shared, own), of_source)
     return ChainStep(name, "generate", source and source.name, recipe, flags)
 

@@ -182,6 +182,7 @@ def later(**step):
         (later(where="grade > 1", env={"template": "{topics}"}), "`where`.*grade"),
         (later(extends="math", env={"template": "{topics}"}), "it has no `answer`"),
         (later(env={"template": "{topics}"}, budget={"dollars": 1}), "price"),
+        (later(env={"template": "{topics}"}, policy={"base_url": []}), "needs a key"),
         (later(curate={"where": "nothing > 1"}), "nothing"),
         (later(export={"where": "nothing > 1"}), "nothing"),
         (later(export={"out": "../subjects.csv"}), "exists"),

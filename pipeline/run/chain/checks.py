@@ -6,7 +6,7 @@ columns and fields, and made-up values. So the checks are those of the commands 
 
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,19 +20,24 @@ from rollmill.pipeline.datasets.export.export import check_export
 from rollmill.pipeline.datasets.export.options import ExportOptions
 from rollmill.pipeline.datasets.run_source import open_source_table, read_runs
 from rollmill.pipeline.durable import write_json
+from rollmill.pipeline.engines.batch.ledger import Ledger
+from rollmill.pipeline.engines.manager import EngineManager
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.registry import environment_class
 from rollmill.pipeline.envs.row_environment import RowEnvironment
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.inputs.column_names import list_names
 from rollmill.pipeline.inputs.rows import Row, fingerprint, read_rows
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.recipe.chain import ChainStep
+from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.recipe.files import Tree
 from rollmill.pipeline.recipe.schema import CurateSettings, Recipe
 from rollmill.pipeline.rollouts.budget import refuse_unpriced
 from rollmill.pipeline.rollouts.group import task_columns, task_record
+from rollmill.pipeline.run.batches import waves_for
 from rollmill.pipeline.run.chain.folder import ChainFolder, write_recipe
 from rollmill.pipeline.run.first_task import first_task
 from rollmill.pipeline.run.setup import NEEDS, auxiliary_models, check_environment
@@ -67,8 +72,9 @@ class ChainChecks:
             env = environment_class(recipe.env.name)(recipe.env)
             cleanup.callback(env.close)
             cleanup.callback(env.recipe_tools.close)
-            models = auxiliary_models(NEEDS["generate"], recipe, env)
-            refuse_unpriced(recipe.budget, {"policy": recipe.policy, **models})
+            roles = {"policy": recipe.policy, **auxiliary_models(NEEDS["generate"], recipe, env)}
+            refuse_unpriced(recipe.budget, roles)
+            self._make_engines(recipe, roles, cleanup)
 
             if step.source is None:
                 linked = read_runs(recipe, run, cleanup)
@@ -107,6 +113,20 @@ class ChainChecks:
         source = self._stand_in(str(step.source))
         with self._quietly():
             check_export([source] * source.is_run(), out, options, overwrite=overwrite)
+
+    def _make_engines(
+        self, recipe: Recipe, roles: Mapping[str, EngineSettings], cleanup: ExitStack
+    ) -> None:
+        """That finds a missing key or model. No server is asked, as it may not be running yet."""
+        _, batched = waves_for(recipe, roles, Ledger(self._scratch / ".batches"), samples=True)
+        loads_tokenizers = not (self._is_quick or recipe.ray)
+        made = {
+            role: own
+            for role, own in roles.items()
+            if own.traits.is_api or (loads_tokenizers and not own.base_url)
+        }
+        cleanup.callback((loop := EventLoop()).close)
+        EngineManager(made, loop, cleanup, logs=self._scratch, made=batched)
 
     def _refuse_another_source(self, step: ChainStep, run: RunFolder) -> None:
         """The step would refuse the other's rows too, but only after they were paid for."""
