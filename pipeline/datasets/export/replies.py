@@ -129,7 +129,7 @@ def _conditions(options: ExportOptions) -> dict[str, pl.Expr]:
     if options.format != "sft":
         return conditions
     # Counted apart, so that the summary shows what a lower threshold could add.
-    is_partial = (pl.col("score") > 0) & (pl.col("score_kind") != "relative")
+    is_partial = pl.col("score").is_between(0, 1, "none") & (pl.col("score_kind") != "relative")
     listed = list(conditions.items())
     place = list(conditions).index("not_passed")
     listed.insert(place, ("partial_score", selection.PASSED | ~is_partial.fill_null(False)))

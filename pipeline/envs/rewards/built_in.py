@@ -43,7 +43,7 @@ class _Verifier(Term):
         raise NotImplementedError
 
 
-class _Match(_Verifier):
+class _TextMatch(_Verifier):
     def __init__(self, settings: RewardTerm, compare: Callable[[str, list[str]], Verdict]) -> None:
         super().__init__(settings)
         self._compare = compare
@@ -52,7 +52,7 @@ class _Match(_Verifier):
         return self._compare(text, golds)
 
 
-class _Math(_Verifier):
+class _MathMatch(_Verifier):
     def __init__(self, settings: RewardTerm) -> None:
         from rollmill.pipeline.scoring.math.verifier import MathVerifier
 
@@ -68,9 +68,9 @@ class _Math(_Verifier):
 
 
 BUILT_IN: dict[str, Callable[[RewardTerm], Term]] = {
-    "exact_match": lambda settings: _Match(settings, exact_match),
-    "normalized_match": lambda settings: _Match(settings, normalized_match),
-    "math": _Math,
+    "exact_match": lambda settings: _TextMatch(settings, exact_match),
+    "normalized_match": lambda settings: _TextMatch(settings, normalized_match),
+    "math": _MathMatch,
 }
 
 
