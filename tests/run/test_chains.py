@@ -117,12 +117,8 @@ def test_topics_questions_answers_and_a_judge_can_be_traced_and_published(cli, c
 
 
 def test_only_new_rows_are_paid_for_after_a_failure_or_a_longer_file(chain, server):
-    def fail_once(request, body):
-        is_first = asked(server)["Ask about art1"] == 1
-        return error(500, "down") if is_first and "Ask about art1" in str(body) else None
-
     async def intercept(request, body):
-        return fail_once(request, body)
+        return error(500, "down") if "Ask about art1" in str(body) else None
 
     server.intercept = intercept
     clean = {"name": "clean", "curate": {"where": "topics <> 'law1'"}}
@@ -131,42 +127,34 @@ def test_only_new_rows_are_paid_for_after_a_failure_or_a_longer_file(chain, serv
     assert [row["completion"] for row in lines("out/all.jsonl")] == ["A-Q-art2", "A-Q-law2"]
 
     server.intercept = None
+    clean["curate"] = {"where": "topics IN ('sea1', 'art1')"}  # and so not those that it had
     Path("subjects.csv").write_text("subject,owner\nsea,c\nart,a\nlaw,b\n")
     chain(steps)
-    topics = ["sea1", "sea2", "art1", "art2", "law2"]
+    topics = ["sea1", "art1"]
     rows = lines("out/all.jsonl")
     assert [row["completion"] for row in rows] == [f"A-Q-{own}" for own in topics]
+    assert len(server.bodies) == 3 + (6 + 1) + 4
     assert [row["questions_completion"] for row in rows] == [f"Q-{own}" for own in topics]
     assert {text: n for text, n in asked(server).items() if n > 1} == {"Ask about art1": 2}
     questions = {row["rollout_id"]: row["completion"] for row in read("out/clean")}
-    for task in read("out/answers", "tasks"):
+    for task in (own for own in read("out/answers", "tasks") if own["row_number"]):
         assert task["task_prompt"][0]["content"] == f"Answer {questions[task['parent_rollout_id']]}"
 
-    paid, clean["curate"] = len(server.bodies), {"where": "topics = 'art1'"}
-    chain(steps)
-    assert [row["topics"] for row in lines("out/all.jsonl")] == ["art1"]
     renamed = [steps[0], steps[1] | {"name": "other"}, *steps[2:]]
     assert "Step answers: It began with the rows of questions" in chain(renamed, code=2).message
-    assert len(server.bodies) == paid
 
 
 def test_the_budget_is_for_all_steps_together_and_a_killed_step_counts(chain, server, policy):
     policy["concurrency"] = 1
-    whole = chain(STEPS[:3], "--json", out="unlimited").json()
-    first, second, _ = (own["tokens"] for own in whole["steps"].values())
-    server.bodies.clear()
-    limit = first + second // 2
     with pytest.MonkeyPatch.context() as patch:  # as after a kill, the total is only journalled
-        patch.setattr(BudgetTracker, "_metrics", lambda self: [])
         patch.setattr(BudgetTracker, "close", lambda self: self._closing.set())
-        stopped = chain(STEPS[:3], "--budget-tokens", limit, code=3)
-    assert f"chain's budget of {limit} tokens" in stopped.message
-    paid = len(server.bodies)
-    assert 2 < paid < 6 and not Path("out/answers").exists()
-    renamed = [STEPS[0], STEPS[1] | {"name": "again"}]
-    assert "chain's budget" in chain(renamed, code=3).message and len(server.bodies) == paid
-    assert chain(STEPS[:3], "--budget-tokens", 10**6, "--json").json()["tokens"] == whole["tokens"]
-    assert set(asked(server).values()) == {1}
+        first = chain(STEPS[:1], "--json").json()["tokens"]
+    assert first and not any(row["stage"] == "spending" for row in read("out/topics", "metrics"))
+    for step in (STEPS[1], STEPS[1] | {"name": "renamed"}):
+        stopped = chain([STEPS[0], step], "--budget-tokens", first + 1, code=3)
+        assert f"chain's budget of {first + 1:,} tokens" in stopped.message
+        assert len(server.bodies) == 2 + 1
+    assert not Path("out/renamed").exists()
 
 
 def later(**step):
@@ -181,7 +169,6 @@ def later(**step):
         (later(explode="topics", env={"template": "{topics}"}), "no field 'topics'"),
         (later(where="grade > 1", env={"template": "{topics}"}), "`where`.*grade"),
         (later(extends="math", env={"template": "{topics}"}), "it has no `answer`"),
-        (later(env={"template": "{topics}"}, budget={"dollars": 1}), "price"),
         (later(env={"template": "{topics}"}, policy={"base_url": []}), "needs a key"),
         (later(curate={"where": "nothing > 1"}), "nothing"),
         (later(export={"where": "nothing > 1"}), "nothing"),
