@@ -148,8 +148,8 @@ def main() -> None:
             if not options.whole and suffix == options.formats[-1]:
                 apart(add_groups, run, options.rows, 0.9)
                 start_and_stop(f"{suffix}, 90% done", url, command)
-                apart(add_groups, run, options.rows, 0.99)
-                run_to_the_end(f"{suffix}, 99% done, to the summary", url, command)
+                apart(add_groups, run, options.rows, 0.999)
+                run_to_the_end(f"{suffix}, 99.9% done, to the summary", url, command)
             shutil.rmtree(run)
             file.unlink()
 

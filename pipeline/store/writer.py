@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -44,10 +44,12 @@ from rollmill.pipeline.store.replacing import (
     parquet_entry,
     replace_file,
 )
-from rollmill.schemas.records import Record, Rollout
+from rollmill.schemas.records import Record, Rollout, TaskRecord
 from rollmill.schemas.tables import SCHEMAS, TABLE_OF, batch_of, to_structs
 
 _ROW_GROUP_BYTES = 16 << 20
+_UNSTORABLE = (ValueError, TypeError, OverflowError)  # a value that fits no column
+_COPIES_OF_A_TEXT, _ROW_BYTES = 3, 1024
 _FLUSH_INTERVAL_S = 0.25
 _FLUSH_BYTES = 4 << 20  # a frame takes several times its size in each thread that handles it
 _PARTS_OF_A_SEGMENT = 16  # each goes into the Parquet drafts as soon as it is full
@@ -67,6 +69,8 @@ class RunWriter:
 
         self._queue_lock = threading.Lock()
         self._rows: list[tuple[Destination, pa.StructArray]] = []
+        self._lone_replies: list[list[Record]] = []
+        """Commits that are converted together, as Arrow's cost for one row is that of ten."""
         self._queued_bytes = 0
         self._flush_is_due = threading.Event()
         self._held_changes: dict[str, Any] = {}
@@ -96,24 +100,26 @@ class RunWriter:
     ) -> None:
         """Stores the records, and drops the held notes in `release`, all together or not at all.
 
+        The records must not change afterwards.
         `is_grown`: they are a whole group, which replaces the sealed one with its id.
         """
         if not unless_failed:
             self._raise_failure()
-        runs = [(key, list(alike)) for key, alike in groupby(records, _destination)]
-        try:
-            rows = [(key, to_structs(key.table, alike)) for key, alike in runs]
-            if is_grown:
-                rows = [
-                    (key._replace(table=key.table.replace("rollouts", GROWN)), own)
-                    for key, own in rows
-                ]
-        except (ValueError, TypeError, OverflowError) as error:  # a value that fits no column
-            raise self._write_error(error) from error
+        records = list(records)
+        rows, later = [], []
+        if size := 0 if is_grown else _size_of_lone_reply(records):
+            later = [records]
+        else:
+            try:
+                rows = _converted(records, is_grown=is_grown)
+            except _UNSTORABLE as error:
+                raise self._write_error(error) from error
+            size = sum(part.get_total_buffer_size() for _, part in rows)
         with self._queue_lock:
             self._rows += rows
+            self._lone_replies += later
             self._held_changes.update(dict.fromkeys(release))
-            self._queued_bytes += sum(part.get_total_buffer_size() for _, part in rows)
+            self._queued_bytes += size
             if self._queued_bytes >= _FLUSH_BYTES:
                 self._flush_is_due.set()
 
@@ -233,7 +239,16 @@ class RunWriter:
     def _journal_queue(self) -> None:
         with self._queue_lock:
             rows, self._rows, self._queued_bytes = self._rows, [], 0
+            lone, self._lone_replies = self._lone_replies, []
             changes, self._held_changes = self._held_changes, {}
+        try:
+            rows += _converted(sorted(chain(*lone), key=lambda own: TABLE_OF[type(own)]))
+        except _UNSTORABLE:
+            for records in lone:  # so that a bad one costs no other
+                try:
+                    rows += _converted(records)
+                except _UNSTORABLE as error:
+                    self._failure = error
         changes = {
             key: note for key, note in changes.items() if note is not None or key in self._held
         }
@@ -275,6 +290,28 @@ class RunWriter:
             f"Cannot write to {self._folder.path}: {cause}. What was stored is safe, "
             "and the same command resumes."
         )
+
+
+def _size_of_lone_reply(records: list[Record]) -> int:
+    """Its rough bytes, if the records are one rollout without tokens, and perhaps its task."""
+    match records:
+        case [Rollout() as reply] | [TaskRecord(), Rollout() as reply] if not reply.logprobs:
+            task = records[0]
+            texts = [own["content"] for own in reply.messages or reply.prompt] * _COPIES_OF_A_TEXT
+            texts += [task.columns, task.payload] if isinstance(task, TaskRecord) else []
+            return sum(map(len, filter(None, texts))) + _ROW_BYTES
+    return 0
+
+
+def _converted(
+    records: Iterable[Record], *, is_grown: bool = False
+) -> list[tuple[Destination, pa.StructArray]]:
+    rows = []
+    for key, alike in groupby(records, _destination):
+        is_replacing = is_grown and key.table == "rollouts"
+        own = key._replace(table=GROWN) if is_replacing else key
+        rows.append((own, to_structs(key.table, alike)))
+    return rows
 
 
 def _destination(record: Record) -> Destination:
