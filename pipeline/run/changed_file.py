@@ -78,8 +78,10 @@ class _Matching:
         self._context, self._file, self._is_changed = context, file, is_changed
         env = context.env
         assert isinstance(env, RowEnvironment)
-        # A verdict may rest on the columns that a reward function or a judge is given.
-        self._scores_by_columns = is_changed and bool(env.reward_terms() or env.all_roles())
+        # A verdict rests on the columns that a reward takes, though the task's hash lacks them.
+        terms = env.reward_terms() if is_changed else []
+        self._scored_by = sorted({name for term in terms for name in term.columns})
+        self._is_scored_by_all = any(term.wants_all_columns for term in terms)
         self._rows = _frame(self._row_keys(), _ROW_KEYS)
         self._tasks = self._match_tasks(_frame(self._task_keys(), _TASK_KEYS))
         self._groups = self._match_groups()
@@ -136,7 +138,10 @@ class _Matching:
             yield row["task_hash"], row["row_number"], same_row, same_task
 
     def _task_key(self, task_hash: str, metadata: str) -> int:
-        return hash((without_repeat(task_hash), metadata if self._scores_by_columns else ""))
+        if not self._is_scored_by_all:
+            columns = json.loads(metadata) if self._scored_by else {}
+            metadata = repr([columns.get(name) for name in self._scored_by])
+        return hash((without_repeat(task_hash), metadata))
 
     def _match_tasks(self, stored: pl.DataFrame) -> pl.DataFrame:
         stored = stored.sort("was", "task_hash", nulls_last=True)

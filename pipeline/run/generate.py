@@ -2,10 +2,12 @@
 
 import itertools
 import logging
+from contextlib import closing
 from dataclasses import dataclass
 
 import polars as pl
 
+from rollmill.pipeline.envs.task_file import TaskFile
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.engine import SamplingSettings
 from rollmill.pipeline.rollouts.budget import BudgetSpentError
@@ -94,14 +96,21 @@ def sample_round(
     if target.rows:  # so that a finished run starts no engine
         target.rows.read_until_one_is_due()
     sampler.open({0: 0}, start_engines)
-    while target.rows and not target.rows.file.is_read and not sampler.has_failed:
-        try:
-            target.rows.file.read_on()
-        except InputError:  # a bad row, far into a large file
-            sampler.pause()
-            raise
-        sampler.wake()
+    if target.rows:
+        _read_ahead(target.rows.file, sampler)
     return close_round(context, sampler, 0, has_grown=has_grown)
+
+
+def _read_ahead(file: TaskFile, sampler: RoundSampler) -> None:
+    """The rest of a large file, in this thread, while its first rows are sampled."""
+    with closing(file):
+        while not (file.is_read or sampler.has_failed):
+            try:
+                file.read_on()
+            except InputError:  # a bad row, which is to cancel no request that is paid for
+                sampler.pause()
+                raise
+            sampler.wake()
 
 
 def close_round(

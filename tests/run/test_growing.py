@@ -85,6 +85,18 @@ def test_an_edited_row_is_new_and_a_removed_one_is_marked_until_it_returns(cli, 
     assert [row for row in read("run") if not row["removed"]] == sampled
 
 
+def test_a_column_that_a_reward_takes_is_part_of_the_row(cli, on_server, server):
+    Path("mine.py").write_text("def short(completion, most):\n    return len(completion) <= most\n")
+    server.reply = lambda *_: "four"
+    command = ["generate", "prompts", *on_server[1:], "--reward", "mine.py:short", "--out", "run"]
+    for limits, note in (((9, 8, 7), "old"), ((1, 8, 7), "new")):
+        rows = write(*({"prompt": "The same?", "most": most, "note": note} for most in limits))
+        cli(*command, "--tasks", "tasks.jsonl")
+    verdicts = {row["row_number"]: row["correct"] for row in read("run")}
+    assert server.answered == 4 and verdicts == {None: True, 1: False, 2: True, 3: True}
+    assert_follows(cli, rows, 1)
+
+
 def test_another_file_is_refused(generate):
     write(1, 2, 3)
     generate()

@@ -14,7 +14,7 @@ from rollmill.pipeline.store import writer as writer_module
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.views import connect
 from rollmill.pipeline.store.writer import RunWriter
-from rollmill.schemas.records import Metric
+from rollmill.schemas.records import Metric, Rollout
 from support.runs import read, snapshot, wait_until
 
 
@@ -48,6 +48,18 @@ def test_a_row_that_fits_no_column_is_refused_and_costs_no_other(folder):
         writer.commit([*metrics(2), Metric(run_id="r", stage="s", round=0, name="\ud800")])
     writer.close()
     assert steps_in(folder) == [1]
+
+
+def test_so_is_a_lone_reply_which_is_converted_later(folder):
+    names = ("run_id", "rollout_id", "group_id", "task_id", "task_hash", "prompt_hash", "env")
+    numbers = dict.fromkeys(("task_index", "sample_index", "group_size", "round"), 0)
+    writer = RunWriter(folder)
+    with pytest.raises(RollmillError, match="surrogates not allowed"):
+        for text in ("good", "\ud800"):
+            texts = dict.fromkeys(names, text)
+            writer.commit([Rollout(**texts, **numbers, prompt=[], task_prompt=[])])
+        writer.close()
+    assert connect(folder).sql("SELECT env FROM rollouts").fetchall() == [("good",)]
 
 
 def test_closing_seals_buffered_rows_and_lists_their_checksums(folder):
