@@ -20,6 +20,7 @@ from rollmill.pipeline.run.round_sampler import RoundSampler
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.lock import locked
 from rollmill.pipeline.store.run_settings import Invocation
+from rollmill.pipeline.store.status import Status, record_shortfall, recorded_status
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,9 @@ def cancel_batches(folder: RunFolder) -> Cancelled:
     invocation = Invocation(
         stored["command"], stored["recipe_name"], parents=parents, as_stored=True
     )
+    was_finished = recorded_status(folder) == Status("finished")
     with open_run(invocation, folder) as context:
+        record_shortfall(folder, None if was_finished else "Its batches were cancelled.")
         if (waves := context.waves) is None:
             return Cancelled()
         if batches := len(waves.running):
