@@ -9,11 +9,13 @@ from functools import partial
 from pathlib import Path
 
 import polars as pl
+from pydantic import TypeAdapter, ValidationError
 
 from rollmill.flows.commands.curate import CurateCommand
 from rollmill.flows.commands.export import ExportCommand
 from rollmill.flows.commands.generate import GenerateCommand
 from rollmill.flows.display import Block, CommandOutput, TextTable, shell_path, suggestions
+from rollmill.flows.options import options_of
 from rollmill.flows.summaries import money
 from rollmill.pipeline.datasets.curate.curate import OtherCurationError
 from rollmill.pipeline.durable import remove
@@ -162,9 +164,15 @@ def _with_source(step: ChainStep, folder: ChainFolder) -> ChainStep:
 
 
 def _export_command(step: ChainStep, folder: ChainFolder) -> ExportCommand:
-    options = {"format": "table", "out": f"{step.name}.parquet"}
+    options: Tree = {"format": "table", "out": f"{step.name}.parquet"}
     options |= {str(key).replace("-", "_"): value for key, value in step.settings.items()}
-    options["out"] = str(folder.path / expanded(str(options["out"])))
+    for own in (own for own in options_of(ExportCommand) if own.name in options):
+        try:
+            TypeAdapter(own.parameter().annotation).validate_python(options[own.name], strict=True)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise InputError(f"{own.name}: {fault['msg']}, not {fault['input']!r:.60}.") from None
+    options["out"] = str(folder.path / expanded(options["out"]))
     return ExportCommand.parse(folder.run(str(step.source)).path, **options)
 
 

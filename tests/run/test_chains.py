@@ -172,6 +172,7 @@ def later(**step):
         (later(env={"template": "{topics}"}, policy={"base_url": []}), "needs a key"),
         (later(curate={"where": "nothing > 1"}), "nothing"),
         (later(export={"where": "nothing > 1"}), "nothing"),
+        (later(export={"where": 5}), "where: Input should be a valid string"),
         (later(export={"out": "../subjects.csv"}), "exists"),
         (later(template="{topics}"), "belongs under `env:`"),
         (later(**{"from": "last"}), "no earlier step"),

@@ -11,6 +11,7 @@ from rollmill.pipeline.datasets.publish.tables import ShardWriter, Withheld, col
 from rollmill.pipeline.datasets.table.table import RunTable, TableOptions, open_table
 from rollmill.pipeline.envs.columns.prompts import PROMPT_COLUMNS
 from rollmill.pipeline.envs.columns.template import Template
+from rollmill.pipeline.envs.registry import BUILT_IN, environment_class
 from rollmill.pipeline.envs.row_environment import ID_COLUMNS
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.column_names import KnownColumns, column_key, list_names
@@ -53,8 +54,8 @@ def write_table(
         written = WrittenTable(fields=list(lookup(description, "fields_schema.properties") or ()))
         if is_any_table:
             written.withheld = _withheld(table, list(hidden.values()), env)
-            sent = KnownColumns(() if env.get("template") else PROMPT_COLUMNS)
-            written.withheld_names = [name for name, own in hidden.items() if own not in sent]
+            read = _read_by_environment(env, is_scored=table.is_scored)
+            written.withheld_names = [name for name, own in hidden.items() if own not in read]
         if not has_config:
             return written
 
@@ -81,6 +82,14 @@ def _in_prompt(env: Tree) -> set[str]:
     mapped = lookup(env, "tasks.columns") or {}
     templates = (Template(env[name], name) for name in ("template", "system") if env.get(name))
     return {column_key(mapped.get(name, name)) for own in templates for name in own.names}
+
+
+def _read_by_environment(env: Tree, *, is_scored: bool) -> KnownColumns:
+    """Such a column is published in another form: as the prompt, the answer or the tests."""
+    name = env.get("name", "")
+    known = getattr(environment_class(name), "columns", ()) if name in BUILT_IN else ()
+    of_answer = set(known) - set(PROMPT_COLUMNS) if is_scored else ()
+    return KnownColumns([*of_answer, *(() if env.get("template") else PROMPT_COLUMNS)])
 
 
 def _shown_columns(table: RunTable, used: set[str], also: Sequence[str]) -> dict[str, str]:

@@ -6,20 +6,15 @@ columns and fields, and made-up values. So the checks are those of the commands 
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
-
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from rollmill.pipeline.datasets.curate.curate import curate
 from rollmill.pipeline.datasets.curate.settings import resolve_settings
 from rollmill.pipeline.datasets.export.export import check_export
 from rollmill.pipeline.datasets.export.options import ExportOptions
 from rollmill.pipeline.datasets.run_source import open_source_table, read_runs
-from rollmill.pipeline.durable import write_json
 from rollmill.pipeline.engines.batch.ledger import Ledger
 from rollmill.pipeline.engines.manager import EngineManager
 from rollmill.pipeline.envs.base import Environment
@@ -29,27 +24,21 @@ from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.inputs.column_names import list_names
-from rollmill.pipeline.inputs.rows import Row, fingerprint, read_rows
+from rollmill.pipeline.inputs.rows import fingerprint, read_rows
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.recipe.chain import ChainStep
 from rollmill.pipeline.recipe.engine import EngineSettings
-from rollmill.pipeline.recipe.files import Tree
 from rollmill.pipeline.recipe.schema import CurateSettings, Recipe
 from rollmill.pipeline.rollouts.budget import refuse_unpriced
-from rollmill.pipeline.rollouts.group import task_columns, task_record
 from rollmill.pipeline.run.batches import waves_for
 from rollmill.pipeline.run.chain.folder import ChainFolder, write_recipe
+from rollmill.pipeline.run.chain.stand_in import as_task, with_every_column, write_row, write_run
 from rollmill.pipeline.run.first_task import first_task
 from rollmill.pipeline.run.setup import NEEDS, auxiliary_models, check_environment
-from rollmill.pipeline.store.bulk import BulkWriter
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.lineage import CHAIN, SOURCE_RUN, lineage, sampled_source, step_name
 from rollmill.pipeline.store.lock import refuse_foreign
 from rollmill.pipeline.store.run_settings import Invocation, describe, resolve
-from rollmill.schemas.records import Rollout
-from rollmill.schemas.tables import to_arrow
-
-_TEXT = "1"  # it also reads as a number, as JSON and as an answer
 
 
 class ChainChecks:
@@ -88,7 +77,7 @@ class ChainChecks:
             if tasks:
                 schema = {"fields_schema": env.output_schema and env.output_schema.stored}
                 description = describe(invocation, recipe, {"model_revision": None}, None)
-                _write_run(self._stand_in(step.name), description | linked | schema, env, tasks)
+                write_run(self._stand_in(step.name), description | linked | schema, env, tasks)
         return recipe
 
     def curate(self, step: ChainStep) -> None:
@@ -149,16 +138,14 @@ class ChainChecks:
         if self._is_quick and not env.file.is_read:
             return []
         env.file.read_all()
-        return list(_with_every_column(env.file.tasks["train"]))
+        return list(with_every_column(env.file.tasks["train"]))
 
     def _made_up_task(
         self, step: ChainStep, stand_in: RunFolder, recipe: Recipe, env: Environment
     ) -> Task:
         source: Source = vars(recipe.env)["tasks"]
         with open_source_table(stand_in, source) as table:
-            values = [pa.array([_made_up(own.type)], own.type) for own in table.schema]
-            file = self._scratch / f"{step.name}.parquet"
-            pq.write_table(pa.table(values, schema=table.schema), file)
+            write_row(table.schema, file := self._scratch / f"{step.name}.parquet")
         source.read_from(file)
         try:
             check_environment(NEEDS["generate"], recipe, env)
@@ -173,7 +160,7 @@ class ChainChecks:
                     f"It will have: {list_names(table.schema.names)}."
                 ) from None
             # Any other fault is of a made-up value.
-        return next(read_rows(source, _as_task))
+        return next(read_rows(source, as_task))
 
     @contextmanager
     def _quietly(self) -> Iterator[None]:
@@ -192,53 +179,3 @@ class ChainChecks:
             raise InputError(message.replace(f"{self._scratch}/", "")) from None
         finally:
             logger.setLevel(level)
-
-
-def _with_every_column(tasks: Iterable[Task]) -> Iterator[Task]:
-    """Those that are the first to have a column, or a type of value in it."""
-    seen: set[tuple[str, type]] = set()
-    for task in tasks:
-        if not seen >= (own := {(name, type(cell)) for name, cell in (task.columns or {}).items()}):
-            seen |= own
-            yield task
-
-
-def _as_task(row: Row) -> Task:
-    return Task(
-        [{"role": "user", "content": _TEXT}],
-        columns=row.fields,
-        column_notes=row.notes,
-        row_number=1,
-    )
-
-
-def _made_up(kind: pa.DataType) -> Any:
-    if pa.types.is_struct(kind):
-        return {own.name: _made_up(own.type) for own in kind}
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return [_made_up(kind.value_type)]
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
-        return pa.scalar(1).cast(kind).as_py()
-    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
-        return pa.scalar(0, kind).as_py()
-    is_text = kind in (pa.string(), pa.large_string(), pa.json_())
-    return _TEXT if is_text else None
-
-
-def _write_run(run: RunFolder, description: Tree, env: Environment, tasks: list[Task]) -> None:
-    verdict: Tree = {} if env.score_kind == "none" else {"score": 1.0, "correct": True}
-    records, rollouts = [], []
-    for index, task in enumerate(tasks):
-        shared = task_columns(description["run_id"], env, task)
-        records.append(task_record(shared, task, "train"))
-        place: Tree = dict.fromkeys(("task_index", "group_seq"), index)
-        place |= dict.fromkeys(("rollout_id", "group_id"), str(index))
-        place |= {"sample_index": 0, "group_size": 1, "round": 0}
-        reply = {"prompt": task.prompt, "completion": _TEXT, "finish_reason": "stop"}
-        rollouts.append(Rollout(**shared, **place, **reply, **verdict, score_kind=env.score_kind))
-    run.path.mkdir()
-    writer = BulkWriter(run)
-    writer.write("tasks", [to_arrow("tasks", records)])
-    writer.write("rollouts", [to_arrow("rollouts", rollouts)])
-    writer.write_manifest()
-    write_json(run.description_file, description)
