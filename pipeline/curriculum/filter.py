@@ -7,6 +7,9 @@ from typing import NamedTuple
 from rollmill.pipeline.recipe.schema import FilterSettings
 from rollmill.schemas.records import Rollout
 
+NOT_IN_FILE = "not_in_file"
+"""The `drop_reason` of a group whose row was edited or removed."""
+
 
 class FilterColumns(NamedTuple):
     """What a filter may read of a rollout. `curate` reads these again where a group loses rows."""

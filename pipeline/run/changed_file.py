@@ -11,13 +11,16 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
-from itertools import islice
+from itertools import groupby, islice
+from operator import itemgetter
+from types import SimpleNamespace
 from typing import Any
 
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rollmill.pipeline.curriculum.filter import NOT_IN_FILE, FilterColumns, mark_group
 from rollmill.pipeline.durable import write_json
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.row_environment import RowEnvironment
@@ -36,10 +39,10 @@ from rollmill.pipeline.text import json_column
 
 log = logging.getLogger(__name__)
 
-NOT_IN_FILE = "not_in_file"
 _MATCHING = "matching"
 """What run.json has for `tasks_hash` meanwhile."""
 _ROWS_AT_ONCE = 1024
+_PLACE = ["group_seq", "sample_index"]
 _MARKS = ["kept", "drop_reason", "removed"]
 _OF_THE_ROW = ["row_number", "columns", "parent_rollout_id"]
 _ROW_KEYS = {"row": pl.Int64, "same_row": pl.Int64, "same_task": pl.Int64}
@@ -85,6 +88,7 @@ class _Matching:
         self._rows = _frame(self._row_keys(), _ROW_KEYS)
         self._tasks = self._match_tasks(_frame(self._task_keys(), _TASK_KEYS))
         self._groups = self._match_groups()
+        self._returning = self._filter_returning_groups()
 
     def apply(self) -> None:
         counted = self._groups.filter("counts").unique("task_hash")
@@ -108,7 +112,7 @@ class _Matching:
             _save_hash(self._context, _MATCHING)
             self._renumber_notes()
         # The tasks last, since their numbers say that a run of format 1 has been matched.
-        self._rewrite("rollouts", self._renumbered_rollouts, ["group_seq", "row_number", *_MARKS])
+        self._rewrite("rollouts", self._renumbered_rollouts, [*_PLACE, "row_number", *_MARKS])
         self._rewrite("tasks", self._renumbered_tasks, ["task_hash", *_OF_THE_ROW])
 
     def _has_same_source_run(self) -> bool:
@@ -172,6 +176,20 @@ class _Matching:
         groups = groups.update(moved.select("task_index", "row"), on="task_index")
         return groups.select("group_seq", "task_hash", "counts", "row")
 
+    def _filter_returning_groups(self) -> pl.DataFrame:
+        """The `drop_reason` of the rollouts whose row is back in the file."""
+        stored = scan_table("rollouts", self._context.folder.parts("rollouts"))
+        gone = stored.filter(drop_reason=NOT_IN_FILE).select(*_PLACE, *FilterColumns._fields)
+        back = gone.join(self._groups.drop_nulls("row").lazy(), on="group_seq", how="semi")
+        reasons = []
+        rows = back.collect(engine="streaming").sort(_PLACE).iter_rows(named=True)
+        for _, group in groupby(rows, itemgetter("group_seq")):
+            marked: list[Any] = [SimpleNamespace(**row, drop_reason=None) for row in group]
+            mark_group(marked, self._context.recipe.filter)
+            reasons += [(own.group_seq, own.sample_index, own.drop_reason) for own in marked]
+        schema = stored.select(*_PLACE, "drop_reason").collect_schema()
+        return pl.DataFrame(reasons, schema, orient="row")
+
     def _renumber_notes(self) -> None:
         """Of the groups that were in flight, so that their replies go to the right rows."""
         writer = self._context.writer
@@ -198,15 +216,17 @@ class _Matching:
                 self._context.writer.replace(file, change)
 
     def _renumbered_rollouts(self, rows: pa.Table) -> pa.Table:
-        own = pl.DataFrame(rows.select(["group_seq", *_MARKS]))
+        own = pl.DataFrame(rows.select([*_PLACE, *_MARKS]))
         numbers = self._groups.select("group_seq", row_number="row")
         own = own.join(numbers, on="group_seq", how="left", maintain_order="left")
         if self._is_changed:
+            own = own.update(self._returning, on=_PLACE, include_nulls=True)
             is_gone, reason = pl.col("row_number").is_null(), pl.col("drop_reason")
-            reason = pl.when(reason != NOT_IN_FILE).then(reason)
-            reason = pl.coalesce(reason, pl.when(is_gone).then(pl.lit(NOT_IN_FILE)))
+            # The filter could not tell again that screening stopped a group.
+            is_marked = is_gone & reason.ne_missing("screened_out")
+            reason = pl.when(is_marked).then(pl.lit(NOT_IN_FILE)).otherwise(reason)
             own = own.with_columns(removed=is_gone, drop_reason=reason, kept=reason.is_null())
-        return _with_columns(rows, own.drop("group_seq").to_dict())
+        return _with_columns(rows, own.drop(_PLACE).to_dict())
 
     def _renumbered_tasks(self, rows: pa.Table) -> pa.Table:
         own = pl.DataFrame(rows.select(["task_hash"]))

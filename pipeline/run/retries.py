@@ -9,7 +9,7 @@ from rollmill.pipeline.store.views import connect
 _NO_REPLY = ("request_refused", "prompt_too_long", "no_content", "reply_too_long")
 _NOT_KEPT = """
 WITH last_tries AS (
-    SELECT max(group_seq) FROM rollouts WHERE source <> 'demonstration'
+    SELECT max(group_seq) FROM rollouts WHERE source <> 'demonstration' AND NOT removed
     GROUP BY task_index HAVING NOT bool_or(kept)
 ), tasks AS (
     SELECT coalesce(max(drop_reason) FILTER (status = 'ok'), min(status)) AS outcome,

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import polars as pl
 
+from rollmill.pipeline.curriculum.filter import NOT_IN_FILE
 from rollmill.pipeline.evaluation.results import reply_statistics
 from rollmill.pipeline.rollouts.group import UNANSWERED
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.coverage import kept_groups_required
 from rollmill.pipeline.store.sources import scan_table
 
-_SAMPLED = pl.col("source") != "demonstration"
+_SAMPLED = (pl.col("source") != "demonstration") & pl.col("drop_reason").ne_missing(NOT_IN_FILE)
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ _BEYOND_ANY_ROW = 10**10
 _GROUPS = f"""
 SELECT group_seq, any_value(task_index) AS task_index, coalesce(any_value(row_number), 0) AS row,
        NOT bool_and({{retried}}) AS settled,
-       bool_or(status NOT IN {UNANSWERED}) AND settled AS answered,
+       bool_or(status NOT IN {UNANSWERED}) AND settled AND NOT bool_or(removed) AS answered,
        bool_or(status = 'ok') AS scored, bool_or(kept) AS kept,
        coalesce(try_cast(regexp_extract(any_value(group_id), 'r([0-9]+)$', 1) AS INT), 0) AS try
 FROM rollouts GROUP BY group_seq

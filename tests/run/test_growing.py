@@ -76,9 +76,11 @@ def test_an_edited_row_is_new_and_a_removed_one_is_marked_until_it_returns(cli, 
     rows = write(first[0] | {"note": "unused"}, first[1] | {"answer": 0}, 4, 5)
     result, bought = generate(size=4)
     assert bought == {2: 4} and "2 sampled rows were edited or removed" in result.err
+    assert "Sampled 4 groups (16 rollouts)" in result.out
     assert_follows(cli, rows, 4)
     gone = [row for row in read("run") if row["removed"]]
     assert len(gone) == 8 and not any(row["kept"] or row["row_number"] for row in gone)
+    assert {row["drop_reason"] for row in gone} == {"not_in_file"}
 
     write(*first)
     assert not generate(size=4)[1]

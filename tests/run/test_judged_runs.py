@@ -60,6 +60,17 @@ def test_the_better_answer_wins_and_every_judgement_is_stored(cli, philosophy, j
         assert (judgement["model"], judgement["temperature"]) == ("the-judge", 0)
 
 
+def test_a_grown_group_is_ranked_as_a_whole_and_no_pair_is_judged_twice(
+    cli, philosophy, server, judge
+):
+    for size in (2, 3):
+        cli("generate", *philosophy, "--groups", 2, "--group-size", size)
+    for group in groups_of(read("run")):
+        ranked = sorted(group, key=lambda row: depth(row["completion"]))
+        assert [row["score"] for row in ranked] == [-1, 0, 1]
+    assert (server.answered, len(judge.bodies)) == (2 * 3, 2 * 3 * 2)
+
+
 def test_a_primed_answer_is_stored_as_such_and_judged_under_the_plain_prompt(
     cli, philosophy, server, judge
 ):

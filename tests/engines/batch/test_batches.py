@@ -67,6 +67,17 @@ def leave_running(cli, server, *command):
     return result
 
 
+def test_batches_are_collected_after_rows_were_added_and_while_groups_grow(cli, server, command):
+    leave_running(cli, server, *command)
+    Path("rows.jsonl").write_text('{"prompt": "new"}\n' + Path("rows.jsonl").read_text())
+    cli(*command)
+    require_each_once(server, 21)
+    leave_running(cli, server, *command, "--group-size", 2)
+    cli(*command)
+    assert [len(group) for group in groups_of(read("run"))] == [2] * 21
+    assert sum(server.sizes) == 2 * 21 and not server.billed_twice()
+
+
 def test_every_row_is_matched_at_half_the_price_and_no_file_is_left(cli, server, command):
     result = cli(*command, *PRICE)
     require_each_once(server)
