@@ -153,6 +153,15 @@ def test_verls_function_gets_its_files_columns_and_may_return_a_dict(generate):
     )
 
 
+def test_rescoring_finds_columns_that_no_reward_had_named(cli, generate, judge):
+    row = {"prompt": ASKED, "reward_model": {"ground_truth": "paris"}, "notes": "x" * 600}
+    code = "def f(notes): return len(notes) == 600"
+    generate(code, rows=[row, {"prompt": "Why?", "notes": row["notes"]}], name="prompts")
+    rewards = "env.rewards=[mine.py:f, exact_match, {rubric: 'Is it {answer}?'}]"
+    cli("rescore", "run", "--set", rewards, "--out", "again")
+    assert {own[2] for own in verdicts("again")} == {2, 1, None} and len(judge.bodies) == 2
+
+
 def test_every_kind_of_reward_sees_an_episodes_tool_calls(generate, judge):
     code = """
 def add(a: int, b: int):

@@ -1,10 +1,12 @@
 """The terms that need no code: comparisons with the task's answer, and a judge with a rubric."""
 
 import asyncio
+import json
 from collections.abc import Callable
 
 from rollmill.pipeline.envs.columns.cells import nested
 from rollmill.pipeline.envs.columns.template import Template
+from rollmill.pipeline.envs.rewards.functions import verl_ground_truth
 from rollmill.pipeline.envs.rewards.term import (
     NOT_APPLICABLE,
     Replies,
@@ -33,11 +35,11 @@ class _Verifier(Term):
         return dict(zip(replies, values, strict=True))
 
     async def _value(self, task: Task, reply: Reply) -> Verdict:
-        if task.answer is None:
+        if (answer := _answer_of(task)) is None:
             return Verdict.failed("verifier_error", f"{self.name} needs the task's answer")
         if reply.cut_off:
             return Verdict(0.0, correct=False, format_error="cut_off")
-        return await self._check(task, reply.text, _golds(task.answer))
+        return await self._check(task, reply.text, _golds(answer))
 
     async def _check(self, task: Task, text: str, golds: list[str]) -> Verdict:
         raise NotImplementedError
@@ -74,6 +76,14 @@ BUILT_IN: dict[str, Callable[[RewardTerm], Term]] = {
 }
 
 
+def _answer_of(task: Task) -> str | None:
+    """A run that had no such reward, and is scored again, has verl's only in its columns."""
+    if task.answer is not None:
+        return task.answer
+    truth = verl_ground_truth(columns_of(task).get("reward_model"))
+    return truth if truth is None or isinstance(truth, str) else json.dumps(truth)
+
+
 def _golds(answer: str) -> list[str]:
     """Texts in a list are alternatives, as in the math environment."""
     try:
@@ -107,10 +117,11 @@ class Rubric(Term):
     ) -> dict[int, Verdict]:
         if judge_client is None:  # `validate` asks no model
             return dict.fromkeys(replies, NOT_APPLICABLE)
-        columns = columns_of(task)
-        if missing := [name for name in self.columns if name not in columns]:
+        columns, answer = columns_of(task), _answer_of(task)
+        missing = [name for name in self.columns if name not in columns]
+        if missing := missing + ["answer"] * (self.needs_answer and answer is None):
             failure = Verdict.failed("scorer_error", self.unknown_column(missing[0]))
             return dict.fromkeys(replies, failure)
-        own = {"answer": task.answer, "prompt": request_text(task.prompt), "completion": COMPLETION}
+        own = {"answer": answer, "prompt": request_text(task.prompt), "completion": COMPLETION}
         rubric = self._template.render(Row(columns | own, "the task"))
         return await judge_by_text(rubric, self._top, task.prompt, replies, judge_client)

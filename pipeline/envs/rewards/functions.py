@@ -127,14 +127,23 @@ class PlainFunction(_FunctionOfOneReply):
         self.wants_all_columns = self._rest not in ([], ["_"])
 
     def _value(self, task: Task, reply: Reply) -> Verdict:
-        given: dict[str, Any] = task.metadata | {
-            "completion": reply.text,
-            "final_text": (after_thinking(reply.text) or "").strip(),
-            "answer": task.answer,
-            "prompt": task.prompt,
-            "metadata": task.metadata,
-            "cut_off": reply.cut_off,
+        # `rescore` may bring a function that names other columns than the run's did.
+        stored = task.columns or {}
+        named = {
+            name: stored[name] for name in self.columns if self.columns[name] and name in stored
         }
+        given: dict[str, Any] = (
+            named
+            | task.metadata
+            | {
+                "completion": reply.text,
+                "final_text": (after_thinking(reply.text) or "").strip(),
+                "answer": task.answer,
+                "prompt": task.prompt,
+                "metadata": task.metadata,
+                "cut_off": reply.cut_off,
+            }
+        )
         if reply.fields is not None or "fields" in self._named - given.keys():
             given["fields"] = copy.deepcopy(reply.fields)
         wants_it = self._rest or _CONVERSATION in self._named
