@@ -146,6 +146,10 @@ class RunFolderCommand(OutOptions, RecipeCommand):
         sets="mirror",
     )
 
+    def prepared(self, invocation: Invocation, folder: RunFolder) -> Invocation:
+        """With any inputs that must be made in the folder before the run is opened."""
+        return invocation
+
     def work(self, context: RunContext) -> CommandOutput:
         raise NotImplementedError
 
@@ -155,7 +159,7 @@ class RunFolderCommand(OutOptions, RecipeCommand):
 
         invocation = self.invocation()
         folder = folder_for(self.out, invocation)
-        with resume_hint(folder), open_run(invocation, folder) as context:
+        with resume_hint(folder), open_run(self.prepared(invocation, folder), folder) as context:
             output = self.work(context)
             record_shortfall(folder, output.shortfall)
         return replace(output, out=folder.path)

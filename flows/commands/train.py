@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from rollmill.flows import summaries
@@ -17,13 +17,14 @@ from rollmill.flows.commands.shared import (
     RecipeOptions,
     RunFolderCommand,
     ScoringOptions,
-    resume_hint,
 )
 from rollmill.flows.display import CommandOutput, shell_path
 from rollmill.flows.options import Command, argument, option
 
 if TYPE_CHECKING:
     from rollmill.pipeline.run.context import RunContext
+    from rollmill.pipeline.store.folder import RunFolder
+    from rollmill.pipeline.store.run_settings import Invocation
 
 
 class TrainCommand(PolicyOptions, FileOptions, RunFolderCommand):
@@ -46,16 +47,10 @@ class TrainCommand(PolicyOptions, FileOptions, RunFolderCommand):
         sets="train.algo",
     )
 
-    def execute(self) -> CommandOutput:
-        from rollmill.pipeline.run.opening import folder_for, open_run
+    def prepared(self, invocation: Invocation, folder: RunFolder) -> Invocation:
         from rollmill.pipeline.run.training_files import with_parents
 
-        folder = folder_for(self.out, invocation := self.invocation())
-        options = self.import_options(str(self.runs[0]))
-        with resume_hint(folder):
-            invocation = with_parents(invocation, self.runs, options, folder)
-            with open_run(invocation, folder) as context:
-                return replace(self.work(context), out=folder.path)
+        return with_parents(invocation, self.runs, self.import_options(str(self.runs[0])), folder)
 
     def work(self, context: RunContext) -> CommandOutput:
         from rollmill.pipeline.run.train import train_on_parents

@@ -4,6 +4,7 @@ import inspect
 import logging
 import re
 import socket
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -51,11 +52,18 @@ def make_flow(model: type[Command], entrypoint: str, **defaults: Any) -> Flow[..
     attempt.__doc__ = docstring_of(model)
     vars(attempt)["__signature__"] = signature
     about = inspect.getdoc(model)
+    _allow_a_parameter_named_schema()
     return _CommandFlow(attempt, name=model.command, description=about, persist_result=False)
+
+
+def _allow_a_parameter_named_schema() -> None:
+    """Prefect makes a pydantic model of the parameters, and those have a method of that name."""
+    warnings.filterwarnings("ignore", 'Field name "schema" in .* parent "ValidatedFunction')
 
 
 class _CommandFlow(Flow[..., CommandOutput]):
     def validate_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        _allow_a_parameter_named_schema()
         return super().validate_parameters(plain(parameters))
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
@@ -125,7 +133,7 @@ def _work_in_folder(
 ) -> CommandOutput:
     invocation = options.invocation()
     folder = folder_for(options.out, invocation)
-    with open_run(invocation, folder) as context:
+    with open_run(options.prepared(invocation, folder), folder) as context:
         _crash_earlier_flow_runs(client, flow_run, folder.path)
         if options.command == "run":  # it makes a task of each stage itself
             name, output = "summary", options.work(context)

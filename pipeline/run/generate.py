@@ -87,6 +87,8 @@ def sample_round(
         context.start_engines()
         logprobs_mode = context.engines.by_role["policy"].logprobs_mode
         cause = unfit_for_grpo(context.recipe.sampling, logprobs_mode)
+        if context.env.enforces_schema:
+            cause = cause or "env.enforce_schema is set"
         if cause and context.recipe.filter.keep != "passed":
             log.warning("GRPO will refuse these rows, as %s. They still suit SFT and DPO.", cause)
 

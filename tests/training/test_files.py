@@ -168,6 +168,7 @@ def test_tables_and_folders_read_alike_and_held_out_files_stay_out(trained):
     [
         ({"prompt": "Q", "completion": " ", "answer": "4"}, "`completion` is empty"),
         ({"text": "T", "completion": "A"}, "--columns prompt=NAME"),
+        ({"context": "C", "Frage": "Q", "answer": "A"}, "--columns prompt=NAME"),
         ({"prompt": "Q", "chosen": "A", "rejected": "A"}, "are the same"),
         ({"prompt": "Q", "chosen": "A"}, "no `rejected`"),
         ({"prompt": "", "chosen": "It is A", "rejected": "It is B"}, "no `prompt`"),

@@ -60,7 +60,7 @@ def read_examples(row: Row, *, plain_text: bool) -> list[Example]:
     if turns := row.column(*_TURNS):
         if not (_is_unanswered(row.fields[turns]) and row.column(*_REPLY)):
             return [_conversation(row, row.take(turns))]
-    elif row.is_mapped("text") or not row.column(*_PROMPT, *_INPUT):
+    elif row.is_mapped("text") or not row.column(*_PROMPT, "input"):
         if not row.is_mapped("text") and (reply := row.column(*_REPLY)):
             raise BadRowError(f"it has `{reply}`, but no `prompt`. {_how_to_map(row, 'prompt')}")
         return [_whole_text(row, _text(row.get("text"), "text"), plain_text)]
