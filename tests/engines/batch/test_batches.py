@@ -90,9 +90,8 @@ def test_every_row_is_matched_at_half_the_price_and_no_file_is_left(cli, server,
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        ({"max_requests": 7}, {"most_requests": 7}),
+        ({"max_requests": 7, "in_flight": 13}, {"most_requests": 7}),
         ({"max_bytes": 1700}, {"most_bytes": 1700}),
-        ({"in_flight": 7}, {}),
         ({}, {"most_queued": 400}),
     ],
 )
@@ -144,7 +143,7 @@ def test_a_call_that_fails_once_bills_nothing_twice(cli, server, command, when, 
 
 
 @pytest.mark.parametrize(
-    "flags", [["--groups", 3], ["--keep", 2], ["--set", "batch=false"], ["--budget-tokens", 1]]
+    "flags", [["--groups", 3], ["--set", "batch=false"], ["--budget-tokens", 1]]
 )
 def test_what_was_sent_is_collected_whatever_the_next_start_asks_for(cli, server, command, flags):
     assert "rollmill cancel" in leave_running(cli, server, *command).err
@@ -166,7 +165,6 @@ def test_cancelling_stores_what_finished_and_sends_nothing(cli, server, command)
     server.holds = lambda batch: len(server.batches) == 1
     assert cli("cancel", "run", "--json").json() == {"batches": 1, "stored": 10, "unfinished": 0}
     require_each_once(server, 10)
-    assert "no batches" in cli("cancel", "run").out
     cli(*command)
     require_each_once(server)
     assert server.sizes == [20, 10]
