@@ -61,7 +61,7 @@ def _row(run: ListedRun) -> list[str]:
         shell_path(Path(run.path)),
         run.state,
         f"{run.command or ''} {Path(run.recipe or '').name if run.command != 'curate' else ''}",
-        "" if rows is None else f"{rows:,}",
+        "" if rows is None or run.command == "train" else f"{rows:,}",
         f"{run.kept:,}" if run.rollouts else "",
         _megabytes(run.bytes),
         f"{run.tokens:,}" if run.tokens else "",

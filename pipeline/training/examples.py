@@ -48,7 +48,8 @@ class Example:
     behaviour: list[float] | None = None
     """The sampler's log-probabilities. None: taken to be on-policy."""
     id: str = ""
-    reward: float = 0.0
+    reward: float | None = 0.0
+    """None where the row is unscored."""
     version: int | None = None
     """That of the first turn, which is the oldest."""
     fresh: Sequence[bool] = ()

@@ -109,9 +109,10 @@ class UpdateLoss:
         metrics = {
             "rollouts": len(examples),
             "tokens": self._tokens,
-            "reward": fmean(example.reward for example in examples),
             "reply_tokens": fmean(e.trained_tokens + e.ignored_tokens for e in examples),
         }
+        if rewards := [e.reward for e in examples if e.reward is not None]:
+            metrics["reward"] = fmean(rewards)
         ages = [job.start.version - e.version for e in examples if e.version is not None]
         if ages and job.oldest_version is not None:
             metrics |= {"staleness": fmean(ages), "highest_staleness": max(ages)}

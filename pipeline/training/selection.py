@@ -99,6 +99,7 @@ def refuse_unfit_for_grpo(rows: pl.DataFrame, tokenizer_hash: str, *, on_policy:
     on_text = "--algo sft or --algo dpo works on their text"
     no_tokens = pl.col("completion_token_ids").is_null() | pl.col("prompt_token_ids").is_null()
     faults = {
+        "are unscored. --algo sft trains on them": pl.col("reward").is_null(),
         f"have no token ids, as `score` and the openai engine give none. {on_text}": no_tokens,
         f"have no prompt tokens. {on_text}": pl.col("prompt_token_ids").list.len() == 0,
         f"have no loss_mask that tells which tokens were sampled. {on_text}": ~_HAS_MASK,

@@ -47,6 +47,19 @@ def test_bare_shards_are_streamed_by_column_and_only_from_the_train_split(cli, h
     assert not list(Path("hf").rglob("*.parquet"))
 
 
+def test_sft_trains_on_unscored_rows(cli, tiny_model):
+    rows = stale_rows(tiny_model(), groups=1)[1:]
+    for row in rows:
+        row.score = row.reward = row.correct = None
+        row.score_kind = "none"
+    write_rows("data/rows.parquet", rows)
+    cli("train", "data", "--algo", "sft", "--model", tiny_model(), "--out", "new")
+    [step] = steps_of("new")
+    assert step["rollouts"] == 3 and "reward" not in step
+    refusal = cli("train", "data", "--algo", "grpo", "--model", tiny_model(), code=2).message
+    assert "unscored" in refusal
+
+
 def test_a_dataset_that_is_not_there_is_named(cli, hub):
     message = cli("train", "hf://datasets/me/other", code=2).message
     assert "me/other" in message and "HF_TOKEN" in message
