@@ -45,9 +45,13 @@ class _Handler(BaseHTTPRequestHandler):
             case ["api", "datasets", "me", "data", "paths-info", revision]:
                 folder = folder_at(revision)
                 asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
-                self._json([self._entry(folder, folder / name) for name in asked["paths"]])
+                paths = (folder / name for name in asked["paths"])
+                self._json([self._entry(folder, path) for path in paths if path.exists()])
             case ["datasets", "me", "data", "resolve", revision, *inside]:
-                self._file(folder_at(revision).joinpath(*inside).read_bytes())
+                if (path := folder_at(revision).joinpath(*inside)).is_file():
+                    self._file(path.read_bytes())
+                else:
+                    self._send(404, b"{}", {"X-Error-Code": "EntryNotFound"})
             case _:
                 self._send(404, b"{}", {"X-Error-Code": "RepoNotFound"})
 

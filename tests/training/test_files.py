@@ -201,12 +201,13 @@ def test_it_resumes_after_a_move_and_refuses_another_file(cli, tiny_model, inter
 def test_a_hub_dataset_gives_its_train_split_and_keeps_its_commit(trained, hub, monkeypatch):
     monkeypatch.setattr(constants, "ENDPOINT", hub.url)
     monkeypatch.setattr("datasets.config.HF_ENDPOINT", hub.url)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("cache").absolute())
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hf").absolute()))
     write("data/train.jsonl", [{"prompt": "Q", "completion": "A"}])
     write("data/test.jsonl", [{"prompt": "secret", "completion": "A"}])
-    Path("data/README.md").touch()
     assert trained("me/data", "--out", "out") == [ASKED + "⟦A$⟧"]
     hub.push("d" * 40, Path(write("later/train.jsonl", [{"text": "new"}])).parent)
     trained("hf://datasets/me/data", "--out", "out")
