@@ -277,10 +277,13 @@ def _hash_as_read(stored: dict[str, Any]) -> str:
 
 def _has_unnumbered_tasks(context: RunContext) -> bool:
     """Format 1 stored no row numbers."""
-    tasks = scan_table("tasks", context.folder.parts("tasks"))
-    if not len(tasks.select("row_number").filter(pl.col("row_number").is_null()).head(1).collect()):
+    files = context.folder.parts("tasks")
+    files = [own for own in files if pq.ParquetFile(own).read(["row_number"])[0].null_count]
+    if not files:
         return False
-    unnumbered = tasks.filter(pl.col("row_number").is_null(), pl.col("columns").is_null())
+    unnumbered = scan_table("tasks", files).filter(
+        pl.col("row_number").is_null(), pl.col("columns").is_null()
+    )
     return bool(len(unnumbered.select("task_hash").head(1).collect(engine="streaming")))
 
 

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-import polars as pl
-
 from rollmill.pipeline.rollouts.group import UNANSWERED
 from rollmill.pipeline.run.context import RunContext
-from rollmill.pipeline.run.row_queue import RowQueue, count_by_row, file_of, stored_groups
+from rollmill.pipeline.run.row_queue import RowQueue, file_of
+from rollmill.pipeline.run.stored_turns import StoredTurns
 from rollmill.pipeline.store.views import connect
 
 # A file's first pass has each of its rows once. Generated tasks repeat only by chance.
@@ -92,11 +91,11 @@ def coverage_of(context: RunContext, target: Target) -> Coverage:
     env = context.env
     size = env.size("train")
     if target.rows:
-        groups, file = stored_groups(context.folder, "false"), target.rows.file
-        turns = groups.group_by("task_index").agg(pl.col("row", "answered", "scored").max())
-        done = int((count_by_row(file, turns, "scored") > 0).sum())
-        failed = int((count_by_row(file, turns) > 0).sum()) - done
-        repeated = int((count_by_row(file, turns, "answered") - 1).clip(0).sum())
+        turns, file = StoredTurns(context.folder), target.rows.file
+        done = int((turns.by_task(file, turns.scored) > 0).sum())
+        failed = int((turns.by_task(file, turns.taken) > 0).sum()) - done
+        answers = turns.by_task(file, turns.answered)
+        repeated = int(answers.sum() - (answers > 0).sum())
     else:
         with connect(context.folder) as database:
             [(done, failed, repeated, answered)] = database.execute(

@@ -21,7 +21,8 @@ from rollmill.pipeline.run.position import run_position
 from rollmill.pipeline.run.retries import retry_condition
 from rollmill.pipeline.run.round_sampler import RoundSampler
 from rollmill.pipeline.run.round_summary import Generated, describe_episodes, summarise_round
-from rollmill.pipeline.run.row_queue import count_by_row, failed_turns, file_of, stored_groups
+from rollmill.pipeline.run.row_queue import file_of
+from rollmill.pipeline.run.stored_turns import StoredTurns
 from rollmill.pipeline.store.sources import scan_table
 
 log = logging.getLogger(__name__)
@@ -191,9 +192,9 @@ def _tasks_left_by_failures(context: RunContext, target: Target) -> int:
         return 0
     retried = retry_condition(context, cut_off=False)
     if target.rows:
-        groups = stored_groups(context.folder, retried)
-        answered, kept = groups.select(pl.col("answered", "kept").sum()).row(0)
-        failed = int(count_by_row(target.rows.file, failed_turns(groups)).sum())
+        turns = StoredTurns(context.folder, retried)
+        answered, kept = turns.answered.sum(), turns.kept.sum()
+        failed = int(turns.by_task(target.rows.file, turns.failed).sum())
     else:
         position = run_position(context.folder, retried=retried)
         answered, kept = position.groups[0]

@@ -1,22 +1,19 @@
 """Which tasks `generate` samples again when it is repeated, and how each task's last try ended."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from rollmill.pipeline.run.context import RunContext
-from rollmill.pipeline.store.views import connect
+from rollmill.pipeline.run.stored_turns import StoredTurns
+from rollmill.pipeline.store.views import by_file
 
 # Where each row stands for itself, a row without a reply is a gap in the user's data.
 _NO_REPLY = ("request_refused", "prompt_too_long", "no_content", "reply_too_long")
 _NOT_KEPT = """
-WITH last_tries AS (
-    SELECT max(group_seq) FROM rollouts WHERE source <> 'demonstration' AND NOT removed
-    GROUP BY task_index HAVING NOT bool_or(kept)
-), tasks AS (
-    SELECT coalesce(max(drop_reason) FILTER (status = 'ok'), min(status)) AS outcome,
-           left(arg_min(error, status), 200) AS error
-    FROM rollouts WHERE group_seq IN (FROM last_tries) GROUP BY group_seq
-)
-SELECT outcome, count(*), min(error) FROM tasks GROUP BY ALL ORDER BY count(*) DESC, outcome
+SELECT any_value(task_index) AS task_index, group_seq,
+       coalesce(max(drop_reason) FILTER (status = 'ok'), min(status)) AS outcome,
+       left(arg_min(error, status), 200) AS error
+FROM rollouts WHERE NOT (kept OR removed) AND source <> 'demonstration' GROUP BY group_seq
 """
 
 
@@ -54,7 +51,18 @@ def retry_condition(context: RunContext, *, cut_off: bool = True) -> str:
 
 def tasks_not_kept(context: RunContext) -> list[Outcome]:
     """The commonest outcome first."""
-    if not context.folder.parts("rollouts"):
-        return []
-    with connect(context.folder) as database:
-        return [Outcome(*row) for row in database.execute(_NOT_KEPT).fetchall()]
+    turns, counts, examples = StoredTurns(context.folder), Counter[str](), dict[str, str]()
+    for _, groups in by_file(context.folder, _NOT_KEPT):
+        index = groups["task_index"].to_numpy()
+        is_last = (turns.last_seq[index] == groups["group_seq"].to_numpy()) & ~turns.kept[index]
+        last = (
+            groups.filter(is_last)
+            .group_by("outcome")
+            .aggregate([([], "count_all"), ("error", "min")])
+        )
+        for own in last.to_pylist():
+            counts[name := own["outcome"]] += own["count_all"]
+            if error := own["error_min"]:
+                examples[name] = min(error, examples.get(name, error))
+    ranked = sorted(counts.items(), key=lambda own: (-own[1], own[0]))
+    return [Outcome(name, count, examples.get(name)) for name, count in ranked]

@@ -1,6 +1,6 @@
 """The rows of its file that `generate` has yet to sample, found by their `row_number`.
 
-A task index is one turn of one row: its tries share it, and the group's id and seed come from it.
+Each turn of a row gets a task index, from which its group's id and seed come.
 An ordinary file is read first, and its rows come in the order of `env.task`. Sampling begins
 before a large file is read, with rows drawn from all so far. So whatever is left of it lies evenly
 spread, and a resume finds some at once.
@@ -18,19 +18,15 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import polars as pl
-from numpy.typing import NDArray
 
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.row_environment import RowEnvironment
 from rollmill.pipeline.envs.splits import shuffled_position
 from rollmill.pipeline.envs.task import Task, repeat_in
 from rollmill.pipeline.envs.task_file import TaskFile
-from rollmill.pipeline.rollouts.group import UNANSWERED
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.retries import retry_condition
-from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.views import by_file
+from rollmill.pipeline.run.stored_turns import StoredTurns, stored_repeats
 from rollmill.pipeline.store.writer import RunWriter
 
 log = logging.getLogger(__name__)
@@ -39,23 +35,6 @@ NOTE = "row/"
 """With a task index, the journal's key for the row number and hash of a group in flight."""
 _EARLY_SHARE = 0.01  # of a limit, which is to be a fair sample of the whole file
 _BEYOND_ANY_ROW = 10**10
-_GROUPS = f"""
-SELECT group_seq, any_value(task_index) AS task_index, coalesce(any_value(row_number), 0) AS row,
-       NOT bool_and({{retried}}) AS settled,
-       bool_or(status NOT IN {UNANSWERED}) AND settled AND NOT bool_or(removed) AS answered,
-       bool_or(status = 'ok') AS scored, bool_or(kept) AS kept,
-       coalesce(try_cast(regexp_extract(any_value(group_id), 'r([0-9]+)$', 1) AS INT), 0) AS try
-FROM rollouts GROUP BY group_seq
-"""
-_GROUP_COLUMNS = {
-    **dict.fromkeys(("group_seq", "task_index", "row"), pl.Int64),
-    **dict.fromkeys(("settled", "answered", "scored", "kept"), pl.Boolean),
-    "try": pl.Int32,
-}
-_REPEATS = """
-SELECT DISTINCT row_number, coalesce(try_cast(split_part(task_hash, '-', 2) AS BIGINT), 0) AS repeat
-FROM {table} WHERE row_number IS NOT NULL
-"""
 
 
 class Due(NamedTuple):
@@ -69,19 +48,6 @@ def file_of(env: Environment) -> TaskFile | None:
     if isinstance(env, RowEnvironment) and not env.levels and (env.settings.tasks or env.own_tasks):
         return env.file
     return None
-
-
-def stored_groups(folder: RunFolder, retried: str) -> pl.DataFrame:
-    """A few numbers for each. `row` is 0 for one whose row has left the file."""
-    parts = (pl.DataFrame(own) for _, own in by_file(folder, _GROUPS.format(retried=retried)))
-    return pl.concat([pl.DataFrame(schema=_GROUP_COLUMNS), *parts])
-
-
-def failed_turns(groups: pl.DataFrame) -> pl.DataFrame:
-    """The last try of each task index that is to have another."""
-    failed = groups.filter(~pl.col("settled"), pl.col("row") > 0)
-    failed = failed.join(groups.filter("settled"), on="task_index", how="anti")
-    return failed.sort("try").unique("task_index", keep="last")
 
 
 def release_idle_notes(writer: RunWriter) -> None:
@@ -99,34 +65,26 @@ def warn_of_other_reading(sampled: int, tasks: int) -> None:
     )
 
 
-def count_by_row(
-    file: TaskFile, groups: pl.DataFrame, flag: str | None = None
-) -> NDArray[np.int64]:
-    """For each of the file's tasks, its groups that have the flag."""
-    rows = np.array(file.row_numbers)
-    chosen = groups["row"] if flag is None else groups["row"].filter(groups[flag])
-    return np.bincount(chosen.to_numpy(), minlength=rows.max(initial=0) + 1)[rows]
-
-
 class RowQueue:
     def __init__(self, context: RunContext, file: TaskFile) -> None:
         self._context, self.file, self._seed = context, file, context.recipe.seed
-        self._groups = groups = stored_groups(context.folder, retry_condition(context))
-        self.answered, self.kept = int(groups["answered"].sum()), int(groups["kept"].sum())
-        self.next_seq = _highest(groups["group_seq"]) + 1
+        self._stored = stored = StoredTurns(context.folder, retry_condition(context))
+        self.answered, self.kept = int(stored.answered.sum()), int(stored.kept.sum())
+        self.next_seq = stored.next_seq
 
-        self._repeats = _stored_repeats(context.folder)
+        self._repeats = stored_repeats(context.folder)
         self._in_flight: set[str] = set()
         """The hashes of the tasks that an earlier start left unfinished."""
-        self._begun = self._unfinished(groups)
+        self._begun = self._unfinished()
         """By task index, the row and the failed tries."""
-        settled = groups.filter("settled")
-        rows = np.concatenate([settled["row"], [row for row, _ in self._begun.values()]])
-        self._turns = array("q", np.bincount(rows.astype(np.int64)).tobytes())
-        """By row number, the task indices that it has."""
+        begun_rows = np.array([row for row, _ in self._begun.values()], np.int64)
+        turns = np.bincount(np.concatenate([stored.row[stored.settled], begun_rows]))
+        self._turns = array("i", turns.astype(np.intc).tobytes())
+        """By row number, how many task indices it has."""
+        self._taken = bytearray(stored.taken.tobytes())
         bought = [index for index, _ in context.waves.bought.values()] if context.waves else []
-        taken = np.concatenate([groups["task_index"], [*self._begun, *bought]]).astype(np.int64)
-        self._taken = bytearray(np.bincount(taken).astype(bool).tobytes())
+        for index in (*self._begun, *bought):
+            self._take(index)
         self._lowest_free = 0
         self._further = 0
 
@@ -144,14 +102,12 @@ class RowQueue:
         if self.file.opening is not None:
             yield from self._while_reading(limit)
         yield from filter(None, map(self.resume, sorted(self._begun)))
-        size, answers = (
-            len(self.file.row_numbers),
-            count_by_row(self.file, self._groups, "answered"),
-        )
-        if answers.sum() < len(self._groups.filter("answered", pl.col("row") > 0)):
+        size, stored = len(self.file.row_numbers), self._stored
+        answers = stored.by_task(self.file, stored.answered)
+        if answers.sum() < (stored.answered & (stored.row > 0)).sum():
             warn_of_other_reading(int((answers > 0).sum()), size)
         if further is not None:
-            beyond_first = np.maximum(np.array(self._turns, np.int64)[1:] - 1, 0).sum()
+            beyond_first = (np.array(self._turns)[1:] - 1).clip(0).sum()
             self._further = (
                 further - size - int(beyond_first) - (self.answered - int(answers.sum()))
             )
@@ -213,10 +169,9 @@ class RowQueue:
         if index < len(self._taken) and self._taken[index]:
             free = self._taken.find(0, self._lowest_free)
             index = self._lowest_free = free if free >= 0 else len(self._taken)
-        self._taken.extend(bytes(max(0, index + 1 - len(self._taken))))
-        self._taken[index] = True
+        self._take(index)
         row = self.file.row_numbers[position]
-        self._turns.frombytes(bytes(8 * max(0, row + 1 - len(self._turns))))
+        self._turns.extend(array("i", [0]) * (row + 1 - len(self._turns)))
         self._turns[row] += 1
         return Due(index, 0, self._with_own_hash(self.file.tasks["train"][position]))
 
@@ -227,7 +182,7 @@ class RowQueue:
     def _with_own_hash(self, task: Task) -> Task:
         """A row keeps the hash that it was stored under, and a new one takes none that is used."""
         row = task.row_number or 0
-        self._repeats.extend([-1] * (row + 1 - len(self._repeats)))
+        self._repeats.extend(array("q", [-1]) * (row + 1 - len(self._repeats)))
         if (repeat := self._repeats[row]) >= 0:
             return task if repeat == task.repeat else dataclasses.replace(task, repeat=repeat)
         while (
@@ -237,36 +192,27 @@ class RowQueue:
         self._repeats[row] = task.repeat
         return task
 
-    def _unfinished(self, groups: pl.DataFrame) -> dict[int, tuple[int, int]]:
-        tries = failed_turns(groups).select("task_index", "row", pl.col("try") + 1).iter_rows()
-        begun = {index: (row, count) for index, row, count in tries}
+    def _take(self, index: int) -> None:
+        self._taken.extend(bytes(max(0, index + 1 - len(self._taken))))
+        self._taken[index] = True
+
+    def _unfinished(self) -> dict[int, tuple[int, int]]:
+        stored = self._stored
+        begun = {
+            index: (int(stored.row[index]), int(stored.failed_tries[index]))
+            for index in np.flatnonzero(stored.failed).tolist()
+        }
         writer = self._context.writer
         for key in writer.resumed():
             if key.startswith(NOTE):
                 row, task_hash = writer.take_resumed(key)
                 begun.setdefault(int(key.removeprefix(NOTE)), (row, 0))
                 self._in_flight.add(task_hash)
-                self._repeats.extend([-1] * (row + 1 - len(self._repeats)))
+                self._repeats.extend(array("q", [-1]) * (row + 1 - len(self._repeats)))
                 self._repeats[row] = repeat_in(task_hash)
         return begun
 
     @cached_property
     def _groups_in_one_pass(self) -> int:
-        lacking = count_by_row(self.file, self._groups, "answered") == 0
+        lacking = self._stored.by_task(self.file, self._stored.answered) == 0
         return self.answered + int(lacking.sum())
-
-
-def _stored_repeats(folder: RunFolder) -> "array[int]":
-    """By row number, the `repeat` in its hash, or -1. A repair may have lost either table."""
-    repeats = np.full(0, -1, np.int64)
-    for table in ("tasks", "rollouts"):
-        for _, own in by_file(folder, _REPEATS.format(table=table), table):
-            rows = pl.DataFrame(own)
-            if (missing := _highest(rows["row_number"]) + 1 - len(repeats)) > 0:
-                repeats = np.pad(repeats, (0, missing), constant_values=-1)
-            repeats[rows["row_number"].to_numpy()] = rows["repeat"].to_numpy()
-    return array("q", repeats.tobytes())
-
-
-def _highest(numbers: pl.Series) -> int:
-    return int(numbers.to_numpy().max(initial=-1))
