@@ -1,7 +1,7 @@
 """Joins rollouts to their tasks, and puts both in the file's order.
 
 DuckDB gets only keys and numbers. The cells wait in temporary files and are fetched by position,
-so that memory depends neither on the rows' number nor on their size.
+so that memory does not depend on the rows' size, and little on their number.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -30,9 +30,10 @@ _ROLLOUT_KEYS = {
     *("policy_id", "model", "pass_rate", "completion_tokens", *_PASSED.meta.root_names()),
 }
 _ROWS_AT_ONCE = 2048
+_LEAST_MIB, _ROLLOUTS_A_MIB = 64, 1 << 15  # DuckDB spills the rest
 
 _TABLES = """
-SET memory_limit = '160MB'; SET threads = 1; SET preserve_insertion_order = false;
+SET threads = 1; SET preserve_insertion_order = false;
 CREATE TABLE task_keys (cells INT, run INT, task UHUGEINT, row_number BIGINT, is_gone BOOL);
 CREATE TABLE rollout_keys (
     cells INT, run INT, task UHUGEINT, row_number BIGINT, task_index BIGINT, sample_index INT,
@@ -147,6 +148,10 @@ class RowIndex:
         self.is_scored = self.has_failures = False
         self.policies = 0
         database.execute(_TABLES)
+
+    def limit_memory(self, rollouts: int) -> None:
+        limit = max(_LEAST_MIB, rollouts // _ROLLOUTS_A_MIB)
+        self._database.execute(f"SET memory_limit = '{limit}MiB'")
 
     def add_tasks(self, run: int, parts: Sequence[TablePart], *, held_out: bool) -> None:
         """Held-out tasks and the others may be of files with different columns."""

@@ -214,6 +214,7 @@ class RunTable:
             parts = snapshot(source, ["tasks", table])
             stored.append((parts["tasks"], listed[run] if listed else parts[table], held_out))
         total = sum(part.num_rows() for _, parts, _ in stored for part in parts)
+        self._index.limit_memory(total)
         with Progress("Reading", total, "rollouts") as progress:
             for run, (tasks, rollouts, held_out) in enumerate(stored):
                 self._index.add_rollouts(run, rollouts, columns, pass_score, progress.update)
