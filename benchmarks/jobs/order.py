@@ -1,0 +1,7 @@
+from pydantic import BaseModel
+
+
+class Order(BaseModel):
+    item: str
+    quantity: int
+    urgent: bool
