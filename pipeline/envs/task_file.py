@@ -37,14 +37,27 @@ class TaskFile:
         """Of the training tasks so far."""
         self.opening: int | None = None
         """How many of those lie in the opening of a large file. None for any other file."""
-        self.is_read = False
+        self.is_read = self._is_checked = False
         self._failure: BaseException | None = None
         self._lock = threading.Lock()
         self._seconds = 0.0
         self._progress: Progress | None = None
 
+    @property
+    def is_large(self) -> bool:
+        """Ask after `read_opening`."""
+        return self.opening is not None or not self.is_read
+
+    def note_sampled(self, tasks: int) -> None:
+        """An earlier start sampled so many of this very file, and may have checked its opening."""
+        self._is_checked = tasks > 2 * OPENING_ROWS
+
     def read_opening(self) -> None:
         """All of an ordinary file, and of a large one whose opening leaves a column in doubt."""
+        if self._is_checked:
+            while not (self.row_numbers or self.is_read):
+                self.read_on()
+            return
         while self.opening is None and not self.is_read:
             self.read_on()
         try:

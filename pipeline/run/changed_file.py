@@ -66,7 +66,7 @@ def follow_file(context: RunContext, file: TaskFile) -> None:
     if is_changed or _has_unnumbered_tasks(context):
         file.read_all()
         _Matching(context, file, is_changed=is_changed).apply()
-    if is_changed or file.opening is not None:
+    if is_changed or file.is_large:
         _drop_replies_without_row(context)
     if is_changed:
         context.writer.seal()

@@ -99,7 +99,7 @@ class RowQueue:
         `limit` is the least number of groups at which the run may end. `further` is the number of
         groups at which passes after the first end, and None for no end.
         """
-        if self.file.opening is not None:
+        if self.file.is_large:
             yield from self._while_reading(limit)
         yield from filter(None, map(self.resume, sorted(self._begun)))
         size, stored = len(self.file.row_numbers), self._stored
@@ -119,7 +119,7 @@ class RowQueue:
                 position = shuffled_position(index, size, self._seed, "train")
                 if self._turns_of(position) <= number:
                     self._further -= number > 0
-                    is_large = self.file.opening is not None
+                    is_large = self.file.is_large
                     yield self._new(position, number * size + position if is_large else index)
 
     def resume(self, index: int) -> Due | None:

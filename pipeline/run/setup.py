@@ -43,6 +43,7 @@ from rollmill.pipeline.run.row_queue import file_of, release_idle_notes
 from rollmill.pipeline.run.tracking import Tracker
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.lineage import inherited_chain
+from rollmill.pipeline.store.manifest import manifest_in
 from rollmill.pipeline.store.policies import copy_policy, inherited_policy, starting_policy
 from rollmill.pipeline.store.run_settings import Invocation, describe, resolve
 from rollmill.pipeline.store.writer import RunWriter
@@ -130,6 +131,9 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
         tasks_hash = fingerprint(env.source(), quick=True)
         if stored is None:  # or else the file may have grown, which only its rows can tell
             identities["tasks_hash"] = tasks_hash
+        elif stored.get("tasks_hash") == tasks_hash:
+            files = manifest_in(folder.path)["files"].items()
+            env.file.note_sampled(sum(own["rows"] for name, own in files if "tasks/" in name))
     elif source := _task_source(needs, invocation, recipe):
         identities["tasks_hash"] = fingerprint(source)
     description = describe(invocation, recipe, identities, stored) | chain
