@@ -184,7 +184,8 @@ class RowIndex:
 
     def lost_tasks(self, run: int) -> pl.DataFrame:
         """The position in the run of one rollout of each task that has not been added."""
-        return self._database.sql(_LOST, params={"run": run}).pl()
+        lost: pl.DataFrame = self._database.sql(_LOST, params={"run": run}).pl()
+        return lost
 
     def rows_missing(self, run: int, in_file: int) -> int:
         [(last, present)] = self._database.execute(_ROWS_PRESENT, {"run": run}).fetchall()
