@@ -76,7 +76,7 @@ class _Side:
 
     @cached_property
     def tasks(self) -> pl.DataFrame:
-        return self.database.sql(_TASKS).pl()
+        return pl.DataFrame(self.database.sql(_TASKS).pl())
 
     def described(self, paired: int, key: str) -> Tree:
         policies = "SELECT DISTINCT version_start FROM compared WHERE version_start >= 0 ORDER BY 1"
