@@ -22,8 +22,10 @@ from rollmill.pipeline.inputs.cell_types import (
 from rollmill.pipeline.inputs.column_names import list_names
 from rollmill.pipeline.inputs.records import text_size
 
-TASK_COLUMNS = ("columns", "task_id", "task_hash", "task_prompt", "answer", "level", "metadata")
-TASK_COLUMNS += ("payload", "original_prompt")
+TASK_COLUMNS = (
+    *("columns", "task_id", "task_hash", "task_prompt", "original_prompt"),
+    *("answer", "level", "metadata", "payload"),
+)
 
 _UTC = type_text(pa.timestamp("us", "UTC"))
 
