@@ -140,7 +140,7 @@ def _generate_step(
     if isinstance(mirror := shared.get("mirror"), str):  # a mirror holds one run
         shared = shared | {"mirror": f"{mirror.rstrip('/')}/{name}"}
     recipe = with_fields(merged({"extends": _DEFAULT_RECIPE} | shared, own), of_source)
-    return ChainStep(name, "generate", source and source.name, recipe, flags)
+    return ChainStep(name, "generate", source.name if source else None, recipe, flags)
 
 
 def _source_of(entry: Tree, earlier: list[ChainStep]) -> ChainStep | None:

@@ -81,7 +81,8 @@ def _for_its_engine(settings: Tree) -> Tree:
 
 def _used_by_environment(settings: Tree, env: type[Environment] | None, command: str) -> Tree:
     """Those that were set. The others are mostly limits on tools, turns and programs."""
-    defaults = (env.Settings if env else EnvSettings).model_construct().model_dump(mode="json")
+    model = env.Settings if env else EnvSettings
+    defaults = model.model_construct(name="").model_dump(mode="json")
     if settings.get("tasks"):  # this default depends on the command
         defaults["eval_share"] = 0 if command == "generate" else None
     return {key: value for key, value in settings.items() if value != defaults.get(key, ...)}

@@ -132,7 +132,7 @@ class ChainChecks:
         return RunFolder(self._scratch / name)
 
     def _own_tasks(self, recipe: Recipe, env: Environment) -> list[Task]:
-        if not isinstance(env, RowEnvironment) or not recipe.env.tasks:
+        if not isinstance(env, RowEnvironment) or not env.settings.tasks:
             return [first_task(recipe, env)]
         env.file.read_opening()
         if self._is_quick and not env.file.is_read:

@@ -93,7 +93,7 @@ def write_run(run: RunFolder, description: Tree, env: Environment, tasks: list[T
         place: Tree = dict.fromkeys(("task_index", "group_seq"), index)
         place |= dict.fromkeys(("rollout_id", "group_id"), str(index))
         place |= {"sample_index": 0, "group_size": 1, "round": 0}
-        reply = {"prompt": task.prompt, "completion": _TEXT, "finish_reason": "stop"}
+        reply: Tree = {"prompt": task.prompt, "completion": _TEXT, "finish_reason": "stop"}
         rollouts.append(Rollout(**shared, **place, **reply, **verdict, score_kind=env.score_kind))
     run.path.mkdir()
     writer = BulkWriter(run)
