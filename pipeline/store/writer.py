@@ -1,8 +1,8 @@
 """The one writer of a run folder.
 
-`commit` returns at once. A thread journals what has gathered four times a second, or sooner if it
-is much. Another turns segments into Parquet as they grow, so that neither sampling nor a round's
-end waits for them.
+`commit` returns at once. A thread journals what has gathered, 4 to 20 times a second, and sooner if
+it is much. Another turns segments into Parquet as they grow, so that neither sampling nor a
+round's end waits for them.
 No caller's thread writes, since Ctrl-C may be raised in it, and would tear a frame.
 """
 
@@ -50,7 +50,10 @@ from rollmill.schemas.tables import SCHEMAS, TABLE_OF, batch_of, to_structs
 _ROW_GROUP_BYTES = 16 << 20
 _UNSTORABLE = (ValueError, TypeError, OverflowError)  # a value that fits no column
 _COPIES_OF_A_TEXT, _ROW_BYTES = 3, 1024
-_FLUSH_INTERVAL_S = 0.25
+_FLUSH_INTERVAL_S = 0.05
+_MOST_INTERVALS = 5
+_WAIT_PER_CPU_SECOND = 10  # so that small frames take at most a tenth of a core from sampling
+_MOST_WAITING_BATCHES = 256  # each has some kilobytes of objects beside its data
 _FLUSH_BYTES = 4 << 20  # a frame takes several times its size in each thread that handles it
 _PARTS_OF_A_SEGMENT = 16  # each goes into the Parquet drafts as soon as it is full
 
@@ -215,10 +218,14 @@ class RunWriter:
                 self._held[key] = note
 
     def _flush_regularly(self) -> None:
+        wait_s = 0.0
         while not self._closing.is_set():
-            self._flush_is_due.wait(_FLUSH_INTERVAL_S)
+            wait_s = min(max(wait_s, _FLUSH_INTERVAL_S), _MOST_INTERVALS * _FLUSH_INTERVAL_S)
+            self._flush_is_due.wait(wait_s)
             self._flush_is_due.clear()
+            started = time.thread_time()
             self._flush()
+            wait_s = (time.thread_time() - started) * _WAIT_PER_CPU_SECOND
 
     def _flush(self, *, seal_now: bool = False) -> None:
         with self._journal_lock:
@@ -380,6 +387,8 @@ class _ParquetDraft:
         self._waiting_bytes += batch.nbytes
         if self._waiting_bytes >= _ROW_GROUP_BYTES:
             self._write_row_group()
+        elif len(self._waiting) >= _MOST_WAITING_BATCHES:
+            self._waiting = [pa.concat_batches(self._waiting)]
 
     def finish(self) -> None:
         self._write_row_group()
