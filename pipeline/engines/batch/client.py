@@ -5,7 +5,7 @@ import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
-from typing import IO, Any, Final
+from typing import IO, Final, TypeVar
 
 import aiohttp
 import httpx2
@@ -25,6 +25,8 @@ from rollmill.pipeline.engines.http.errors import (
 )
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.engine import EngineSettings
+
+_Reply = TypeVar("_Reply", Batch, FileObject)
 
 ENDPOINT: Final = "/v1/chat/completions"
 CALL_TIMEOUT_S = 120
@@ -148,7 +150,7 @@ def _file_name(batch: BatchRecord) -> str:
     return f"rollmill-{batch.name}.jsonl"
 
 
-def _with_id(reply: Any) -> Any:
+def _with_id(reply: _Reply) -> _Reply:
     """The SDK validates nothing, and gives a proxy's page as text."""
     if not isinstance(reply.id, str):
         raise ValueError("no id")

@@ -208,7 +208,8 @@ class BatchEngine(OpenAIEngine):
         for sample in samples:
             sample.unsent = record.unsent.split()
             sample.tool_calls = with_ids(sample.tool_calls, request.messages) or ()
-            sample.cost_usd = price and price.of(prompt / len(samples), sample.reply_tokens())
+            if price:
+                sample.cost_usd = price.of(prompt / len(samples), sample.reply_tokens())
             sample.stamp(self.policy)
         return samples
 

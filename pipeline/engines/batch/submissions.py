@@ -81,7 +81,7 @@ class Submissions:
     def batches(self) -> list[BatchRecord]:
         return [batch for batch in self._ledger.batches.values() if batch.role == self._role]
 
-    def room(self, wanted: int) -> float:
+    def room(self, wanted: float) -> float:
         """The prompt tokens that the next batch may have. 0: it must wait."""
         running = [batch for batch in self.batches if batch.is_open]
         # Until a batch has passed validation, it is not known if the queue had room for it.
