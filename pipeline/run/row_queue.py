@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rollmill.pipeline.engines.batch.ledger import Ledger
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.row_environment import RowEnvironment
 from rollmill.pipeline.envs.splits import shuffled_position
@@ -50,10 +51,10 @@ def file_of(env: Environment) -> TaskFile | None:
     return None
 
 
-def release_idle_notes(writer: RunWriter) -> None:
-    """With no reply in the journal they say nothing, and a start that failed can be undone."""
+def release_idle_notes(writer: RunWriter, ledger: Ledger) -> None:
+    """With no reply in the journal or a batch, they only keep a failed start from being undone."""
     keys = writer.held_keys()
-    if all(key.startswith(NOTE) for key in keys):
+    if not ledger.roles() and all(key.startswith(NOTE) for key in keys):
         writer.commit([], release=keys, unless_failed=True)
 
 
@@ -126,7 +127,7 @@ class RowQueue:
         """A task index that an earlier start left unfinished, unless its row has gone."""
         row, failed_tries = self._begun.pop(index, (0, 0))
         task = self.file.task_at(row)
-        return task and Due(index, failed_tries, self._with_own_hash(task))
+        return Due(index, failed_tries, self._with_own_hash(task)) if task else None
 
     def read_until_one_is_due(self) -> None:
         file, seen = self.file, 0

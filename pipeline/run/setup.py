@@ -151,7 +151,7 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
         copy_policy(adapter, folder.policy(0))
     writer = RunWriter(folder, seal_after_s=recipe.seal_after_s)
     cleanup.callback(writer.close)
-    cleanup.callback(lambda: ledger.roles() or release_idle_notes(writer))
+    cleanup.callback(release_idle_notes, writer, ledger)
     budget = BudgetTracker(recipe.budget, folder, writer, description["run_id"])
     cleanup.callback(budget.close)
     if waves:

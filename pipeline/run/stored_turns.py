@@ -58,7 +58,8 @@ class StoredTurns:
     @property
     def failed(self) -> Flags:
         """Those that are to have another try."""
-        return ~self.settled & (self.row > 0)
+        failed: Flags = ~self.settled & (self.row > 0)
+        return failed
 
     def by_task(self, file: TaskFile, chosen: Flags) -> NDArray[np.int64]:
         """For each task of the file, how many of its turns are chosen."""

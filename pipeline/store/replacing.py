@@ -41,7 +41,7 @@ def begin_replacing(folder: RunFolder, files: Iterable[Path], change: Change) ->
     manifest, old = manifest_in(folder.path), {}
     for file in files:
         name = file.relative_to(folder.path).as_posix()
-        old[name] = manifest["files"].pop(name, None) or parquet_entry(file)
+        old[name] = manifest["files"].pop(name, {}) or parquet_entry(file)
         if file_sha256(file) not in checksums(old[name]):  # the copy's checksum would hide that
             raise DamagedRunError(folder.path, name, "is damaged")
         _write_draft(file, _draft_of(folder, name), change)
