@@ -315,9 +315,10 @@ class GroupRunner:
     def _shared_columns(self) -> Rollout:
         """Those that the engine decides come from the transcript, the verdict's from the scorer."""
         request, task, engine = self._request, self._group.task, self._engine
-        prompt = self._as_asked(task.prompt)
+        columns = task_columns(self._context.run_id, self._context.env, task)
+        prompt = columns["task_prompt"] = self._as_asked(task.prompt)
         shared = Rollout(
-            **task_columns(self._context.run_id, self._context.env, task) | {"task_prompt": prompt},
+            **columns,
             rollout_id="",
             sample_index=0,
             group_id=request.group_id,
