@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rollmill.pipeline.envs.task import repeat_in
 
@@ -11,8 +12,8 @@ _LEAST_TO_MERGE = 1 << 14
 
 
 class HashSet:
-    def __init__(self, hashes: Iterable[str] = ()) -> None:
-        self._sorted = np.fromiter(map(short_hash, hashes), np.uint64)
+    def __init__(self, batches: Iterable[list[str]] = ()) -> None:
+        self._sorted = np.concatenate([np.empty(0, np.uint64), *map(_short_hashes, batches)])
         self._sorted.sort()
         self._recent: set[int] = set()
 
@@ -39,3 +40,11 @@ class HashSet:
 def short_hash(text: str) -> int:
     """Of a task's hash, with its `repeat`."""
     return int(text[:16], 16) ^ repeat_in(text)
+
+
+def _short_hashes(texts: list[str]) -> NDArray[np.uint64]:
+    """`short_hash` of each. It is quick where none has a `repeat`."""
+    joined = "".join(texts)
+    if "-" in joined or len(joined) != 32 * len(texts):
+        return np.fromiter(map(short_hash, texts), np.uint64)
+    return np.frombuffer(bytes.fromhex(joined), ">u8")[::2].astype(np.uint64)

@@ -27,10 +27,9 @@ FROM ({_WITHOUT_TASK})
 class SeenTasks(HashSet):
     def __init__(self, folder: RunFolder) -> None:
         super().__init__(
-            text
+            batch["task_hash"].to_pylist()
             for file in folder.parts("tasks")
             for batch in pq.ParquetFile(file).iter_batches(columns=["task_hash"])
-            for text in batch["task_hash"].to_pylist()
         )
 
 

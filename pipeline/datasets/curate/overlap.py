@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _MIN_WORDS = 4  # a shorter prompt would be found everywhere, so it has to be a whole line
 _BOILERPLATE_FROM = 3  # prompts that share an n-gram
 _BATCH_PROMPTS = 2048
-_BLOOM_BITS = 26
+_MOST_BLOOM_BITS = 26
 
 
 class _EvaluationIndex:
@@ -36,8 +36,9 @@ class _EvaluationIndex:
         self._sizes = {size, *grams["size"].filter(grams["size"] >= _MIN_WORDS).unique()}
         self._has_tiny = bool((grams["size"] < _MIN_WORDS).any())
         self._hashes = grams["gram"].unique().sort().to_numpy()
-        self._bloom = np.zeros(1 << _BLOOM_BITS, bool)
-        self._bloom[self._hashes >> (64 - _BLOOM_BITS)] = True
+        bits = min(len(self._hashes).bit_length() + 7, _MOST_BLOOM_BITS)  # under 1% are set
+        self._bloom, self._shift = np.zeros(1 << bits, bool), 64 - bits
+        self._bloom[self._hashes >> self._shift] = True
 
     def in_prompts(self, prompts: pl.Series) -> pl.Series:
         found = self._in(prompts, self._sizes)
@@ -57,7 +58,7 @@ class _EvaluationIndex:
         return pl.Series(found)
 
     def _known(self, owners: Indices, hashes: Hashes) -> Indices:
-        likely = self._bloom[hashes >> (64 - _BLOOM_BITS)]  # much quicker than a search
+        likely = self._bloom[hashes >> self._shift]  # much quicker than a search
         owners, hashes = owners[likely], hashes[likely]
         nearest = np.searchsorted(self._hashes, hashes).clip(max=len(self._hashes) - 1)
         known: Indices = owners[self._hashes[nearest] == hashes]
