@@ -212,3 +212,41 @@ class TestLargeFile:
         assert bought == generate("--groups", 12, out="again")[1] and max(bought) > 40
         assert generate("--set", "groups=null")[1] + bought == dict.fromkeys(range(60), 2)
         assert_follows(cli, rows)
+
+
+@pytest.mark.parametrize(
+    ("code", "again"),
+    [
+        ("def f(metadata):\n    return metadata['most'] > 4", 1),
+        ("def f(completions, **kwargs):\n    return [own > 4 for own in kwargs['most']]", 1),
+        ("def f(completions, **kwargs):\n    return [1]", 0),
+        ("def f(solution_str, extra_info):\n    return extra_info['most'] > 4", 1),
+        ("def f(solution_str, extra_info):\n    return 1", 0),
+    ],
+)
+def test_no_verdict_outlives_a_column_that_a_function_read(cli, on_server, server, code, again):
+    Path("mine.py").write_text(code)
+    command = ["generate", "prompts", *on_server[1:], "--reward", "mine.py:f", "--out", "run"]
+    for limits in ((1, 7), (9, 7)):
+        write(*({"prompt": "Is it?", "most": own, "extra_info": {"most": own}} for own in limits))
+        cli(*command, "--tasks", "tasks.jsonl")
+    assert [row["correct"] for row in read("run") if not row["removed"]] == [True, True]
+    assert server.answered == 2 + again
+
+
+def test_an_estimate_does_not_buy_a_larger_group_size(cli, generate, server):
+    write(1, 2, 3)
+    generate()
+    before = snapshot("run")
+    result = cli("estimate", "rewards", "--group-size", 8, "--out", "run", code=2)
+    assert "another --out" in result.message
+    assert server.answered == 6 and snapshot("run") == before
+
+
+def test_a_run_ends_when_all_its_rows_are_retired_though_they_have_moved(generate, server):
+    server.reply = lambda *_: "<answer>1</answer>"
+    write(1, 1)
+    generate()
+    write(2, 1, 1)
+    result, bought = generate("--keep", 1, "--set", "curriculum.retire_solved=true", code=3)
+    assert "Every task is solved" in result.err and bought.keys() == {2}

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from rollmill.pipeline.rollouts import format_failures, scheduler
 from support.runs import read
 from support.scripted_server import error
 
@@ -122,3 +123,18 @@ def test_refusals_come_before_any_request(generate, server, command, flags, mess
 
 def test_an_environment_that_reads_no_file_says_so(cli):
     assert "reads no file" in cli("score", "guess-number", "--tasks", "a.csv", code=2).message
+
+
+@pytest.mark.parametrize("fault", ["invalid", "busy"])
+def test_rows_that_always_fail_keep_no_new_row_from_being_sampled(
+    generate, server, monkeypatch, fault
+):
+    Path("any.json").write_text('{"type": "object"}')
+    flags = ["--schema", "any.json", "--set=env.schema_retries=0", "--set=policy.concurrency=1"]
+    server.faulty = {"busy"}
+    server.reply = lambda prompt, _: "no" if prompt.last == "invalid" else "{}"
+    generate(["fine", *[fault] * 10], *flags, code=3)
+    monkeypatch.setattr(scheduler, "_MOST_FAILURES_IN_A_ROW", 3)
+    monkeypatch.setattr(format_failures, "_LEAST_GROUPS", 3)
+    monkeypatch.setattr(format_failures, "_LEAST_REPLIES", 3)
+    assert "2 done, 10 failed" in generate(["fine", *[fault] * 10, "new"], *flags, code=3).out

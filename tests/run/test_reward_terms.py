@@ -316,3 +316,28 @@ def test_validate_finds_the_form_of_answer_that_a_function_wants(cli, generate):
 def test_a_mistake_is_named_before_anything_is_paid(generate, server, env, cause):
     assert cause in generate("def f(completions, solution): ...", exits=2, **env).message
     assert not server.bodies
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def f(completions, **_):\n    return [own[0]['content'] == '{}' for own in completions]",
+        "def f(solution_str):\n    return solution_str == '{}'",
+    ],
+)
+def test_the_schemas_system_message_moves_no_prompt_into_the_completion(cli, generate, code):
+    Path("any.json").write_text('{"type": "object"}')
+    generate(code, "--schema", "any.json", says=("{}",))
+    cli("rescore", "run", "--out", "again")
+    assert verdicts() == verdicts("again") == [(1, True, 1)]
+
+
+def test_a_parameter_named_fields_keeps_its_own_default(generate):
+    generate("def f(completion, fields=('paris',)):\n    return completion in fields")
+    assert verdicts() == [(1, True, 1), (0, False, 0)]
+
+
+def test_a_reward_and_a_shaping_term_may_share_a_name(generate):
+    shaping = [{"function": "mine.py:f", "weight": 0.5}]
+    generate("f = lambda completion: 1", says=("paris",), rewards=["mine.py:f"], shaping=shaping)
+    assert json.loads(read("run")[0]["reward_parts"]) == {"f": 1, "shaping.f": 0.5}
