@@ -119,7 +119,7 @@ class EstimateCommand(
         from rollmill.pipeline.run.generate import catch_up, sample_round
         from rollmill.pipeline.store.status import record_shortfall
 
-        catch_up(context)
+        catch_up(context, may_grow=False)
         target, rounds = target_of(context), self.rounds or 1
         senders = context.waves.senders.values() if context.waves else ()
         batched = {sender.role for sender in senders if sender.sends}

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from rollmill.pipeline.envs.columns.options import read_answer, read_choices
 from rollmill.pipeline.envs.columns.prompts import ASK_FOR_A_LETTER, PROMPT_COLUMNS, read_prompt
-from rollmill.pipeline.envs.rewards.combined import Rewards, load_terms, refuse_shared_names
+from rollmill.pipeline.envs.rewards.combined import Rewards, load_terms, name_apart
 from rollmill.pipeline.envs.rewards.functions import PlainFunction, verl_ground_truth
 from rollmill.pipeline.envs.rewards.term import Term
 from rollmill.pipeline.envs.row_environment import RowEnvironment, RowSettings
@@ -38,7 +38,7 @@ class RewardsOnly(RowEnvironment):
         super().__init__(settings)
         terms = load_terms(settings.rewards, self.user_calls, is_single_turn=self.is_single_turn)
         self._rewards = Rewards(terms, settings.pass_score)
-        refuse_shared_names(self.reward_terms())
+        name_apart([*self._rewards.with_fallbacks()], self.shaping)
         if any(term.top or (term.rubric and len(terms) > 1) for term in settings.rewards):
             self.score_kind = "graded"
         # Our own functions have always been given the answer columns alone.

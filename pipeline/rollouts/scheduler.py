@@ -92,8 +92,8 @@ class _FailureStreak:
     def observe(self, number: int, group: Group) -> None:
         if any(row.status == "ok" for row in group.rollouts):
             return
-        # A repeated command asks for all that failed in a row, and most may well fail again.
-        if failed_tries(group.request.group_id) and group.rollouts[0].status != "request_failed":
+        # A repeated command begins with all that failed, and most may well fail again.
+        if failed_tries(group.request.group_id):
             return
         before = self._streak_ending_at.pop(number - 1, 0)
         after = self._streak_starting_at.pop(number + 1, 0)

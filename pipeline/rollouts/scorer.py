@@ -110,7 +110,10 @@ async def _add_rewards(
     _set_verdicts(rollouts, [given[own.rollout_id] for own in rollouts])
     if context.env.reward_terms() and (scored := [r for r in rollouts if r.score is not None]):
         names = [own.rollout_id for own in scored]
-        replies, verdicts = [_reply_of(context, own) for own in scored], [given[n] for n in names]
+        replies, verdicts = (
+            [_reply_of(context, task, own) for own in scored],
+            [given[n] for n in names],
+        )
         judge_client = _judge_client(context, scored[0], names)
         env = context.env
         # Under a schema these are the replies that miss it, and no judge can make them right.
@@ -120,7 +123,7 @@ async def _add_rewards(
 
 async def _score_together(context: RolloutContext, task: Task, rollouts: list[Rollout]) -> None:
     if rollouts:
-        replies = [_reply_of(context, rollout) for rollout in rollouts]
+        replies = [_reply_of(context, task, rollout) for rollout in rollouts]
         judge_client = _judge_client(context, rollouts[0], [own.rollout_id for own in rollouts])
         _set_verdicts(rollouts, await score_replies(context.env, task, replies, judge_client))
 
@@ -140,7 +143,7 @@ async def _score_against(
             if rollout.sample_index not in opponents:
                 continue
             their_id, theirs = opponents[rollout.sample_index]
-            pair = _reply_of(context, rollout), theirs
+            pair = _reply_of(context, task, rollout), theirs
             if pair not in by_pair:
                 judge_client = _judge_client(context, rollout, [rollout.rollout_id, their_id])
                 verdicts = score_replies(context.env, task, list(pair), judge_client)
@@ -161,10 +164,10 @@ def _judge_client(context: RolloutContext, of: Rollout, rollout_ids: list[str]) 
     return GroupJudgeClient(context, of.group_id, of.round, rollout_ids)
 
 
-def _reply_of(context: RolloutContext, rollout: Rollout) -> Reply:
-    """The last one, in the conversation under the task's own prompt."""
+def _reply_of(context: RolloutContext, task: Task, rollout: Rollout) -> Reply:
+    """The last one, in the conversation under the task's own prompt: not primed, with no schema."""
     assert rollout.messages is not None
-    messages = [*rollout.task_prompt, *plain_messages(rollout.messages[len(rollout.prompt) :])]
+    messages = [*task.prompt, *plain_messages(rollout.messages[len(rollout.prompt) :])]
     tokens = rollout.segments[-1]["length"] if rollout.segments else rollout.completion_tokens
     share_of_limit = (tokens or 0) / context.recipe.sampling.max_tokens
     reply = last_reply(messages, rollout.finish_reason == "length", share_of_limit, rollout.prefill)

@@ -113,7 +113,7 @@ def forget_stored_groups(waves: "Waves", folder: RunFolder, least_size: int = 0)
     if waves.bought:
         with connect(folder) as database:
             for (name,) in database.execute(_STORED, [list(waves.bought), least_size]).fetchall():
-                waves.was_stored(name)
+                waves.forget(name)
 
 
 def bought_groups(waves: "Waves | None", run_id: str) -> deque[tuple[int, int]]:

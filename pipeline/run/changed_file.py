@@ -8,10 +8,10 @@ All of it can be done again after a kill, and run.json has the file's hash only 
 import json
 import logging
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any
@@ -81,17 +81,19 @@ class _Matching:
         self._context, self._file, self._is_changed = context, file, is_changed
         env = context.env
         assert isinstance(env, RowEnvironment)
-        # A verdict rests on the columns that a reward takes, though the task's hash lacks them.
-        terms = env.reward_terms() if is_changed else []
-        self._scored_by = sorted({name for term in terms for name in term.columns})
-        self._is_scored_by_all = any(term.wants_all_columns for term in terms)
+        self._terms = env.reward_terms() if is_changed else []
+        self._rewrites = type(env).prepare is not Environment.prepare
+        resumed = context.writer.resumed() if is_changed else {}
+        self._notes = {key: note for key, note in resumed.items() if key.startswith(NOTE)}
         self._rows = _frame(self._row_keys(), _ROW_KEYS)
         self._tasks = self._match_tasks(_frame(self._task_keys(), _TASK_KEYS))
         self._groups = self._match_groups()
+        self._in_flight = self._match_notes()
         self._returning = self._filter_returning_groups()
 
     def apply(self) -> None:
-        counted = self._groups.filter("counts").unique("task_hash")
+        counted = self._groups.filter("counts").select("task_hash", "row")
+        counted = pl.concat([counted, self._in_flight]).unique("task_hash", keep="first")
         lost, kept = counted["row"].null_count(), counted["row"].count()
         if not self._is_changed:
             if lost:
@@ -124,8 +126,9 @@ class _Matching:
     def _row_keys(self) -> Iterator[tuple[int | None, ...]]:
         tasks = self._file.tasks["train"]
         for task in with_progress(tasks, "Comparing", len(tasks), "rows"):
-            same_task = self._task_key(task.content_hash, json_column(task.metadata))
-            yield task.row_number, hash(columns_text(task)), same_task
+            columns = columns_text(task)
+            same_task = self._task_key(task.content_hash, json_column(task.metadata), columns)
+            yield task.row_number, hash(columns), same_task
 
     def _task_keys(self) -> Iterator[tuple[object, ...]]:
         files = self._context.folder.parts("tasks")
@@ -138,21 +141,21 @@ class _Matching:
         total = sum(pq.read_metadata(file).num_rows for file in files)
         for row in with_progress(rows, "Comparing", total, "stored tasks"):
             same_row = None if row["columns"] is None else hash(row["columns"])
-            same_task = self._task_key(_hash_as_read(row), row["metadata"])
+            same_task = self._task_key(_hash_as_read(row), row["metadata"], row["columns"])
             yield row["task_hash"], row["row_number"], same_row, same_task
 
-    def _task_key(self, task_hash: str, metadata: str) -> int:
-        if not self._is_scored_by_all:
-            columns = json.loads(metadata) if self._scored_by else {}
-            metadata = repr([columns.get(name) for name in self._scored_by])
-        return hash((without_repeat(task_hash), metadata))
+    def _task_key(self, task_hash: str, metadata: str, columns: str | None) -> int:
+        """A verdict rests on the cells that a reward reads, though the task's hash lacks them."""
+        row = [json.loads(own or "{}") for own in (metadata, columns) if self._terms]
+        cells = json.dumps([term.cells_read(*row) for term in self._terms], sort_keys=True)
+        return hash((without_repeat(task_hash), cells))
 
     def _match_tasks(self, stored: pl.DataFrame) -> pl.DataFrame:
         stored = stored.sort("was", "task_hash", nulls_last=True)
         found = _paired(stored, self._rows, "same_row")
         rest = found.filter(pl.col("row").is_null()).drop("row")
         rest = _paired(rest, self._rows.join(found, on="row", how="anti"), "same_task")
-        if type(self._context.env).prepare is not Environment.prepare:
+        if self._rewrites:
             # Each pass over the file may have rewritten the row to another task.
             first = self._rows.unique("same_row", keep="first").select("same_row", again="row")
             rest = rest.join(first, on="same_row", how="left")
@@ -176,6 +179,27 @@ class _Matching:
         groups = groups.update(moved.select("task_index", "row"), on="task_index")
         return groups.select("group_seq", "task_hash", "counts", "row")
 
+    def _match_notes(self) -> pl.DataFrame:
+        """The `row` of each `task_hash` that was in flight, whose replies may be paid for."""
+        hashes = list(dict.fromkeys(task_hash for _, task_hash in sorted(self._notes.values())))
+        stored = self._tasks.filter(pl.col("task_hash").is_in(hashes))
+        rows = dict(stored.select("task_hash", "row").iter_rows())
+        waiting = defaultdict[str, deque[str]](deque)
+        for task_hash in (own for own in hashes if own not in rows):
+            waiting[without_repeat(task_hash)].append(task_hash)
+        if waiting:
+            free, used = (
+                self._rows.join(self._groups, on="row", how=how)["row"].sort()
+                for how in ("anti", "semi")
+            )
+            # A row that was rewritten is stored under another hash than its note has.
+            for row in chain(free, used if self._rewrites else ()):
+                task = self._file.task_at(row)
+                if task and (alike := waiting.get(without_repeat(task.content_hash))):
+                    rows[alike.popleft()] = row
+        pairs = ((task_hash, rows.get(task_hash)) for task_hash in hashes)
+        return _frame(pairs, {"task_hash": pl.String, "row": pl.Int64})
+
     def _filter_returning_groups(self) -> pl.DataFrame:
         """The `drop_reason` of the rollouts whose row is back in the file."""
         stored = scan_table("rollouts", self._context.folder.parts("rollouts"))
@@ -192,19 +216,10 @@ class _Matching:
 
     def _renumber_notes(self) -> None:
         """Of the groups that were in flight, so that their replies go to the right rows."""
-        writer = self._context.writer
-        notes = {key: note for key, note in writer.resumed().items() if key.startswith(NOTE)}
-        if not notes:
-            return
-        wanted = {without_repeat(task_hash) for _, task_hash in notes.values()}
-        free = defaultdict[str, list[int]](list)
-        for row in self._rows.join(self._groups.filter("counts"), on="row", how="anti")["row"]:
-            task = self._file.task_at(row)
-            if task and (own := without_repeat(task.content_hash)) in wanted:
-                free[own].append(row)
-        for key, (_, task_hash) in sorted(notes.items(), key=lambda own: own[1], reverse=True):
-            rows = free[without_repeat(task_hash)]
-            writer.change_resumed(key, [rows.pop(), task_hash] if rows else None)
+        rows = dict(self._in_flight.iter_rows())
+        for key, (_, task_hash) in self._notes.items():
+            row = rows[task_hash]
+            self._context.writer.change_resumed(key, [row, task_hash] if row else None)
 
     def _rewrite(self, table: str, change: Change, columns: list[str]) -> None:
         """Only the files in which something changes."""

@@ -127,7 +127,7 @@ class RunContext:
         is_grown = bool(group.request.stored)
         self.writer.commit(records, release=group.journal_keys, is_grown=is_grown)
         if self.waves:
-            self.waves.was_stored(group.request.group_id)
+            self.waves.forget(group.request.group_id)
 
     def store_task(self, task: TaskRecord) -> None:
         if self.stored_tasks.add(task.task_hash):

@@ -49,18 +49,25 @@ def generate(context: RunContext) -> GenerateResult:
         target = target or target_of(context)
         generated, coverage = summarise_round(context, 0), _noted_coverage(context, target)
         return GenerateResult(generated, coverage, target, str(stop), is_budget_spent=True)
+    if context.waves:
+        context.loop.run(context.waves.cancel_unwanted())
     coverage = _noted_coverage(context, target)
     return GenerateResult(
         generated, coverage, target, _shortfall(context, target, generated, coverage)
     )
 
 
-def catch_up(context: RunContext, *, only_bought: bool = False) -> bool:
+def catch_up(context: RunContext, *, only_bought: bool = False, may_grow: bool = True) -> bool:
     """With the file as it is now, and the group size. Returns whether any group has grown."""
     if file := file_of(context.env):
         follow_file(context, file)
         if context.waves:  # a batch is not to be as small as what has been read so far
             file.read_all()
+    if not may_grow and (short := count_short_groups(context)):
+        raise InputError(
+            f"This would pay to bring {short:,} stored groups up to the group size. Give the "
+            "estimate another --out, or let `rollmill generate` grow them."
+        )
     grown = grow_groups(context, only_bought=only_bought)
     if context.waves:
         forget_stored_groups(context.waves, context.folder)

@@ -209,19 +209,27 @@ class RoundSampler:
             index, failed_tries = self._bought.popleft()
             if due := self._rows.resume(index) if self._rows else self._at(index, failed_tries):
                 return self._request(round, due._replace(failed_tries=failed_tries))
-            if not self._wants_more(round):  # its row has left the file
+            assert self._context.waves is not None  # and its row has left the file
+            self._context.waves.forget(group_id(self._context.run_id, index, failed_tries))
+            if not self._wants_more(round):
                 self._mark_complete_rounds()
                 return None
         if self._in_waves and recipe.keep:
             if not round.unfinished:
                 round.wave_left = wave_size(recipe.keep, round.kept, round.groups)
             round.wave_left -= 1
+        retired_rows: set[int | None] = set()
         for due in self._due:
             if due is None:  # `wake` goes on
                 return None
             if not history.is_retired(due.task):
                 return self._request(round, due)
-            if history.are_all_retired(self._ladder.level):
+            if self._rows:  # since the file changed, `env.task` may have other hashes
+                retired_rows.add(due.task.row_number)
+                are_all = len(retired_rows) == self._context.env.size("train")
+            else:
+                are_all = history.are_all_retired(self._ladder.level)
+            if are_all:
                 log.warning("Every task is solved and retired.")
                 break
             # A retired task uses up none of the further passes asked for.
@@ -306,7 +314,8 @@ class RoundSampler:
         round.rollouts += len(rollouts) * answered
         assert round.progress is not None
         round.progress.update(self._done(round), lambda: self._details(round))
-        self.format_failures.observe(rollouts)
+        if not failed_tries:  # those that failed before are no fair sample
+            self.format_failures.observe(rollouts)
         self._context.env.check_rows(rollouts)
         self._mark_complete_rounds()
 

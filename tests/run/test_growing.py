@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from rollmill.pipeline.envs import task_file
+from rollmill.pipeline.envs.rewards.functions import load_function
+from rollmill.pipeline.recipe.section import RewardTerm
 from rollmill.pipeline.store import manifest, replacing
 from support.runs import groups_of, read, snapshot
 from support.scripted_server import error
@@ -87,12 +89,20 @@ def test_an_edited_row_is_new_and_a_removed_one_is_marked_until_it_returns(cli, 
     assert [row for row in read("run") if not row["removed"]] == sampled
 
 
-def test_a_column_that_a_reward_takes_is_part_of_the_row(cli, on_server, server):
-    Path("mine.py").write_text("def short(completion, most):\n    return len(completion) <= most\n")
+@pytest.mark.parametrize(
+    "code",
+    [
+        "short = lambda completion, most: len(completion) <= most",
+        "short = lambda solution_str, extra_info: len(solution_str) <= extra_info['most']",
+    ],
+)
+def test_a_column_that_a_reward_takes_is_part_of_the_row(cli, on_server, server, code):
+    Path("mine.py").write_text(code)
     server.reply = lambda *_: "four"
     command = ["generate", "prompts", *on_server[1:], "--reward", "mine.py:short", "--out", "run"]
     for limits, note in (((9, 8, 7), "old"), ((1, 8, 7), "new")):
-        rows = write(*({"prompt": "The same?", "most": most, "note": note} for most in limits))
+        cells = ({"most": most, "extra_info": {"most": most}, "note": note} for most in limits)
+        rows = write(*({"prompt": "The same?", **own} for own in cells))
         cli(*command, "--tasks", "tasks.jsonl")
     verdicts = {row["row_number"]: row["correct"] for row in read("run")}
     assert server.answered == 4 and verdicts == {None: True, 1: False, 2: True, 3: True}
@@ -215,36 +225,33 @@ class TestLargeFile:
 
 
 @pytest.mark.parametrize(
-    ("code", "again"),
+    ("function", "reads_it"),
     [
-        ("def f(metadata):\n    return metadata['most'] > 4", 1),
-        ("def f(completions, **kwargs):\n    return [own > 4 for own in kwargs['most']]", 1),
-        ("def f(completions, **kwargs):\n    return [1]", 0),
-        ("def f(solution_str, extra_info):\n    return extra_info['most'] > 4", 1),
-        ("def f(solution_str, extra_info):\n    return 1", 0),
+        ("lambda metadata: metadata['most']", True),
+        ("lambda completions, **kwargs: [kwargs['most'] for _ in completions]", True),
+        ("lambda completions, **kwargs: ['kwargs']", False),
+        ("lambda solution_str, extra_info: solution_str == extra_info", True),
+        ("lambda solution_str, extra_info: 1", False),
     ],
 )
-def test_no_verdict_outlives_a_column_that_a_function_read(cli, on_server, server, code, again):
-    Path("mine.py").write_text(code)
-    command = ["generate", "prompts", *on_server[1:], "--reward", "mine.py:f", "--out", "run"]
-    for limits in ((1, 7), (9, 7)):
-        write(*({"prompt": "Is it?", "most": own, "extra_info": {"most": own}} for own in limits))
-        cli(*command, "--tasks", "tasks.jsonl")
-    assert [row["correct"] for row in read("run") if not row["removed"]] == [True, True]
-    assert server.answered == 2 + again
+def test_the_cells_that_a_function_reads_are_known(tmp_path, function, reads_it):
+    (tmp_path / "mine.py").write_text(f"f = {function}")
+    term = load_function(RewardTerm(function=f"{tmp_path}/mine.py:f"), None, is_single_turn=True)
+    old, new = ({"most": own, "extra_info": {"most": own}} for own in (1, 9))
+    assert (term.cells_read(old, old) != term.cells_read(new, new)) == reads_it
 
 
 def test_an_estimate_does_not_buy_a_larger_group_size(cli, generate, server):
     write(1, 2, 3)
     generate()
     before = snapshot("run")
-    result = cli("estimate", "rewards", "--group-size", 8, "--out", "run", code=2)
+    result = cli("estimate", "letter-counting", "--group-size", 8, "--out", "run", code=2)
     assert "another --out" in result.message
     assert server.answered == 6 and snapshot("run") == before
 
 
 def test_a_run_ends_when_all_its_rows_are_retired_though_they_have_moved(generate, server):
-    server.reply = lambda *_: "<answer>1</answer>"
+    server.reply = lambda *_: "<think>so</think><answer>1</answer>"
     write(1, 1)
     generate()
     write(2, 1, 1)

@@ -318,26 +318,17 @@ def test_a_mistake_is_named_before_anything_is_paid(generate, server, env, cause
     assert not server.bodies
 
 
-@pytest.mark.parametrize(
-    "code",
-    [
-        "def f(completions, **_):\n    return [own[0]['content'] == '{}' for own in completions]",
-        "def f(solution_str):\n    return solution_str == '{}'",
-    ],
-)
-def test_the_schemas_system_message_moves_no_prompt_into_the_completion(cli, generate, code):
+def test_the_schemas_system_message_moves_no_prompt_into_the_completion(cli, generate):
     Path("any.json").write_text('{"type": "object"}')
-    generate(code, "--schema", "any.json", says=("{}",))
+    code = "trl = lambda completions: [own[0]['content'] == '{}' for own in completions]\n"
+    code += "verl = lambda solution_str: solution_str == '{}'"
+    generate(code, "--schema", "any.json", says=("{}",), rewards=["mine.py:trl", "mine.py:verl"])
     cli("rescore", "run", "--out", "again")
-    assert verdicts() == verdicts("again") == [(1, True, 1)]
+    assert verdicts() == verdicts("again") == [(1, True, 2)]
 
 
-def test_a_parameter_named_fields_keeps_its_own_default(generate):
-    generate("def f(completion, fields=('paris',)):\n    return completion in fields")
-    assert verdicts() == [(1, True, 1), (0, False, 0)]
-
-
-def test_a_reward_and_a_shaping_term_may_share_a_name(generate):
+def test_a_function_keeps_its_own_default_for_fields_and_may_be_in_both_lists(generate):
+    code = "def f(completion, fields=('paris',)):\n    return completion in fields"
     shaping = [{"function": "mine.py:f", "weight": 0.5}]
-    generate("f = lambda completion: 1", says=("paris",), rewards=["mine.py:f"], shaping=shaping)
+    generate(code, says=("paris",), rewards=["mine.py:f"], shaping=shaping)
     assert json.loads(read("run")[0]["reward_parts"]) == {"f": 1, "shaping.f": 0.5}

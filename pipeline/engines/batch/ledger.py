@@ -134,6 +134,9 @@ class Ledger:
         found = self._rows("SELECT result FROM requests WHERE key = ? AND seed = ?", *request[:2])
         return found[0][0] if found else None
 
+    def has_requests(self) -> bool:
+        return bool(self._rows("SELECT 1 FROM requests LIMIT 1"))
+
     def roles(self) -> set[str]:
         used = {role for (role,) in self._rows("SELECT DISTINCT role FROM requests")}
         return used | {batch.role for batch in self.batches.values()}
@@ -167,7 +170,7 @@ class Ledger:
     def close(self) -> None:
         if self._connection is None:
             return
-        is_needed = self.batches or self._rows("SELECT 1 FROM requests LIMIT 1")
+        is_needed = self.batches or self.has_requests()
         self._connection.close()
         self._connection = None
         if not is_needed:

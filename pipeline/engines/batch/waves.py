@@ -141,7 +141,8 @@ class Waves:
         if request.task_index is None:  # no group's rows will say that it is stored
             self._read.append(request)
 
-    def was_stored(self, group_id: str) -> None:
+    def forget(self, group_id: str) -> None:
+        """It is stored, or its row has left the file."""
         self._stored.append(group_id)
         self.bought.pop(group_id, None)
 
@@ -161,6 +162,13 @@ class Waves:
         self._forget_stored()
         self.ledger.forget_failures()
         self.bought = self.ledger.groups()
+
+    async def cancel_unwanted(self) -> None:
+        """Those whose rows have all left the file, which no start would ever collect."""
+        self._forget_stored()
+        if self.running and not self.ledger.has_requests():
+            log.info("Cancelling what was sent for rows that have left the file.")
+            await self.cancel()
 
     async def close(self) -> None:
         """Batches go on running."""

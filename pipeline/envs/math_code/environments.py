@@ -12,7 +12,7 @@ from rollmill.pipeline.envs.columns.prompts import PROMPT_COLUMNS
 from rollmill.pipeline.envs.math_code.code_tasks import CODE_COLUMNS, code_task, fenced, is_code
 from rollmill.pipeline.envs.math_code.math_tasks import MATH_COLUMNS, math_task
 from rollmill.pipeline.envs.rewards.built_in import Rubric
-from rollmill.pipeline.envs.rewards.combined import Rewards, load_terms, refuse_shared_names
+from rollmill.pipeline.envs.rewards.combined import Rewards, load_terms, name_apart
 from rollmill.pipeline.envs.rewards.term import Term
 from rollmill.pipeline.envs.row_environment import RowEnvironment, RowSettings
 from rollmill.pipeline.envs.task import Task
@@ -81,7 +81,7 @@ class MathCode(RowEnvironment):
             if "code" in self.kinds:
                 raise InputError("env.fallback is for math: no judge overrules a program's tests.")
             self._fallback = Rubric(RewardTerm(rubric=settings.fallback, name="fallback"))
-        refuse_shared_names(self.reward_terms())
+        name_apart([own for own in self.reward_terms() if own not in self.shaping], self.shaping)
         if terms:
             self.score_kind = "graded"
 

@@ -68,6 +68,14 @@ def refuse_shared_names(terms: Sequence[Term]) -> None:
             )
 
 
+def name_apart(rewards: Sequence[Term], shaping: Sequence[Term]) -> None:
+    """A function may be in both lists, and each has its own part of the reward."""
+    for term in shaping:
+        if any(term.name == own.name for own in rewards):
+            term.name = f"shaping.{term.name}"
+    refuse_shared_names([*rewards, *shaping])
+
+
 class Rewards:
     """The terms that decide the score, alone or beside an environment's verifier."""
 

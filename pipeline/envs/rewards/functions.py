@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import dis
 import inspect
 import json
 import math
@@ -67,6 +68,7 @@ class _Function(Term):
         self._rest = [p.name for p in parameters if p.kind is p.VAR_KEYWORD]
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         self._named = {p.name for p in named}
+        self._read = _names_read(function, {*self._named, *self._rest})
         if not self._rest and (unknown := settings.kwargs.keys() - self._named):
             raise InputError(f"{self.name} has no parameter '{min(unknown)}', which `kwargs` sets.")
         given = {*self.arguments, *settings.kwargs}
@@ -122,9 +124,14 @@ class PlainFunction(_FunctionOfOneReply):
         # Many files have a column of this name, and one reply needs no conversation.
         if _CONVERSATION in self._named and is_single_turn:
             self.columns[_CONVERSATION] = False
-        if "fields" in self._named:
-            self.columns["fields"] = False
+        self._needs_fields = False
+        if fields := inspect.signature(self._function).parameters.get("fields"):
+            self.columns["fields"], self._needs_fields = False, fields.default is fields.empty
         self.wants_all_columns = self._rest not in ([], ["_"])
+
+    def cells_read(self, metadata: dict[str, Any], columns: dict[str, Any]) -> object:
+        takes_all = self.wants_all_columns or "metadata" in self._read
+        return metadata if takes_all else super().cells_read(metadata, columns)
 
     def _value(self, task: Task, reply: Reply) -> Verdict:
         # `rescore` may bring a function that names other columns than the run's did.
@@ -144,7 +151,7 @@ class PlainFunction(_FunctionOfOneReply):
                 "cut_off": reply.cut_off,
             }
         )
-        if reply.fields is not None or "fields" in self._named - given.keys():
+        if reply.fields is not None or (self._needs_fields and "fields" not in given):
             given["fields"] = copy.deepcopy(reply.fields)
         wants_it = self._rest or _CONVERSATION in self._named
         if wants_it and not (self._is_single_turn and _CONVERSATION in given):
@@ -154,6 +161,11 @@ class PlainFunction(_FunctionOfOneReply):
 
 class VerlFunction(_FunctionOfOneReply):
     arguments = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+    def cells_read(self, metadata: dict[str, Any], columns: dict[str, Any]) -> object:
+        names = {*self.arguments} if self._read & {*self._rest} else self._read
+        names = names | {"reward_model"} if "ground_truth" in names else names
+        return [super().cells_read(metadata, columns), *map(columns.get, sorted(names))]
 
     def _value(self, task: Task, reply: Reply) -> Verdict:
         columns = copy.deepcopy(columns_of(task))
@@ -190,6 +202,9 @@ class TrlFunction(_Function):
         *("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"),
         "fields",
     )
+
+    def cells_read(self, metadata: dict[str, Any], columns: dict[str, Any]) -> object:
+        return columns if self._read & {*self._rest} else super().cells_read(metadata, columns)
 
     async def values(
         self, task: Task, replies: Replies, judge_client: JudgeClient | None
@@ -228,6 +243,15 @@ class TrlFunction(_Function):
 def verl_ground_truth(reward_model: object) -> Any:
     fields = nested(reward_model)
     return fields.get("ground_truth") if isinstance(fields, dict) else None
+
+
+def _names_read(function: Callable[..., Any], parameters: set[str]) -> set[str]:
+    """TRL and verl make a function take parameters that it has no use for."""
+    if (code := getattr(inspect.unwrap(function), "__code__", None)) is None:
+        return parameters
+    operands = (own.argval for own in dis.get_instructions(code) if "CONST" not in own.opname)
+    names = (name for own in operands for name in (own if isinstance(own, tuple) else [own]))
+    return parameters.intersection(name for name in names if isinstance(name, str))
 
 
 def _is_scalar(value: object) -> bool:

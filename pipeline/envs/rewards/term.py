@@ -37,6 +37,10 @@ class Term(ABC):
     ) -> dict[int, Verdict]:
         """Each `score` is on the term's own scale. `correct` may be left to `passes`."""
 
+    def cells_read(self, metadata: dict[str, Any], columns: dict[str, Any]) -> object:
+        """Of a task's `metadata` and `columns`, all that its value may rest on."""
+        return [metadata.get(name) for name in self.columns]
+
     def passes(self, value: Verdict) -> bool:
         if value.correct is not None:
             return value.correct

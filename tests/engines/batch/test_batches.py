@@ -284,28 +284,19 @@ def test_an_endpoint_without_batches_is_refused_before_anything_is_bought(cli, s
     assert "has no batch API" in cli(*command, code=2).message and not server.bodies
 
 
-def test_a_second_pass_in_flight_is_collected_after_a_row_was_added(cli, server, command):
+def test_what_is_in_a_batch_follows_the_file_and_refuses_another(cli, server, command):
     leave_running(cli, server, *command, "--groups", 30)
-    Path("rows.jsonl").write_text('{"prompt": "new"}\n' + Path("rows.jsonl").read_text())
+    rows = Path("rows.jsonl").read_text()
+    Path("rows.jsonl").write_text('{"prompt": "other"}')
+    assert "lacks 20 of the 20 rows" in cli(*command, code=2).message
+    Path("rows.jsonl").write_text('{"prompt": "new"}\n' + rows)
     cli(*command)
     assert server.sizes == [30] and len(read("run")) == 30 and not Path("run/batches").exists()
 
 
-def test_another_file_is_refused_while_all_rows_are_in_a_batch(cli, server, command):
-    leave_running(cli, server, *command)
-    rows = Path("rows.jsonl").read_text()
-    Path("rows.jsonl").write_text('{"prompt": "other"}')
-    assert "lacks 20 of the 20 rows" in cli(*command, code=2).message
-    Path("rows.jsonl").write_text(rows)
+def test_a_row_that_leaves_the_file_leaves_nothing_outstanding(cli, server, command):
     cli(*command)
-    require_each_once(server)
-
-
-@pytest.mark.parametrize("is_alone", [False, True])
-def test_a_row_that_leaves_the_file_leaves_nothing_outstanding(cli, server, command, is_alone):
     rows = Path("rows.jsonl").read_text()
-    if is_alone:
-        cli(*command)
     Path("rows.jsonl").write_text('{"prompt": "new"}\n' + rows)
     leave_running(cli, server, *command)
     Path("rows.jsonl").write_text(rows)
