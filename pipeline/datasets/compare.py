@@ -15,7 +15,11 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.recipe.files import Tree, lookup
 from rollmill.pipeline.statistics import paired_interval, wilson_interval
-from rollmill.pipeline.store.sampled import UNPUBLISHED_TASK, connect_sampled
+from rollmill.pipeline.store.sampled import (
+    CUT_OFF_AND_MADE_AGAIN,
+    UNPUBLISHED_TASK,
+    connect_sampled,
+)
 from rollmill.pipeline.store.sources import RunSource
 from rollmill.pipeline.store.views import interruptible
 
@@ -23,7 +27,9 @@ log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 4096
 _ROWS = {
-    "rollouts": "SELECT * FROM rollouts WHERE source <> 'demonstration' AND NOT removed",
+    "rollouts": f"""
+        SELECT * FROM rollouts
+        WHERE source <> 'demonstration' AND NOT removed AND NOT {CUT_OFF_AND_MADE_AGAIN}""",
     "evals": """
         SELECT * FROM evals WHERE eval_id = (
             SELECT eval_id FROM evals WHERE eval_id NOT LIKE '%-opponent'

@@ -170,6 +170,11 @@ class RowEnvironment(Environment):
         if not self._template:  # with one, the user has said which columns are sent
             seen.unused.refuse_a_missing_part(source)
 
+    def scored_columns(self) -> list[str]:
+        """Those that it or a reward names, beside the prompt's. `publish` keeps the others back."""
+        own = [name for name in self.columns if name not in PROMPT_COLUMNS]
+        return sorted({*own, *(name for term in self.reward_terms() for name in term.columns)})
+
     def with_wanted_columns(self, task: Task) -> Task:
         """A stored task, with the columns that this recipe's rewards take and its run's did not."""
         if task.columns is None or not (terms := self.reward_terms()):

@@ -111,8 +111,7 @@ class EvaluationSettings(RecipeSection):
 
 class CurateSettings(RecipeSection):
     where: list[str] = []
-    """SQL conditions over `rollouts`, the task file's columns and the parsed fields. A row stays if
-    all of them are true."""
+    """SQL conditions, as in `export --where`. A row stays if all of them are true."""
     min_pass_rate: Share | None = None
     """Removes tasks whose pass rate, over all of one policy's samples, is below this."""
     max_pass_rate: Share | None = None

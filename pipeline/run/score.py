@@ -12,7 +12,7 @@ import polars as pl
 import pyarrow.parquet as pq
 
 from rollmill.pipeline import limits
-from rollmill.pipeline.curriculum.filter import mark_without_removed
+from rollmill.pipeline.curriculum.filter import NOT_IN_FILE, mark_without_removed
 from rollmill.pipeline.envs.disk_list import DiskList
 from rollmill.pipeline.envs.rewards.term import refuse_unknown_columns
 from rollmill.pipeline.envs.row_environment import RowEnvironment
@@ -34,7 +34,7 @@ from rollmill.pipeline.scoring.verdict import Reply
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.formats import read_batches
 from rollmill.pipeline.store.journal import has_unsealed_rows
-from rollmill.pipeline.store.run_settings import differences
+from rollmill.pipeline.store.run_settings import differences, different_run_error
 from rollmill.pipeline.store.sampled import (
     FIRST_VERDICT,
     REMOVED,
@@ -155,11 +155,27 @@ def rescore(context: RunContext) -> Generated:
             f"{parent.path} joins the environments {', '.join(envs)}, and its recipe scores only "
             "one. Rescore its parents and curate them again, or give a --recipe that scores all."
         )
+    _refuse_changed_groups(context, stored)
     with connect_sampled(parent) as database:
         screened_out = {seq for (seq,) in database.execute(_SCREENED_OUT).fetchall()}
     if "simulated_user" in context.env.roles():
         _copy_user_turns(context, parent)
     return _score_groups(context, _stored_groups(context, parent), total, screened_out)
+
+
+def _refuse_changed_groups(context: RunContext, parents: pl.LazyFrame) -> None:
+    """A resume passes over the groups that it has, and those would stay as they were."""
+    own = scan_table("rollouts", context.folder.parts("rollouts"))
+    now, before = (
+        rows.group_by("group_seq").agg(
+            pl.len(), pl.col("removed").sum(), pl.col("row_number").min()
+        )
+        for rows in (parents, own)
+    )
+    shared = before.join(now, on="group_seq", how="semi")
+    changed = shared.join(now, on=now.collect_schema().names(), how="anti", nulls_equal=True)
+    if count := changed.select(pl.len()).collect().item():
+        raise different_run_error(f"{count:,} of the groups that it scored have since changed")
 
 
 def _copy_user_turns(context: RunContext, parent: RunFolder) -> None:
@@ -287,7 +303,7 @@ def _score_groups(
         first = group.rollouts[0]
         if first.source != "demonstration":
             outcome = mark_without_removed(group.rollouts, context.recipe.filter)
-            if any(rollout.removed for rollout in group.rollouts):
+            if first.drop_reason != NOT_IN_FILE and any(own.removed for own in group.rollouts):
                 outcome = "screened_out" if first.group_seq in screened_out else outcome
                 note = context.metrics(FIRST_VERDICT, first.round, {outcome: first.group_id})
                 context.writer.commit(note)

@@ -126,6 +126,8 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
     schema = env and env.output_schema
     identities["schema_hash"] = schema and schema.content_hash
     identities["fields_schema"] = schema and schema.stored
+    if isinstance(env, RowEnvironment):
+        identities["scored_columns"] = env.scored_columns()
     tasks_hash = None
     if invocation.command == "generate" and isinstance(env, RowEnvironment) and file_of(env):
         tasks_hash = fingerprint(env.source(), quick=True)

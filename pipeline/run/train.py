@@ -29,7 +29,7 @@ _MetricsByStep = dict[int | None, Mapping[str, float | str]]
 
 _WHY_DROPPED = "`rollmill query RUN drop_reasons` says why groups were dropped; try --algo sft"
 _MISSING_DATA = {
-    "grpo": f"no kept group. {_WHY_DROPPED}",
+    "grpo": f"no kept group whose rewards differ. {_WHY_DROPPED}",
     "dpo": f"no kept group with two scores at least train.min_margin apart. {_WHY_DROPPED}",
     "sft": "no right answer",
 }

@@ -26,6 +26,7 @@ from rollmill.pipeline.store.migration import migrate
 from rollmill.pipeline.store.mirror import read_mirror
 from rollmill.pipeline.store.remote import Remote
 from rollmill.pipeline.store.sources import scan_table
+from rollmill.pipeline.store.status import record_shortfall
 from rollmill.pipeline.store.tasks import tasks_known_from_rows
 from rollmill.pipeline.store.writer import RunWriter
 from rollmill.schemas.tables import SCHEMAS
@@ -199,11 +200,19 @@ class _Repairer:
         return True
 
     def _quarantine(self, name: str) -> None:
+        if self._held_work(name):
+            record_shortfall(self._folder, "`check --repair` found part of its work lost.")
         self.actions[name] = SET_ASIDE if (self._folder.path / name).exists() else "given up"
         if name.partition("/")[0] in SCHEMAS:
             entry = self._manifest["files"].pop(name, {})
             self._manifest.setdefault("set_aside", {})[name] = entry
         self.move_to_damaged(name)
+
+    def _held_work(self, name: str) -> bool:
+        """Not a stray copy, nor tasks, which their rollouts give again."""
+        if name.partition("/")[0] in ("rollouts", "evals"):
+            return name in self._manifest["files"] or MANIFEST in self.actions
+        return name.startswith("policies/") and name.count("/") == 1
 
     def _checksum(self, name: str) -> str | None:
         with suppress(OSError):

@@ -36,6 +36,18 @@ CASE WHEN source = 'imported' AND completion_tokens IS NULL AND pass_rate > 0
      THEN 1 / pass_rate ELSE 1 END
 """
 """How many a row stands for: an imported dump holds only its right answers."""
+TURN = "hash(task_index, round, regexp_replace(group_id, '-[0-9]+(r[0-9]+)?$', ''))"
+"""The same for a group and its later tries, also among the groups of other runs."""
+CUT_OFF_AND_MADE_AGAIN = f"""group_id IN (
+    SELECT group_id FROM (
+        SELECT group_id, group_seq, task_hash, {TURN} AS turn,
+               bool_or(finish_reason = 'length') AS cut
+        FROM rollouts
+        WHERE task_hash IN (SELECT task_hash FROM rollouts WHERE finish_reason = 'length')
+        GROUP BY ALL
+    ) QUALIFY cut AND group_seq < max(group_seq) OVER (PARTITION BY task_hash, turn)
+)"""
+"""Such a try has a score, but its task's pass rate is that under the higher token limit."""
 
 _FIRST_VERDICTS = f"""
 SELECT text AS group_id, arg_max(name, created_at) AS name

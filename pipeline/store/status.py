@@ -32,7 +32,7 @@ def recorded_status(folder: RunFolder) -> Status | None:
 
 
 def record_shortfall(folder: RunFolder, why: str | None) -> None:
-    """Within `status_recorded`, for work that ends in good order but is not complete."""
+    """Under the lock, for work that ends in good order but is not complete."""
     if why:
         _record(folder, Status("stopped", why))
 

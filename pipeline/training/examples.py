@@ -86,6 +86,8 @@ class ExampleLoader:
         self._rows = lru_cache(maxsize=1)(self._read)
         self.too_long = 0
         """Rows of the latest epoch that are longer than `max_length`."""
+        self.without_signal = 0
+        """GRPO's groups of the latest epoch whose rewards are all equal."""
         self.longest_row = 0
         """In tokens, among the rows so far that have a token to train on."""
 
@@ -95,7 +97,7 @@ class ExampleLoader:
         """The batch of each optimizer step. The order is seeded by the job and the epoch."""
         rng = random.Random(stable_seed(self._job.seed, "training order", epoch))
         update: list[Unit] = []
-        rollouts = self.too_long = 0
+        rollouts = self.too_long = self.without_signal = 0
         for file in rng.sample(self._job.files, len(self._job.files)):
             before_file()
             for units in self._bundles(file, rng):
@@ -170,7 +172,8 @@ class ExampleLoader:
         return dict(pairs.select("chosen", "rejected").iter_rows())
 
     def _from_group(self, rows: list[dict[str, Any]]) -> list[Unit]:
-        if len(rows) < 2:
+        if len({row["reward"] for row in rows}) < 2:  # only `filter.keep: signal` drops those
+            self.without_signal += 1
             return []
         settings, units = self._settings, list[Unit]()
         advantages = group_advantages(

@@ -159,6 +159,9 @@ class _Trainer:
         if count := self._loader.too_long:
             warning = f"{count:,} rollouts are longer than the model's context, and are left out."
             self._report(TrainingEvent("", 0, 0, warning=warning))
+        if count := self._loader.without_signal:
+            warning = f"{count:,} groups are left out: their rewards are equal, so give no signal."
+            self._report(TrainingEvent("", 0, 0, warning=warning))
         return counts
 
     def _refuse_too_large(self) -> None:

@@ -44,6 +44,10 @@ def problems(run="run"):
     return check(RunFolder(Path(run).absolute())).problems
 
 
+def state(cli):
+    return cli("runs", "run", "--json").json()["runs"][0]["state"]
+
+
 def flip(path):
     content = bytearray(Path(path).read_bytes())
     content[len(content) // 2] ^= 1
@@ -103,7 +107,9 @@ def test_a_damaged_file_is_named_and_its_groups_are_made_again(cli, generate, se
     assert [path.read_bytes() for path in Path("run/damaged").rglob("*.parquet")] == [left] * bool(
         left
     )
+    assert state(cli) == "stopped"
     cli(*generate)
+    assert state(cli) == "finished"
     assert content("run") == whole and server.answered == (9 + 3) * 4
     assert len({group[0]["group_seq"] for group in groups_of(read("run"))}) == 9
     assert not file.exists() and not problems()
@@ -151,7 +157,7 @@ def test_a_stray_copy_is_set_aside_and_not_its_original(cli, generate):
     shutil.copy(Path("run", part(1)), "run/rollouts/round-0000/copy.parquet")
     assert list(problems()) == ["rollouts/round-0000/copy.parquet"]
     cli("check", "run", "--repair")
-    assert content("run") == before
+    assert content("run") == before and state(cli) == "finished"
 
 
 def test_a_lost_tasks_file_is_made_again_without_sampling(cli, generate, server):

@@ -60,6 +60,17 @@ def test_sft_trains_on_unscored_rows(cli, tiny_model):
     assert "unscored" in refusal
 
 
+def test_grpo_leaves_out_groups_whose_rewards_are_equal_and_says_so(cli, tiny_model):
+    rows, flags = stale_rows(tiny_model(), groups=2), ("--algo", "grpo", "--model", tiny_model())
+    for row in rows[:4]:
+        row.score = row.reward = 1.0
+    write_rows("flat/rows.parquet", rows[:4])
+    assert "whose rewards differ" in cli("train", "flat", *flags, code=2).message
+    write_rows("data/rows.parquet", rows)
+    assert "1 groups are left out" in cli("train", "data", *flags, "--out", "new").err
+    assert steps_of("new")[0]["rollouts"] == 4
+
+
 def test_a_dataset_that_is_not_there_is_named(cli, hub):
     message = cli("train", "hf://datasets/me/other", code=2).message
     assert "me/other" in message and "HF_TOKEN" in message

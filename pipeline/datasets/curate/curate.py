@@ -48,6 +48,12 @@ _REMOVED_BY_STEP = """
 SELECT drop_reason, count(*) FROM outcomes WHERE removed GROUP BY ALL
 UNION ALL SELECT DISTINCT name, 0 FROM metrics WHERE stage = 'curate'
 """
+_WITH_OTHER_COLUMNS = """
+SELECT count(*) FROM (
+    SELECT 1 FROM tasks WHERE row_number IS NOT NULL
+    GROUP BY task_hash HAVING min(hash(columns)) <> max(hash(columns))
+)
+"""
 
 
 class OtherCurationError(InputError):
@@ -83,6 +89,12 @@ def curate(sources: Sequence[RunSource], settings: CurateSettings, out: RunFolde
 def _run_steps(db: CurationDatabase, settings: CurateSettings) -> None:
     log.info("Reading %s rollouts", f"{db.num_rows:,}")
     db.index()
+    if len(db.parents) > 1 and (count := db.count(_WITH_OTHER_COLUMNS)):
+        log.warning(
+            "%s tasks are in several runs, from rows whose other columns differ. They keep those "
+            "of the first run; an `id` column tells such rows apart.",
+            f"{count:,}",
+        )
     for step in enabled_steps(settings):
         before = db.count("SELECT count(*) FROM removals")
         step.apply(db, step.reason, settings)
@@ -148,6 +160,9 @@ def _describe(run_id: str, parents: Sequence[Parent], settings: CurateSettings) 
         "template_hash": first.get("template_hash") if is_alike else None,
         "adapter_hash": policy and weights_hash(policy),
         "fields_schema": first.get("fields_schema"),
+        "scored_columns": sorted(
+            {name for parent in parents for name in parent.description.get("scored_columns", ())}
+        ),
         **inherited_chain([parent.source for parent in parents]),
         "parent_ids": sorted(ids),
         "code_hashes": first.get("code_hashes", []),

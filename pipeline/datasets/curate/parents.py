@@ -51,10 +51,12 @@ class Parent:
         return not self.rows("tasks") or bool(removed_files(self.source, "rollouts"))
 
     def identity(self) -> object:
-        """A run only ever grows, so its id and its counts of rows say what it holds."""
+        """A run only ever grows, or follows its task file, so these say what it holds."""
         files = [] if isinstance(self.source, RunFolder) else self.source.rollout_files()
         counts = [self.rows(table) for table in SCHEMAS]
-        return [self.description["run_id"], counts, [file.name for file in files]]
+        changes = self.description.get("changes", ())
+        versions = [own["to"] for own in changes if own["field"] == "tasks_hash"]
+        return [self.description["run_id"], counts, [file.name for file in files], *versions]
 
     def batches(self, table: str, columns: Sequence[str] = ()) -> Iterator[pa.RecordBatch]:
         schema = pa.schema([SCHEMAS[table].field(name) for name in columns] or SCHEMAS[table])

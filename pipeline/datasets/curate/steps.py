@@ -21,7 +21,7 @@ from rollmill.pipeline.datasets.curate.ngrams import WORDS_AND_SIGNS, Words
 from rollmill.pipeline.datasets.curate.overlap import remove_overlap
 from rollmill.pipeline.datasets.curate.vote import remove_by_vote
 from rollmill.pipeline.recipe.schema import CurateSettings
-from rollmill.pipeline.store.sampled import HAS_PASS_RATE, POLICY, SAMPLES
+from rollmill.pipeline.store.sampled import CUT_OFF_AND_MADE_AGAIN, HAS_PASS_RATE, POLICY, SAMPLES
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ WITH samples AS NOT MATERIALIZED (
 )
 SELECT _row_id FROM samples SEMI JOIN (
     SELECT task, policy, round(sum(score) / sum({SAMPLES}), 9) AS rate
-    FROM samples WHERE {HAS_PASS_RATE} GROUP BY ALL
+    FROM samples WHERE {HAS_PASS_RATE} AND NOT {CUT_OFF_AND_MADE_AGAIN} GROUP BY ALL
     HAVING rate < round($low::DOUBLE, 9) OR rate > round($high::DOUBLE, 9)
 ) USING (task, policy)
 WHERE source <> 'demonstration' AND score_kind <> 'relative'

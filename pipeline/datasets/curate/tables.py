@@ -44,8 +44,11 @@ SELECT task_hash, max(size) AS size, list(sample_index) AS removed_samples FROM 
 )
 GROUP BY task_hash
 """
+# A row that has left one run's file may still be in another's.
 _TASK_MARKS = f"""
-SELECT row_number() OVER (PARTITION BY task_hash ORDER BY _row_id) = 1 AS is_first,
+SELECT row_number() OVER (
+           PARTITION BY task_hash ORDER BY row_number IS NULL AND columns IS NOT NULL, _row_id
+       ) = 1 AS is_first,
        size, removed_samples
 FROM tasks LEFT JOIN ({_REMOVED_BY_TASK}) USING (task_hash) ORDER BY _row_id
 """

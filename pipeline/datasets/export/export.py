@@ -125,10 +125,9 @@ def _for_trainer(
         )
     sizes = [part.num_rows() for part in runs.parts]
     if options.condition is not None:
-        holds = np.zeros(sum(sizes), bool)
         wanted = TableOptions(where=options.condition, pass_score=options.pass_score)
         with open_table(sources, wanted, runs.by_source) as table:
-            holds[np.fromiter(table.positions(), np.int64)] = True
+            holds = table.meets_condition()
         by_part = zip(runs.parts, np.split(holds, np.cumsum(sizes)), strict=False)
         counts.chosen = {part.location: pl.Series(own) for part, own in by_part}
 

@@ -36,7 +36,8 @@ class ExportOptions:
         """All of `where`."""
         if not self.where or len(self.where) == 1:
             return self.where[0] if self.where else None
-        return " AND ".join(f"({own})" for own in self.where)
+        # A comment runs to the end of its line.
+        return " AND ".join(f"({own}\n)" if "--" in own else f"({own})" for own in self.where)
 
     def __post_init__(self) -> None:
         for name, choices in (("format", FORMATS), ("thinking", THINKING)):

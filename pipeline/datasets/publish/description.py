@@ -25,7 +25,7 @@ _PUBLIC_KEYS = {
     *("format_version", "run_id", "command", "created_at", "packages", "import"),
     *("model_revision", "tokenizer_hash", "template_hash", "adapter_hash"),
     *("code_hashes", "tasks_hash", "parent_ids", "parents"),
-    *("recipe_name", "recipe", "flags", "changes", "fields_schema", SOURCE_RUN),
+    *("recipe_name", "recipe", "flags", "changes", "fields_schema", "scored_columns", SOURCE_RUN),
 }
 PUBLIC_RECIPE_SECTIONS = {
     *("env", "seed", "groups", "keep", "rounds", "max_staleness", "take_turns"),

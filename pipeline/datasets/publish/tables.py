@@ -6,7 +6,6 @@ Of a removed row the numbers are published, under `removed/`, so that figures on
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Self
@@ -19,12 +18,11 @@ import pyarrow.parquet as pq
 from rollmill.pipeline.datasets.parts import TablePart, snapshot
 from rollmill.pipeline.datasets.publish.columns import CONTENT, LABELS, MESSAGES, NAMES, PRIVATE
 from rollmill.pipeline.datasets.publish.scrubber import Scrubber
+from rollmill.pipeline.datasets.publish.withheld import Withheld
 from rollmill.pipeline.errors import as_input_error
-from rollmill.pipeline.inputs.column_names import column_key
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.sampled import REMOVED, UNPUBLISHED_TASK, removed_files
-from rollmill.pipeline.text import json_column
 from rollmill.schemas.tables import SCHEMAS
 
 _ORDER = list(dict.fromkeys(["rollouts", "evals", *SCHEMAS]))  # the first two decide the rest
@@ -45,36 +43,6 @@ class RowSelection:
     evals: bool = True
     columns: Sequence[str] = ()
     """The user's that are published though no prompt has them."""
-
-
-@dataclass(frozen=True)
-class Withheld:
-    """The user's columns that are left out, and the stored ones that have their values."""
-
-    columns: Sequence[str] = ()
-    task_id: bool = False
-    answer: bool = False
-
-    def applied_to(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        if "metadata" not in batch.schema.names or not self.columns:
-            return batch
-        changed = {"metadata": _map_values(batch["metadata"], self._metadata)}
-        if self.task_id:
-            changed["task_id"] = batch["task_hash"]
-        if self.answer:
-            changed["answer"] = pa.nulls(len(batch), pa.string())
-        columns = [changed.get(name, batch[name]) for name in batch.schema.names]
-        return pa.record_batch(columns, schema=batch.schema)
-
-    @cached_property
-    def _keys(self) -> set[str]:
-        return set(map(column_key, self.columns))
-
-    def _metadata(self, text: str) -> str:
-        fields = json.loads(text).items()
-        return json_column(
-            {name: own for name, own in fields if column_key(name) not in self._keys}
-        )
 
 
 @dataclass

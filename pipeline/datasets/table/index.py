@@ -18,7 +18,7 @@ from rollmill.pipeline.datasets.table.cells import (
     UserColumns,
 )
 from rollmill.pipeline.envs.disk_list import DiskList
-from rollmill.pipeline.store.sampled import HAS_PASS_RATE, POLICY, SAMPLES
+from rollmill.pipeline.store.sampled import HAS_PASS_RATE, POLICY, SAMPLES, TURN
 from rollmill.pipeline.training import selection
 
 _PASSED = pl.all_horizontal(
@@ -27,7 +27,8 @@ _PASSED = pl.all_horizontal(
 _ROLLOUT_KEYS = {
     *("task_hash", "task_index", "sample_index", "row_number", "round", "version_end"),
     *("status", "finish_reason", "removed", "source", "variant", "score", "score_kind"),
-    *("policy_id", "model", "pass_rate", "completion_tokens", *_PASSED.meta.root_names()),
+    *("policy_id", "model", "pass_rate", "completion_tokens", "group_id"),
+    *_PASSED.meta.root_names(),
 }
 _ROWS_AT_ONCE = 2048
 _LEAST_MIB, _ROLLOUTS_A_MIB = 64, 1 << 15  # DuckDB spills the rest
@@ -38,7 +39,7 @@ CREATE TABLE task_keys (cells INT, run INT, task UHUGEINT, row_number BIGINT, is
 CREATE TABLE rollout_keys (
     cells INT, run INT, task UHUGEINT, row_number BIGINT, task_index BIGINT, sample_index INT,
     policy UBIGINT, version INT, ok BOOL, is_whole BOOL, removed BOOL, is_scored BOOL, passed BOOL,
-    score DOUBLE, samples DOUBLE
+    score DOUBLE, samples DOUBLE, turn UBIGINT
 )
 """
 _ADD_TASKS = """
@@ -49,7 +50,8 @@ INSERT INTO rollout_keys
 SELECT cells, $run, md5_number(task_hash), row_number, task_index, sample_index,
        hash({POLICY}), coalesce(version_end, 0), status = 'ok',
        finish_reason IS DISTINCT FROM 'length', removed, score IS NOT NULL, passed, score,
-       if({HAS_PASS_RATE} AND score IS NOT NULL AND variant <> 'primed', {SAMPLES}, NULL)
+       if({HAS_PASS_RATE} AND score IS NOT NULL AND variant <> 'primed', {SAMPLES}, NULL),
+       {TURN}
 FROM batch
 """
 _LOST = """
@@ -66,13 +68,18 @@ _STEPS = (
     FROM task_keys SEMI JOIN (SELECT max(cells) AS cells FROM task_keys GROUP BY run, task)
     USING (cells)
     """,
-    # A failed try gives way to a later one, and to any whole answer in its place.
+    # A failed try gives way to a later one, and to any whole answer in its place. One that was cut
+    # off and scored is a sample, unless that very turn of its task was tried again.
     """
     CREATE TABLE made_again AS
-    WITH failed AS (FROM rollout_keys WHERE NOT ok OR NOT (is_whole OR is_scored))
+    WITH failed AS (FROM rollout_keys WHERE NOT (ok AND is_whole))
     SELECT DISTINCT failed.cells
     FROM rollout_keys AS other JOIN failed USING (run, task, sample_index)
-    WHERE (other.ok AND other.is_whole) OR other.cells > failed.cells
+    WHERE if(
+        failed.ok AND failed.is_scored,
+        other.turn = failed.turn AND other.cells > failed.cells,
+        (other.ok AND other.is_whole) OR other.cells > failed.cells
+    )
     """,
     """
     CREATE TABLE rates AS
@@ -80,7 +87,8 @@ _STEPS = (
            max(cells) AS cells, round(sum(samples))::BIGINT AS samples,
            round(sum(score) / sum(samples), 12) AS pass_rate,
            sum(passed::INT) / sum(samples) AS share_passed
-    FROM rollout_keys WHERE samples IS NOT NULL GROUP BY task, policy
+    FROM rollout_keys ANTI JOIN made_again USING (cells) WHERE samples IS NOT NULL
+    GROUP BY task, policy
     """,
     """
     CREATE TABLE latest_rates AS

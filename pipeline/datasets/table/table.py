@@ -3,14 +3,16 @@
 import itertools
 import logging
 import re
+from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 
 from rollmill.pipeline.datasets.parts import TablePart, parts_of, snapshot
@@ -59,6 +61,9 @@ class TableOptions:
     Otherwise ours gets a number."""
     only: Literal["passed", "answered"] | None = None
     """Leaves out the other rollouts, so that no column depends on whether some failed."""
+    for_curation: bool = False
+    """It writes `rollouts`, so in `where` no column of the user's hides one of those. The parts
+    that it lists have the rows that publishing left out."""
 
 
 class TableRow(NamedTuple):
@@ -92,7 +97,11 @@ def open_table(
     with ExitStack() as cleanup:
         condition = None
         if options.where is not None:
-            condition = cleanup.enter_context(closing(Condition(options.where)))
+            tables = cleanup.enter_context(connect(*sources, bounded=False))
+            cleanup.enter_context(interruptible(tables))
+            # The condition may come from someone else's recipe, and must not reach the network.
+            tables.execute("SET autoload_known_extensions = false")
+            condition = Condition(options.where, tables)
         database = cleanup.enter_context(connect())
         cleanup.enter_context(interruptible(database))
         yield RunTable(sources, options, rollouts, database, condition)
@@ -143,7 +152,14 @@ class RunTable:
             ours = {*_ADDED, *["score"] * self.is_scored} - {"status", "policy", "reasoning"}
             rivals = [own for own in types if own[0] in ("columns", "fields")]
             rivals += map(_address_of, sorted(ours))
-            self._condition.bind(types, names.in_condition(types), names.ambiguous(rivals))
+            known, ambiguous = names.in_condition(types), names.ambiguous(rivals)
+            if options.for_curation:
+                of_fields = {key.lower() for place, key in types if place == "fields"}
+                first = [name for name in _STORED.names if name not in of_fields]
+                known = {p: own for p, own in known.items() if p[1:] or p[0].lower() not in first}
+                known |= {(name,): ("rollouts", name) for name in first}
+                ambiguous = {name: own for name, own in ambiguous.items() if name not in first}
+            self._condition.bind(types, known, ambiguous)
 
     def rows(self) -> Iterator[TableRow]:
         self.left_out.clear()
@@ -189,11 +205,21 @@ class RunTable:
                 "them out."
             )
 
-    def positions(self) -> Iterator[int]:
-        """Of the rollouts that meet the condition, among all that the runs have stored."""
-        entries = (own for own in self._index.entries(by_task=False) if own.cells < self.rollouts)
-        tested = self._tested(self._candidates(entries))
-        return (candidate.entry.cells for candidate, holds in tested if holds)
+    def meets_condition(self) -> np.ndarray[Any, Any]:
+        """For each of the rollouts that the runs have stored, in their order."""
+        assert self._condition
+        positions = array("q")
+
+        def entries() -> Iterator[Entry]:
+            for entry in self._index.entries(by_task=False):
+                if entry.cells < self.rollouts:
+                    positions.append(entry.cells)
+                    yield entry
+
+        holds = self._holds(self._condition, entries())
+        found = np.zeros(self.rollouts, bool)
+        found[np.asarray(positions)[holds]] = True
+        return found
 
     def _read(
         self, sources: Sequence[RunSource], listed: Sequence[Sequence[TablePart]] | None
@@ -226,7 +252,8 @@ class RunTable:
         self.rollouts = total
         for run, source in enumerate(sources):  # what publishing left out counts in pass rates
             removed = [TablePart("rollouts", file) for file in removed_files(source, "rollouts")]
-            self._index.add_rollouts(run, removed, columns, pass_score)
+            if not self._options.for_curation:
+                self._index.add_rollouts(run, removed, columns, pass_score)
             self.unsampled += self._index.rows_missing(run, _rows_in_file(source))
         self._index.join()
 
@@ -250,7 +277,7 @@ class RunTable:
                 self.left_out[reason] += 1
             return not reason
 
-        tested = self._tested(self._candidates(filter(wanted, self._index.entries(by_task=False))))
+        tested = self._tested(lambda: filter(wanted, self._index.entries(by_task=False)))
         for _, items in itertools.groupby(tested, lambda own: own[0].entry.cells):
             chosen = [candidate for candidate, holds in items if holds]
             if not chosen:
@@ -267,7 +294,7 @@ class RunTable:
                 left = [entry for entry, why in zip(entries, reasons, strict=True) if not why]
                 yield from left if self._condition else left[:1]
 
-        tested = self._tested(self._candidates(wanted()))
+        tested = self._tested(wanted)
         for _, own in itertools.groupby(tested, lambda own: own[0].entry.task):
             if chosen := next((candidate for candidate, holds in own if holds), None):
                 yield chosen
@@ -323,12 +350,16 @@ class RunTable:
             "policy": rated["policy_id"] or rated["model"],
         }
 
-    def _tested(self, candidates: Iterable[_Candidate]) -> Iterator[tuple[_Candidate, bool]]:
-        if self._condition is None:
-            yield from zip(candidates, itertools.repeat(True))
-            return
-        for batch in in_batches(candidates):
-            yield from zip(batch, self._condition.holds([own.cells for own in batch]), strict=True)
+    def _tested(self, entries: Callable[[], Iterable[Entry]]) -> Iterator[tuple[_Candidate, bool]]:
+        holds: Iterable[bool] = itertools.repeat(True)
+        if self._condition:
+            holds = self._holds(self._condition, entries())
+            self.left_out.clear()  # they are counted again
+        return zip(self._candidates(entries()), holds, strict=False)
+
+    def _holds(self, condition: Condition, entries: Iterable[Entry]) -> np.ndarray[Any, Any]:
+        batches = in_batches(self._candidates(entries))
+        return condition.holds([own.cells for own in batch] for batch in batches)
 
 
 def _rows_in_file(source: RunSource) -> int:

@@ -140,7 +140,7 @@ def test_a_vote_on_fields(make_run, curated):
         (["--majority-vote", "reply", "--where", "sample_index = 0"], "each task has one"),
         (["--top", 2, "--looping"], "without --best-of-n"),
         (["--min-reply-chars", 9, "--max-reply-chars", 3], "no row could stay"),
-        (["--where", "lable = 'x'"], "it can read: fields.label"),
+        (["--where", "lable = 'x'"], "'label', "),
     ],
 )
 def test_what_cannot_be_chosen_is_refused(cli, make_run, flags, cause):
@@ -170,7 +170,7 @@ def test_a_condition_reads_typed_fields(cli, make_run, removed):
     )
     for condition in conditions:
         assert removed("--where", condition) == {"0-1": "condition"}
-    assert "write fields.score or" in cli("curate", "run", "--where", "score > 2", code=2).message
+    assert removed("--where", "score > 2") == {"0-1": "condition"}  # the run has no other score
 
 
 def test_a_condition_reads_the_files_columns(cli, server):

@@ -336,12 +336,42 @@ def test_scored_rows_keep_their_own_columns_and_where_serves_every_format(cli, s
         "nope = 1": "The columns include 'problem'",
         "problem > 1": "NAME::DOUBLE",
         "answer + 1": "must be true or false",
-        "true; SELECT 1": "not one SQL condition",
-        "row_number() OVER () < 3": "window function",
+        "true; SELECT 1": "not one SQL expression",
         "false": "20 that do not meet --where",
     }.items():
         assert cause in export("bad.csv", "--where", condition, code=2).message
     assert "for --format table and tasks" in export("sft.csv", format="sft", code=2).message
+
+
+def test_curate_and_export_choose_the_same_rows(cli, scored, export):
+    conditions = [
+        "passed AND writer <> 'm0' AND share_passed < 1 -- not the easiest",
+        "columns.answer > avg(columns.answer) OVER () AND samples < (SELECT count(*) FROM tasks)",
+    ]
+    where = [f"--where={own}" for own in conditions]
+    cli("curate", "run", *where, "--out", "curated")
+    export("out.jsonl", *where)
+    chosen = [row["row_number"] for row in read("curated") if not row["removed"]]
+    assert lines_of("out.jsonl") == [scored[n - 1] | {"score": 1} for n in chosen]
+    assert chosen == [9, 14]
+
+
+def test_a_scored_reply_that_was_cut_off_gives_way_to_its_next_try(cli, server, generate, export):
+    async def cut_off(request, body):
+        choice = {"index": 0, "message": {"content": "hm"}, "finish_reason": "length"}
+        return web.json_response({"choices": [choice]})
+
+    server.intercept, tasks = cut_off, write_lines([{"prompt": "a", "answer": "about a"}])
+    generate(tasks, "--reward", "exact_match")
+    generate(tasks, "--reward", "exact_match", out="other")
+    server.intercept = None
+    generate(tasks, "--reward", "exact_match", "--set", "sampling.max_tokens=9000")
+    cli("curate", "other", "run", "--where", "true", "--out", "joined")
+    for run, expected in {"run": (1, 1), "joined": (2, 0.5)}.items():
+        export("out.jsonl", format="tasks", runs=[run])
+        assert [(own["samples"], own["pass_rate"]) for own in lines_of("out.jsonl")] == [expected]
+    assert cli("compare", "other", "run", "--json").json()["score_b"] == 1
+    assert cli("curate", "run", "--min-pass-rate", 1, "--out", "easy", "--json").json()["kept"] == 1
 
 
 def test_errors_are_no_samples(cli, export):
@@ -398,3 +428,21 @@ def test_generated_tasks_and_format_1_give_tables_too(cli, on_server, export):
         assert (row["completion"], row["score"]) == tuple(
             stored[row["rollout_id"]][n] for n in ("completion", "score")
         )
+
+
+def test_what_was_made_from_a_run_notices_that_a_row_left_its_file(cli, generate, export):
+    rows = [{"prompt": own} for own in "abc"]
+    generate(write_lines(rows))
+    commands = [("curate", "run", "--out", "curated"), ("rescore", "run", "--out", "rescored")]
+    for command in commands:
+        cli(*command)
+    generate(write_lines(rows[:2]))
+    for command in commands:
+        assert "another run" in cli(*command, code=2).message
+
+    cli("rescore", "run", "--out", "again")
+    gone = "SELECT count(*) AS n FROM sampled WHERE removed"
+    assert cli("query", "again", gone, "--format", "csv").out.split() == ["n", "1"]
+    cli("curate", "run", "rescored", "--where", "true", "--out", "joined")
+    export("out.jsonl", format="tasks", runs=["joined"])
+    assert len(lines_of("out.jsonl")) == 3

@@ -6,6 +6,7 @@ import yaml
 from huggingface_hub import DatasetCard
 
 from support.published import places_of
+from support.runs import read
 
 
 def published(cli, *flags):
@@ -41,6 +42,24 @@ def test_a_prompts_run_opens_with_its_table_and_keeps_unused_columns_back(cli, s
     assert set(recipe["policy"]) == {"engine", "model"} and "max_turns" not in recipe["env"]
     refused = cli("publish", "run", "me/data", "--dry-run", "out", "--columns", "town", code=2)
     assert "no 'town'" in refused.message
+
+
+def test_no_run_publishes_a_column_that_was_neither_sent_nor_scored_with(cli, server):
+    Path("unit.py").write_text("def check(completion, unit):\n    return len(unit) - 1\n")
+    rows = [{"id": f"hidden-{n}", "prompt": f"{n}?", "answer": n, "unit": "kg"} for n in range(2)]
+    for more in ({"email": "hidden-mail", "phone": "hidden-phone"}, {"phone": "hidden-phone"}):
+        Path("in.jsonl").write_text("\n".join(json.dumps(row | more) for row in rows))
+        cli(
+            *("generate", "math", "--tasks", "in.jsonl", "--group-size", 2, "--out", "first"),
+            *("--engine", "openai", "--model", "scripted", "--base-url", server.url),
+            *("--set", "env.shaping=[unit.py:check]"),
+        )
+    cli("curate", "first", "--where", "true", "--out", "run")
+    printed = published(cli)[0]
+    assert not places_of(["hidden-", "email"], "out") and "id, phone, email." in printed
+    cli("rescore", "out", "--set", "env.shaping=[unit.py:check]", "--out", "again")
+    assert [own["reward"] for own in read("again")] == [own["reward"] for own in read("run")]
+    cli("check", "again")
 
 
 def test_a_scored_run_defaults_to_the_answers_that_passed(cli, run):

@@ -92,6 +92,7 @@ def test_no_key_address_or_path_is_in_any_file(cli, judged):
         description["parents"] = [{"run_id": "gone", "path": "/home/alice/runs/first"}]
         moved = {"field": "policy.base_url", "from": ["http://gpu-7:80/v1"], "to": []}
         description["changes"] = [moved]
+        description["scored_columns"] = ["from"]  # or it would not be published at all
 
     alter_json(judged / "run.json", plant)
     noted = {"error": f"{ERROR} on gpu-7", "format_error": ERROR, "env": "/home/alice/env.py"}
