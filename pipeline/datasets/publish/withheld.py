@@ -7,6 +7,7 @@ from functools import cached_property
 
 import pyarrow as pa
 
+from rollmill.pipeline.datasets.publish.description import has_known_parents
 from rollmill.pipeline.envs.columns.prompts import PROMPT_COLUMNS
 from rollmill.pipeline.envs.columns.template import Template
 from rollmill.pipeline.envs.registry import BUILT_IN, environment_class
@@ -69,7 +70,8 @@ class Withheld:
 def withheld_from(run: RunFolder, asked: Collection[str]) -> Withheld:
     """`asked` are published all the same."""
     description, earlier = run.description(), lineage(run)
-    if not any(map(_may_have_users_file, earlier)):
+    has_file = any(map(_names_a_file, earlier))
+    if not has_file and all(has_known_parents(own, earlier) for own in earlier):
         return Withheld()
     with connect(run) as database, interruptible(database):
         columns, in_metadata = (
@@ -77,6 +79,8 @@ def withheld_from(run: RunFolder, asked: Collection[str]) -> Withheld:
             for own in ("SELECT columns FROM tasks", _METADATA)
         )
         is_scored = bool(database.execute(_IS_SCORED).fetchall())
+    if not (has_file or columns):
+        return Withheld()
     env = description["recipe"].get("env") or {}
     mapped = lookup(env, "tasks.columns") or {}
     scored = [*_read_by_built_in(env), *description.get("scored_columns", ())] * is_scored
@@ -102,10 +106,8 @@ def in_prompt(env: Tree) -> list[str]:
     return [mapped.get(name, name) for own in templates for name in own.names]
 
 
-def _may_have_users_file(description: Tree) -> bool:
-    """A run that joins several has only the first one's recipe, and the others may be gone."""
-    files = (lookup(description, f"recipe.{name}") for name in ("env.tasks", "evaluation.file"))
-    return any(files) or len(description.get("parents", ())) > 1
+def _names_a_file(description: Tree) -> bool:
+    return any(lookup(description, f"recipe.{name}") for name in ("env.tasks", "evaluation.file"))
 
 
 def _may_lack_columns(description: Tree) -> bool:

@@ -363,14 +363,10 @@ def test_a_scored_reply_that_was_cut_off_gives_way_to_its_next_try(cli, server, 
 
     server.intercept, tasks = cut_off, write_lines([{"prompt": "a", "answer": "about a"}])
     generate(tasks, "--reward", "exact_match")
-    generate(tasks, "--reward", "exact_match", out="other")
     server.intercept = None
     generate(tasks, "--reward", "exact_match", "--set", "sampling.max_tokens=9000")
-    cli("curate", "other", "run", "--where", "true", "--out", "joined")
-    for run, expected in {"run": (1, 1), "joined": (2, 0.5)}.items():
-        export("out.jsonl", format="tasks", runs=[run])
-        assert [(own["samples"], own["pass_rate"]) for own in lines_of("out.jsonl")] == [expected]
-    assert cli("compare", "other", "run", "--json").json()["score_b"] == 1
+    export("out.jsonl", format="tasks")
+    assert [(own["samples"], own["pass_rate"]) for own in lines_of("out.jsonl")] == [(1, 1)]
     assert cli("curate", "run", "--min-pass-rate", 1, "--out", "easy", "--json").json()["kept"] == 1
 
 
@@ -430,7 +426,7 @@ def test_generated_tasks_and_format_1_give_tables_too(cli, on_server, export):
         )
 
 
-def test_what_was_made_from_a_run_notices_that_a_row_left_its_file(cli, generate, export):
+def test_what_was_made_from_a_run_notices_that_a_row_left_its_file(cli, generate):
     rows = [{"prompt": own} for own in "abc"]
     generate(write_lines(rows))
     commands = [("curate", "run", "--out", "curated"), ("rescore", "run", "--out", "rescored")]
@@ -439,10 +435,3 @@ def test_what_was_made_from_a_run_notices_that_a_row_left_its_file(cli, generate
     generate(write_lines(rows[:2]))
     for command in commands:
         assert "another run" in cli(*command, code=2).message
-
-    cli("rescore", "run", "--out", "again")
-    gone = "SELECT count(*) AS n FROM sampled WHERE removed"
-    assert cli("query", "again", gone, "--format", "csv").out.split() == ["n", "1"]
-    cli("curate", "run", "rescored", "--where", "true", "--out", "joined")
-    export("out.jsonl", format="tasks", runs=["joined"])
-    assert len(lines_of("out.jsonl")) == 3

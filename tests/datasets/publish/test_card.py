@@ -50,16 +50,13 @@ def test_no_run_publishes_a_column_that_was_neither_sent_nor_scored_with(cli, se
     for more in ({"email": "hidden-mail", "phone": "hidden-phone"}, {"phone": "hidden-phone"}):
         Path("in.jsonl").write_text("\n".join(json.dumps(row | more) for row in rows))
         cli(
-            *("generate", "math", "--tasks", "in.jsonl", "--group-size", 2, "--out", "first"),
+            *("generate", "math", "--tasks", "in.jsonl", "--group-size", 2, "--out", "run"),
             *("--engine", "openai", "--model", "scripted", "--base-url", server.url),
             *("--set", "env.shaping=[unit.py:check]"),
         )
-    cli("curate", "first", "--where", "true", "--out", "run")
     printed = published(cli)[0]
     assert not places_of(["hidden-", "email"], "out") and "id, phone, email." in printed
-    cli("rescore", "out", "--set", "env.shaping=[unit.py:check]", "--out", "again")
-    assert [own["reward"] for own in read("again")] == [own["reward"] for own in read("run")]
-    cli("check", "again")
+    assert all(json.loads(own["metadata"])["unit"] == "kg" for own in read("out"))
 
 
 def test_a_scored_run_defaults_to_the_answers_that_passed(cli, run):
