@@ -6,7 +6,6 @@ whose own loop is running, or in the main thread, where Ctrl-C arrives.
 
 import asyncio
 import ctypes
-import gc
 import os
 import threading
 from collections.abc import Callable, Coroutine
@@ -20,15 +19,10 @@ from typing import Any, TypeVar
 _T = TypeVar("_T")
 _MOST_THREADS = min(32, (os.cpu_count() or 1) + 4)  # asyncio's own choice
 _IDLE_S = 5
-# At Python's 700, collecting among a thousand requests in flight takes a quarter of the time.
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 class EventLoop:
     def __init__(self) -> None:
-        self._gc_threshold = gc.get_threshold()[0]
-        if 0 < self._gc_threshold < _OBJECTS_BETWEEN_COLLECTIONS:
-            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(DaemonThreadPool("scorer"))
         self._thread = threading.Thread(target=self._run_forever, name="loop", daemon=True)
@@ -69,8 +63,6 @@ class EventLoop:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
-        if self._gc_threshold != _OBJECTS_BETWEEN_COLLECTIONS:  # else another loop raised it
-            gc.set_threshold(self._gc_threshold)
 
     def _run_forever(self) -> None:
         """`sys.exit` in a coroutine leaves the loop, and its caller would wait for ever."""
