@@ -166,7 +166,7 @@ def test_prefect_yaml_deploys_each_recipe_and_command_beside_those_served(prefec
         if own["work_pool_name"] == "rollmill"
     }
     recipes = built_in_recipes().keys() - {"quickstart"}
-    commands = ("train", "curate", "export", "import", "publish", "report")
+    commands = ("train", "chain", "curate", "export", "import", "publish", "report")
     assert pooled == {
         ("run", "quickstart", "quickstart"),
         *((flow, name, name) for flow in ("generate", "run", "evaluate") for name in recipes),
