@@ -87,6 +87,8 @@ class RunWriter:
         self._on_request = ThreadPoolExecutor(1, thread_name_prefix="journal")
         self._sealer_thread = ThreadPoolExecutor(1, thread_name_prefix="sealer")
         self._last_seal: Future[None] | None = None
+        # Arrow's first conversion imports pandas, and replies would wait unjournalled meanwhile.
+        to_structs("rollouts", [])
         self._recover()
         self._resumed = dict(self._held)
         self._closing = threading.Event()
