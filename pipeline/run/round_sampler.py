@@ -224,12 +224,10 @@ class RoundSampler:
                 return None
             if not history.is_retired(due.task):
                 return self._request(round, due)
-            if self._rows:  # since the file changed, `env.task` may have other hashes
-                retired_rows.add(due.task.row_number)
-                are_all = len(retired_rows) == self._context.env.size("train")
-            else:
-                are_all = history.are_all_retired(self._ladder.level)
-            if are_all:
+            # Since the file changed, rows may be stored under hashes that `env.task` does not give.
+            retired_rows.add(due.task.row_number)
+            met_all = self._rows and len(retired_rows) == self._context.env.size("train")
+            if met_all or history.are_all_retired(self._ladder.level):
                 log.warning("Every task is solved and retired.")
                 break
             # A retired task uses up none of the further passes asked for.

@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import aiohttp
@@ -85,11 +86,10 @@ class Server:
         if body is None:
             reply = await self._client.get(target, cast_to=httpx2.Response, stream=True)
         else:
-            sent: dict[str, Any] = (
-                {"body": body}
-                if self._config.routes_by_model
-                else {"content": orjson.dumps(body, option=orjson.OPT_NON_STR_KEYS)}
-            )
+            sent: dict[str, Any] = {"body": body}
+            if not self._config.routes_by_model:
+                with suppress(orjson.JSONEncodeError):  # as for an integer beyond 64 bits
+                    sent = {"content": orjson.dumps(body, option=orjson.OPT_NON_STR_KEYS)}
             reply = await self._client.post(target, cast_to=httpx2.Response, stream=True, **sent)
         self.quota.read(reply.headers, sent_at, refused=False)
         content = bytearray()
