@@ -103,8 +103,9 @@ def next_steps(context: RunContext) -> list[Block]:
     elif invocation.command == "train":
         steps = [f"query {run} training"]
     elif context.recipe.filter.keep == "passed" and invocation.command != "run":
+        only = " --where passed" * (context.env.score_kind != "none")
         steps = [
-            f"export {run} --format table --out table.csv",
+            f"export {run} --format table{only} --out table.csv",
             f"export {run} --format sft --out sft.jsonl",
             f"show {run}",
         ]

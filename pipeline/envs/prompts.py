@@ -4,7 +4,7 @@ from rollmill.pipeline.envs.columns.prompts import PROMPT_COLUMNS
 from rollmill.pipeline.envs.rewards_only import RewardsOnly, RewardsSettings
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.inputs.column_names import KnownColumns
+from rollmill.pipeline.inputs.column_names import KnownColumns, list_names
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.recipe.section import RewardTerm
 
@@ -28,8 +28,10 @@ class Prompts(RewardsOnly):
 
     def task_from(self, row: Row) -> Task:
         if row.prompt is None and not _PROMPTS.count_in([*row.fields, *row.columns]):
-            raise BadRowError(
-                "it has no `prompt`, `question` or `messages`. To make the prompt from other "
-                "columns, give --template 'Summarise: {NAME}'"
-            )
+            lack = "has no `prompt`, `question` or `messages`"
+            remedy = "To make the prompt from other columns, give --template 'Summarise: {NAME}'"
+            if row.delimiter is None or row.source is None:
+                raise BadRowError(f"it {lack}. {remedy}")
+            # A table's rows all have the same columns, so skipping this one would not help.
+            raise InputError(f"{row.source.path} {lack}, but {list_names(row.fields)}. {remedy}.")
         return super().task_from(row)

@@ -44,13 +44,21 @@ class RewardsOnly(RowEnvironment):
         # Our own functions have always been given the answer columns alone.
         self._reads_verl = not all(isinstance(own, PlainFunction) for own in self.reward_terms())
         self._reads_numbers = any(term.function == "math" for term in settings.rewards)
+        self._may_read_answer = any(
+            own.needs_answer or not own.asks_judge for own in self.reward_terms()
+        )
+
+    def optional_columns(self) -> tuple[str, ...]:
+        return (*super().optional_columns(), *(() if self._may_read_answer else _ANSWER))
 
     def task_from(self, row: Row) -> Task:
         asked = read_prompt(row, keep_line_ends=True)
         choices = read_choices(row) if row.prompt is None else None
         if choices and choices.are_numbered_in(asked.turns[-1]["content"]):
             choices = None
-        prompt, answer = asked.with_options(choices), row.get(*_ANSWER)
+        # A column such as "Target" may be no answer at all, but a sheet's dates.
+        is_read = self._may_read_answer or row.column(*_ANSWER) not in row.faults
+        prompt, answer = asked.with_options(choices), row.get(*_ANSWER) if is_read else None
         if answer is None and self._reads_verl:
             answer = verl_ground_truth(row.get("reward_model"))
         # Where the file's own prompt lists the options, its answer is in the form that it asks for.

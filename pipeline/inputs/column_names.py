@@ -21,8 +21,13 @@ def list_names(names: Iterable[str]) -> str:
 class KnownColumns:
     """The names that the caller recognises, by which headers, delimiters and sheets are found."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self._keys = frozenset(map(column_key, names))
+    def __init__(self, names: Iterable[str], optional: Iterable[str] = ()) -> None:
+        """An `optional` column's faulty cell spoils its row only if the caller then reads it."""
+        self._optional = frozenset(map(column_key, optional))
+        self._keys = frozenset(map(column_key, names)) | self._optional
+
+    def must_be_sound(self, name: str) -> bool:
+        return name in self and column_key(name) not in self._optional
 
     def __contains__(self, cell: object) -> bool:
         # The length test keeps very large cells out of the cache.

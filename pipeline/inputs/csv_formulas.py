@@ -3,7 +3,8 @@
 import re
 
 _FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
-_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+# As people write numbers, such as -1.234,5 and -5%, and the dash that stands for none.
+_NUMBER = re.compile(r"-|[-+]?[.,]?[0-9]+([.,][0-9]+)*([eE][-+]?[0-9]+)?%?")
 
 
 def escaped(text: str) -> str:

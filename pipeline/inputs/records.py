@@ -33,6 +33,8 @@ class RawRow:
     faults: dict[str, str] = field(default_factory=dict)
     """Column -> why its cell makes the row a bad one, should it be read."""
     notes: Notes = field(default_factory=dict)
+    quotable: dict[str, Any] = field(default_factory=dict)
+    """Column -> what a template may say for a cell that has a fault."""
 
 
 @dataclass(frozen=True)

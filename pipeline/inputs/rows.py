@@ -53,6 +53,7 @@ class Row:
     prompt: str | None = None
     """A template's text for this row, which stands in for the columns of a prompt."""
     parent_rollout_id: str | None = None
+    quotable: Mapping[str, Any] = field(default_factory=dict)
     _filled_columns: dict[str, list[str]] = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -74,6 +75,13 @@ class Row:
             raise BadRowError(self.faults[column])
         self.used.add(column)
         return self.fields[column]
+
+    def quote(self, column: str) -> Any:
+        """As `take`, for a template, in which a sheet's dates and rounded numbers do no harm."""
+        if column not in self.quotable:
+            return self.take(column)
+        self.used.add(column)
+        return self.quotable[column]
 
     def is_mapped(self, *names: str) -> bool:
         return bool(self.columns) and any(name in KnownColumns(self.columns) for name in names)
@@ -176,6 +184,7 @@ class RowsFile:
             number=number,
             parent_rollout_id=parent,
             notes=record.notes,
+            quotable=record.quotable,
         )
 
     def tally(self, traits: Traits) -> Counter[str]:
@@ -192,16 +201,18 @@ def read_rows(
     parse: Callable[[Row], T],
     *,
     expected: Collection[str] = (),
+    optional: Collection[str] = (),
     purpose: Purpose = None,
     on_skip: Callable[[str], None] | None = None,
 ) -> Iterator[T]:
     """Streams `parse` of every row: at least one, or else an InputError that says why.
 
     `expected` lists the column names that the caller recognises; they locate the header, the
-    delimiter and the sheet. `purpose` picks the split, where the source names none. With
-    `source.skip_bad_rows`, `on_skip` is told of each row left out.
+    delimiter and the sheet. So does `optional`, whose cells may be faulty until `parse` reads them.
+    `purpose` picks the split, where the source names none. With `source.skip_bad_rows`, `on_skip`
+    is told of each row left out.
     """
-    known = KnownColumns([*expected, *source.columns.values()])
+    known = KnownColumns([*expected, *source.columns.values()], optional)
     file = RowsFile(source, partial(read_raw_rows, source, known, purpose))
     any_usable, first_problem = False, None
     for number, record in enumerate(file.records(), 1):
@@ -224,7 +235,8 @@ def read_rows(
         problem = f"{record.where}: {cause}."
         if not source.skip_bad_rows:
             raise InputError(
-                f"{problem} Fix the row, or set `skip_bad_rows` to leave such rows out."
+                f"{problem} Fix the row, or set `skip_bad_rows` to leave such rows out. "
+                "For --tasks, that is --set env.tasks.skip_bad_rows=true"
             )
         first_problem = first_problem or problem
         if on_skip:

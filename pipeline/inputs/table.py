@@ -24,6 +24,9 @@ class AmbiguousCell:
     stored: Any
     address: str
     cause: str
+    quotable: Any = None
+    """What a template may say for it. An answer must be exactly what was typed; a prompt need
+    only be true to the cell."""
 
     def __str__(self) -> str:
         return str(self.stored)
@@ -135,18 +138,20 @@ def _name_cells(
             "(a cell that holds the delimiter or a line break needs quotes)",
             row.where,
         )
-    fields, faults, notes = {}, {}, {}
+    fields, faults, notes, quotable = {}, {}, {}, {}
     for position, (name, value) in enumerate(zip_longest(names, row.values), 1):
         column = name or f"column {position}"
         if isinstance(value, AmbiguousCell):
             faults[column] = f"{column!r}, in cell {value.address}, {value.cause}"
+            if value.quotable is not None:
+                quotable[column] = value.quotable
             value = value.stored
         elif isinstance(value, str) and _FORMULA_ERROR.fullmatch(value):
             faults[column] = f"{column!r} holds the spreadsheet error {value}"
-        if column in faults and name in known:
+        if column in faults and known.must_be_sound(name):
             return UnreadableRow(faults[column], row.where)
         if name or not is_blank(value):
             fields[column] = value
             if position <= len(row.notes) and (note := row.notes[position - 1]):
                 notes[column] = note
-    return RawRow(fields, row.where, delimiter, faults, notes)
+    return RawRow(fields, row.where, delimiter, faults, notes, quotable)

@@ -160,16 +160,22 @@ def _as_shown(
     if isinstance(value, int | float):
         stored = _as_typed(value)
         shown, doubt = _number(stored, code)
+        is_percentage = doubt is not None and "%" in _symbols(code or "", int(value < 0))
+        quotable = f"{Decimal(repr(stored)).scaleb(2).normalize():f}%" if is_percentage else stored
     else:
         stored = json_value(value)
         is_day = type(value) is datetime.date
-        is_as_stored = is_day and _symbols(code or "", 0).lower() == "yyyy-mm-dd"
+        symbols = _symbols(code or "", 0).lower()
+        is_as_stored = is_day and symbols == "yyyy-mm-dd"
         what = "date" if isinstance(value, datetime.date) else "time"
         shown = stored
+        # Excel makes a date of 1/2, adds the current year, and hides it.
+        quotable = None if is_day and "d" in symbols and "y" not in symbols else stored
         doubt = None if is_as_stored else f"is the {what} {stored}, which may not be what was typed"
     if doubt is None:
         return shown
-    return AmbiguousCell(stored, f"{get_column_letter(column)}{row}", f"{doubt}; {_AS_TEXT}")
+    address = f"{get_column_letter(column)}{row}"
+    return AmbiguousCell(stored, address, f"{doubt}; {_AS_TEXT}", quotable)
 
 
 def _as_typed(value: float) -> Any:

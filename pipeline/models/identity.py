@@ -46,7 +46,8 @@ def resolve_model(name: str, revision: str | None) -> PinnedModel:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
             f"The model '{name}'{at} is not a folder here, and the Hugging Face Hub did not give "
-            f"it. Check the name, the network and, for a private model, HF_TOKEN. ({cause})"
+            f"it. Check the name, the network and, for a private model, HF_TOKEN. If an API "
+            f"serves it, give --engine openai, or for a judge --judge-url. ({cause})"
         ) from error
     return PinnedModel(name, Path(config).parent.name)  # the cache is snapshots/COMMIT/config.json
 

@@ -20,6 +20,15 @@ RESTORING = "restoring_from"
 """A key of run.json, for as long as the folder is being filled from its mirror."""
 
 
+def refuse_folder_of_runs(path: Path) -> None:
+    """Such as `runs`, or a chain's folder."""
+    for depth in ("*", "*/*"):
+        if found := sorted(own.parent for own in expanded(path).glob(f"{depth}/{DESCRIPTION}")):
+            names = ", ".join(str(path / own.relative_to(expanded(path))) for own in found[:10])
+            more = ", …" * (len(found) > 10)
+            raise InputError(f"{path} is not a run folder, but holds runs. Name one: {names}{more}")
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -30,6 +39,7 @@ class RunFolder:
         if not folder.path.exists():
             raise InputError(f"There is no folder {path}.")
         if not folder.is_run():
+            refuse_folder_of_runs(Path(path))
             raise InputError(f"{path} is not a run folder: it has no run.json.")
         refuse_half_restored(folder.description(), folder.path)
         refuse_half_replaced(folder.path)

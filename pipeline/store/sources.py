@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 from rollmill.pipeline.errors import InputError, as_input_error
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.paths import expanded, is_url
-from rollmill.pipeline.store.folder import RunFolder, parse_description
+from rollmill.pipeline.store.folder import RunFolder, refuse_folder_of_runs, parse_description
 from rollmill.pipeline.store.formats import (
     has_changed,
     is_migrated,
@@ -170,6 +170,8 @@ def open_source(text: str) -> RunSource:
         return RunFolder.existing(text)
     if (path / MANIFEST).is_file() and (path / "journal").is_dir():
         raise DamagedRunError(path, DESCRIPTION, "is missing")
+    if not (path / "rollouts").is_dir():
+        refuse_folder_of_runs(Path(text))
     names = (file.relative_to(path).as_posix() for file in path.rglob("*.parquet"))
     return ParquetDataset(str(path), tuple(sorted(names)))
 

@@ -92,6 +92,9 @@ def test_topics_questions_answers_and_a_judge_can_be_traced_and_published(cli, c
         for name, owner in (("art", "private-ann"), ("law", "private-bob"))
     ]
 
+    for command in (("publish", "out", "me/quiz", "--dry-run", "no"), ("query", "out", "funnel")):
+        assert "holds runs. Name one: out/answers, out/judged" in cli(*command, code=2).message
+
     Path("out").rename("moved")
     [last] = [row for row in read("moved/judged") if "law2" in row["prompt"][-1]["content"]]
     found = cli("show", "moved/judged", last["rollout_id"], "--json").json()["ancestors"]
@@ -111,6 +114,7 @@ def test_topics_questions_answers_and_a_judge_can_be_traced_and_published(cli, c
     cli("publish", "alone", "me/data", "--dry-run", "preview")
     card = DatasetCard.load("preview/README.md").text
     assert "| questions | topics, a row for each of its topics | prompts | scripted |" in card
+    assert "completion is the column answers" in card
     assert "Topics of {subject}" in card and card.count("rollmill generate recipe") == 4
     assert "path: run-1" in Path("preview/recipe-2.yaml").read_text()
     assert not places_of(["private-", "owner", Path.cwd(), server.url], "preview")

@@ -1,5 +1,7 @@
+import datetime
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from rollmill.pipeline.rollouts import format_failures, scheduler
@@ -72,6 +74,46 @@ def test_a_repeated_command_makes_just_the_failed_rows_again(cli, generate, serv
         "never scored"
         in cli("export", "run", "--format", "kto", "--out", "k.jsonl", code=2).message
     )
+
+
+def test_a_sheets_dates_and_rounded_numbers_reach_templates_and_rubrics(cli, server):
+    def save(**cells):
+        book = openpyxl.Workbook()
+        book.active.append(list(cells))
+        for column, (value, code) in enumerate(cells.values(), 1):
+            book.active.cell(2, column, value).number_format = code
+        book.save("t.xlsx")
+
+    day = datetime.date(2026, 3, 1)
+    save(
+        Day=(day, "dd/mm/yyyy"),
+        Input=(datetime.datetime(2026, 3, 1, 9, 30), "m/d/yy h:mm"),
+        Share=(0.125, "0%"),
+        Price=(1.234, "0.00"),
+        Target=(day, "mmm-yy"),
+        Half=(day, "d-mmm"),
+    )
+    server.reply = lambda *_: r"\boxed{pass}"
+    tasks = ["prompts", "--tasks", "t.xlsx", "--template"]
+    cli(
+        *("generate", *tasks, "{day} {input} {share} {price}", "--out", "run"),
+        *("--engine", "openai", "--model", "scripted", "--base-url", server.url),
+        *("--judge-url", server.url, "--judge-model", "scripted"),
+        *("--set", "env.rewards=[{rubric: 'Due by {target}?'}]"),
+    )
+    asked, judged = server.bodies
+    assert asked["messages"][-1]["content"] == "2026-03-01 2026-03-01T09:30:00 12.5% 1.234"
+    assert "Due by 2026-03-01?" in str(judged["messages"])
+    assert read("run")[0]["answer"] is None
+
+    assert "cell F2" in cli("validate", *tasks, "{half}", code=2).message
+    assert "cell E2" in cli("validate", *tasks, "{day}", "--reward", "math", code=2).message
+
+
+def test_a_table_without_a_prompt_asks_for_a_template_and_not_to_skip_rows(cli):
+    Path("t.csv").write_text("n,word\n1,a\n")
+    said = cli("validate", "prompts", "--tasks", "t.csv", code=2).message
+    assert "'n', 'word'" in said and "--template" in said and "skip_bad_rows" not in said
 
 
 def test_rows_that_fail_again_do_not_stop_the_run(generate, server):

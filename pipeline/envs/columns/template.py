@@ -38,9 +38,9 @@ class Template:
 
     def _cell(self, row: Row, name: str) -> Any:
         if name in row.fields:
-            return row.take(name)
+            return row.quote(name)
         if (column := row.column(name)) is not None:
-            return row.take(column)
+            return row.quote(column)
         keys = {column_key(name), column_key(row.columns.get(name, name))}
         # JSON lines may leave out a key where a table has an empty cell.
         if keys.isdisjoint(map(column_key, row.fields)):
