@@ -21,7 +21,7 @@ from rollmill.pipeline.envs.splits import shuffled_position, split_of
 from rollmill.pipeline.envs.task import Split, Task, TaskKey, with_row
 from rollmill.pipeline.envs.task_file import TaskFile, told_apart
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.inputs.column_names import list_names
+from rollmill.pipeline.inputs.column_names import KnownColumns, list_names
 from rollmill.pipeline.inputs.dataset_splits import Purpose
 from rollmill.pipeline.inputs.records import is_blank
 from rollmill.pipeline.inputs.rows import BadRowError, Row, read_rows
@@ -91,6 +91,10 @@ class RowEnvironment(Environment):
     def task_from(self, row: Row) -> Task:
         """Raises BadRowError with the reason. The id and small fields are added afterwards."""
 
+    def optional_columns(self) -> tuple[str, ...]:
+        """Those of `columns` that a task can do without."""
+        return PROMPT_COLUMNS if self._template else ()
+
     def split_key(self, task: Task) -> str:
         return task.prompt_hash
 
@@ -155,8 +159,10 @@ class RowEnvironment(Environment):
 
         before = self.skipped
         named = (name for own in (self._template, self._system) if own for name in own.names)
+        ours = KnownColumns(known)
+        optional = (*self.optional_columns(), *(name for name in named if name not in ours))
         yield from read_rows(
-            source, parse, expected=(*known, *named), purpose=purpose, on_skip=self._skip
+            source, parse, expected=known, optional=optional, purpose=purpose, on_skip=self._skip
         )
         if self.skipped > before:
             log.warning("Skipped %d bad rows of %s.", self.skipped - before, source.path)
@@ -224,8 +230,11 @@ def _wanted_columns(row: Row, terms: list[Term], taken: tuple[str, ...]) -> dict
         wanted = {name: row.take(name) for name in row.fields if name not in left_out}
     for term in terms:
         for name, is_needed in term.columns.items():
-            if (value := row.get(name)) is None and not is_blank(row.fields.get(name)):
-                value = row.take(name)  # `ignore_columns` keeps it from the model alone
+            column = row.column(name)
+            if column is None and not is_blank(row.fields.get(name)):
+                column = name  # `ignore_columns` keeps it from the model alone
+            read = row.quote if term.asks_judge else row.take
+            value = None if column is None else read(column)
             if value is not None or is_needed:
                 wanted[name] = value
     return {name: None if _is_nan(value) else value for name, value in wanted.items()}

@@ -255,7 +255,7 @@ def auxiliary_models(
     found = {}
     for role in ["judge"] if needs.reads_labels else sorted(roles):
         if (settings := getattr(recipe, role)) is None:
-            flags = ", or give --judge-model" * (role == "judge")
+            flags = ", or give --judge-model, with --judge-url for an API" * (role == "judge")
             raise InputError(f"This needs a {role}: add a `{role}:` section to the recipe{flags}.")
         found[role] = settings
     return found

@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 from rollmill.pipeline.errors import InputError, as_input_error
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.paths import expanded, is_url
-from rollmill.pipeline.store.folder import RunFolder, refuse_folder_of_runs, parse_description
+from rollmill.pipeline.store.folder import RunFolder, parse_description, refuse_folder_of_runs
 from rollmill.pipeline.store.formats import (
     has_changed,
     is_migrated,

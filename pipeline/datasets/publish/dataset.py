@@ -95,6 +95,7 @@ def write_dataset(
         is_scored=is_scored,
         is_curated=public.get("command") == "curate",
         fields=table.fields,
+        renamed=table.renamed,
         example_row=table.example,
         conversation=[] if table.example else _example(runs),
         has_episodes=runs.has_episodes,

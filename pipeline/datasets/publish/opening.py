@@ -30,6 +30,7 @@ class Opening:
     is_scored: bool
     is_curated: bool
     fields: Sequence[str]
+    renamed: Mapping[str, str]
     example_row: Mapping[str, Any] | None
     conversation: Sequence[Message]
     has_episodes: bool
@@ -58,6 +59,8 @@ class Opening:
 
     def sections(self) -> list[str]:
         prompt = _prompt(self.description)
+        for old, new in self.renamed.items():
+            prompt.append(f"The prompt's {text(old)} is the column {text(new)} of `table`.")
         return [*self._example(), *["## The prompt"] * bool(prompt), *prompt, *self._chain()]
 
     @property

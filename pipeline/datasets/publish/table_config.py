@@ -27,6 +27,8 @@ class WrittenTable:
     withheld_names: list[str]
     """As an export has them."""
     fields: list[str] = field(default_factory=list)
+    renamed: dict[str, str] = field(default_factory=dict)
+    """The name in the table of each column that the prompt knows by another."""
     example: dict[str, Any] | None = None
     columns_with_key: set[str] = field(default_factory=set)
 
@@ -51,6 +53,9 @@ def write_table(
         written.fields = list(lookup(description, "fields_schema.properties") or ())
 
         log.info("Writing the table config")
+        written.renamed = {
+            own: name for name, own in shown.items() if own != name and column_key(own) in used
+        }
         ours = [name for name in table.schema.names if name not in (*table.users_columns, _PROMPT)]
         has_prompt = env.get("template") and used <= {column_key(own) for own in shown.values()}
         names = {name: name for name in (*shown, *[_PROMPT] * (not has_prompt), *ours)}

@@ -135,6 +135,7 @@ def test_json_rows_lose_nothing_and_mixed_columns_are_read_back_from_parquet(gen
 
 
 TEXTS = ["007", "=1+1", "- one", "'=x", "-3.5", "@me", "#N/A", ' a\n"b", é ', "\x0b_x0041_", "1e5"]
+TEXTS += ["-2,5", "-1.234,5", "-5%", "-"]
 
 
 def test_text_stays_text_in_spreadsheets_and_comes_back_whole_as_tasks(generate, export):
