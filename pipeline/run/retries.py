@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from datetime import datetime
 
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.stored_turns import StoredTurns
@@ -42,10 +43,11 @@ def retry_condition(context: RunContext, *, cut_off: bool = True) -> str:
     A cut-off reply would be paid for again and end the same way, until the limit is raised.
     """
     condition = f"status IN {list(retried_statuses(context))}"
-    changed = (change["field"] for change in context.description["changes"])
-    if cut_off and "sampling.max_tokens" in changed:
-        limit = context.recipe.sampling.max_tokens
-        condition += f" OR (drop_reason = 'cut_off' AND coalesce(completion_tokens, 0) < {limit})"
+    changes = context.description["changes"]
+    raised = [own["at"] for own in changes if own["field"] == "sampling.max_tokens"]
+    if cut_off and raised:
+        at = datetime.fromisoformat(raised[-1]).isoformat()
+        condition += f" OR (drop_reason = 'cut_off' AND created_at < TIMESTAMPTZ '{at}')"
     return f"coalesce({condition}, false)"
 
 

@@ -146,7 +146,6 @@ def describe(
     invocation: Invocation, recipe: Recipe, identities: dict[str, Any], stored: Tree | None
 ) -> Tree:
     """The content of run.json: new, or checked against `stored` and brought up to date."""
-    now = datetime.now(UTC).isoformat(timespec="seconds")
     current = {
         "recipe_name": invocation.recipe,
         "recipe": recipe.model_dump(mode="json"),
@@ -161,7 +160,7 @@ def describe(
             "format_version": FORMAT_VERSION,
             "run_id": uuid.uuid4().hex[:16],
             "command": invocation.command,
-            "created_at": now,
+            "created_at": datetime.now(UTC).isoformat(timespec="seconds"),
             **identities,
             "parents": parents,
             "packages": _package_versions(),
@@ -176,7 +175,8 @@ def describe(
     stored, changes = upgraded(stored), []
     for name, old, new in differences(stored["recipe"], current["recipe"]):
         log.info("%s changes from %s to %s", name, old, new)
-        changes.append({"at": now, "field": name, "from": old, "to": new})
+        at = datetime.now(UTC).isoformat()  # exact, as rows are told apart by it
+        changes.append({"at": at, "field": name, "from": old, "to": new})
     return stored | current | {"changes": stored["changes"] + changes}
 
 

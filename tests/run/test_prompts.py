@@ -116,6 +116,13 @@ def test_a_table_without_a_prompt_asks_for_a_template_and_not_to_skip_rows(cli):
     assert "'n', 'word'" in said and "--template" in said and "skip_bad_rows" not in said
 
 
+def test_a_reply_that_the_provider_cuts_off_is_bought_once_for_each_raise(generate, server):
+    server.faulty = {"long"}
+    for flags, bought in [([], 2), (["--set", "sampling.max_tokens=9000"], 1), ([], 0)]:
+        generate(["long", "fine"], *flags)
+        assert len(server.bodies) == bought
+
+
 def test_rows_that_fail_again_do_not_stop_the_run(generate, server):
     words = [f"{'no' if n % 4 == 0 else 'yes'}{n}" for n in range(140)]
     empty = FAULTS["empty"]
