@@ -149,7 +149,7 @@ def test_the_other_examples_are_valid(page, tmp_path):
         for command in commands(text):
             if command.startswith("rollmill "):
                 options = parse(shlex.split(command, comments=True)[1:]).options
-                name = getattr(options, "recipe", "quickstart")
+                name = getattr(options, "recipe", None) or "quickstart"
                 tree = files.read_recipe(name, small=False)
                 tree = files.with_fields(tree, options.recipe_fields())
                 validate_recipe(tree, name, settings_class)

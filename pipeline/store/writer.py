@@ -9,8 +9,9 @@ No caller's thread writes, since Ctrl-C may be raised in it, and would tear a fr
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
@@ -47,6 +48,8 @@ from rollmill.pipeline.store.replacing import (
 from rollmill.schemas.records import Record, Rollout, TaskRecord
 from rollmill.schemas.tables import SCHEMAS, TABLE_OF, batch_of, to_structs
 
+_Part = tuple[Destination, pa.StructArray]
+
 _ROW_GROUP_BYTES = 16 << 20
 _UNSTORABLE = (ValueError, TypeError, OverflowError)  # a value that fits no column
 _COPIES_OF_A_TEXT, _ROW_BYTES = 3, 1024
@@ -71,9 +74,9 @@ class RunWriter:
         self._seal_bytes, self._seal_after_s = seal_bytes, seal_after_s
 
         self._queue_lock = threading.Lock()
-        self._rows: list[tuple[Destination, pa.StructArray]] = []
-        self._lone_replies: list[list[Record]] = []
-        """Commits that are converted together, as Arrow's cost for one row is that of ten."""
+        self._queue: list[_Part | list[Record]] = []
+        """In the order committed. Lone replies wait as records and are converted together, as
+        Arrow's cost for one row is that of ten."""
         self._queued_bytes = 0
         self._flush_is_due = threading.Event()
         self._held_changes: dict[str, Any] = {}
@@ -111,18 +114,17 @@ class RunWriter:
         if not unless_failed:
             self._raise_failure()
         records = list(records)
-        rows, later = [], []
+        queued: Sequence[_Part | list[Record]]
         if size := 0 if is_grown else _size_of_lone_reply(records):
-            later = [records]
+            queued = [records]
         else:
             try:
-                rows = _converted(records, is_grown=is_grown)
+                queued = rows = _converted(records, is_grown=is_grown)
             except _UNSTORABLE as error:
                 raise self._write_error(error) from error
             size = sum(part.get_total_buffer_size() for _, part in rows)
         with self._queue_lock:
-            self._rows += rows
-            self._lone_replies += later
+            self._queue += queued
             self._held_changes.update(dict.fromkeys(release))
             self._queued_bytes += size
             if self._queued_bytes >= _FLUSH_BYTES:
@@ -247,17 +249,12 @@ class RunWriter:
 
     def _journal_queue(self) -> None:
         with self._queue_lock:
-            rows, self._rows, self._queued_bytes = self._rows, [], 0
-            lone, self._lone_replies = self._lone_replies, []
+            queue, self._queue, self._queued_bytes = self._queue, [], 0
             changes, self._held_changes = self._held_changes, {}
-        try:
-            rows += _converted(sorted(chain(*lone), key=lambda own: TABLE_OF[type(own)]))
-        except _UNSTORABLE:
-            for records in lone:  # so that a bad one costs no other
-                try:
-                    rows += _converted(records)
-                except _UNSTORABLE as error:
-                    self._failure = error
+        rows: list[_Part] = []
+        for kind, neighbours in groupby(queue, type):
+            same_kind: list[Any] = list(neighbours)
+            rows += self._converted_together(same_kind) if kind is list else same_kind
         changes = {
             key: note for key, note in changes.items() if note is not None or key in self._held
         }
@@ -272,6 +269,17 @@ class RunWriter:
         self._apply(changes)
         if rows and self._first_row_at is None:
             self._first_row_at = time.monotonic()
+
+    def _converted_together(self, lone_replies: list[list[Record]]) -> list[_Part]:
+        with suppress(*_UNSTORABLE):
+            return _converted(sorted(chain(*lone_replies), key=lambda own: TABLE_OF[type(own)]))
+        rows = []
+        for records in lone_replies:  # so that a bad one costs no other
+            try:
+                rows += _converted(records)
+            except _UNSTORABLE as error:
+                self._failure = error
+        return rows
 
     def _filled_parts(self) -> int:
         assert self._segment is not None
@@ -312,9 +320,7 @@ def _size_of_lone_reply(records: list[Record]) -> int:
     return 0
 
 
-def _converted(
-    records: Iterable[Record], *, is_grown: bool = False
-) -> list[tuple[Destination, pa.StructArray]]:
+def _converted(records: Iterable[Record], *, is_grown: bool = False) -> list[_Part]:
     rows = []
     for key, alike in groupby(records, _destination):
         is_replacing = is_grown and key.table == "rollouts"

@@ -133,7 +133,7 @@ def test_set_is_a_map(cli):
 def test_help_shows_each_keyword_with_its_default_and_meaning():
     parameters = inspect.signature(rollmill.export).parameters
     assert parameters["runs"].kind is inspect.Parameter.VAR_POSITIONAL
-    assert parameters["thinking"].default == "keep" and "json" not in parameters
+    assert parameters["pairs_per_task"].default == 1 and "json" not in parameters
     assert "overwrite: replace files that exist" in rollmill.export.__doc__
 
 
