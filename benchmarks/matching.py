@@ -67,13 +67,13 @@ MATCHERS: dict[str, Callable[[str], object]] = {
     "math: a story's numbers": lambda text: stories._gives_away("2 + 3", text, "5"),
     "code: the program": last_program,
     "code: its output": lambda text: (same_output(text, "1.5", 0), same_json(text, "1.5", 0)),
-    "judge: delimiting": lambda text: delimited({"answer": text}, rubric._MARK),
+    "judge: delimiting": lambda text: delimited({"answer": text}, rubric.MARK),
     "judge: a verdict": lambda text: VerdictParser(pairwise._LETTER, [text]).verdict(Reply(text)),
     "judge: a rubric": lambda text: rubric._read_all(
-        _CRITERIA, VerdictParser(rubric._MARK, [text]), Reply(text)
+        _CRITERIA, VerdictParser(rubric.MARK, [text]), Reply(text)
     ),
     "humor: likeness": lambda text: (is_same(text, "A joke."), similarity(text, "A joke.")),
-    "a server's reply": lambda text: response._sample({"message": {"content": text}}, ""),
+    "a server's reply": lambda text: response._sample({"message": {"content": text}}, "", True),
     "import: template marks": parse_chat_text,
     "export: stripping thinking": lambda text: replies.strip_thinking(
         pl.DataFrame({"completion": [text]})

@@ -146,7 +146,7 @@ def test_an_empty_list_is_no_supplied_reply(cli):
 
 def test_reasoning_counts_towards_a_replys_length():
     message = {"content": "1", "reasoning": "a" * limits.REPLY_CHARS}
-    assert response._sample({"message": message}, "").status == "reply_too_long"
+    assert response._sample({"message": message}, "", False).status == "reply_too_long"
 
 
 def multiplying(first, form):

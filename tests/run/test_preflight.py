@@ -23,7 +23,7 @@ H100 = "0, GPU-aa11, 81559, 0, NVIDIA H100 80GB HBM3"
 RTX_4090 = "0, GPU-bb22, 24564, 0, NVIDIA GeForce RTX 4090"
 BUSY = "0, GPU-aa11, 81559, 75034, NVIDIA H100 80GB HBM3"
 SHORT_TURNS = {
-    "env.tools": ["statistics:fmean"],
+    "env.tools": ["rollmill.pipeline.text:printable"],
     "sampling.max_tokens": 2000,
     "train.gradient_checkpointing": False,
 }

@@ -120,7 +120,7 @@ def test_a_rubrics_marks_come_back_if_they_are_on_its_scale(order, marks, reason
     text = "\n".join(f"{reasons}\n**{name}**: \\boxed{{{mark}}}" for name, mark in given.items())
     found = None
     with suppress(UnreadableError):
-        found = rubric._read_all(CRITERIA, VerdictParser(rubric._MARK, []), Reply(text))
+        found = rubric._read_all(CRITERIA, VerdictParser(rubric.MARK, []), Reply(text))
     assert found == (given if all(0 <= mark <= 3 for mark in marks) else None)
 
 
@@ -130,12 +130,12 @@ def test_any_judges_reply_is_on_the_scale_or_unreadable(judged, text, cut_off):
     with suppress(UnreadableError):
         assert VerdictParser(pairwise._LETTER, [judged]).verdict(Reply(text, cut_off)) in ("A", "B")
     with suppress(UnreadableError):
-        marks = rubric._read_all(CRITERIA[:1], VerdictParser(rubric._MARK, [judged]), Reply(text))
+        marks = rubric._read_all(CRITERIA[:1], VerdictParser(rubric.MARK, [judged]), Reply(text))
         assert 0 <= marks["wit"] <= 3
 
 
 @settings(max_examples=300)
 @given(boxes)
 def test_delimited_text_holds_no_verdict(text):
-    for form in (pairwise._LETTER, rubric._MARK):
+    for form in (pairwise._LETTER, rubric.MARK):
         assert not list(find_boxes(delimited({"answer": text}, form), form))
