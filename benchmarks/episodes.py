@@ -102,7 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["rate", "growth", "kill"])
     parser.add_argument("--episodes", type=int, default=1000)
-    parser.add_argument("--latency", type=float, nargs="+", default=[0.5, 2, 4], help="of a reply")
+    parser.add_argument("--latency", type=float, nargs="+", default=[0.5, 2, 5], help="of a reply")
     parser.add_argument("--tool-s", type=float, default=0.5)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
