@@ -125,8 +125,8 @@ class RunTable:
         self._condition = condition
         for name in options.more_columns:
             if name not in _ADDED and name not in _STORED.names:
-                known = ", ".join(dict.fromkeys([*_ADDED, *_STORED.names]))
-                raise InputError(f"--columns: there is no column {name!r}. There are: {known}.")
+                listed = ", ".join(dict.fromkeys([*_ADDED, *_STORED.names]))
+                raise InputError(f"--columns: there is no column {name!r}. There are: {listed}.")
 
         descriptions = [source.description() for source in sources]
         schemas = [schema for own in descriptions if (schema := own.get("fields_schema"))]
