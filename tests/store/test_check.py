@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollmill.pipeline.hashing import file_sha256
-from rollmill.pipeline.store import manifest, writer
+from rollmill.pipeline.store import manifest, sealer
 from rollmill.pipeline.store.check import check
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.lock import locked
@@ -175,13 +175,13 @@ def test_a_lost_tasks_file_is_made_again_without_sampling(cli, generate, server)
 
 
 def test_a_file_that_is_being_sealed_is_no_alarm(cli, generate, monkeypatch):
-    seen, write_json = [], writer.write_json
+    seen, write_json = [], sealer.write_json
 
     def check_first(path, listed):
         seen.append(problems())
         write_json(path, listed)
 
-    monkeypatch.setattr(writer, "write_json", check_first)
+    monkeypatch.setattr(sealer, "write_json", check_first)
     cli(*generate, "--groups", 12)
     assert seen and not any(seen)
     with locked(RunFolder(Path("run"))):

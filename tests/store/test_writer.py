@@ -9,8 +9,7 @@ import pytest
 
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.hashing import file_sha256
-from rollmill.pipeline.store import journal
-from rollmill.pipeline.store import writer as writer_module
+from rollmill.pipeline.store import journal, sealer
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.views import connect
 from rollmill.pipeline.store.writer import RunWriter
@@ -111,7 +110,7 @@ def test_a_failure_at_any_step_of_sealing_leaves_every_row_once(folder, monkeypa
     writer = RunWriter(folder)
     writer.commit(metrics(1, 2))
     with monkeypatch.context() as patch:
-        patch.setattr(writer_module, step, disk_full)
+        patch.setattr(sealer, step, disk_full)
         with pytest.raises(RollmillError, match="No space left"):
             writer.close()
     assert connect(folder).sql("SELECT step FROM metrics").fetchall() == [(1,), (2,)]
@@ -121,7 +120,7 @@ def test_a_failure_at_any_step_of_sealing_leaves_every_row_once(folder, monkeypa
 
 
 def test_a_segment_that_is_drafted_as_it_grows_gives_every_row_once(folder, monkeypatch):
-    monkeypatch.setattr(writer_module, "_ROW_GROUP_BYTES", 1)
+    monkeypatch.setattr(sealer, "_ROW_GROUP_BYTES", 1)
     writer = RunWriter(folder, seal_bytes=1 << 20)
     writer.commit(metrics(*range(2000)))
     wait_until(lambda: any(folder.journal.glob("*.draft")))

@@ -96,7 +96,7 @@ def test_removed_rows_and_their_tasks_stay_behind_unless_asked_for(cli, run):
 
 
 def test_rows_that_are_only_journalled_are_published_too(cli, on_server, monkeypatch):
-    monkeypatch.setattr("rollmill.pipeline.store.writer._SegmentSealer.finish", lambda *_: None)
+    monkeypatch.setattr("rollmill.pipeline.store.sealer.SegmentSealer.finish", lambda *_: None)
     cli("generate", *on_server, "--groups", 3, "--group-size", 4, "--out", "run")
     assert not read("run")
     assert "running or was killed" in publish(cli, "run").err
