@@ -1,7 +1,7 @@
 """The recipe fields of the trainer."""
 
 import re
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from pydantic import (
     Field,
@@ -18,6 +18,22 @@ from rollmill.pipeline.recipe.section import RecipeSection, Share
 
 Algo = Literal["grpo", "dpo", "sft"]
 LossMean = Literal["token", "sequence", "constant"]
+Loss = Literal["ppo", "cispo", "gspo"]
+
+
+class LossOptions(NamedTuple):
+    """The fields whose defaults depend on `loss`."""
+
+    clip_low: float
+    clip_high: float
+    loss_mean: LossMean
+
+
+LOSS_DEFAULTS: dict[Loss, LossOptions] = {
+    "ppo": LossOptions(0.2, 0.2, "token"),
+    "cispo": LossOptions(1.0, 4.0, "token"),
+    "gspo": LossOptions(3e-4, 4e-4, "sequence"),
+}
 
 # These decide where and how safely an update is computed, never what it is.
 EXECUTION_FIELDS = (
@@ -69,17 +85,22 @@ class TrainSettings(OptimizerSettings):
     """The target modules, or `[all-linear]` for PEFT's choice. Default: the linear layers that vLLM
     applies adapters to."""
 
+    loss: Loss = "ppo"
+    """GRPO: `ppo` clips each token's ratio, and `gspo` each completion's. `cispo` clips the ratio
+    as a weight, so that no token loses its gradient."""
     decoupled: bool = True
     """GRPO: if false, the ratio is to the sampler's probabilities, as in plain PPO."""
-    clip_low: Share = 0.2
-    """GRPO: the ratio is clipped at 1 minus this."""
-    clip_high: NonNegativeFloat = 0.2
-    """GRPO: the ratio is clipped at 1 plus this."""
+    clip_low: Share | None = None
+    """GRPO: the ratio is clipped at 1 minus this. Default: 0.2 for `ppo`, 1 for `cispo`, 0.0003 for
+    `gspo`."""
+    clip_high: NonNegativeFloat | None = None
+    """GRPO: the ratio is clipped at 1 plus this. Default: 0.2 for `ppo`, 4 for `cispo`, 0.0004 for
+    `gspo`."""
     weight_cap: float = Field(default=5.0, gt=1)
     """GRPO: a token whose importance weight is above this adds no gradient."""
-    loss_mean: LossMean = "token"
+    loss_mean: LossMean | None = None
     """GRPO: the mean over every `token` of an update; within each `sequence` first; or the sum over
-    completions times a `constant` length."""
+    completions times a `constant` length. Default: `token`, but `sequence` for `gspo`."""
     constant_length: PositiveInt | None = None
     """GRPO: the length of the `constant` mean. Default: `sampling.max_tokens`."""
     scale_advantages: bool = True
@@ -140,6 +161,11 @@ class TrainSettings(OptimizerSettings):
         if self.weights == "all" and self.dtype == "float16":
             raise ValueError("float16 would lose small gradients: use bfloat16 or float32")
         return self
+
+    @property
+    def loss_options(self) -> LossOptions:
+        given = self.model_dump(include=set(LossOptions._fields), exclude_none=True)
+        return LOSS_DEFAULTS[self.loss]._replace(**given)
 
     @property
     def all_devices(self) -> list[str]:

@@ -38,7 +38,7 @@ from rollmill.pipeline.recipe.training import EXECUTION_FIELDS
 from rollmill.pipeline.recipe.validation import validate_recipe
 from rollmill.pipeline.store.policies import find_policy
 from rollmill.pipeline.store.sources import RunSource, pin_revision
-from rollmill.pipeline.store.upgrades import upgraded, with_original_defaults
+from rollmill.pipeline.store.upgrades import upgraded, upgraded_training, with_original_defaults
 from rollmill.schemas import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
@@ -251,7 +251,8 @@ def _recipe_for_training(description: Tree, *, is_own: bool) -> Tree:
     policy = {name: value for name, value in recipe["policy"].items() if name in names}
     if description["tokenizer_hash"] is not None:
         policy["revision"] = description["model_revision"]
-    train = {k: v for k, v in recipe["train"].items() if k not in ("enabled", "devices")}
+    train = upgraded_training(description)
+    train = {name: value for name, value in train.items() if name not in ("enabled", "devices")}
     if not has_device(train.get("device", "auto")):  # the run was made on another machine
         del train["device"]
     shared = {name: recipe[name] for name in ("env", "seed", "sampling") if name in recipe}

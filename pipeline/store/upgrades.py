@@ -6,6 +6,7 @@ from rollmill.pipeline.inputs.source import ALL_SPLITS
 from rollmill.pipeline.recipe.files import Tree, lookup, with_fields
 from rollmill.pipeline.recipe.secrets import without_secrets
 from rollmill.pipeline.recipe.section import EnvSettings
+from rollmill.pipeline.recipe.training import LOSS_DEFAULTS
 from rollmill.pipeline.store.formats import as_migrated
 
 _ORIGINAL_DEFAULTS = "original_defaults"
@@ -25,12 +26,24 @@ def upgraded(stored: Tree) -> Tree:
     stored["recipe"] = stored["recipe"] | {"env": defaults | stored["recipe"]["env"]}
     if "seed" not in stored["recipe"]["sampling"]:
         stored = _from_first_release(stored)
+    stored["recipe"] = stored["recipe"] | {"train": upgraded_training(stored)}
     env = stored["recipe"]["env"]
     if env["name"] == "rewards" and "pass_score" not in env:  # only full marks were correct
         strict = {"env.pass_score": 1.0}
         stored["recipe"] = with_fields(stored["recipe"], strict)
         stored[_ORIGINAL_DEFAULTS] = stored.get(_ORIGINAL_DEFAULTS, {}) | strict
     return stored
+
+
+def upgraded_training(stored: Tree) -> Tree:
+    """Before `train.loss`, PPO's defaults were stored as values, which suit no other loss."""
+    train: Tree = stored["recipe"]["train"]
+    if "loss" in train:
+        return train
+    flags = lookup(stored, "flags.fields") or {}
+    defaults = LOSS_DEFAULTS["ppo"]._asdict()
+    unset = (n for n in defaults if train.get(n) == defaults[n] and f"train.{n}" not in flags)
+    return train | dict.fromkeys(unset) | {"loss": "ppo"}
 
 
 def with_original_defaults(tree: Tree, stored: Tree, flags: Collection[str]) -> Tree:

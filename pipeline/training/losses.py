@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from rollmill.pipeline.recipe.training import LossMean
+from rollmill.pipeline.recipe.training import Loss, LossMean
 from rollmill.pipeline.training.examples import Example, Unit
 from rollmill.pipeline.training.job import StepMetrics, TrainingJob
 
@@ -33,20 +33,31 @@ def grpo_terms(
     clip_low: float,
     clip_high: float,
     weight_cap: float,
+    loss: Loss = "ppo",
+    reply_lengths: Sequence[int] = (),
 ) -> GrpoTerms:
     """The decoupled objective. With the behaviour policy as the proximal one, it is plain PPO's.
 
     The clip holds the policy near the proximal one (the trainer's at the start of the round), and
-    the weight corrects for the behaviour policy (the sampler's) being another.
+    the weight corrects for the behaviour policy (the sampler's) being another. GSPO needs
+    `reply_lengths`: each token's ratio is the geometric mean of those of its reply.
     """
-    ratio_T = (logprobs_T - proximal_T).exp()
+    log_ratio_T = logprobs_T - proximal_T
+    if loss == "gspo":
+        replies = log_ratio_T.split(list(reply_lengths))
+        log_ratio_T = torch.cat([reply.mean().expand_as(reply) for reply in replies])
+    ratio_T = log_ratio_T.exp()
+    clamped_T = ratio_T.clamp(1 - clip_low, 1 + clip_high)
+    if loss == "cispo":
+        objective_T = clamped_T.detach() * advantages_T * logprobs_T
+        clipped_T = clamped_T != ratio_T
+    else:
+        objective_T = torch.minimum(ratio_T * advantages_T, clamped_T * advantages_T)
+        clipped_T = objective_T < ratio_T * advantages_T
     weight_T = (proximal_T - behaviour_T).exp()
     capped_T = weight_T > weight_cap
-    unclamped_T = ratio_T * advantages_T
-    clamped_T = ratio_T.clamp(1 - clip_low, 1 + clip_high) * advantages_T
     # Zeroed before the product: an infinite weight times 0 would be NaN.
-    loss_T = -weight_T.masked_fill(capped_T, 0) * torch.minimum(unclamped_T, clamped_T)
-    return GrpoTerms(loss_T, clamped_T < unclamped_T, capped_T)
+    return GrpoTerms(-weight_T.masked_fill(capped_T, 0) * objective_T, clipped_T, capped_T)
 
 
 def kl_terms(
@@ -88,6 +99,7 @@ class UpdateLoss:
 
     def __init__(self, job: TrainingJob, update: list[Unit], precomputed: LogprobLookup) -> None:
         self._job, self._settings, self._precomputed = job, job.settings, precomputed
+        self._options = job.settings.loss_options
         self._examples = [example for unit in update for example in unit]
         self._tokens = sum(example.trained_tokens for example in self._examples)
         self._fresh_tokens = sum(sum(e.trained(e.fresh)) for e in self._examples if e.fresh)
@@ -139,9 +151,11 @@ class UpdateLoss:
             anchor_T,
             behaviour_T,
             per_token(lambda example: example.advantage),
-            clip_low=settings.clip_low,
-            clip_high=settings.clip_high,
+            clip_low=self._options.clip_low,
+            clip_high=self._options.clip_high,
             weight_cap=settings.weight_cap,
+            loss=settings.loss,
+            reply_lengths=[example.trained_tokens for example in examples],
         )
         gap_T = (proximal_T - behaviour_T).abs()
         metrics = {
@@ -172,7 +186,7 @@ class UpdateLoss:
 
     def _token_weight(self, example: Example) -> float:
         return token_weight(
-            self._settings.loss_mean,
+            self._options.loss_mean,
             reply_tokens=example.trained_tokens,
             tokens=self._tokens,
             replies=len(self._examples),

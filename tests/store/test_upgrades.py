@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.run_settings import Invocation, resolve
 from support.paths import FIXTURES
 from support.runs import groups_of, read
 
@@ -66,3 +68,17 @@ def test_a_built_in_recipes_amount_still_limits_it_until_a_flag_lifts_it(resume,
     assert not server.bodies and len(groups_of(read("amounts"))) == 48
     resume("amounts", "--set", "groups=null")
     assert len(groups_of(read("amounts"))) == 56
+
+
+def test_the_clip_range_of_a_run_from_before_train_loss_does_not_reach_another_loss():
+    parent = RunFolder(FIXTURES / "format-1/run")
+    invocation = Invocation("train", fields={"train.loss": "gspo"}, parents=(parent,))
+    assert resolve(invocation, None)[1].train.loss_options == (3e-4, 4e-4, "sequence")
+
+
+@pytest.mark.parametrize("flags", [{}, {"train.clip_low": 0.2}])
+def test_a_training_from_before_train_loss_resumes(flags):
+    stored = RunFolder(FIXTURES / "format-1/run").description()
+    stored |= {"command": "train", "flags": {"small": False, "fields": flags}}
+    train = resolve(Invocation("train", "any"), stored)[1].train
+    assert (train.loss, *train.loss_options) == ("ppo", 0.2, 0.2, "token")

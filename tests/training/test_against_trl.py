@@ -15,6 +15,12 @@ from support.training import settings, stale_rows, steps_of, write_rows
 
 PLAIN = {"use_cpu": True, "bf16": False, "report_to": "none", "gradient_checkpointing": False}
 LONGEST = 16
+GSPO = {
+    "importance_sampling_level": "sequence",
+    "loss_type": "grpo",
+    "epsilon": 3e-4,
+    "epsilon_high": 4e-4,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +91,24 @@ def logprobs_of(network, rows):
     ],
 )
 def test_grpo(model, our_last_update, ours, theirs):
+    assert_same_as_grpo_trainer(model, our_last_update, ours, theirs)
+
+
+@pytest.mark.parametrize("model", ["llama"], indirect=True)
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({"loss": "cispo", "decoupled": False}, {"loss_type": "cispo"}),
+        ({"loss": "cispo", "clip_high": 0.1}, {"loss_type": "cispo", "epsilon_high": 1.1}),
+        ({"loss": "gspo", "kl_weight": 0.3, "mask_cut_off": True}, GSPO | {"beta": 0.3}),
+        ({"loss": "gspo", "decoupled": False}, GSPO),
+    ],
+)
+def test_cispo_and_gspo(model, our_last_update, ours, theirs):
+    assert_same_as_grpo_trainer(model, our_last_update, ours, theirs)
+
+
+def assert_same_as_grpo_trainer(model, our_last_update, ours, theirs):
     rows = write_rows("data/rows.parquet", stale_rows(model))
     network, gradients, measured = our_last_update(constant_length=LONGEST, **ours)
     decoupled = ours.get("decoupled", True)

@@ -61,10 +61,14 @@ def test_micro_batches_do_not_change_any_mean(train, mean):
 @pytest.mark.parametrize(
     ("parallel", "architecture", "fields"),
     [
-        ("ddp", "llama", {"loss_mean": "sequence", "kl_weight": 0.1, "mask_cut_off": True}),
+        ("ddp", "llama", {"loss": "gspo", "kl_weight": 0.1, "mask_cut_off": True}),
         ("ddp", "qwen", {"algo": "dpo", "weights": "all", "pairs_per_task": 2}),
         ("fsdp", "qwen", {"algo": "dpo", "batch_size": 4, "gradient_checkpointing": True}),
-        ("fsdp", "gpt2", {"weights": "all", "kl_weight": 0.1, "max_grad_norm": 0.1}),
+        (
+            "fsdp",
+            "gpt2",
+            {"loss": "cispo", "weights": "all", "kl_weight": 0.1, "max_grad_norm": 0.1},
+        ),
     ],
 )
 def test_two_processes_make_the_update_of_one(train, monkeypatch, parallel, architecture, fields):
