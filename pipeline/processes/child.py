@@ -33,14 +33,20 @@ class ChildProcess:
         log: Path,
         env: Mapping[str, str],
         scratch: Path | None = None,
+        ignores_sigterm: bool = False,
     ) -> None:
-        """The folder `scratch` is removed when the process ends, even if we were killed."""
+        """The folder `scratch` is removed when the process ends, even if we were killed.
+
+        Slurm and systemd send SIGTERM to all of a job's processes. One that `ignores_sigterm`
+        lives on until we stop it.
+        """
         self._name, self._log = name, log
+        options = [str(scratch or ""), "ignore-sigterm" * ignores_sigterm]
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as output:
             self._log_start = output.tell()
             self._process = subprocess.Popen(
-                [sys.executable, "-I", watchdog.__file__, scratch or "", *command],
+                [sys.executable, "-I", watchdog.__file__, *options, *command],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,

@@ -1,7 +1,8 @@
 """A script: runs a command, and ends its whole process group when standard input closes.
 
 The kernel closes that pipe however the parent dies, so this works after `kill -9` too.
-Its first argument is a folder to remove once the command has ended, or is empty.
+Its first argument is a folder to remove once the command has ended, or is empty. Unless the second
+is empty, it and the command ignore SIGTERM, and the command is ended by SIGKILL alone.
 """
 
 import contextlib
@@ -20,7 +21,9 @@ def _signal_group(child: subprocess.Popen[bytes], number: int) -> None:
         os.killpg(child.pid, number)
 
 
-def main(command: list[str]) -> int:
+def main(command: list[str], *, ignores_sigterm: bool) -> int:
+    if ignores_sigterm:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the command inherits it
     try:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
     except OSError as error:
@@ -28,7 +31,7 @@ def main(command: list[str]) -> int:
         return 127
 
     def stop() -> None:
-        _signal_group(child, signal.SIGTERM)
+        _signal_group(child, signal.SIGKILL if ignores_sigterm else signal.SIGTERM)
         timer = threading.Timer(_GRACE_S, _signal_group, (child, signal.SIGKILL))
         timer.daemon = True
         timer.start()
@@ -38,7 +41,8 @@ def main(command: list[str]) -> int:
             pass
         stop()
 
-    signal.signal(signal.SIGTERM, lambda *_: stop())
+    if not ignores_sigterm:
+        signal.signal(signal.SIGTERM, lambda *_: stop())
     threading.Thread(target=stop_when_parent_ends, daemon=True).start()
     code = child.wait()
     _signal_group(child, signal.SIGKILL)  # its own children may linger
@@ -46,9 +50,9 @@ def main(command: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    _, scratch, *arguments = sys.argv
+    _, scratch, ignoring, *arguments = sys.argv
     try:
-        sys.exit(main(arguments))
+        sys.exit(main(arguments, ignores_sigterm=bool(ignoring)))
     finally:
         if scratch:
             shutil.rmtree(scratch, ignore_errors=True)

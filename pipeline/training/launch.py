@@ -1,7 +1,8 @@
 """Runs a training in this process, or in one worker process for each of `train.devices`.
 
 A worker is this module, run as a script. It reads the job from a temporary folder, and appends its
-events to a file there. torch is imported only in a process that trains.
+events to a file there. Another file there asks it to save its updates and stop. torch is imported
+only in a process that trains.
 """
 
 import dataclasses
@@ -11,28 +12,31 @@ import pickle
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from rollmill.pipeline.errors import InputError, RollmillError
+from rollmill.pipeline.errors import InputError, RollmillError, StoppedShortError
+from rollmill.pipeline.processes import shutdown
 from rollmill.pipeline.processes.child import ChildProcess
 from rollmill.pipeline.training.cache import TrainerCache
 from rollmill.pipeline.training.job import EventCallback, TrainingEvent, TrainingJob
+from rollmill.pipeline.training.stopping import is_stop, saving_after_stop
 
-_JOB_FILE, _EVENTS_FILE = "job.pickle", "events.jsonl"
+_JOB_FILE, _EVENTS_FILE, _STOP_FILE = "job.pickle", "events.jsonl", "stop"
 _POLL_S = 0.05
 
 
 def launch(job: TrainingJob, report: EventCallback, logs: Path, cache: TrainerCache | None) -> None:
     """`cache` is given only if the model may stay in this process's memory afterwards."""
-    if job.settings.devices:
-        _run_workers(job, report, logs)
-        return
-    from rollmill.pipeline.training.distributed import ProcessGroup
-    from rollmill.pipeline.training.trainer import train
+    with shutdown.unwound_on_sigterm():
+        if job.settings.devices:
+            _run_workers(job, report, logs)
+            return
+        from rollmill.pipeline.training.distributed import ProcessGroup
+        from rollmill.pipeline.training.trainer import train
 
-    train(job, ProcessGroup(job.settings.device), report, cache)
+        train(job, ProcessGroup(job.settings.device), report, cache)
 
 
 def _run_workers(job: TrainingJob, report: EventCallback, logs: Path) -> None:
@@ -40,38 +44,61 @@ def _run_workers(job: TrainingJob, report: EventCallback, logs: Path) -> None:
         # Private to this user, and never part of a run folder that someone hands on.
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rollmill-")))
         (folder / _JOB_FILE).write_bytes(pickle.dumps(job))
-        events = cleanup.enter_context((folder / _EVENTS_FILE).open("a+b"))
-        workers = []
+        events, workers = _EventFile(folder / _EVENTS_FILE, report), []
         for rank in range(len(job.settings.devices)):
             worker = ChildProcess(
                 f"The trainer's process {rank}",
                 [sys.executable, "-P", "-m", "rollmill.pipeline.training.launch", str(folder)],
                 log=logs / f"trainer-{rank}.log",
                 env=_environment(job.settings.devices, rank),
+                ignores_sigterm=True,
             )
             cleanup.callback(worker.stop)
             workers.append(worker)
-        while True:
-            codes = [worker.exit_code() for worker in workers]
-            _forward_events(events, report)
-            # One that was killed, as for memory, is the cause of the others' errors.
-            for code, worker in sorted(
-                zip(codes, workers, strict=True), key=lambda c: -(c[0] or 0)
-            ):
-                if code:
-                    worker.raise_if_dead()
-            if None not in codes:
-                return
-            time.sleep(_POLL_S)
+        try:
+            _wait_for(workers, events)
+        except BaseException as error:
+            if is_stop(error) and events.updates_have_begun:
+                with saving_after_stop():
+                    (folder / _STOP_FILE).touch()
+                    events.is_stopping = True
+                    _wait_for(workers, events)
+            raise
 
 
-def _forward_events(events: IO[bytes], report: EventCallback) -> None:
-    while (line := events.readline()).endswith(b"\n"):
-        message = json.loads(line)
-        if "error" in message:
-            raise (InputError if message["is_input"] else RollmillError)(message["error"])
-        report(TrainingEvent(**message))
-    events.seek(-len(line), os.SEEK_CUR)
+class _EventFile:
+    def __init__(self, path: Path, report: EventCallback) -> None:
+        path.touch()
+        self._path, self._report, self._position = path, report, 0
+        self.updates_have_begun = self.is_stopping = False
+
+    def forward(self) -> None:
+        """Reports those that are new. It can be called again after an interruption."""
+        with self._path.open("rb") as file:
+            file.seek(self._position)
+            while (line := file.readline()).endswith(b"\n"):
+                self._position += len(line)
+                message = json.loads(line)
+                if "error" in message:
+                    raise (InputError if message["is_input"] else RollmillError)(message["error"])
+                event = TrainingEvent(**message)
+                self.updates_have_begun |= not (event.phase or event.warning)
+                # Once the budget is spent, every event says so.
+                with suppress(StoppedShortError) if self.is_stopping else nullcontext():
+                    self._report(event)
+
+
+def _wait_for(workers: list[ChildProcess], events: _EventFile) -> None:
+    while True:
+        codes = [worker.exit_code() for worker in workers]
+        events.forward()
+        # One that was killed, as for memory, is the cause of the others' errors.
+        for code, worker in sorted(zip(codes, workers, strict=True), key=lambda c: -(c[0] or 0)):
+            if code:
+                worker.raise_if_dead()
+        if None not in codes:
+            return
+        time.sleep(_POLL_S)
 
 
 def _environment(devices: list[str], rank: int) -> dict[str, str]:
@@ -107,7 +134,11 @@ def _worker_main(folder: Path, rank: int) -> int:
     job: TrainingJob = pickle.loads((folder / _JOB_FILE).read_bytes())
     devices, parallel = job.settings.devices, job.settings.parallel
     try:
-        train(job, DistributedProcessGroup(devices, rank, parallel, folder / "store"), report)
+        processes = DistributedProcessGroup(devices, rank, parallel, folder / "store")
+        train(job, processes, report, should_stop=(folder / _STOP_FILE).exists)
+    except KeyboardInterrupt:
+        if not (folder / _STOP_FILE).exists():
+            raise
     except RollmillError as error:
         send({"error": str(error), "is_input": isinstance(error, InputError)})
         return error.exit_code

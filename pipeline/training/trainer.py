@@ -7,7 +7,7 @@ import itertools
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
@@ -25,6 +25,7 @@ from rollmill.pipeline.models.loading import (
 )
 from rollmill.pipeline.models.policy import RECORD_FILE, Policy
 from rollmill.pipeline.models.probe import Probe, probe_tokens, read_probe, windows
+from rollmill.pipeline.processes import shutdown
 from rollmill.pipeline.training import checkpoints
 from rollmill.pipeline.training.cache import TrainerCache
 from rollmill.pipeline.training.distributed import ProcessGroup, WrappedModel
@@ -41,6 +42,7 @@ from rollmill.pipeline.training.losses import UpdateLoss
 from rollmill.pipeline.training.memory import Workload, refuse_too_large
 from rollmill.pipeline.training.micro_batches import MicroBatch, micro_batches
 from rollmill.pipeline.training.networks import load_reference, meta_policy
+from rollmill.pipeline.training.stopping import is_stop, saving_after_stop
 from rollmill.pipeline.training.train_state import TrainState
 
 # A process with less to do than another runs this, since all must take part in every pass.
@@ -52,11 +54,16 @@ def train(
     processes: ProcessGroup,
     report: EventCallback,
     cache: TrainerCache | None = None,
+    should_stop: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Saves the policy, unless the files hold nothing to train on."""
+    """Saves the policy, unless the files hold nothing to train on.
+
+    A stop drops the update in hand, saves those before it, and is raised again. Several processes
+    must stop at one place, so they get no signal: `should_stop` has them raise KeyboardInterrupt.
+    """
     try:
         with closing(LogprobStore(job.checkpoint_folder)) as store:
-            _Trainer(job, processes, store, report, cache).train()
+            _Trainer(job, processes, store, report, cache, should_stop).train()
     except torch.OutOfMemoryError as error:
         raise RollmillError(
             "The trainer ran out of memory; the rollouts are safe. Lower "
@@ -83,9 +90,11 @@ class _Trainer:
         store: LogprobStore,
         report: EventCallback,
         cache: TrainerCache | None,
+        should_stop: Callable[[], bool],
     ) -> None:
         self._job, self._settings, self._processes = job, job.settings, processes
         self._store, self._report, self._cache = store, report, cache
+        self._should_stop = should_stop
         self._context_length = declared_context_length(job.base)
         self._loader = ExampleLoader(job, self._context_length)
         self._checkpoint = checkpoints.latest(job.checkpoint_folder)
@@ -102,24 +111,40 @@ class _Trainer:
         state = self._prepare(total, probe)
         steps = list(self._checkpoint.steps) if self._checkpoint else []
         self._report(TrainingEvent("", len(steps), total))
-        last_saved = time.monotonic()
-        for update in itertools.islice(self._updates(), len(steps), None):
-            rate = learning_rate(settings, len(steps), total, job.schedule_position)
-            steps.append(self._update(state, update, rate))
-            is_due = time.monotonic() - last_saved >= settings.checkpoint_every_s
-            if saves := len(steps) < total and self._processes.all_gather(is_due)[0]:
-                self._save_checkpoint(state, steps)
-                last_saved = time.monotonic()
-            self._report(TrainingEvent("", len(steps), total, steps[-1], checkpointed=saves))
-        policy_id = self._save_policy(state, steps, probe)
+        last_saved, stop_saves = time.monotonic(), False
+        try:
+            for update in itertools.islice(self._updates(), len(steps), None):
+                rate = learning_rate(settings, len(steps), total, job.schedule_position)
+                metrics = self._backward(state, update)
+                with shutdown.postponed():
+                    stop_saves = False  # a second Ctrl-C may leave the step half taken
+                    grad_norm = state.step(rate, metrics["loss"])
+                    steps.append(metrics | {"grad_norm": grad_norm, "learning_rate": rate})
+                    is_due = time.monotonic() - last_saved >= settings.checkpoint_every_s
+                    if saves := len(steps) < total and self._processes.all_gather(is_due)[0]:
+                        self._save_checkpoint(state, steps)
+                        last_saved = time.monotonic()
+                    stop_saves = not saves
+                self._report(TrainingEvent("", len(steps), total, steps[-1], checkpointed=saves))
+            with shutdown.postponed():
+                stop_saves = False
+                policy_id = self._save_policy(state, steps, probe)
+        except BaseException as error:
+            if stop_saves and is_stop(error):
+                with saving_after_stop():
+                    self._save_checkpoint(state, steps)
+                    self._report(TrainingEvent("", len(steps), total, checkpointed=True))
+            raise
         if self._cache and settings.weights == "lora" and not job.needs_reference:
             self._cache.put((policy_id, settings), state)
 
-    def _update(self, state: TrainState, update: list[Unit], rate: float) -> StepMetrics:
-        """One optimizer step, with gradients accumulated over micro-batches."""
+    def _backward(self, state: TrainState, update: list[Unit]) -> StepMetrics:
+        """Accumulates one update's gradients over its micro-batches."""
         processes, loss = self._processes, UpdateLoss(self._job, update, self._store.get)
-        batches, local = self._micro_batches(state.model, update), Counter[str]()
-        for number, batch in enumerate(batches, 1):
+        batches, local, stops = self._micro_batches(state.model, update), Counter[str](), False
+        for number, own in enumerate(batches, 1):
+            # Agreeing on a stop here would make every pass wait for the slowest process.
+            batch = _DUMMY_BATCH if (stops := self._should_stop()) else own
             with processes.no_sync(state.wrapped) if 1 < number < len(batches) else nullcontext():
                 logprobs_T, entropy_T = state.wrapped(batch)
                 if batch is _DUMMY_BATCH:
@@ -130,10 +155,11 @@ class _Trainer:
             local.update({name: value.item() for name, value in metrics.items()})
 
         totals = Counter(loss=0)
-        for sums in processes.all_gather(local):
+        for sums, has_stopped in processes.all_gather((local, stops)):
+            if has_stopped:
+                raise KeyboardInterrupt
             totals.update(sums)
-        grad_norm = state.step(rate, totals["loss"])
-        return {**totals, "grad_norm": grad_norm, "learning_rate": rate, **loss.data_metrics()}
+        return {**totals, **loss.data_metrics()}
 
     def _updates(self) -> Iterator[list[Unit]]:
         for epoch in range(self._settings.epochs):
