@@ -16,7 +16,7 @@ from pydantic import (
 from rollmill.pipeline.recipe.engine import Dtype
 from rollmill.pipeline.recipe.section import RecipeSection, Share
 
-Algo = Literal["grpo", "dpo", "sft"]
+Algo = Literal["grpo", "dpo", "sft", "distill"]
 LossMean = Literal["token", "sequence", "constant"]
 Loss = Literal["ppo", "cispo", "gspo"]
 
@@ -67,7 +67,7 @@ class TrainSettings(OptimizerSettings):
     enabled: bool = True
     """If false (`--no-train`), `run` only samples and scores."""
     algo: Algo = "grpo"
-    """The algorithm."""
+    """The algorithm. `distill` learns from a `teacher`, and takes GRPO's settings."""
     schedule_over: Literal["round", "run"] = "round"
     """In `run`, whether warm-up and decay restart each `round`, or span the `run`."""
     weight_decay: NonNegativeFloat = 0.0
@@ -113,6 +113,9 @@ class TrainSettings(OptimizerSettings):
     in advantages, and in the `sequence` and `constant` means."""
     assume_on_policy: bool = False
     """GRPO: accept rows without usable log-probabilities, and give every token the weight 1."""
+
+    reward_weight: NonNegativeFloat = 0.0
+    """Distillation: the weight of GRPO's advantage, which is added to each token's own."""
 
     beta: PositiveFloat = 0.1
     """DPO: how closely the policy is held to the base model."""
@@ -161,6 +164,15 @@ class TrainSettings(OptimizerSettings):
         if self.weights == "all" and self.dtype == "float16":
             raise ValueError("float16 would lose small gradients: use bfloat16 or float32")
         return self
+
+    @property
+    def is_policy_gradient(self) -> bool:
+        """It trains on the sampled tokens, by their advantages."""
+        return self.algo in ("grpo", "distill")
+
+    @property
+    def algo_name(self) -> str:
+        return "Distillation" if self.algo == "distill" else self.algo.upper()
 
     @property
     def loss_options(self) -> LossOptions:

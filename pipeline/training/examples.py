@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from statistics import fmean, stdev
-from typing import Any, TypeVar
+from typing import Any
 
 import polars as pl
 
 from rollmill.pipeline.hashing import stable_seed
+from rollmill.pipeline.models.token_sequence import TokenSequence
 from rollmill.pipeline.store.sources import RolloutFile
 from rollmill.pipeline.training import selection
 from rollmill.pipeline.training.job import TrainingJob
@@ -33,17 +34,9 @@ _SAMPLING_COLUMNS = (
     *("temperature", "top_p", "top_k", "logprobs_mode"),
 )
 
-_Value = TypeVar("_Value")
-
 
 @dataclass(frozen=True)
-class Example:
-    prompt: list[int]
-    completion: list[int]
-    """All that follows the prompt: in an episode, the environment's answers too."""
-    mask: list[bool]
-    """True on the tokens that are trained on."""
-    temperature: float = 1.0
+class Example(TokenSequence):
     advantage: float = 0.0
     behaviour: list[float] | None = None
     """The sampler's log-probabilities. None: taken to be on-policy."""
@@ -56,17 +49,10 @@ class Example:
     """GRPO: whether each token was sampled from the policy that the trainer starts from."""
     ignored_tokens: int = 0
     """Sampled ones that `mask_cut_off` took out of the mask."""
-
-    def __len__(self) -> int:
-        return len(self.prompt) + len(self.completion)
-
-    @cached_property
-    def trained_tokens(self) -> int:
-        return sum(self.mask)
-
-    def trained(self, values: Sequence[_Value]) -> Iterator[_Value]:
-        """Of one value for each token of the completion, those in the mask."""
-        return itertools.compress(values, self.mask)
+    teacher: Sequence[float] = ()
+    """Distillation: the teacher's log-probabilities."""
+    is_reweighted: bool = False
+    """It was sampled at another temperature than it is trained at, so `behaviour` is far off."""
 
 
 Unit = tuple[Example, ...]
@@ -117,11 +103,11 @@ class ExampleLoader:
 
     def _bundles(self, file: RolloutFile, rng: random.Random) -> Iterator[list[Unit]]:
         """What stays together in an update: a group for GRPO, a pair for DPO, a row for SFT."""
-        algo = self._settings.algo
+        algo, by_group = self._settings.algo, self._settings.is_policy_gradient
         rejected_for = self._rejected_for if algo == "dpo" else {}
         table = self._rows(file)
         bundles: list[list[int]]
-        if algo == "grpo":
+        if by_group:
             groups = itertools.groupby(enumerate(table["group_id"]), key=lambda row: row[1])
             bundles = [[index for index, _ in group] for _, group in groups]
         elif algo == "dpo":
@@ -133,7 +119,7 @@ class ExampleLoader:
         rng.shuffle(bundles)
         for bundle in bundles:
             rows = [table.row(index, named=True) for index in bundle]
-            yield self._from_group(rows) if algo == "grpo" else [tuple(map(self._from_row, rows))]
+            yield self._from_group(rows) if by_group else [tuple(map(self._from_row, rows))]
 
     def _read(self, file: RolloutFile) -> pl.DataFrame:
         algo, oldest = self._settings.algo, self._job.oldest_version
@@ -144,11 +130,10 @@ class ExampleLoader:
         needed = sorted({*columns, *chosen.meta.root_names()})
         parts = [rows.filter(chosen).select(columns) for rows in file.batches(needed)]
         table = pl.concat(parts or [pl.DataFrame(SCHEMAS["rollouts"].empty_table())])
-        if algo == "grpo":
-            selection.refuse_unfit_for_grpo(
-                table, self._job.chat.tokenizer_hash, on_policy=self._settings.assume_on_policy
-            )
-            selection.refuse_foreign_tokens(table, self._job.chat.vocabulary_size)
+        if self._settings.is_policy_gradient:
+            chat = self._job.chat
+            selection.refuse_unfit_tokens(table, chat.tokenizer_hash, self._settings)
+            selection.refuse_foreign_tokens(table, chat.vocabulary_size, self._settings.algo_name)
         else:
             table = table.with_columns(is_episode=selection.IS_EPISODE)
         # Sorted, as the stored order is that in which requests happened to finish.
@@ -157,6 +142,8 @@ class ExampleLoader:
     def _columns(self, file: RolloutFile) -> tuple[str, ...]:
         if self._settings.algo == "grpo":
             return _TOKEN_COLUMNS + _SAMPLING_COLUMNS
+        if self._settings.algo == "distill":
+            return (*_TOKEN_COLUMNS, *_SAMPLING_COLUMNS, "teacher_logprobs")
         if file.name not in self._job.other_template:
             kinds = file.batches(selection.IS_EPISODE.meta.root_names())
             if any(rows.select(selection.IS_EPISODE.any()).item() for rows in kinds):
@@ -172,13 +159,15 @@ class ExampleLoader:
         return dict(pairs.select("chosen", "rejected").iter_rows())
 
     def _from_group(self, rows: list[dict[str, Any]]) -> list[Unit]:
-        if len({row["reward"] for row in rows}) < 2:  # only `filter.keep: signal` drops those
+        settings, units = self._settings, list[Unit]()
+        distils, rewards = settings.algo == "distill", [row["reward"] for row in rows]
+        if len(set(rewards)) > 1 and (settings.reward_weight or not distils):
+            advantages = group_advantages(rewards, scale=settings.scale_advantages)
+        elif distils:
+            advantages = [0.0] * len(rows)
+        else:  # only `filter.keep: signal` drops those
             self.without_signal += 1
             return []
-        settings, units = self._settings, list[Unit]()
-        advantages = group_advantages(
-            [row["reward"] for row in rows], scale=settings.scale_advantages
-        )
         for row, advantage in zip(rows, advantages, strict=True):
             if not (completion := row["completion_token_ids"]):
                 continue
@@ -186,15 +175,21 @@ class ExampleLoader:
             is_cut_off = row["finish_reason"] == "length" or row["stop_reason"] == "max_tokens"
             if settings.mask_cut_off and is_cut_off:
                 mask, ignored = [False] * len(completion), sum(mask)
+            sampled_at = row["temperature"] or 1.0
+            # A teacher has no temperature. Compared at another, its own copy would have to change.
+            temperature = 1.0 if distils else sampled_at
+            is_reweighted = temperature != sampled_at
             example = Example(
                 prompt=row["prompt_token_ids"],
                 completion=completion,
                 mask=mask,
-                temperature=row["temperature"] or 1.0,
+                temperature=temperature,
                 advantage=advantage,
                 behaviour=None if settings.assume_on_policy else row["logprobs"],
                 fresh=_sampled_by(self._job.start.policy_id, row),
                 ignored_tokens=ignored,
+                teacher=row["teacher_logprobs"] if distils else (),
+                is_reweighted=is_reweighted,
                 **_provenance(row),
             )
             units.append((example,))

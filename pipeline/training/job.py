@@ -62,7 +62,7 @@ class TrainingJob:
     @property
     def needs_reference(self) -> bool:
         settings = self.settings
-        return settings.algo == "dpo" or (settings.algo == "grpo" and settings.kl_weight > 0)
+        return settings.algo == "dpo" or (settings.is_policy_gradient and settings.kl_weight > 0)
 
 
 @dataclass(frozen=True)

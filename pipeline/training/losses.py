@@ -1,4 +1,4 @@
-"""The GRPO, DPO and SFT losses: the formulas, and then their use on a micro-batch.
+"""The losses of GRPO, distillation, DPO and SFT: the formulas, then their use on a micro-batch.
 
 A name that ends in `_T` is a flat tensor of trained tokens, `_R` one of rollouts, and `_P` one of
 pairs. No formula sees a token that the environment wrote.
@@ -6,13 +6,16 @@ pairs. No formula sees a token that the environment wrote.
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
 from rollmill.pipeline.recipe.training import Loss, LossMean
 from rollmill.pipeline.training.examples import Example, Unit
 from rollmill.pipeline.training.job import StepMetrics, TrainingJob
+
+# A teacher may all but rule a token out, and that one would then be the whole update.
+_MAX_TOKEN_ADVANTAGE = 10.0
 
 LogprobLookup = Callable[[str, Sequence[Example]], torch.Tensor | None]
 """Gives the `proximal` or `reference` log-probabilities of examples, if they were precomputed."""
@@ -33,7 +36,7 @@ def grpo_terms(
     clip_low: float,
     clip_high: float,
     weight_cap: float,
-    loss: Loss = "ppo",
+    loss: Loss | Literal["gspo-token"] = "ppo",
     reply_lengths: Sequence[int] = (),
 ) -> GrpoTerms:
     """The decoupled objective. With the behaviour policy as the proximal one, it is plain PPO's.
@@ -41,11 +44,14 @@ def grpo_terms(
     The clip holds the policy near the proximal one (the trainer's at the start of the round), and
     the weight corrects for the behaviour policy (the sampler's) being another. GSPO needs
     `reply_lengths`: each token's ratio is the geometric mean of those of its reply.
+    `gspo-token` has the same value, but a token's advantage moves that token alone.
     """
     log_ratio_T = logprobs_T - proximal_T
-    if loss == "gspo":
+    if loss in ("gspo", "gspo-token"):
         replies = log_ratio_T.split(list(reply_lengths))
         log_ratio_T = torch.cat([reply.mean().expand_as(reply) for reply in replies])
+    if loss == "gspo-token":
+        log_ratio_T = log_ratio_T.detach() + (logprobs_T - logprobs_T.detach())
     ratio_T = log_ratio_T.exp()
     clamped_T = ratio_T.clamp(1 - clip_low, 1 + clip_high)
     if loss == "cispo":
@@ -58,6 +64,15 @@ def grpo_terms(
     capped_T = weight_T > weight_cap
     # Zeroed before the product: an infinite weight times 0 would be NaN.
     return GrpoTerms(-weight_T.masked_fill(capped_T, 0) * objective_T, clipped_T, capped_T)
+
+
+def distillation_advantages(logprobs_T: torch.Tensor, teacher_T: torch.Tensor) -> torch.Tensor:
+    """With them, the policy gradient is that of KL(policy, teacher) at each position.
+
+    The policy's present values stand for the sampler's. Those would go on pushing a token of a
+    stale row, or of a round's later update, after it has reached the teacher's probability.
+    """
+    return (teacher_T - logprobs_T.detach()).clamp(-_MAX_TOKEN_ADVANTAGE, _MAX_TOKEN_ADVANTAGE)
 
 
 def kl_terms(
@@ -103,13 +118,14 @@ class UpdateLoss:
         self._examples = [example for unit in update for example in unit]
         self._tokens = sum(example.trained_tokens for example in self._examples)
         self._fresh_tokens = sum(sum(e.trained(e.fresh)) for e in self._examples if e.fresh)
+        self._has_gap = not any(example.is_reweighted for example in self._examples)
 
     def micro_batch(
         self, examples: list[Example], logprobs_T: torch.Tensor, entropy_T: torch.Tensor
     ) -> dict[str, torch.Tensor]:
         """`loss`, and other metrics. For DPO, each chosen example precedes its rejected."""
-        if self._settings.algo == "grpo":
-            metrics = self._grpo(examples, logprobs_T)
+        if self._settings.is_policy_gradient:
+            metrics = self._policy_gradient(examples, logprobs_T)
         elif self._settings.algo == "dpo":
             metrics = self._dpo(examples, logprobs_T)
         else:
@@ -130,7 +146,9 @@ class UpdateLoss:
             metrics |= {"staleness": fmean(ages), "highest_staleness": max(ages)}
         return metrics
 
-    def _grpo(self, examples: list[Example], logprobs_T: torch.Tensor) -> dict[str, torch.Tensor]:
+    def _policy_gradient(
+        self, examples: list[Example], logprobs_T: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
         settings, device = self._settings, logprobs_T.device
 
         def per_token(value_of: Callable[[Example], float]) -> torch.Tensor:
@@ -146,24 +164,30 @@ class UpdateLoss:
         stored = [value for e in examples if e.behaviour for value in e.trained(e.behaviour)]
         behaviour_T = logprobs_T.new_tensor(stored) if stored else proximal_T
         anchor_T = proximal_T if settings.decoupled else behaviour_T
+        advantages_T, metrics = per_token(lambda example: example.advantage), {}
+        if distils := settings.algo == "distill":
+            teacher_T = logprobs_T.new_tensor([v for e in examples for v in e.trained(e.teacher)])
+            advantages_T *= settings.reward_weight
+            advantages_T += distillation_advantages(logprobs_T, teacher_T)
+            weight_T = (logprobs_T.detach() - behaviour_T).exp().clamp(max=settings.weight_cap)
+            metrics["reverse_kl"] = self._token_mean(weight_T * (logprobs_T.detach() - teacher_T))
         loss_T, clipped_T, capped_T = grpo_terms(
             logprobs_T,
             anchor_T,
             behaviour_T,
-            per_token(lambda example: example.advantage),
+            advantages_T,
             clip_low=self._options.clip_low,
             clip_high=self._options.clip_high,
             weight_cap=settings.weight_cap,
-            loss=settings.loss,
+            loss="gspo-token" if distils and settings.loss == "gspo" else settings.loss,
             reply_lengths=[example.trained_tokens for example in examples],
         )
         gap_T = (proximal_T - behaviour_T).abs()
-        metrics = {
-            "clipped_share": self._token_mean(clipped_T),
-            "capped_share": self._token_mean(capped_T),
-            "logprob_gap": self._token_mean(gap_T),
-        }
-        if self._fresh_tokens:
+        metrics["clipped_share"] = self._token_mean(clipped_T)
+        metrics["capped_share"] = self._token_mean(capped_T)
+        if self._has_gap:
+            metrics["logprob_gap"] = self._token_mean(gap_T)
+        if self._has_gap and self._fresh_tokens:
             fresh_T = gap_T.new_tensor([flag for e in examples for flag in e.trained(e.fresh)])
             metrics["fresh_logprob_gap"] = (gap_T * fresh_T).sum() / self._fresh_tokens
         if settings.kl_weight:

@@ -7,6 +7,7 @@ import polars as pl
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.files import Tree, lookup
+from rollmill.pipeline.recipe.training import TrainSettings
 
 # Where a judge scored: the winners of a comparison, and the upper half of a rubric's scale.
 PASSED = pl.col("correct").fill_null(
@@ -45,6 +46,7 @@ _CALLS_WELL = {
 
 CONDITIONS = {
     "grpo": USABLE | _KEPT | NOT_PRIMED,
+    "distill": USABLE | _KEPT | NOT_PRIMED,
     "dpo": USABLE | _SCORED | _HAS_TEXT | _KEPT,
     # By each row's own verdict, so that a teacher who is always right still gives data.
     "sft": USABLE | _HAS_TEXT | {"cut_off": _IS_WHOLE, "not_passed": PASSED} | _CALLS_WELL,
@@ -75,12 +77,24 @@ PAIR_COLUMNS = (
 _HAS_MASK = (pl.col("loss_mask").list.len() == pl.col("completion_token_ids").list.len()).fill_null(
     pl.col("turns").fill_null(1) <= 1  # all of a single reply was sampled
 )
+
+
+def _lacks_a_value_a_token(column: str) -> pl.Expr:
+    values = pl.col(column)
+    are_finite = values.list.eval(pl.element().is_finite().fill_null(False)).list.all()
+    return (values.list.len() != pl.col("completion_token_ids").list.len()) | ~are_finite
+
+
+_WITHOUT_TEACHER = {
+    "have no teacher's log-probabilities. `rollmill generate` stores them if it is given "
+    "--set teacher.model=NAME": pl.col("teacher_logprobs").is_null(),
+    "have teacher_logprobs that do not match their tokens": (
+        _lacks_a_value_a_token("teacher_logprobs")
+    ),
+}
 _OTHER_DISTRIBUTION = {
     "have no log-probabilities": pl.col("logprobs").is_null(),
-    "have log-probabilities that do not match their tokens": (
-        (pl.col("logprobs").list.len() != pl.col("completion_token_ids").list.len())
-        | ~pl.col("logprobs").list.eval(pl.element().is_finite().fill_null(False)).list.all()
-    ),
+    "have log-probabilities that do not match their tokens": _lacks_a_value_a_token("logprobs"),
     "were held to a schema, which env.enforce_schema=false would not do": (
         pl.col("logprobs_mode") == "constrained"
     ),
@@ -95,33 +109,40 @@ _OTHER_DISTRIBUTION = {
 }
 
 
-def refuse_unfit_for_grpo(rows: pl.DataFrame, tokenizer_hash: str, *, on_policy: bool) -> None:
+def refuse_unfit_tokens(rows: pl.DataFrame, tokenizer_hash: str, settings: TrainSettings) -> None:
+    """For GRPO and distillation."""
     on_text = "--algo sft or --algo dpo works on their text"
     no_tokens = pl.col("completion_token_ids").is_null() | pl.col("prompt_token_ids").is_null()
-    faults = {
-        "are unscored. --algo sft trains on them": pl.col("reward").is_null(),
+    unscored = pl.col("reward").is_null()
+    faults = {"are unscored. --algo sft trains on them": unscored}
+    if settings.algo == "distill":
+        mixed = {"are unscored, so train.reward_weight must be 0": unscored}
+        faults = _WITHOUT_TEACHER | (mixed if settings.reward_weight else {})
+    faults |= {
         f"have no token ids, as `score` and the openai engine give none. {on_text}": no_tokens,
         f"have no prompt tokens. {on_text}": pl.col("prompt_token_ids").list.len() == 0,
         f"have no loss_mask that tells which tokens were sampled. {on_text}": ~_HAS_MASK,
         "come from a model with another tokenizer. Give the model that sampled them as --model; "
         f"or {on_text}": pl.col("tokenizer_hash") != tokenizer_hash,
     }
-    if not on_policy:
+    if not settings.assume_on_policy:
         advice = f"{on_text}, and --set train.assume_on_policy=true accepts the bias"
         faults |= {f"{fault}. {advice}": test for fault, test in _OTHER_DISTRIBUTION.items()}
     for fault, test in faults.items():
         if count := rows.select(test.sum()).item():
-            raise InputError(f"GRPO cannot use these rows: at least {count} of them {fault}.")
+            raise InputError(
+                f"{settings.algo_name} cannot use these rows: at least {count} of them {fault}."
+            )
 
 
-def refuse_foreign_tokens(rows: pl.DataFrame, vocabulary_size: int) -> None:
+def refuse_foreign_tokens(rows: pl.DataFrame, vocabulary_size: int, algo_name: str) -> None:
     """Rows that were imported without a model do not name their tokenizer."""
     unnamed = rows.filter(pl.col("tokenizer_hash").is_null())
     largest = pl.col("prompt_token_ids", "completion_token_ids").list.max().max()
     if (token := unnamed.select(pl.max_horizontal(largest)).item() or 0) >= vocabulary_size:
         raise InputError(
-            f"GRPO cannot use these rows: the model has no token {token}. Give the model that "
-            "sampled them as --model; or --algo sft or --algo dpo works on their text."
+            f"{algo_name} cannot use these rows: the model has no token {token}. Give the model "
+            "that sampled them as --model; or --algo sft or --algo dpo works on their text."
         )
 
 
