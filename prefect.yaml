@@ -58,6 +58,10 @@ deployments:
   - {<<: *run, name: humor, parameters: {recipe: humor}}
   - {<<: *evaluate, name: humor, parameters: {recipe: humor}}
 
+  - {<<: *generate, name: smallest-number, parameters: {recipe: smallest-number}}
+  - {<<: *run, name: smallest-number, parameters: {recipe: smallest-number}}
+  - {<<: *evaluate, name: smallest-number, parameters: {recipe: smallest-number}}
+
   - {<<: *generate, name: guess-number, parameters: {recipe: guess-number}}
   - {<<: *run, name: guess-number, parameters: {recipe: guess-number}}
   - {<<: *evaluate, name: guess-number, parameters: {recipe: guess-number}}

@@ -13,6 +13,7 @@ from rollmill.pipeline.recipe.section import EnvSettings
 _ENTRY_POINTS = "rollmill.environments"
 BUILT_IN = {
     "letter-counting": "letter_counting:LetterCounting",
+    "smallest-number": "smallest_number:SmallestNumber",
     "guess-number": "guess_number:GuessNumber",
     "infinite-math": "infinite_math.environment:InfiniteMath",
     "math": "math_code.environments:Math",
