@@ -139,6 +139,7 @@ def _environments() -> dict[type[BaseModel], list[str]]:
     names: dict[type[BaseModel], list[str]] = {}
     for name in BUILT_IN:
         names.setdefault(settings_class(name), []).append(name)
+    names.pop(EnvSettings, None)  # those with no keys of their own
     return names
 
 
