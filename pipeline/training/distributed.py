@@ -16,9 +16,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import GradientCheckpointingLayer
 
 from rollmill.pipeline.models.devices import choose_device
+from rollmill.pipeline.models.logprobs import LogprobModel
+from rollmill.pipeline.models.micro_batches import in_tree_order
 from rollmill.pipeline.training.examples import Unit
-from rollmill.pipeline.training.logprobs import LogprobModel
-from rollmill.pipeline.training.micro_batches import in_tree_order
 
 _T = TypeVar("_T")
 

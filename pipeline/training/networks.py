@@ -18,13 +18,13 @@ from rollmill.pipeline.models.loading import (
     load_network,
     meta_network,
 )
+from rollmill.pipeline.models.logprobs import LogprobModel
 from rollmill.pipeline.models.lora_layers import default_layers
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.training import checkpoints
 from rollmill.pipeline.training.distributed import ProcessGroup
 from rollmill.pipeline.training.job import TrainingJob, refuse_unfit_start
-from rollmill.pipeline.training.logprobs import LogprobModel
 
 _ALL_LINEAR = "all-linear"  # PEFT's word
 

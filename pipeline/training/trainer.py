@@ -23,6 +23,8 @@ from rollmill.pipeline.models.loading import (
     release_gpu_cache,
     release_memory,
 )
+from rollmill.pipeline.models.logprobs import LogprobModel
+from rollmill.pipeline.models.micro_batches import MicroBatch, micro_batches
 from rollmill.pipeline.models.policy import RECORD_FILE, Policy
 from rollmill.pipeline.models.probe import Probe, probe_tokens, read_probe, windows
 from rollmill.pipeline.processes import shutdown
@@ -37,10 +39,9 @@ from rollmill.pipeline.training.job import (
     TrainingJob,
     learning_rate,
 )
-from rollmill.pipeline.training.logprobs import LogprobModel, LogprobStore, store_entries
+from rollmill.pipeline.training.logprob_store import LogprobStore, store_entries
 from rollmill.pipeline.training.losses import UpdateLoss
 from rollmill.pipeline.training.memory import Workload, refuse_too_large
-from rollmill.pipeline.training.micro_batches import MicroBatch, micro_batches
 from rollmill.pipeline.training.networks import load_reference, meta_policy
 from rollmill.pipeline.training.stopping import is_stop, saving_after_stop
 from rollmill.pipeline.training.train_state import TrainState
@@ -165,7 +166,7 @@ class _Trainer:
         for epoch in range(self._settings.epochs):
             yield from self._loader.updates(epoch)
 
-    def _micro_batches(self, model: LogprobModel, units: list[Unit]) -> list[MicroBatch]:
+    def _micro_batches(self, model: LogprobModel, units: list[Unit]) -> list[MicroBatch[Example]]:
         """This process's. Every process gets the same number."""
         local = self._processes.local_units([unit for unit in units if unit[0].trained_tokens])
         budget = self._settings.micro_batch_tokens
@@ -218,7 +219,7 @@ class _Trainer:
             state = TrainState(job, processes)
             state.inherit_optimizer()
         probe.before_training(state.wrapped)
-        if settings.algo == "grpo" and total > 1:
+        if settings.is_policy_gradient and total > 1:
             # The first update's own pass gives its values, unless a later epoch needs them too.
             self._precompute("proximal", state.model, state.wrapped, skip=settings.epochs == 1)
         return state

@@ -5,7 +5,7 @@ import torch
 
 from rollmill.pipeline.store import lock
 from rollmill.pipeline.training import checkpoints
-from rollmill.pipeline.training.logprobs import LogprobStore
+from rollmill.pipeline.training.logprob_store import LogprobStore
 from rollmill.pipeline.training.train_state import TrainState
 from support.runs import read, start, wait_until
 from support.training import settings, stale_rows, steps_of, weights_of, write_rows

@@ -4,10 +4,10 @@ import pytest
 import torch
 import transformers
 
-from rollmill.pipeline.training import logprobs
+from rollmill.pipeline.models import logprobs
+from rollmill.pipeline.models.logprobs import LogprobModel
+from rollmill.pipeline.models.micro_batches import MicroBatch, micro_batches
 from rollmill.pipeline.training.examples import Example
-from rollmill.pipeline.training.logprobs import LogprobModel
-from rollmill.pipeline.training.micro_batches import MicroBatch, micro_batches
 from support.tiny_models import ARCHITECTURES, load_plain, plain_logprobs
 
 UNITS = [

@@ -11,12 +11,12 @@ import transformers
 
 from rollmill.pipeline.models.identity import resolve_model
 from rollmill.pipeline.models.memory import serving_memory
+from rollmill.pipeline.models.micro_batches import MicroBatch
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.training.distributed import ProcessGroup
 from rollmill.pipeline.training.examples import Example
 from rollmill.pipeline.training.memory import Workload, training_memory
-from rollmill.pipeline.training.micro_batches import MicroBatch
 from rollmill.pipeline.training.networks import meta_policy
 from rollmill.pipeline.training.train_state import TrainState
 from support.tiny_models import load_plain

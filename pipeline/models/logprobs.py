@@ -1,28 +1,20 @@
-"""Log-probabilities of the trained tokens: computed in bounded memory, and stored for later.
+"""Log-probabilities of the trained tokens, computed in bounded memory.
 
 A tensor's name ends in its shape: T trained tokens, U the distinct positions that predict them
 (tokens after a shared prefix have one between them), and V the vocabulary. What the environment
 wrote passes through the layers, and gets no logits.
 """
 
-import sqlite3
-from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from rollmill.pipeline.models.loading import Network
+from rollmill.pipeline.models.micro_batches import MicroBatch
 from rollmill.pipeline.models.prefix_tree import enable_row_attention, logits_match, supports_trees
-from rollmill.pipeline.training.checkpoints import LOGPROBS_FILE
-from rollmill.pipeline.training.examples import Example
-from rollmill.pipeline.training.micro_batches import MicroBatch
 
 _LOGITS_AT_ONCE = 1 << 26  # 256 MB in float32
-
-_Entry = tuple[str, bytes]
 
 
 class LogprobModel(torch.nn.Module):
@@ -36,14 +28,14 @@ class LogprobModel(torch.nn.Module):
         self._config = network.config.get_text_config()
         self._chunks_head = self._head_is_separable()
 
-    def forward(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(self, batch: MicroBatch[Any]) -> tuple[torch.Tensor, torch.Tensor]:
         """Log-probability and entropy at each trained token, at the sampling temperature."""
         device, dtype = self.network.device.type, self._autocast_dtype
         # Its cache would hold a copy of all weights, even with checkpointing or FSDP.
         with torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False):
             return self._logprobs(batch)
 
-    def _logprobs(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
+    def _logprobs(self, batch: MicroBatch[Any]) -> tuple[torch.Tensor, torch.Tensor]:
         network, device = self.network, self.network.device
         tokens = [token for e in batch.examples for token in e.trained(e.completion)]
         tokens_T = torch.tensor(tokens, device=device)
@@ -142,47 +134,3 @@ class _TokenLogprobs(torch.autograd.Function):
         grad_U = torch.zeros_like(total_U).index_put_((rows_T,), grad_T, accumulate=True)
         grad_UV = exp_UV.mul_((-grad_U / total_U)[:, None])
         return grad_UV.index_put_((rows_T, tokens_T), grad_T, accumulate=True), None, None, None
-
-
-class LogprobStore:
-    """Those of the proximal and reference policies, which are computed before any update.
-
-    They are on disk: their size is that of the data, and a resumed training cannot recompute them.
-    As in a stored rollout, each token of a completion has one, which is 0 outside the mask.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self._database = sqlite3.connect(folder / LOGPROBS_FILE, timeout=600)
-        self._database.execute(
-            "CREATE TABLE IF NOT EXISTS logprobs (kind, id, floats, PRIMARY KEY (kind, id))"
-        )
-
-    def has(self, kind: str, example: Example) -> bool:
-        query = "SELECT 1 FROM logprobs WHERE kind = ? AND id = ?"
-        return bool(self._database.execute(query, (kind, example.id)).fetchall())
-
-    def add(self, kind: str, entries: Iterable[_Entry]) -> None:
-        with self._database:
-            rows = ((kind, *entry) for entry in entries)
-            self._database.executemany("INSERT OR REPLACE INTO logprobs VALUES (?, ?, ?)", rows)
-
-    def get(self, kind: str, examples: Sequence[Example]) -> torch.Tensor | None:
-        query = "SELECT floats FROM logprobs WHERE kind = ? AND id = ?"
-        found = [self._database.execute(query, (kind, e.id)).fetchall() for e in examples]
-        if not all(found):
-            return None
-        pairs = zip(found, examples, strict=True)
-        parts = [np.frombuffer(rows[0][0], "<f4")[example.mask] for rows, example in pairs]
-        return torch.from_numpy(np.concatenate(parts))
-
-    def close(self) -> None:
-        self._database.close()
-
-
-def store_entries(examples: Sequence[Example], logprobs_T: torch.Tensor) -> list[_Entry]:
-    entries, parts = [], logprobs_T.cpu().split([example.trained_tokens for example in examples])
-    for example, part in zip(examples, parts, strict=True):
-        values = np.zeros(len(example.mask), "<f4")
-        values[example.mask] = part.numpy()
-        entries.append((example.id, values.tobytes()))
-    return entries

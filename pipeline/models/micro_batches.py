@@ -1,13 +1,15 @@
 """Splits an update into micro-batches by a token budget, each a prefix tree or padded rows."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from rollmill.pipeline.models.loading import Network
 from rollmill.pipeline.models.prefix_tree import PrefixTree
-from rollmill.pipeline.training.examples import Example, Unit
+from rollmill.pipeline.models.token_sequence import TokenSequence
+
+_Example = TypeVar("_Example", bound=TokenSequence)
 
 # Beyond this, the rows' copies of queries, keys and values would take too much memory.
 _MAX_ROW_TOKENS_PER_NODE = 4
@@ -15,13 +17,13 @@ _MAX_ROW_TOKENS_PER_NODE = 4
 _MIN_ROW_TOKENS_PER_NODE = 1.25
 
 
-class MicroBatch:
+class MicroBatch(Generic[_Example]):
     """The examples of one forward pass, which have one temperature.
 
     `tree_budget` is the most nodes of a tree that needs a mask. None always gives padded rows.
     """
 
-    def __init__(self, examples: list[Example], *, tree_budget: int | None) -> None:
+    def __init__(self, examples: list[_Example], *, tree_budget: int | None) -> None:
         self.examples, self._budget = examples, tree_budget
 
     def inputs(
@@ -62,14 +64,16 @@ def _as_rows(
     return {"input_ids": torch.tensor(rows, device=network.device)}, paths
 
 
-def in_tree_order(units: Sequence[Unit]) -> list[Unit]:
+def in_tree_order(units: Sequence[tuple[_Example, ...]]) -> list[tuple[_Example, ...]]:
     """Units with a common prefix end up side by side."""
     return sorted(units, key=lambda u: (u[0].temperature, u[0].prompt, u[0].completion))
 
 
-def micro_batches(units: Sequence[Unit], budget: int, *, trees: bool) -> Iterator[MicroBatch]:
-    """A unit over the budget goes alone."""
-    examples: list[Example] = []
+def micro_batches(
+    units: Sequence[tuple[_Example, ...]], budget: int, *, trees: bool
+) -> Iterator[MicroBatch[_Example]]:
+    """A unit is what one pass must hold together. One that is over the budget goes alone."""
+    examples: list[_Example] = []
     tree, width, tree_budget = PrefixTree(), 0, budget if trees else None
     for unit in in_tree_order(units):
         sequences = [_sequence(example) for example in unit]
@@ -88,5 +92,5 @@ def micro_batches(units: Sequence[Unit], budget: int, *, trees: bool) -> Iterato
         yield MicroBatch(examples, tree_budget=tree_budget)
 
 
-def _sequence(example: Example) -> list[int]:
+def _sequence(example: TokenSequence) -> list[int]:
     return example.prompt + example.completion[:-1]
