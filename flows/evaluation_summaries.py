@@ -7,7 +7,9 @@ from rollmill.flows.display import Block, TextTable
 from rollmill.flows.summaries import percent, statistics_table
 from rollmill.pipeline.evaluation.figures import BETTER, UNDECIDED, WORSE, Accuracy
 from rollmill.pipeline.evaluation.results import Evaluated
+from rollmill.pipeline.paths import BEST_SUFFIX
 from rollmill.pipeline.run.rounds import Milestone
+from rollmill.pipeline.store.policies import BestPolicy
 from rollmill.pipeline.text import shortened
 
 _MEASURE_OF = {"binary": "accuracy", "graded": "mean score", "relative": "win rate"}
@@ -67,6 +69,15 @@ def milestone_blocks(milestones: list[Milestone]) -> list[Block]:
         TextTable([*header, *(f"pass@{k}" for k in ks)], rows),
         "\n".join([closing, *_against_opponent(last)]),
     ]
+
+
+def best_policy_text(best: BestPolicy, newest: int, run: str) -> str:
+    """`run` is the folder as the user would type it."""
+    which = f"{best.version}, the newest" if best.version == newest else str(best.version)
+    text = f"The best policy is {which}, with {best.score:.1%} on {best.tasks:,} held-out tasks."
+    if best.version != newest:
+        text += f" {run}{BEST_SUFFIX} names it, and {run} alone the newest."
+    return f"{text} {best.caveat}".rstrip()
 
 
 def _against_opponent(result: Evaluated) -> list[str]:

@@ -89,6 +89,8 @@ def trained_blocks(result: Trained) -> list[Block]:
 
 
 def next_steps(context: RunContext) -> list[Block]:
+    from rollmill.pipeline.store.policies import best_policy
+
     invocation, policy = context.invocation, context.policies.newest()
     run = shell_path(context.folder.path)
     recipe = shlex.quote(
@@ -125,7 +127,11 @@ def next_steps(context: RunContext) -> list[Block]:
     where = f"{_spending(context.budget.spent())}The data is in {run}"
     if policy.version and policy.folder:
         where += f"\nThe policy is in {shell_path(policy.folder)}"
-        steps.append(f"evaluate {recipe} --policy {shell_path(policy.folder)} --seed 1")
+        chosen = policy.folder
+        if (best := best_policy(context.folder)) and best.version != policy.version:
+            chosen = context.folder.policy(best.version)
+            where += f", and the best one in {shell_path(chosen)}"
+        steps.append(f"evaluate {recipe} --policy {shell_path(chosen)} --seed 1")
         steps += [f"merge {shell_path(policy.folder)}"] * (invocation.command == "train")
     return [f"{where}\nTry next:", suggestions(steps)]
 

@@ -6,6 +6,9 @@ from pathlib import Path
 
 from rollmill.pipeline.errors import InputError
 
+BEST_SUFFIX = ":best"
+"""After a run folder, it names that run's best policy. It is no file, so any copy has it too."""
+
 _URL = re.compile(r"([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
 _WITH_CREDENTIALS = re.compile(r"://[^/]*:.*@|\?")
 
@@ -13,6 +16,14 @@ _WITH_CREDENTIALS = re.compile(r"://[^/]*:.*@|\?")
 def expanded(path: str | Path) -> Path:
     """As in a shell, `~nobody` stays a plain name. pathlib would raise."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def split_best(path: str | Path) -> tuple[str, str]:
+    """`RUN:best` as its two parts. Any other path, or one that exists as it is, has no suffix."""
+    text = str(path)
+    run = text.removesuffix(BEST_SUFFIX)
+    is_named = run not in (text, "") and not os.path.lexists(expanded(text))
+    return (run, BEST_SUFFIX) if is_named else (text, "")
 
 
 def is_url(text: str) -> bool:

@@ -22,7 +22,7 @@ class PublishCommand(Command):
     )
     has_json = True
 
-    run: str = argument("RUN", "a run folder, or a policy's folder")
+    run: str = argument("RUN", "a run folder, a policy's folder, or RUN:best")
     name: str = argument("OWNER/NAME", "the repository; made if it is new")
     dry_run: str | None = option("write the same files to this folder, and upload nothing", "DIR")
     public: bool = option("let anyone read it (default: private)", default=False)

@@ -17,7 +17,7 @@ from rollmill.flows.commands.shared import (
     ScoringOptions,
     resume_hint,
 )
-from rollmill.flows.display import CommandOutput
+from rollmill.flows.display import CommandOutput, shell_path
 from rollmill.flows.options import option
 
 if TYPE_CHECKING:
@@ -69,7 +69,11 @@ class RunCommand(
             return run_as_flow(self, folder.path)
 
     def work(self, context: RunContext) -> CommandOutput:
-        from rollmill.flows.evaluation_summaries import evaluated_figures, milestone_blocks
+        from rollmill.flows.evaluation_summaries import (
+            best_policy_text,
+            evaluated_figures,
+            milestone_blocks,
+        )
         from rollmill.flows.orchestration.ui import PrefectRoundHooks
         from rollmill.pipeline.run.rounds import run_rounds
 
@@ -77,7 +81,11 @@ class RunCommand(
         if result.generated is None:
             blocks = milestone_blocks(result.milestones)
             stages = [{"stage": m.stage, **evaluated_figures(m.result)} for m in result.milestones]
-            figures: dict[str, Any] = {"evaluations": stages}
+            figures: dict[str, Any] = {"evaluations": stages, "best_policy": None}
+            if best := result.best:
+                newest, folder = context.policies.newest().version, context.folder
+                blocks.append(best_policy_text(best, newest, shell_path(folder.path)))
+                figures["best_policy"] = asdict(best) | {"path": str(folder.policy(best.version))}
         else:
             blocks = summaries.generated_blocks(context, result.generated)
             figures = asdict(result.generated)

@@ -55,7 +55,7 @@ class PolicyOptions(Options):
         "a Hub name or a folder; for openai, the endpoint's name", "MODEL", sets="policy.model"
     )
     policy: str | None = option(
-        "a policy to start from, or a run for its newest", "DIR", sets="policy.adapter"
+        "a policy to start from; a run, for its newest; or RUN:best", "DIR", sets="policy.adapter"
     )
 
 

@@ -68,7 +68,7 @@ class MergeCommand(Command):
     command = "merge"
     examples = ("runs/trained --out models/mine",)
 
-    policy: str = argument("POLICY", "a policy folder, or a run for its newest")
+    policy: str = argument("POLICY", "a policy folder; a run, for its newest; or RUN:best")
     out: str | None = option("a new folder (default: under runs/)", "DIR")
     model: str | None = option("the base model, if it is not where the policy says", "MODEL")
     dtype: str = option(

@@ -12,6 +12,7 @@ from rollmill.pipeline.envs.disk_list import DiskList
 from rollmill.pipeline.envs.task import Task, TaskKey, without_repeat
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_hash
+from rollmill.pipeline.paths import split_best
 from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.sources import scan_table
@@ -56,7 +57,7 @@ def _trained_on(env: Environment, tasks: Sequence[Task], policy: str | None) -> 
     """As far as the policy's run, and those that it learnt from, are still on this disk."""
     if policy is None:
         return 0
-    place = Path(policy)
+    place = Path(split_best(policy)[0])
     run = next((r for r in map(RunFolder, [place, place.parent.parent]) if r.is_run()), None)
     if run is None:
         return 0

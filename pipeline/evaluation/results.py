@@ -1,6 +1,7 @@
 """An evaluation's figures, from its stored rows."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import polars as pl
 
@@ -48,6 +49,12 @@ class Evaluated:
         return verdict_of(self.duel.win_rate_interval, even=0.5) if self.duel else None
 
 
+class HeldOutScore(NamedTuple):
+    score: float
+    """The accuracy, or for relative scores the win rate."""
+    tasks: int
+
+
 def eval_id(held_out: EvaluationSet, side: int | str) -> str:
     """`side` is a policy's version, or OPPONENT."""
     return f"{held_out.name}-{side if side == OPPONENT else f'v{side}'}"
@@ -77,6 +84,17 @@ def stored_evaluation(folder: RunFolder, held_out: EvaluationSet, version: int) 
         failed_answers=len(held_out.tasks) * samples - len(ours),
         statistics=reply_statistics(evaluation_rows(folder, held_out, version), held_out.env),
     )
+
+
+def scores_by_version(folder: RunFolder, held_out: EvaluationSet) -> dict[int, HeldOutScore]:
+    """Of each policy that has any verdict on these tasks, in one pass over the rows."""
+    version = pl.col("eval_id").str.extract(f"^{eval_id(held_out, 0)[:-1]}([0-9]+)$").cast(pl.Int64)
+    rows = scan_table("evals", folder.parts("evals")).filter(status="ok")
+    rows = rows.select("task_index", _score(held_out), version=version).drop_nulls("version")
+    tasks = rows.group_by("version", "task_index").agg(pl.col("score").mean())
+    # Rounded, or the order of a sum would decide a tie.
+    policies = tasks.group_by("version").agg(pl.col("score").mean().round(12), pl.len())
+    return {own: HeldOutScore(score, count) for own, score, count in policies.collect().rows()}
 
 
 def paired_gain(
@@ -119,9 +137,12 @@ def reply_statistics(rows: pl.LazyFrame, env: Environment) -> dict[str, float]:
     return {name: value for name, value in figures.items() if value is not None}
 
 
+def _score(held_out: EvaluationSet) -> pl.Expr:
+    return outcome(pl.col("score")) if held_out.score_kind == "relative" else pl.col("score")
+
+
 def _answers(folder: RunFolder, held_out: EvaluationSet, side: int | str) -> pl.DataFrame:
-    score = outcome(pl.col("score")) if held_out.score_kind == "relative" else pl.col("score")
     rows = evaluation_rows(folder, held_out, side).filter(status="ok")
     task = ("task_index", "level", "answer")
     policies = ("policy_id", "opponent_policy_id")
-    return rows.select(*task, "sample_index", score, "correct", *policies).collect()
+    return rows.select(*task, "sample_index", _score(held_out), "correct", *policies).collect()

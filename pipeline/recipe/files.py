@@ -16,7 +16,7 @@ import yaml
 from rollmill.pipeline import limits
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.text_files import detect_encoding
-from rollmill.pipeline.paths import expanded
+from rollmill.pipeline.paths import expanded, split_best
 from rollmill.pipeline.recipe.server_args import ServerArgs
 
 Tree = dict[str, Any]
@@ -116,11 +116,12 @@ def resolve_path(value: Any, folder: Path) -> Any:
         return value
     is_glob = any(mark in value for mark in "*?[")
     try:
-        path = folder / expanded(value)
+        name, best = split_best(folder / expanded(value))
+        path = Path(name)
         found = path.exists() or (is_glob and any(Path("/").glob(str(path.absolute())[1:])))
     except (OSError, ValueError, RuntimeError):  # the last, for the home of nobody
         return value
-    return str(path.resolve()) if found else value
+    return f"{path.resolve()}{best}" if found else value
 
 
 def resolve_code_paths(value: Any, folder: Path) -> Any:

@@ -147,8 +147,8 @@ class TrainSettings(OptimizerSettings):
     keep_checkpoints: PositiveInt = 2
     """How many to keep. All are removed once the policy is saved."""
     keep_policies: PositiveInt | None = None
-    """`run` keeps the weights of this many policies, and any that are still sampled. Default:
-    all."""
+    """`run` keeps the weights of this many policies, of the best one by held-out score, and of any
+    that are still sampled. Default: all."""
 
     @field_validator("devices")
     @classmethod

@@ -1,4 +1,4 @@
-"""The evaluate stage: the newest policy on held-out tasks. It never moves the ladder."""
+"""The evaluate stage: a policy on held-out tasks. It never moves the ladder."""
 
 import logging
 from collections import defaultdict
@@ -40,8 +40,12 @@ FROM evals WHERE eval_id = ? GROUP BY task_index
 """
 
 
-def evaluate(context: RunContext, held_out: EvaluationSet, round_number: int) -> Evaluated:
-    policy, opponent = context.policies.newest(), context.policies.opponent(held_out.score_kind)
+def evaluate(
+    context: RunContext, held_out: EvaluationSet, round_number: int, policy: Policy | None = None
+) -> Evaluated:
+    """This policy, or else the newest."""
+    policy = policy or context.policies.newest()
+    opponent = context.policies.opponent(held_out.score_kind)
     sampled = False
     if opponent is not None:
         sampled = EvaluationSampler(context, held_out, round_number, OPPONENT).sample(opponent)

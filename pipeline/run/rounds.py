@@ -15,15 +15,22 @@ from rollmill.pipeline.curriculum.screening import screener_for
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.evaluation.held_out import EvaluationSet
 from rollmill.pipeline.evaluation.results import Evaluated, paired_gain, stored_evaluation
+from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.models.requirements import require_torch
 from rollmill.pipeline.run import evaluate, generate, health, preflight, train
+from rollmill.pipeline.run.best_policy import record_best
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.coverage import Coverage, coverage_of, target_of
 from rollmill.pipeline.run.round_sampler import RoundSampler
 from rollmill.pipeline.run.round_summary import Generated, summarise_round
 from rollmill.pipeline.run.train import Trained, TrainingRequest
 from rollmill.pipeline.run.warm_start import demonstrate
-from rollmill.pipeline.store.policies import remove_old_weights, saved_policies
+from rollmill.pipeline.store.policies import (
+    BestPolicy,
+    best_policy,
+    remove_old_weights,
+    saved_policies,
+)
 from rollmill.pipeline.store.sources import rollout_files, scan_table
 from rollmill.pipeline.training.job import SchedulePosition, refuse_unfit_start
 
@@ -38,6 +45,8 @@ def run_rounds(context: RunContext, hooks: RoundHooks | None = None) -> RunResul
     hooks, rounds = hooks or RoundHooks(), Rounds(context)
     if rounds.evaluates_at_start():
         hooks.run_stage("evaluate-start", rounds.evaluate, 0)
+    if (number := rounds.best_round_on_other_tasks()) is not None:
+        hooks.run_stage("evaluate-best", rounds.evaluate_again, number)
 
     for number in rounds.unfinished():
         result, name = RoundResult(number), f"round-{number}"
@@ -55,6 +64,7 @@ def run_rounds(context: RunContext, hooks: RoundHooks | None = None) -> RunResul
 
     return RunResult(
         milestones=rounds.milestones() if rounds.trains else [],
+        best=best_policy(context.folder),
         generated=None if rounds.trains else summarise_round(context, None),
         coverage=coverage_of(context, target_of(context)),
         short_rounds=rounds.short_rounds(),
@@ -85,6 +95,7 @@ class RoundResult:
 @dataclass(frozen=True)
 class RunResult:
     milestones: list[Milestone]
+    best: BestPolicy | None
     generated: Generated | None
     """All rounds together, if the run does not train."""
     coverage: Coverage
@@ -126,6 +137,8 @@ class Rounds:
         self._held_out = EvaluationSet(self._recipe, context.env)
         if self.unfinished():
             preflight.check_rounds(context)
+        if best_policy(context.folder) is None:  # as after a repair
+            record_best(context, self._held_out, range(self.unfinished().start))
         self._ahead = 0 if context.engines.takes_turns else self._recipe.max_staleness
         if self._ahead < self._recipe.max_staleness:
             log.info(
@@ -153,6 +166,14 @@ class Rounds:
         sampled_rounds = number + 1 - self._first_sampled
         is_due = number == self.count - 1 or sampled_rounds % self._recipe.evaluation.every == 0
         return self.trains and is_due
+
+    def best_round_on_other_tasks(self) -> int | None:
+        """If a resume has changed the held-out tasks, the best so far needs a score on the new."""
+        folder = self._context.folder
+        best = best_policy(folder) if self.trains and self.unfinished() else None
+        if best is None or best.eval_set == self._held_out.name:
+            return None
+        return int(next(r["round"] for r in saved_policies(folder) if r["version"] == best.version))
 
     def demonstrate(self, number: int) -> int:
         return demonstrate(self._context, number)
@@ -184,22 +205,31 @@ class Rounds:
         trained = train.train(context, self._training_request(number))
         if trained is None:
             log.warning("Round %d has nothing to learn from, so the policy stays.", number)
-        if keep := self._recipe.train.keep_policies:
-            # The sampler may still have requests in flight with the policies before.
-            remove_old_weights(context.folder, max(keep, self._ahead + 1))
+        self._remove_old_weights()
         if self._ahead and number + 1 < self.count:
             self._open_from(number + 1)  # now, so that it need not wait for an evaluation
         return trained
 
-    def evaluate(self, number: int) -> Evaluated:
+    def evaluate_again(self, number: int) -> Evaluated:
+        """The best policy, which that round made."""
+        folder = self._context.folder
+        best = best_policy(folder)
+        assert best is not None
+        log.info("The held-out tasks have changed, so the best policy so far takes the new ones.")
+        policy = Policy(best.version, best.policy_id, folder.policy(best.version))
+        return self.evaluate(number, policy)
+
+    def evaluate(self, number: int, policy: Policy | None = None) -> Evaluated:
         if (
             self._ahead
             and "_sampler" in vars(self)
             and self._context.policies.opponent(self._held_out.score_kind)
         ):
             self._sampler.pause()  # the engine may have to sample the opponent
-        result = evaluate.evaluate(self._context, self._held_out, number)
+        result = evaluate.evaluate(self._context, self._held_out, number, policy)
         log.info("Policy %d scores %.1f%%", result.version, 100 * result.overall.accuracy)
+        record_best(self._context, self._held_out, {*range(self.unfinished().start), number})
+        self._remove_old_weights()
         return result
 
     def finish(self, number: int) -> None:
@@ -241,6 +271,11 @@ class Rounds:
         self._sampler.open(
             {n: oldest + i * self.trains for i, n in enumerate(numbers)}, start_engines
         )
+
+    def _remove_old_weights(self) -> None:
+        if keep := self._recipe.train.keep_policies:
+            # The sampler may still have requests in flight with the policies before.
+            remove_old_weights(self._context.folder, max(keep, self._ahead + 1))
 
     def _oldest_version(self) -> int:
         return self._context.policies.newest().version - self._recipe.max_staleness

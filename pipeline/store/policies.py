@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,46 @@ from rollmill.pipeline.models.policy import (
     is_whole,
     weight_files,
 )
-from rollmill.pipeline.paths import expanded
+from rollmill.pipeline.paths import expanded, split_best
 from rollmill.pipeline.recipe.engine import PolicySettings
 from rollmill.pipeline.recipe.files import Tree
 from rollmill.pipeline.store.folder import RunFolder, refuse_half_restored
 from rollmill.pipeline.store.sources import MirroredRun, RunSource
+
+BEST_KEY = "best_policy"
+"""Of run.json."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BestPolicy:
+    """The trained policy with the highest held-out score."""
+
+    version: int
+    policy_id: str
+    score: float
+    tasks: int
+    eval_set: str
+    evaluated: int
+    """How many trained policies have a score on these tasks."""
+    start_score: float | None
+    """That of the policy that the run began with."""
+
+    @classmethod
+    def named_in(cls, description: Tree) -> "BestPolicy | None":
+        with suppress(KeyError, TypeError):
+            return cls(**description[BEST_KEY])
+        return None
+
+    @property
+    def caveat(self) -> str:
+        if self.start_score is not None and self.score < self.start_score:
+            return f"The run began at {self.start_score:.1%}, so no training has improved on that."
+        if self.evaluated == 1:
+            return ""
+        return (
+            f"The best of {self.evaluated} on the same tasks has had some luck, so that score is "
+            "optimistic: measure it on other tasks."
+        )
 
 
 def saved_policies(folder: RunFolder) -> list[dict[str, Any]]:
@@ -28,9 +64,24 @@ def saved_policies(folder: RunFolder) -> list[dict[str, Any]]:
     return sorted(records, key=lambda record: record["version"])
 
 
+def has_weights(policy: Path) -> bool:
+    return any(policy.glob("*.safetensors"))
+
+
+def best_policy(folder: RunFolder) -> BestPolicy | None:
+    """None too if a repair has taken it away, or its round was trained again."""
+    best = BestPolicy.named_in(folder.description())
+    if best is None or not has_weights(path := folder.policy(best.version)):
+        return None
+    return best if read_json(path / RECORD_FILE)["policy_id"] == best.policy_id else None
+
+
 def remove_old_weights(folder: RunFolder, keep: int) -> None:
-    """Their records stay, as the run's history."""
+    """The best policy's stay too. So do all records, as the run's history."""
+    best = best_policy(folder)
     for record in saved_policies(folder)[:-keep]:
+        if best and record["version"] == best.version:
+            continue
         for path in folder.policy(record["version"]).iterdir():
             if path.suffix == ".safetensors" or path.name == OPTIMIZER_FILE:
                 path.unlink()
@@ -43,25 +94,38 @@ def remove_old_optimizer(folder: RunFolder, version: int) -> None:
 
 
 def find_policy(path: str | Path) -> Path:
-    """The policy in this folder; for a run folder, its newest one."""
-    found = expanded(path).absolute()
+    """The policy in this folder; for a run folder its newest one, and for `RUN:best` its best."""
+    name, wants_best = split_best(path)
+    found = expanded(name).absolute()
     if (folder := RunFolder(found)).is_run():
         refuse_half_restored(folder.description(), path)
         saved = saved_policies(folder)
         if not saved:
-            raise InputError(f"The run {path} has not trained a policy yet.")
-        found = folder.policy(saved[-1]["version"])
+            raise InputError(f"The run {name} has not trained a policy yet.")
+        found = folder.policy(_best_version(folder, name) if wants_best else saved[-1]["version"])
+    elif wants_best:
+        raise InputError(f"{wants_best} goes after a run folder, and {name} is none.")
     if not found.is_dir():
         raise InputError(f"There is no policy folder {path}.")
-    if (found / RECORD_FILE).exists() and not any(found.glob("*.safetensors")):
+    if (found / RECORD_FILE).exists() and not has_weights(found):
         raise InputError(f"The weights of {path} are gone: train.keep_policies removes older ones.")
     if is_whole(found) and base_model_of(found)[0]:
         return found
-    for name in ADAPTER_FILES:
-        if not (found / name).is_file():
+    for file in ADAPTER_FILES:
+        if not (found / file).is_file():
             hint = " A whole model goes in --model." if is_whole(found) else ""
-            raise InputError(f"{path} is not a LoRA policy: it has no {name}.{hint}")
+            raise InputError(f"{path} is not a LoRA policy: it has no {file}.{hint}")
     return found
+
+
+def _best_version(folder: RunFolder, name: str) -> int:
+    if best := best_policy(folder):
+        return best.version
+    if folder.description().get("command") != "run":
+        cause = "only `rollmill run` evaluates its policies"
+    else:
+        cause = "repeat its command, which evaluates and chooses one"
+    raise InputError(f"The run {name} has no best policy: {cause}. {name} alone is its newest.")
 
 
 def starting_policy(

@@ -25,7 +25,7 @@ from rollmill.pipeline.datasets.publish.policy import find_publishable, write_po
 from rollmill.pipeline.datasets.publish.provenance import NOT_KNOWN, Origin, model_flag
 from rollmill.pipeline.datasets.publish.tables import RowSelection
 from rollmill.pipeline.errors import InputError, RollmillError
-from rollmill.pipeline.paths import expanded
+from rollmill.pipeline.paths import expanded, split_best
 from rollmill.pipeline.store.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -80,16 +80,20 @@ def publish(
     columns: Sequence[str] = (),
     shard_mb: float = 256,
 ) -> PublishResult:
-    """`run` is a run folder or a policy's folder. With `policy`, a run means its newest policy."""
-    name, source = parse_repo_id(name), expanded(run).absolute()
+    """`run` is a run folder, a policy's folder or `RUN:best`. With `policy`, a run's newest."""
+    place, wants_best = split_best(run)
+    name, source = parse_repo_id(name), expanded(place).absolute()
     _check_options(dry_run, licence, shard_mb)
-    is_policy = policy or any((source / f"{own}config.json").is_file() for own in ("", "adapter_"))
+    is_model = any((source / f"{own}config.json").is_file() for own in ("", "adapter_"))
+    is_policy = policy or bool(wants_best) or is_model
     if is_policy and (include_removed or not evals or columns):
         raise InputError(
             "--include-removed, --no-evals and --columns are for a run's data, not for a policy."
         )
     kind: RepoType = "model" if is_policy else "dataset"
-    folder = find_publishable(source) if is_policy else RunFolder.existing(run).path
+    folder = (
+        find_publishable(expanded(run).absolute()) if is_policy else RunFolder.existing(run).path
+    )
     target = (
         LocalFolder(Path(dry_run), source) if dry_run else HubRepository(name, kind, public=public)
     )

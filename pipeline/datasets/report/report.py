@@ -35,6 +35,7 @@ from rollmill.pipeline.recipe.files import lookup
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import segment_numbers
 from rollmill.pipeline.store.lineage import lineage
+from rollmill.pipeline.store.policies import BestPolicy
 from rollmill.pipeline.store.sampled import connect_sampled, incomplete_figures
 from rollmill.pipeline.store.sources import RunSource, open_source
 from rollmill.pipeline.text import storable
@@ -104,7 +105,7 @@ def _collect(source: RunSource, *, groups: int, seed: int) -> ReportData:
                 curation=curation(database),
                 in_progress=in_progress,
                 model_labelled=any(r["role"] == "judge" for r in database.named("judge_requests")),
-                tiles=_tiles(database),
+                tiles=_tiles(database, BestPolicy.named_in(descriptions[-1])),
                 findings=findings,
                 passed=passed,
                 sections=sections,
@@ -136,7 +137,7 @@ def _facts(description: dict[str, Any], scrubber: Scrubber) -> dict[str, str]:
     return {label: scrubber.name(str(value)) for label, value in facts.items() if value}
 
 
-def _tiles(database: ReportDatabase) -> list[Tile]:
+def _tiles(database: ReportDatabase, best: BestPolicy | None) -> list[Tile]:
     tiles = []
     scored = "Held-out score" if database.total("judged", held_out=True) else "Held-out accuracy"
     for label, query, key in (
@@ -148,6 +149,9 @@ def _tiles(database: ReportDatabase) -> list[Tile]:
             tiles.append(
                 Tile(label, percent(rows[-1][key]), note or counted(rows[0]["tasks"], "task"))
             )
+    if best:
+        note = f"{percent(best.score)} on {counted(best.tasks, 'held-out task')}. {best.caveat}"
+        tiles.append(Tile("Best policy", str(best.version), note.rstrip()))
     if groups := sum(database.outcomes().values()):
         rounds = len({row["round"] for row in database.rows("outcomes")})
         kept = database.outcomes().get("kept", 0)

@@ -1,0 +1,114 @@
+"""A run keeps and names the policy with the best held-out score, whatever happens to it later."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from rollmill.flows.evaluation_summaries import best_policy_text
+from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.run import evaluate
+from rollmill.pipeline.run.opening import open_run
+from rollmill.pipeline.run.rounds import run_rounds
+from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.policies import find_policy
+from rollmill.pipeline.store.run_settings import Invocation
+from support.rounds import RECIPE
+from support.scripted_server import ScriptedServer
+from support.tiny_models import make_tokenizer
+
+# Of every 10 held-out tasks, by policy.
+RIGHT = [5, 6, 9, 7, 8]
+FIELDS = {"groups": 2, "evaluation.tasks": 10, "evaluation.every": 1, "train.keep_policies": 1}
+
+
+class Scripted:
+    def __init__(self, model):
+        self.server, self.version = ScriptedServer(model, make_tokenizer()), 0
+        self.server.reply = self._reply
+
+    def run(self, folder, **fields):
+        def sample(sampler, policy, real=evaluate.EvaluationSampler.sample):
+            self.version = policy.version
+            return real(sampler, policy)
+
+        (recipe := folder.with_name("recipe.yaml")).write_text(RECIPE)
+        own = {"engine": "vllm", "base_url": self.server.url, "model": str(self.server.model)}
+        fields = FIELDS | {f"policy.{name}": value for name, value in own.items()} | fields
+        with (
+            pytest.MonkeyPatch.context() as patch,
+            open_run(Invocation("run", str(recipe), fields=fields), RunFolder(folder)) as context,
+        ):
+            patch.setattr(evaluate.EvaluationSampler, "sample", sample)
+            return run_rounds(context)
+
+    def _reply(self, prompt, rng):
+        name = prompt.partition("user\n")[2].partition(" ")[0]
+        if not name.startswith("e"):
+            return rng.choice("01")
+        index = int(name[1:])
+        return str((index + (index % 10 >= RIGHT[self.version])) % 2)
+
+
+@pytest.fixture(scope="module")
+def three_rounds(tmp_path_factory, tiny_model):
+    scripted, folder = Scripted(tiny_model()), tmp_path_factory.mktemp("best") / "run"
+    yield scripted, folder, scripted.run(folder, rounds=3)
+    scripted.server.stop()
+
+
+@pytest.fixture
+def copied(cli, three_rounds):
+    return Path(shutil.copytree(three_rounds[1], "my run")).absolute()
+
+
+def with_weights(run):
+    return sorted(int(path.parent.name) for path in run.glob("policies/*/*.safetensors"))
+
+
+def test_the_best_is_kept_and_named_with_its_caveat(cli, three_rounds, copied):
+    best = three_rounds[2].best
+    assert (best.version, best.score, best.evaluated, best.start_score) == (2, 0.9, 3, 0.5)
+    assert with_weights(copied) == [2, 3] and not any(map(Path.is_symlink, copied.rglob("*")))
+    text = best_policy_text(best, 3, "run")
+    assert "is 2, with 90.0%" in text and "run:best" in text and "optimistic" in text
+    cli("report", "my run", "--groups", 0, "--out", "report.html")
+    assert "90% on 10 held-out tasks. The best of 3" in Path("report.html").read_text()
+
+
+def test_each_command_takes_it(cli, three_rounds, copied):
+    scripted, source, result = three_rounds
+    assert "policies/0002" in cli("merge", "my run:best", "--out", "merged").out
+    cli("publish", "my run:best", "me/best", "--dry-run", "published")
+    assert json.loads(Path("published/policy.json").read_text())["version"] == 2
+    server = ["--engine", "vllm", "--base-url", scripted.server.url, "--set", "evaluation.tasks=2"]
+    command = ["evaluate", source.with_name("recipe.yaml"), *server, "--out", "measured", "--json"]
+    figures = cli(*command, "--policy", "my run:best", "--against", "my run/:best").json()
+    assert figures["policy_id"] == figures["opponent_policy_id"] == result.best.policy_id
+    stored = json.loads(Path("measured/run.json").read_text())
+    assert stored["recipe"]["policy"]["adapter"] == f"{copied}:best"
+
+
+def test_on_other_tasks_the_best_so_far_is_measured_again_and_old_scores_do_not_count(
+    three_rounds, copied
+):
+    scripted, _, before = three_rounds
+    # The first 8 tasks, which policies 2 and 4 both get right: the newer wins a tie.
+    result = scripted.run(copied, rounds=4, **{"evaluation.tasks": 8})
+    assert [(m.result.version, m.result.overall.accuracy) for m in result.milestones] == [
+        (2, 1),
+        (4, 1),
+    ]
+    assert (result.best.version, result.best.evaluated, result.best.start_score) == (4, 2, None)
+    assert result.best.eval_set != before.best.eval_set and with_weights(copied) == [4]
+
+
+def test_a_best_that_is_gone_is_refused_until_the_same_command_chooses_again(three_rounds, copied):
+    (copied / "policies/0002/adapter_model.safetensors").unlink()
+    with pytest.raises(InputError, match="no best policy: repeat its command"):
+        find_policy("my run:best")
+    with pytest.raises(InputError, match="goes after a run folder"):
+        find_policy("my run/policies/0003:best")
+    three_rounds[0].run(copied, rounds=3)
+    assert find_policy("my run:best") == copied / "policies/0003"
