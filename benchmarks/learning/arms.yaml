@@ -14,9 +14,8 @@
 #   train_on   `rollmill train` on all this arm's rollouts, with `start_from: start` or `last`.
 
 smallest-number:
-  recipe: quickstart
-  set: {evaluation.tasks: 200}
-  evaluate: [1, 2, 3]
+  recipe: smallest-number
+  evaluate: [2, 4, 6]
   against: [rollmill, trl]
   draw: [rollmill, trl]
   arms:
@@ -68,15 +67,15 @@ smallest-number:
 
 # Both arms are measured at the top level.
 smallest-number-levels:
-  recipe: quickstart
-  set: {evaluation.tasks: 200, evaluation.levels: [4], rounds: 8}
+  recipe: smallest-number
+  set: {evaluation.levels: [8]}
   against: [top-level]
   arms:
     top-level:
-      set: {curriculum.level: 4}
+      set: {curriculum.level: 8}
     ladder:
       set:
-        curriculum: {level: null, start: 1, lowest: 1, highest: 4, window: 16, up_above: 0.6}
+        curriculum: {level: null, start: 1, window: 16, min_groups: 8, up_above: 0.5}
 
 guess-number:
   recipe: guess-number

@@ -8,6 +8,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import polars as pl
+
 from rollmill.pipeline.durable import read_json, remove, write_json
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.guess_number import GuessNumber
@@ -98,7 +100,9 @@ def policy_scores(job: Job, held_out: HeldOut, policy: Path | None, folder: Path
         if result.errors:
             raise RollmillError(f"{result.errors} held-out tasks got no verdict: see {folder}.")
         rows = evaluation_rows(context.folder, context.held_out, result.version)
-        by_task = rows.filter(status="ok").select("task_index", "score").group_by("task_index")
+        # A graded score gives part marks, and accuracy does not.
+        is_right = pl.coalesce(pl.col("correct").cast(pl.Float64), "score").alias("score")
+        by_task = rows.filter(status="ok").select("task_index", is_right).group_by("task_index")
         return by_task.mean().sort("task_index").collect()["score"].to_list()
 
 

@@ -18,6 +18,7 @@ from .arms import Job
 from .curves import Curve, Recorder
 
 _RUN = "run"
+_NEVER_S = 10**6
 
 
 def run_rounds(job: Job, fields: dict[str, Any], recorder: Recorder) -> None:
@@ -27,25 +28,24 @@ def run_rounds(job: Job, fields: dict[str, Any], recorder: Recorder) -> None:
     every row is exactly N policies old, however fast the machine is.
     """
     folder, steps, sizes = RunFolder(job.folder / _RUN), list[StepMetrics](), list[int]()
-    fields = {"take_turns": False} | fields
+    fields = {"take_turns": False, "seal_after_s": _NEVER_S} | fields
     with open_run(job.invocation("run", fields), folder) as context:
         rounds = Rounds(context)
         context.start_engines()
         recorder.end_start_up()
         for number in range(rounds.count):
-            generated = rounds.generate(number)
-            newest = min(number + context.recipe.max_staleness, rounds.count - 1)
-            rounds.wait_for_sampling(newest)
-            trained = rounds.train(number)
-            rounds.finish(number)
+            sampled = rounds.sample_ahead(number)
+            if number:  # only now, as it would seal half a round, and files decide the batches
+                rounds.finish(number - 1)
+            generated, trained = rounds.generate(number), rounds.train(number)
             with recorder.new_point(number + 1) as point:
                 steps += trained.steps if trained else []
-                sizes += (
-                    summarise_round(context, n).rollouts for n in range(len(sizes), newest + 1)
-                )
+                new = range(len(sizes), sampled.stop)
+                sizes += [summarise_round(context, own).rollouts for own in new]
                 point.rollouts, point.updates = sum(sizes), len(steps)
                 point.pass_rate = generated.pass_rate
                 point.policy = _within(job, trained.path) if trained else recorder.points[-1].policy
+        rounds.finish(rounds.count - 1)
         whole = summarise_round(context, None)
     recorder.figures = _figures(steps) | {"kept_share": whole.kept / max(1, whole.groups)}
     for path in sorted(folder.policies.glob(f"*/{OPTIMIZER_FILE}"))[:-1]:

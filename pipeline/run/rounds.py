@@ -200,6 +200,13 @@ class Rounds:
         """Of a round that `generate` has opened, which may be a later one than its own."""
         self._sampler.wait_for(number)
 
+    def sample_ahead(self, number: int) -> range:
+        """Waits for this round and all that may be sampled before it is trained, and gives them."""
+        self._open_from(number)
+        for own in (numbers := self._open_rounds(number)):
+            self.wait_for_sampling(own)
+        return numbers
+
     def train(self, number: int) -> Trained | None:
         context = self._context
         trained = train.train(context, self._training_request(number))
@@ -267,10 +274,13 @@ class Rounds:
             self._refuse_unfit_sampling(self._context.engines.by_role["policy"].logprobs_mode)
 
         oldest = self._oldest_version()
-        numbers = range(next_trained, min(self.count, next_trained + self._ahead + 1))
+        numbers = self._open_rounds(next_trained)
         self._sampler.open(
             {n: oldest + i * self.trains for i, n in enumerate(numbers)}, start_engines
         )
+
+    def _open_rounds(self, next_trained: int) -> range:
+        return range(next_trained, min(self.count, next_trained + self._ahead + 1))
 
     def _remove_old_weights(self) -> None:
         if keep := self._recipe.train.keep_policies:

@@ -15,7 +15,7 @@ from support.rounds import RECIPE
 TABLE = """
 letters:
   recipe: {recipe}
-  set: {{policy.model: {model}, evaluation.tasks: 40, evaluation.temperature: 0, groups: 6, rounds: 3}}
+  set: {{policy.model: {model}, evaluation: {{tasks: 40, temperature: 0}}, groups: 6, rounds: 4}}
   against: [trl]
   arms:
     stale: {{set: {{max_staleness: 2}}}}
@@ -29,7 +29,7 @@ letters:
 @pytest.fixture
 def learning(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
-    names = ("__main__", "curves", "held_out", "jobs")
+    names = ("__main__", "arms", "curves", "held_out", "jobs")
     modules = {n.strip("_"): importlib.import_module(f"benchmarks.learning.{n}") for n in names}
     return SimpleNamespace(**modules)
 
@@ -53,11 +53,12 @@ def test_both_trainers_are_measured_alike_and_only_once(
     stale, trl, again = (learning.curves.read_curve(out / arm / "seed-1.json") for arm in ran)
 
     assert [point.rollouts for point in trl.points] == [48 * number for number in range(8)]
-    assert [point.rollouts for point in stale.points] == [0, 144, 144, 144]
+    assert [point.rollouts for point in stale.points] == [0, 144, 192, 192, 192]
     assert (trl.points[-1].updates, stale.figures["highest_staleness"]) == (7, 2)
+    assert len(list(out.glob("stale/*/run/rollouts/*/*.parquet"))) == 4  # or the batches vary
     assert [point.round for point in trl.evaluated] == [0, 7]
     assert trl.points[0].accuracy < 0.6 and trl.points[-1].accuracy > 0.85
-    assert again.points[-1].rollouts == 144
+    assert again.points[-1].rollouts == 192
     assert again.points[-1].seconds.wall > stale.points[-1].seconds.wall
     assert len(list(out.glob(".start/*.json"))) == 1
     assert f"| trl | 1 | 50.0% (always 0) | {trl.points[0].accuracy:.1%}" in capsys.readouterr().out
@@ -83,3 +84,9 @@ def test_the_baseline_is_the_best_policy_that_solves_nothing(learning):
     lists = {"7, 3, 9": 3, "8, 6, 2, 5": 2, "4, 6": 4, "1, 5, 7": 1}
     tasks = [Task(f"Which is the smallest of {text}?", answer) for text, answer in lists.items()]
     assert best(None, tasks) == (3 / 4, "number 2 from the right")
+
+
+def test_every_arm_of_the_table_is_a_valid_recipe(learning, tmp_path):
+    table = learning.arms.read_table(learning.arms.TABLE)
+    jobs = learning.arms.jobs_for(table, tmp_path, list(table), [7], {})
+    assert {job.recipe(job.arm.set).seed for job in jobs} == {7}
