@@ -5,6 +5,7 @@ A tensor's name ends in its shape: T trained tokens, U the distinct positions th
 wrote passes through the layers, and gets no logits.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,30 +37,31 @@ class LogprobModel(torch.nn.Module):
             return self._logprobs(batch)
 
     def _logprobs(self, batch: MicroBatch[Any]) -> tuple[torch.Tensor, torch.Tensor]:
-        network, device = self.network, self.network.device
-        tokens = [token for e in batch.examples for token in e.trained(e.completion)]
-        tokens_T = torch.tensor(tokens, device=device)
+        network, temperature = self.network, batch.examples[0].temperature
         inputs, positions = batch.inputs(network, row_attention=self._row_attention)
-        positions_U, rows_T = torch.tensor(positions, device=device).unique(return_inverse=True)
+        tokens = [token for e in batch.examples for token in e.trained(e.completion)]
+        # Tokens are sorted into chunks on the CPU: a size read from a GPU would wait for its work.
+        size = max(1, _LOGITS_AT_ONCE // self._config.vocab_size)
+        positions_T, order_T = torch.tensor(positions).sort(stable=True)
+        positions_U, rows_T = positions_T.unique_consecutive(return_inverse=True)
+        counts = (rows_T // size).bincount().tolist()
+        indices = positions_U, rows_T % size, torch.tensor(tokens)[order_T], order_T.argsort()
+        positions_U, rows_T, tokens_T, unsorted_T = (one.to(network.device) for one in indices)
         if self._chunks_head:
             outputs = network.get_decoder()(**inputs, use_cache=False).last_hidden_state
         else:
             outputs = network(**inputs, use_cache=False).logits
         outputs_U = outputs.flatten(0, 1)[positions_U]
 
-        temperature = batch.examples[0].temperature
-        logprobs_T = torch.zeros(len(tokens_T), device=device)
-        entropy_T = torch.zeros_like(logprobs_T)
-        size = max(1, _LOGITS_AT_ONCE // self._config.vocab_size)
-        for start in range(0, len(positions_U), size):
-            here_T = (rows_T >= start) & (rows_T < start + size)
-            chunk = (outputs_U[start : start + size], rows_T[here_T] - start, tokens_T[here_T])
-            # The backward pass starts with the last chunk, so that one may stay in memory.
-            if start + size < len(positions_U) and torch.is_grad_enabled():
-                result = checkpoint(self._of_chunk, *chunk, temperature, use_reentrant=False)
-            else:
-                result = self._of_chunk(*chunk, temperature)
-            logprobs_T[here_T], entropy_T[here_T] = result
+        *earlier, last = zip(
+            outputs_U.split(size), rows_T.split(counts), tokens_T.split(counts), strict=True
+        )
+        recomputed = partial(checkpoint, self._of_chunk, use_reentrant=False)
+        of_chunk: Any = recomputed if torch.is_grad_enabled() else self._of_chunk
+        results = [of_chunk(*chunk, temperature) for chunk in earlier]
+        # The backward pass starts with the last chunk, so that one may stay in memory.
+        results.append(self._of_chunk(*last, temperature))
+        logprobs_T, entropy_T = (torch.cat(one)[unsorted_T] for one in zip(*results, strict=True))
         return logprobs_T, entropy_T
 
     def _of_chunk(
