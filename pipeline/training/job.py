@@ -7,14 +7,16 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.models.chat_format import ChatFormat
 from rollmill.pipeline.models.identity import PinnedModel
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.training import OptimizerSettings, TrainSettings
-from rollmill.pipeline.store.sources import RolloutFile
+
+if TYPE_CHECKING:  # so that an update can be computed where only torch's libraries are installed
+    from rollmill.pipeline.models.chat_format import ChatFormat
+    from rollmill.pipeline.store.sources import RolloutFile
 
 StepMetrics = dict[str, float]
 
@@ -42,11 +44,11 @@ def learning_rate(
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingJob:
-    files: Sequence[RolloutFile]
+    files: Sequence["RolloutFile"]
     other_template: frozenset[str]
     """The names of the files that are not known to have been sampled with `chat`'s template."""
     base: PinnedModel
-    chat: ChatFormat
+    chat: "ChatFormat"
     start: Policy
     settings: TrainSettings
     seed: int

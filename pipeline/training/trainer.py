@@ -31,7 +31,8 @@ from rollmill.pipeline.processes import shutdown
 from rollmill.pipeline.training import checkpoints
 from rollmill.pipeline.training.cache import TrainerCache
 from rollmill.pipeline.training.distributed import ProcessGroup, WrappedModel
-from rollmill.pipeline.training.examples import Example, ExampleLoader, Unit
+from rollmill.pipeline.training.example_loader import ExampleLoader
+from rollmill.pipeline.training.examples import Example, Unit
 from rollmill.pipeline.training.job import (
     EventCallback,
     StepMetrics,

@@ -10,7 +10,7 @@ from datasets import Dataset
 from huggingface_hub import constants
 from trl import SFTConfig, SFTTrainer
 
-from rollmill.pipeline.training.examples import ExampleLoader
+from rollmill.pipeline.training.example_loader import ExampleLoader
 from rollmill.pipeline.training.train_state import TrainState
 from support.tiny_models import load_plain, make_model, make_tokenizer
 from support.training import settings, steps_of, weights_of

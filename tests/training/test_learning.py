@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollmill.pipeline.training import examples, losses
+from rollmill.pipeline.training import example_loader, losses
 from support.rounds import opened, play
 
 
@@ -37,12 +37,12 @@ def test_all_weights_learn(accuracies):
 
 
 def test_grpo_unlearns_with_the_advantages_sign_flipped(accuracies, monkeypatch):
-    advantages = examples.group_advantages
+    advantages = example_loader.group_advantages
 
     def flipped(rewards, scale):
         return [-value for value in advantages(rewards, scale=scale)]
 
-    monkeypatch.setattr(examples, "group_advantages", flipped)
+    monkeypatch.setattr(example_loader, "group_advantages", flipped)
     assert accuracies("grpo")[1] < 0.25
 
 

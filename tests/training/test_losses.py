@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rollmill.pipeline.recipe.training import OptimizerSettings
-from rollmill.pipeline.training.examples import group_advantages
+from rollmill.pipeline.training.example_loader import group_advantages
 from rollmill.pipeline.training.job import SchedulePosition, learning_rate
 from rollmill.pipeline.training.losses import (
     dpo_terms,
