@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rollmill.flows.display import Block, TextTable, shell_path, suggestions
 
@@ -86,6 +86,12 @@ def trained_blocks(result: Trained) -> list[Block]:
             [[name, f"{first[name]:.4f}", f"{last[name]:.4f}"] for name in measures],
         ),
     ]
+
+
+def warning_blocks(warnings: list[dict[str, Any]]) -> list[Block]:
+    """Again, as they have long scrolled away."""
+    lines = [f"- {own['warning']}, round {own['round']}: {own['message']}" for own in warnings]
+    return ["\n".join(["The run warned of:", *lines])] if lines else []
 
 
 def next_steps(context: RunContext) -> list[Block]:

@@ -1,4 +1,4 @@
--- What the run warned of: collapsed answers, no kept group, a sampler that is another model.
+-- What the run warned of, in which round, and the setting to change.
 SELECT round, name AS warning, arg_max(text, created_at) AS message
 FROM metrics
 WHERE stage = 'warning'

@@ -75,6 +75,7 @@ class RunCommand(
             milestone_blocks,
         )
         from rollmill.flows.orchestration.ui import PrefectRoundHooks
+        from rollmill.pipeline.run.health import stored_warnings
         from rollmill.pipeline.run.rounds import run_rounds
 
         result = run_rounds(context, PrefectRoundHooks(context))
@@ -89,7 +90,9 @@ class RunCommand(
         else:
             blocks = summaries.generated_blocks(context, result.generated)
             figures = asdict(result.generated)
-        blocks += [summaries.coverage_text(result.coverage), *summaries.next_steps(context)]
+        figures["warnings"] = stored_warnings(context)
+        blocks.append(summaries.coverage_text(result.coverage))
+        blocks += [*summaries.warning_blocks(figures["warnings"]), *summaries.next_steps(context)]
         short = ", ".join(map(str, result.short_rounds))
         shortfall = f"Fewer groups were kept than asked for, in round {short}." if short else None
         return CommandOutput(blocks, figures | {"tasks": asdict(result.coverage)}, shortfall)

@@ -53,13 +53,16 @@ class TrainCommand(PolicyOptions, FileOptions, RunFolderCommand):
         return with_parents(invocation, self.runs, self.import_options(str(self.runs[0])), folder)
 
     def work(self, context: RunContext) -> CommandOutput:
+        from rollmill.pipeline.run.health import stored_warnings
         from rollmill.pipeline.run.train import train_on_parents
         from rollmill.pipeline.store.sources import warn_of_parents
 
         warn_of_parents(context.invocation.parents)
         result = train_on_parents(context)
-        blocks = [*summaries.trained_blocks(result), *summaries.next_steps(context)]
-        return CommandOutput(blocks, asdict(result) | {"path": str(result.path)})
+        warnings = stored_warnings(context)
+        blocks = [*summaries.trained_blocks(result), *summaries.warning_blocks(warnings)]
+        figures = asdict(result) | {"path": str(result.path), "warnings": warnings}
+        return CommandOutput([*blocks, *summaries.next_steps(context)], figures)
 
 
 class MergeCommand(Command):

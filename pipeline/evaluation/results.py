@@ -88,13 +88,20 @@ def stored_evaluation(folder: RunFolder, held_out: EvaluationSet, version: int) 
 
 def scores_by_version(folder: RunFolder, held_out: EvaluationSet) -> dict[int, HeldOutScore]:
     """Of each policy that has any verdict on these tasks, in one pass over the rows."""
-    version = pl.col("eval_id").str.extract(f"^{eval_id(held_out, 0)[:-1]}([0-9]+)$").cast(pl.Int64)
-    rows = scan_table("evals", folder.parts("evals")).filter(status="ok")
-    rows = rows.select("task_index", _score(held_out), version=version).drop_nulls("version")
-    tasks = rows.group_by("version", "task_index").agg(pl.col("score").mean())
+    tasks = _tasks_by_version(folder, held_out, _score(held_out))
     # Rounded, or the order of a sum would decide a tie.
     policies = tasks.group_by("version").agg(pl.col("score").mean().round(12), pl.len())
     return {own: HeldOutScore(score, count) for own, score, count in policies.collect().rows()}
+
+
+def accuracies_by_version(folder: RunFolder, held_out: EvaluationSet) -> dict[int, pl.DataFrame]:
+    """Each task's share of right answers as `score`, or its score where none is right or wrong.
+
+    Partial credit can rise while fewer answers are right.
+    """
+    right = pl.coalesce(pl.col("correct").cast(pl.Float64), _score(held_out))
+    tasks = _tasks_by_version(folder, held_out, right).collect()
+    return {own["version"][0]: own for own in tasks.partition_by("version")}
 
 
 def paired_gain(
@@ -135,6 +142,13 @@ def reply_statistics(rows: pl.LazyFrame, env: Environment) -> dict[str, float]:
     figures = common.collect(engine="streaming").row(0, named=True)
     figures |= env.statistics(rows.filter(pl.col("sample_index") == 0))
     return {name: value for name, value in figures.items() if value is not None}
+
+
+def _tasks_by_version(folder: RunFolder, held_out: EvaluationSet, score: pl.Expr) -> pl.LazyFrame:
+    version = pl.col("eval_id").str.extract(f"^{held_out.name}-v([0-9]+)$").cast(pl.Int64)
+    rows = scan_table("evals", folder.parts("evals")).filter(status="ok")
+    rows = rows.select("task_index", score=score, version=version).drop_nulls("version")
+    return rows.group_by("version", "task_index").agg(pl.col("score").mean())
 
 
 def _score(held_out: EvaluationSet) -> pl.Expr:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -55,6 +55,8 @@ class RunContext:
     remote_executor: Executor | None = None
     waves: "Waves | None" = None
     """Where a model's requests go through a batch API."""
+    warned: set[str] = field(default_factory=set)
+    """The names of the warnings that this command has printed."""
 
     @property
     def run_id(self) -> str:

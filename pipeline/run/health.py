@@ -1,12 +1,18 @@
-"""Plain warnings that a run is not learning what it should. Each is logged, and stored."""
+"""Plain warnings that a run is not learning what it should. Each is stored, and logged once."""
 
 import logging
 from collections import Counter
+from datetime import datetime
+from typing import Any
 
 import polars as pl
 
 from rollmill.pipeline.collapse import has_collapsed
+from rollmill.pipeline.evaluation.held_out import EvaluationSet
+from rollmill.pipeline.evaluation.results import accuracies_by_version
+from rollmill.pipeline.run import trends
 from rollmill.pipeline.run.context import RunContext
+from rollmill.pipeline.run.history import History, HistoryReader, probe_shift, share_of_one_reply
 from rollmill.pipeline.store.sources import scan_table
 from rollmill.pipeline.text import shortened
 from rollmill.pipeline.training.job import StepMetrics
@@ -18,11 +24,88 @@ _CANDIDATES = 16  # from each file, for the commonest answer of all
 # A token's mean |log ratio|. Rounding to bfloat16 alone gives about 0.02.
 _MAX_SAME_POLICY_GAP = 0.1
 _MAX_STALE_POLICY_GAP = 0.5
+_REMEDIES = ("train.", "groups", "keep")
+_ROUNDS_TO_TAKE_EFFECT = 2
+
+
+class TrainingMonitor:
+    """Runs the checks of `trends` after each stage. Each warns once, even across resumes."""
+
+    def __init__(
+        self, context: RunContext, first_round: int = 0, rounds: int | None = None
+    ) -> None:
+        """The first is that after any warm start. `rounds` is None for `rollmill train`."""
+        self._context, self._recipe, self._rounds = context, context.recipe, rounds
+        self._reader = HistoryReader(context.folder, first_round)
+
+    def after_sampling(self, number: int) -> None:
+        history, recipe = self._reader.until(number), self._recipe
+        self._warn(number, "unstable", trends.crashed(history, recipe))
+        self._warn(number, "more_cut_off", trends.more_cut_off(history, recipe))
+        if text := trends.exploration_died(history, recipe, self._share_of_one_reply):
+            self._warn(number, "no_exploration", text)
+        else:
+            self._warn(number, "few_kept", trends.few_kept(history, recipe))
+
+    def after_training(self, number: int) -> None:
+        history, recipe = self._reader.until(number), self._recipe
+        left = self._rounds and self._rounds - number - 1
+        self._warn(number, "unstable", trends.crashed(history, recipe))
+        self._warn(
+            number, "hardly_moves", trends.hardly_moves(history, recipe, self._shift(history), left)
+        )
+
+    def after_evaluation(self, number: int, held_out: EvaluationSet) -> None:
+        results = accuracies_by_version(self._context.folder, held_out)
+        if found := trends.held_out_fell(self._reader.until(number), self._recipe, results):
+            self._warn(number, *found)
+
+    def _warn(self, number: int, name: str, text: str | None) -> None:
+        if text:
+            warn_once(self._context, number, name, text)
+
+    def _shift(self, history: History) -> float | None:
+        if not history.policies:
+            return None
+        first, last = history.policies[0]["version"], history.policies[-1]["version"]
+        return probe_shift(self._context.folder, first - 1, last)
+
+    def _share_of_one_reply(self, rounds: list[int]) -> float:
+        folder = self._context.folder
+        return share_of_one_reply([file for n in rounds for file in folder.parts("rollouts", n)])
 
 
 def warn(context: RunContext, round_number: int, name: str, text: str) -> None:
-    log.warning("%s", text)
+    if name not in context.warned:
+        context.warned.add(name)
+        log.warning("%s", text)
     context.record(context.metrics("warning", round_number, {name: text}))
+
+
+def warn_once(context: RunContext, round_number: int, name: str, text: str) -> None:
+    """Once more only if a resume has changed the settings, and the fault outlasts that."""
+    if name in context.warned:
+        return
+    metrics = scan_table("metrics", context.folder.parts("metrics"))
+    times = metrics.select("stage", "name", "created_at")
+    last = times.filter(stage="warning", name=name).select(pl.col("created_at").max())
+    if (warned_at := last.collect().item()) is not None:
+        changes = (
+            own for own in context.description["changes"] if own["field"].startswith(_REMEDIES)
+        )
+        later = [at for own in changes if (at := datetime.fromisoformat(own["at"])) > warned_at]
+        finished = times.filter(stage="round", name="finished").collect()["created_at"]
+        if not later or (finished > min(later)).sum() < _ROUNDS_TO_TAKE_EFFECT:
+            return
+    warn(context, round_number, name, text)
+
+
+def stored_warnings(context: RunContext) -> list[dict[str, Any]]:
+    """The latest of each kind, as `round`, `warning` and `message`."""
+    context.writer.seal()
+    rows = scan_table("metrics", context.folder.parts("metrics")).filter(stage="warning")
+    latest = rows.sort("created_at").unique("name", keep="last", maintain_order=True)
+    return latest.select("round", warning="name", message="text").collect().to_dicts()
 
 
 def check_answers(context: RunContext, round_number: int) -> dict[str, float]:
@@ -51,8 +134,8 @@ def check_answers(context: RunContext, round_number: int) -> dict[str, float]:
     if has_collapsed(tasks, share, gold_share):
         text = (
             f"The answers have collapsed: {share:.0%} of those in round {round_number} are "
-            f"{shortened(value[:80].rstrip(), 40)!r}, whatever the task. Try a warm start, a lower "
-            "train.learning_rate, or train.kl_weight."
+            f"{shortened(value[:80].rstrip(), 40)!r}, whatever the task. Try a warm start, or if "
+            f"training did this, {trends.gentler(context.recipe.train)}."
         )
         warn(context, round_number, "collapse", text)
     return {"reward": reward, "commonest_answer_share": share}

@@ -121,6 +121,7 @@ class Rounds:
         self._first_sampled = int(self.trains and self._recipe.warm_start.demonstrations > 0)
         self.count = self._first_sampled + self._recipe.rounds
         self._ahead = 1
+        self._monitor = health.TrainingMonitor(context, self._first_sampled, self.count)
         # It refuses now, rather than after an evaluation is paid for.
         screener_for(self._recipe, context.env.score_kind)
         if not self.trains:
@@ -183,7 +184,10 @@ class Rounds:
         if train.trained_in(context, number):  # its data is closed, whatever --groups is now
             return summarise_round(context, number)
         self._open_from(number)
-        return generate.close_round(context, self._sampler, number)
+        generated = generate.close_round(context, self._sampler, number)
+        if self.trains:
+            self._monitor.after_sampling(number)
+        return generated
 
     def record_shortfall(self, number: int, generated: Generated) -> None:
         context = self._context
@@ -215,6 +219,7 @@ class Rounds:
         self._remove_old_weights()
         if self._ahead and number + 1 < self.count:
             self._open_from(number + 1)  # now, so that it need not wait for an evaluation
+        self._monitor.after_training(number)
         return trained
 
     def evaluate_again(self, number: int) -> Evaluated:
@@ -237,6 +242,8 @@ class Rounds:
         log.info("Policy %d scores %.1f%%", result.version, 100 * result.overall.accuracy)
         record_best(self._context, self._held_out, {*range(self.unfinished().start), number})
         self._remove_old_weights()
+        if result.version and policy is None:
+            self._monitor.after_evaluation(number, self._held_out)
         return result
 
     def finish(self, number: int) -> None:

@@ -1,6 +1,7 @@
 """Trains the next policy, from the newest one and a set of Parquet files."""
 
 import logging
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from rollmill.pipeline.models.requirements import require_torch
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.recipe.files import lookup
 from rollmill.pipeline.recipe.training import TrainSettings
-from rollmill.pipeline.run import health, preflight
+from rollmill.pipeline.run import health, preflight, trends
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import has_unsealed_rows
@@ -77,6 +78,7 @@ def train_on_parents(context: RunContext) -> Trained:
     title = f"Training ({settings.algo})"
     request = TrainingRequest(0, files, settings, title, other_template=frozenset(other))
     if trained := train(context, request):
+        health.TrainingMonitor(context).after_training(0)
         return trained
     missing = _MISSING_DATA[settings.algo]
     if settings.algo != "sft" and all(map(_is_only_examples, parents)):
@@ -148,7 +150,10 @@ class _ProgressCallback:
 
     def __init__(self, context: RunContext, request: TrainingRequest, version: int) -> None:
         self._context, self._request, self._version = context, request, version
-        self._updates_before = sum(len(p["steps"]) for p in saved_policies(context.folder))
+        earlier, algo = saved_policies(context.folder), request.settings.algo
+        self._updates_before = sum(len(own["steps"]) for own in earlier)
+        alike = (step for own in earlier if own["algo"] == algo for step in own["steps"])
+        self._latest = deque(alike, trends.UPDATES_FOR_ENTROPY)
         self._last: TrainingEvent | None = None
         self._progress: Progress | None = None
         self._rollouts = 0.0
@@ -190,6 +195,9 @@ class _ProgressCallback:
         if not self._has_warned and (text := health.gap_warning(metrics)):
             health.warn(context, number, "logprob_gap", text)
             self._has_warned = True
+        self._latest.append(metrics)
+        if text := trends.entropy_exploded(self._latest, self._request.settings):
+            health.warn_once(context, number, "unstable", text)
 
 
 def _store_metrics(

@@ -8,52 +8,20 @@ import pytest
 
 from rollmill.flows.evaluation_summaries import best_policy_text
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.run import evaluate
-from rollmill.pipeline.run.opening import open_run
-from rollmill.pipeline.run.rounds import run_rounds
-from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.policies import find_policy
-from rollmill.pipeline.store.run_settings import Invocation
-from support.rounds import RECIPE
-from support.scripted_server import ScriptedServer
-from support.tiny_models import make_tokenizer
+from support.scripted_run import ScriptedRun
 
 # Of every 10 held-out tasks, by policy.
 RIGHT = [5, 6, 9, 7, 8]
 FIELDS = {"groups": 2, "evaluation.tasks": 10, "evaluation.every": 1, "train.keep_policies": 1}
 
 
-class Scripted:
-    def __init__(self, model):
-        self.server, self.version = ScriptedServer(model, make_tokenizer()), 0
-        self.server.reply = self._reply
-
-    def run(self, folder, **fields):
-        def sample(sampler, policy, real=evaluate.EvaluationSampler.sample):
-            self.version = policy.version
-            return real(sampler, policy)
-
-        (recipe := folder.with_name("recipe.yaml")).write_text(RECIPE)
-        own = {"engine": "vllm", "base_url": self.server.url, "model": str(self.server.model)}
-        fields = FIELDS | {f"policy.{name}": value for name, value in own.items()} | fields
-        with (
-            pytest.MonkeyPatch.context() as patch,
-            open_run(Invocation("run", str(recipe), fields=fields), RunFolder(folder)) as context,
-        ):
-            patch.setattr(evaluate.EvaluationSampler, "sample", sample)
-            return run_rounds(context)
-
-    def _reply(self, prompt, rng):
-        name = prompt.partition("user\n")[2].partition(" ")[0]
-        if not name.startswith("e"):
-            return rng.choice("01")
-        index = int(name[1:])
-        return str((index + (index % 10 >= RIGHT[self.version])) % 2)
-
-
 @pytest.fixture(scope="module")
 def three_rounds(tmp_path_factory, tiny_model):
-    scripted, folder = Scripted(tiny_model()), tmp_path_factory.mktemp("best") / "run"
+    scripted, folder = (
+        ScriptedRun(tiny_model(), RIGHT, FIELDS),
+        tmp_path_factory.mktemp("best") / "run",
+    )
     yield scripted, folder, scripted.run(folder, rounds=3)
     scripted.server.stop()
 

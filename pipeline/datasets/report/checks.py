@@ -22,6 +22,13 @@ _WARNING_TITLES = {
     "no_kept_group": "Nothing to train on",
     "logprob_gap": "The sampler and the trainer disagree",
     "too_stale": "Groups were too stale to train on",
+    "hardly_moves": "The policy hardly moved",
+    "unstable": "Training damaged the policy",
+    "no_exploration": "The policy stopped exploring",
+    "few_kept": "Few groups were kept",
+    "more_cut_off": "More and more replies were cut off",
+    "reward_up_accuracy_down": "The reward rose and held-out accuracy fell",
+    "accuracy_down": "Held-out accuracy fell",
 }
 
 _MIN_GROUPS = 20
