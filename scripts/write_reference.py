@@ -145,11 +145,10 @@ def _environments() -> dict[type[BaseModel], list[str]]:
 
 def _nearly_the_same(model: type[BaseModel], listed: Iterable[type[BaseModel]]) -> Any:
     """An earlier section with which it inherits most of its keys, as `judge` does with `policy`."""
-    base: Any = model.__base__
-    if base is BaseModel or len(base.model_fields) < 10:
-        return None
-    first = next(other for other in listed if other.__base__ is base)
-    return None if first is model else first
+    earlier = list(itertools.takewhile(lambda other: other is not model, listed))
+    bases: list[Any] = [base for base in model.__mro__[1:] if issubclass(base, BaseModel)]
+    large = (base for base in bases if len(base.model_fields) >= 10)
+    return next((other for base in large for other in earlier if other.__base__ is base), None)
 
 
 def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:

@@ -41,12 +41,12 @@ evaluation:
   temperature: 1.0
   every: 25
 
-# This shows the moving parts: so small a judge is not one to learn from.
+# The policy learns to please this judge, which is too small for its taste to mean much.
 small:
-  env: {cut_off_loses: false, one_question_a_criterion: true}
+  env: {cut_off_loses: false}
   keep: null
-  groups: 6
-  rounds: 2
+  groups: 4
+  rounds: 5
   max_staleness: 0
   policy:
     engine: embedded
@@ -55,13 +55,11 @@ small:
   judge:
     engine: embedded
     model: HuggingFaceTB/SmolLM2-135M-Instruct
-    prefill: 'The number is $\boxed{'
-    max_tokens: 4
     server: {args: []}
-  sampling: {max_tokens: 128}
+  sampling: {group_size: 4, max_tokens: 20}
   train:
-    learning_rate: 1.0e-4
-    batch_size: 64
+    learning_rate: 3.0e-4
+    batch_size: 8
     micro_batch_tokens: 512
     gradient_checkpointing: false
-  evaluation: {tasks: 6}
+  evaluation: {tasks: 12}

@@ -40,12 +40,12 @@ evaluation:
   temperature: 0.7
   every: 25
 
-# This shows the moving parts: so small a judge is not one to learn from.
+# The policy learns to please this judge, which is too small for its taste to mean much.
 small:
-  env: {cut_off_loses: false, max_prompt_chars: 4000}
+  env: {cut_off_loses: false, max_prompt_chars: 4000, opponents: 2, primed_share: 0}
   keep: null
   groups: 6
-  rounds: 2
+  rounds: 5
   max_staleness: 0
   policy:
     engine: embedded
@@ -54,13 +54,11 @@ small:
   judge:
     engine: embedded
     model: HuggingFaceTB/SmolLM2-135M-Instruct
-    prefill: '\boxed{'
-    max_tokens: 8
     server: {args: []}
-  sampling: {max_tokens: 128}
+  sampling: {group_size: 4, temperature: 1.0, max_tokens: 20}
   train:
-    learning_rate: 1.0e-4
-    batch_size: 64
+    learning_rate: 3.0e-4
+    batch_size: 12
     micro_batch_tokens: 512
     gradient_checkpointing: false
-  evaluation: {tasks: 6}
+  evaluation: {tasks: 12, samples: 2, temperature: 1.0}

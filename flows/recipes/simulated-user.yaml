@@ -50,12 +50,12 @@ evaluation:
   temperature: 1.0
   every: 25
 
-# This shows the moving parts: so small a judge is not one to learn from.
+# The policy learns to please this judge, which is too small for its taste to mean much.
 small:
-  env: {max_turns: 2, cut_off_loses: false, one_question_a_criterion: true}
+  env: {max_turns: 2, cut_off_loses: false}
   keep: null
-  groups: 6
-  rounds: 2
+  groups: 4
+  rounds: 5
   max_staleness: 0
   policy:
     engine: embedded
@@ -64,19 +64,17 @@ small:
   simulated_user:
     engine: embedded
     model: HuggingFaceTB/SmolLM2-135M-Instruct
-    max_tokens: 32
+    max_tokens: 16
     server: {args: []}
   judge:
     engine: embedded
     model: HuggingFaceTB/SmolLM2-135M-Instruct
-    prefill: 'The number is $\boxed{'
-    max_tokens: 4
     server: {args: []}
   # The prefill makes it ask a question. Else it writes on to the limit, and the user gets no turn.
-  sampling: {group_size: 2, max_tokens: 64, prefill: Sure. What}
+  sampling: {group_size: 4, max_tokens: 24, prefill: Sure. What}
   train:
-    learning_rate: 1.0e-4
-    batch_size: 64
+    learning_rate: 3.0e-4
+    batch_size: 8
     micro_batch_tokens: 512
     gradient_checkpointing: false
-  evaluation: {tasks: 6}
+  evaluation: {tasks: 6, samples: 2}

@@ -21,6 +21,7 @@ from rollmill.pipeline.store.sampled import (
     connect_sampled,
 )
 from rollmill.pipeline.store.sources import RunSource
+from rollmill.pipeline.store.upgrades import with_upgraded_judge
 from rollmill.pipeline.store.views import interruptible
 
 log = logging.getLogger(__name__)
@@ -161,13 +162,14 @@ def _compare(a: _Side, b: _Side, shown: int) -> Tree:
     return {**sides, "paired_by": paired_by, **figures}
 
 
+def _scorer_of(description: Tree) -> list[object]:
+    judge = lookup(with_upgraded_judge(description["recipe"]), "judge") or {}
+    return [description.get("code_hashes"), judge.get("model"), judge.get("verdict")]
+
+
 def _by_score(a: _Side, b: _Side, scores: pl.DataFrame, shown: int) -> Tree:
-    for field in ("code_hashes", "recipe.judge.model"):
-        if lookup(a.source.description(), field) != lookup(b.source.description(), field):
-            log.warning(
-                "The runs' environments, rewards or judges differ, and so may their scores."
-            )
-            break
+    if _scorer_of(a.source.description()) != _scorer_of(b.source.description()):
+        log.warning("The runs' environments, rewards or judges differ, and so may their scores.")
     change = pl.col("change")
     scores = scores.with_columns(change=(pl.col("score_b") - pl.col("score")).round(12))
     (low, high), p_value = paired_interval(scores["change"].to_list())

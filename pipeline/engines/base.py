@@ -34,6 +34,8 @@ class SampleRequest:
     """For an engine that gives tokens: the most in prompt and reply together."""
     schema: JsonSchema | None = None
     """The engine holds the reply to it if it can. The caller validates the reply anyway."""
+    top_tokens: int = 0
+    """Asks for so many of the likeliest first tokens. The model is given no room to think."""
     group_id: str = ""
     name: str = ""
     """Tells it from its group's other requests with these messages and this seed."""
@@ -45,7 +47,7 @@ class SampleRequest:
 
 @dataclass(kw_only=True)
 class Sample:
-    """One reply. But for those that only its `message` has, its fields are columns of a rollout."""
+    """One reply. Most of its fields are columns of a rollout."""
 
     completion: str | None = None
     tool_calls: Sequence[ToolCall] = ()
@@ -73,10 +75,13 @@ class Sample:
     fields: str | None = None
     unsent: Sequence[str] = ()
     """The sampling fields that a chat endpoint chose for itself, so that their columns are null."""
+    top_logprobs: Sequence[tuple[str, float]] = ()
+    """Where the request had `top_tokens`: each one's text and log-probability."""
 
     def columns(self) -> dict[str, Any]:
         columns = vars(self) | dict.fromkeys(self.unsent)
         del columns["unsent"], columns["tool_calls"], columns["content"], columns["provider_fields"]
+        del columns["top_logprobs"]
         return columns
 
     def message(self) -> Message:

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from rollmill.pipeline.engines.base import Engine, RequestError, Sample, SampleRequest, with_ids
@@ -96,10 +96,11 @@ class TokenEngine(Engine):
     async def _free_memory(self) -> None: ...
 
     def encode_prompt(self, request: SampleRequest) -> EncodedPrompt:
+        prefill = request.sampling.prefill
+        if request.top_tokens and "think>" not in prefill:
+            prefill = self.format.empty_thinking + prefill
         try:
-            return self.format.prompt(
-                request.messages, request.sampling.prefill, request.tools, request.history
-            )
+            return self.format.prompt(request.messages, prefill, request.tools, request.history)
         except InputError as error:  # the template took a plain prompt when it was loaded
             raise RequestError("request_refused", storable(str(error))) from error
 
@@ -123,6 +124,7 @@ class TokenEngine(Engine):
         token_ids: list[int],
         logprobs: list[float],
         finish_reason: str,
+        top_logprobs: Sequence[tuple[int, float]] = (),
     ) -> Sample:
         completion = prompt.opening + self.format.text_of(token_ids)
         sample = Sample(
@@ -135,6 +137,7 @@ class TokenEngine(Engine):
             logprobs_mode=self.logprobs_mode,
             prompt_tokens=len(prompt.token_ids),
             completion_tokens=len(token_ids),
+            top_logprobs=[(self.format.token_text(token), own) for token, own in top_logprobs],
         )
         if request.tools and finish_reason != "length":
             content, calls = self.format.tool_use.parser.parse(completion, request.tools)

@@ -15,7 +15,7 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.rows import BadRowError, Row, read_rows
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.scoring.judges.client import JudgeClient
-from rollmill.pipeline.scoring.judges.pairwise import PairwiseJudge, PairwiseResult
+from rollmill.pipeline.scoring.judges.pairwise import PairwiseJudge, PairwiseResult, sign_of
 from rollmill.pipeline.scoring.judges.prompts import visible_answer
 from rollmill.pipeline.scoring.verdict import Reply
 from rollmill.pipeline.statistics import wilson_interval
@@ -62,6 +62,8 @@ class Calibration:
     """With the labels. A tie counts half, so that chance is 0.5 however often the judge ties."""
     agreement_interval: list[float] | None
     """Wilson's, 95%."""
+    agreement_of_votes: float | None
+    """The same, if each order gave only its likelier letter. For written verdicts it is equal."""
     agreement_when_decided: float | None
     """Without the ties: what training would see."""
     kappa: float | None
@@ -114,13 +116,13 @@ async def judge_pair(
     )
 
 
-def summarise(judged: list[JudgedPair]) -> Calibration:
+def summarise(judged: list[JudgedPair], *, from_probabilities: bool = False) -> Calibration:
     comparisons = [one.comparison for one in judged]
     failures = Counter(one.status for one in comparisons if one.outcome is None)
     # Identical or empty answers are settled without the judge, and say nothing about it.
     voted = [one for one in comparisons if one.outcome is not None and one.forward]
     results = [
-        (one.comparison.outcome, one.pair.label, _longer(one.pair))
+        (sign_of(one.comparison.outcome), one.pair.label, _longer(one.pair))
         for one in judged
         if one.comparison.outcome is not None and one.comparison.forward
     ]
@@ -133,6 +135,10 @@ def summarise(judged: list[JudgedPair]) -> Calibration:
         agreement=agreement,
         agreement_interval=(
             None if agreement is None else list(wilson_interval(agreement, len(voted)))
+        ),
+        agreement_of_votes=_mean(
+            (1 + sign_of(sum(one.forward + one.backward)) * label) / 2
+            for one, (_, label, _) in zip(voted, results, strict=True)
         ),
         agreement_when_decided=_mean(outcome == label for outcome, label, _ in results if outcome),
         kappa=_kappa([result[0] for result in results], [result[1] for result in results]),
@@ -147,7 +153,8 @@ def summarise(judged: list[JudgedPair]) -> Calibration:
         unreadable_share=unreadable / (unreadable + len(voted)) if unreadable or voted else None,
         failures=dict(failures),
     )
-    return replace(figures, warnings=list(_warnings(figures, failures.total() - unreadable)))
+    warnings = _warnings(figures, failures.total() - unreadable, from_probabilities)
+    return replace(figures, warnings=list(warnings))
 
 
 def _side(row: Row, names: tuple[str, ...]) -> tuple[list[Message], str]:
@@ -183,8 +190,7 @@ def _mean(values: Iterable[float]) -> float | None:
 
 
 def _longer(pair: LabelledPair) -> int:
-    lead = len(visible_answer(Reply(pair.first))) - len(visible_answer(Reply(pair.second)))
-    return (lead > 0) - (lead < 0)
+    return sign_of(len(visible_answer(Reply(pair.first))) - len(visible_answer(Reply(pair.second))))
 
 
 def _kappa(outcomes: list[int], labels: list[int]) -> float | None:
@@ -196,7 +202,7 @@ def _kappa(outcomes: list[int], labels: list[int]) -> float | None:
     return (observed - by_chance) / (1 - by_chance)
 
 
-def _warnings(figures: Calibration, unanswered: int) -> Iterator[str]:
+def _warnings(figures: Calibration, unanswered: int, from_probabilities: bool) -> Iterator[str]:
     if figures.agreement_interval is None:
         yield "The judge gave no usable verdict, so it is no better than chance. Do not use it."
     elif figures.agreement_interval[0] <= 0.5:
@@ -214,12 +220,24 @@ def _warnings(figures: Calibration, unanswered: int) -> Iterator[str]:
     if 0 < figures.judged < _FEW_PAIRS:
         yield f"Only {figures.judged} pairs were judged, so every figure is rough."
     if (figures.unreadable_share or 0) > _MOST_UNREADABLE:
+        advice = "set judge.verdict=text" if from_probabilities else "raise judge.max_tokens"
         yield (
             f"{figures.unreadable_share:.0%} of the pairs had an unreadable verdict: "
-            "raise judge.max_tokens, set judge.prefill, or use a stronger judge."
+            f"{advice}, set judge.prefill, or use a stronger judge."
         )
     if unanswered:
         yield f"The judge failed to reply for {unanswered} pairs, which no figure includes."
+    if not from_probabilities:  # which cancel a liking for a position, and leave no tie
+        yield from _position_warnings(figures)
+    longer, labelled = figures.longer_answer_share, figures.labels_longer_answer_share
+    if longer is not None and labelled is not None and abs(longer - labelled) > _LARGEST_BIAS:
+        yield (
+            f"The judge favours {'longer' if longer > labelled else 'shorter'} answers: the longer "
+            f"wins {longer:.0%} of its verdicts, and {labelled:.0%} of the labels."
+        )
+
+
+def _position_warnings(figures: Calibration) -> Iterator[str]:
     first = figures.first_position_share
     if first is not None and abs(first - 0.5) > _LARGEST_BIAS:
         yield (
@@ -230,10 +248,4 @@ def _warnings(figures: Calibration, unanswered: int) -> Iterator[str]:
         yield (
             f"The judge picks the same answer in both orders for only "
             f"{figures.order_consistency:.0%} of the pairs, so many groups will tie."
-        )
-    longer, labelled = figures.longer_answer_share, figures.labels_longer_answer_share
-    if longer is not None and labelled is not None and abs(longer - labelled) > _LARGEST_BIAS:
-        yield (
-            f"The judge favours {'longer' if longer > labelled else 'shorter'} answers: the longer "
-            f"wins {longer:.0%} of its verdicts, and {labelled:.0%} of the labels."
         )

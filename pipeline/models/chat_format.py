@@ -16,6 +16,7 @@ from rollmill.pipeline.text import storable
 from rollmill.schemas.records import Message, ToolSchema
 
 _THINK_TAG_TOKENS = 16
+_EMPTY_THINKING = "<think>\n\n</think>\n\n"
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,13 @@ class ChatFormat:
     @cached_property
     def tool_use(self) -> ToolUse:
         return find_tool_use(self._template)
+
+    @cached_property
+    def empty_thinking(self) -> str:
+        """The prefill after which a model that would think first gives its answer at once."""
+        prompt = self._template.text(GREETING).rstrip()
+        thinks = "think>" in str(self._tokenizer.chat_template) and not prompt.endswith("</think>")
+        return _EMPTY_THINKING if thinks else ""
 
     def prompt(
         self,
@@ -134,6 +142,9 @@ class ChatFormat:
         if token_ids and token_ids[-1] in self.stop_ids:
             token_ids = token_ids[:-1]
         return storable(self._template.decode(token_ids))
+
+    def token_text(self, token_id: int) -> str:
+        return storable(self._template.decode([token_id]))
 
     def save_tokenizer(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)

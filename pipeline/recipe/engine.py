@@ -207,7 +207,10 @@ class PolicySettings(EngineSettings):
 
 
 AUXILIARY_ROLES = ("judge", "rewriter", "simulated_user")
-AUXILIARY_REPLY_FIELDS = ("model", "revision", "temperature", "max_tokens", "prefill", "extra_body")
+AUXILIARY_REPLY_FIELDS = (
+    *("model", "revision", "temperature", "max_tokens", "prefill", "extra_body"),
+    "verdict",  # only a judge has it
+)
 
 
 class AuxiliarySettings(EngineSettings):
@@ -221,6 +224,20 @@ class AuxiliarySettings(EngineSettings):
     """Text that each reply starts with."""
     tries: PositiveInt = 3
     """Attempts at a readable reply. Each retry quotes the last, and says what was wrong."""
+
+
+class JudgeSettings(AuxiliarySettings):
+    verdict: Literal["probabilities", "text"] | None = None
+    """`probabilities`: a graded verdict from the first token of the reply, without reasoning.
+    `text`: the judge reasons, and writes its verdict. Default: `text` on `openai`, or with a
+    `prefill`, a `temperature` above 0 or `enable_thinking: true`; else `probabilities`."""
+
+    @property
+    def reads_probabilities(self) -> bool:
+        if self.verdict is not None:
+            return self.verdict == "probabilities"
+        thinks = self.chat_template_kwargs.get("enable_thinking")
+        return self.traits.gives_tokens and not (self.prefill or self.temperature != 0 or thinks)
 
 
 class SamplingSettings(RecipeSection):

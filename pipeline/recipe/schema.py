@@ -17,7 +17,12 @@ from pydantic import (
 
 from rollmill.pipeline.inputs.source import Source
 from rollmill.pipeline.paths import mirror_url
-from rollmill.pipeline.recipe.engine import AuxiliarySettings, PolicySettings, SamplingSettings
+from rollmill.pipeline.recipe.engine import (
+    AuxiliarySettings,
+    JudgeSettings,
+    PolicySettings,
+    SamplingSettings,
+)
 from rollmill.pipeline.recipe.section import EnvSettings, RecipeSection, Share
 from rollmill.pipeline.recipe.training import TrainSettings, WarmStartSettings
 
@@ -268,7 +273,7 @@ class Recipe(RecipeSection):
     groups and 64 completions. 1: never."""
     policy: PolicySettings
     """The model that is sampled and trained, and its engine."""
-    judge: AuxiliarySettings | None = None
+    judge: JudgeSettings | None = None
     """The model that scores completions, in an environment that needs one."""
     rewriter: AuxiliarySettings | None = None
     """The model that rewrites tasks, as in `infinite-math`."""

@@ -12,6 +12,7 @@ from rollmill.pipeline.hashing import stable_hash, stable_seed
 from rollmill.pipeline.recipe.engine import AuxiliarySettings, SamplingSettings
 from rollmill.pipeline.rollouts.context import JudgeReplies, RolloutContext
 from rollmill.pipeline.rollouts.group import GroupRequest, group_id, rollout_id
+from rollmill.pipeline.scoring.judges.choices import TOP_TOKENS, stored_reply
 from rollmill.pipeline.scoring.judges.client import (
     JudgeClient,
     JudgeRequest,
@@ -28,6 +29,7 @@ _T = TypeVar("_T")
 
 _ASK_AGAIN = "That could not be read: {cause}. Reply again, in exactly the form asked for."
 _NOT_STORED = "no reply of the {role} is stored for this, and a replay asks for none"
+_NO_CHOICE_ADVICE = "If it must reason first, set judge.verdict=text"
 _QUOTED_CHARS = 600
 _OF_UNFINISHED_GROUPS = """
 SELECT group_id, judgement_id, reply, cut_off FROM judgements
@@ -79,6 +81,11 @@ class GroupJudgeClient:
     episode: tuple[int, ...] = ()
     """The `sample_index` of the episode that asks, which gets answers of its own."""
 
+    @property
+    def reads_probabilities(self) -> bool:
+        judge = self.context.recipe.judge
+        return judge is not None and judge.reads_probabilities
+
     async def ask(self, request: JudgeRequest, read: Callable[[Reply], _T]) -> _T:
         engine = self.context.engines.get(request.role)
         if engine is None and request.role not in self.context.env.all_roles():
@@ -114,6 +121,8 @@ class GroupJudgeClient:
                     record.status, record.error = "unreadable", cause
             finally:
                 self.context.journal.commit([record] if record else [])
+            if request.lead_in is not None:  # no other try would give other probabilities
+                raise NoAnswerError(f"{request.role}_unreadable", f"{cause}. {_NO_CHOICE_ADVICE}")
             # At temperature 0 the same prompt would only get the same reply.
             prompt = [
                 *request.prompt,
@@ -132,16 +141,20 @@ class GroupJudgeClient:
         key: str,
         attempt: int,
     ) -> Judgement:
-        own: dict[str, Any] = settings.model_dump(include={"temperature", "max_tokens", "prefill"})
-        sampling = SamplingSettings(group_size=1, **own)
+        sampling = _sampling(settings, request)
+        top_tokens = 0 if request.lead_in is None else TOP_TOKENS
         seed = stable_seed(self.context.recipe.seed, prompt, request.vote, attempt, *self.episode)
+        sent = SampleRequest(
+            prompt, sampling, 1, seed, top_tokens=top_tokens, group_id=self.group_id, name=key
+        )
         started = time.monotonic()
         try:
-            [sample] = await self.context.budget.sample(
-                engine, SampleRequest(prompt, sampling, 1, seed, group_id=self.group_id, name=key)
-            )
+            [sample] = await self.context.budget.sample(engine, sent)
         except RequestError as error:
             sample = Sample(status=error.status, error=str(error))
+        reply, cut_off = sample.completion, sample.finish_reason == "length"
+        if top_tokens and reply is not None:
+            reply, cut_off = stored_reply(sample.top_logprobs), False
         return Judgement(
             run_id=self.context.run_id,
             judgement_id=key,
@@ -153,8 +166,8 @@ class GroupJudgeClient:
             vote=request.vote,
             attempt=attempt,
             prompt=prompt,
-            reply=sample.completion,
-            cut_off=sample.finish_reason == "length",
+            reply=reply,
+            cut_off=cut_off,
             status=sample.status,
             error=sample.error,
             model=settings.model,
@@ -166,12 +179,26 @@ class GroupJudgeClient:
         )
 
 
+def _sampling(settings: AuxiliarySettings, request: JudgeRequest) -> SamplingSettings:
+    if request.lead_in is None:
+        own: dict[str, Any] = settings.model_dump(include={"temperature", "max_tokens", "prefill"})
+        return SamplingSettings(group_size=1, **own)
+    takes_prefill = settings.traits.gives_tokens or settings.continues_prefill
+    prefill = settings.prefill or (request.lead_in if takes_prefill else "")
+    # Some servers give probabilities after the temperature, and 1 leaves them as they are.
+    return SamplingSettings(group_size=1, temperature=1.0, max_tokens=1, prefill=prefill)
+
+
 @dataclass(frozen=True)
 class _EpisodeJudgeClient:
     """Users' coroutines run on another event loop than the engines'."""
 
     client: GroupJudgeClient
     loop: asyncio.AbstractEventLoop
+
+    @property
+    def reads_probabilities(self) -> bool:
+        return self.client.reads_probabilities
 
     async def ask(self, request: JudgeRequest, read: Callable[[Reply], _T]) -> _T:
         asking = self.client.ask(replace(request, about=(0,)), read)

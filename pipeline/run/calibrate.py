@@ -42,4 +42,5 @@ def calibrate(context: RunContext) -> calibration.Calibration:
     workers = recipe.judge.batch_api.in_flight if in_batch else recipe.judge.requests_in_flight
     with Progress("Judging", len(pairs), "pairs") as progress:
         context.loop.run(work_side_by_side(progress, min(workers, len(pairs))))
-    return calibration.summarise([judged[index] for index in range(len(pairs))])
+    in_order = [judged[index] for index in range(len(pairs))]
+    return calibration.summarise(in_order, from_probabilities=recipe.judge.reads_probabilities)

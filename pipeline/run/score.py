@@ -44,6 +44,7 @@ from rollmill.pipeline.store.sampled import (
     whole_groups,
 )
 from rollmill.pipeline.store.sources import scan_table
+from rollmill.pipeline.store.upgrades import with_upgraded_judge
 from rollmill.pipeline.text import json_column
 from rollmill.schemas.records import Judgement, Rollout
 
@@ -240,7 +241,8 @@ def _stored_tasks(context: RunContext, parent: RunFolder) -> Iterator[tuple[str,
 
 def _has_same_judge(context: RunContext, parent: RunFolder) -> bool:
     """Then a new filter costs no judgement. Verifiers are cheap, and always run again."""
-    old, new = parent.description()["recipe"], context.recipe.model_dump(mode="json")
+    old = with_upgraded_judge(parent.description()["recipe"])
+    new = context.recipe.model_dump(mode="json")
     if "judge" not in context.env.all_roles() or not old.get("judge"):
         return False
     if any(name != "score_timeout_s" for name, *_ in differences(old["env"], new["env"])):

@@ -38,7 +38,12 @@ from rollmill.pipeline.recipe.training import EXECUTION_FIELDS
 from rollmill.pipeline.recipe.validation import validate_recipe
 from rollmill.pipeline.store.policies import find_policy
 from rollmill.pipeline.store.sources import RunSource, pin_revision
-from rollmill.pipeline.store.upgrades import upgraded, upgraded_training, with_original_defaults
+from rollmill.pipeline.store.upgrades import (
+    upgraded,
+    upgraded_training,
+    with_original_defaults,
+    with_upgraded_judge,
+)
 from rollmill.schemas import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
@@ -137,6 +142,7 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
     name = full.recipe or f"of {full.parents[0].path}"
     recipe = validate_recipe(tree, name, None if full.command == "train" else settings_class)
     recipe = _with_command_defaults(recipe, full.command, full.fields, stored and stored["recipe"])
+    recipe = _with_verdict(recipe, stored and stored["recipe"])
     if stored is not None:
         _refuse_frozen_changes(full.command, stored["recipe"], recipe)
     return full, recipe
@@ -232,7 +238,7 @@ def _base_tree(full: Invocation, stored: Tree | None) -> Tree:
 
 def _recipe_for_rescoring(full: Invocation) -> Tree:
     """How the samples were made stays the parent's; another recipe brings scorer and filter."""
-    tree = without_secrets(full.parents[0].description()["recipe"])
+    tree = with_upgraded_judge(without_secrets(full.parents[0].description()["recipe"]))
     tree |= {"budget": {}, "ray": None, "mirror": None, "batch": None}
     if full.recipe:
         other = read_recipe(full.recipe, small=full.small)
@@ -292,6 +298,14 @@ def _with_command_defaults(
     if "eval_share" in recipe.env.model_fields_set or (command == "run" and recipe.train.enabled):
         return recipe
     return _with(recipe, "env", eval_share=lookup(stored, "env.eval_share") or 0.0)
+
+
+def _with_verdict(recipe: Recipe, stored: Tree | None) -> Recipe:
+    """The default depends on the engine, which may change on a resume. The scores must not."""
+    if recipe.judge is None or recipe.judge.verdict is not None:
+        return recipe
+    default = "probabilities" if recipe.judge.reads_probabilities else "text"
+    return _with(recipe, "judge", verdict=lookup(stored, "judge.verdict") or default)
 
 
 def _sampling_seed(recipe: Recipe, stored: Tree | None) -> int:

@@ -27,6 +27,7 @@ def upgraded(stored: Tree) -> Tree:
     if "seed" not in stored["recipe"]["sampling"]:
         stored = _from_first_release(stored)
     stored["recipe"] = stored["recipe"] | {"train": upgraded_training(stored)}
+    stored["recipe"] = with_upgraded_judge(stored["recipe"])
     env = stored["recipe"]["env"]
     if env["name"] == "rewards" and "pass_score" not in env:  # only full marks were correct
         strict = {"env.pass_score": 1.0}
@@ -44,6 +45,14 @@ def upgraded_training(stored: Tree) -> Tree:
     defaults = LOSS_DEFAULTS["ppo"]._asdict()
     unset = (n for n in defaults if train.get(n) == defaults[n] and f"train.{n}" not in flags)
     return train | dict.fromkeys(unset) | {"loss": "ppo"}
+
+
+def with_upgraded_judge(recipe: Tree) -> Tree:
+    """Before `judge.verdict`, every verdict was written."""
+    judge = recipe.get("judge")
+    if not judge or "verdict" in judge:
+        return recipe
+    return recipe | {"judge": judge | {"verdict": "text"}}
 
 
 def with_original_defaults(tree: Tree, stored: Tree, flags: Collection[str]) -> Tree:

@@ -13,8 +13,8 @@ A, B = r"\boxed{A}", r"\boxed{B}"
 class ScriptedJudgeClient:
     """Replies with what `script` makes of each question."""
 
-    def __init__(self, script):
-        self.script, self.questions = script, []
+    def __init__(self, script, reads_probabilities=False):
+        self.script, self.questions, self.reads_probabilities = script, [], reads_probabilities
 
     async def ask(self, question, read):
         self.questions.append(question)

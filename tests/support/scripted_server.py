@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import random
 import re
 import threading
@@ -87,6 +88,8 @@ class ScriptedServer:
         self.port, self.unix_socket, self.tls = port, unix_socket, tls
         self.model, self.tokenizer = str(model), tokenizer
         self.reply = counts_with(0.5)
+        self.top_tokens = None
+        """Like `reply`, for a request that asks for them: each likely first token's probability."""
         self.intercept = None
         self.most_choices = 1000
         self.processed_logprobs = True
@@ -187,7 +190,7 @@ class ScriptedServer:
 
     async def _sample(self, request):
         body = await request.json()
-        if "return_tokens_as_token_ids" in body:
+        if "return_tokens_as_token_ids" in body and "return_token_ids" not in body:
             return self._probe(body)
         self.bodies.append(body)
         self.in_flight += 1
@@ -225,12 +228,24 @@ class ScriptedServer:
         return [{0: -100 - random.Random(f"{weights} {adapter}").random()}] * len(prompts)
 
     def _chat_choice(self, body, rng):
-        reply = self.reply(Prompt.of_messages(body["messages"]), rng)
+        prompt = Prompt.of_messages(body["messages"])
+        if body.get("top_logprobs") and self.top_tokens:
+            listed = [*self.top_tokens(prompt, rng).items()][: body["top_logprobs"]]
+            top = [{"token": token, "logprob": math.log(p)} for token, p in listed]
+            first = {"logprobs": {"content": [top[0] | {"top_logprobs": top}]}}
+            return first | {"message": {"content": top[0]["token"]}, "finish_reason": "length"}
+        reply = self.reply(prompt, rng)
         return reply if isinstance(reply, dict) else _chat_message(reply, "tools" in body)
 
     def _token_choice(self, body, rng):
         probe = body["top_k"] == 1
         prompt = Prompt.of_text(self.tokenizer.decode(body["prompt"]))
+        if body["logprobs"]:
+            listed = self.top_tokens(prompt, rng).items()
+            top = {self.tokenizer.encode(token)[0]: math.log(p) for token, p in listed}
+            named = {f"token_id:{token}": value for token, value in top.items()}
+            logprobs = {"token_logprobs": [*top.values()][:1], "top_logprobs": [named]}
+            return {"token_ids": [*top][:1], "logprobs": logprobs, "finish_reason": "length"}
         text = "hey" if probe else self.reply(prompt, rng)
         tokens = self.tokenizer.encode(text + "<|end|>")
         logprob = 0.0 if probe and self.processed_logprobs else -0.5

@@ -10,6 +10,7 @@ from rollmill.pipeline.recipe.engine_traits import traits_of
 from rollmill.pipeline.recipe.files import Tree, lookup
 from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.recipe.section import EnvSettings
+from rollmill.pipeline.store.upgrades import with_upgraded_judge
 
 _ONLY_IN = {
     **dict.fromkeys(("rounds", "max_staleness", "take_turns", "warm_start", "train"), ("run",)),
@@ -33,7 +34,7 @@ _MODELS: dict[str, type[BaseModel]] = {
 
 
 def used_settings(recipe: Tree, command: str) -> Tree:
-    name = lookup(recipe, "env.name")
+    recipe, name = with_upgraded_judge(recipe), lookup(recipe, "env.name")
     env = environment_class(name) if name in BUILT_IN else None  # a user's code is not run here
     used = {
         key: value

@@ -176,6 +176,7 @@ class BatchEngine(OpenAIEngine):
                     raise
                 await asyncio.sleep(pauses_s.pop(0))
             else:
+                self._require_top_tokens(test, samples)
                 self._builder.learn(fallback, body, len(samples), len(samples))
                 return samples
 

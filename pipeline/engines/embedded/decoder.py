@@ -33,6 +33,8 @@ class Completion:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish_reason: str = ""
+    top_logprobs: list[tuple[int, float]] = field(default_factory=list)
+    """The likeliest first tokens, before any temperature."""
 
 
 @dataclass
@@ -46,6 +48,7 @@ class Job:
     before_start: Callable[[], None] = lambda: None
     """It may raise, which ends the job."""
     done: Future[None] = field(default_factory=Future)
+    top_tokens: int = 0
 
     @property
     def max_length(self) -> int:
@@ -121,7 +124,7 @@ class Decoder:
         joining: dict[object, _Sequence] = {}
         while self.waiting:
             job = self.waiting[0]
-            asked = tuple(job.prompt), job.sampling, job.max_tokens
+            asked = tuple(job.prompt), job.sampling, job.max_tokens, job.top_tokens
             if len(prompts) >= _MAX_PREFILL_TOKENS_PER_STEP and asked not in joining:
                 break
             try:
@@ -140,6 +143,9 @@ class Decoder:
             max_size = _max_cache_size(self._rows)
             logits_BV = self._cache.add([row.job.prompt for row in joining.values()], max_size)
             self._logits_BV = torch.cat([self._logits_BV, logits_BV]) if running else logits_BV
+            for row, logits_V in zip(joining.values(), logits_BV, strict=True):
+                if row.job.top_tokens:
+                    _note_top_tokens(row, logits_V)
 
     def _fits(self, job: Job) -> bool:
         max_size = _max_cache_size([*self._rows, _Sequence(job, job.completions)])
@@ -161,6 +167,13 @@ class Decoder:
                     completion
                 )
         return list(forks.values())
+
+
+def _note_top_tokens(row: _Sequence, logits_V: torch.Tensor) -> None:
+    top = logits_V.float().log_softmax(-1).topk(min(row.job.top_tokens, len(logits_V)))
+    listed = list(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+    for completion in row.completions:
+        completion.top_logprobs = listed
 
 
 def _max_cache_size(rows: list[_Sequence]) -> CacheSize:

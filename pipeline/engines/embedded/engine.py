@@ -5,6 +5,7 @@ import logging
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 
@@ -52,12 +53,14 @@ class EmbeddedEngine(TokenEngine):
             job = Job(
                 prompt.token_ids, request.sampling, limit, completions, request.before_sending
             )
+            job.top_tokens = request.top_tokens
             self._decoder.waiting.append(job)
             self._thread.submit(self._decode_all, self._decoder)
             await asyncio.wrap_future(job.done)
+        build = partial(self.build_sample, request, policy, prompt)
         return [
-            self.build_sample(request, policy, prompt, a.token_ids, a.logprobs, a.finish_reason)
-            for a in completions
+            build(own.token_ids, own.logprobs, own.finish_reason, own.top_logprobs)
+            for own in completions
         ]
 
     async def close(self) -> None:

@@ -20,7 +20,12 @@ from rollmill.pipeline.engines.http.errors import (
     server_message,
 )
 from rollmill.pipeline.engines.http.pool import ServerPool, no_server_error, ping
-from rollmill.pipeline.engines.openai.request import SAMPLING_FIELDS, Fallback, RequestBuilder
+from rollmill.pipeline.engines.openai.request import (
+    SAMPLING_FIELDS,
+    USE_TEXT_VERDICTS,
+    Fallback,
+    RequestBuilder,
+)
 from rollmill.pipeline.engines.openai.response import read_samples
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.policy import Policy
@@ -47,7 +52,7 @@ class OpenAIEngine(Engine):
             )
         self._pool = ServerPool(urls, settings)
         self._builder = RequestBuilder(settings, is_openai=urls == [_OPENAI_URL])
-        self._was_reached = self._warned_of_prefill = False
+        self._was_reached = self._warned_of_prefill = self._gives_top_tokens = False
         self._checking = asyncio.Lock()
         self._prompt_refusals: set[str] = set()
 
@@ -120,11 +125,24 @@ class OpenAIEngine(Engine):
         if all(sample.status == "request_failed" for sample in samples):
             request.discarded.append(samples)
             raise TransientError(f"{server.url} answered 200: {samples[0].error}")
+        self._require_top_tokens(request, samples)
         unsent = [name for name in SAMPLING_FIELDS if name not in body]
         for sample in samples:
             sample.unsent = unsent
             sample.tool_calls = with_ids(sample.tool_calls, request.messages) or ()
         return samples
+
+    def _require_top_tokens(self, request: SampleRequest, samples: list[Sample]) -> None:
+        """An endpoint that ignores `logprobs` would be paid for a whole run without a verdict."""
+        if not request.top_tokens or samples[0].status != "ok":
+            return
+        self._gives_top_tokens |= bool(samples[0].top_logprobs)
+        if not self._gives_top_tokens:
+            request.discarded.append(samples)
+            raise InputError(
+                f"{self.settings.model} replies without top_logprobs, so no verdict can be read "
+                f"from probabilities. {USE_TEXT_VERDICTS}."
+            )
 
     async def _stop_if_all_are_refused(
         self, request: SampleRequest, server: Server, body: dict[str, Any], refusal: str

@@ -22,6 +22,7 @@ from rollmill.schemas.records import Message, ToolCall
 log = logging.getLogger(__name__)
 
 SAMPLING_FIELDS = ("temperature", "top_p", "top_k")
+USE_TEXT_VERDICTS = "Set judge.verdict=text, with a new --out"
 
 _MAX_TOKENS_FIELDS = (
     "max_tokens",
@@ -32,6 +33,9 @@ _OUT_OF_RANGE = re.compile(
 )
 _ABOUT_TOOLS = re.compile(r"\btools?\b|tool_choice|\bfunctions?\b", re.I)
 _ABOUT_FORMAT = re.compile(r"response[_ ]format|schema|json[_ ](object|mode)|grammar", re.I)
+_ABOUT_LOGPROBS = re.compile(r"log[_ -]?prob", re.I)
+_FEW_TOP_TOKENS = 5
+_MANY_TOP_TOKENS = f"a top_logprobs above {_FEW_TOP_TOKENS}"
 _SHORT_RESPONSES_TO_LEARN = 3
 _INTERNAL_ERRORS_TO_SUSPECT_N = 2
 
@@ -83,6 +87,9 @@ class RequestBuilder:
             **{name: getattr(sampling, name) for name in SAMPLING_FIELDS},
             **dict.fromkeys(_MAX_TOKENS_FIELDS, sampling.max_tokens),
         }
+        if request.top_tokens:
+            most = _FEW_TOP_TOKENS if _MANY_TOP_TOKENS in unsent else request.top_tokens
+            fields |= {"logprobs": True, "top_logprobs": most}
         if sampling.prefill:
             prefill = {"role": "assistant", "content": sampling.prefill}
             fields["messages"] = [*messages, prefill]
@@ -107,6 +114,9 @@ class RequestBuilder:
             fallback.internal_errors += 1
             if fallback.internal_errors <= _INTERNAL_ERRORS_TO_SUSPECT_N:
                 return False
+        elif self._may_list_too_many(body, server_message(error)):
+            fallback.omitted.add(_MANY_TOP_TOKENS)
+            return True
         elif suspect := self._suspect(body, server_message(error)):
             fallback.omitted.add(suspect)
             return True
@@ -149,6 +159,8 @@ class RequestBuilder:
                 "that take them (vLLM needs --enable-auto-tool-choice and --tool-call-parser, "
                 f"llama.cpp --jinja), or --engine vllm. {error}"
             )
+        elif "logprobs" in body and _ABOUT_LOGPROBS.search(server_message(error)):
+            advice = USE_TEXT_VERDICTS
         elif isinstance(error, TooLargeError) or set(mentioned) & set(_MAX_TOKENS_FIELDS):
             advice = "Lower max_tokens"
         elif sampling := [name for name in mentioned if name in SAMPLING_FIELDS]:
@@ -179,6 +191,11 @@ class RequestBuilder:
         fallback.refused_formats = list(self._formats.values()).index(body["response_format"]) + 1
         fallback.max_choices = None
         return True
+
+    def _may_list_too_many(self, body: dict[str, Any], message: str) -> bool:
+        is_ours = "top_logprobs" in body and "top_logprobs" not in self._extra
+        is_many = is_ours and body["top_logprobs"] > _FEW_TOP_TOKENS
+        return is_many and bool(_ABOUT_LOGPROBS.search(message))
 
     def _suspect(self, body: dict[str, Any], message: str) -> str | None:
         """A top-p or top-k is never given up: only the user sets one, and it changes the data."""

@@ -1,6 +1,7 @@
 """Reads a chat endpoint's reply: each choice's text or failure, and the tokens billed."""
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -122,9 +123,20 @@ def _sample(choice: dict[str, Any], prefill: str, has_tools: bool) -> Sample:
     prefill = prefill if text.startswith(prefill) else ""
     sample = Sample(completion=storable(completion), prefill=prefill, finish_reason=finish_reason)
     sample.provider_fields = _storable(returned) if returned else None
+    sample.top_logprobs = _top_logprobs(choice)
     if calls and finish_reason != "length":
         sample.content, sample.tool_calls, sample.finish_reason = storable(text), calls, "stop"
     return sample
+
+
+def _top_logprobs(choice: dict[str, Any]) -> list[tuple[str, float]]:
+    """Of the first token. llama.cpp writes null for one that cannot come."""
+    first = ((choice.get("logprobs") or {}).get("content") or [{}])[0]
+    return [
+        (storable(str(own["token"])), float(own["logprob"]))
+        for own in first.get("top_logprobs") or ()
+        if own["logprob"] is not None and math.isfinite(own["logprob"])
+    ]
 
 
 def _call(given: dict[str, Any]) -> ToolCall:

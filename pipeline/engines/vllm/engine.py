@@ -177,7 +177,7 @@ class VllmEngine(TokenEngine):
                     await weights.check()
                 if weights.holds(whole):
                     return await offload_if(
-                        sum(len(tokens) for tokens, _, _ in choices) > _LONG_TOKENS,
+                        sum(len(tokens) for tokens, *_ in choices) > _LONG_TOKENS,
                         lambda: [self.build_sample(request, policy, prompt, *c) for c in choices],
                     )
         async with self._policy_lock:
@@ -198,8 +198,9 @@ class VllmEngine(TokenEngine):
             **({"structured_outputs": {"json": request.schema}} if request.schema else {}),
             **with_variables(self.settings.extra_body),
         }
+        read = partial(protocol.read_choices, has_top_tokens=bool(request.top_tokens))
         try:
-            choices = await server.fetch_json("/completions", body, protocol.read_choices)
+            choices = await server.fetch_json("/completions", body, read)
         except TransientError:
             if all(process.exit_code() is not None for process in self._managed.started):
                 self._raise_if_dead()
@@ -227,7 +228,7 @@ class VllmEngine(TokenEngine):
             await weights.inspect()
             self._weights[server] = weights
             lengths.append(info.get("max_model_len"))
-            [(_, logprobs, _)] = await self._pool.send(probe, only=server)
+            [(_, logprobs, *_)] = await self._pool.send(probe, only=server)
             modes.add(protocol.logprobs_mode_of(logprobs))
         if len(modes) > 1:
             raise InputError("The servers differ in --logprobs-mode: start them all alike.")

@@ -11,8 +11,8 @@ from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.chat_format import EncodedPrompt
 from rollmill.pipeline.recipe.engine import SamplingSettings
 
-Choice = tuple[list[int], list[float], str]
-"""Token ids, their log-probabilities, and the finish reason."""
+Choice = tuple[list[int], list[float], str, list[tuple[int, float]]]
+"""Token ids, their log-probabilities, the finish reason, and any likeliest first tokens."""
 
 # Under top-k 1 the chosen token has probability 1 after processing, and less before it.
 PROBE = SampleRequest([], SamplingSettings(temperature=1.0, top_k=1, max_tokens=4), 1, 0)
@@ -25,7 +25,9 @@ def sampling_fields(request: SampleRequest) -> dict[str, Any]:
     return {
         "n": request.count,
         "seed": request.seed,
-        "logprobs": 0,
+        "logprobs": request.top_tokens,
+        # As text, two tokens that read alike would be one entry.
+        **({"return_tokens_as_token_ids": True} if request.top_tokens else {}),
         "return_token_ids": True,
         # All are given, or the model's generation config would fill them in unseen.
         "temperature": sampling.exact_temperature,
@@ -38,6 +40,7 @@ def sampling_fields(request: SampleRequest) -> dict[str, Any]:
 
 class _Logprobs(BaseModel, strict=True):
     token_logprobs: list[float | None] | None = None
+    top_logprobs: Any = None  # unchecked: a long reply has one for each token, and none is read
 
 
 class _Choice(BaseModel, strict=True):
@@ -47,7 +50,7 @@ class _Choice(BaseModel, strict=True):
     logprobs: _Logprobs | None = None
 
 
-def read_choices(reply: Any) -> list[Choice]:
+def read_choices(reply: Any, *, has_top_tokens: bool = False) -> list[Choice]:
     choices = []
     for choice in sorted(map(_Choice.model_validate, reply["choices"]), key=lambda c: c.index):
         if choice.finish_reason not in ("stop", "length"):
@@ -62,10 +65,18 @@ def read_choices(reply: Any) -> list[Choice]:
         logprobs: Any = choice.logprobs and choice.logprobs.token_logprobs
         if logprobs is None or None in logprobs or len(choice.token_ids) != len(logprobs):
             raise ValueError("not one log-probability for each token")
-        choices.append((choice.token_ids, logprobs, choice.finish_reason))
+        top = _top_tokens(choice) if has_top_tokens else []
+        choices.append((choice.token_ids, logprobs, choice.finish_reason, top))
     if not choices:
         raise ValueError("no choices")
     return choices
+
+
+def _top_tokens(choice: _Choice) -> list[tuple[int, float]]:
+    if not choice.logprobs or not choice.logprobs.top_logprobs:
+        raise ValueError("no top_logprobs")
+    listed = choice.logprobs.top_logprobs[0].items()
+    return [(int(name.removeprefix("token_id:")), float(value)) for name, value in listed]
 
 
 def logprobs_mode_of(logprobs: list[float]) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable
+from dataclasses import replace
 
 from rollmill.pipeline.envs.columns.cells import nested
 from rollmill.pipeline.envs.columns.template import Template
@@ -12,13 +13,18 @@ from rollmill.pipeline.envs.rewards.term import (
     Replies,
     Term,
     columns_of,
+    reaches,
 )
 from rollmill.pipeline.envs.task import Task
 from rollmill.pipeline.inputs.rows import BadRowError, Row
 from rollmill.pipeline.recipe.section import RewardTerm
 from rollmill.pipeline.scoring.judges.client import JudgeClient
 from rollmill.pipeline.scoring.judges.prompts import request_text
-from rollmill.pipeline.scoring.judges.rubric_text import COMPLETION, judge_by_text
+from rollmill.pipeline.scoring.judges.rubric_text import (
+    completion_in_rubric,
+    gives_expected_value,
+    judge_by_text,
+)
 from rollmill.pipeline.scoring.match import exact_match, normalized_match
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
 
@@ -122,6 +128,16 @@ class Rubric(Term):
         if missing := missing + ["answer"] * (self.needs_answer and answer is None):
             failure = Verdict.failed("scorer_error", self.unknown_column(missing[0]))
             return dict.fromkeys(replies, failure)
-        own = {"answer": answer, "prompt": request_text(task.prompt), "completion": COMPLETION}
+        completion = completion_in_rubric(self._top, judge_client)
+        own = {"answer": answer, "prompt": request_text(task.prompt), "completion": completion}
         rubric = self._template.render(Row(columns | own, "the task"))
-        return await judge_by_text(rubric, self._top, task.prompt, replies, judge_client)
+        values = await judge_by_text(rubric, self._top, task.prompt, replies, judge_client)
+        if self._top and gives_expected_value(self._top, judge_client):
+            return {place: self._by_nearest_mark(own, self._top) for place, own in values.items()}
+        return values
+
+    def _by_nearest_mark(self, value: Verdict, top: int) -> Verdict:
+        """An expected 3.9 of 5 passes where a written 4 does."""
+        if value.score is None:
+            return value
+        return replace(value, correct=reaches(round(value.score * top) / top, self.least_passing))

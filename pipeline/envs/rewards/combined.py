@@ -236,7 +236,7 @@ def _total(values: _Values, earlier: Verdict | None) -> tuple[float, dict[str, f
             missing = (failed.full_mark or 1) - (values[failed].score or 0.0)
             parts[term.name] = failed.weight * missing * value.score
         else:
-            parts[term.name] = term.weight * value.score
+            parts[term.name] = term.weight * (value.score if value.reward is None else value.reward)
         reward += parts[term.name]
         parts |= {f"{term.name}.{name}": own for name, own in (value.reward_parts or {}).items()}
     return reward, parts

@@ -30,6 +30,9 @@ class JudgeRequest:
     """The replies that it shows, in the order shown, by their place in the scored list."""
     vote: int = 0
     """Tells apart requests with the same prompt; each gets its own seed."""
+    lead_in: str | None = None
+    """If set, the reply is the probabilities of the token that follows this prefill, or of the
+    first token where the engine takes no prefill. `choices.read_choices` reads them."""
 
 
 class UnreadableError(Exception):
@@ -45,6 +48,10 @@ class NoAnswerError(Exception):
 
 
 class JudgeClient(Protocol):
+    @property
+    def reads_probabilities(self) -> bool:
+        """Whether the recipe wants its judge's verdicts from probabilities, and not from text."""
+
     async def ask(self, question: JudgeRequest, read: Callable[[Reply], _T]) -> _T:
         """What `read` makes of the reply, which must be JSON-compatible, or NoAnswerError.
 
@@ -84,4 +91,9 @@ def check_judge(recipe: Recipe, votes: int) -> None:
         raise InputError(
             f"At judge.temperature 0, all {votes} votes would be the same: "
             "raise judge.temperature, or set env.votes to 1."
+        )
+    if votes > 1 and recipe.judge.reads_probabilities:
+        raise InputError(
+            f"From probabilities, all {votes} votes would be the same: "
+            "set env.votes to 1, or judge.verdict to text."
         )

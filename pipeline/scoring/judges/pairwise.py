@@ -1,10 +1,13 @@
 """A judge that says which of two answers better meets a written preference."""
 
+import math
 import re
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
 from statistics import fmean
 
+from rollmill.pipeline.scoring.judges.choices import read_choices
 from rollmill.pipeline.scoring.judges.client import (
     JudgeClient,
     JudgeRequest,
@@ -14,9 +17,11 @@ from rollmill.pipeline.scoring.judges.client import (
 )
 from rollmill.pipeline.scoring.judges.prompts import (
     DELIMITER_RULE,
+    QUOTATION_RULE,
     delimited,
     format_error_of,
     judged_text,
+    quoted,
     request_text,
 )
 from rollmill.pipeline.scoring.judges.verdict_parser import VerdictParser
@@ -29,12 +34,19 @@ _PROMPT = (
     "Which answer is better? Order and length do not count. "
     "Reason briefly, then end with \\boxed{{A}} or \\boxed{{B}}."
 )
+_CHOICE_PROMPT = (
+    "Compare two answers. {preference} {rule} Reply with one letter.\n\n{material}\n\n"
+    "Which is better, A or B?"
+)
+_LEAD_IN = "The better one is Answer"
+_TIE = 0.01  # a chance of 49.5% to 50.5%
 
 
 @dataclass(frozen=True)
 class PairwiseResult:
-    outcome: int | None
-    """+1 if `first` won, -1 if it lost, 0 for a tie. None if any vote is missing."""
+    outcome: float | None
+    """Up to +1 if `first` won, down to -1 if it lost, 0 for a tie. None if any vote is missing.
+    From probabilities, it is the chance that `first` is better less the chance that it is worse."""
     forward: tuple[int, ...] = ()
     """The votes with `first` shown as A: +1 for `first`, -1 for `second`. Empty if unjudged."""
     backward: tuple[int, ...] = ()
@@ -64,6 +76,8 @@ class PairwiseJudge:
         if one is None or other is None or one == other:
             return PairwiseResult((one is not None) - (other is not None))
         request = request_text(prompt)
+        if judge_client.reads_probabilities:
+            return await self._by_probabilities(request, one, other, judge_client, about)
         reader = VerdictParser(_LETTER, [request, one, other])
         orders = [
             (self._prompt(request, one, other), about),
@@ -83,7 +97,7 @@ class PairwiseJudge:
             if isinstance(letter, NoAnswerError):
                 return PairwiseResult(None, forward, backward, letter.status, str(letter))
         lead = sum(forward + backward)
-        return PairwiseResult((lead > 0) - (lead < 0), forward, backward)
+        return PairwiseResult(sign_of(lead), forward, backward)
 
     async def score_group(
         self, prompt: list[Message], replies: list[Reply], judge_client: JudgeClient
@@ -102,7 +116,7 @@ class PairwiseJudge:
             for pair in pairs
         )
         comparisons = dict(zip(pairs, results, strict=True))
-        outcomes: list[list[int]] = [[] for _ in replies]
+        outcomes: list[list[float]] = [[] for _ in replies]
         failures: dict[int, Verdict] = {}
         for meeting, pair in meetings.items():
             comparison = comparisons[pair]
@@ -131,6 +145,33 @@ class PairwiseJudge:
         """The most that a group costs, before any question is asked again."""
         return 2 * self.votes * len(self.pairings(size))
 
+    async def _by_probabilities(
+        self, request: str, one: str, other: str, judge_client: JudgeClient, about: tuple[int, int]
+    ) -> PairwiseResult:
+        """A liking for one position adds the same to the log-odds in both orders, and cancels."""
+
+        def question(a: str, b: str, shown: tuple[int, int]) -> JudgeRequest:
+            material = quoted({"request": request, "answer A": a, "answer B": b})
+            text = _CHOICE_PROMPT.format(
+                preference=self.preference, rule=QUOTATION_RULE, material=material
+            )
+            prompt = [{"role": "user", "content": text}]
+            return JudgeRequest("judge", "pairwise", prompt, shown, lead_in=_LEAD_IN)
+
+        results = await gather_or_cancel(
+            answer_or_failure(judge_client, asked, partial(read_choices, "AB"))
+            for asked in (question(one, other, about), question(other, one, about[::-1]))
+        )
+        for_a = []
+        for shares in results:
+            if isinstance(shares, NoAnswerError):
+                return PairwiseResult(None, status=shares.status, error=str(shares))
+            for_a.append(math.log(shares["A"] / shares["B"]))
+        forward, backward = for_a[0], -for_a[1]
+        lead = math.tanh(fmean([forward, backward]) / 2)
+        outcome = round(lead, 4) if abs(lead) >= _TIE else 0.0
+        return PairwiseResult(outcome, (sign_of(forward),), (sign_of(backward),))
+
     def _entry(self, prompt: list[Message], reply: Reply) -> str | None:
         return None if format_error_of(reply, self.cut_off_loses) else judged_text(prompt, reply)
 
@@ -139,10 +180,14 @@ class PairwiseJudge:
         text = _PROMPT.format(preference=self.preference, rule=DELIMITER_RULE, material=material)
         return [{"role": "user", "content": text}]
 
-    def _verdict(self, reply: Reply, outcomes: list[int]) -> Verdict:
+    def _verdict(self, reply: Reply, outcomes: list[float]) -> Verdict:
         if not outcomes:
             return Verdict.failed("no_opponent", "its group has no other answer to compare it with")
         return Verdict(fmean(outcomes), format_error=format_error_of(reply, self.cut_off_loses))
+
+
+def sign_of(lead: float) -> int:
+    return (lead > 0) - (lead < 0)
 
 
 def _signed(letters: list[str | NoAnswerError], first_is: str) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """A judge that marks one answer on each criterion of a rubric."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
@@ -10,6 +10,12 @@ from pydantic import AfterValidator, Field, PositiveInt, StringConstraints
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.recipe.section import RecipeSection
+from rollmill.pipeline.scoring.judges.choices import (
+    HIGHEST_MARK,
+    expected_value,
+    marks_to,
+    read_choices,
+)
 from rollmill.pipeline.scoring.judges.client import (
     JudgeClient,
     JudgeRequest,
@@ -21,9 +27,11 @@ from rollmill.pipeline.scoring.judges.client import (
 )
 from rollmill.pipeline.scoring.judges.prompts import (
     DELIMITER_RULE,
+    QUOTATION_RULE,
     delimited,
     format_error_of,
     judged_text,
+    quoted,
     request_text,
 )
 from rollmill.pipeline.scoring.judges.verdict_parser import Box, VerdictParser
@@ -40,6 +48,11 @@ _ASK_ALL = (
     "Reason briefly, then end with one line a criterion, as `name: \\boxed{{mark}}`."
 )
 _ASK_ONE = "{question}\nGive a whole number from 0 (no) to {top} (fully) in \\boxed{{}}."
+_CHOICE_OPENING = f"Mark an answer to a request. {QUOTATION_RULE} Reply with one digit."
+_CHOOSE_ONE = "{question} From 0 (no) to {top} (fully):"
+MARK_LEAD_IN = "Mark: "
+
+_Question = tuple[str, Callable[[Reply], dict[str, float]]]
 
 
 class Criterion(RecipeSection):
@@ -69,7 +82,10 @@ class RubricJudge:
     def check(self, recipe: "Recipe") -> None:
         check_judge(recipe, votes=1)
         assert recipe.judge is not None
-        if "\\boxed" in recipe.judge.prefill and not self.one_question_a_criterion:
+        is_one_box = self.one_question_a_criterion or self._chooses(
+            recipe.judge.reads_probabilities
+        )
+        if "\\boxed" in recipe.judge.prefill and not is_one_box:
             raise InputError(
                 "judge.prefill opens one box, but the whole rubric is asked for at once: "
                 "set env.one_question_a_criterion to true, or empty judge.prefill."
@@ -105,27 +121,18 @@ class RubricJudge:
     async def _mark(
         self, sections: dict[str, str], place: int, judge_client: JudgeClient
     ) -> Verdict:
-        reader = VerdictParser(MARK, sections.values())
-        opening = (
-            f"Mark an answer to a request. {DELIMITER_RULE}\n\n{delimited(sections, MARK)}\n\n"
+        chooses = self._chooses(judge_client.reads_probabilities)
+        questions = self._choice_questions(sections) if chooses else self._text_questions(sections)
+        request = partial(
+            JudgeRequest,
+            "judge",
+            "rubric",
+            about=(place,),
+            lead_in=MARK_LEAD_IN if chooses else None,
         )
-        if self.one_question_a_criterion:
-            asks = [
-                (_ASK_ONE.format(question=one.question, top=one.top), partial(_read_one, one))
-                for one in self.criteria
-            ]
-        else:
-            lines = [f"- {one.name} (0 to {one.top}): {one.question}" for one in self.criteria]
-            asks = [(_ASK_ALL.format(criteria="\n".join(lines)), partial(_read_all, self.criteria))]
         results = await gather_or_cancel(
-            answer_or_failure(
-                judge_client,
-                JudgeRequest(
-                    "judge", "rubric", [{"role": "user", "content": opening + ask}], (place,)
-                ),
-                partial(read, reader),
-            )
-            for ask, read in asks
+            answer_or_failure(judge_client, request([{"role": "user", "content": text}]), read)
+            for text, read in questions
         )
         marks: dict[str, float] = {}
         for result in results:
@@ -134,6 +141,34 @@ class RubricJudge:
             marks |= result
         top = sum(criterion.top for criterion in self.criteria)
         return Verdict(sum(marks.values()) / top, reward_parts=marks)
+
+    def _chooses(self, reads_probabilities: bool) -> bool:
+        return reads_probabilities and all(one.top <= HIGHEST_MARK for one in self.criteria)
+
+    def _choice_questions(self, sections: dict[str, str]) -> Iterator[_Question]:
+        """The criterion comes last, so that the rest is computed once for all of them."""
+        opening = f"{_CHOICE_OPENING}\n\n{quoted(sections)}\n\n"
+        for one in self.criteria:
+            ask = _CHOOSE_ONE.format(question=one.question, top=one.top)
+            yield opening + ask, partial(_read_expected, one)
+
+    def _text_questions(self, sections: dict[str, str]) -> Iterator[_Question]:
+        reader = VerdictParser(MARK, sections.values())
+        opening = (
+            f"Mark an answer to a request. {DELIMITER_RULE}\n\n{delimited(sections, MARK)}\n\n"
+        )
+        if self.one_question_a_criterion:
+            for one in self.criteria:
+                ask = _ASK_ONE.format(question=one.question, top=one.top)
+                yield opening + ask, partial(_read_one, one, reader)
+        else:
+            lines = [f"- {one.name} (0 to {one.top}): {one.question}" for one in self.criteria]
+            ask = _ASK_ALL.format(criteria="\n".join(lines))
+            yield opening + ask, partial(_read_all, self.criteria, reader)
+
+
+def _read_expected(criterion: Criterion, reply: Reply) -> dict[str, float]:
+    return {criterion.name: expected_value(read_choices(marks_to(criterion.top), reply))}
 
 
 def _read_one(criterion: Criterion, reader: VerdictParser, reply: Reply) -> dict[str, float]:

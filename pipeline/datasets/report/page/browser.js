@@ -98,7 +98,8 @@ function reasonCard(group, judgement) {
     return answer ? nameOf(answer) : "an answer not shown";
   });
   const pair = judgement.pairwise && names.length === 2;
-  const verdict = judgement.pairwise ? `chose ${judgement.verdict?.replaceAll('"', "")}` : judgement.verdict;
+  const isLetter = judgement.pairwise && judgement.verdict?.startsWith('"');
+  const verdict = isLetter ? `chose ${judgement.verdict.replaceAll('"', "")}` : judgement.verdict;
   return element(
     "div", "reason",
     element(
