@@ -58,7 +58,8 @@ def test_a_judge_that_always_prefers_a_ranks_a_group_and_is_asked_once(cli, poli
         command = ["generate", "philosophy", *policy, *by(judge), *CHOOSING]
         cli(*command, "--groups=2", "--group-size", size)
     require_deeper_wins()
-    assert len(judge.bodies) == len(judgements := read("run", "judgements")) == 2 * 3 * 2
+    judgements = read("run", "judgements")
+    assert len(judge.bodies) == len(judgements) == 2 * 3 * 2
     sent = {(b["max_tokens"], b["temperature"], len(b["messages"])) for b in judge.bodies}
     assert sent == {(1, 1, 1)}
     assert {json.loads(own["reply"])["A"] for own in judgements} == {0.98, 0.89}
@@ -138,7 +139,8 @@ def test_the_embedded_engine_gives_the_models_own_without_decoding(
     cli("generate", "own.yaml", *policy, "--groups=1", "--group-size=2", code=1)
     assert {(row["status"], row["score"]) for row in read("run")} == {("judge_unreadable", None)}
     tokenizer, network = make_tokenizer(), load_plain(tiny_model())
-    assert len(judgements := read("run", "judgements")) == 2
+    judgements = read("run", "judgements")
+    assert len(judgements) == 2
     for own in judgements:
         text = tokenizer.apply_chat_template(
             own["prompt"], tokenize=False, add_generation_prompt=True

@@ -131,6 +131,8 @@ def test_each_answer_meets_the_stated_number_of_others(size, opponents):
 
 def test_questions_run_at_once_and_all_stop_when_one_raises():
     class Panel:
+        reads_probabilities = False
+
         waiting = 0
 
         async def ask(self, question, read):
