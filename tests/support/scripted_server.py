@@ -190,7 +190,7 @@ class ScriptedServer:
 
     async def _sample(self, request):
         body = await request.json()
-        if "return_tokens_as_token_ids" in body and "return_token_ids" not in body:
+        if "return_tokens_as_token_ids" in body and isinstance(body["prompt"][0], list):
             return self._probe(body)
         self.bodies.append(body)
         self.in_flight += 1
