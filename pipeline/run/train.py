@@ -119,6 +119,8 @@ def _make_policy(context: RunContext, request: TrainingRequest) -> None:
     require_torch("Training")
     context.budget.check_time()
     start, folder = context.policies.newest(), context.folder
+    sampler = context.recipe.policy
+    is_embedded = "policy" in context.engines.by_role and sampler.engine == "embedded"
     job = TrainingJob(
         files=request.files,
         other_template=request.other_template,
@@ -133,6 +135,7 @@ def _make_policy(context: RunContext, request: TrainingRequest) -> None:
         schedule_position=request.schedule_position,
         policy_folder=folder.policy(start.version + 1),
         checkpoint_folder=folder.checkpoints,
+        embedded_sampler=sampler if is_embedded and context.remote_executor is None else None,
     )
     job = checkpoints.resume_or_start(job)
     if checkpoint := checkpoints.latest(folder.checkpoints):

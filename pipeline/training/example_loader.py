@@ -51,6 +51,8 @@ class ExampleLoader:
         """GRPO's groups of the latest epoch whose rewards are all equal."""
         self.longest_row = 0
         """In tokens, among the rows so far that have a token to train on."""
+        self.are_on_policy = True
+        """Whether all rows so far have the starting policy's own log-probabilities."""
 
     def updates(
         self, epoch: int, before_file: Callable[[], None] = lambda: None
@@ -167,6 +169,8 @@ class ExampleLoader:
                 is_reweighted=is_reweighted,
                 **_provenance(row),
             )
+            is_fresh = all(example.trained(example.fresh))
+            self.are_on_policy &= is_fresh and bool(example.behaviour) and not is_reweighted
             units.append((example,))
         return units
 

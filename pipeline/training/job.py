@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.identity import PinnedModel
 from rollmill.pipeline.models.policy import Policy
+from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.recipe.training import OptimizerSettings, TrainSettings
 
 if TYPE_CHECKING:  # so that an update can be computed where only torch's libraries are installed
@@ -60,6 +61,8 @@ class TrainingJob:
     schedule_position: SchedulePosition
     policy_folder: Path
     checkpoint_folder: Path
+    embedded_sampler: EngineSettings | None = None
+    """Given if the rows were sampled by the embedded engine, on this machine."""
 
     @property
     def needs_reference(self) -> bool:

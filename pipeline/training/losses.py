@@ -112,9 +112,19 @@ def dpo_terms(
 class UpdateLoss:
     """All means are over the whole update, so micro-batches and processes simply add up."""
 
-    def __init__(self, job: TrainingJob, update: list[Unit], precomputed: LogprobLookup) -> None:
+    def __init__(
+        self,
+        job: TrainingJob,
+        update: list[Unit],
+        precomputed: LogprobLookup,
+        *,
+        is_first: bool = True,
+    ) -> None:
+        """Where no proximal values were precomputed, the first update has them from its own pass,
+        and a later one from the sampler.
+        """
         self._job, self._settings, self._precomputed = job, job.settings, precomputed
-        self._options = job.settings.loss_options
+        self._options, self._is_first = job.settings.loss_options, is_first
         self._examples = [example for unit in update for example in unit]
         self._tokens = sum(example.trained_tokens for example in self._examples)
         self._fresh_tokens = sum(sum(e.trained(e.fresh)) for e in self._examples if e.fresh)
@@ -156,13 +166,15 @@ class UpdateLoss:
             values = torch.tensor([float(value_of(example)) for example in examples])
             return values.repeat_interleave(counts).to(device)
 
-        def precomputed(kind: str) -> torch.Tensor:
-            values_T = self._precomputed(kind, examples)
-            return logprobs_T.detach() if values_T is None else values_T.to(device)
-
-        proximal_T = precomputed("proximal")
         stored = [value for e in examples if e.behaviour for value in e.trained(e.behaviour)]
-        behaviour_T = logprobs_T.new_tensor(stored) if stored else proximal_T
+        sampled_T, has_gap = logprobs_T.new_tensor(stored), self._has_gap
+        if (precomputed_T := self._precomputed("proximal", examples)) is not None:
+            proximal_T = precomputed_T.to(device)
+        elif self._is_first:
+            proximal_T = logprobs_T.detach()
+        else:
+            proximal_T, has_gap = sampled_T, False
+        behaviour_T = sampled_T if stored else proximal_T
         anchor_T = proximal_T if settings.decoupled else behaviour_T
         advantages_T, metrics = per_token(lambda example: example.advantage), {}
         if distils := settings.algo == "distill":
@@ -185,13 +197,15 @@ class UpdateLoss:
         gap_T = (proximal_T - behaviour_T).abs()
         metrics["clipped_share"] = self._token_mean(clipped_T)
         metrics["capped_share"] = self._token_mean(capped_T)
-        if self._has_gap:
+        if has_gap:
             metrics["logprob_gap"] = self._token_mean(gap_T)
-        if self._has_gap and self._fresh_tokens:
+        if has_gap and self._fresh_tokens:
             fresh_T = gap_T.new_tensor([flag for e in examples for flag in e.trained(e.fresh)])
             metrics["fresh_logprob_gap"] = (gap_T * fresh_T).sum() / self._fresh_tokens
         if settings.kl_weight:
-            kl_T = kl_terms(logprobs_T, anchor_T, precomputed("reference"))
+            reference_T = self._precomputed("reference", examples)
+            assert reference_T is not None
+            kl_T = kl_terms(logprobs_T, anchor_T, reference_T.to(device))
             loss_T, metrics["kl"] = loss_T + settings.kl_weight * kl_T, self._token_mean(kl_T)
         return {"loss": (loss_T * per_token(self._token_weight)).sum(), **metrics}
 

@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 from rollmill.pipeline.durable import publish, write_json
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.models import gpus
+from rollmill.pipeline.models.devices import find_device
 from rollmill.pipeline.models.loading import (
     choose_dtype,
     declared_context_length,
@@ -117,7 +118,7 @@ class _Trainer:
         try:
             for update in itertools.islice(self._updates(), len(steps), None):
                 rate = learning_rate(settings, len(steps), total, job.schedule_position)
-                metrics = self._backward(state, update)
+                metrics = self._backward(state, update, is_first=not steps)
                 with shutdown.postponed():
                     stop_saves = False  # a second Ctrl-C may leave the step half taken
                     grad_norm = state.step(rate, metrics["loss"])
@@ -140,9 +141,10 @@ class _Trainer:
         if self._cache and settings.weights == "lora" and not job.needs_reference:
             self._cache.put((policy_id, settings), state)
 
-    def _backward(self, state: TrainState, update: list[Unit]) -> StepMetrics:
+    def _backward(self, state: TrainState, update: list[Unit], *, is_first: bool) -> StepMetrics:
         """Accumulates one update's gradients over its micro-batches."""
-        processes, loss = self._processes, UpdateLoss(self._job, update, self._store.get)
+        processes = self._processes
+        loss = UpdateLoss(self._job, update, self._store.get, is_first=is_first)
         batches, local, stops = self._micro_batches(state.model, update), Counter[str](), False
         for number, own in enumerate(batches, 1):
             # Agreeing on a stop here would make every pass wait for the slowest process.
@@ -220,10 +222,19 @@ class _Trainer:
             state = TrainState(job, processes)
             state.inherit_optimizer()
         probe.before_training(state.wrapped)
-        if settings.is_policy_gradient and total > 1:
+        if settings.is_policy_gradient and total > 1 and not self._sampler_is_proximal():
             # The first update's own pass gives its values, unless a later epoch needs them too.
-            self._precompute("proximal", state.model, state.wrapped, skip=settings.epochs == 1)
+            self._precompute("proximal", state.model, state.wrapped, skip=int(settings.epochs == 1))
         return state
+
+    def _sampler_is_proximal(self) -> bool:
+        """The same weights in the same code and in float32 give the same log-probabilities."""
+        sampler = self._job.embedded_sampler
+        if sampler is None or not self._loader.are_on_policy:
+            return False
+        device = torch.device(find_device(sampler.device, "policy.device"))
+        theirs = choose_dtype(sampler.dtype, device)
+        return theirs == choose_dtype(self._settings.dtype, self._processes.device) == "float32"
 
     @torch.no_grad()
     def _precompute(self, kind: str, model: LogprobModel, wrapped: WrappedModel, skip: int) -> None:
