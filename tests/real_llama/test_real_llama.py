@@ -159,3 +159,25 @@ def test_a_restart_of_the_server_costs_no_task(weights, tmp_path):
     finally:
         process.kill()
     assert [row["status"] for row in read(tmp_path / "run")] == ["ok"] * 24
+
+
+def test_a_judge_gives_the_probabilities_of_the_embedded_one(cli, weights):
+    pair = {"prompt": "Name a red fruit.", "chosen": "Cherry.", "rejected": "I like trains."}
+    Path("pairs.jsonl").write_text(json.dumps(pair))
+    command = ["calibrate", "philosophy", "--small", "--labels=pairs.jsonl"]
+    command += [
+        "--set=judge.verdict=probabilities",
+        f"--set=judge.chat_template={json.dumps(TEMPLATE)}",
+    ]
+    cli(*command, "--out=embedded")
+    with serving(weights, port := free_port()):
+        served = [f"--judge-url=http://127.0.0.1:{port}", "--set=judge.continues_prefill=true"]
+        cli(*command, *served, "--out=served")
+    ours, theirs = (
+        {
+            own["prompt"][0]["content"]: json.loads(own["verdict"])["A"]
+            for own in read(run, "judgements")
+        }
+        for run in ("embedded", "served")
+    )
+    assert len(ours) == 2 and theirs == pytest.approx(ours, abs=0.02)
