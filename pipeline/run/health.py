@@ -60,6 +60,10 @@ class TrainingMonitor:
         if found := trends.held_out_fell(self._reader.until(number), self._recipe, results):
             self._warn(number, *found)
 
+    def lost_peak(self, number: int) -> int | None:
+        """A policy since the last evaluation that sampled far better than this round's."""
+        return trends.lost_peak(self._reader.until(number), self._recipe.evaluation.every)
+
     def _warn(self, number: int, name: str, text: str | None) -> None:
         if text:
             warn_once(self._context, number, name, text)

@@ -28,6 +28,7 @@ from rollmill.pipeline.run.warm_start import demonstrate
 from rollmill.pipeline.store.policies import (
     BestPolicy,
     best_policy,
+    has_weights,
     remove_old_weights,
     saved_policies,
 )
@@ -45,8 +46,8 @@ def run_rounds(context: RunContext, hooks: RoundHooks | None = None) -> RunResul
     hooks, rounds = hooks or RoundHooks(), Rounds(context)
     if rounds.evaluates_at_start():
         hooks.run_stage("evaluate-start", rounds.evaluate, 0)
-    if (number := rounds.best_round_on_other_tasks()) is not None:
-        hooks.run_stage("evaluate-best", rounds.evaluate_again, number)
+    if version := rounds.best_on_other_tasks():
+        hooks.run_stage("evaluate-best", rounds.evaluate_earlier, version)
 
     for number in rounds.unfinished():
         result, name = RoundResult(number), f"round-{number}"
@@ -58,6 +59,8 @@ def run_rounds(context: RunContext, hooks: RoundHooks | None = None) -> RunResul
         if rounds.trains:
             result.trained = hooks.run_stage(f"{name}-train", rounds.train, number)
         if rounds.evaluates_after(number):
+            if version := rounds.lost_peak(number):
+                hooks.run_stage(f"{name}-evaluate-peak", rounds.evaluate_earlier, version)
             result.evaluated = hooks.run_stage(f"{name}-evaluate", rounds.evaluate, number)
         hooks.on_round_end(result)
         rounds.finish(number)
@@ -168,13 +171,15 @@ class Rounds:
         is_due = number == self.count - 1 or sampled_rounds % self._recipe.evaluation.every == 0
         return self.trains and is_due
 
-    def best_round_on_other_tasks(self) -> int | None:
-        """If a resume has changed the held-out tasks, the best so far needs a score on the new."""
-        folder = self._context.folder
-        best = best_policy(folder) if self.trains and self.unfinished() else None
-        if best is None or best.eval_set == self._held_out.name:
-            return None
-        return int(next(r["round"] for r in saved_policies(folder) if r["version"] == best.version))
+    def best_on_other_tasks(self) -> int | None:
+        """If a resume has changed the held-out tasks, the version that was best on the old."""
+        best = best_policy(self._context.folder) if self.trains and self.unfinished() else None
+        return best.version if best and best.eval_set != self._held_out.name else None
+
+    def lost_peak(self, number: int) -> int | None:
+        """The version before a fall in the score. It may be the best, and is due no evaluation."""
+        version = self._monitor.lost_peak(number)
+        return version if version and has_weights(self._context.folder.policy(version)) else None
 
     def demonstrate(self, number: int) -> int:
         return demonstrate(self._context, number)
@@ -222,22 +227,19 @@ class Rounds:
         self._monitor.after_training(number)
         return trained
 
-    def evaluate_again(self, number: int) -> Evaluated:
-        """The best policy, which that round made."""
+    def evaluate_earlier(self, version: int) -> Evaluated:
         folder = self._context.folder
-        best = best_policy(folder)
-        assert best is not None
-        log.info("The held-out tasks have changed, so the best policy so far takes the new ones.")
-        policy = Policy(best.version, best.policy_id, folder.policy(best.version))
-        return self.evaluate(number, policy)
+        [record] = [own for own in saved_policies(folder) if own["version"] == version]
+        policy = Policy(version, record["policy_id"], folder.policy(version))
+        return self.evaluate(record["round"], policy)
 
     def evaluate(self, number: int, policy: Policy | None = None) -> Evaluated:
         if (
             self._ahead
             and "_sampler" in vars(self)
-            and self._context.policies.opponent(self._held_out.score_kind)
+            and (policy or self._context.policies.opponent(self._held_out.score_kind))
         ):
-            self._sampler.pause()  # the engine may have to sample the opponent
+            self._sampler.pause()  # the engine may have to sample another than the newest
         result = evaluate.evaluate(self._context, self._held_out, number, policy)
         log.info("Policy %d scores %.1f%%", result.version, 100 * result.overall.accuracy)
         record_best(self._context, self._held_out, {*range(self.unfinished().start), number})

@@ -72,16 +72,17 @@ def crashed(history: History, recipe: Recipe) -> str | None:
     score = change(before, after, "score")
     if score is None or mean(after, "version") == mean(before, "version"):
         return None
+    sound = _version(max(before.partition_by("round"), key=lambda own: mean(own, "score") or 0))
     # A pass that skips the solved tasks scores less by design.
     has_fallen = score.after < 0.6 * score.before and not recipe.curriculum.retire_solved
     if has_fallen and score.before - score.after >= 0.15 and score.z <= -_SURE:
         what = f"the mean score fell from {score.before:.0%} to {score.after:.0%} in round {last}"
-        return _unstable(what, recipe.train)
+        return _unstable(what, recipe.train, sound)
     entropies = history.entropies()
     old, new = entropies.get(earlier[-1], 0), entropies.get(last, math.inf)
     if old >= 0.3 and new < old / 5 and score.after <= min(score.before, _LEARNT):
         what = f"a token's entropy fell from {old:.2g} to {new:.2g} in a round, for no better score"
-        return _unstable(what, recipe.train)
+        return _unstable(what, recipe.train, sound)
     return None
 
 
@@ -202,6 +203,16 @@ def held_out_fell(
     return "accuracy_down", f"Training does harm: {fall}. Try {gentler(recipe.train)}."
 
 
+def lost_peak(history: History, rounds: int) -> int | None:
+    """Of so many latest rounds, the version that sampled best, if the newest is clearly worse."""
+    now, falls = history.of(history.rounds[-1:]), []
+    for number in history.rounds[-rounds:-1]:
+        score = change(then := history.of([number]), now, "score")
+        if score and score.before - score.after >= 0.1 and score.z <= -_SURE:
+            falls.append((score.before - score.after, _version(then)))
+    return max(falls)[1] if falls else None
+
+
 def gentler(settings: TrainSettings) -> str:
     rate = min(settings.learning_rate / 3, _HIGHEST_ADVISED_RATE[settings.weights])
     return f"train.learning_rate={rate:.1g}"
@@ -215,11 +226,13 @@ def _more_kl(settings: TrainSettings) -> str:
     return f"train.kl_weight={max(0.05, 3 * settings.kl_weight):.1g}"
 
 
-def _unstable(what: str, settings: TrainSettings) -> str:
-    return (
-        f"Training has damaged the policy: {what}. Start again from an earlier one (--policy), "
-        f"with {gentler(settings)}."
-    )
+def _unstable(what: str, settings: TrainSettings, sound_version: int = 0) -> str:
+    start = f" from policy {sound_version}" * bool(sound_version)
+    return f"Training has damaged the policy: {what}. Start again{start} with {gentler(settings)}."
+
+
+def _version(groups: pl.DataFrame) -> int:
+    return int(groups.select(pl.col("version").max()).item() or 0)
 
 
 def _is_learning(history: History) -> bool:

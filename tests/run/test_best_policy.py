@@ -8,6 +8,7 @@ import pytest
 
 from rollmill.flows.evaluation_summaries import best_policy_text
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.run import trends
 from rollmill.pipeline.store.policies import find_policy
 from support.scripted_run import ScriptedRun
 
@@ -80,3 +81,19 @@ def test_a_best_that_is_gone_is_refused_until_the_same_command_chooses_again(thr
         find_policy("my run/policies/0003:best")
     three_rounds[0].run(copied, rounds=3)
     assert find_policy("my run:best") == copied / "policies/0003"
+
+
+def test_the_policy_before_a_fall_competes_though_no_evaluation_was_due(
+    tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(trends, "lost_peak", lambda history, rounds: 1)
+    scripted = ScriptedRun(tiny_model(), [5, 9, 6], {"groups": 2, "evaluation.tasks": 10})
+    try:
+        result = scripted.run(tmp_path / "run", rounds=2, max_staleness=1)
+    finally:
+        scripted.server.stop()
+    assert [m.result.overall.accuracy for m in result.milestones] == [0.5, 0.9, 0.6]
+    assert (result.best.version, result.best.policy_id) == (
+        1,
+        result.milestones[1].result.policy_id,
+    )

@@ -84,7 +84,7 @@ def test_a_healthy_run_has_no_warning(scores, more):
 @pytest.mark.parametrize(
     ("scores", "more", "check", "latest", "advice"),
     [
-        ([0.5, 0.6, 0.7, 0.15], {}, "crashed", 3, "train.learning_rate=7e-05"),
+        ([0.5, 0.6, 0.7, 0.15], {}, "crashed", 3, "policy 2 with train.learning_rate=7e-05"),
         ([0.5, 0.5, 0.35], {"entropy": [1, 1, 0.1]}, "crashed", 2, "entropy fell from 1 to 0.1"),
         (
             [0.3, 0.35, 0.4, 0.45, 0.45, 0.45],
@@ -99,6 +99,13 @@ def test_a_fault_is_named_early_with_a_value_to_try(scores, more, check, latest,
     found = first_warnings(history(scores, **more))
     assert found.keys() - {"few"} == {check} - {"few"}
     assert found[check][0] <= latest and advice in found[check][1]
+
+
+def test_the_policy_before_a_fall_is_found_for_an_evaluation():
+    assert trends.lost_peak(history([0.3, 0.5, 0.9, 0.6, 0.2]), 25) == 2
+    assert trends.lost_peak(history([0.3, 0.5, 0.9, 0.2, 0.2]), 2) is None
+    assert trends.lost_peak(history(RISING), 25) is None
+    assert trends.lost_peak(history([0.6, 0.9, 0.2], level=[1, 1, 2]), 25) is None
 
 
 def test_what_the_settings_explain_is_no_fault():
