@@ -62,6 +62,10 @@ deployments:
   - {<<: *run, name: smallest-number, parameters: {recipe: smallest-number}}
   - {<<: *evaluate, name: smallest-number, parameters: {recipe: smallest-number}}
 
+  - {<<: *generate, name: running-sum, parameters: {recipe: running-sum}}
+  - {<<: *run, name: running-sum, parameters: {recipe: running-sum}}
+  - {<<: *evaluate, name: running-sum, parameters: {recipe: running-sum}}
+
   - {<<: *generate, name: guess-number, parameters: {recipe: guess-number}}
   - {<<: *run, name: guess-number, parameters: {recipe: guess-number}}
   - {<<: *evaluate, name: guess-number, parameters: {recipe: guess-number}}

@@ -77,6 +77,11 @@ smallest-number-levels:
       set:
         curriculum: {level: null, start: 1, window: 16, min_groups: 8, up_above: 0.5}
 
+running-sum:
+  recipe: running-sum
+  arms:
+    rollmill: {}
+
 guess-number:
   recipe: guess-number
   small: true

@@ -14,6 +14,7 @@ _ENTRY_POINTS = "rollmill.environments"
 BUILT_IN = {
     "letter-counting": "letter_counting:LetterCounting",
     "smallest-number": "smallest_number:SmallestNumber",
+    "running-sum": "running_sum:RunningSum",
     "guess-number": "guess_number:GuessNumber",
     "infinite-math": "infinite_math.environment:InfiniteMath",
     "math": "math_code.environments:Math",
