@@ -12,6 +12,7 @@ from transformers.utils import logging as transformers_logging
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.devices import choose_device
+from rollmill.pipeline.models.fused_lora import fuse_lora
 from rollmill.pipeline.models.identity import PinnedModel
 
 Network = Any  # a transformers causal language model, of any architecture
@@ -26,6 +27,10 @@ def choose_dtype(name: str, device: torch.device) -> str:
 def load_network(model: PinnedModel, device_name: str, dtype_name: str) -> Network:
     device = choose_device(device_name)
     dtype_name = choose_dtype(dtype_name, device)
+    if device.type == "cuda":
+        # cuDNN's attention makes a plan for each new shape, as nearly every pass of ours is. The
+        # switch is the whole process's, so a thread could not safely turn it back after a pass.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     transformers_logging.disable_progress_bar()
     try:
         network: Network = AutoModelForCausalLM.from_pretrained(
@@ -62,10 +67,12 @@ def decoder_layers(network: Network) -> list[torch.nn.Module]:
 
 def attach_adapter(network: Network, adapter: Path, *, trainable: bool) -> PeftModel:
     try:
-        return PeftModel.from_pretrained(network, adapter, is_trainable=trainable)
+        model = PeftModel.from_pretrained(network, adapter, is_trainable=trainable)
     except Exception as error:  # PEFT, safetensors and torch each have their own kinds
         cause = " ".join(str(error).split())[:300]
         raise InputError(f"The policy {adapter} does not fit this model: {cause}") from error
+    fuse_lora(model)
+    return model
 
 
 def context_length(network: Network) -> int | None:

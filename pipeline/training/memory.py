@@ -119,19 +119,16 @@ def _activations(
     layers = decoder_layers(network)
     trainable = [layer for layer in layers if any(p.requires_grad for p in layer.parameters())]
     # Nothing before the first trainable weight is kept, and that may come late in its layer.
-    kept = [_saved_activations(layer, tokens, compute_dtype.itemsize) for layer in trainable[1:]]
+    kept = [_saved_activations(layer, tokens, compute_dtype) for layer in trainable[1:]]
     if not settings.gradient_checkpointing:
         return sum(kept)
     width: int = network.config.get_text_config().hidden_size
     return len(kept) * tokens * width * compute_dtype.itemsize + min(kept[-1:], default=0)
 
 
-def _saved_activations(layer: torch.nn.Module, tokens: int, size: int) -> int:
-    """Bytes. Each linear layer's output is saved, or a tensor as large that is made from it.
-
-    `size` is that of a number in the type that the model computes in.
-    """
-    total = 0
+def _saved_activations(layer: torch.nn.Module, tokens: int, compute_dtype: torch.dtype) -> int:
+    """Bytes. Each linear layer's output is saved, or a tensor as large that is made from it."""
+    total, size = 0, compute_dtype.itemsize
     for name, module in layer.named_modules():
         if "experts." in name or "indexer" in name or "lora_" in name:  # not of every token
             continue
@@ -139,6 +136,6 @@ def _saved_activations(layer: torch.nn.Module, tokens: int, size: int) -> int:
             total += tokens * module.out_features * size
             if module.weight.requires_grad and size < module.weight.itemsize:
                 total += module.weight.numel() * size  # its copy in that type
-        elif isinstance(module, LoraLayer) and module.lora_A and size < _FLOAT32:
+        elif isinstance(module, LoraLayer) and module.lora_A and compute_dtype == torch.float16:
             total += tokens * (module.in_features or 0) * _FLOAT32  # PEFT's copy of its input
     return total

@@ -10,6 +10,7 @@ from transformers import Conv1D, GradientCheckpointingLayer
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.hashing import stable_seed
+from rollmill.pipeline.models.fused_lora import fuse_lora
 from rollmill.pipeline.models.identity import PinnedModel
 from rollmill.pipeline.models.loading import (
     Network,
@@ -48,6 +49,7 @@ def load_policy(job: TrainingJob, processes: ProcessGroup) -> tuple[LogprobModel
         model = network
     else:
         model = _add_adapter(network, _settings_for_checkpoint(job, network), job.seed)
+        fuse_lora(model)
     # No dropout, or the ratio to the sampler's probabilities would be noise.
     model.eval()
     logprob_model = LogprobModel(network, autocast_dtype)

@@ -135,12 +135,12 @@ def start_rounds(model, fields):
     ("gpu_lines", "fields", "advice"),
     [
         ([RTX_4090], {}, None),
-        ([H100], {"train.gradient_checkpointing": False}, "train.gradient_checkpointing to true"),
-        ([RTX_4090], {"take_turns": False, "train.lora_rank": 64}, "take_turns to true"),
+        ([RTX_4090], {"train.gradient_checkpointing": False}, "gradient_checkpointing to true"),
+        ([RTX_4090], {"take_turns": False, "train.lora_rank": 128}, "take_turns to true"),
         ([RTX_4090], {"train.weights": "all"}, "train.weights to lora"),
-        ([RTX_4090], {"train.micro_batch_tokens": 65536}, "lower train.micro_batch_tokens"),
-        ([H100], SHORT_TURNS, "lower env.max_episode_tokens"),
-        ([H100], SHORT_TURNS | {"env.max_episode_tokens": 4000}, None),
+        ([RTX_4090], {"train.micro_batch_tokens": 131072}, "lower train.micro_batch_tokens"),
+        ([RTX_4090], SHORT_TURNS, "lower env.max_episode_tokens"),
+        ([RTX_4090], SHORT_TURNS | {"env.max_episode_tokens": 4000}, None),
         ([BUSY], {}, None),  # whatever has it now may end
         ([BUSY], {"policy.base_url": "http://127.0.0.1:8000/v1"}, "leave out base_url"),
         ([RTX_4090] * 4, {"train.weights": "all"}, "train.parallel=fsdp"),
