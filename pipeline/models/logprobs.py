@@ -94,7 +94,7 @@ class LogprobModel(torch.nn.Module):
         expected = network(**inputs).logits[0]
         try:
             logits = self._head(network.get_decoder()(**inputs).last_hidden_state[0])
-            return logits_match(logits, expected, torch.float32)
+            return logits_match(logits, expected)
         except (AttributeError, TypeError, IndexError, ValueError, RuntimeError):
             return False
 

@@ -16,6 +16,7 @@ from rollmill.pipeline.models.loading import Network
 
 _WINDOW_FIELDS = ("sliding_window", "window_size", "attention_chunk_size")
 _SDPA, _ROW_ATTENTION = "sdpa", "tree_rows"
+_FLOAT32_ERROR, _USUAL_16_BIT_ERROR, _MOST_16_BIT_ERROR = 1e-4, 0.04, 0.12
 
 
 class PrefixTree:
@@ -128,17 +129,32 @@ def _matches_plain_pass(
     tree.add([5, 6, *range(20, 32)])
     path = tree.add(second := [5, 6, 7, 8, 9])
     alone = network(input_ids=torch.tensor([second], device=network.device), use_cache=False)
+
+    def error_without(*names: str) -> float:
+        given = {name: value for name, value in inputs(tree, network).items() if name not in names}
+        return _relative_error(network(**given, use_cache=False).logits[0, path], alone.logits[0])
+
     try:
-        together = network(**inputs(tree, network), use_cache=False)
+        error = error_without()
+        if network.dtype == torch.float32:
+            return error < _FLOAT32_ERROR
+        # A deep model rounds further. One that ignores the mask or the positions does not get
+        # much worse without them.
+        parts = ("attention_mask", "tree_rows"), ("position_ids",)
+        return error < _USUAL_16_BIT_ERROR or (
+            error < _MOST_16_BIT_ERROR and all(error_without(*part) > 3 * error for part in parts)
+        )
     except (RuntimeError, ValueError, TypeError, IndexError):
         return False
-    return logits_match(together.logits[0, path], alone.logits[0], network.dtype)
 
 
-def logits_match(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Equal but for the rounding of this type."""
-    error = (logits.float() - expected.float()).norm() / expected.float().norm()
-    return bool(error < (1e-4 if dtype == torch.float32 else 0.04))
+def logits_match(logits: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Equal but for the rounding of float32."""
+    return _relative_error(logits, expected) < _FLOAT32_ERROR
+
+
+def _relative_error(logits: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((logits.float() - expected.float()).norm() / expected.float().norm())
 
 
 class _Rows:
