@@ -7,7 +7,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-
 # Name a Python that has vLLM, and `make test-vllm` installs none.
 ROLLMILL_VLLM_PYTHON ?= $(CURDIR)/.venv-vllm/bin/python
 
-.PHONY: install run test test-quick test-cuda test-vllm test-llama lint check-package bench bench-gpu constraints
+.PHONY: install run test test-quick test-cuda test-vllm test-llama lint check-gpu check-package bench bench-gpu constraints
 
 install: .venv/installed
 
@@ -36,6 +36,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-gpu: install
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 check-package:
 	scripts/check-package wheel $(PYTHON)
