@@ -21,7 +21,6 @@ sampling:
 
 train:
   algo: grpo
-  learning_rate: 1.0e-5
   batch_size: 256
 
 evaluation:

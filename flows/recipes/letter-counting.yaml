@@ -33,7 +33,6 @@ curriculum:
 train:
   algo: grpo
   lora_rank: 16
-  learning_rate: 1.0e-5
   batch_size: 256
   gradient_checkpointing: true
 
@@ -55,7 +54,6 @@ small:
   sampling: {group_size: 8, max_tokens: 16, prefill: <answer>}
   curriculum: {start: 1, highest: 2}
   train:
-    learning_rate: 1.0e-4
     batch_size: 64
     micro_batch_tokens: 512
     gradient_checkpointing: false

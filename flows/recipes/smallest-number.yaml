@@ -17,10 +17,6 @@ sampling:
 curriculum:
   level: 3
 
-train:
-  learning_rate: 2.0e-4
-  batch_size: 64
-
 evaluation:
   tasks: 200
   temperature: 0

@@ -29,7 +29,6 @@ filter:
 train:
   algo: grpo
   lora_rank: 16
-  learning_rate: 1.0e-5
   batch_size: 256
   gradient_checkpointing: true
 
@@ -48,7 +47,6 @@ small:
     server: {args: []}
   sampling: {group_size: 4, max_tokens: 16, prefill: '['}
   train:
-    learning_rate: 1.0e-4
     batch_size: 32
     micro_batch_tokens: 512
     gradient_checkpointing: false

@@ -35,6 +35,12 @@ LOSS_DEFAULTS: dict[Loss, LossOptions] = {
     "gspo": LossOptions(3e-4, 4e-4, "sequence"),
 }
 
+# Chosen on SmolLM2-135M. A step of Adam changes a wider model more, so that gets a lower rate.
+_LORA_RATE, _WIDTH_OF_LORA_RATE = 2e-4, 576
+
+FIRST_DEFAULTS = {"learning_rate": 1e-5, "batch_size": 256}
+"""The runs and checkpoints that were begun with these keep them."""
+
 # These decide where and how safely an update is computed, never what it is.
 EXECUTION_FIELDS = (
     *("micro_batch_tokens", "gradient_checkpointing", "device", "devices", "parallel"),
@@ -43,15 +49,16 @@ EXECUTION_FIELDS = (
 
 
 class OptimizerSettings(RecipeSection):
-    learning_rate: PositiveFloat = 1e-5
-    """The peak rate of AdamW, whose betas are 0.9 and 0.99."""
+    learning_rate: PositiveFloat | None = None
+    """The peak rate of AdamW, whose betas are 0.9 and 0.99. Default: 1e-5 for SFT and DPO. For
+    GRPO and distillation it [goes by the model's width](training.md#defaults)."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """`constant`, or a `linear` or `cosine` decay towards 0."""
     warmup_steps: NonNegativeInt = 0
     """Updates over which the rate rises from 0 at the start."""
-    batch_size: PositiveInt = 256
+    batch_size: PositiveInt | None = None
     """Rollouts per update, over all processes. GRPO rounds it up to whole groups, and DPO to whole
-    pairs."""
+    pairs. Default: 256 for SFT and DPO, and 64 for GRPO and distillation."""
     epochs: PositiveInt = 1
     """Passes over the rows."""
 
@@ -169,6 +176,16 @@ class TrainSettings(OptimizerSettings):
     def is_policy_gradient(self) -> bool:
         """It trains on the sampled tokens, by their advantages."""
         return self.algo in ("grpo", "distill")
+
+    def peak_rate(self, hidden_size: int) -> float:
+        if self.learning_rate or not self.is_policy_gradient:
+            return self.learning_rate or 1e-5
+        rate = _LORA_RATE * min(1, _WIDTH_OF_LORA_RATE / hidden_size)
+        return rate if self.weights == "lora" else rate / 20
+
+    @property
+    def rollouts_per_update(self) -> int:
+        return self.batch_size or (64 if self.is_policy_gradient else 256)
 
     @property
     def algo_name(self) -> str:

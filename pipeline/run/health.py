@@ -13,6 +13,7 @@ from rollmill.pipeline.evaluation.results import accuracies_by_version
 from rollmill.pipeline.run import trends
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.history import History, HistoryReader, probe_shift, share_of_one_reply
+from rollmill.pipeline.store.policies import saved_policies
 from rollmill.pipeline.store.sources import scan_table
 from rollmill.pipeline.text import shortened
 from rollmill.pipeline.training.job import StepMetrics
@@ -136,10 +137,11 @@ def check_answers(context: RunContext, round_number: int) -> dict[str, float]:
     if context.env.score_kind == "none":  # a classifier may well give most rows one label
         return {"commonest_answer_share": share}
     if has_collapsed(tasks, share, gold_share):
+        steps = [step for own in saved_policies(context.folder) for step in own["steps"]]
         text = (
             f"The answers have collapsed: {share:.0%} of those in round {round_number} are "
             f"{shortened(value[:80].rstrip(), 40)!r}, whatever the task. Try a warm start, or if "
-            f"training did this, {trends.gentler(context.recipe.train)}."
+            f"training did this, {trends.gentler(context.recipe.train, steps)}."
         )
         warn(context, round_number, "collapse", text)
     return {"reward": reward, "commonest_answer_share": share}

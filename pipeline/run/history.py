@@ -42,6 +42,10 @@ class History:
     def rounds(self) -> list[int]:
         return self.groups["round"].unique().sort().to_list()
 
+    @property
+    def steps(self) -> list[StepMetrics]:
+        return [step for own in self.policies for step in own["steps"]]
+
     def of(self, rounds: Iterable[int]) -> pl.DataFrame:
         return self.groups.filter(pl.col("round").is_in(list(rounds)))
 

@@ -53,7 +53,7 @@ def check_rounds(context: RunContext) -> None:
     if recipe.policy.starts_vllm:
         limits.append(ServerArgs(recipe.policy.server.args).context())
     groups = recipe.keep or recipe.groups or 1
-    rows = min(settings.batch_size, groups * recipe.sampling.group_size)
+    rows = min(settings.rollouts_per_update, groups * recipe.sampling.group_size)
     work = Workload(min(filter(None, limits)), rows // len(settings.all_devices), recipe.rounds > 1)
     for device, gpu in known.items():
         share, advice = _trainer_share(context, device, gpu)

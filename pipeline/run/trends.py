@@ -34,23 +34,23 @@ def hardly_moves(
     `rounds_left` is None for `rollmill train`.
     """
     settings = recipe.train
-    rates = [step["learning_rate"] for own in history.policies for step in own["steps"]]
+    rates = [step["learning_rate"] for step in history.steps]
     is_early = len(rates) < 4 if rounds_left is None else len(history.policies) < 2
     if shift is None or is_early or _is_learning(history):
         return None
-    rounds = max(1, len(history.rounds))
-    to_come = (rounds_left or 0) * len(rates) / rounds * settings.learning_rate
+    rounds, peak = max(1, len(history.rounds)), settings.learning_rate or max(rates)
+    to_come = (rounds_left or 0) * len(rates) / rounds * peak
     at_end = shift * (1 + to_come / sum(rates))
     # In 16 bits, rounding alone gives a shift, which would pass for a pace.
     is_well_on = len(rates) >= 20 and to_come <= 3 * sum(rates)
     if (shift if is_well_on else at_end) >= _LEAST_SHIFT:
         return None
     factor = min(30, max(3, _GOOD_SHIFT / max(at_end, 1e-9)))
-    rate = min(settings.learning_rate * factor, _HIGHEST_ADVISED_RATE[settings.weights])
+    rate = min(peak * factor, _HIGHEST_ADVISED_RATE[settings.weights])
     advice = []
-    if rate >= 1.5 * settings.learning_rate:
+    if rate >= 1.5 * peak:
         advice.append(f"train.learning_rate={rate:.1g}")
-        factor *= settings.learning_rate / rate
+        factor *= peak / rate
     if factor >= 2:
         name, now = (
             ("train.epochs", settings.epochs) if rounds_left is None else ("rounds", recipe.rounds)
@@ -77,12 +77,12 @@ def crashed(history: History, recipe: Recipe) -> str | None:
     has_fallen = score.after < 0.6 * score.before and not recipe.curriculum.retire_solved
     if has_fallen and score.before - score.after >= 0.15 and score.z <= -_SURE:
         what = f"the mean score fell from {score.before:.0%} to {score.after:.0%} in round {last}"
-        return _unstable(what, recipe.train, sound)
+        return _unstable(what, gentler(recipe.train, history.steps), sound)
     entropies = history.entropies()
     old, new = entropies.get(earlier[-1], 0), entropies.get(last, math.inf)
     if old >= 0.3 and new < old / 5 and score.after <= min(score.before, _LEARNT):
         what = f"a token's entropy fell from {old:.2g} to {new:.2g} in a round, for no better score"
-        return _unstable(what, recipe.train, sound)
+        return _unstable(what, gentler(recipe.train, history.steps), sound)
     return None
 
 
@@ -91,7 +91,8 @@ def entropy_exploded(steps: Sequence[StepMetrics], settings: TrainSettings) -> s
     new, old = first_entropy(reversed(steps)), first_entropy(list(steps)[:-1])
     if not settings.is_policy_gradient or old is None or new is None or new < max(3 * old, old + 1):
         return None
-    return _unstable(f"a token's entropy rose from {old:.2g} to {new:.2g}", settings)
+    what = f"a token's entropy rose from {old:.2g} to {new:.2g}"
+    return _unstable(what, gentler(settings, steps))
 
 
 def exploration_died(
@@ -116,7 +117,8 @@ def exploration_died(
     where = "" if score is None else f" at a mean score of {score:.0%}"
     return (
         f"The policy has stopped exploring{where}: {sign}, and {differ:.0%} of the groups have "
-        f"scores that differ, to learn from. Start again with {gentler(recipe.train)}."
+        "scores that differ, to learn from. "
+        f"Start again with {gentler(recipe.train, history.steps)}."
     )
 
 
@@ -127,7 +129,7 @@ def few_kept(history: History, recipe: Recipe) -> str | None:
     if len(latest) < 2 or len(groups) < _LEAST_GROUPS or not _needs_scores_to_differ(recipe):
         return None
     kept = int(groups["kept"].sum())
-    share, wanted = kept / len(groups), max(8, math.ceil(recipe.train.batch_size / size))
+    share, wanted = kept / len(groups), max(8, math.ceil(recipe.train.rollouts_per_update / size))
     is_learnt = (mean(groups, "score") or 0) >= _LEARNT
     if not kept or share > 0.2 or kept / len(latest) >= 0.4 * wanted or is_learnt:
         return None
@@ -160,7 +162,7 @@ def more_cut_off(history: History, recipe: Recipe) -> str | None:
         f"More and more replies are cut off: {cut.after:.0%} in {_named(latest)}, up from "
         f"{cut.before:.0%}. Read some. If they need the room, try "
         f"sampling.max_tokens={2 * recipe.sampling.max_tokens} in a new run from this policy. If "
-        f"they ramble or loop, try {gentler(recipe.train)}."
+        f"they ramble or loop, try {gentler(recipe.train, history.steps)}."
     )
 
 
@@ -191,16 +193,17 @@ def held_out_fell(
         return "reward_up_accuracy_down", (
             f"The reward rose from {reward.before:.3g} to {reward.after:.3g}, while {fall}. Read "
             "the best-rewarded rollouts: the reward may pay for something other than right "
-            f"answers, or the tasks be too few. If neither, try {_more_kl(recipe.train)}."
+            f"answers, or the tasks be too few. If neither, try {_more_kl(recipe.train, history)}."
         )
     if paired.difference > -0.1:
         return None
     if levels[0] and levels[1] and levels[1] - levels[0] >= 0.5:
         return "accuracy_down", (
             f"As the ladder climbed, {fall}: the policy may be forgetting the lower levels. Try "
-            f"{_more_kl(recipe.train)}."
+            f"{_more_kl(recipe.train, history)}."
         )
-    return "accuracy_down", f"Training does harm: {fall}. Try {gentler(recipe.train)}."
+    advice = gentler(recipe.train, history.steps)
+    return "accuracy_down", f"Training does harm: {fall}. Try {advice}."
 
 
 def lost_peak(history: History, rounds: int) -> int | None:
@@ -213,22 +216,24 @@ def lost_peak(history: History, rounds: int) -> int | None:
     return max(falls)[1] if falls else None
 
 
-def gentler(settings: TrainSettings) -> str:
-    rate = min(settings.learning_rate / 3, _HIGHEST_ADVISED_RATE[settings.weights])
-    return f"train.learning_rate={rate:.1g}"
+def gentler(settings: TrainSettings, steps: Sequence[StepMetrics]) -> str:
+    """Only the updates show a rate that was left to its default."""
+    peak = settings.learning_rate or max((step["learning_rate"] for step in steps), default=0)
+    rate = min(peak / 3, _HIGHEST_ADVISED_RATE[settings.weights])
+    return f"train.learning_rate={rate:.1g}" if rate else "a lower train.learning_rate"
 
 
-def _more_kl(settings: TrainSettings) -> str:
+def _more_kl(settings: TrainSettings, history: History) -> str:
     if settings.algo == "dpo":
         return f"train.beta={3 * settings.beta:.1g}"
     if not settings.is_policy_gradient:
-        return gentler(settings)
+        return gentler(settings, history.steps)
     return f"train.kl_weight={max(0.05, 3 * settings.kl_weight):.1g}"
 
 
-def _unstable(what: str, settings: TrainSettings, sound_version: int = 0) -> str:
+def _unstable(what: str, advice: str, sound_version: int = 0) -> str:
     start = f" from policy {sound_version}" * bool(sound_version)
-    return f"Training has damaged the policy: {what}. Start again{start} with {gentler(settings)}."
+    return f"Training has damaged the policy: {what}. Start again{start} with {advice}."
 
 
 def _version(groups: pl.DataFrame) -> int:

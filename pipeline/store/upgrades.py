@@ -6,7 +6,7 @@ from rollmill.pipeline.inputs.source import ALL_SPLITS
 from rollmill.pipeline.recipe.files import Tree, lookup, with_fields
 from rollmill.pipeline.recipe.secrets import without_secrets
 from rollmill.pipeline.recipe.section import EnvSettings
-from rollmill.pipeline.recipe.training import LOSS_DEFAULTS
+from rollmill.pipeline.recipe.training import FIRST_DEFAULTS, LOSS_DEFAULTS
 from rollmill.pipeline.store.formats import as_migrated
 
 _ORIGINAL_DEFAULTS = "original_defaults"
@@ -26,6 +26,9 @@ def upgraded(stored: Tree) -> Tree:
     stored["recipe"] = stored["recipe"] | {"env": defaults | stored["recipe"]["env"]}
     if "seed" not in stored["recipe"]["sampling"]:
         stored = _from_first_release(stored)
+    if "loss" not in stored["recipe"]["train"]:
+        first = {f"train.{name}": value for name, value in FIRST_DEFAULTS.items()}
+        stored[_ORIGINAL_DEFAULTS] = stored.get(_ORIGINAL_DEFAULTS, {}) | first
     stored["recipe"] = stored["recipe"] | {"train": upgraded_training(stored)}
     stored["recipe"] = with_upgraded_judge(stored["recipe"])
     env = stored["recipe"]["env"]

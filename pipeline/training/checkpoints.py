@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rollmill.pipeline.durable import publish, read_json, remove, write_json
 from rollmill.pipeline.hashing import stable_hash
-from rollmill.pipeline.recipe.training import EXECUTION_FIELDS, LOSS_DEFAULTS
+from rollmill.pipeline.recipe.training import EXECUTION_FIELDS, FIRST_DEFAULTS, LOSS_DEFAULTS
 from rollmill.pipeline.training.job import StepMetrics, TrainingJob
 
 log = logging.getLogger(__name__)
@@ -89,5 +89,10 @@ def _fingerprint(job: TrainingJob) -> str:
     settings = job.settings.model_dump(exclude=set(EXECUTION_FIELDS), exclude_defaults=True)
     defaults = LOSS_DEFAULTS[job.settings.loss]._asdict()
     settings = {name: value for name, value in settings.items() if value != defaults.get(name, ...)}
+    for name, first_default in FIRST_DEFAULTS.items():
+        if (value := getattr(job.settings, name)) == first_default:
+            del settings[name]
+        else:
+            settings[name] = value
     names = [file.name for file in job.files]
     return stable_hash(names, job.start.policy_id, job.seed, job.oldest_version, settings)

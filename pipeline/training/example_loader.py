@@ -33,12 +33,28 @@ _SAMPLING_COLUMNS = (
     *("temperature", "top_p", "top_k", "logprobs_mode"),
 )
 
+_Batch = list[list[Unit]]
+
 
 def group_advantages(rewards: Sequence[float], *, scale: bool) -> list[float]:
     """Each reward less the group's mean. A group has at least two."""
     mean = fmean(rewards)
     std = stdev(rewards) + _STD_FLOOR if scale else 1.0
     return [(reward - mean) / std for reward in rewards]
+
+
+def _with_even_end(batches: Iterator[_Batch]) -> Iterator[_Batch]:
+    """The last two share their groups, as Adam steps as far on one left-over group as on many."""
+    held: list[_Batch] = []
+    for batch in batches:
+        held.append(batch)
+        if len(held) > 2:
+            yield held.pop(0)
+    if len(held) == 2:
+        groups = held[0] + held[1]
+        half = (len(groups) + 1) // 2
+        held = [groups[:half], groups[half:]]
+    yield from held
 
 
 class ExampleLoader:
@@ -58,25 +74,34 @@ class ExampleLoader:
         self, epoch: int, before_file: Callable[[], None] = lambda: None
     ) -> Iterator[list[Unit]]:
         """The batch of each optimizer step. The order is seeded by the job and the epoch."""
+        batches = self._batches(epoch, before_file)
+        if self._settings.is_policy_gradient:
+            batches = _with_even_end(batches)
+        for batch in batches:
+            yield [unit for bundle in batch for unit in bundle]
+
+    def _batches(self, epoch: int, before_file: Callable[[], None]) -> Iterator[_Batch]:
         rng = random.Random(stable_seed(self._job.seed, "training order", epoch))
-        update: list[Unit] = []
+        batch: _Batch = []
         rollouts = self.too_long = self.without_signal = 0
         for file in rng.sample(self._job.files, len(self._job.files)):
             before_file()
             for units in self._bundles(file, rng):
+                bundle = []
                 for unit in units:
                     if self._max_length and max(map(len, unit)) > self._max_length:
                         self.too_long += len(unit)
                     else:
-                        update.append(unit)
+                        bundle.append(unit)
                         rollouts += len(unit)
                         if unit[0].trained_tokens:
                             self.longest_row = max(self.longest_row, *map(len, unit))
-                if rollouts >= self._settings.batch_size:
-                    yield update
-                    update, rollouts = [], 0
-        if update:
-            yield update
+                batch += [bundle] if bundle else []
+                if rollouts >= self._settings.rollouts_per_update:
+                    yield batch
+                    batch, rollouts = [], 0
+        if batch:
+            yield batch
 
     def _bundles(self, file: RolloutFile, rng: random.Random) -> Iterator[list[Unit]]:
         """What stays together in an update: a group for GRPO, a pair for DPO, a row for SFT."""

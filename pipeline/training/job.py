@@ -30,9 +30,10 @@ class SchedulePosition(NamedTuple):
     rounds: int = 1
 
 
-def learning_rate(
+def scheduled_share(
     settings: OptimizerSettings, step: int, total: int, position: SchedulePosition | None = None
 ) -> float:
+    """Of the peak learning rate."""
     updates_before, rounds_before, rounds = position or SchedulePosition()
     warmup = (updates_before + step + 1) / (settings.warmup_steps + 1)
     # Rounds differ in their number of updates, so each takes an equal part of the decay.
@@ -40,7 +41,7 @@ def learning_rate(
     left_of_round = min(1, (total - step) / max(1, total - warmup_steps))
     left = (rounds - rounds_before - 1 + left_of_round) / rounds
     decay = {"constant": 1, "linear": left, "cosine": (1 - math.cos(math.pi * left)) / 2}
-    return settings.learning_rate * min(warmup, decay[settings.schedule])
+    return min(warmup, decay[settings.schedule])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,7 +39,7 @@ from rollmill.pipeline.training.job import (
     StepMetrics,
     TrainingEvent,
     TrainingJob,
-    learning_rate,
+    scheduled_share,
 )
 from rollmill.pipeline.training.logprob_store import LogprobStore, store_entries
 from rollmill.pipeline.training.losses import UpdateLoss
@@ -114,10 +114,11 @@ class _Trainer:
         state = self._prepare(total, probe)
         steps = list(self._checkpoint.steps) if self._checkpoint else []
         self._report(TrainingEvent("", len(steps), total))
+        peak = settings.peak_rate(state.model.network.config.get_text_config().hidden_size)
         last_saved, stop_saves = time.monotonic(), False
         try:
             for update in itertools.islice(self._updates(), len(steps), None):
-                rate = learning_rate(settings, len(steps), total, job.schedule_position)
+                rate = peak * scheduled_share(settings, len(steps), total, job.schedule_position)
                 metrics = self._backward(state, update, is_first=not steps)
                 with shutdown.postponed():
                     stop_saves = False  # a second Ctrl-C may leave the step half taken

@@ -5,7 +5,7 @@ import torch
 
 from rollmill.pipeline.recipe.training import OptimizerSettings
 from rollmill.pipeline.training.example_loader import group_advantages
-from rollmill.pipeline.training.job import SchedulePosition, learning_rate
+from rollmill.pipeline.training.job import SchedulePosition, scheduled_share
 from rollmill.pipeline.training.losses import (
     dpo_terms,
     grpo_terms,
@@ -52,20 +52,20 @@ def test_the_decoupled_objective_on_paper(ratio, weight, advantage, loss, gradie
 
 
 def test_the_rate_rises_then_falls():
-    settings = OptimizerSettings(learning_rate=1, schedule="linear", warmup_steps=1)
-    assert [learning_rate(settings, step, 5) for step in range(5)] == [0.5, 1, 0.75, 0.5, 0.25]
+    settings = OptimizerSettings(schedule="linear", warmup_steps=1)
+    assert [scheduled_share(settings, step, 5) for step in range(5)] == [0.5, 1, 0.75, 0.5, 0.25]
 
 
 def test_a_cosine_falls_slowly_then_fast():
-    settings = OptimizerSettings(learning_rate=1, schedule="cosine")
-    rates = [learning_rate(settings, step, 3) for step in range(3)]
+    settings = OptimizerSettings(schedule="cosine")
+    rates = [scheduled_share(settings, step, 3) for step in range(3)]
     assert rates == pytest.approx([1, 0.75, 0.25])
 
 
 def test_a_schedule_spans_rounds_of_unequal_size():
-    settings = OptimizerSettings(learning_rate=1, schedule="linear", warmup_steps=1)
-    first = [learning_rate(settings, step, 3, SchedulePosition(0, 0, 2)) for step in range(3)]
-    second = [learning_rate(settings, step, 2, SchedulePosition(3, 1, 2)) for step in range(2)]
+    settings = OptimizerSettings(schedule="linear", warmup_steps=1)
+    first = [scheduled_share(settings, step, 3, SchedulePosition(0, 0, 2)) for step in range(3)]
+    second = [scheduled_share(settings, step, 2, SchedulePosition(3, 1, 2)) for step in range(2)]
     assert first + second == [0.5, 1, 0.75, 0.5, 0.25]
 
 

@@ -1,0 +1,45 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from rollmill.pipeline.recipe.training import TrainSettings
+from rollmill.pipeline.store.upgrades import upgraded, with_original_defaults
+from support.paths import FIXTURES
+from support.training import settings, stale_rows, steps_of, write_rows
+
+
+@pytest.mark.parametrize(
+    ("fields", "hidden_size", "rate", "batch"),
+    [
+        ({}, 576, 2e-4, 64),
+        ({}, 64, 2e-4, 64),
+        ({}, 2560, 4.5e-5, 64),
+        ({"algo": "distill"}, 1152, 1e-4, 64),
+        ({"weights": "all"}, 2560, 2.25e-6, 64),
+        ({"algo": "sft"}, 2560, 1e-5, 256),
+        ({"algo": "dpo"}, 576, 1e-5, 256),
+        ({"learning_rate": 3e-3, "batch_size": 8}, 2560, 3e-3, 8),
+    ],
+)
+def test_the_rate_and_batch_go_by_algorithm_weights_and_width(fields, hidden_size, rate, batch):
+    own = TrainSettings(**fields)
+    assert (own.peak_rate(hidden_size), own.rollouts_per_update) == (pytest.approx(rate), batch)
+
+
+@pytest.mark.parametrize(
+    ("algo", "batch", "sizes", "rate"),
+    [("grpo", 12, [12, 8, 8], 2e-4), ("grpo", 64, [28], 2e-4), ("dpo", 12, [12, 2], 1e-5)],
+)
+def test_grpo_leaves_no_group_alone_in_its_last_update(cli, tiny_model, algo, batch, sizes, rate):
+    write_rows("data/rows.parquet", stale_rows(tiny_model(), groups=7))
+    cli("train", "data", "--out", "run", *settings(algo=algo, batch_size=batch))
+    assert [step["rollouts"] for step in steps_of("run")] == sizes
+    assert {step["learning_rate"] for step in steps_of("run")} == {rate}
+
+
+def test_a_run_begun_with_the_first_defaults_keeps_them():
+    stored = upgraded(json.loads(Path(FIXTURES, "first-release/splits/run.json").read_text()))
+    for own in (stored, upgraded(stored)):
+        train = with_original_defaults({}, own, flags=())["train"]
+        assert train == {"learning_rate": 1e-5, "batch_size": 256}
