@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _STEP_MEASURES = (
     *("loss", "reward", "entropy", "grad_norm", "clipped_share", "capped_share", "logprob_gap"),
-    *("kl", "pair_accuracy", "pair_margin", "reply_tokens", "staleness"),
+    *("kl", "reverse_kl", "pair_accuracy", "pair_margin", "reply_tokens", "staleness"),
 )
 
 
@@ -64,6 +64,14 @@ def _passed_blocks(context: RunContext, result: Generated) -> list[Block]:
     return blocks
 
 
+def reverse_kl_table(by_round: dict[int, float]) -> TextTable:
+    """Of about ten rounds, with the first and the last."""
+    rounds = list(by_round)
+    shown = sorted({*rounds[:: -(-len(rounds) // 10)], rounds[-1]})
+    rows = [[str(number), f"{by_round[number]:.4f}"] for number in shown]
+    return TextTable(["round", "reverse KL to the teacher, per token"], rows)
+
+
 def coverage_text(tasks: Coverage) -> str:
     counts = {name: getattr(tasks, name) for name in ("done", "failed", "repeated", "left")}
     listed = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count is not None)
@@ -78,8 +86,9 @@ def coverage_text(tasks: Coverage) -> str:
 def trained_blocks(result: Trained) -> list[Block]:
     first, last = result.steps[0], result.steps[-1]
     measures = [name for name in _STEP_MEASURES if name in first and name in last]
+    algo = "distillation" if result.algo == "distill" else result.algo.upper()
     return [
-        f"Trained policy {result.version} by {result.algo.upper()} on {result.rollouts:,} "
+        f"Trained policy {result.version} by {algo} on {result.rollouts:,} "
         f"rollouts, in {len(result.steps):,} updates and {result.seconds:.0f} s.",
         TextTable(
             ["measure", "first update", "last update"],
@@ -110,6 +119,8 @@ def next_steps(context: RunContext) -> list[Block]:
         steps = [f"query {run} 'SELECT reply, verdict FROM judgements LIMIT 5'"]
     elif invocation.command == "train":
         steps = [f"query {run} training"]
+    elif context.recipe.teacher and context.env.score_kind == "none":
+        steps = [f"query {run} rounds", f"report {run}", f"show {run}"]
     elif context.recipe.filter.keep == "passed" and invocation.command != "run":
         only = " --where passed" * (context.env.score_kind != "none")
         steps = [
@@ -128,6 +139,7 @@ def next_steps(context: RunContext) -> list[Block]:
         ]
     if invocation.command == "generate" or not context.recipe.train.enabled:
         algo = "sft" if context.recipe.filter.keep == "passed" else "grpo"
+        algo = "distill" if context.recipe.teacher else algo
         has_tokens = context.recipe.policy.traits.gives_tokens
         steps.append(f"train {run} --algo {algo if has_tokens else 'sft --model MODEL'}")
     where = f"{_spending(context.budget.spent())}The data is in {run}"
@@ -137,8 +149,11 @@ def next_steps(context: RunContext) -> list[Block]:
         if (best := best_policy(context.folder)) and best.version != policy.version:
             chosen = context.folder.policy(best.version)
             where += f", and the best one in {shell_path(chosen)}"
-        steps.append(f"evaluate {recipe} --policy {shell_path(chosen)} --seed 1")
-        steps += [f"merge {shell_path(policy.folder)}"] * (invocation.command == "train")
+        is_unscored = context.loaded_env is not None and context.env.score_kind == "none"
+        if not is_unscored:
+            steps.append(f"evaluate {recipe} --policy {shell_path(chosen)} --seed 1")
+        if is_unscored or invocation.command == "train":
+            steps.append(f"merge {shell_path(policy.folder)}")
     return [f"{where}\nTry next:", suggestions(steps)]
 
 

@@ -8,7 +8,7 @@ WITH latest AS (
 PIVOT latest
 ON name IN (
     'groups', 'kept_groups', 'pass_rate', 'reward', 'mean_completion_tokens', 'cut_off_rate',
-    'commonest_answer_share', 'seconds'
+    'commonest_answer_share', 'seconds', 'reverse_kl'
 )
 USING first(value)
 ORDER BY round;

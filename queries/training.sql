@@ -25,7 +25,8 @@ SELECT
     avg(value) FILTER (name = 'reply_tokens') AS reply_tokens,
     avg(value) FILTER (name = 'staleness') AS staleness,
     avg(value) FILTER (name = 'kl') AS kl,
-    avg(value) FILTER (name = 'pair_accuracy') AS pair_accuracy
+    avg(value) FILTER (name = 'pair_accuracy') AS pair_accuracy,
+    avg(value) FILTER (name = 'reverse_kl') AS reverse_kl
 FROM latest
 GROUP BY version, round
 ORDER BY version;

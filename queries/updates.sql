@@ -12,7 +12,8 @@ WITH latest AS (
 PIVOT latest
 ON name IN (
     'loss', 'reward', 'entropy', 'grad_norm', 'learning_rate', 'clipped_share', 'capped_share',
-    'logprob_gap', 'kl', 'pair_accuracy', 'pair_margin', 'reply_tokens', 'staleness', 'rollouts'
+    'logprob_gap', 'kl', 'pair_accuracy', 'pair_margin', 'reply_tokens', 'staleness', 'rollouts',
+    'reverse_kl'
 )
 USING first(value)
 ORDER BY version, step;

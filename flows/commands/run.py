@@ -40,6 +40,7 @@ class RunCommand(
         "quickstart",
         "letter-counting --rounds 100 --out runs/letters",
         "philosophy --algo dpo",
+        "math --algo distill --set teacher.model=Qwen/Qwen3-32B",
     )
 
     rounds: int | None = option("rounds, besides a warm start", "N", sets="rounds")
@@ -90,6 +91,9 @@ class RunCommand(
         else:
             blocks = summaries.generated_blocks(context, result.generated)
             figures = asdict(result.generated)
+        if result.reverse_kl:
+            blocks.append(summaries.reverse_kl_table(result.reverse_kl))
+            figures["reverse_kl"] = result.reverse_kl
         figures["warnings"] = stored_warnings(context)
         blocks.append(summaries.coverage_text(result.coverage))
         blocks += [*summaries.warning_blocks(figures["warnings"]), *summaries.next_steps(context)]

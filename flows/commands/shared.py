@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from rollmill.pipeline.store.run_settings import Invocation
     from rollmill.pipeline.store.sources import RunSource
 
-ALGOS = ("grpo", "dpo", "sft")  # those of the recipe's model, which takes too long to import
+ALGOS = ("grpo", "dpo", "sft", "distill")  # the recipe's, whose model takes too long to import
 
 
 class RunsArgument(Options):

@@ -67,7 +67,7 @@ def filter_group(
     scores = [own.score for own in scored if own.score is not None]
     has_pass_rate = scores and rollouts[0].score_kind != "relative"
     group = ScoredGroup(scored, scores, fsum(scores) / len(scores) if has_pass_rate else None)
-    if settings.keep == "passed":
+    if settings.keep != "signal":
         return group.pass_rate, None
     if len(scored) < 2:
         return group.pass_rate, "error" if len(scored) < len(rollouts) else "no_signal"

@@ -124,8 +124,11 @@ def screener_for(recipe: Recipe, score_kind: str) -> Screener | None:
             f"--screen needs answers that are right or wrong, and the scores of {recipe.env.name} "
             f"are {score_kind}."
         )
-    if recipe.filter.keep == "passed":
-        raise InputError("--screen looks for groups whose scores differ: set filter.keep=signal.")
+    if recipe.filter.keep != "signal":
+        raise InputError(
+            "--screen looks for groups whose scores differ, and filter.keep is "
+            f"`{recipe.filter.keep}`: leave it out, or set filter.keep=signal."
+        )
     screener = Screener(recipe.screen, recipe.filter, recipe.sampling.group_size)
     if screener.first >= recipe.sampling.group_size:
         raise InputError(

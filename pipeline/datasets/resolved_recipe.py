@@ -7,7 +7,7 @@ import yaml
 
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.paths import expanded, is_url
-from rollmill.pipeline.recipe.engine import AUXILIARY_ROLES
+from rollmill.pipeline.recipe.engine import ROLES
 from rollmill.pipeline.recipe.files import Tree, built_in_recipes, lookup, read_recipe, with_fields
 from rollmill.pipeline.recipe.secrets import secrets_replaced, without_secrets
 from rollmill.pipeline.store.folder import RunFolder
@@ -21,9 +21,7 @@ log = logging.getLogger(__name__)
 # Not `<hidden>`, which passes for a special token: a recipe that still has this one is refused.
 _HIDDEN = "REDACTED"
 # Validation lets these hold only the names of environment variables.
-_VARIABLE_NAMES = [
-    f"{role}.{name}" for role in ("policy", *AUXILIARY_ROLES) for name in ("api_key_env", "headers")
-]
+_VARIABLE_NAMES = [f"{role}.{name}" for role in ROLES for name in ("api_key_env", "headers")]
 _NOT_FOR_A_NEW_RUN = {
     "mirror": (None, "a new run would resume from that mirror"),
     "env.unsafe_no_sandbox": (False, "only your own flag lifts the sandbox"),

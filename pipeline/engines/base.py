@@ -9,6 +9,7 @@ from typing import Any
 
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.models.policy import Policy
+from rollmill.pipeline.models.token_sequence import TokenSequence
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from rollmill.pipeline.text import storable
 from rollmill.schemas.records import JsonSchema, Message, ToolCall, ToolSchema
@@ -36,6 +37,9 @@ class SampleRequest:
     """The engine holds the reply to it if it can. The caller validates the reply anyway."""
     top_tokens: int = 0
     """Asks for so many of the likeliest first tokens. The model is given no room to think."""
+    given: Sequence[TokenSequence] = ()
+    """For an engine that gives tokens: nothing is sampled, and each of these gets a `Sample` with
+    the `logprobs` of the tokens in its mask, at temperature 1."""
     group_id: str = ""
     name: str = ""
     """Tells it from its group's other requests with these messages and this seed."""
@@ -144,6 +148,8 @@ class LaunchPlan:
     """A folder inside the run's."""
     adapter_rank: int | None = None
     """The highest rank of any LoRA adapter that will be loaded."""
+    teacher_rank: int | None = None
+    """In the policy's plan: the rank of the teacher's adapter, if it has one."""
     overlaps: bool = False
     """Policies change while requests are in flight."""
     whole_weights: bool = False

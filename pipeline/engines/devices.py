@@ -69,6 +69,10 @@ def has_cuda() -> bool:
     return torch.cuda.device_count() > 0  # asks NVML, where is_available would initialise CUDA
 
 
+def has_gpu() -> bool:
+    return bool(gpus.find_gpus()) or has_cuda()
+
+
 def _visible_gpu_id(index: int) -> str:
     visible = _names(os.environ.get(_VISIBLE, ""))
     return visible[index] if index < len(visible) else str(index)

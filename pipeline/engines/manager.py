@@ -1,4 +1,4 @@
-"""A run's engines, the policy's and those of its judge and rewriter, and how they share GPUs."""
+"""A run's engines, the policy's and those of its other models, and how they share GPUs."""
 
 import dataclasses
 import logging
@@ -16,10 +16,11 @@ from rollmill.pipeline.engines.devices import (
 )
 from rollmill.pipeline.engines.placement import Placement
 from rollmill.pipeline.engines.registry import create_engine
+from rollmill.pipeline.engines.token_engine import TokenEngine
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.models.policy import Policy
-from rollmill.pipeline.recipe.engine import EngineSettings
+from rollmill.pipeline.recipe.engine import EngineSettings, TeacherSettings
 from rollmill.pipeline.recipe.server_args import ServerArgs
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,8 @@ class EngineManager:
                 ServerArgs(role_settings.server.args).refuse_unsafe()
             self.by_role[role] = (made or {}).get(role) or (create or create_engine)(role_settings)
             cleanup.callback(self._close, self.by_role[role])
+        if {"policy", "teacher"} <= self.by_role.keys():
+            _refuse_unfit_teacher(self.by_role["policy"], self.by_role["teacher"])
 
     @cached_property
     def takes_turns(self) -> bool:
@@ -66,12 +69,15 @@ class EngineManager:
         gpu_ids = self._trainer_gpu_ids - {HOST_MEMORY}
         return any(gpu_ids.intersection(ids) for ids in self._gpu_ids.values())
 
-    def expect(self, policy: Policy, rank: int | None = None) -> None:
+    def expect(
+        self, policy: Policy, rank: int | None = None, teacher_rank: int | None = None
+    ) -> None:
         """Before any engine is ready. `rank` is the highest of any adapter that will be given."""
         if not self._launched:
             self._policy_plan = dataclasses.replace(
                 self._policy_plan,
                 adapter_rank=rank or self._policy_plan.adapter_rank,
+                teacher_rank=teacher_rank or self._policy_plan.teacher_rank,
                 whole_weights=self._policy_plan.whole_weights or policy.whole is not None,
             )
 
@@ -147,7 +153,10 @@ class EngineManager:
             if host != role:
                 log.info("The %s is the same model as the %s, and uses its vLLM.", role, host)
                 engine.share_servers(self.by_role[host])
-            plan = self._policy_plan if host == "policy" else LaunchPlan(self._policy_plan.logs)
+            plan = self._policy_plan
+            if host != "policy":
+                rank = plan.teacher_rank if host == "teacher" else None
+                plan = LaunchPlan(plan.logs, adapter_rank=rank, adapter_tag=plan.adapter_tag)
             plans[role] = dataclasses.replace(
                 plan,
                 role=role,
@@ -173,3 +182,20 @@ class EngineManager:
 
     def _close(self, engine: Engine) -> None:
         self._loop.run(engine.close())
+
+
+def _refuse_unfit_teacher(policy: Engine, teacher: Engine) -> None:
+    if policy.tokenizer_hash is None:
+        raise InputError(
+            f"A teacher scores the policy's token ids, and the {policy.settings.engine} engine "
+            "gives none. Use vllm or embedded."
+        )
+    if policy.tokenizer_hash != teacher.tokenizer_hash:
+        raise InputError(
+            f"The teacher {teacher.settings.model} has another tokenizer than "
+            f"{policy.settings.model}, so it cannot score that model's tokens. Choose a teacher of "
+            "the same family; or let it write replies with `rollmill generate`, and learn from "
+            "them with `rollmill train RUN --algo sft --model MODEL`."
+        )
+    if isinstance(teacher, TokenEngine) and isinstance(teacher.settings, TeacherSettings):
+        teacher.format.usual_stop(teacher.settings.end_of_turn)  # refuses a wrong one

@@ -121,11 +121,13 @@ class Placement:
         self.server_args[host] = words
 
     def _can_share(self, host: str, role: str) -> bool:
+        if role == "teacher" and self._policy_plan.teacher_rank:  # its adapter needs a slot
+            return False
         if host == "policy":
             if self._policy_plan.whole_weights:  # they replace the base model's
                 return False
             # In a batch with adapters, vLLM on a CPU can give the base's requests one of them.
-            if self._policy_plan.adapter_rank and not (gpus.find_gpus() or devices.has_cuda()):
+            if self._policy_plan.adapter_rank and not devices.has_gpu():
                 return False
         return self._identity(host) == self._identity(role)
 

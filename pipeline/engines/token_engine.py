@@ -1,6 +1,7 @@
 """The base class of engines that work on token ids and load policies: vllm and embedded."""
 
 import asyncio
+import math
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -94,6 +95,19 @@ class TokenEngine(Engine):
 
     @abstractmethod
     async def _free_memory(self) -> None: ...
+
+    @property
+    def longest_given(self) -> int | None:
+        """The most tokens in a sequence that a request gives to be scored."""
+        return self.context_length
+
+    def scored_samples(self, request: SampleRequest, logprobs: list[list[float]]) -> list[Sample]:
+        """All that was given counts as the request's prompt, and a shared prompt once."""
+        prompts = {tuple(own.prompt) for own in request.given}
+        tokens = sum(map(len, prompts)) + sum(len(own.completion) for own in request.given)
+        if any(math.isnan(value) for own in logprobs for value in own):
+            raise RequestError("request_failed", "a log-probability is not a number")
+        return [Sample(logprobs=own, prompt_tokens=tokens, completion_tokens=0) for own in logprobs]
 
     def encode_prompt(self, request: SampleRequest) -> EncodedPrompt:
         prefill = request.sampling.prefill

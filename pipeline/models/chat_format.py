@@ -146,6 +146,14 @@ class ChatFormat:
     def token_text(self, token_id: int) -> str:
         return storable(self._template.decode([token_id]))
 
+    def usual_stop(self, named: str | None = None) -> int:
+        """The token that the model ends its turns with, unless the user names one."""
+        if named is None:
+            return self._template.usual_stop
+        if len(token_ids := self._template.encode(named)) != 1:
+            raise InputError(f"end_of_turn must be one token, and {named!r:.60} is not.")
+        return token_ids[0]
+
     def save_tokenizer(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)
 

@@ -39,7 +39,11 @@ class ChatTemplate:
         self._added = self.tokenizer.added_tokens_decoder
         self.text(GREETING)
         self.end_of_turn = self._find_end_of_turn()
-        self.stop_ids = frozenset({self.end_of_turn, *self._declared_stop_ids(model)})
+        declared = self._declared_stop_ids(model)
+        self.stop_ids = frozenset({self.end_of_turn, *declared})
+        # A base model may come with a template whose end of turn it has never learnt.
+        is_learnt = self.end_of_turn in declared or not declared
+        self.usual_stop = self.end_of_turn if is_learnt else declared[0]
 
     def encode(self, text: str) -> list[int]:
         token_ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

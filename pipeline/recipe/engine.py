@@ -211,6 +211,7 @@ AUXILIARY_REPLY_FIELDS = (
     *("model", "revision", "temperature", "max_tokens", "prefill", "extra_body"),
     "verdict",  # only a judge has it
 )
+ROLES = ("policy", *AUXILIARY_ROLES, "teacher")
 
 
 class AuxiliarySettings(EngineSettings):
@@ -238,6 +239,22 @@ class JudgeSettings(AuxiliarySettings):
             return self.verdict == "probabilities"
         thinks = self.chat_template_kwargs.get("enable_thinking")
         return self.traits.gives_tokens and not (self.prefill or self.temperature != 0 or thinks)
+
+
+class TeacherSettings(EngineSettings):
+    """It scores the policy's tokens, so it needs `vllm` or `embedded`, and the same tokenizer."""
+
+    policy: str | None = None
+    """A trained policy, or a run folder for its newest. It names its own base model."""
+    end_of_turn: str | None = None
+    """The token that it ends a reply with, such as `<|im_end|>`. Default: that of its chat
+    template, or for a base model its end of text."""
+
+    @model_validator(mode="after")
+    def _scores_tokens(self) -> Self:
+        if not self.traits.gives_tokens or self.batch:
+            raise ValueError("only vllm and embedded can score given tokens, and not in batches")
+        return self
 
 
 class SamplingSettings(RecipeSection):

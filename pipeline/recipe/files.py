@@ -31,6 +31,8 @@ PATH_FIELDS = (
     "judge.model",
     "rewriter.model",
     "simulated_user.model",
+    "teacher.model",
+    "teacher.policy",
     "env.tasks",
     "env.tasks.path",
     "labels",

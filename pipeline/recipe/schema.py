@@ -22,6 +22,7 @@ from rollmill.pipeline.recipe.engine import (
     JudgeSettings,
     PolicySettings,
     SamplingSettings,
+    TeacherSettings,
 )
 from rollmill.pipeline.recipe.section import EnvSettings, RecipeSection, Share
 from rollmill.pipeline.recipe.training import TrainSettings, WarmStartSettings
@@ -31,9 +32,10 @@ _GROUPS_PER_KEPT = 100
 
 
 class FilterSettings(RecipeSection):
-    keep: Literal["signal", "passed"] = "signal"
+    keep: Literal["signal", "passed", "all"] = "signal"
     """`signal` keeps the groups whose scores differ, within the pass rates below. `passed` keeps
-    each completion that is whole, and correct or unscored, whatever the rest of its group."""
+    each completion that is whole, and correct or unscored, whatever the rest of its group.
+    `all` keeps every completion that did not fail, and is the default with a `teacher`."""
     min_pass_rate: Share = 0.0
     """A group below this is dropped as `too_hard`."""
     max_pass_rate: Share = 1.0
@@ -279,6 +281,8 @@ class Recipe(RecipeSection):
     """The model that rewrites tasks, as in `infinite-math`."""
     simulated_user: AuxiliarySettings | None = None
     """The model that plays the user in a conversation, as in `simulated-user`."""
+    teacher: TeacherSettings | None = None
+    """The model whose log-probabilities of the sampled tokens are stored, for distillation."""
     sampling: SamplingSettings = SamplingSettings()
     """How completions are sampled."""
     filter: FilterSettings = FilterSettings()

@@ -32,7 +32,7 @@ class RolloutContext:
     recipe: Recipe
     env: Environment
     engines: Mapping[str, Engine]
-    """By role: `policy`, `judge` and `rewriter`, as far as the command needs them."""
+    """By role, such as `policy`, `judge` or `teacher`, as far as the command needs them."""
     budget: Budget
     journal: Journal
     judge_replies: JudgeReplies

@@ -28,6 +28,7 @@ from rollmill.pipeline.rollouts.structured import (
     rejected_attempts,
     wants_another_attempt,
 )
+from rollmill.pipeline.rollouts.teacher import add_teacher_logprobs
 from rollmill.pipeline.rollouts.transcript import (
     Ending,
     EpisodeJournal,
@@ -79,6 +80,7 @@ class GroupRunner:
         self._context, self._request = context, request
         self._engine, self._size = context.engines["policy"], request.sampling.group_size
         self._schema = context.env.output_schema
+        self._asks_teacher = "teacher" in context.engines and not request.evaluation
         self._transcripts = dict(request.journalled)
         self._journalled = set(self._transcripts)
         # Not in the group, which a worker sends back.
@@ -102,6 +104,8 @@ class GroupRunner:
             endings = await self._run_episodes(places)
             on_sampled()  # at the first size, as most screened groups end there
             new = self._rollouts(places)
+            if self._asks_teacher:
+                await add_teacher_logprobs(self._context, new)
             pairs = zip(new, endings, strict=True)
             verdicts = {own.rollout_id: ending.verdict for own, ending in pairs if ending.verdict}
             # A relative score is one against the whole group, so the stored rows get new ones.
@@ -227,7 +231,7 @@ class GroupRunner:
         samples = await self._sample(opening, Transcript(), len(span), self._seed + span.start)
         env = self._context.env
         is_stored_at_once = len(samples) == self._size and env.scores_at_once
-        is_stored_at_once &= not env.enforces_schema
+        is_stored_at_once &= not (env.enforces_schema or self._asks_teacher)
         for place, sample in zip(span, samples, strict=False):
             self._transcripts[place] = transcript = Transcript([Turn(sample)])
             if not is_stored_at_once and sample.status not in UNANSWERED:

@@ -19,6 +19,7 @@ from rollmill.pipeline.rollouts.context import RolloutContext
 from rollmill.pipeline.rollouts.group import Group
 from rollmill.pipeline.rollouts.judge_client import GroupJudgeClient
 from rollmill.pipeline.rollouts.structured import verdicts_without_fields
+from rollmill.pipeline.rollouts.teacher import TEACHER_ERROR
 from rollmill.pipeline.scoring.judges.client import JudgeClient, NoAnswerError, gather_or_cancel
 from rollmill.pipeline.scoring.verdict import Reply, Verdict
 from rollmill.pipeline.text import json_column, storable
@@ -35,6 +36,7 @@ async def score_rollouts(
     request, evaluation = group.request, group.request.evaluation
     for rollout in rollouts:
         rollout.score_kind = context.env.score_kind
+    rollouts = [own for own in rollouts if own.status != TEACHER_ERROR]  # no verdict mends that
     given = {**await verdicts_without_fields(context.env, group, rollouts), **given}
     if judged := [own for own in rollouts if own.rollout_id in given]:
         alike = _by_task(group.task, judged)

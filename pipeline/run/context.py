@@ -98,11 +98,12 @@ class RunContext:
         if "policy" in self.engines.by_role:
             if not (self.waves and self.waves.bought):
                 self.budget.check()  # before a server is started for nothing
-            self.engines.expect(self.policies.newest(), self.policies.highest_rank())
+            ranks = self.policies.highest_rank(), self.policies.teacher_rank()
+            self.engines.expect(self.policies.newest(), *ranks)
             self.engines.ready("policy", policy or self.policies.newest())
         for role in self.engines.by_role:
             if role != "policy":
-                self.engines.ready(role)
+                self.engines.ready(role, self.policies.teacher if role == "teacher" else None)
         self.save_description()  # only now, so that a mistyped address is not stored
 
     def run_groups(

@@ -98,7 +98,10 @@ def sample_round(
         if context.env.enforces_schema:
             cause = cause or "env.enforce_schema is set"
         if cause and context.recipe.filter.keep != "passed":
-            log.warning("GRPO will refuse these rows, as %s. They still suit SFT and DPO.", cause)
+            algos = "GRPO and distillation" if context.recipe.teacher else "GRPO"
+            log.warning(
+                "%s will refuse these rows, as %s. They still suit SFT and DPO.", algos, cause
+            )
 
     if most and target.rows:  # so few must be a fair sample of the whole file
         target.rows.file.read_all()
@@ -147,6 +150,8 @@ def close_round(
         context.record(context.metrics("generate", number, values, version=version))
         if "mean_turns" in result.statistics:
             log.info("Round %d: %s", number, describe_episodes(result.statistics))
+        if (divergence := result.statistics.get("reverse_kl")) is not None:
+            log.info("Round %d: the reverse KL to the teacher is %.3f a token", number, divergence)
         trains_by_sft = context.invocation.command == "run" and context.recipe.train.algo == "sft"
         if sampler.format_failures.are_too_many:
             health.warn(context, number, "format", sampler.format_failures.describe())

@@ -1,4 +1,4 @@
-"""The policies of an open run: its base model, the newest one, and an evaluation's opponent."""
+"""The policies of an open run: its base model, the newest one, a teacher and an opponent."""
 
 from functools import cached_property
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from rollmill.pipeline.models.chat_format import ChatFormat
 from rollmill.pipeline.models.identity import PinnedModel, resolve_model
 from rollmill.pipeline.models.policy import Policy, adapter_config, is_whole
-from rollmill.pipeline.recipe.files import Tree
+from rollmill.pipeline.recipe.files import Tree, lookup
 from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.policies import loadable_policy, saved_policies
@@ -22,6 +22,10 @@ class Policies:
         """Pinned to the revision that the run began with."""
         if stored is not None and stored["tokenizer_hash"] is not None:
             self.settings = self.settings.model_copy(update={"revision": stored["model_revision"]})
+        self.teacher_settings = recipe.teacher
+        """Pinned likewise."""
+        if recipe.teacher and (revision := lookup(stored, "teacher_revision")):
+            self.teacher_settings = recipe.teacher.model_copy(update={"revision": revision})
 
     @cached_property
     def base_model(self) -> PinnedModel:
@@ -50,6 +54,19 @@ class Policies:
         if score_kind != "relative":
             return None
         return self.first if self._trains else self._named_opponent
+
+    @cached_property
+    def teacher(self) -> Policy:
+        """A whole policy is the teacher's model, so only an adapter has a folder here."""
+        settings = self.teacher_settings
+        assert settings is not None
+        folder = Path(settings.policy) if settings.policy else None
+        revision = resolve_model(settings.model, settings.revision).revision
+        return Policy.of(0, revision, None if is_whole(folder) else folder)
+
+    def teacher_rank(self) -> int | None:
+        adapter = self.teacher.adapter if self.teacher_settings else None
+        return adapter_config(adapter)["r"] if adapter else None
 
     def highest_rank(self) -> int | None:
         """Of any adapter that the engine may be given."""

@@ -49,6 +49,7 @@ def summarise_round(context: RunContext, round_number: int | None) -> Generated:
         dropped.update(answered.filter(~pl.col("kept"))["reason"].fill_null("error"))
         if len(groups):
             newest = max(newest, groups.select("group_seq", "ladder_level").row(-1))
+    rows = scan_table("rollouts", files).filter(_SAMPLED)
     return Generated(
         groups=totals["groups"],
         kept=totals["kept"],
@@ -57,7 +58,7 @@ def summarise_round(context: RunContext, round_number: int | None) -> Generated:
         pass_rate=rates / totals["rated"] if totals["rated"] else None,
         dropped=dict(dropped.most_common()),
         level=newest[1],
-        statistics=reply_statistics(scan_table("rollouts", files).filter(_SAMPLED), context.env),
+        statistics=reply_statistics(rows, context.env) | _reverse_kl(rows, context),
         short_by=max(0, kept_groups_required(context) - totals["kept"]),
     )
 
@@ -69,6 +70,19 @@ def describe_episodes(statistics: dict[str, float]) -> str:
         f"{statistics['stopped_at_limit_rate']:.0%} stopped at a limit"
         + ("" if failed is None else f", {failed:.0%} of tool calls failed")
     )
+
+
+def _reverse_kl(rows: pl.LazyFrame, context: RunContext) -> dict[str, float]:
+    """From the sampler to the teacher, per sampled token. Other tokens have 0 in both columns."""
+    if context.recipe.teacher is None:
+        return {}
+    ours, theirs, tokens = (
+        pl.col(name).list.sum().cast(pl.Float64).sum()
+        for name in ("logprobs", "teacher_logprobs", "loss_mask")
+    )
+    scored = rows.filter(pl.col("teacher_logprobs").is_not_null())
+    total, count = scored.select(ours - theirs, tokens).collect(engine="streaming").row(0)
+    return {"reverse_kl": total / count} if count else {}
 
 
 def _answers_before_any_stop(files: Sequence[Path]) -> int | None:

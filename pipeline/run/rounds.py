@@ -66,7 +66,8 @@ def run_rounds(context: RunContext, hooks: RoundHooks | None = None) -> RunResul
         rounds.finish(number)
 
     return RunResult(
-        milestones=rounds.milestones() if rounds.trains else [],
+        milestones=rounds.milestones() if rounds.evaluates else [],
+        reverse_kl=rounds.reverse_kl(),
         best=best_policy(context.folder),
         generated=None if rounds.trains else summarise_round(context, None),
         coverage=coverage_of(context, target_of(context)),
@@ -98,6 +99,8 @@ class RoundResult:
 @dataclass(frozen=True)
 class RunResult:
     milestones: list[Milestone]
+    reverse_kl: dict[int, float]
+    """By round, where there is a teacher."""
     best: BestPolicy | None
     generated: Generated | None
     """All rounds together, if the run does not train."""
@@ -121,6 +124,7 @@ class Rounds:
     def __init__(self, context: RunContext) -> None:
         self._context, self._recipe = context, context.recipe
         self.trains = self._recipe.train.enabled
+        self.evaluates = self.trains and context.env.score_kind != "none"
         self._first_sampled = int(self.trains and self._recipe.warm_start.demonstrations > 0)
         self.count = self._first_sampled + self._recipe.rounds
         self._ahead = 1
@@ -138,10 +142,11 @@ class Rounds:
             )
         refuse_unfit_start(context.policies.newest(), self._recipe.train)
         self._refuse_unfit_sampling("processed")
-        self._held_out = EvaluationSet(self._recipe, context.env)
+        if self.evaluates:
+            self._held_out = EvaluationSet(self._recipe, context.env)
         if self.unfinished():
             preflight.check_rounds(context)
-        if best_policy(context.folder) is None:  # as after a repair
+        if self.evaluates and best_policy(context.folder) is None:  # as after a repair
             record_best(context, self._held_out, range(self.unfinished().start))
         self._ahead = 0 if context.engines.takes_turns else self._recipe.max_staleness
         if self._ahead < self._recipe.max_staleness:
@@ -164,16 +169,16 @@ class Rounds:
         return number < self._first_sampled
 
     def evaluates_at_start(self) -> bool:
-        return self.trains and self._context.policies.newest().version == 0
+        return self.evaluates and self._context.policies.newest().version == 0
 
     def evaluates_after(self, number: int) -> bool:
         sampled_rounds = number + 1 - self._first_sampled
         is_due = number == self.count - 1 or sampled_rounds % self._recipe.evaluation.every == 0
-        return self.trains and is_due
+        return self.evaluates and is_due
 
     def best_on_other_tasks(self) -> int | None:
         """If a resume has changed the held-out tasks, the version that was best on the old."""
-        best = best_policy(self._context.folder) if self.trains and self.unfinished() else None
+        best = best_policy(self._context.folder) if self.evaluates and self.unfinished() else None
         return best.version if best and best.eval_set != self._held_out.name else None
 
     def lost_peak(self, number: int) -> int | None:
@@ -204,6 +209,11 @@ class Rounds:
         metrics = scan_table("metrics", self._context.folder.parts("metrics"))
         recorded = metrics.filter(stage="round", name="short_by").collect()["round"].unique().sort()
         return [number for number in recorded if summarise_round(self._context, number).short_by]
+
+    def reverse_kl(self) -> dict[int, float]:
+        metrics = scan_table("metrics", self._context.folder.parts("metrics"))
+        recorded = metrics.filter(stage="generate", name="reverse_kl").sort("round", "created_at")
+        return dict(recorded.select("round", "value").collect().iter_rows())
 
     def wait_for_sampling(self, number: int) -> None:
         """Of a round that `generate` has opened, which may be a later one than its own."""
@@ -342,8 +352,8 @@ class Rounds:
         """Before a round is paid for, rather than when the trainer meets its rows."""
         settings = self._recipe.train
         cause = generate.unfit_for_grpo(self._recipe.sampling, logprobs_mode)
-        if cause and self.trains and settings.algo == "grpo" and not settings.assume_on_policy:
+        if cause and self.trains and settings.is_policy_gradient and not settings.assume_on_policy:
             raise InputError(
-                f"GRPO could not learn from this run's rows, as {cause}. Change that, or accept "
-                "the bias with --set train.assume_on_policy=true."
+                f"{settings.algo_name} could not learn from this run's rows, as {cause}. Change "
+                "that, or accept the bias with --set train.assume_on_policy=true."
             )

@@ -95,6 +95,8 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
         cleanup.callback(env.recipe_tools.close)
         check_environment(needs, recipe, env)
         roles |= auxiliary_models(needs, recipe, env)
+    if "teacher" in roles and policies.teacher_settings:
+        roles["teacher"] = policies.teacher_settings
     _refuse_without_signal(invocation, recipe, env)
     refuse_unpriced(recipe.budget, roles)
 
@@ -119,6 +121,10 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
     )
 
     identities = _model_identity(needs, invocation, policies, engines)
+    if needs.samples:
+        teacher = engines.by_role.get("teacher")
+        identities["teacher_id"] = teacher and policies.teacher.policy_id
+        identities["teacher_revision"] = teacher and teacher.revision
     adapter = starting_policy(policies.settings, folder, stored) if needs.has_policy else None
     if adapter is None and invocation.parents:
         adapter = inherited_policy(invocation.parents[0], identities["model_revision"])
@@ -196,11 +202,12 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
 def check_environment(needs: CommandNeeds, recipe: Recipe, env: Environment) -> None:
     _ = env.shaping, env.output_schema  # loads the user's files
     settings = recipe.train
-    is_grpo = needs.trains and settings.enabled and settings.algo == "grpo"
-    if env.enforces_schema and is_grpo and not settings.assume_on_policy:
+    is_on_policy = needs.trains and settings.enabled and settings.is_policy_gradient
+    if env.enforces_schema and is_on_policy and not settings.assume_on_policy:
         raise InputError(
-            "GRPO needs the policy's own replies, the invalid ones too, and env.enforce_schema "
-            "constrains and replaces them. Leave it unset: an invalid reply is then a wrong answer."
+            f"{settings.algo_name} needs the policy's own replies, the invalid ones too, and "
+            "env.enforce_schema constrains and replaces them. Leave it unset: an invalid reply is "
+            "then a wrong answer."
         )
     if needs.samples:
         reachable_levels(recipe.curriculum, env.levels)
@@ -223,6 +230,17 @@ def _refuse_without_signal(invocation: Invocation, recipe: Recipe, env: Environm
     """Evaluation needs scores. GRPO and DPO also need the replies that did not pass."""
     algo = recipe.train.algo
     trains = invocation.command == "run" and recipe.train.enabled
+    if env and trains and algo == "distill":
+        if recipe.train.reward_weight and (
+            env.score_kind == "none" or recipe.sampling.group_size < 2
+        ):
+            raise InputError(
+                "train.reward_weight compares the rewards of several replies to a task, so it "
+                "needs rewards and a --group-size of 2 or more."
+            )
+        if env.score_kind == "none" and recipe.filter.keep == "signal":
+            raise InputError("Nothing scores these replies, so filter.keep=signal would keep none.")
+        return
     if env and env.score_kind == "none" and (trains or invocation.command == "evaluate"):
         raise InputError(
             f"Nothing scores these replies, so `rollmill {invocation.command}` has no reward to "
@@ -258,6 +276,8 @@ def auxiliary_models(
             flags = ", or give --judge-model, with --judge-url for an API" * (role == "judge")
             raise InputError(f"This needs a {role}: add a `{role}:` section to the recipe{flags}.")
         found[role] = settings
+    if needs.samples and recipe.teacher:
+        found["teacher"] = recipe.teacher
     return found
 
 

@@ -33,6 +33,7 @@ _MISSING_DATA = {
     "grpo": f"no kept group whose rewards differ. {_WHY_DROPPED}",
     "dpo": f"no kept group with two scores at least train.min_margin apart. {_WHY_DROPPED}",
     "sft": "no right answer",
+    "distill": f"no kept row. {_WHY_DROPPED}",
 }
 
 

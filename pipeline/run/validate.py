@@ -17,6 +17,9 @@ from rollmill.pipeline.envs.registry import environment_class
 from rollmill.pipeline.envs.task import Split, Task, TaskKey
 from rollmill.pipeline.envs.user_code import has_own
 from rollmill.pipeline.errors import InputError
+from rollmill.pipeline.models.chat_format import ChatFormat
+from rollmill.pipeline.models.identity import resolve_model
+from rollmill.pipeline.recipe.engine import PolicySettings, TeacherSettings
 from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.rollouts.episode import Conversation, EpisodeRunner
 from rollmill.pipeline.rollouts.replay import demonstration_columns
@@ -77,7 +80,23 @@ def validate(recipe: Recipe) -> list[Check]:
         if rubrics:
             detail = f"{', '.join(rubrics)}; no judge was asked, so try them with `score`"
             checks.append(Check("the rubrics have their columns", "passed", detail))
+        if recipe.teacher:
+            checks.append(_teacher_check(recipe.policy, recipe.teacher))
         return checks
+
+
+def _teacher_check(policy: PolicySettings, teacher: TeacherSettings) -> Check:
+    """It loads the two tokenizers, and no weights."""
+    name = "the teacher can score the policy's tokens"
+    if not policy.traits.gives_tokens:
+        return Check(name, "failed", f"the {policy.engine} engine gives no token ids")
+    ours, theirs = (
+        ChatFormat(resolve_model(own.model, own.revision), own) for own in (policy, teacher)
+    )
+    if ours.tokenizer_hash != theirs.tokenizer_hash:
+        return Check(name, "failed", f"{teacher.model} has another tokenizer")
+    theirs.usual_stop(teacher.end_of_turn)  # refuses a wrong one
+    return Check(name, "passed", f"one vocabulary of {ours.vocabulary_size:,} tokens")
 
 
 @contextlib.contextmanager

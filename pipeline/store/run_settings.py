@@ -38,6 +38,7 @@ from rollmill.pipeline.recipe.training import EXECUTION_FIELDS
 from rollmill.pipeline.recipe.validation import validate_recipe
 from rollmill.pipeline.store.policies import find_policy
 from rollmill.pipeline.store.sources import RunSource, pin_revision
+from rollmill.pipeline.store.teacher_settings import with_teacher
 from rollmill.pipeline.store.upgrades import (
     upgraded,
     upgraded_training,
@@ -52,6 +53,7 @@ log = logging.getLogger(__name__)
 _FROZEN = (
     *("env", "seed", "sampling", "filter", "screen", "warm_start.demonstrations"),
     *("policy.revision", "policy.chat_template_kwargs", "policy.extra_body"),
+    *("teacher.revision", "teacher.end_of_turn", "teacher.extra_body"),
     *(f"{role}.{name}" for role in AUXILIARY_ROLES for name in AUXILIARY_REPLY_FIELDS),
 )
 _ALSO_FROZEN = {
@@ -74,6 +76,7 @@ _IDENTITIES = {
     "tokenizer_hash": "tokenizer",
     "template_hash": "chat template",
     "adapter_hash": "starting policy",
+    "teacher_id": "teacher",
     "parent_ids": "list of runs",
     "code_hashes": "environment, reward function or tool",
     "schema_hash": "schema",
@@ -131,6 +134,7 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
     tree = with_fields(tree, full.fields)
     if stored is not None:
         tree = with_original_defaults(tree, stored, full.fields)
+    tree = with_teacher(tree, full.command, full.fields, stored)
     is_new_adapter = stored is None or "policy.adapter" in new_fields
     if is_new_adapter and "policy.model" not in full.fields:
         tree = _with_model_of_adapter(tree)
@@ -174,7 +178,7 @@ def describe(
             "changes": [],
         }
 
-    earlier = {"schema_hash": None} | stored  # a run from before schemas had none
+    earlier = {"schema_hash": None, "teacher_id": None} | stored  # older runs had neither
     for key, value in identities.items():
         if key in _IDENTITIES and earlier.get(key, value) != value:
             raise different_run_error(f"it was made with another {_IDENTITIES[key]}")
@@ -295,7 +299,9 @@ def _with_command_defaults(
         return recipe
     if command == "evaluate":
         return _on_given_file(recipe, flags, stored)
-    if "eval_share" in recipe.env.model_fields_set or (command == "run" and recipe.train.enabled):
+    is_scored = recipe.env.name != "prompts" or vars(recipe.env)["rewards"]
+    is_evaluated = command == "run" and recipe.train.enabled and is_scored
+    if "eval_share" in recipe.env.model_fields_set or is_evaluated:
         return recipe
     return _with(recipe, "env", eval_share=lookup(stored, "env.eval_share") or 0.0)
 

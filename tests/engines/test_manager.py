@@ -285,5 +285,5 @@ def test_turns_can_be_forced_on_a_cpu(rig):
     engine = engines.ready("policy")
     before = rig.run(engine.sample(request()))
     with engines.asleep():
-        assert engine._decoder is None
+        assert engine._loaded is None
     assert rig.run(engines.ready("policy").sample(request())) == before

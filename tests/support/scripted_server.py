@@ -204,6 +204,8 @@ class ScriptedServer:
             return error(404, f"The model `{body['model']}` does not exist.")
         if self.asleep:
             return error(400, "The server is asleep.")
+        if "prompt_logprobs" in body:
+            return self._prompt_logprobs(body)
         self.sampled_with[body.get("seed")] = (self.weights, self.adapters.get(body["model"]))
         make = self._chat_choice if "messages" in body else self._token_choice
         choices = [
@@ -214,6 +216,14 @@ class ScriptedServer:
         self.answered += len(choices)
         usage = {"prompt_tokens": 30, "completion_tokens": 10 * len(choices)}
         return web.json_response({"choices": choices, "usage": usage})
+
+    def _prompt_logprobs(self, body):
+        """A token's is an eighth of its id, below 0."""
+        choices = [
+            {"index": i, "prompt_logprobs": [None, *({t: {"logprob": -t / 8}} for t in prompt[1:])]}
+            for i, prompt in enumerate(body["prompt"])
+        ]
+        return web.json_response({"choices": choices})
 
     def _probe(self, body):
         if body["model"] not in (self.model, *self.adapters):

@@ -16,7 +16,7 @@ from rollmill.pipeline.datasets.publish.scrubber import (
     cached_model,
     is_path,
 )
-from rollmill.pipeline.recipe.engine import AUXILIARY_ROLES
+from rollmill.pipeline.recipe.engine import ROLES
 from rollmill.pipeline.recipe.files import Tree, lookup
 from rollmill.pipeline.store.lineage import CHAIN, SOURCE_RUN, step_name
 
@@ -29,7 +29,7 @@ _PUBLIC_KEYS = {
 }
 PUBLIC_RECIPE_SECTIONS = {
     *("env", "seed", "groups", "keep", "rounds", "max_staleness", "take_turns"),
-    *("policy", *AUXILIARY_ROLES, "sampling", "filter", "screen", "curriculum"),
+    *(*ROLES, "sampling", "filter", "screen", "curriculum"),
     *("warm_start", "train", "evaluation", "curate", "budget", "labels", "seal_after_s"),
     *("max_format_error_rate", "batch"),
 }
@@ -47,7 +47,7 @@ _ADDRESS_SETTING = re.compile(r"[-_.](host(name)?|addr|address|endpoint|url|uri)
 _PATH_SETTING = re.compile(r"[_.](path|file|dir|folder|tasks|labels|overlap|tools\.command)$")
 _MIN_KEY_CHARS = 8
 _SCHEME = re.compile(r"^\s*(Bearer|Basic|Token)\s", re.IGNORECASE)
-_VARIABLES = rf"api_key_env|env\.tools\.variables|(policy|{'|'.join(AUXILIARY_ROLES)})\.headers"
+_VARIABLES = rf"api_key_env|env\.tools\.variables|({'|'.join(ROLES)})\.headers"
 _NAMES_A_VARIABLE = re.compile(rf"(^|\.)({_VARIABLES})(\.|$)")
 _LEFT_OUT = re.compile(rf"(^|\.)(base_url|{_VARIABLES}|server\.(python|env)|tools\.cwd)(\.|$)")
 _PROMPTS = re.compile(

@@ -44,6 +44,7 @@ _ADDRESS = {
     "judge": ("--judge-url", "JUDGE_URL"),
     "rewriter": ("--set", "rewriter.base_url=REWRITER_URL"),
     "simulated_user": ("--set", "simulated_user.base_url=USER_URL"),
+    "teacher": ("--set", "teacher.base_url=TEACHER_URL"),
 }
 _ROLES = {
     **dict.fromkeys(("run", "generate", "evaluate"), tuple(_ADDRESS)),

@@ -5,7 +5,13 @@ from pydantic import BaseModel
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.registry import BUILT_IN, environment_class
 from rollmill.pipeline.inputs.source import Source
-from rollmill.pipeline.recipe.engine import AUXILIARY_ROLES, AuxiliarySettings, PolicySettings
+from rollmill.pipeline.recipe.engine import (
+    AUXILIARY_ROLES,
+    ROLES,
+    AuxiliarySettings,
+    PolicySettings,
+    TeacherSettings,
+)
 from rollmill.pipeline.recipe.engine_traits import traits_of
 from rollmill.pipeline.recipe.files import Tree, lookup
 from rollmill.pipeline.recipe.schema import Recipe
@@ -23,11 +29,12 @@ _IN_PROCESS = ("device", "batch_tokens")
 # What these decide is in the rows, so a later release's default must not take their place.
 _STATED_AT_DEFAULT = (
     *("seed", "sampling", "filter", "screen", "curriculum", "warm_start", "train", "evaluation"),
-    *(f"{role}.engine" for role in ("policy", *AUXILIARY_ROLES)),
+    *(f"{role}.engine" for role in ROLES),
     *(f"{role}.{name}" for role in AUXILIARY_ROLES for name in ("temperature", "max_tokens")),
 )
 _MODELS: dict[str, type[BaseModel]] = {
     "policy": PolicySettings,
+    "teacher": TeacherSettings,
     **dict.fromkeys(AUXILIARY_ROLES, AuxiliarySettings),
     **dict.fromkeys(("env.tasks", "evaluation.file", "labels"), Source),
 }
@@ -41,12 +48,12 @@ def used_settings(recipe: Tree, command: str) -> Tree:
         for key, value in recipe.items()
         if command in _ONLY_IN.get(key, (command,)) and not _is_off(key, recipe, env)
     }
-    for role in used.keys() & {"policy", *AUXILIARY_ROLES}:
+    for role in used.keys() & set(ROLES):
         used[role] = used[role] and _for_its_engine(used[role])
     if "env" in used:
         used["env"] = _used_by_environment(used["env"], env, command)
-    if lookup(used, "filter.keep") == "passed":
-        used["filter"] = {"keep": "passed"}
+    if (keep := lookup(used, "filter.keep")) in ("passed", "all"):
+        used["filter"] = {"keep": keep}
     return _without_defaults(used, Recipe, "")
 
 

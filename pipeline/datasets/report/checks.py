@@ -50,6 +50,7 @@ _ERROR_ADVICE = {
     "schema, or raise env.schema_retries. The same command samples these rows again.",
     "env_error": "Mend the environment's episode, which crashed. If its step only took too long, "
     "raise env.score_timeout_s.",
+    "teacher_error": "Check the teacher's server, and that its context holds a whole rollout.",
     "replay_diverged": "The environment no longer answers as it did, so sample these tasks again. "
     "An episode must depend only on its task and the model's replies.",
 }

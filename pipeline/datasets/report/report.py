@@ -131,6 +131,7 @@ def _facts(description: dict[str, Any], scrubber: Scrubber) -> dict[str, str]:
         "Model": policy.get("model"),
         "Environment": env.get("name"),
         "Judge": judge.get("model"),
+        "Teacher": lookup(recipe, "teacher.model"),
         "Command": description.get("command"),
         "Started": str(description.get("created_at") or "")[:10],
     }

@@ -30,6 +30,7 @@ _UPDATE_CHARTS = {
     "grad_norm": "Gradient norm",
     "reward": "Reward of the answers trained on",
     "kl": "Divergence from the base model",
+    "reverse_kl": "Reverse KL to the teacher, in nats a token",
     "pair_accuracy": "Share of pairs moved the right way",
 }
 _MAX_TOOLS = 30
@@ -263,6 +264,9 @@ def training(database: ReportDatabase) -> PageSection | None:
         lines = [series(algo, rows, "update", key) for algo, rows in by_algo.items()]
         if any(line.y for line in lines):
             charts.append(Chart(title, "lines", lines, "Update"))
+    if rounds := [row for row in database.named("rounds") if row["reverse_kl"] is not None]:
+        line = series("Sampled replies", rounds, "round", "reverse_kl")
+        charts.insert(0, Chart("Reverse KL to the teacher, by round", "lines", [line], "Round"))
     summary = table(
         "By policy",
         policies,

@@ -6,12 +6,14 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from rollmill.pipeline.engines.base import LaunchPlan, Sample, SampleRequest
 from rollmill.pipeline.engines.embedded.adapters import LoraSwitcher, merges_exactly
 from rollmill.pipeline.engines.embedded.decoder import Completion, Decoder, Job
+from rollmill.pipeline.engines.embedded.token_scorer import ScoringJob, TokenScorer
 from rollmill.pipeline.engines.token_engine import TokenEngine
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.models.devices import describe_device, find_device
@@ -29,33 +31,40 @@ log = logging.getLogger(__name__)
 _GATHER_S = 0.005
 
 
+class _Loaded(NamedTuple):
+    decoder: Decoder
+    scorer: TokenScorer
+    switcher: LoraSwitcher | None
+
+
 class EmbeddedEngine(TokenEngine):
     logprobs_mode = "processed"
 
     def __init__(self, settings: EngineSettings) -> None:
         super().__init__(settings)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="decoder")
-        self._decoder: Decoder | None = None
-        self._switcher: LoraSwitcher | None = None
-        self._closing = False
+        self._loaded: _Loaded | None = None
+        self._role, self._closing = "policy", False
 
     def launch(self, plan: LaunchPlan) -> None:
+        self._role = plan.role
         device = find_device(self.settings.device, f"{plan.role}.device")
         log.info("The %s uses %s", plan.role, describe_device(device))
 
     async def sample(self, request: SampleRequest) -> list[Sample]:
+        if request.given:
+            return await self._score(request)
         prompt = self.encode_prompt(request)
         completions = [Completion(random.Random(request.seed + i)) for i in range(request.count)]
         async with self._requests.admit():
-            if self._decoder is None:
-                raise RollmillError("The embedded engine has no policy, as the last did not load.")
+            decoder = self._serving().decoder
             policy, limit = self.policy, self.max_reply_tokens(prompt, request)
             job = Job(
                 prompt.token_ids, request.sampling, limit, completions, request.before_sending
             )
             job.top_tokens = request.top_tokens
-            self._decoder.waiting.append(job)
-            self._thread.submit(self._decode_all, self._decoder)
+            decoder.waiting.append(job)
+            self._thread.submit(self._work_off, decoder)
             await asyncio.wrap_future(job.done)
         build = partial(self.build_sample, request, policy, prompt)
         return [
@@ -66,30 +75,41 @@ class EmbeddedEngine(TokenEngine):
     async def close(self) -> None:
         self._closing = True
         await asyncio.to_thread(self._thread.shutdown, cancel_futures=True)
-        self._decoder = self._switcher = None
+        self._loaded = None
+
+    async def _score(self, request: SampleRequest) -> list[Sample]:
+        async with self._requests.admit():
+            scorer = self._serving().scorer
+            scorer.waiting.append(job := ScoringJob(request.given, request.before_sending))
+            self._thread.submit(self._work_off, scorer)
+            return self.scored_samples(request, await asyncio.wrap_future(job.done))
+
+    def _serving(self) -> _Loaded:
+        if self._loaded is None:
+            raise RollmillError("The embedded engine has no policy, as the last did not load.")
+        return self._loaded
 
     async def _load_policy(self, policy: Policy) -> None:
         async with self._requests.drained():
             if not await self._switch_adapter(policy):
                 await self._free_memory()
                 loading = self._thread.submit(self._load, policy)
-                self._decoder, self._switcher = await asyncio.wrap_future(loading)
+                self._loaded = await asyncio.wrap_future(loading)
             self.policy = policy
 
     async def _switch_adapter(self, policy: Policy) -> bool:
-        decoder, switcher = self._decoder, self._switcher
-        self._decoder = self._switcher = None  # a change that fails halfway must serve nothing
-        if switcher is None or policy.whole:
+        loaded, self._loaded = self._loaded, None  # a change that fails halfway must serve nothing
+        if loaded is None or (switcher := loaded.switcher) is None or policy.whole:
             return False
         if await asyncio.wrap_future(self._thread.submit(switcher.switch_to, policy.adapter)):
-            self._decoder, self._switcher = decoder, switcher
-        return self._decoder is not None
+            self._loaded = loaded
+        return self._loaded is not None
 
     async def _free_memory(self) -> None:
-        self._decoder = self._switcher = None
+        self._loaded = None
         await asyncio.wrap_future(self._thread.submit(release_memory))
 
-    def _load(self, policy: Policy) -> tuple[Decoder, LoraSwitcher | None]:
+    def _load(self, policy: Policy) -> _Loaded:
         model = policy.model_to_load(self.base)
         network = load_network(model, self.settings.device, self.settings.dtype)
         switcher = None if policy.whole else LoraSwitcher(network, self.base)
@@ -98,18 +118,20 @@ class EmbeddedEngine(TokenEngine):
             exact = merges_exactly(network)
             network = adapted.merge_and_unload() if exact else adapted.get_base_model()
         self.context_length = context_length(network)
-        return Decoder(network.eval(), self.format.stop_ids, self.settings.batch_tokens), switcher
+        tokens = self.settings.batch_tokens
+        decoder = Decoder(network.eval(), self.format.stop_ids, tokens)
+        return _Loaded(decoder, TokenScorer(network, tokens), switcher)
 
-    def _decode_all(self, decoder: Decoder) -> None:
+    def _work_off(self, queue: Decoder | TokenScorer) -> None:
         # Requests come in bursts, and prompts that join together share their prefix.
         seen = 0
-        while seen != (seen := len(decoder.waiting)):
+        while seen != (seen := len(queue.waiting)):
             time.sleep(_GATHER_S)
         try:
-            while decoder.busy and not self._closing:
-                decoder.step()
+            while queue.busy and not self._closing:
+                queue.step()
         except torch.OutOfMemoryError:
-            advice = "lower policy.batch_tokens, sampling.max_tokens or sampling.group_size"
-            decoder.fail_all(RollmillError(f"The device ran out of memory: {advice}."))
+            advice = f"lower {self._role}.batch_tokens, sampling.max_tokens or sampling.group_size"
+            queue.fail_all(RollmillError(f"The device ran out of memory: {advice}."))
         except Exception as error:
-            decoder.fail_all(error)
+            queue.fail_all(error)

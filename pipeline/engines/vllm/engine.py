@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any, TypeVar
 
 from rollmill.pipeline.engines.base import Engine, LaunchPlan, RequestError, Sample, SampleRequest
+from rollmill.pipeline.engines.devices import has_gpu
 from rollmill.pipeline.engines.http.client import Server, offload_if
 from rollmill.pipeline.engines.http.errors import NotFoundError, RefusedError, TransientError
 from rollmill.pipeline.engines.http.pool import ServerPool, no_server_error
@@ -21,11 +23,14 @@ from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.models.chat_format import EncodedPrompt
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.models.probe import probe_tokens
+from rollmill.pipeline.models.token_sequence import TokenSequence
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from rollmill.pipeline.recipe.secrets import with_variables
 from rollmill.pipeline.recipe.server_args import ServerArgs
 
 log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
 
 _LAST_UNLOAD_S = 3
 _LONG_TOKENS = 4096
@@ -46,6 +51,7 @@ class VllmEngine(TokenEngine):
         self._adapter: Adapter | None = None
         self._unloading: set[asyncio.Task[None]] = set()
         self._takes_schema: bool | None = None
+        self._only_request: asyncio.Lock | None = None
 
     def share_servers(self, other: Engine) -> None:
         assert isinstance(other, VllmEngine)
@@ -55,6 +61,8 @@ class VllmEngine(TokenEngine):
         self._plan = plan
         if self.settings.base_url:
             return
+        if plan.role == "teacher" and plan.adapter_rank and not has_gpu():
+            self._only_request = asyncio.Lock()
         self._managed.start(self.settings, self.base, plan)
         urls = [server.url for server in self._managed.started]
         self._pool = ServerPool(urls, self.settings)
@@ -62,7 +70,16 @@ class VllmEngine(TokenEngine):
     def max_samples_per_request(self, sampling: SamplingSettings) -> int:
         return 1 if sampling.temperature == 0 else sampling.group_size
 
+    @property
+    def longest_given(self) -> int | None:
+        return self.context_length and self.context_length - 1  # it samples one token more
+
     async def sample(self, request: SampleRequest) -> list[Sample]:
+        if request.given:
+            no_prompt = EncodedPrompt([], "")
+            return await self._pool.sample(
+                request, lambda own, to: self._attempt(own, no_prompt, to)
+            )
         prompt = self.encode_prompt(request)
         attempt = self._attempt_with_schema if request.schema else self._attempt
         return await self._pool.sample(request, lambda sent, to: attempt(sent, prompt, to))
@@ -172,9 +189,14 @@ class VllmEngine(TokenEngine):
             policy, whole, adapter = self.policy, self._whole, self._adapter
             if weights.holds(whole):
                 async with adapter.requests.admit() if adapter else contextlib.nullcontext():
-                    choices = await self._complete(request, prompt, adapter, server)
+                    if request.given:
+                        scores = await self._score(request, adapter, server)
+                    else:
+                        choices = await self._complete(request, prompt, adapter, server)
                 if not self._managed.started:  # which is never restarted, nor used by another run
                     await weights.check()
+                if weights.holds(whole) and request.given:
+                    return self.scored_samples(request, scores)
                 if weights.holds(whole):
                     return await offload_if(
                         sum(len(tokens) for tokens, *_ in choices) > _LONG_TOKENS,
@@ -190,17 +212,39 @@ class VllmEngine(TokenEngine):
         self, request: SampleRequest, prompt: EncodedPrompt, adapter: Adapter | None, server: Server
     ) -> list[protocol.Choice]:
         body = {
-            "model": adapter.name if adapter else self._weights[server].name,
             "prompt": prompt.token_ids,
             "max_tokens": self.max_reply_tokens(prompt, request),
             "stop_token_ids": sorted(self.format.stop_ids),
             **protocol.sampling_fields(request),
             **({"structured_outputs": {"json": request.schema}} if request.schema else {}),
-            **with_variables(self.settings.extra_body),
         }
         read = partial(protocol.read_choices, has_top_tokens=bool(request.top_tokens))
+        return (await self._post(body, read, adapter, server))[: request.count]
+
+    async def _score(
+        self, request: SampleRequest, adapter: Adapter | None, server: Server
+    ) -> list[list[float]]:
+        async def scores_of(given: Sequence[TokenSequence]) -> list[list[float]]:
+            read = partial(protocol.read_scores, given=given)
+            return await self._post(protocol.scoring_fields(given), read, adapter, server)
+
+        if self._only_request is None:
+            return await scores_of(request.given)
+        # On a CPU, `prompt_logprobs` beside any other sequence ends a server that has LoRA on.
+        async with self._only_request:
+            return [(await scores_of([own]))[0] for own in request.given]
+
+    async def _post(
+        self,
+        body: dict[str, Any],
+        read: Callable[[Any], _T],
+        adapter: Adapter | None,
+        server: Server,
+    ) -> _T:
+        model = adapter.name if adapter else self._weights[server].name
+        body = {"model": model, **body, **with_variables(self.settings.extra_body)}
         try:
-            choices = await server.fetch_json("/completions", body, read)
+            return await server.fetch_json("/completions", body, read)
         except TransientError:
             if all(process.exit_code() is not None for process in self._managed.started):
                 self._raise_if_dead()
@@ -211,7 +255,6 @@ class VllmEngine(TokenEngine):
             if adapter is self._adapter:  # the server restarted; an old one is not needed again
                 await adapter.load_if_lost(server)
             raise TransientError(str(error)) from error
-        return choices[: request.count]
 
     async def _inspect_servers(self) -> None:
         lengths, modes = [], set()

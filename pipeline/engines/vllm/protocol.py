@@ -1,6 +1,7 @@
 """The requests and responses of vLLM's /completions and /models."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
@@ -9,6 +10,7 @@ from rollmill.pipeline.engines.base import SampleRequest
 from rollmill.pipeline.engines.http.client import Server
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.chat_format import EncodedPrompt
+from rollmill.pipeline.models.token_sequence import TokenSequence
 from rollmill.pipeline.recipe.engine import SamplingSettings
 
 Choice = tuple[list[int], list[float], str, list[tuple[int, float]]]
@@ -18,6 +20,7 @@ Choice = tuple[list[int], list[float], str, list[tuple[int, float]]]
 PROBE = SampleRequest([], SamplingSettings(temperature=1.0, top_k=1, max_tokens=4), 1, 0)
 # Nonsense, since a model can be quite sure of how a chat reply begins.
 PROBE_PROMPT = EncodedPrompt([71, 200, 33, 154, 90, 121], "")
+_MOST_ROUNDING = 1e-3
 
 
 def sampling_fields(request: SampleRequest) -> dict[str, Any]:
@@ -77,6 +80,24 @@ def _top_tokens(choice: _Choice) -> list[tuple[int, float]]:
         raise ValueError("no top_logprobs")
     listed = choice.logprobs.top_logprobs[0].items()
     return [(int(name.removeprefix("token_id:")), float(value)) for name, value in listed]
+
+
+def scoring_fields(given: Sequence[TokenSequence]) -> dict[str, Any]:
+    """`prompt_logprobs` ignore all sampling settings. vLLM must sample a token all the same."""
+    prompts = [own.prompt + own.completion for own in given]
+    return {"prompt": prompts, "prompt_logprobs": 0, "max_tokens": 1}
+
+
+def read_scores(reply: Any, given: Sequence[TokenSequence]) -> list[list[float]]:
+    scores = []
+    for choice, own in zip(sorted(reply["choices"], key=lambda c: c["index"]), given, strict=True):
+        if (listed := choice.get("prompt_logprobs")) is None:
+            raise InputError("The server returns no prompt_logprobs, so it cannot be a teacher.")
+        places = list(zip(own.completion, listed[len(own.prompt) :], strict=True))
+        scores.append([float(place[str(token)]["logprob"]) for token, place in own.trained(places)])
+        if max(scores[-1], default=0) > _MOST_ROUNDING:
+            raise InputError("The teacher's server returns logits: change its --logprobs-mode.")
+    return scores
 
 
 def logprobs_mode_of(logprobs: list[float]) -> str:

@@ -82,9 +82,10 @@ class RayExecutor(Executor):
             self._is_own_connection = True
             await asyncio.to_thread(_connect, self._settings.address)
         models = self._registry.models
-        weights = None if plan.role == "policy" else models.weights
+        weights = {role: own for role, own in models.weights.items() if role != plan.role}
         if policy.folder and not uses_shared_server(models.roles[plan.role]):
-            weights = await asyncio.to_thread(put_files, weight_files(policy.folder), policy.folder)
+            files = weight_files(policy.folder)
+            weights[plan.role] = await asyncio.to_thread(put_files, files, policy.folder)
         plan = dataclasses.replace(plan, adapter_tag=self._adapter_tag)
         plans, policies = {**models.plans, plan.role: plan}, {**models.policies, plan.role: policy}
         self._pool = self._pool or await self._start_pool()

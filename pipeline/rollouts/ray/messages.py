@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,8 +64,8 @@ class ModelState:
     plans: Mapping[str, LaunchPlan]
     """Of the roles that the run has asked for so far."""
     policies: Mapping[str, Policy]
-    weights: FileRefs | None = None
-    """The policy's, where the worker runs the model itself."""
+    weights: Mapping[str, FileRefs] = field(default_factory=dict)
+    """By role, those of its policy, where the worker runs the model itself."""
 
 
 def identity_of(engine: Engine) -> tuple[str | None, ...]:

@@ -197,8 +197,8 @@ class _WorkerEngines:
     def load(self, models: ModelState) -> None:
         for role, plan in models.plans.items():
             policy = models.policies[role]
-            if role == "policy" and models.weights:
-                policy = self._copy(policy, models.weights)
+            if weights := models.weights.get(role):
+                policy = self._copy(policy, weights)
             self._engines.ready_as(plan, policy)
         while len(self._copies) > self._copies_kept:
             shutil.rmtree(self._copies.pop(0))
@@ -277,7 +277,7 @@ class RolloutWorker:
             self._loop,
             self._cleanup,
             folder=folder / "policies",
-            copies_kept=recipe.max_staleness + 2,
+            copies_kept=recipe.max_staleness + 2 + bool(recipe.teacher),
         )
 
     def _session_of(self, session: int) -> _WorkerSession:

@@ -8,7 +8,7 @@ WITH requests AS (
     GROUP BY work, hash(group_id)
     UNION ALL
     SELECT CASE role WHEN 'judge' THEN 'Judging' WHEN 'rewriter' THEN 'Rewriting'
-                     WHEN 'simulated_user' THEN 'Simulated user'
+                     WHEN 'simulated_user' THEN 'Simulated user' WHEN 'teacher' THEN 'Teacher'
                      WHEN 'policy' THEN 'Invalid replies' ELSE role END,
            1, prompt_tokens, completion_tokens, cost_usd
     FROM judgements
@@ -31,6 +31,7 @@ WITH requests AS (
 )
 FROM counted FULL JOIN timed USING (work)
 ORDER BY list_position(
-    ['Sampling', 'Invalid replies', 'Simulated user', 'Rewriting', 'Judging', 'Training', 'Evaluation'],
+    ['Sampling', 'Invalid replies', 'Simulated user', 'Rewriting', 'Judging', 'Teacher',
+     'Training', 'Evaluation'],
     work
 );
