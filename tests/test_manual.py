@@ -86,6 +86,7 @@ def scaled_down(cli, counter, new_server, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", api.url)
     stand_ins = {
         SMALL_MODEL: str(counter),
+        "HuggingFaceTB/SmolLM2-360M-Instruct": str(counter),
         "Qwen/Qwen3-4B": str(counter),
         "https://api.openai.com/v1": api.url,
         "http://localhost:8000/v1": vllm.url,
