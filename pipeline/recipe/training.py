@@ -49,16 +49,10 @@ EXECUTION_FIELDS = (
 
 
 class OptimizerSettings(RecipeSection):
-    learning_rate: PositiveFloat | None = None
-    """The peak rate of AdamW, whose betas are 0.9 and 0.99. Default: 1e-5 for SFT and DPO. For
-    GRPO and distillation it [goes by the model's width](training.md#defaults)."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """`constant`, or a `linear` or `cosine` decay towards 0."""
     warmup_steps: NonNegativeInt = 0
     """Updates over which the rate rises from 0 at the start."""
-    batch_size: PositiveInt | None = None
-    """Rollouts per update, over all processes. GRPO rounds it up to whole groups, and DPO to whole
-    pairs. Default: 256 for SFT and DPO, and 64 for GRPO and distillation."""
     epochs: PositiveInt = 1
     """Passes over the rows."""
 
@@ -68,6 +62,10 @@ class WarmStartSettings(OptimizerSettings):
 
     demonstrations: NonNegativeInt = 0
     """How many worked answers. 0: no warm start."""
+    learning_rate: PositiveFloat = 1e-5
+    """The peak rate of AdamW."""
+    batch_size: PositiveInt = 256
+    """Worked answers per update."""
 
 
 class TrainSettings(OptimizerSettings):
@@ -75,6 +73,12 @@ class TrainSettings(OptimizerSettings):
     """If false (`--no-train`), `run` only samples and scores."""
     algo: Algo = "grpo"
     """The algorithm. `distill` learns from a `teacher`, and takes GRPO's settings."""
+    learning_rate: PositiveFloat | None = None
+    """The peak rate of AdamW, whose betas are 0.9 and 0.99. Default: 1e-5 for SFT and DPO. For
+    GRPO and distillation it [goes by the model's width](training.md#defaults)."""
+    batch_size: PositiveInt | None = None
+    """Rollouts per update, over all processes. GRPO rounds it up to whole groups, and DPO to whole
+    pairs. Default: 256 for SFT and DPO, and 64 for GRPO and distillation."""
     schedule_over: Literal["round", "run"] = "round"
     """In `run`, whether warm-up and decay restart each `round`, or span the `run`."""
     weight_decay: NonNegativeFloat = 0.0
