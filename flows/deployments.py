@@ -1,5 +1,6 @@
 """The deployments that `rollmill serve` offers."""
 
+from functools import cache
 from typing import Any
 
 from prefect import Flow
@@ -29,10 +30,13 @@ def deployments() -> list[RunnerDeployment]:
 def _deployment(
     flow: Flow[..., Any], flow_name: str, name: str, parameters: dict[str, Any]
 ) -> RunnerDeployment:
+    named = {"flow_name": flow_name, "name": name, "parameters": parameters}
+    return _prototype(flow).model_copy(update=named, deep=True)
+
+
+@cache
+def _prototype(flow: Flow[..., Any]) -> RunnerDeployment:
+    """Prefect takes long over a flow's parameter schema, and most flows have many deployments."""
     return RunnerDeployment.from_flow(
-        flow.with_options(name=flow_name),
-        name=name,
-        parameters=parameters,
-        tags=["rollmill"],
-        entrypoint_type=EntrypointType.MODULE_PATH,
+        flow, name="default", tags=["rollmill"], entrypoint_type=EntrypointType.MODULE_PATH
     )
