@@ -97,8 +97,10 @@ class TrainState:
         else:
             config = model.peft_config["default"]
             config.base_model_name_or_path, config.revision = base.name, base.hub_revision
+            # We keep no model card, and PEFT would compile its long template if it found none.
+            (card := folder / "README.md").write_text("---\nlibrary_name: peft\n---\n")
             model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
-            (folder / "README.md").unlink(missing_ok=True)  # PEFT's unfilled template
+            card.unlink()
             if template := self._job.chat.own_template:
                 (folder / TEMPLATE_FILE).write_text(template, encoding="utf-8")
 
