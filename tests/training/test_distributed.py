@@ -1,34 +1,18 @@
 """However an update is split into micro-batches or over processes, it is the same update."""
 
-import os
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
-from support.paths import TESTS
+from rollmill.pipeline.training import launch
+from support.forked_trainers import ForkedTrainer
 from support.runs import start, wait_until
 from support.training import settings, stale_rows, steps_of, weights_of, write_rows
 
 # Three updates. The last has one group, so a process may be left with nothing to do.
 COMMON = {"batch_size": 8, "learning_rate": 0.001, "device": "cpu"}
-
-# Before each of DDP's passes: the tensors that hold gradients, and the storages behind them.
-WATCH_GRADIENTS = """
-import os, sys
-
-def watch(module, _):
-    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-        gradients = [weight.grad for weight in module.parameters() if weight.grad is not None]
-        with open(f"gradients-{os.environ['RANK']}.txt", "a") as file:
-            storages = {gradient.untyped_storage().data_ptr() for gradient in gradients}
-            print(len(gradients), len(storages), file=file)
-
-if "rollmill.pipeline.training.launch" in sys.orig_argv:
-    import torch
-    torch.nn.modules.module.register_module_forward_pre_hook(watch)
-"""
 
 
 def assert_same_training(one, other):
@@ -73,9 +57,8 @@ def test_micro_batches_do_not_change_any_mean(train, mean):
 )
 def test_two_processes_make_the_update_of_one(train, monkeypatch, parallel, architecture, fields):
     train(architecture, "one", **fields)
-    shadowed = (TESTS / "support/startup/sitecustomize.py").read_text()
-    Path("sitecustomize.py").write_text(shadowed + WATCH_GRADIENTS)
-    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()), prepend=os.pathsep)
+    if architecture != "gpt2":  # its processes start and end as a user's do
+        monkeypatch.setattr(launch, "ChildProcess", ForkedTrainer)
     distributed = {"devices": "[cpu, cpu]", "parallel": parallel, "micro_batch_tokens": 40}
     train(architecture, "two", **fields, **distributed)
     assert len(steps_of("two")) == 3 and Path("two/logs/trainer-1.log").exists()
@@ -101,7 +84,8 @@ def test_sharded_processes_die_with_the_command_and_one_process_goes_on(train, c
     assert_same_training("unbroken", "broken")
 
 
-def test_a_workers_error_is_one_message(cli, tiny_model):
+def test_a_workers_error_is_one_message(cli, tiny_model, monkeypatch):
+    monkeypatch.setattr(launch, "ChildProcess", ForkedTrainer)
     rows = stale_rows(tiny_model())
     rows[0].logprobs = None
     write_rows("data/rows.parquet", rows)
