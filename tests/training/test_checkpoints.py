@@ -7,7 +7,7 @@ from rollmill.pipeline.store import lock
 from rollmill.pipeline.training import checkpoints
 from rollmill.pipeline.training.logprob_store import LogprobStore
 from rollmill.pipeline.training.train_state import TrainState
-from support.runs import read, start, wait_until
+from support.runs import read
 from support.training import settings, stale_rows, steps_of, weights_of, write_rows
 
 LONG = settings(batch_size=4, epochs=3, schedule="cosine", warmup_steps=2, learning_rate=0.003)
@@ -46,18 +46,8 @@ def test_a_training_stopped_twice_ends_with_the_same_weights(cli, interrupted, f
     assert len(cli("query", "broken", "updates", "--format", "json").json()) == 3
     interrupted(checkpoints, "publish", 2, *command, "broken", *settings(keep_checkpoints=1))
     assert saved("broken") == ["step-00000004"]  # the half-written one is not among them
-    assert "after update 4" in cli(*command, "broken").err
-    assert_identical("unbroken", "broken")
-
-
-def test_kill_9(cli):
-    command = ["train", "data", *LONG, *settings(epochs=20), "--out"]
-    cli(*command, "unbroken")
-    process = start(*command, "broken", *ALWAYS)
-    wait_until(lambda: saved("broken")[-1:] > ["step-00000005"] or process.poll() is not None)
-    process.kill()
-    process.communicate()
-    assert "Going on" in cli(*command, "broken", *settings(checkpoint_every_s=600)).err
+    said = cli(*command, "broken", *settings(checkpoint_every_s=600)).err
+    assert "Going on" in said and "after update 4" in said
     assert_identical("unbroken", "broken")
 
 

@@ -261,4 +261,13 @@ class Training(Scenario):
         checks.require(same, "the weights are not those of an unbroken training")
         steps = [row["step"] for row in read(run, "metrics") if row["name"] == "loss"]
         checks.require(sorted(steps) == list(range(12)), f"the losses stored are of {steps}")
+        same = self._figures(run) == self._figures(self._unbroken)
+        checks.require(same, "the figures are not those of an unbroken training")
+        checks.require(not (run / "checkpoints").exists(), "checkpoints are left")
         return Counter(policies=1), []
+
+    def _figures(self, run):
+        from support.training import steps_of
+
+        stored = ((m["step"], m["name"], m["value"]) for m in read(run, "metrics") if m["step"])
+        return steps_of(run), sorted(stored)
