@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from contextlib import ExitStack, chdir, contextmanager
+from functools import lru_cache
 
 from support.paths import ROOT
 
@@ -69,16 +70,27 @@ def _logging_restored():
             logger.setLevel(level)
 
 
+def _module_names():
+    """There are thousands, and most tests import none: an import changes the count or the last."""
+    return _names_with(len(sys.modules), next(reversed(sys.modules)))
+
+
+@lru_cache(maxsize=1)
+def _names_with(count, last):
+    return frozenset(sys.modules)
+
+
 @contextmanager
 def _users_modules_removed(temp):
-    paths, modules = sys.path[:], set(sys.modules)
+    paths, modules = sys.path[:], _module_names()
     yield
     # Some libraries add a folder of their own when they are imported.
     sys.path[:] = paths + [
         one for one in sys.path if one not in paths and one.startswith(sys.prefix)
     ]
     folders = (str(temp), str(ROOT / "examples"))
-    for name in sys.modules.keys() - modules:
+    now = _module_names()
+    for name in () if now is modules else now - modules:
         fields = getattr(sys.modules[name], "__dict__", {})  # a lazy module would load itself
         place = f"{fields.get('__file__')} {fields.get('__path__')}"
         if name.startswith("_rollmill_user") or any(folder in place for folder in folders):
