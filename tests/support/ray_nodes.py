@@ -37,10 +37,11 @@ class Node:
         self.temp.mkdir()
         command = [_RAY, "start", "--block", "--num-cpus=1", "--num-gpus=1"]
         command += [f"--object-store-memory={80 << 20}", "--disable-usage-stats"]
+        command += ["--include-log-monitor=false"]
         command += [f"--min-worker-port={10 + number}000", f"--max-worker-port={10 + number}999"]
         apart = ["unshare", "--mount"]
         if number == 1:
-            command += ["--head", "--include-dashboard=false", "--port=6379"]
+            command += ["--head", "--include-dashboard=false", "--port=6379", "--no-monitor"]
             command += [f"--system-config={json.dumps(_QUICK_TO_MISS_A_NODE)}"]
         else:
             command += [f"--address={ADDRESS}", f"--node-ip-address=127.0.0.{10 + number}"]
@@ -49,6 +50,8 @@ class Node:
         env = {"NODE": self.name, "TMPDIR": str(self.temp), "PYTHONUNBUFFERED": "1"}
         env |= {"CUDA_VISIBLE_DEVICES": str(number)}
         env |= {"RAY_worker_niceness": "0"}  # or any other test starves the workers
+        # Our actors have a runtime_env, so they could not use a worker that Ray started ahead.
+        env |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
         log = self.temp / "start.log"
         with log.open("w") as output:
             self._process = subprocess.Popen(

@@ -268,45 +268,6 @@ def test_a_dead_nodes_groups_are_stored_once_and_a_new_node_is_used(cli, philoso
     assert not list(Path("run/journal").iterdir())
 
 
-def test_a_dead_nodes_episodes_go_on_elsewhere_from_their_last_turn(cli, policy, server, nodes):
-    files = {"game/counting.py": COUNTING, "tools/double.py": DOUBLE}
-    files["recipe.yaml"] = "env: {name: game/counting.py, tools: [tools/double.py:double]}"
-    for name, text in files.items():
-        Path(name).parent.mkdir(exist_ok=True)
-        Path(name).write_text(text)
-    server.reply, most_messages = turns("a", call("double", number=4), "b", "c"), 0
-
-    async def held_back(request, body):
-        while len(body["messages"]) > most_messages:
-            await asyncio.sleep(0.05)
-
-    server.intercept = held_back
-    command = ["generate", "recipe.yaml", *policy, "--groups", 8, "--group-size", 2]
-    process = start(*command, *ON_RAY, "--out", "run")
-    wait_for_line(process, "ready, which makes 2")
-    most_messages = 3
-    # The driver has each finished turn once the worker's next poll is answered.
-    results = re.compile(rb'-\d/1/0"')
-    journal = Path("run/journal").iterdir
-    wait_until(lambda: sum(len(results.findall(own.read_bytes())) for own in journal()) == 16)
-    nodes.second.kill()
-    wait_for_line(process, "was lost")
-    most_messages = 7
-    finish(process)
-    nodes.second = nodes.add()
-    assert server.answered == 16 * 4
-    cli(*command, "--out", "alone")
-    assert comparable("run") == comparable("alone")
-    assert {(row["turns"], row["score"]) for row in read("run")} == {(4, 1)}
-
-
-def test_a_duel_is_judged_on_the_workers(cli, philosophy):
-    command = ["evaluate", *philosophy[1], "--against", "base", "--samples", 2, "--json"]
-    alone = cli(*command, "--out", "alone").json()
-    assert cli(*command, *ON_RAY, "--out", "run").json()["accuracy"] == alone["accuracy"]
-    assert comparable("run", "evals") == comparable("alone", "evals")
-
-
 def test_one_budget_holds_for_all_workers_and_the_run_resumes_without_ray(cli, on_server, server):
     command = ["generate", *on_server, "--groups", 400, "--group-size", 2, "--out", "run"]
     budget = ["--budget-tokens", 50 * 300, "--set", "policy.concurrency=4"]
@@ -354,6 +315,45 @@ def test_workers_share_one_copy_of_an_adapter_and_judge_a_warm_start(cli, tiny_m
         assert list(vllm.adapters.values()) == [str(Path("run/policies/0001").absolute())]
     assert {row["version_start"] for row in read("run") if row["round"] == 1} == {1}
     assert not vllm.adapters
+
+
+def test_a_dead_nodes_episodes_go_on_elsewhere_from_their_last_turn(cli, policy, server, nodes):
+    """The checks below it need one node only."""
+    files = {"game/counting.py": COUNTING, "tools/double.py": DOUBLE}
+    files["recipe.yaml"] = "env: {name: game/counting.py, tools: [tools/double.py:double]}"
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    server.reply, most_messages = turns("a", call("double", number=4), "b", "c"), 0
+
+    async def held_back(request, body):
+        while len(body["messages"]) > most_messages:
+            await asyncio.sleep(0.05)
+
+    server.intercept = held_back
+    command = ["generate", "recipe.yaml", *policy, "--groups", 8, "--group-size", 2]
+    process = start(*command, *ON_RAY, "--out", "run")
+    wait_for_line(process, "ready, which makes 2")
+    most_messages = 3
+    # The driver has each finished turn once the worker's next poll is answered.
+    results = re.compile(rb'-\d/1/0"')
+    journal = Path("run/journal").iterdir
+    wait_until(lambda: sum(len(results.findall(own.read_bytes())) for own in journal()) == 16)
+    nodes.second.kill()
+    wait_for_line(process, "was lost")
+    most_messages = 7
+    finish(process)
+    assert server.answered == 16 * 4
+    cli(*command, "--out", "alone")
+    assert comparable("run") == comparable("alone")
+    assert {(row["turns"], row["score"]) for row in read("run")} == {(4, 1)}
+
+
+def test_a_duel_is_judged_on_the_workers(cli, philosophy):
+    command = ["evaluate", *philosophy[1], "--against", "base", "--samples", 2, "--json"]
+    alone = cli(*command, "--out", "alone").json()
+    assert cli(*command, *ON_RAY, "--out", "run").json()["accuracy"] == alone["accuracy"]
+    assert comparable("run", "evals") == comparable("alone", "evals")
 
 
 def test_the_embedded_engine_samples_from_whole_weights(cli, tiny_model):
