@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.runs import finish, groups_of, read, start, wait_until
+from support.runs import groups_of, read, start, wait_until
 from support.tiny_models import largest_logprob_gap, load_plain
 
 pytestmark = pytest.mark.slow
@@ -34,7 +34,7 @@ def test_rounds_survive_a_kill_and_each_samples_from_the_policy_before(cli, coun
     process.communicate()
     assert children and not psutil.wait_procs(children, timeout=30)[1]
 
-    summary = finish(start(*command, "--rounds", 5))
+    summary = cli(*command, "--rounds", 5).out
     for words in ("start", "warm start (SFT)", "rounds 1-5 (GRPO)", "best constant answer"):
         assert words in summary
     rows = read("run")

@@ -237,7 +237,8 @@ def test_a_reasoning_gym_task_is_an_environment(cli, task):
 def test_every_built_in_recipe_is_valid(cli, name):
     Path("own.jsonl").write_text('{"prompt": "Why?"}')
     tasks = ["--tasks", "own.jsonl"] * (name == "prompts")  # it has none of its own
-    assert "passed" in outcomes(cli("validate", name, *tasks))
+    turns = ["--set", "env.max_turns=2"] * (name == "code-repair")  # each starts sandboxes
+    assert "passed" in outcomes(cli("validate", name, *tasks, *turns))
 
 
 def test_a_weight_is_frozen(cli, api, server, recipe):

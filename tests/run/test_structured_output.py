@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
+from rollmill.flows.commands.run import RunCommand
+from rollmill.flows.commands.shared import RunFolderCommand
 from rollmill.pipeline.engines.batch import submissions, waves
 from rollmill.pipeline.store.run_settings import Invocation, resolve
 from support.batch_server import BatchServer
@@ -178,7 +180,8 @@ def test_with_tools_only_the_answer_is_validated_and_sampled_again(cli, command,
     assert not any("response_format" in body for body in server.bodies)
 
 
-def test_vllm_enforces_it_and_grpo_refuses_those_rows(cli, on_vllm):
+def test_vllm_enforces_it_and_grpo_refuses_those_rows(cli, on_vllm, monkeypatch):
+    monkeypatch.setattr(RunCommand, "execute", RunFolderCommand.execute)  # without Prefect
     server, arguments = on_vllm
     cli("generate", *arguments, "--set", "env.schema_retries=20")
     assert server.bodies[-1]["structured_outputs"] == {"json": SCHEMA}
