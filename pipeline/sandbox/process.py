@@ -1,6 +1,7 @@
 """One sandbox as rollmill sees it, and the clock of the jobs that run in it."""
 
 import contextlib
+import ctypes
 import fcntl
 import json
 import os
@@ -19,6 +20,10 @@ from rollmill.pipeline.sandbox.launcher import Launcher, SandboxError
 _PATIENCE_S = 120
 _LONGEST_SLOWDOWN = 20
 _EXIT_WAIT_S = 10
+# From Linux's headers, since conda's Python is built without these and without `os.memfd_create`.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_GROW, _F_SEAL_WRITE = 1033, 4, 8
+_memfd_create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
 
 
 @dataclass(frozen=True)
@@ -120,14 +125,16 @@ def wait_for_results(sandboxes: list[Sandbox], time_s: float) -> list[JobResult]
 def _input_file(text: str) -> IO[bytes]:
     """A file and not a pipe, since contest programs ask for the size of their input."""
     file: IO[bytes]
-    sealable = sys.platform == "linux" and hasattr(os, "memfd_create")
-    if sealable:
-        file = os.fdopen(os.memfd_create("stdin", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b")
+    create_sealable = _memfd_create if sys.platform == "linux" else None
+    if create_sealable:
+        if (number := create_sealable(b"stdin", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)) < 0:
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        file = os.fdopen(number, "r+b")
     else:
         file = tempfile.TemporaryFile()  # noqa: SIM115
     file.write(text.encode(errors="replace"))
     file.flush()
     file.seek(0)
-    if sealable:
-        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW)
+    if create_sealable:
+        fcntl.fcntl(file, _F_ADD_SEALS, _F_SEAL_WRITE | _F_SEAL_GROW)
     return file

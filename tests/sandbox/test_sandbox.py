@@ -200,7 +200,14 @@ def test_a_program_cannot_stop_its_clock():
 
 
 def test_memory_that_no_limit_would_count_is_refused():
-    assert "PermissionError" in fault("import os\nos.memfd_create('x')\nprint('done')")
+    source = """
+        import ctypes  # conda's Python has no os.memfd_create
+        if ctypes.CDLL(None, use_errno=True).memfd_create(b"x", 1) < 0:
+            raise OSError(ctypes.get_errno(), "refused")
+        print("done")
+    """
+    assert "PermissionError" in fault(source)
+    assert "PermissionError" in fault("import os\nos.write(0, b'x')\nprint('done')")
 
 
 def test_processes_are_limited_for_any_user():
