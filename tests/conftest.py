@@ -24,7 +24,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # They have the longest files. Begun last, one would run on while the other worker stood idle.
-LONGEST_FIRST = ("flows/test_deployments.py", "rollouts/ray", "kills", "test_manual.py", "training")
+LONGEST_FIRST = (
+    "flows/test_deployments.py",
+    "rollouts/ray",
+    "kills",
+    "test_manual.py",
+    "training",
+    "store/test_mirror.py",
+)
 # A test with one of these fixtures counts as marked `slow`, except in one file or so a package.
 SLOW_FIXTURES = {"cli", "new_server", "tiny_model", "counter", "campaign", "browser"}
 QUICK_END_TO_END = (
