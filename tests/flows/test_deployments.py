@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import yaml
 
 from rollmill.pipeline.processes.child import LocalServer
 from rollmill.pipeline.recipe.files import built_in_recipes
@@ -22,6 +23,16 @@ from support.scripted_server import error
 pytestmark = pytest.mark.slow
 
 WORKERS_KEY, BLOCKS_KEY, TYPED_KEY = "w0rkers0wn1key2abc", "bl0cks0wn1key2abcd", "typed1by2mistake3"
+# Prefect takes half a second a deployment, and those of the other recipes differ only in a name.
+DEPLOYED_RECIPES = {"math", "letter-counting"}
+
+
+def prefect_yaml():
+    return yaml.safe_load((ROOT / "prefect.yaml").read_text())
+
+
+def is_deployed(entry):
+    return entry["name"] not in built_in_recipes().keys() - {"quickstart", *DEPLOYED_RECIPES}
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +61,10 @@ def worker(prefect, tmp_path_factory):
     command = [PREFECT, "worker", "start", "--pool", "rollmill", "--type", "process"]
     with prefect.running(command, folder, OPENAI_API_KEY=WORKERS_KEY) as process:
         prefect.wait_for("work_pools", lambda pool: pool["name"] == "rollmill")
-        prefect.command("deploy", "--all", cwd=ROOT)
+        project, settings = tmp_path_factory.mktemp("project"), prefect_yaml()
+        settings["deployments"] = list(filter(is_deployed, settings["deployments"]))
+        (project / "prefect.yaml").write_text(yaml.safe_dump(settings))
+        prefect.command("deploy", "--all", cwd=project)
         yield process
 
 
@@ -94,7 +108,7 @@ def assert_no_key(prefect, worker, *keys):
 
 
 def test_the_default_deployment_keeps_groups_with_no_further_set_up(prefect):
-    result = prefect.run("generate-letter-counting/default")
+    result = prefect.run("generate-letter-counting/default", groups=6, seed=0)
     assert result.returncode == 0, result.stdout + (prefect.home / "output.log").read_text()
     [run] = (prefect.home / "runs").glob("letter-counting-*")
     groups = groups_of(read(run))
@@ -113,8 +127,9 @@ def test_the_gpu_deployment_is_full_size_and_takes_parameters(prefect, server):
 
 def test_a_command_on_stored_runs_is_a_deployment(prefect, cli, on_server):
     cli("generate", *on_server, "--groups", 3, "--out", prefect.home / "raw")
-    result = prefect.run("curate/default", runs=["raw"], out="clean", max_per_task=2)
-    assert result.returncode == 0, result.stdout + (prefect.home / "output.log").read_text()
+    flow_run = prefect.submit("curate/default", runs=["raw"], out="clean", max_per_task=2)
+    state = prefect.ended(flow_run)["state_type"]
+    assert state == "COMPLETED", (prefect.home / "output.log").read_text()
     assert sum(not row["removed"] for row in read(prefect.home / "clean")) == 6
     assert "rollmill-curate" in [artifact["key"] for artifact in prefect.list("artifacts")]
 
@@ -166,13 +181,18 @@ def test_prefect_yaml_deploys_each_recipe_and_command_beside_those_served(prefec
         for own in prefect.list("deployments")
         if own["work_pool_name"] == "rollmill"
     }
-    recipes = built_in_recipes().keys() - {"quickstart"}
+    stages = ("generate", "run", "evaluate")
     commands = ("train", "chain", "curate", "export", "import", "publish", "report")
     assert pooled == {
         ("run", "quickstart", "quickstart"),
-        *((flow, name, name) for flow in ("generate", "run", "evaluate") for name in recipes),
+        *((flow, name, name) for flow in stages for name in DEPLOYED_RECIPES),
         *((flow, "pool", None) for flow in commands),
     }
+    entries = prefect_yaml()["deployments"]
+    of_math = [entry for entry in entries if entry["name"] == "math"]
+    for name in built_in_recipes().keys() - {"quickstart"}:
+        renamed = [entry | {"name": name, "parameters": {"recipe": name}} for entry in of_math]
+        assert [entry for entry in entries if entry["name"] == name] == renamed, name
 
 
 @pytest.mark.parametrize("deployment", ["generate/math", "generate-math/gpu"])
