@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -355,6 +356,7 @@ def _refuse_frozen_changes(command: str, stored: Tree, recipe: Recipe) -> None:
         raise different_run_error("; ".join(changed[:3]))
 
 
+@cache
 def _package_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in _PACKAGES:
