@@ -36,7 +36,8 @@ class _FusedLinear(Linear):
             return super().forward(x, *args, **kwargs)
         rows = x.reshape(-1, x.shape[-1])
         result: torch.Tensor = self.base_layer(rows)
-        for name, down in self.lora_A.items():
-            narrow = torch.nn.functional.linear(rows, down.weight.to(x.dtype))
-            result.addmm_(narrow, self.lora_B[name].weight.to(x.dtype).T, alpha=self.scaling[name])
+        for name in self.lora_A:
+            factors: Any = self.lora_A[name], self.lora_B[name]
+            down, up = (factor.weight.to(x.dtype) for factor in factors)
+            result.addmm_(rows @ down.T, up.T, alpha=self.scaling[name])
         return result.view(*x.shape[:-1], result.shape[-1])
