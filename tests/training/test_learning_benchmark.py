@@ -4,6 +4,7 @@ import importlib
 import time
 from types import SimpleNamespace
 
+import polars as pl
 import pytest
 
 from rollmill import Task
@@ -11,6 +12,7 @@ from rollmill.pipeline.envs.guess_number import GuessNumber
 from rollmill.pipeline.envs.task import TaskKey
 from support.paths import ROOT
 from support.rounds import RECIPE
+from support.tiny_models import largest_logprob_gap, load_plain
 
 TABLE = """
 letters:
@@ -23,6 +25,7 @@ letters:
       set: {{rounds: 7}}
       trl: {{learning_rate: 5e-3, lr_scheduler_type: constant, per_device_train_batch_size: 24}}
     again: {{train_on: stale, start_from: last}}
+    distilled: {{teacher: trl, set: {{rounds: 1, sampling.group_size: 2}}}}
 """
 
 
@@ -50,7 +53,8 @@ def test_both_trainers_are_measured_alike_and_only_once(
     (recipe := tmp_path / "recipe.yaml").write_text(RECIPE)
     (table := tmp_path / "arms.yaml").write_text(TABLE.format(recipe=recipe, model=counter))
     assert command() == 0
-    stale, trl, again = (learning.curves.read_curve(out / arm / "seed-1.json") for arm in ran)
+    curves = (learning.curves.read_curve(out / arm / "seed-1.json") for arm in ran)
+    stale, trl, again, distilled = curves
 
     assert [point.rollouts for point in trl.points] == [48 * number for number in range(8)]
     assert [point.rollouts for point in stale.points] == [0, 144, 192, 192, 192]
@@ -58,6 +62,11 @@ def test_both_trainers_are_measured_alike_and_only_once(
     assert len(list(out.glob("stale/*/run/rollouts/*/*.parquet"))) == 4  # or the batches vary
     assert [point.round for point in trl.evaluated] == [0, 7]
     assert trl.points[0].accuracy < 0.6 and trl.points[-1].accuracy > 0.85
+    taught = pl.read_parquet(out / "distilled/seed-1/run/rollouts/*/*.parquet")
+    taught = taught.with_columns(logprobs="teacher_logprobs").to_dicts()
+    teacher = load_plain(counter, out / "trl/seed-1" / trl.points[-1].policy)
+    assert largest_logprob_gap(teacher, taught) < 1e-3
+    assert (distilled.points[-1].rollouts, distilled.points[-1].updates) == (12, 1)
     assert again.points[-1].rollouts == 192
     assert again.points[-1].seconds.wall > stale.points[-1].seconds.wall
     assert len(list(out.glob(".start/*.json"))) == 1
@@ -68,7 +77,7 @@ def test_both_trainers_are_measured_alike_and_only_once(
     assert command() == 1
     assert "{'learning_rate': 0.005" in capsys.readouterr().err
     assert command("letters/stale", "--set", "sampling.prefill=x") == 2
-    assert ran == ["stale", "trl", "again"]
+    assert ran == ["stale", "trl", "again", "distilled"]
 
 
 def test_the_baseline_is_the_best_policy_that_solves_nothing(learning):
