@@ -170,6 +170,15 @@ def test_a_judge_has_its_own_server_where_it_would_not_get_the_model_it_names(ri
     assert (servers(vllm()), servers(vllm(), rank=8)) == (1, 2)
 
 
+@pytest.mark.parametrize(("rank", "ranks"), [(None, ["16"]), (64, ["16", "64"])])
+def test_a_teacher_shares_the_policys_server_unless_it_has_an_adapter(rig, tmp_path, rank, ranks):
+    worker = rig.engines({"policy": vllm(), "teacher": vllm()})
+    policy_plan = LaunchPlan(tmp_path, adapter_rank=16, teacher_rank=rank)
+    worker.ready_as(policy_plan, BASE)
+    worker.ready_as(LaunchPlan(tmp_path, role="teacher", policy_plan=policy_plan), BASE)
+    assert [server.given["--max-lora-rank"] for server in rig.started] == ranks
+
+
 def test_a_worker_shares_a_server_by_the_drivers_plans(rig, tmp_path):
     worker = rig.engines({"policy": vllm(), "judge": vllm()})
     policy_plan = LaunchPlan(tmp_path, adapter_rank=16)

@@ -356,15 +356,20 @@ def test_a_duel_is_judged_on_the_workers(cli, philosophy):
     assert comparable("run", "evals") == comparable("alone", "evals")
 
 
-def test_the_embedded_engine_samples_from_whole_weights(cli, tiny_model):
+def test_the_embedded_engine_samples_from_whole_weights_and_scores_as_a_teacher(cli, tiny_model):
+    from support.random_policies import random_policy
     from support.tiny_models import largest_logprob_gap, load_plain
 
     Path("letter.py").write_text(VARIED_SCORES)
     fields = {"env.name": "letter.py", "policy.model": str(tiny_model()), "rounds": 2}
     fields |= {"ray": {"address": "auto", "workers": 1, "gpus": 0}, "train.weights": "all"}
+    teacher = random_policy(tiny_model(), Path.cwd(), 1).folder
+    fields |= {"train.algo": "distill", "teacher.policy": str(teacher)}
     with rounds.opened("run", fields | {"groups": 4}) as plan:
         rounds.play(plan)
     rows = [row for row in read("run") if row["round"] == 1]
+    scored = [row | {"logprobs": row["teacher_logprobs"]} for row in rows]
+    assert largest_logprob_gap(load_plain(tiny_model(), teacher), scored) < 1e-4
     assert largest_logprob_gap(load_plain("run/policies/0001"), rows) < 1e-4
     assert largest_logprob_gap(load_plain(tiny_model()), rows) > 1e-2
 
