@@ -81,8 +81,16 @@ def context_length(network: Network) -> int | None:
 
 def declared_context_length(model: PinnedModel) -> int | None:
     """Without loading the weights."""
+    return _context_length(_declared_config(model))
+
+
+def declared_hidden_size(model: PinnedModel) -> int:
+    return int(_declared_config(model).get_text_config().hidden_size)
+
+
+def _declared_config(model: PinnedModel) -> Any:
     try:
-        return _context_length(AutoConfig.from_pretrained(model.name, **model.loading_options))
+        return AutoConfig.from_pretrained(model.name, **model.loading_options)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the model {model.name}: {error}") from error
 

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 import polars as pl
@@ -12,7 +13,13 @@ from rollmill.pipeline.evaluation.held_out import EvaluationSet
 from rollmill.pipeline.evaluation.results import accuracies_by_version
 from rollmill.pipeline.run import trends
 from rollmill.pipeline.run.context import RunContext
-from rollmill.pipeline.run.history import History, HistoryReader, probe_shift, share_of_one_reply
+from rollmill.pipeline.run.history import (
+    History,
+    HistoryReader,
+    LearningRates,
+    probe_shift,
+    share_of_one_reply,
+)
 from rollmill.pipeline.store.policies import saved_policies
 from rollmill.pipeline.store.sources import scan_table
 from rollmill.pipeline.text import shortened
@@ -37,7 +44,7 @@ class TrainingMonitor:
     ) -> None:
         """The first is that after any warm start. `rounds` is None for `rollmill train`."""
         self._context, self._recipe, self._rounds = context, context.recipe, rounds
-        self._reader = HistoryReader(context.folder, first_round)
+        self._first_round = first_round
 
     def after_sampling(self, number: int) -> None:
         history, recipe = self._reader.until(number), self._recipe
@@ -65,6 +72,11 @@ class TrainingMonitor:
         """A policy since the last evaluation that sampled far better than this round's."""
         return trends.lost_peak(self._reader.until(number), self._recipe.evaluation.every)
 
+    @cached_property
+    def _reader(self) -> HistoryReader:
+        context = self._context
+        return HistoryReader(context.folder, self._first_round, learning_rates(context))
+
     def _warn(self, number: int, name: str, text: str | None) -> None:
         if text:
             warn_once(self._context, number, name, text)
@@ -78,6 +90,15 @@ class TrainingMonitor:
     def _share_of_one_reply(self, rounds: list[int]) -> float:
         folder = self._context.folder
         return share_of_one_reply([file for n in rounds for file in folder.parts("rollouts", n)])
+
+
+def learning_rates(context: RunContext) -> LearningRates:
+    """For a command that trains, as it needs torch."""
+    from rollmill.pipeline.models.loading import declared_hidden_size
+
+    settings, width = context.recipe.train, declared_hidden_size(context.policies.base_model)
+    usual = settings.model_copy(update={"algo": "grpo", "learning_rate": None})
+    return LearningRates(settings.peak_rate(width), usual.peak_rate(width))
 
 
 def warn(context: RunContext, round_number: int, name: str, text: str) -> None:
@@ -137,11 +158,12 @@ def check_answers(context: RunContext, round_number: int) -> dict[str, float]:
     if context.env.score_kind == "none":  # a classifier may well give most rows one label
         return {"commonest_answer_share": share}
     if has_collapsed(tasks, share, gold_share):
-        steps = [step for own in saved_policies(context.folder) for step in own["steps"]]
+        advice = "Try a warm start (warm_start.demonstrations=256), or easier tasks."
+        if any(own["algo"] != "sft" for own in saved_policies(context.folder)):
+            advice = f"If training did this, start again with {learning_rates(context).gentler}."
         text = (
             f"The answers have collapsed: {share:.0%} of those in round {round_number} are "
-            f"{shortened(value[:80].rstrip(), 40)!r}, whatever the task. Try a warm start, or if "
-            f"training did this, {trends.gentler(context.recipe.train, steps)}."
+            f"{shortened(value[:80].rstrip(), 40)!r}, whatever the task. {advice}"
         )
         warn(context, round_number, "collapse", text)
     return {"reward": reward, "commonest_answer_share": share}

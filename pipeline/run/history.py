@@ -31,20 +31,27 @@ class Change(NamedTuple):
     """The change in standard errors."""
 
 
+class LearningRates(NamedTuple):
+    peak: float
+    usual: float
+    """GRPO's default for this model and these weights. No warning advises a higher one."""
+
+    @property
+    def gentler(self) -> str:
+        return f"train.learning_rate={min(self.peak / 3, self.usual):.1g}"
+
+
 @dataclass(frozen=True)
 class History:
     groups: pl.DataFrame
     """A row for each sampled group, as `groups_in` makes them."""
     policies: list[dict[str, Any]]
     """The records of those that were trained, without a warm start."""
+    rates: LearningRates
 
     @property
     def rounds(self) -> list[int]:
         return self.groups["round"].unique().sort().to_list()
-
-    @property
-    def steps(self) -> list[StepMetrics]:
-        return [step for own in self.policies for step in own["steps"]]
 
     def of(self, rounds: Iterable[int]) -> pl.DataFrame:
         return self.groups.filter(pl.col("round").is_in(list(rounds)))
@@ -58,8 +65,8 @@ class History:
 class HistoryReader:
     """Reads each round's rows once, and none of their text."""
 
-    def __init__(self, folder: RunFolder, first_round: int) -> None:
-        self._folder, self._first = folder, first_round
+    def __init__(self, folder: RunFolder, first_round: int, rates: LearningRates) -> None:
+        self._folder, self._first, self._rates = folder, first_round, rates
         self._groups: dict[int, pl.DataFrame] = {}
 
     def until(self, last: int) -> History:
@@ -70,7 +77,7 @@ class HistoryReader:
                 self._groups[number] = groups_in(self._folder.parts("rollouts", number))
         tables = [self._groups[number] for number in numbers] or [groups_in([])]
         policies = [own for own in saved_policies(self._folder) if own["round"] in numbers]
-        return History(pl.concat(tables), policies)
+        return History(pl.concat(tables), policies, self._rates)
 
 
 def groups_in(files: Sequence[Path]) -> pl.DataFrame:

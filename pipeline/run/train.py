@@ -158,6 +158,7 @@ class _ProgressCallback:
         self._updates_before = sum(len(own["steps"]) for own in earlier)
         alike = (step for own in earlier if own["algo"] == algo for step in own["steps"])
         self._latest = deque(alike, trends.UPDATES_FOR_ENTROPY)
+        self._rates = health.learning_rates(context)
         self._last: TrainingEvent | None = None
         self._progress: Progress | None = None
         self._rollouts = 0.0
@@ -200,7 +201,8 @@ class _ProgressCallback:
             health.warn(context, number, "logprob_gap", text)
             self._has_warned = True
         self._latest.append(metrics)
-        if text := trends.entropy_exploded(self._latest, self._request.settings):
+        is_watched = self._request.settings.is_policy_gradient  # SFT may change entropy by design
+        if is_watched and (text := trends.entropy_exploded(self._latest, self._rates)):
             health.warn_once(context, number, "unstable", text)
 
 

@@ -11,7 +11,14 @@ import polars as pl
 from rollmill.pipeline.evaluation.figures import compare
 from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.recipe.training import TrainSettings
-from rollmill.pipeline.run.history import Change, History, change, first_entropy, mean
+from rollmill.pipeline.run.history import (
+    Change,
+    History,
+    LearningRates,
+    change,
+    first_entropy,
+    mean,
+)
 from rollmill.pipeline.training.job import StepMetrics
 
 UPDATES_FOR_ENTROPY = 16
@@ -23,7 +30,6 @@ _LIKELY = 2.0
 
 # Of `probe_shift`, over a whole run. docs/benchmarks.md has those of real runs.
 _LEAST_SHIFT, _GOOD_SHIFT = 0.03, 0.15
-_HIGHEST_ADVISED_RATE = {"lora": 2e-4, "all": 1e-5}
 
 
 def hardly_moves(
@@ -34,11 +40,11 @@ def hardly_moves(
     `rounds_left` is None for `rollmill train`.
     """
     settings = recipe.train
-    rates = [step["learning_rate"] for step in history.steps]
+    rates = [step["learning_rate"] for own in history.policies for step in own["steps"]]
     is_early = len(rates) < 4 if rounds_left is None else len(history.policies) < 2
     if shift is None or is_early or _is_learning(history):
         return None
-    rounds, peak = max(1, len(history.rounds)), settings.learning_rate or max(rates)
+    rounds, peak = max(1, len(history.rounds)), history.rates.peak
     to_come = (rounds_left or 0) * len(rates) / rounds * peak
     at_end = shift * (1 + to_come / sum(rates))
     # In 16 bits, rounding alone gives a shift, which would pass for a pace.
@@ -46,7 +52,7 @@ def hardly_moves(
     if (shift if is_well_on else at_end) >= _LEAST_SHIFT:
         return None
     factor = min(30, max(3, _GOOD_SHIFT / max(at_end, 1e-9)))
-    rate = min(peak * factor, _HIGHEST_ADVISED_RATE[settings.weights])
+    rate = min(peak * factor, history.rates.usual)
     advice = []
     if rate >= 1.5 * peak:
         advice.append(f"train.learning_rate={rate:.1g}")
@@ -77,22 +83,22 @@ def crashed(history: History, recipe: Recipe) -> str | None:
     has_fallen = score.after < 0.6 * score.before and not recipe.curriculum.retire_solved
     if has_fallen and score.before - score.after >= 0.15 and score.z <= -_SURE:
         what = f"the mean score fell from {score.before:.0%} to {score.after:.0%} in round {last}"
-        return _unstable(what, gentler(recipe.train, history.steps), sound)
+        return _unstable(what, history.rates.gentler, sound)
     entropies = history.entropies()
     old, new = entropies.get(earlier[-1], 0), entropies.get(last, math.inf)
     if old >= 0.3 and new < old / 5 and score.after <= min(score.before, _LEARNT):
         what = f"a token's entropy fell from {old:.2g} to {new:.2g} in a round, for no better score"
-        return _unstable(what, gentler(recipe.train, history.steps), sound)
+        return _unstable(what, history.rates.gentler, sound)
     return None
 
 
-def entropy_exploded(steps: Sequence[StepMetrics], settings: TrainSettings) -> str | None:
-    """`steps` are the latest updates, of this round and those before."""
+def entropy_exploded(steps: Sequence[StepMetrics], rates: LearningRates) -> str | None:
+    """`steps` are the latest of GRPO or distillation, of this round and those before."""
     new, old = first_entropy(reversed(steps)), first_entropy(list(steps)[:-1])
-    if not settings.is_policy_gradient or old is None or new is None or new < max(3 * old, old + 1):
+    if old is None or new is None or new < max(3 * old, old + 1):
         return None
     what = f"a token's entropy rose from {old:.2g} to {new:.2g}"
-    return _unstable(what, gentler(settings, steps))
+    return _unstable(what, rates.gentler)
 
 
 def exploration_died(
@@ -118,7 +124,7 @@ def exploration_died(
     return (
         f"The policy has stopped exploring{where}: {sign}, and {differ:.0%} of the groups have "
         "scores that differ, to learn from. "
-        f"Start again with {gentler(recipe.train, history.steps)}."
+        f"Start again with {history.rates.gentler}."
     )
 
 
@@ -162,7 +168,7 @@ def more_cut_off(history: History, recipe: Recipe) -> str | None:
         f"More and more replies are cut off: {cut.after:.0%} in {_named(latest)}, up from "
         f"{cut.before:.0%}. Read some. If they need the room, try "
         f"sampling.max_tokens={2 * recipe.sampling.max_tokens} in a new run from this policy. If "
-        f"they ramble or loop, try {gentler(recipe.train, history.steps)}."
+        f"they ramble or loop, try {history.rates.gentler}."
     )
 
 
@@ -202,8 +208,7 @@ def held_out_fell(
             f"As the ladder climbed, {fall}: the policy may be forgetting the lower levels. Try "
             f"{_more_kl(recipe.train, history)}."
         )
-    advice = gentler(recipe.train, history.steps)
-    return "accuracy_down", f"Training does harm: {fall}. Try {advice}."
+    return "accuracy_down", f"Training does harm: {fall}. Try {history.rates.gentler}."
 
 
 def lost_peak(history: History, rounds: int) -> int | None:
@@ -216,18 +221,11 @@ def lost_peak(history: History, rounds: int) -> int | None:
     return max(falls)[1] if falls else None
 
 
-def gentler(settings: TrainSettings, steps: Sequence[StepMetrics]) -> str:
-    """Only the updates show a rate that was left to its default."""
-    peak = settings.learning_rate or max((step["learning_rate"] for step in steps), default=0)
-    rate = min(peak / 3, _HIGHEST_ADVISED_RATE[settings.weights])
-    return f"train.learning_rate={rate:.1g}" if rate else "a lower train.learning_rate"
-
-
 def _more_kl(settings: TrainSettings, history: History) -> str:
     if settings.algo == "dpo":
         return f"train.beta={3 * settings.beta:.1g}"
     if not settings.is_policy_gradient:
-        return gentler(settings, history.steps)
+        return history.rates.gentler
     return f"train.kl_weight={max(0.05, 3 * settings.kl_weight):.1g}"
 
 

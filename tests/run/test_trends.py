@@ -1,6 +1,7 @@
 """Each way of going wrong gets its warning, and the healthy runs that resemble it get none."""
 
 import random
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,18 +16,19 @@ from rollmill.pipeline.recipe.engine import SamplingSettings
 from rollmill.pipeline.recipe.schema import CurriculumSettings
 from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.run import trends
-from rollmill.pipeline.run.history import History
+from rollmill.pipeline.run.history import History, LearningRates
 from rollmill.pipeline.run.rounds import RoundHooks
 from support.runs import read
 from support.scripted_run import ScriptedRun
 
+RATES = LearningRates(peak=2e-4, usual=2e-4)
 RISING = [0.3, 0.4, 0.55, 0.7, 0.85, 0.95, 0.99, 1]
 
 
 def recipe(rounds=8, retire_solved=False, **train):
     return SimpleNamespace(
         rounds=rounds,
-        train=TrainSettings(**{"learning_rate": 2e-4, "batch_size": 64} | train),
+        train=TrainSettings(**train),
         sampling=SamplingSettings(group_size=8, max_tokens=100),
         curriculum=CurriculumSettings(retire_solved=retire_solved),
     )
@@ -49,7 +51,7 @@ def history(scores, *, seed=0, groups=16, rate=2e-4, **by_round):
         policies.append({"version": number + 1, "round": number, "steps": [step]})
     names = ["round", "version", "level", "score", "reward", "kept", "differs", "drop_reason"]
     table = pl.DataFrame(rows, [*names, "cut_off", "cut_off_and_lost"], orient="row")
-    return History(table.cast({"drop_reason": pl.String}), policies)
+    return History(table.cast({"drop_reason": pl.String}), policies, RATES)
 
 
 def first_warnings(whole, settings=None, same=0.0):
@@ -58,7 +60,7 @@ def first_warnings(whole, settings=None, same=0.0):
     died = partial(trends.exploration_died, share_of_one_reply=lambda rounds: same)
     checks = {"crashed": trends.crashed, "died": died, "few": trends.few_kept}
     for number in whole.rounds:
-        so_far = History(whole.of(range(number + 1)), whole.policies[: number + 1])
+        so_far = History(whole.of(range(number + 1)), whole.policies[: number + 1], RATES)
         for name, check in (checks | {"cut_off": trends.more_cut_off}).items():
             if name not in found and (text := check(so_far, settings)):
                 found[name] = number, text
@@ -122,22 +124,21 @@ def test_without_an_entropy_to_go_by_identical_replies_show_that_exploration_die
 def test_where_the_filter_drops_groups_with_signal_it_is_the_setting_to_change():
     whole = history([0.5] * 2)
     groups = whole.groups.with_columns(kept=pl.col("score") == 0.25, drop_reason=pl.lit("too_easy"))
-    assert "filter.max_pass_rate=1" in trends.few_kept(History(groups, []), recipe())
+    assert "filter.max_pass_rate=1" in trends.few_kept(History(groups, [], RATES), recipe())
 
 
 @pytest.mark.parametrize(
-    ("entropies", "algo", "warns"),
+    ("entropies", "warns"),
     [
-        ([0.5, 0.4, 2.5], "grpo", True),
-        ([0.5, 0.8, 1.2, 1.7], "grpo", True),
-        ([0.05, 0.05, 0.4], "grpo", False),
-        ([2.0, 2.6, 3.1], "grpo", False),
-        ([0.5, 0.4, 2.5], "sft", False),
+        ([0.5, 0.4, 2.5], True),
+        ([0.5, 0.8, 1.2, 1.7], True),
+        ([0.05, 0.05, 0.4], False),
+        ([2.0, 2.6, 3.1], False),
     ],
 )
-def test_an_entropy_that_explodes(entropies, algo, warns):
+def test_an_entropy_that_explodes(entropies, warns):
     steps = [{"entropy": value, "rollouts": 32, "tokens": 99} for value in entropies]
-    assert bool(trends.entropy_exploded(steps, TrainSettings(algo=algo))) == warns
+    assert bool(trends.entropy_exploded(steps, RATES)) == warns
 
 
 @pytest.mark.parametrize(
@@ -155,7 +156,8 @@ def test_an_entropy_that_explodes(entropies, algo, warns):
     ],
 )
 def test_a_policy_that_hardly_moves(scores, rate, peak, shift, left, advice):
-    text = trends.hardly_moves(history(scores, rate=rate), recipe(learning_rate=peak), shift, left)
+    so_far = replace(history(scores, rate=rate), rates=RATES._replace(peak=peak))
+    text = trends.hardly_moves(so_far, recipe(), shift, left)
     assert advice in text if advice else text is None
 
 
