@@ -41,12 +41,16 @@ evaluation:
   temperature: 1.0
   every: 25
 
-# The policy learns to please this judge, which is too small for its taste to mean much.
+# A truncated reply loses, so the policy learns to finish. So small a judge teaches little more.
 small:
-  env: {cut_off_loses: false}
+  env:
+    # Each criterion is a request, so two of the six.
+    criteria:
+      - {name: funniness, question: 'Is the answer funny?'}
+      - {name: coherence, question: 'Does the answer make sense?'}
   keep: null
   groups: 4
-  rounds: 5
+  rounds: 4
   max_staleness: 0
   policy:
     engine: embedded
@@ -56,10 +60,10 @@ small:
     engine: embedded
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     server: {args: []}
-  sampling: {group_size: 4, max_tokens: 20}
+  sampling: {group_size: 6, max_tokens: 24}
   train:
-    learning_rate: 3.0e-4
-    batch_size: 8
+    learning_rate: 5.0e-4
+    batch_size: 12
     micro_batch_tokens: 512
     gradient_checkpointing: false
-  evaluation: {tasks: 12}
+  evaluation: {tasks: 12, samples: 2}

@@ -40,12 +40,12 @@ evaluation:
   temperature: 0.7
   every: 25
 
-# The policy learns to please this judge, which is too small for its taste to mean much.
+# A truncated reply loses, so the policy learns to finish. So small a judge teaches little more.
 small:
-  env: {cut_off_loses: false, max_prompt_chars: 4000, opponents: 2, primed_share: 0}
+  env: {system: Answer in one short sentence., max_prompt_chars: 4000, opponents: 2, primed_share: 0}
   keep: null
-  groups: 6
-  rounds: 5
+  groups: 4
+  rounds: 4
   max_staleness: 0
   policy:
     engine: embedded
@@ -55,9 +55,9 @@ small:
     engine: embedded
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     server: {args: []}
-  sampling: {group_size: 4, temperature: 1.0, max_tokens: 20}
+  sampling: {group_size: 6, temperature: 1.0, max_tokens: 24}
   train:
-    learning_rate: 3.0e-4
+    learning_rate: 5.0e-4
     batch_size: 12
     micro_batch_tokens: 512
     gradient_checkpointing: false

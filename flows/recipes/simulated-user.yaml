@@ -50,12 +50,16 @@ evaluation:
   temperature: 1.0
   every: 25
 
-# The policy learns to please this judge, which is too small for its taste to mean much.
+# A truncated reply loses, so the policy learns to finish. So small a judge teaches little more.
 small:
-  env: {max_turns: 2, cut_off_loses: false}
+  env:
+    max_turns: 2
+    # Each criterion is a request, so one of the three.
+    criteria:
+      - {name: listening, question: 'Does the assistant ask for what it lacks, and use it?'}
   keep: null
-  groups: 4
-  rounds: 5
+  groups: 3
+  rounds: 4
   max_staleness: 0
   policy:
     engine: embedded
@@ -71,10 +75,10 @@ small:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     server: {args: []}
   # The prefill makes it ask a question. Else it writes on to the limit, and the user gets no turn.
-  sampling: {group_size: 4, max_tokens: 24, prefill: Sure. What}
+  sampling: {group_size: 6, max_tokens: 16, prefill: Sure. What}
   train:
-    learning_rate: 3.0e-4
-    batch_size: 8
+    learning_rate: 5.0e-4
+    batch_size: 9
     micro_batch_tokens: 512
     gradient_checkpointing: false
   evaluation: {tasks: 6, samples: 2}

@@ -13,7 +13,7 @@ TOP_TOKENS = 20
 HIGHEST_MARK = 9
 """Most tokenizers split 10, whose first token is then the mark 1."""
 
-_LEAST_MASS = 0.5
+_LEAST_MASS = 0.25  # a 135M judge may give its marks under half, and an essay gives them none
 _NEGLIGIBLE = 0.01
 _ROUNDING = 1e-5
 _LEAST_PROBABILITY = 1e-30
