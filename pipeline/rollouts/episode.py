@@ -89,6 +89,10 @@ class _UntimedJudgeClient:
     client: JudgeClient
     waits: ModelWaits
 
+    @property
+    def reads_probabilities(self) -> bool:
+        return self.client.reads_probabilities
+
     async def ask(self, request: JudgeRequest, read: Callable[[Reply], _T]) -> _T:
         with self.waits.waiting():
             return await self.client.ask(request, read)

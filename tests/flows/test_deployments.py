@@ -167,7 +167,7 @@ def test_iterated_dpo_on_philosophy_is_one_command(here, cli, counter, new_serve
     judge.reply = lambda prompt, rng: rf"\boxed{{{rng.choice('AB')}}}"
     small = ["philosophy", "--small", "--model", counter, "--set", "sampling.max_tokens=6"]
     small += ["--set", "sampling.temperature=2", "--judge-url", judge.url, "--judge-model", "judge"]
-    small += ["--rounds", 2, "--group-size", 2]
+    small += ["--rounds", 2, "--group-size", 3, "--set", "env.cut_off_loses=false"]
     summary = cli("run", *small, "--algo", "dpo", "--max-staleness", 1, "--out", "run").out
     assert "(DPO)" in summary and "win rate" in summary
     records = [json.loads(path.read_text()) for path in Path("run").glob("policies/*/policy.json")]
