@@ -22,30 +22,38 @@ class GuessSettings(EnvSettings):
 class Game(Episode):
     def __init__(self, numbers: list[int], secret: int, turns: int) -> None:
         self.possible, self.secret, self.turns = numbers, secret, turns
-        # Whether each wrong guess was still possible. It shapes the reward, and never the score.
-        self.sensible: list[bool] = []
+        # How evenly each guess split the possible numbers. It shapes the reward, never the score.
+        self.splits: list[float] = []
 
     def step(self, reply: Reply) -> str | Verdict:
         found = re.findall(r"\d{1,9}", after_thinking(reply.text) or "")
         if reply.cut_off or len(found) != 1:
             return self.loss("cut_off" if reply.cut_off else "answer")
         guess = int(found[0])
+        self.splits.append(self.evenness(guess))
         if guess == self.secret:
-            reward = 2 - self.sensible.count(False) / self.turns
+            unused = self.turns - len(self.splits)
+            reward = (1 + sum(self.splits) + unused) / (1 + self.turns)
             return Verdict(1.0, correct=True, reward=reward, given_answer=found[0])
-        self.sensible.append(guess in self.possible)
         if guess < self.secret:
             self.possible = [number for number in self.possible if number > guess]
             return "Try a higher number."
         self.possible = [number for number in self.possible if number < guess]
         return "Try a lower number."
 
+    def evenness(self, guess: int) -> float:
+        """What it is sure to rule out, over the most that any guess is."""
+        if guess not in self.possible:
+            return 0.0
+        place, count = self.possible.index(guess), len(self.possible)
+        return min(place + 1, count - place) / ((count + 1) // 2)
+
     def score(self, reply: Reply) -> Verdict:
         """The turns have run out."""
         return self.loss()
 
     def loss(self, format_error: str | None = None) -> Verdict:
-        reward = self.sensible.count(True) / self.turns
+        reward = sum(self.splits) / (1 + self.turns)
         return Verdict(0.0, correct=False, reward=reward, format_error=format_error)
 
 
