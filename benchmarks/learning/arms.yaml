@@ -15,67 +15,30 @@
 
 smallest-number:
   recipe: smallest-number
-  evaluate: [2, 4, 6]
   against: [rollmill, trl]
   draw: [rollmill, trl]
   arms:
-    rollmill: {}
+    defaults: {}
+    rollmill:
+      set: {rounds: 3, train.learning_rate: 4.0e-4}
+      evaluate: [1, 2]
     trl:
+      set: {rounds: 3}
+      evaluate: [1, 2]
       trl:
-        learning_rate: 2.0e-4
+        learning_rate: 4.0e-4
         lr_scheduler_type: constant
+        adam_beta2: 0.99
         loss_type: dapo
         batch_size: 64
-        num_iterations: 1
         per_device_train_batch_size: 8
-
-    # Groups whose scores are all equal have no gradient, and are never trained on. What is left to
-    # choose is whether a lone right or wrong answer counts, and whether dropped groups are replaced.
-    filter-band:
-      set: {filter.min_pass_rate: 0.2, filter.max_pass_rate: 0.8}
-      evaluate: []
-    filter-off:
-      set: {filter.min_pass_rate: 0, filter.max_pass_rate: 1}
-      evaluate: []
-    refilled:
-      set: {keep: 12, groups: 48}
-      evaluate: []
-    screened:
-      set: {keep: 12, groups: 48, screen.enabled: true}
-      evaluate: []
-
-    two-epochs:
-      set: {train.epochs: 2}
-      evaluate: []
-    again-from-start:
-      train_on: rollmill
-      start_from: start
-    again-from-last:
-      train_on: rollmill
-      start_from: last
-
-    stale-decoupled:
-      set: {max_staleness: 4, rounds: 12, train.decoupled: true}
-      evaluate: []
-    stale-plain:
-      set: {max_staleness: 4, rounds: 12, train.decoupled: false}
-      evaluate: []
-
     distilled:
       teacher: rollmill
-      set: {groups: 16, sampling.group_size: 2, train.batch_size: 16}
-
-# Both arms are measured at the top level.
-smallest-number-levels:
-  recipe: smallest-number
-  set: {evaluation.levels: [8]}
-  against: [top-level]
-  arms:
-    top-level:
-      set: {curriculum.level: 8}
-    ladder:
       set:
-        curriculum: {level: null, start: 1, window: 16, min_groups: 8, up_above: 0.5}
+        rounds: 3
+        groups: 25
+        sampling.group_size: 1
+        train: {learning_rate: 4.0e-4, batch_size: 13, epochs: 2, loss: cispo}
 
 running-sum:
   recipe: running-sum

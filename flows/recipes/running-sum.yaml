@@ -17,7 +17,6 @@ curriculum:
   level: 2
 
 train:
-  learning_rate: 2.0e-4
   batch_size: 32
 
 evaluation:

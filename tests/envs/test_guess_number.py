@@ -47,14 +47,18 @@ def test_a_loss_is_rewarded_for_guesses_that_heed_the_answers():
 
     losses = [loss(12, 23, 34), loss(44, 44, 22), loss(44, 22, 55), loss(44, 55, 66)]
     assert {verdict.score for verdict in losses} == {0}
-    assert [verdict.reward for verdict in losses] == pytest.approx([0, 1 / 3, 2 / 3, 1])
+    assert [verdict.reward for verdict in losses] == pytest.approx([0, 1 / 4, 3 / 8, 5 / 8])
 
 
-@pytest.mark.parametrize(("second", "reward"), [("66", 2), ("22", 5 / 3)])
-def test_a_win_is_rewarded_less_for_a_guess_that_was_ruled_out(second, reward):
+@pytest.mark.parametrize(("second", "reward"), [("66", 1), ("55", 7 / 8), ("22", 5 / 8)])
+def test_a_win_is_rewarded_less_for_a_guess_that_rules_out_fewer(second, reward):
     playing = game(77)
     *_, verdict = (playing.step(Reply(guess)) for guess in ("44", second, "77"))
     assert (verdict.score, verdict.reward) == (1, pytest.approx(reward))
+
+
+def test_an_early_win_loses_nothing_for_its_unused_turns():
+    assert [game(n).step(Reply(str(n))).reward for n in (44, 11)] == [1, 13 / 16]
 
 
 @pytest.mark.parametrize("split", ["train", "eval"])
