@@ -26,8 +26,9 @@ def upgraded(stored: Tree) -> Tree:
     stored["recipe"] = stored["recipe"] | {"env": defaults | stored["recipe"]["env"]}
     if "seed" not in stored["recipe"]["sampling"]:
         stored = _from_first_release(stored)
-    if "loss" not in stored["recipe"]["train"]:
-        first = {f"train.{name}": value for name, value in FIRST_DEFAULTS.items()}
+    if "loss" not in (train := stored["recipe"]["train"]):
+        # As stored: the built-in recipe that a user's file extends may no longer state them.
+        first = {f"train.{name}": train.get(name, own) for name, own in FIRST_DEFAULTS.items()}
         stored[_ORIGINAL_DEFAULTS] = stored.get(_ORIGINAL_DEFAULTS, {}) | first
     stored["recipe"] = stored["recipe"] | {"train": upgraded_training(stored)}
     stored["recipe"] = with_upgraded_judge(stored["recipe"])

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from rollmill.pipeline.recipe.training import TrainSettings
+from rollmill.pipeline.store.run_settings import Invocation, describe, resolve
 from rollmill.pipeline.store.upgrades import upgraded, with_original_defaults
 from support.paths import FIXTURES
 from support.training import settings, stale_rows, steps_of, write_rows
@@ -43,3 +44,12 @@ def test_a_run_begun_with_the_first_defaults_keeps_them():
     for own in (stored, upgraded(stored)):
         train = with_original_defaults({}, own, flags=())["train"]
         assert train == {"learning_rate": 1e-5, "batch_size": 256}
+
+
+def test_a_run_keeps_the_rate_that_a_built_in_recipe_no_longer_states(tmp_path):
+    (file := tmp_path / "own.yaml").write_text("extends: letter-counting")
+    invocation, recipe = resolve(Invocation("run", str(file), small=True), None)
+    stored = describe(invocation, recipe, {"adapter_hash": None}, None)
+    stored["recipe"]["train"]["learning_rate"] = 3e-4
+    del stored["recipe"]["train"]["loss"]  # as before the defaults changed
+    assert resolve(invocation, stored)[1].train.learning_rate == 3e-4
