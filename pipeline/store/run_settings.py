@@ -251,6 +251,9 @@ def _recipe_for_rescoring(full: Invocation) -> Tree:
         tree["filter"] = other.get("filter", {})
     elif "unsafe_no_sandbox" in tree["env"]:  # only this user's own flag may lift the sandbox
         tree = with_fields(tree, {"env.unsafe_no_sandbox": False})
+    is_same_judge = full.fields.get("judge.model", model := lookup(tree, "judge.model")) == model
+    if not (full.recipe or is_same_judge) and lookup(tree, "judge.verdict") == "probabilities":
+        tree = with_fields(tree, {"judge.verdict": None})  # the new one may be an API without them
     return with_fields(tree, {"keep": None, "policy.adapter": None, "wandb": None})
 
 

@@ -186,6 +186,14 @@ def test_the_default_leaves_a_judge_what_its_settings_ask_for(fields, verdict):
     assert recipe.judge.verdict == verdict
 
 
+def test_rescoring_by_another_judge_does_not_inherit_probabilities(cli, policy, judge, new_server):
+    cli("generate", "philosophy", *policy, *by(judge), *CHOOSING, "--groups=1", "--group-size=2")
+    other = new_server("another-judge")
+    other.reply = judge.reply
+    cli("rescore", "run", "--out", "again", *by(other))
+    assert {own["reply"] for own in read("again", "judgements")} == {r"\boxed{A}"}
+
+
 def test_a_run_keeps_the_way_of_judging_that_it_began_with(cli, policy, judge):
     Path("own.yaml").write_text("extends: philosophy")
     command = ["generate", "own.yaml", *policy, *by(judge), "--groups=1"]
