@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime
 
+from rollmill.pipeline.rollouts.teacher import TEACHER_ERROR
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.stored_turns import StoredTurns
 from rollmill.pipeline.store.views import by_file
@@ -33,6 +34,7 @@ def retried_statuses(context: RunContext) -> tuple[str, ...]:
     return (
         "request_failed",
         "invalid_output",
+        TEACHER_ERROR,  # which `rescore` cannot mend
         *_NO_REPLY * (context.recipe.filter.keep == "passed"),
     )
 

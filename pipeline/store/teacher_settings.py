@@ -52,7 +52,7 @@ def _policy_and_model(tree: Tree, flags: Collection[str], stored: Tree | None) -
         return {}
     earlier = lookup(stored, "recipe.teacher.policy")
     is_as_before = (lookup(stored, "flags.fields") or {}).get("teacher.policy", named) == named
-    if earlier and is_as_before and Path(earlier).parents[1] == Path(split_best(named)[0]):
+    if earlier and is_as_before and Path(earlier).parent.parent == Path(split_best(named)[0]):
         named = earlier
     folder = find_policy(named)
     fields: Tree = {"teacher.policy": str(folder)}

@@ -14,6 +14,7 @@ from rollmill.pipeline.run.opening import open_run
 from rollmill.pipeline.run.rounds import run_rounds
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.run_settings import Invocation
+from rollmill.pipeline.store.teacher_settings import with_teacher
 from rollmill.pipeline.training import losses
 from support import exact_episodes
 from support.rounds import RECIPE, opened, play
@@ -204,7 +205,7 @@ def test_after_a_stop_the_samples_are_scored_and_not_sampled_again(cli, generate
     assert cli("query", "run", "spending", "--format", "json").json()[0]["dollars"] == tokens
 
 
-def test_a_teachers_failure_is_an_error_also_after_rescoring(cli, generate, served, counter):
+def test_a_teachers_failure_is_an_error_until_generate_is_repeated(cli, generate, served, counter):
     async def fail_on_q(request, body):
         is_q = "prompt_logprobs" in body and "qqq" in TOKENIZER.decode(body["prompt"][0])
         return error(400, "No.") if is_q else None
@@ -215,6 +216,26 @@ def test_a_teachers_failure_is_an_error_also_after_rescoring(cli, generate, serv
     for run in ("run", "again"):
         seen = {(r["answer"], r["status"], r["kept"], r["reward"] is None) for r in read(run)}
         assert seen == {("0", "ok", True, False), ("1", "teacher_error", False, True)}
+
+    served[1].intercept = None
+    generate(model=counter, base_url=served[1].url)
+    assert sorted(row["answer"] for row in read("run") if row["kept"]) == ["0"] * 8 + ["1"] * 8
+
+
+def test_what_is_shared_names_the_teachers_adapter_and_not_its_place(cli, generate, teacher):
+    shutil.copytree(teacher, "secret-folder/tutor")
+    generate(policy="secret-folder/tutor")
+    cli("report", "run", "--out", "shared/report.html")
+    cli("publish", "run", "me/data", "--dry-run", "shared/data")
+    files = {path.name: path.read_bytes() for path in Path("shared").rglob("*.*")}
+    assert b"tutor" in files["report.html"] and b"adapter | tutor" in files["README.md"]
+    assert not [name for name, content in files.items() if b"secret-folder" in content]
+
+
+def test_a_teachers_policy_may_lie_in_the_root_folder(teacher):
+    stored = {"recipe": {"teacher": {"policy": "/teacher"}}}
+    tree = with_teacher({"teacher": {"policy": str(teacher)}}, "generate", (), stored)
+    assert tree["teacher"]["policy"] == str(teacher)
 
 
 def test_a_resumed_run_keeps_the_policy_that_its_teacher_had(cli, generate, teacher, counter):

@@ -113,8 +113,12 @@ def _models(description: Tree, scrubber: Scrubber) -> Iterator[Origin]:
         if role == "policy" and not is_served:
             revision = description.get("model_revision")
             is_served = revision is None
+        elif role == "teacher":
+            revision = description.get("teacher_revision") or revision
         title = "model" if role == "policy" else role.replace("_", " ")
         yield model_origin(title, name, revision, scrubber, is_served=is_served)
+        if (adapter := settings.get("policy")) and adapter != name:
+            yield model_origin(f"{title}'s adapter", adapter, None, scrubber)
 
 
 def _tasks(recipe: Tree, scrubber: Scrubber) -> Iterator[Origin]:

@@ -126,12 +126,14 @@ def _name_of(source: RunSource) -> str:
 
 def _facts(description: dict[str, Any], scrubber: Scrubber) -> dict[str, str]:
     recipe = description["recipe"]
-    policy, judge, env = (recipe.get(name) or {} for name in ("policy", "judge", "env"))
+    sections = ("policy", "judge", "teacher", "env")
+    policy, judge, teacher, env = (recipe.get(name) or {} for name in sections)
     facts = {
         "Model": policy.get("model"),
         "Environment": env.get("name"),
         "Judge": judge.get("model"),
-        "Teacher": lookup(recipe, "teacher.model"),
+        "Teacher": teacher.get("model"),
+        "Teacher's adapter": teacher.get("policy") != teacher.get("model") and teacher["policy"],
         "Command": description.get("command"),
         "Started": str(description.get("created_at") or "")[:10],
     }
