@@ -1,7 +1,6 @@
 """Ctrl-C, SIGTERM and a spent budget save the whole updates, and never a part of one."""
 
 import itertools
-import os
 import signal
 import subprocess
 import sys
@@ -12,9 +11,12 @@ import pytest
 import torch
 
 import rollmill
+from rollmill.pipeline.processes.child import ChildProcess
 from rollmill.pipeline.rollouts.budget import BudgetSpentError, BudgetTracker
-from rollmill.pipeline.training import checkpoints
+from rollmill.pipeline.training import checkpoints, launch
 from rollmill.pipeline.training.losses import UpdateLoss
+from support.forked_trainers import ForkedTrainer
+from support.runs import wait_until
 from support.training import settings, stale_rows, steps_of, weights_of, write_rows
 
 CTRL_C, SIGTERM = signal.SIGINT, signal.SIGTERM
@@ -105,22 +107,38 @@ def test_from_python_the_callers_handler_decides_and_is_back_afterwards(data, mo
     assert updates_saved() == 2 and signal.getsignal(SIGTERM) is only_the_second_stops
 
 
-@pytest.mark.slow
-def test_two_processes_save_when_a_scheduler_signals_every_process(cli, data, monkeypatch):
-    def preempt():
-        for process in set(psutil.Process().children(recursive=True)) - others:
-            process.terminate()
-        os.kill(os.getpid(), SIGTERM)
+def test_two_processes_stop_at_one_whole_update(cli, data, monkeypatch):
+    def worker(*arguments, ignores_sigterm, **options):
+        assert ignores_sigterm
+        return ForkedTrainer(*arguments, **options)
 
-    others = set(psutil.Process().children(recursive=True))
-    before_call(monkeypatch, BudgetTracker, "count_time", 2, preempt)
+    monkeypatch.setattr(launch, "ChildProcess", worker)
+    before_call(monkeypatch, BudgetTracker, "count_time", 2, SIGTERM)
     endless = settings(epochs=200, schedule="constant", devices="[cpu, cpu]")
     assert "To resume" in cli(*COMMAND, "run", *endless, code=1).err
     assert 2 <= updates_saved() < 800
     steps = checkpoints.latest(Path("run/checkpoints")).steps
     # An update that lacked some of its passes would have less than the entropy of its tokens.
     assert steps[-1]["entropy"] == pytest.approx(steps[-2]["entropy"], rel=0.1)
-    assert not set(psutil.Process().children(recursive=True)) - others
+
+
+def test_a_worker_outlives_a_schedulers_sigterm_to_every_process(tmp_path):
+    script = "touch up; until [ -e go ]; do sleep 0.02; done; touch alive; sleep 600"
+    command = ["sh", "-c", f"cd '{tmp_path}'; {script}"]
+    others = set(psutil.Process().children())
+    worker = ChildProcess("It", command, log=tmp_path / "log", env={}, ignores_sigterm=True)
+    try:
+        wait_until((tmp_path / "up").exists)
+        [watchdog] = set(psutil.Process().children()) - others
+        [shell] = watchdog.children()
+        watchdog.terminate()
+        shell.terminate()
+        (tmp_path / "go").touch()
+        wait_until(lambda: (tmp_path / "alive").exists() or worker.exit_code() is not None)
+        assert worker.exit_code() is None
+    finally:
+        worker.stop()
+    assert not shell.is_running()
 
 
 @pytest.mark.parametrize(
