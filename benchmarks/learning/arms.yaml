@@ -18,9 +18,8 @@ smallest-number:
   against: [rollmill, trl]
   draw: [rollmill, trl]
   arms:
-    defaults: {}
     rollmill:
-      set: {rounds: 3, train.learning_rate: 4.0e-4}
+      set: &tuned {rounds: 3, train.learning_rate: 4.0e-4}
       evaluate: [1, 2]
     trl:
       set: {rounds: 3}
@@ -39,6 +38,33 @@ smallest-number:
         groups: 25
         sampling.group_size: 1
         train: {learning_rate: 4.0e-4, batch_size: 13, epochs: 2, loss: cispo}
+
+    first-defaults:
+      set: {rounds: 3, train.learning_rate: 1.0e-5, train.batch_size: 256}
+    # Groups whose scores are all equal have no gradient, and are never trained on. What is left to
+    # choose is whether a lone right or wrong answer counts, and whether dropped groups are replaced.
+    filter-band:
+      set: {<<: *tuned, filter.min_pass_rate: 0.2, filter.max_pass_rate: 0.8}
+    screened:
+      set: {<<: *tuned, screen.enabled: true, keep: 12, groups: 48}
+    again-from-start:
+      train_on: rollmill
+    stale-decoupled:
+      set: {<<: *tuned, rounds: 5, max_staleness: 4}
+    stale-plain:
+      set: {<<: *tuned, rounds: 5, max_staleness: 4, train.decoupled: false}
+
+# Both arms are measured at the top level, of ten numbers.
+smallest-of-ten:
+  recipe: smallest-number
+  set: {evaluation.levels: [8], evaluation.tasks: 100, rounds: 3, train.learning_rate: 4.0e-4}
+  against: [top-level]
+  arms:
+    top-level:
+      set: {curriculum.level: 8}
+    ladder:
+      set:
+        curriculum: {level: null, start: 3, window: 16, min_groups: 8, up_above: 0.4}
 
 running-sum:
   recipe: running-sum

@@ -28,9 +28,9 @@ evaluation:
   temperature: 0
 
 small:
-  env: {numbers: 7, max_turns: 3}
-  groups: 14  # two lists, with each of their secrets
-  rounds: 32
+  env: {numbers: 3, max_turns: 2}
+  groups: 12  # four lists, with each of their secrets
+  rounds: 16
   max_staleness: 0
   policy:
     engine: embedded
@@ -41,6 +41,6 @@ small:
     learning_rate: 4.0e-4
     schedule: linear
     schedule_over: run
-    batch_size: 112
+    batch_size: 48
     micro_batch_tokens: 1024
-  evaluation: {tasks: 280, every: 32}
+  evaluation: {tasks: 120}
