@@ -202,8 +202,8 @@ class EngineSettings(RecipeSection):
 
 class PolicySettings(EngineSettings):
     adapter: str | None = None
-    """A policy to start from (`--policy`), or a run folder for its newest. It names its own base
-    model."""
+    """A policy to start from (`--policy`), a run folder for its newest, or `RUN:best`. It names
+    its own base model."""
 
 
 AUXILIARY_ROLES = ("judge", "rewriter", "simulated_user")
