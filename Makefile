@@ -12,7 +12,7 @@ ROLLMILL_VLLM_PYTHON ?= $(CURDIR)/.venv-vllm/bin/python
 install: .venv/installed
 
 run: install
-	$(BIN)/rollmill run quickstart
+	$(BIN)/rollmill run smallest-number
 
 test: install
 	$(PYTEST) $(ARGS)

@@ -23,7 +23,7 @@ _ABOUT = (
 _EPILOG = """\
 \b
 Start with:
-  rollmill run quickstart
+  rollmill run smallest-number
 
 Exit codes: 0 done, 2 a fault in the input, 3 a budget spent or short of --keep, 1 anything else."""
 _SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}

@@ -37,7 +37,7 @@ class RunCommand(
 
     command = "run"
     examples = (
-        "quickstart",
+        "smallest-number",
         "letter-counting --rounds 100 --out runs/letters",
         "philosophy --algo dpo",
         "math --algo distill --set teacher.model=Qwen/Qwen3-32B",

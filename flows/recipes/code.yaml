@@ -43,6 +43,7 @@ small:
     server: {args: []}
   sampling: {group_size: 4, max_tokens: 96}
   train:
+    learning_rate: 2.0e-4
     batch_size: 32
     micro_batch_tokens: 512
     gradient_checkpointing: false

@@ -54,6 +54,7 @@ small:
   sampling: {group_size: 8, max_tokens: 16, prefill: <answer>}
   curriculum: {start: 1, highest: 2}
   train:
+    learning_rate: 2.0e-4
     batch_size: 64
     micro_batch_tokens: 512
     gradient_checkpointing: false

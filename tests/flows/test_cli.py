@@ -47,7 +47,7 @@ def test_help_imports_nothing_heavy():
 
 def test_the_version_and_no_command(cli):
     assert cli("--version").out == f"rollmill {rollmill.__version__}\n"
-    assert "rollmill run quickstart" in cli(code=2).err
+    assert "rollmill run smallest-number" in cli(code=2).err
 
 
 @pytest.mark.parametrize(
