@@ -21,16 +21,21 @@ smallest-number:
     rollmill:
       set: &tuned {rounds: 3, train.learning_rate: 4.0e-4}
       evaluate: [1, 2]
+    # As many updates as rollmill's, each on a generation batch of its own.
     trl:
-      set: {rounds: 3}
-      evaluate: [1, 2]
-      trl:
+      set: {rounds: 6, groups: 8}
+      evaluate: [2, 4]
+      trl: &trl
         learning_rate: 4.0e-4
         lr_scheduler_type: constant
         adam_beta2: 0.99
         loss_type: dapo
         batch_size: 64
         per_device_train_batch_size: 8
+    trl-two-updates:
+      set: {rounds: 3}
+      evaluate: [1, 2]
+      trl: *trl
     distilled:
       teacher: rollmill
       set:
