@@ -51,21 +51,23 @@ evaluation:
   temperature: 0.0
   every: 25
 
+# So small a model cannot think its way to an answer, so the prefill goes straight to the box.
+# It would copy the question there, so a warm start shows it that a number belongs in it.
 small:
   keep: null
-  groups: 16
-  rounds: 2
+  groups: 12
+  rounds: 3
   max_staleness: 0
   policy:
     engine: embedded
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     server: {args: []}
-  # So small a model cannot think its way to an answer, so the prefill goes straight to the box.
   sampling: {group_size: 8, max_tokens: 32, prefill: '<think></think>The answer is \boxed{'}
   curriculum: {highest: 2}
+  warm_start: {demonstrations: 48, learning_rate: 5.0e-4, batch_size: 8}
   train:
     learning_rate: 2.0e-4
-    batch_size: 64
+    batch_size: 32
     micro_batch_tokens: 512
     gradient_checkpointing: false
-  evaluation: {tasks: 40}
+  evaluation: {tasks: 100}

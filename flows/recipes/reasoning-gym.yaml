@@ -33,20 +33,23 @@ train:
 evaluation:
   every: 25
 
+# So small a model seldom closes the answer's tag, so a warm start shows it how.
 small:
-  env: {task: chain_sum}
+  env: {task: gcd}
   keep: null
   groups: 8
-  rounds: 2
+  rounds: 3
   max_staleness: 0
   policy:
     engine: embedded
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     server: {args: []}
-  sampling: {group_size: 4, max_tokens: 16, prefill: <answer>}
+  sampling: {group_size: 8, max_tokens: 16, prefill: <answer>}
+  filter: {min_pass_rate: 0.0, max_pass_rate: 1.0}
+  warm_start: {demonstrations: 24, learning_rate: 5.0e-4, batch_size: 4}
   train:
     learning_rate: 2.0e-4
     batch_size: 32
     micro_batch_tokens: 512
     gradient_checkpointing: false
-  evaluation: {tasks: 8}
+  evaluation: {tasks: 32}
