@@ -48,7 +48,7 @@ def test_a_run_begun_with_the_first_defaults_keeps_them():
 
 def test_a_run_keeps_the_rate_that_a_built_in_recipe_no_longer_states(tmp_path):
     (file := tmp_path / "own.yaml").write_text("extends: letter-counting")
-    invocation, recipe = resolve(Invocation("run", str(file), small=True), None)
+    invocation, recipe = resolve(Invocation("run", str(file)), None)
     stored = describe(invocation, recipe, {"adapter_hash": None}, None)
     stored["recipe"]["train"]["learning_rate"] = 3e-4
     del stored["recipe"]["train"]["loss"]  # as before the defaults changed

@@ -78,6 +78,7 @@ def test_weights_and_biases_gets_every_update_in_its_offline_mode(cli, sample):
         for r in records
         if r.HasField("history")
     ]
+    history = [row for row in history if not any(name.startswith("warning/") for name in row)]
     assert [(row["update"], row["train/loss"]) for row in history] == [
         (number, step["loss"]) for number, step in enumerate(steps_of("t"), 1)
     ]

@@ -87,7 +87,7 @@ CHECKPOINTING = {
     "the job is described, half written": Step(
         "pathlib:Path.write_text", "cut", r"job\.json", latest=1
     ),
-    **_around("log-probabilities are recorded", f"{_TRAINING}.logprobs:LogprobStore.add"),
+    **_around("log-probabilities are recorded", f"{_TRAINING}.logprob_store:LogprobStore.add"),
     "an update is made": Step(f"{_TRAINING}.train_state:TrainState.step", "after"),
     "a checkpoint, half written": Step("torch:save", "cut", "checkpoints/"),
     **_around(
