@@ -28,6 +28,8 @@ class Checkpoint:
     seconds: float
     counts: list[int]
     """The number of updates in each epoch. Counting them again would take a pass over the data."""
+    even_end: bool = False
+    """Whether an epoch's last two updates are evened. A checkpoint without it began otherwise."""
 
 
 def resume_or_start(job: TrainingJob) -> TrainingJob:

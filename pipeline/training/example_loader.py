@@ -61,6 +61,7 @@ class ExampleLoader:
     def __init__(self, job: TrainingJob, max_length: int | None) -> None:
         self._job, self._settings, self._max_length = job, job.settings, max_length
         self._rows = lru_cache(maxsize=1)(self._read)
+        self.even_end = job.settings.is_policy_gradient
         self.too_long = 0
         """Rows of the latest epoch that are longer than `max_length`."""
         self.without_signal = 0
@@ -75,7 +76,7 @@ class ExampleLoader:
     ) -> Iterator[list[Unit]]:
         """The batch of each optimizer step. The order is seeded by the job and the epoch."""
         batches = self._batches(epoch, before_file)
-        if self._settings.is_policy_gradient:
+        if self.even_end:
             batches = _with_even_end(batches)
         for batch in batches:
             yield [unit for bundle in batch for unit in bundle]

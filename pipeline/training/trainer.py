@@ -101,6 +101,8 @@ class _Trainer:
         self._context_length = declared_context_length(job.base)
         self._loader = ExampleLoader(job, self._context_length)
         self._checkpoint = checkpoints.latest(job.checkpoint_folder)
+        if self._checkpoint:
+            self._loader.even_end = self._checkpoint.even_end
         self._started = time.monotonic() - (self._checkpoint.seconds if self._checkpoint else 0)
         # Before any model is loaded, so that unusable rows are refused at once.
         self._counts = self._checkpoint.counts if self._checkpoint else self._count_updates()
@@ -260,7 +262,9 @@ class _Trainer:
             state.write_checkpoint(staging)
             if self._processes.rank == 0:
                 seconds = time.monotonic() - self._started
-                checkpoint = checkpoints.Checkpoint(staging, steps, seconds, self._counts)
+                checkpoint = checkpoints.Checkpoint(
+                    staging, steps, seconds, self._counts, self._loader.even_end
+                )
                 checkpoints.commit(checkpoint, self._settings.keep_checkpoints)
 
     def _save_policy(

@@ -3,9 +3,11 @@ from pathlib import Path
 
 import pytest
 
+from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.store.run_settings import Invocation, describe, resolve
 from rollmill.pipeline.store.upgrades import upgraded, with_original_defaults
+from rollmill.pipeline.training import checkpoints, example_loader
 from support.paths import FIXTURES
 from support.training import settings, stale_rows, steps_of, write_rows
 
@@ -37,6 +39,26 @@ def test_grpo_leaves_no_group_alone_in_its_last_update(cli, tiny_model, algo, ba
     cli("train", "data", "--out", "run", *settings(algo=algo, batch_size=batch))
     assert [step["rollouts"] for step in steps_of("run")] == sizes
     assert {step["learning_rate"] for step in steps_of("run")} == {rate}
+
+
+def test_a_checkpoint_from_before_even_ends_trains_each_group_once(cli, tiny_model, monkeypatch):
+    def commit_and_stop(checkpoint, keep):
+        commit(checkpoint, keep)
+        raise RollmillError("stopped")
+
+    write_rows("data/rows.parquet", stale_rows(tiny_model(), groups=4))
+    command = "train", "data", "--out", "run", *settings(batch_size=12, checkpoint_every_s=0)
+    commit = checkpoints.commit
+    with monkeypatch.context() as earlier:
+        earlier.setattr(example_loader, "_with_even_end", lambda batches: batches)
+        earlier.setattr(checkpoints, "commit", commit_and_stop)
+        cli(*command, code=1)
+    [file] = Path("run/checkpoints").glob("step-*/position.json")
+    position = json.loads(file.read_text())
+    del position["even_end"]
+    file.write_text(json.dumps(position))
+    cli(*command)
+    assert [step["rollouts"] for step in steps_of("run")] == [12, 4]
 
 
 def test_a_run_begun_with_the_first_defaults_keeps_them():
