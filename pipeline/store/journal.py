@@ -1,7 +1,8 @@
 """The journal: append-only segments of checksummed frames.
 
 A frame is stored whole or not at all. It carries Arrow batches of finished rows, and notes on
-work that is paid for but unfinished ("held"), such as answers that wait for their judge.
+work that is paid for but unfinished ("held"), such as answers that wait for their judge. Its
+header lists both with their sizes, so that a reader decodes no note that it does not need.
 """
 
 import json
@@ -15,12 +16,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import orjson
 import pyarrow as pa
 
 from rollmill.pipeline.durable import sync
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.formats import upgraded_rows
+from rollmill.pipeline.store.notes import Notes, as_json
 
 _PREFIX = struct.Struct("<QQI")  # header bytes, body bytes, CRC-32 of both
 GROWN = "grown"
@@ -36,7 +37,7 @@ class Destination(NamedTuple):
 @dataclass
 class Frame:
     batches: dict[Destination, pa.RecordBatch] = field(default_factory=dict)
-    held: dict[str, Any] = field(default_factory=dict)  # None releases a key
+    held: Notes = field(default_factory=Notes)
 
 
 def segment_numbers(journal: Path) -> list[int]:
@@ -76,12 +77,25 @@ class SegmentWriter:
     def __init__(self, path: Path) -> None:
         self._file = path.open("xb", buffering=0)
         sync(path.parent)
-        self.size = 0
+        self.size = self.row_bytes = 0
 
-    def append(self, frame: Frame) -> None:
+    def append(self, *frames: Frame) -> None:
+        for frame in frames:
+            self._write(frame)
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write(self, frame: Frame) -> None:
         streams = [_serialise(batch) for batch in frame.batches.values()]
         sizes = [[*key, len(stream)] for key, stream in zip(frame.batches, streams, strict=True)]
-        header = _as_json({"batches": sizes, "held": frame.held})
+        self.row_bytes += sum(map(len, streams))
+        notes = frame.held.encoded
+        header = as_json(
+            {"batches": sizes, "notes": {key: own and len(own) for key, own in notes.items()}}
+        )
+        streams.append(b"".join(filter(None, notes.values())))
         checksum = zlib.crc32(header)
         for stream in streams:
             checksum = zlib.crc32(stream, checksum)
@@ -90,10 +104,6 @@ class SegmentWriter:
             self.size += len(unwritten := memoryview(piece))
             while unwritten:
                 unwritten = unwritten[self._file.write(unwritten) :]
-        os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()
 
 
 def read_frames(path: Path) -> Iterator[Frame]:
@@ -113,14 +123,7 @@ def frames_from(path: Path, offset: int) -> Iterator[tuple[Frame, int]]:
             header, body = file.read(header_size), file.read(body_size)
             if zlib.crc32(body, zlib.crc32(header)) != checksum:
                 return
-            yield _parse(json.loads(header), pa.py_buffer(body)), file.tell()
-
-
-def _as_json(header: dict[str, Any]) -> bytes:
-    try:
-        return orjson.dumps(header)
-    except TypeError:  # a user's or a provider's value, such as a huge integer, must stop no run
-        return json.dumps(header, default=str).encode()
+            yield _parse(json.loads(header), body), file.tell()
 
 
 def _serialise(batch: pa.RecordBatch) -> pa.Buffer:
@@ -130,11 +133,16 @@ def _serialise(batch: pa.RecordBatch) -> pa.Buffer:
     return sink.getvalue()
 
 
-def _parse(header: dict[str, Any], body: pa.Buffer) -> Frame:
-    frame, offset = Frame(held=header["held"]), 0
+def _parse(header: dict[str, Any], body: bytes) -> Frame:
+    frame, offset = Frame(), 0
     for table, round_number, size in header["batches"]:
         # A copy, or a small table's batch would keep the whole frame in memory.
-        stream = pa.ipc.open_stream(body.slice(offset, size).to_pybytes())
+        stream = pa.ipc.open_stream(body[offset : offset + size])
         frame.batches[Destination(table, round_number)] = stream.read_next_batch()
         offset += size
+    for key, size in header.get("notes", {}).items():
+        frame.held.put(key, size and body[offset : offset + size])
+        offset += size or 0
+    for key, note in header.get("held", {}).items():  # as earlier releases wrote them
+        frame.held.put(key, None if note is None else json.dumps(note).encode())
     return frame

@@ -2,14 +2,15 @@
 
 `commit` returns at once. A thread journals what has gathered, 4 to 20 times a second, and sooner if
 it is much. Another turns segments into Parquet as they grow, so that neither sampling nor a
-round's end waits for them.
+round's end waits for them. Whoever starts new work first calls `wait_for_disk`.
 No caller's thread writes, since Ctrl-C may be raised in it, and would tear a frame.
 """
 
+import asyncio
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -20,6 +21,7 @@ from typing import Any
 import pyarrow as pa
 
 from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.store.backlog import Backlog
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.formats import is_migrated
 from rollmill.pipeline.store.journal import (
@@ -32,6 +34,7 @@ from rollmill.pipeline.store.journal import (
     segment_path,
 )
 from rollmill.pipeline.store.migration import migrate
+from rollmill.pipeline.store.notes import Notes, decode_note, encode_note
 from rollmill.pipeline.store.replacing import (
     Change,
     finish_replacing,
@@ -50,6 +53,7 @@ _MOST_INTERVALS = 5
 _WAIT_PER_CPU_SECOND = 10  # so that small frames take at most a tenth of a core from sampling
 _FLUSH_BYTES = 4 << 20  # a frame takes several times its size in each thread that handles it
 _PARTS_OF_A_SEGMENT = 16  # each goes into the Parquet drafts as soon as it is full
+_RELEASED_PER_ROW_BYTE = 4  # a token takes more in its notes than in its row
 
 
 class RunWriter:
@@ -70,10 +74,11 @@ class RunWriter:
         Arrow's cost for one row is that of ten."""
         self._queued_bytes = 0
         self._flush_is_due = threading.Event()
-        self._held_changes: dict[str, Any] = {}
+        self._held_changes = Notes()
+        self._backlog = Backlog(folder.path)
 
         self._journal_lock = threading.Lock()
-        self._held: dict[str, Any] = {}
+        self._held = Notes()
         self._segment: SegmentWriter | None = None
         self._first_row_at: float | None = None
         self._failure: Exception | None = None
@@ -84,7 +89,7 @@ class RunWriter:
         # Arrow's first conversion imports pandas, and replies would wait unjournalled meanwhile.
         to_structs("rollouts", [])
         self._recover()
-        self._resumed = dict(self._held)
+        self._resumed = Notes(self._held.encoded)
         self._closing = threading.Event()
         self._flusher = threading.Thread(target=self._flush_regularly, name="journal", daemon=True)
         self._flusher.start()
@@ -114,38 +119,45 @@ class RunWriter:
             except _UNSTORABLE as error:
                 raise self._write_error(error) from error
             size = sum(part.get_total_buffer_size() for _, part in rows)
-        with self._queue_lock:
-            self._queue += queued
-            self._held_changes.update(dict.fromkeys(release))
-            self._queued_bytes += size
-            if self._queued_bytes >= _FLUSH_BYTES:
-                self._flush_is_due.set()
+        self._enqueue(queued, size, dict.fromkeys(release))
 
     def hold(self, key: str, note: object) -> None:
         """Keeps a JSON-compatible note on unfinished work until a commit releases it."""
-        with self._queue_lock:
-            self._held_changes[key] = note
+        self._enqueue((), 0, {key: encode_note(note)})
+
+    async def wait_for_disk(self) -> None:
+        """Returns when there is room for more work. Work that has begun never waits."""
+        while self._backlog.is_full:
+            await asyncio.wrap_future(self._backlog.room())
+        self._raise_failure()
+
+    def block_for_disk(self) -> None:
+        """The same, for a caller without an event loop."""
+        if self._backlog.is_full:
+            self._backlog.room().result()
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether new work is waiting for the disk."""
+        return self._backlog.has_waiters
 
     def take_resumed(self, key: str) -> Any:
         """The note that an earlier process held under this key, if any."""
-        return self._resumed.pop(key, None)
+        return decode_note(self._resumed.take(key))
 
-    def resumed(self) -> dict[str, Any]:
+    def resumed(self) -> Mapping[str, Any]:
         """The notes of an earlier process that have not been taken."""
-        return dict(self._resumed)
+        return Notes(self._resumed.encoded)
 
     def change_resumed(self, key: str, note: object) -> None:
         """None drops it."""
         self.hold(key, note)
-        del self._resumed[key]
-        if note is not None:
-            self._resumed[key] = note
+        self._resumed.apply(Notes({key: note}))
 
     def held_keys(self) -> list[str]:
         with self._journal_lock, self._queue_lock:
-            return [
-                key for key, note in (self._held | self._held_changes).items() if note is not None
-            ]
+            notes = self._held.encoded | self._held_changes.encoded
+        return [key for key, note in notes.items() if note is not None]
 
     def replace(self, file: Path, change: Change) -> None:
         """Returns when a changed copy has taken the place of this sealed file."""
@@ -180,6 +192,20 @@ class RunWriter:
         if self._segment is not None and not self._held:
             segment_path(self._folder.journal, self._number).unlink()
 
+    def _enqueue(
+        self, rows: Sequence[_Part | list[Record]], size: int, notes: dict[str, bytes | None]
+    ) -> None:
+        with self._queue_lock:
+            self._queue += rows
+            size -= self._held_changes.size
+            for key, note in notes.items():
+                self._held_changes.put(key, note)
+            size += self._held_changes.size
+            self._queued_bytes += size
+            if self._queued_bytes >= _FLUSH_BYTES:
+                self._flush_is_due.set()
+        self._backlog.add(unwritten=size)
+
     def _recover(self) -> None:
         if self._folder.is_run() and not is_migrated(self._folder.description()):
             migrate(self._folder)
@@ -188,7 +214,7 @@ class RunWriter:
         left_behind = segment_numbers(journal)
         for number in left_behind:
             for frame in read_frames(segment_path(journal, number)):
-                self._apply(frame.held)
+                self._held.apply(frame.held)
         self._number = max([last_sealed_segment(self._folder), *left_behind])
         self._start_segment()
         for number in left_behind:
@@ -203,14 +229,8 @@ class RunWriter:
         self._segment_sealer, self._drafted_parts = SegmentSealer(self._folder, self._number), 0
         self._first_row_at = None
         if self._held:  # the segment that has them is about to be deleted
-            self._segment.append(Frame(held=self._held))
-
-    def _apply(self, changes: dict[str, Any]) -> None:
-        for key, note in changes.items():
-            if note is None:
-                self._held.pop(key, None)
-            else:
-                self._held[key] = note
+            self._segment.append(*(Frame(held=own) for own in self._held.in_parts(_FLUSH_BYTES)))
+        self._carried_bytes = self._segment.size
 
     def _flush_regularly(self) -> None:
         wait_s = 0.0
@@ -228,27 +248,38 @@ class RunWriter:
                 return
             try:
                 self._journal_queue()
-                if self._first_row_at is not None and (seal_now or self._segment_is_due()):
-                    full = self._segment_sealer
-                    self._start_segment()
-                    self._last_seal = self._sealer_thread.submit(self._guarded, full.finish)
+                if self._segment_is_due(seal_now=seal_now):
+                    self._seal_segment()
                 elif self._drafted_parts < (parts := self._filled_parts()):
                     self._drafted_parts = parts
                     self._sealer_thread.submit(self._guarded, self._segment_sealer.catch_up)
             except Exception as error:
-                self._failure = error
+                self._fail(error)
+
+    def _seal_segment(self) -> None:
+        assert self._segment is not None
+        full, size = self._segment_sealer, self._segment.row_bytes
+        self._start_segment()
+        self._backlog.add(unsealed=size)
+        self._last_seal = self._sealer_thread.submit(self._guarded, full.finish)
+        self._last_seal.add_done_callback(lambda _: self._backlog.add(unsealed=-size))
 
     def _journal_queue(self) -> None:
         with self._queue_lock:
-            queue, self._queue, self._queued_bytes = self._queue, [], 0
-            changes, self._held_changes = self._held_changes, {}
+            queue, self._queue = self._queue, []
+            changes, self._held_changes = self._held_changes, Notes()
+            size, self._queued_bytes = self._queued_bytes, 0
+        self._journal(queue, changes)
+        self._backlog.add(unwritten=-size)
+
+    def _journal(self, queue: list[_Part | list[Record]], changes: Notes) -> None:
         rows: list[_Part] = []
         for kind, neighbours in groupby(queue, type):
             same_kind: list[Any] = list(neighbours)
             rows += self._converted_together(same_kind) if kind is list else same_kind
-        changes = {
-            key: note for key, note in changes.items() if note is not None or key in self._held
-        }
+        for key, note in list(changes.encoded.items()):
+            if note is None and key not in self._held:
+                changes.take(key)
         if not rows and not changes:
             return
         parts: dict[Destination, list[pa.StructArray]] = defaultdict(list)
@@ -257,7 +288,7 @@ class RunWriter:
         batches = {key: batch_of(alike) for key, alike in parts.items()}
         assert self._segment is not None
         self._segment.append(Frame(batches, changes))
-        self._apply(changes)
+        self._held.apply(changes)
         if rows and self._first_row_at is None:
             self._first_row_at = time.monotonic()
 
@@ -269,17 +300,24 @@ class RunWriter:
             try:
                 rows += _converted(records)
             except _UNSTORABLE as error:
-                self._failure = error
+                self._fail(error)
         return rows
 
     def _filled_parts(self) -> int:
         assert self._segment is not None
-        return self._segment.size * _PARTS_OF_A_SEGMENT // self._seal_bytes
+        return self._segment.row_bytes * _PARTS_OF_A_SEGMENT // self._seal_bytes
 
-    def _segment_is_due(self) -> bool:
-        assert self._segment is not None and self._first_row_at is not None
+    def _segment_is_due(self, *, seal_now: bool) -> bool:
+        """The next one begins with a copy of the held notes, so these never make one due."""
+        segment = self._segment
+        assert segment is not None
+        released = segment.size - segment.row_bytes - max(self._held.size, self._carried_bytes)
+        if released >= max(_RELEASED_PER_ROW_BYTE * self._seal_bytes, self._held.size):
+            return True
+        if self._first_row_at is None:
+            return False
         age = time.monotonic() - self._first_row_at
-        return self._segment.size >= self._seal_bytes or age >= self._seal_after_s
+        return seal_now or segment.row_bytes >= self._seal_bytes or age >= self._seal_after_s
 
     def _guarded(self, sealing_step: Callable[[], None]) -> None:
         if self._failure is not None:  # segments leave in order, or released notes would return
@@ -287,7 +325,11 @@ class RunWriter:
         try:
             sealing_step()
         except Exception as error:
-            self._failure = error
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self._failure = error
+        self._backlog.abandon()
 
     def _raise_failure(self) -> None:
         if self._failure is not None:

@@ -5,12 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollmill.pipeline.store.journal import Destination, Frame, SegmentWriter, read_frames
+from rollmill.pipeline.store.notes import Notes
 from support.strategies import json_values
 
 
 def frame_of(texts, held):
     batch = pa.record_batch({"text": pa.array(texts, pa.string())})
-    return Frame({Destination("rollouts", 0): batch}, {"note": held})
+    return Frame({Destination("rollouts", 0): batch}, Notes({"note": held, "next": texts}))
 
 
 frame_lists = st.lists(

@@ -1,3 +1,4 @@
+import asyncio
 import errno
 import json
 import os
@@ -9,11 +10,12 @@ import pytest
 
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.hashing import file_sha256
-from rollmill.pipeline.store import journal, sealer
+from rollmill.pipeline.store import backlog, journal, notes, sealer
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.views import connect
 from rollmill.pipeline.store.writer import RunWriter
 from rollmill.schemas.records import Metric, Rollout
+from support.disks import held_disk
 from support.runs import read, snapshot, wait_until
 
 
@@ -178,3 +180,87 @@ def test_ctrl_c_in_the_middle_of_a_write_loses_nothing(folder, monkeypatch):
     writer.commit(metrics(2))
     writer.close()
     assert steps_in(folder) == [1, 2]
+
+
+@pytest.mark.parametrize("backed_up", ["rows", "notes", "unsealed rows"])
+def test_new_work_waits_for_a_held_disk_and_the_loop_goes_on(
+    folder, monkeypatch, caplog, backed_up
+):
+    is_sealer = backed_up == "unsealed rows"
+    monkeypatch.setattr(backlog, f"MOST_UN{'SEALED' if is_sealer else 'WRITTEN'}_BYTES", 1000)
+    writer = RunWriter(folder, seal_bytes=1000)
+
+    async def fill_and_wait(first):
+        with held_disk(*(sealer.SegmentSealer, "finish") * is_sealer):
+            for _ in range(1000):
+                writer.hold("replaced", first)
+            await writer.wait_for_disk()
+            if backed_up == "notes":
+                writer.hold(str(first), [0.5] * 500)
+            else:
+                writer.commit(metrics(*range(first, first + 100)))
+            if is_sealer:
+                writer.flush()
+            assert not writer.is_behind
+            cancelled, waiting = (asyncio.create_task(writer.wait_for_disk()) for _ in range(2))
+            await asyncio.sleep(0)
+            assert writer.is_behind and not waiting.done()
+            cancelled.cancel()
+            await asyncio.wait([cancelled])
+        await waiting
+        assert not writer.is_behind
+
+    for first in (0, 100):
+        asyncio.run(fill_and_wait(first))
+    writer.close()
+    assert caplog.text.count("is the limit") == 1
+    assert steps_in(folder) == list(range(0 if backed_up == "notes" else 200))
+
+
+def test_a_disk_that_fails_ends_the_wait_with_its_error(folder, monkeypatch):
+    monkeypatch.setattr(backlog, "MOST_UNWRITTEN_BYTES", 1)
+    writer = RunWriter(folder)
+
+    async def wait():
+        with held_disk(error=OSError(errno.ENOSPC, "No space left on device")) as goes_on:
+            writer.hold("a", 1)
+            asyncio.get_running_loop().call_soon(goes_on.set)
+            await writer.wait_for_disk()
+
+    for step in (lambda: asyncio.run(wait()), writer.close):
+        with pytest.raises(RollmillError, match="No space left"):
+            step()
+
+
+def test_many_held_notes_make_no_small_files_and_only_their_taker_decodes_them(folder, monkeypatch):
+    monkeypatch.setattr("rollmill.pipeline.store.writer._FLUSH_BYTES", 50_000)
+    monkeypatch.setattr(notes, "decode_note", None)
+    held = {f"reply/{n}": [n] * 2000 for n in range(100)}
+    writer = RunWriter(folder, seal_bytes=50_000)
+    for key, note in held.items():
+        writer.hold(key, note)
+    for step in range(6):
+        writer.commit(metrics(step))
+        writer.seal() if step == 2 else writer.flush()
+    killed = as_if_killed(folder)
+    writer.close()
+    assert len(folder.parts("metrics")) == 2
+
+    writer = RunWriter(killed)
+    assert {key: writer.take_resumed(key) for key in writer.resumed()} == held
+    writer.close()
+    assert steps_in(killed) == list(range(6))
+
+
+def test_a_journal_of_notes_alone_does_not_grow_without_end(folder):
+    writer = RunWriter(folder, seal_bytes=1000)
+    writer.hold("kept", 1)
+    for step in range(30):
+        writer.hold("replaced", [step] * 500)
+        writer.flush()
+    writer.seal()
+    assert sum(path.stat().st_size for path in folder.journal.iterdir()) < 8000
+    writer.close()
+    writer = RunWriter(folder)
+    assert writer.resumed() == {"kept": 1, "replaced": [29] * 500}
+    writer.close()

@@ -182,6 +182,7 @@ def _store(
             rows = _rollouts_of(group, seq, description)
             tasks = list(_new_tasks(rows, group, known_tasks))
             if seq >= stored_groups:
+                writer.block_for_disk()
                 writer.commit([*tasks, *rows])
             counts.update(
                 groups=1,
