@@ -1,0 +1,1 @@
+"""A simulated vLLM. docs/benchmarks.md says what it models."""
