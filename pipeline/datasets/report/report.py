@@ -19,15 +19,13 @@ from markupsafe import Markup
 from rollmill.pipeline.datasets.publish.description import scrubber_for
 from rollmill.pipeline.datasets.publish.scrubber import Scrubber
 from rollmill.pipeline.datasets.report.browser import GroupSample, sample_groups
-from rollmill.pipeline.datasets.report.checks import Finding, run_checks
+from rollmill.pipeline.datasets.report.checks.finding import Finding
+from rollmill.pipeline.datasets.report.checks.registry import run_checks
 from rollmill.pipeline.datasets.report.database import ReportDatabase
 from rollmill.pipeline.datasets.report.elements import PageSection, counted, dollars, percent, whole
-from rollmill.pipeline.datasets.report.sections import (
-    build_sections,
-    curation,
-    total_dollars,
-    total_tokens,
-)
+from rollmill.pipeline.datasets.report.sections.cost import total_dollars, total_tokens
+from rollmill.pipeline.datasets.report.sections.registry import build_sections
+from rollmill.pipeline.datasets.report.sections.sampling import curation
 from rollmill.pipeline.durable import publish
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.paths import expanded

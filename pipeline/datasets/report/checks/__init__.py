@@ -1,0 +1,1 @@
+"""Finds what went wrong or looks suspect."""

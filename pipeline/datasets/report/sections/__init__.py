@@ -1,0 +1,1 @@
+"""The page's sections: what the policy learned, what was sampled, and what it cost."""
