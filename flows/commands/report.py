@@ -33,6 +33,7 @@ class ReportCommand(Command):
         ]
         if not blocks:
             blocks.append("Nothing looks wrong." if report.passed else "Too little data to judge.")
+        blocks += [section.advice for section in report.sections if section.advice]
         if report.curation:
             blocks.insert(0, report.curation)
         if report.in_progress:
@@ -48,6 +49,7 @@ class ReportCommand(Command):
             "in_progress": report.in_progress,
             "findings": [{key: getattr(one, key) for key in fields} for one in report.findings],
             "passed": report.passed,
+            "advice": next((own.advice for own in report.sections if own.advice), None),
             "sections": [section.name for section in report.sections],
             "groups_shown": len(report.sample.groups),
             "groups": sum(report.sample.totals.values()),

@@ -165,6 +165,12 @@ def metric(stage, name, round=1, **columns):
     return Metric(run_id="made-up", stage=stage, round=round, name=name, **columns)
 
 
+def spent(device, **seconds):
+    """`waiting__disk=3` is 3 s of `waiting/disk`."""
+    named = ((name.replace("__", "/"), value) for name, value in seconds.items())
+    return [metric("time", name, text=device, value=value) for name, value in named]
+
+
 def updates(entropies, algo="grpo"):
     steps = [
         metric("train", "entropy", version=1, step=n, value=e) for n, e in enumerate(entropies)

@@ -54,6 +54,7 @@ class PageSection:
     summary: str
     charts: Sequence[Chart] = field(default_factory=list)
     tables: Sequence[PageTable] = field(default_factory=list)
+    advice: str = ""
 
 
 def series(name: str, rows: Sequence[QueryRow], x: str, y: str, **style: Any) -> Series:

@@ -51,7 +51,8 @@ def test_a_generated_run(cli, on_server, server):
 
 def test_an_evaluation(cli, on_server):
     figures = cli("evaluate", *on_server, "--set", "evaluation.tasks=20", "--out", "run", "--json")
-    assert cli("report", "run", "--json").json()["sections"] == ["learning", "lengths", "cost"]
+    sections = cli("report", "run", "--json").json()["sections"]
+    assert sections == ["learning", "lengths", "time", "cost"]
     [policy, baseline] = plotted("Accuracy on held-out tasks").values()
     assert policy[0] == pytest.approx(figures.json()["accuracy"], abs=1e-4)
     assert baseline[0] == pytest.approx(figures.json()["constant_baseline"], abs=1e-4)

@@ -23,6 +23,10 @@ function tracesOf(chart, series, tint) {
   if (chart.kind === "columns") return [{ ...base, type: "bar", width: chart.bin_width && chart.bin_width * 0.85 }];
   if (chart.kind === "bars") {
     const labels = { texttemplate: "%{x:,}", textposition: "auto", insidetextfont: { color: colour("card") }, hoverinfo: "skip" };
+    if (chart.y_unit === "percent") {
+      const text = y.map((share) => (share < 0.05 ? "" : `${Math.round(100 * share)}%`));
+      Object.assign(labels, { text, texttemplate: "", textposition: "inside", textangle: 0, insidetextanchor: "middle" });
+    }
     return [{ ...base, ...labels, type: "bar", orientation: "h", x: y, y: x.map(literal) }];
   }
   const dashed = series.style === "dashed";

@@ -12,6 +12,7 @@ from rollmill.pipeline.datasets.report.sections.sampling import (
     lengths,
     pass_rates,
 )
+from rollmill.pipeline.datasets.report.sections.time_use import time_use
 
 # With what the page says in place of each, if it has no data.
 _SECTIONS = (
@@ -23,6 +24,7 @@ _SECTIONS = (
     (episodes, None),
     (lengths, None),
     (training, None),
+    (time_use, None),
     (cost, "costs (no tokens or times are stored)"),
 )
 
