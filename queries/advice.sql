@@ -3,13 +3,13 @@ WITH starts AS (
     SELECT created_at, text AS settings, lag(text) OVER (ORDER BY created_at) AS earlier
     FROM metrics
     WHERE stage = 'settings'
-), latest AS (
+), latest AS MATERIALIZED (
     -- What came before a resume changed one of these settings no longer counts.
     SELECT
         coalesce(max(created_at) FILTER (settings <> earlier), '-infinity') AS since,
         arg_max(settings, created_at) AS settings
     FROM starts
-), spent AS (
+), spent AS MATERIALIZED (
     SELECT
         split_part(text, ': ', 1) AS device,
         string_split(split_part(text, ': ', 2), ', ') AS roles,
@@ -19,7 +19,7 @@ WITH starts AS (
     FROM metrics, latest
     WHERE stage = 'time' AND created_at >= since AND cause <> 'start'
     GROUP BY ALL
-), shares AS (
+), shares AS MATERIALIZED (
     -- Of the time of all of a role's devices. A nearly idle one counts as half lost.
     SELECT *, if(state = 'sampling' AND cause <> 'evaluation', share / 2, share) AS lost
     FROM (
@@ -27,12 +27,12 @@ WITH starts AS (
         FROM (SELECT *, unnest(roles) AS role FROM spent)
     )
     WHERE (SELECT sum(seconds) / count(DISTINCT device) FROM spent) >= 30
-), held_up AS (
+), held_up AS MATERIALIZED (
     SELECT cause, sum(share) AS share, sum(lost) AS lost, round(100 * sum(share))::INT AS percent
     FROM shares
     WHERE role = 'policy' AND cause <> ''
     GROUP BY cause
-), samplers AS (
+), samplers AS MATERIALIZED (
     SELECT
         count(DISTINCT device) AS samplers,
         sum(if(state = 'sampling' AND cause <> 'evaluation', if(cause = '', share, lost), 0))
@@ -54,7 +54,7 @@ WITH starts AS (
         bool_and(device <> 'CPU') AS trains_on_gpus
     FROM shares
     WHERE role = 'trainer'
-), sides AS (
+), sides AS MATERIALIZED (
     SELECT *, (settings ->> 'max_staleness')::INT AS max_staleness
     FROM samplers, trainers, latest, (
         SELECT
@@ -62,7 +62,7 @@ WITH starts AS (
             count(DISTINCT version) FILTER (stage = 'evaluate') AS evaluations
         FROM metrics
     )
-), splits AS (
+), splits AS MATERIALIZED (
     -- As if each side's speed were in proportion to its GPUs.
     SELECT *, greatest(sampling, training) - greatest(
         sampling * samplers / to_sample, training * trainers / (samplers + trainers - to_sample)
@@ -78,7 +78,7 @@ WITH starts AS (
             AND cut IS NOT TRUE AS alike
     FROM rollouts, latest
     WHERE source = 'sampled' AND created_at >= since
-), tokens AS (
+), tokens AS MATERIALIZED (
     SELECT
         sum(completion_tokens) FILTER (cut) / nullif(sum(completion_tokens), 0) AS cut_off,
         sum(completion_tokens) FILTER (alike) / nullif(sum(completion_tokens), 0) AS dropped,

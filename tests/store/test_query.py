@@ -58,15 +58,18 @@ def test_every_query_runs_in_plain_duckdb(cli, ask, on_server):
     """)
     plain.register("judgements", SCHEMAS["judgements"].empty_table())
     listed = cli("query", "run").out
+    with_evals = ("learning_curve", "pass_at_k", "turns", "stop_reasons", "tokens")  # those of `e`
     for name, sql in named_queries().items():
         assert name in listed
-        if name not in ("learning_curve", "pass_at_k", "turns", "stop_reasons"):  # `e` is in them
+        if name not in with_evals:
             assert len(plain.execute(sql).fetchall()) == len(ask(name))
     for name in ("turns", "stop_reasons"):
         assert [row[0] for row in plain.execute(named_queries()[name]).fetchall()] == [
             "train",
             "eval",
         ]
+    outcomes = [row[0] for row in plain.execute(named_queries()["tokens"]).fetchall()]
+    assert outcomes == ["kept", "dropped", "evaluation"]
     [curve] = plain.execute(named_queries()["learning_curve"]).fetchall()
     expected = figures.json()
     assert curve[3:6] == pytest.approx((expected["accuracy"], *expected["interval"]), abs=1e-4)
