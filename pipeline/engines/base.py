@@ -5,16 +5,36 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.models.token_sequence import TokenSequence
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
 from rollmill.pipeline.text import storable
-from rollmill.schemas.records import JsonSchema, Message, ToolCall, ToolSchema
+from rollmill.schemas.records import JsonSchema, Message, Segment, ToolCall, ToolSchema
 
 _CHARS_PER_TOKEN = 3
+
+
+class SampledSegment(NamedTuple):
+    """One request's part of a reply."""
+
+    prompt_tokens: int
+    start: int
+    """The reply's tokens before it."""
+    token_ids: list[int]
+    logprobs: list[float]
+    policy_id: str
+    version: int
+    finish_reason: str | None
+    """None if the reply goes on."""
+    source: str = ""
+    """A hash of the reply's prompt and seed. No other reply goes on from it."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
 
 
 @dataclass
@@ -40,6 +60,11 @@ class SampleRequest:
     given: Sequence[TokenSequence] = ()
     """For an engine that gives tokens: nothing is sampled, and each of these gets a `Sample` with
     the `logprobs` of the tokens in its mask, at temperature 1."""
+    on_segment: Callable[[int, SampledSegment], None] | None = None
+    """With it, an engine that gives tokens may sample in segments. It gets each one with its
+    sample's index, unless the samples are returned at that moment."""
+    begun: Mapping[int, Sequence[SampledSegment]] = field(default_factory=dict)
+    """By the sample's index: what `on_segment` got before a kill or a stop."""
     group_id: str = ""
     name: str = ""
     """Tells it from its group's other requests with these messages and this seed."""
@@ -76,6 +101,8 @@ class Sample:
     policy_id: str | None = None
     version_start: int | None = None
     version_end: int | None = None
+    segments: Sequence[Segment] = ()
+    """Where more than one policy sampled it: the part of each."""
     fields: str | None = None
     unsent: Sequence[str] = ()
     """The sampling fields that a chat endpoint chose for itself, so that their columns are null."""
@@ -85,7 +112,7 @@ class Sample:
     def columns(self) -> dict[str, Any]:
         columns = vars(self) | dict.fromkeys(self.unsent)
         del columns["unsent"], columns["tool_calls"], columns["content"], columns["provider_fields"]
-        del columns["top_logprobs"]
+        del columns["top_logprobs"], columns["segments"]
         return columns
 
     def message(self) -> Message:
@@ -103,7 +130,6 @@ class Sample:
         return self.completion_tokens
 
     def stamp(self, policy: Policy) -> None:
-        """Every engine samples a reply wholly from one policy."""
         self.policy_id = policy.policy_id
         self.version_start = self.version_end = policy.version
 
@@ -205,8 +231,8 @@ class Engine(ABC):
     async def use_policy(self, policy: Policy) -> None:
         """Comes before the first request, and then at any time. It wakes a sleeping engine.
 
-        Requests that start after it returns use this policy. One that is in flight keeps its own,
-        unless it has to be tried again.
+        Requests and segments that start after it returns use this policy. One that is in flight
+        keeps its own, unless it has to be tried again.
         """
 
     @abstractmethod
@@ -220,8 +246,11 @@ class Engine(ABC):
         """As `sample`, priced and charged for. None if it is not for a provider's batch."""
         return None
 
+    async def wait_for_room(self) -> None:  # noqa: B027
+        """Returns when no reply waits for room in a server's KV cache."""
+
     async def sleep(self) -> None:  # noqa: B027
-        """Waits for requests in flight, then frees GPU memory. New ones wait for `wake`."""
+        """Waits for segments in flight, then frees GPU memory. New ones wait for `wake`."""
 
     async def wake(self) -> None:  # noqa: B027
         """Loads the policy that it had again. It does nothing to an engine that is awake."""

@@ -5,14 +5,30 @@ import math
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from itertools import groupby
 
-from rollmill.pipeline.engines.base import Engine, RequestError, Sample, SampleRequest, with_ids
+from rollmill.pipeline.engines.admission import Admission
+from rollmill.pipeline.engines.base import (
+    Engine,
+    RequestError,
+    Sample,
+    SampledSegment,
+    SampleRequest,
+    with_ids,
+)
+from rollmill.pipeline.engines.replies import Choice, PartialReply, ReplySampler, Segmenting
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.chat_format import ChatFormat, EncodedPrompt
 from rollmill.pipeline.models.identity import resolve_model
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.text import storable
+from rollmill.schemas.records import Segment
+
+# Without a prefix cache, each segment computes all of its reply's earlier tokens again.
+UNCACHED_SEGMENT_TOKENS = 2048
+_LONG_TOKENS = 1024
 
 
 class RequestGate:
@@ -66,6 +82,47 @@ class TokenEngine(Engine):
         self._requests = RequestGate()
         self._policy_lock = asyncio.Lock()
         self._asleep: AsyncExitStack | None = None  # holds the gate closed
+        self._admission = Admission()
+        self._segmenting = Segmenting(settings.segment_tokens or UNCACHED_SEGMENT_TOKENS)
+
+    async def sample(self, request: SampleRequest) -> list[Sample]:
+        if request.given:
+            return await self._score(request)
+        prompt = self.encode_prompt(request)
+        replies = await ReplySampler(
+            request,
+            prompt.token_ids,
+            self.max_reply_tokens(prompt, request),
+            self._segmenting if self._may_split(request) else None,
+            self._admission,
+            partial(self._sample_segment, request, prompt),
+            self._server_with(request.history),
+        ).run()
+        samples = []
+        for reply in replies:
+            samples.append(self._build_sample(request, prompt, reply))
+            if len(reply.token_ids) > _LONG_TOKENS:  # other replies wait for their next request
+                await asyncio.sleep(0)
+        return samples
+
+    async def wait_for_room(self) -> None:
+        await self._admission.wait_for_room()
+
+    @abstractmethod
+    async def _score(self, request: SampleRequest) -> list[Sample]: ...
+
+    @abstractmethod
+    async def _sample_segment(
+        self, request: SampleRequest, prompt: EncodedPrompt, replies: list[PartialReply], size: int
+    ) -> tuple[Policy, list[Choice]]:
+        """As `ReplySampler.sample_segment`."""
+
+    def _may_split(self, request: SampleRequest) -> bool:
+        return request.on_segment is not None
+
+    def _server_with(self, history: Sequence[int]) -> object:
+        """The one that has these tokens cached, if there are several."""
+        return None
 
     async def use_policy(self, policy: Policy) -> None:
         async with self._policy_lock:
@@ -130,32 +187,45 @@ class TokenEngine(Engine):
                 raise RequestError("prompt_too_long", message)
         return most
 
-    def build_sample(
-        self,
-        request: SampleRequest,
-        policy: Policy,
-        prompt: EncodedPrompt,
-        token_ids: list[int],
-        logprobs: list[float],
-        finish_reason: str,
-        top_logprobs: Sequence[tuple[int, float]] = (),
+    def _build_sample(
+        self, request: SampleRequest, prompt: EncodedPrompt, reply: PartialReply
     ) -> Sample:
-        completion = prompt.opening + self.format.text_of(token_ids)
         sample = Sample(
-            completion=completion,
             prefill=prompt.opening,
-            finish_reason=finish_reason,
+            finish_reason=reply.finish_reason,
             prompt_token_ids=prompt.token_ids,
-            completion_token_ids=token_ids,
-            logprobs=logprobs,
+            completion_token_ids=reply.token_ids,
+            logprobs=[value for segment in reply.segments for value in segment.logprobs],
             logprobs_mode=self.logprobs_mode,
             prompt_tokens=len(prompt.token_ids),
-            completion_tokens=len(token_ids),
-            top_logprobs=[(self.format.token_text(token), own) for token, own in top_logprobs],
+            completion_tokens=len(reply.token_ids),
+            top_logprobs=[
+                (self.format.token_text(own), value) for own, value in reply.top_logprobs
+            ],
         )
-        if request.tools and finish_reason != "length":
-            content, calls = self.format.tool_use.parser.parse(completion, request.tools)
+        sample.stamp(self.policy)
+        if parts := _parts_by_policy(reply.segments):
+            sample.policy_id, sample.version_start = parts[0]["policy_id"], parts[0]["version"]
+            sample.version_end = parts[-1]["version"]
+            sample.segments = parts if len(parts) > 1 else ()
+        if isinstance(reply.error, RequestError):
+            sample.status, sample.error = reply.error.status, str(reply.error)
+            return sample
+        sample.completion = prompt.opening + self.format.text_of(reply.token_ids)
+        if request.tools and reply.finish_reason != "length":
+            content, calls = self.format.tool_use.parser.parse(sample.completion, request.tools)
             if calls:
                 sample.content, sample.tool_calls = content, with_ids(calls, request.messages)
-        sample.stamp(policy)
         return sample
+
+
+def _parts_by_policy(segments: Sequence[SampledSegment]) -> list[Segment]:
+    return [
+        Segment(
+            length=sum(len(own.token_ids) for own in run),
+            origin="sampled",
+            version=version,
+            policy_id=policy_id,
+        )
+        for (version, policy_id), run in groupby(segments, lambda own: (own.version, own.policy_id))
+    ]

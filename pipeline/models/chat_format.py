@@ -52,6 +52,7 @@ class ChatFormat:
         self.template_hash = stable_hash(self._tokenizer.chat_template)[:16]
         self.end_of_turn = self._template.end_of_turn
         self.stop_ids = self._template.stop_ids
+        self.decode = self._template.decode
 
     @cached_property
     def tool_use(self) -> ToolUse:

@@ -55,8 +55,10 @@ class ChatTemplate:
         is_apart = token_ids[: len(newline)] == newline
         return token_ids[len(newline) :] if is_apart else self.encode(text)
 
-    def decode(self, token_ids: list[int]) -> str:
-        text: str = self.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
+    def decode(self, token_ids: list[int], *, skip_special: bool = False) -> str:
+        text: str = self.tokenizer.decode(
+            token_ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
+        )
         return text
 
     def text(self, messages: list[Message], *, open_reply: bool = True, **options: Any) -> str:

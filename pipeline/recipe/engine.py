@@ -98,8 +98,9 @@ class EngineSettings(RecipeSection):
     headers: dict[str, str] = {}
     """More HTTP headers: for each name, the environment variable that holds its value."""
     concurrency: PositiveInt = 64
-    """The most requests in flight per server. An overloaded server gets fewer. For episodes of
-    several turns on `vllm` or `embedded`, the policy's default is 256."""
+    """The most requests in flight per server; the segments of a group count as one. A server
+    gets fewer if it is overloaded or its KV cache would fill. For episodes of several turns on
+    `vllm` or `embedded`, the policy's default is 256."""
     requests_per_minute: PositiveFloat | None = None
     """A rate limit over all the servers, retries included."""
     tokens_per_minute: PositiveFloat | None = None
@@ -111,7 +112,10 @@ class EngineSettings(RecipeSection):
     batch_api: BatchApiSettings = BatchApiSettings()
     """The provider's limits and prices for batches."""
     timeout_s: PositiveFloat = 1800
-    """The longest that one request may take."""
+    """The longest that one request may take. On `vllm` that is one segment of a reply."""
+    segment_tokens: PositiveInt | None = None
+    """`vllm` and `embedded`: the policy's replies are sampled and journalled in segments of so many
+    tokens. Default: 256 where vLLM has a prefix cache, and 2,048 elsewhere."""
     retries: NonNegativeInt = 6
     """Retries of a request after a transient error."""
     max_outage_s: NonNegativeFloat = 3600

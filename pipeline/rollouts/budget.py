@@ -16,7 +16,13 @@ from dataclasses import asdict, dataclass
 
 import duckdb
 
-from rollmill.pipeline.engines.base import Engine, Sample, SampleRequest, tokens_used
+from rollmill.pipeline.engines.base import (
+    Engine,
+    Sample,
+    SampledSegment,
+    SampleRequest,
+    tokens_used,
+)
 from rollmill.pipeline.errors import InputError, StoppedShortError
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.recipe.schema import BudgetSettings
@@ -95,6 +101,18 @@ class Budget(ABC):
             price_discarded()  # or an outage's paid tries would count only at its end
             self.check()
 
+        # By sample, the tokens that are charged for. The prompt is, with the first of them.
+        paid = {index: segments[-1].end for index, segments in request.begun.items()}
+        if pass_on := request.on_segment:
+
+            def charge_segment(index: int, segment: SampledSegment) -> None:
+                prompt = 0 if paid else segment.prompt_tokens
+                self._charge_tokens(engine.settings, prompt, len(segment.token_ids))
+                paid[index] = segment.end
+                pass_on(index, segment)
+
+            request = dataclasses.replace(request, on_segment=charge_segment)
+
         self._in_flight += 1
         self._idle.clear()
         try:
@@ -102,7 +120,7 @@ class Budget(ABC):
                 self.check()
                 request = dataclasses.replace(request, before_sending=check_again)
             samples = await engine.sample(request)
-            self._price(engine.settings, request, samples)
+            self._price(engine.settings, request, samples, paid)
             return samples
         except BudgetSpentError as error:
             refusal = error
@@ -119,15 +137,22 @@ class Budget(ABC):
         return bool(self._budget.tokens or self._budget.dollars or self._budget.hours)
 
     def _price(
-        self, settings: EngineSettings, request: SampleRequest, samples: list[Sample]
+        self,
+        settings: EngineSettings,
+        request: SampleRequest,
+        samples: list[Sample],
+        paid: Mapping[int, int] | None = None,
     ) -> None:
         prompt, replies = tokens_used(request, samples)
-        dollars = 0.0
         if price := settings.price:
             for sample in samples:
                 sample.cost_usd = price.of(prompt / len(samples), tokens_used(request, [sample])[1])
-            dollars = price.of(prompt, replies)
-        self.charge(prompt + replies, dollars)
+        if paid:
+            prompt, replies = 0, max(0, replies - sum(paid.values()))
+        self._charge_tokens(settings, prompt, replies)
+
+    def _charge_tokens(self, settings: EngineSettings, prompt: int, replies: int) -> None:
+        self.charge(prompt + replies, settings.price.of(prompt, replies) if settings.price else 0.0)
 
 
 class BudgetTracker(Budget):

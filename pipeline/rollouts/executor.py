@@ -18,6 +18,9 @@ class Executor(Protocol):
         """For one more group. Only those that wait for a provider's batch are not awake."""
         return unfinished < most_awake
 
+    async def wait_for_room(self) -> None:
+        """After a group has started, so that the next one does not begin by waiting in a queue."""
+
     def run(self, request: GroupRequest, on_sampled: Callable[[], None]) -> Awaitable[Group]:
         """As `run_group`, and without paying again for what the journal holds."""
 
@@ -30,8 +33,13 @@ class LocalExecutor(Executor):
     def capacity(self) -> int:
         return self.context.groups_to_fill(self.context.recipe.policy.requests_in_flight)
 
-    def run(self, request: GroupRequest, on_sampled: Callable[[], None]) -> Awaitable[Group]:
-        return run_group(self.context, self.resumed(request), on_sampled)
+    async def wait_for_room(self) -> None:
+        if engine := self.context.engines.get("policy"):
+            await engine.wait_for_room()
+
+    async def run(self, request: GroupRequest, on_sampled: Callable[[], None]) -> Group:
+        await self.writer.wait_for_disk()
+        return await run_group(self.context, self.resumed(request), on_sampled)
 
     def resumed(self, request: GroupRequest) -> GroupRequest:
         return with_journalled(request, self.context.env, self.writer.take_resumed)

@@ -8,7 +8,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rollmill.pipeline.engines.base import RequestError, Sample, SampleRequest, estimated_tokens
+from rollmill.pipeline.engines.base import (
+    RequestError,
+    Sample,
+    SampledSegment,
+    SampleRequest,
+    estimated_tokens,
+)
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.rollouts.context import RolloutContext
@@ -67,7 +73,7 @@ def with_journalled(
     level, transcripts = request.key.level, {}
     for place in range(request.sampling.group_size):
         asked_at, transcript = read_journal(rollout_id(request.group_id, place), note_of)
-        if transcript.turns:
+        if transcript.turns or transcript.segments:
             level, transcripts[place] = asked_at, transcript
     if level != request.key.level:
         key = replace(request.key, level=level)
@@ -187,7 +193,7 @@ class GroupRunner:
         turn = conversation.turns
         seed = stable_seed(self._seed, place, turn) if turn else self._seed + place
         seed = stable_seed(seed, "attempt", attempt) if attempt else seed
-        [sample] = await self._sample(conversation, transcript, 1, seed)
+        [sample] = await self._sample(conversation, transcript, range(place, place + 1), seed)
         if sample.prompt_token_ids:
             sample.prompt_token_ids = sample.prompt_token_ids[len(conversation.token_ids) :]
         return sample
@@ -220,7 +226,7 @@ class GroupRunner:
         while start < count:
             limit = min(start + most, count, primed if primed and start < primed else count)
             end = start
-            while end < limit and end not in self._transcripts:
+            while end < limit and not (end in self._transcripts and self._transcripts[end].turns):
                 end += 1
             if end > start:
                 yield range(start, end)
@@ -228,25 +234,30 @@ class GroupRunner:
 
     async def _sample_span(self, span: range) -> None:
         opening = Conversation(self._prompt(span.start))
-        samples = await self._sample(opening, Transcript(), len(span), self._seed + span.start)
+        samples = await self._sample(opening, Transcript(), span, self._seed + span.start)
         env = self._context.env
         is_stored_at_once = len(samples) == self._size and env.scores_at_once
         is_stored_at_once &= not (env.enforces_schema or self._asks_teacher)
         for place, sample in zip(span, samples, strict=False):
-            self._transcripts[place] = transcript = Transcript([Turn(sample)])
+            transcript = self._transcripts.setdefault(place, Transcript())
+            transcript.turns.append(Turn(sample))
             if not is_stored_at_once and sample.status not in UNANSWERED:
                 self._journalled.add(place)
                 self._journal(place).add_turn(transcript)
 
     async def _sample(
-        self, conversation: Conversation, transcript: Transcript, count: int, seed: int
+        self, conversation: Conversation, transcript: Transcript, places: range, seed: int
     ) -> list[Sample]:
         started = time.monotonic()
         try:
-            asked = self._sample_request(conversation, transcript, count, seed)
+            asked = self._sample_request(conversation, transcript, len(places), seed)
+            if self._engine.settings.traits.gives_tokens:
+                asked.on_segment = lambda index, own: self._add_segment(places[index], own)
+                known = ((i, self._transcripts.get(place)) for i, place in enumerate(places))
+                asked.begun = {i: list(own.segments) for i, own in known if own and own.segments}
             samples = await self._context.budget.sample(self._engine, asked)
         except RequestError as error:
-            samples = [Sample(status=error.status, error=str(error)) for _ in range(count)]
+            samples = [Sample(status=error.status, error=str(error)) for _ in places]
             for failed in samples:
                 failed.stamp(self._engine.policy)
         latency_s = time.monotonic() - started
@@ -257,6 +268,10 @@ class GroupRunner:
             if self._context.env.enforces_schema and sample.logprobs_mode:
                 sample.logprobs_mode = "constrained"  # so that GRPO refuses it
         return samples
+
+    def _add_segment(self, place: int, segment: SampledSegment) -> None:
+        self._journalled.add(place)
+        self._journal(place).add_segment(self._transcripts.setdefault(place, Transcript()), segment)
 
     def _sample_request(
         self, conversation: Conversation, transcript: Transcript, count: int, seed: int

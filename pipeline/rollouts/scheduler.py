@@ -68,6 +68,7 @@ async def run_groups(
                         sampling.add(number := next(numbers))
                         unfinished.add(number)
                         groups.create_task(run(request, number))
+                        await executor.wait_for_room()
                 except _ORDERLY_STOPS as reason:
                     stop = reason
                 if not unfinished:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from rollmill.pipeline.engines.base import Sample
+from rollmill.pipeline.engines.base import Sample, SampledSegment
 from rollmill.pipeline.scoring.verdict import Verdict
 from rollmill.pipeline.text import json_column
 from rollmill.schemas.records import (
@@ -66,6 +66,8 @@ class Transcript:
     turns: list[Turn] = field(default_factory=list)
     tools: Sequence[ToolSchema] = ()
     ending: Ending | None = None
+    segments: list[SampledSegment] = field(default_factory=list)
+    """Of the reply that is under way."""
 
     @classmethod
     def of_messages(cls, messages: Sequence[Message]) -> Self:
@@ -88,7 +90,7 @@ class Transcript:
         """For a replay, which needs no tokens."""
         assert rollout.messages is not None
         transcript = cls.of_messages(rollout.messages[len(rollout.prompt) :])
-        lengths = (own["length"] for own in rollout.segments or () if own["origin"] == "sampled")
+        lengths = _reply_lengths(rollout.segments or ())
         for sample in (turn.sample for turn in transcript.turns):
             sample.prefill = rollout.prefill * (sample.completion or "").startswith(rollout.prefill)
             sample.completion_tokens = next(lengths, None)
@@ -130,6 +132,13 @@ class Transcript:
         }
 
 
+def _reply_lengths(segments: Sequence[Segment]) -> Iterator[int | None]:
+    for origin, parts in itertools.groupby(segments, lambda own: own["origin"]):
+        if origin == "sampled":
+            lengths = [own["length"] for own in parts]
+            yield None if None in lengths else sum(filter(None, lengths))
+
+
 def _token_columns(replies: list[Sample]) -> dict[str, Any]:
     token_ids: list[int] = []
     logprobs: list[float] = []
@@ -145,14 +154,14 @@ def _token_columns(replies: list[Sample]) -> dict[str, Any]:
             token_ids += given or ()
             logprobs += [0.0] * (length or 0)
             mask += [False] * (length or 0)
-        segments.append(
+        segments += reply.segments or [
             Segment(
                 length=reply.completion_tokens,
                 origin="sampled",
                 version=reply.version_start,
                 policy_id=reply.policy_id,
             )
-        )
+        ]
         token_ids += reply.completion_token_ids or ()
         logprobs += reply.logprobs or ()
         mask += [True] * (len(token_ids) - len(mask))
@@ -174,6 +183,7 @@ class EpisodeJournal:
     ROLLOUT_ID/2        the third reply
     ROLLOUT_ID/2/0      its first observation
     ROLLOUT_ID/end      the ending
+    ROLLOUT_ID/at/256   of the reply under way, the segment that follows its first 256 tokens
     """
 
     rollout_id: str
@@ -189,6 +199,17 @@ class EpisodeJournal:
         if number == 0:
             note |= {"level": self.level, "tools": transcript.tools}
         self.hold(_turn_key(self.rollout_id, number), note)
+        self._drop_segments(transcript, 0)
+
+    def add_segment(self, transcript: Transcript, segment: SampledSegment) -> None:
+        self._drop_segments(transcript, segment.start)
+        transcript.segments.append(segment)
+        note = {"segment": segment._asdict(), "level": self.level}
+        self.hold(_segment_key(self.rollout_id, segment.start), note)
+
+    def _drop_segments(self, transcript: Transcript, start: int) -> None:
+        while transcript.segments and transcript.segments[-1].start >= start:
+            self.hold(_segment_key(self.rollout_id, transcript.segments.pop().start), None)
 
     def add_observation(self, turn: int, place: int, observation: Observation) -> None:
         self.hold(f"{self.rollout_id}/{turn}/{place}", vars(observation))
@@ -207,6 +228,7 @@ class EpisodeJournal:
             yield _turn_key(self.rollout_id, number)
             for place in turn.observations:
                 yield f"{self.rollout_id}/{number}/{place}"
+        yield from (_segment_key(self.rollout_id, own.start) for own in transcript.segments)
         yield f"{self.rollout_id}/end"
 
 
@@ -223,10 +245,18 @@ def read_journal(rollout_id: str, note_of: Callable[[str], Any]) -> tuple[int | 
         for place in range(len(turn.sample.tool_calls) or 1):
             if observed := note_of(f"{rollout_id}/{number}/{place}"):
                 turn.observations[place] = Observation(**observed)
+    start = 0
+    while note := note_of(_segment_key(rollout_id, start)):
+        transcript.segments.append(segment := SampledSegment(**note["segment"]))
+        level, start = note["level"], segment.end
     if transcript.turns and (note := note_of(f"{rollout_id}/end")):
         verdict = note["verdict"] and Verdict(**note["verdict"])
         transcript.ending = Ending(note["stop_reason"], verdict)
     return level, transcript
+
+
+def _segment_key(rollout_id: str, start: int) -> str:
+    return f"{rollout_id}/at/{start}"
 
 
 def _turn_key(rollout_id: str, number: int) -> str:

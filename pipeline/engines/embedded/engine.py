@@ -5,7 +5,6 @@ import logging
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,8 +13,10 @@ from rollmill.pipeline.engines.base import LaunchPlan, Sample, SampleRequest
 from rollmill.pipeline.engines.embedded.adapters import LoraSwitcher, merges_exactly
 from rollmill.pipeline.engines.embedded.decoder import Completion, Decoder, Job
 from rollmill.pipeline.engines.embedded.token_scorer import ScoringJob, TokenScorer
+from rollmill.pipeline.engines.replies import Choice, PartialReply
 from rollmill.pipeline.engines.token_engine import TokenEngine
 from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.models.chat_format import EncodedPrompt
 from rollmill.pipeline.models.devices import describe_device, find_device
 from rollmill.pipeline.models.loading import (
     attach_adapter,
@@ -51,31 +52,28 @@ class EmbeddedEngine(TokenEngine):
         device = find_device(self.settings.device, f"{plan.role}.device")
         log.info("The %s uses %s", plan.role, describe_device(device))
 
-    async def sample(self, request: SampleRequest) -> list[Sample]:
-        if request.given:
-            return await self._score(request)
-        prompt = self.encode_prompt(request)
-        completions = [Completion(random.Random(request.seed + i)) for i in range(request.count)]
-        async with self._requests.admit():
-            decoder = self._serving().decoder
-            policy, limit = self.policy, self.max_reply_tokens(prompt, request)
-            job = Job(
-                prompt.token_ids, request.sampling, limit, completions, request.before_sending
-            )
-            job.top_tokens = request.top_tokens
-            decoder.waiting.append(job)
-            self._thread.submit(self._work_off, decoder)
-            await asyncio.wrap_future(job.done)
-        build = partial(self.build_sample, request, policy, prompt)
-        return [
-            build(own.token_ids, own.logprobs, own.finish_reason, own.top_logprobs)
-            for own in completions
-        ]
-
     async def close(self) -> None:
         self._closing = True
         await asyncio.to_thread(self._thread.shutdown, cancel_futures=True)
         self._loaded = None
+
+    async def _sample_segment(
+        self, request: SampleRequest, prompt: EncodedPrompt, replies: list[PartialReply], size: int
+    ) -> tuple[Policy, list[Choice]]:
+        before = replies[0].token_ids
+        completions = [Completion(_stream_after(own.seed, len(before))) for own in replies]
+        async with self._requests.admit():
+            decoder, policy = self._serving().decoder, self.policy
+            tokens = prompt.token_ids + before
+            job = Job(tokens, request.sampling, size, completions, request.before_sending)
+            job.top_tokens = request.top_tokens
+            decoder.waiting.append(job)
+            self._thread.submit(self._work_off, decoder)
+            await asyncio.wrap_future(job.done)
+        return policy, [
+            (own.token_ids, own.logprobs, own.finish_reason, own.top_logprobs)
+            for own in completions
+        ]
 
     async def _score(self, request: SampleRequest) -> list[Sample]:
         async with self._requests.admit():
@@ -135,3 +133,11 @@ class EmbeddedEngine(TokenEngine):
             queue.fail_all(RollmillError(f"The device ran out of memory: {advice}."))
         except Exception as error:
             queue.fail_all(error)
+
+
+def _stream_after(seed: int, tokens: int) -> random.Random:
+    """Each token takes one number, so a reply is the same whole or in segments."""
+    stream = random.Random(seed)
+    for _ in range(tokens):
+        stream.random()
+    return stream

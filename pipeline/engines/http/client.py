@@ -3,9 +3,9 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 import aiohttp
@@ -26,6 +26,8 @@ from rollmill.pipeline.engines.http.rate_limiter import ProviderQuota
 from rollmill.pipeline.recipe.engine import EngineSettings
 
 _T = TypeVar("_T")
+Extension = Callable[[], bool]
+"""Asked when a request's time is up: whether it gets as much again."""
 
 # One thread, as the work holds the GIL: the loop then waits for one reply at most.
 _THREAD = ThreadPoolExecutor(1, thread_name_prefix="long-replies")
@@ -42,10 +44,13 @@ class Server:
         self.quota = ProviderQuota()
         self.redact = self._config.redact
 
-    async def fetch(self, path: str, body: dict[str, Any] | None = None) -> bytes:
+    async def fetch(
+        self, path: str, body: dict[str, Any] | None = None, extends: Extension | None = None
+    ) -> bytes:
         """`path` follows `url`, unless it is a whole address. With a body, it is a POST."""
+        seconds = 2 * CONNECT_TIMEOUT_S if body is None else self._timeout_s
         try:
-            async with asyncio.timeout(2 * CONNECT_TIMEOUT_S if body is None else self._timeout_s):
+            async with _timeout(seconds, extends) if extends else asyncio.timeout(seconds):
                 return await self._content(self._config.target(path), body)
         except openai.APIStatusError as error:
             reply = error.response
@@ -59,10 +64,14 @@ class Server:
             raise self._unreachable(error) from None  # in mid-reply
 
     async def fetch_json(
-        self, path: str, body: dict[str, Any] | None, read: Callable[[Any], _T]
+        self,
+        path: str,
+        body: dict[str, Any] | None,
+        read: Callable[[Any], _T],
+        extends: Extension | None = None,
     ) -> _T:
         """`read` takes the reply's JSON apart. A reply of another shape is a transient error."""
-        content = await self.fetch(path, body)
+        content = await self.fetch(path, body, extends)
 
         def parse() -> _T:
             reply = json.loads(content.decode(errors="replace"))
@@ -112,6 +121,23 @@ class Server:
             cause = self._config.redact(str(error) or type(error).__name__)
         way = " through the proxy" if self._config.is_proxied else ""
         return UnreachableError(f"cannot reach {self.url}{way}: {cause}")
+
+
+@asynccontextmanager
+async def _timeout(seconds: float, extends: Extension) -> AsyncIterator[None]:
+    async with asyncio.timeout(None) as limit:
+
+        async def expire() -> None:
+            await asyncio.sleep(seconds)
+            while extends():
+                await asyncio.sleep(seconds)
+            limit.reschedule(0)
+
+        timer = asyncio.create_task(expire())
+        try:
+            yield
+        finally:
+            timer.cancel()
 
 
 async def offload_if(is_long: bool, work: Callable[[], _T]) -> _T:

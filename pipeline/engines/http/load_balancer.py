@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import islice
 from typing import NamedTuple
 
@@ -23,6 +24,9 @@ _MAX_COOLDOWN_S = 10
 _CACHE_WORTH_REQUESTS = 8
 _MOST_PASSED = 32
 
+Weight = int | Fraction
+"""A request counts as 1. Those that go on with its replies share that."""
+
 
 @dataclass(eq=False)
 class Endpoint:
@@ -31,7 +35,7 @@ class Endpoint:
     server: Server
     limit: float
     """The most requests in flight that it gets at present."""
-    in_flight: int = 0
+    in_flight: Weight = 0
     consecutive_failures: int = 0
     cooldowns: int = 0
     """Since its last success."""
@@ -42,6 +46,7 @@ class _Waiter(NamedTuple):
     claimed: asyncio.Future[Endpoint]
     avoid: Endpoint | None
     prefer: Endpoint | None
+    weight: Weight
 
 
 class LoadBalancer:
@@ -53,23 +58,33 @@ class LoadBalancer:
     def __init__(self, servers: Sequence[Server], concurrency: int) -> None:
         self._concurrency = concurrency
         self._endpoints = [Endpoint(server, concurrency) for server in servers]
+        self.endpoint_of = {own.server: own for own in self._endpoints}
         self._waiting: deque[_Waiter] = deque()
 
-    async def acquire(self, avoid: Endpoint | None, prefer: Endpoint | None = None) -> Endpoint:
-        if not self._waiting and (endpoint := self._claim(avoid, prefer)):
+    async def acquire(
+        self, avoid: Endpoint | None, prefer: Endpoint | None = None, weight: Weight = 1
+    ) -> Endpoint:
+        if not self._waiting and (endpoint := self._claim(avoid, prefer, weight)):
             return endpoint
         waiter = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Waiter(waiter, avoid, prefer))
+        self._waiting.append(_Waiter(waiter, avoid, prefer, weight))
         try:
             claimed: Endpoint = await waiter
         except asyncio.CancelledError:
             if not waiter.cancelled():
-                self.release(waiter.result())
+                self.release(waiter.result(), weight)
             raise
         return claimed
 
-    def release(self, endpoint: Endpoint) -> None:
-        endpoint.in_flight -= 1
+    def take(self, endpoint: Endpoint | None, weight: Weight) -> Endpoint | None:
+        """Without waiting, for a request that is admitted there. None if it is cooling down."""
+        if endpoint is None or endpoint not in self.available():
+            return None
+        endpoint.in_flight += weight
+        return endpoint
+
+    def release(self, endpoint: Endpoint, weight: Weight = 1) -> None:
+        endpoint.in_flight -= weight
         self._serve_waiting()
 
     def resize(self, concurrency: int) -> None:
@@ -122,13 +137,15 @@ class LoadBalancer:
     def _free(self) -> list[Endpoint]:
         return [e for e in self.available() if e.in_flight < int(e.limit)]
 
-    def _claim(self, avoid: Endpoint | None, prefer: Endpoint | None) -> Endpoint | None:
+    def _claim(
+        self, avoid: Endpoint | None, prefer: Endpoint | None, weight: Weight
+    ) -> Endpoint | None:
         if not (free := self._free()):
             return None
         endpoint = min(free, key=lambda e: (e is avoid, e.in_flight))
         if prefer in free and prefer.in_flight <= 2 * endpoint.in_flight + _CACHE_WORTH_REQUESTS:
             endpoint = prefer
-        endpoint.in_flight += 1
+        endpoint.in_flight += weight
         return endpoint
 
     def _serve_waiting(self) -> None:
@@ -140,7 +157,7 @@ class LoadBalancer:
             waiter = self._waiting[place]
             del self._waiting[place]
             if not waiter.claimed.cancelled():
-                endpoint = self._claim(waiter.avoid, waiter.prefer)
+                endpoint = self._claim(waiter.avoid, waiter.prefer, waiter.weight)
                 assert endpoint is not None
                 waiter.claimed.set_result(endpoint)
 

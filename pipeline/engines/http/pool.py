@@ -6,7 +6,7 @@ import math
 import random
 import time
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -18,7 +18,7 @@ from rollmill.pipeline.engines.http.errors import (
     TransientError,
     UnreachableError,
 )
-from rollmill.pipeline.engines.http.load_balancer import Endpoint, LoadBalancer
+from rollmill.pipeline.engines.http.load_balancer import Endpoint, LoadBalancer, Weight
 from rollmill.pipeline.engines.http.rate_limiter import MAX_RETRY_AFTER_S, RateLimiter
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.recipe.engine import EngineSettings
@@ -64,19 +64,39 @@ class ServerPool:
         self._are_managed = settings.starts_vllm
         self._last_good: tuple[SampleRequest, Attempt] | None = None
         self._succeeded_at = 0.0
-        self._cached_on: OrderedDict[int, Endpoint] = OrderedDict()  # by a hash of the tokens
+        self._cached_on: OrderedDict[int, Server] = OrderedDict()  # by a hash of the tokens
 
     @property
     def has_answered(self) -> bool:
         return self._last_good is not None
 
-    async def sample(self, request: SampleRequest, attempt: Attempt) -> list[Sample]:
-        """`attempt` sends the request once, to the server that it is given."""
+    def request_limits(self) -> dict[Server, int]:
+        """Of the servers that are up."""
+        return {own.server: int(own.limit) for own in self._balancer.available()}
+
+    def server_with(self, history: Sequence[int]) -> Server | None:
+        """The one that sampled an episode's last turn."""
+        return self._cached_on.pop(hash(tuple(history)), None)
+
+    async def sample(
+        self,
+        request: SampleRequest,
+        attempt: Attempt,
+        *,
+        prefer: Server | None = None,
+        is_admitted: bool = False,
+        weight: Weight = 1,
+    ) -> list[Sample]:
+        """`attempt` sends the request once, to the server that it is given.
+
+        One that `is_admitted` to the preferred server leaves it only if that fails.
+        """
         failures = outages = 0
         last, first_failed_at = None, 0.0
-        cached_on = self._cached_on.pop(hash(tuple(request.history)), None)
         while True:
-            endpoint = await self._balancer.acquire(avoid=last, prefer=None if last else cached_on)
+            first = self._balancer.endpoint_of[prefer] if prefer and not last else None
+            endpoint = self._balancer.take(first if is_admitted else None, weight)
+            endpoint = endpoint or await self._balancer.acquire(last, first, weight)
             try:
                 reserved = await self._wait_until_allowed(request, endpoint.server)
                 started = time.monotonic()
@@ -85,7 +105,7 @@ class ServerPool:
                 fault, last = error, endpoint
                 self._balancer.failed(endpoint, fault)
             finally:
-                self._balancer.release(endpoint)
+                self._balancer.release(endpoint, weight)
             failures, took_s = failures + 1, time.monotonic() - started
             if failures == 1:
                 first_failed_at = time.monotonic()
@@ -164,9 +184,9 @@ class ServerPool:
     def _note_cached(self, samples: list[Sample], endpoint: Endpoint) -> None:
         """A reply's tokens are the history of its episode's next request."""
         for sample in samples:
-            if sample.prompt_token_ids and sample.completion_token_ids:
-                tokens = (*sample.prompt_token_ids, *sample.completion_token_ids)
-                self._cached_on[hash(tokens)] = endpoint
+            if sample.prompt_token_ids and sample.finish_reason == "stop":
+                tokens = (*sample.prompt_token_ids, *(sample.completion_token_ids or ()))
+                self._cached_on[hash(tokens)] = endpoint.server
         while len(self._cached_on) > _MOST_CACHED:
             self._cached_on.popitem(last=False)
 

@@ -3,23 +3,29 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 from typing import Any, TypeVar
 
+from rollmill.pipeline.engines.admission import Admission
 from rollmill.pipeline.engines.base import Engine, LaunchPlan, RequestError, Sample, SampleRequest
 from rollmill.pipeline.engines.devices import has_gpu
-from rollmill.pipeline.engines.http.client import Server, offload_if
+from rollmill.pipeline.engines.http.client import Extension, Server
 from rollmill.pipeline.engines.http.errors import NotFoundError, RefusedError, TransientError
 from rollmill.pipeline.engines.http.pool import ServerPool, no_server_error
+from rollmill.pipeline.engines.replies import Choice, PartialReply
 from rollmill.pipeline.engines.token_engine import TokenEngine
 from rollmill.pipeline.engines.vllm import protocol
 from rollmill.pipeline.engines.vllm.adapters import Adapter
 from rollmill.pipeline.engines.vllm.launcher import ManagedServers, vllm_python
+from rollmill.pipeline.engines.vllm.metrics import MetricsMonitor, fetch_metrics
 from rollmill.pipeline.engines.vllm.policy_check import PolicyCheck
+from rollmill.pipeline.engines.vllm.segmenting import can_split, segmenting_for
 from rollmill.pipeline.engines.vllm.weights import ServerWeights
 from rollmill.pipeline.errors import InputError, RollmillError
+from rollmill.pipeline.hashing import stable_seed
 from rollmill.pipeline.models.chat_format import EncodedPrompt
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.models.probe import probe_tokens
@@ -33,7 +39,6 @@ log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 _LAST_UNLOAD_S = 3
-_LONG_TOKENS = 4096
 
 
 class VllmEngine(TokenEngine):
@@ -52,6 +57,8 @@ class VllmEngine(TokenEngine):
         self._unloading: set[asyncio.Task[None]] = set()
         self._takes_schema: bool | None = None
         self._only_request: asyncio.Lock | None = None
+        self._admission = Admission(lambda: self._pool.request_limits())
+        self._monitor = MetricsMonitor(self._admission)
 
     def share_servers(self, other: Engine) -> None:
         assert isinstance(other, VllmEngine)
@@ -74,22 +81,13 @@ class VllmEngine(TokenEngine):
     def longest_given(self) -> int | None:
         return self.context_length and self.context_length - 1  # it samples one token more
 
-    async def sample(self, request: SampleRequest) -> list[Sample]:
-        if request.given:
-            no_prompt = EncodedPrompt([], "")
-            return await self._pool.sample(
-                request, lambda own, to: self._attempt(own, no_prompt, to)
-            )
-        prompt = self.encode_prompt(request)
-        attempt = self._attempt_with_schema if request.schema else self._attempt
-        return await self._pool.sample(request, lambda sent, to: attempt(sent, prompt, to))
-
     async def sleep(self) -> None:
         if self._managed.started:
             await super().sleep()
 
     def share_limits(self, place: int, among: int) -> None:
         self._pool.share_limits(place, among)
+        self._monitor.share(among)
 
     async def close(self) -> None:
         try:
@@ -102,6 +100,7 @@ class VllmEngine(TokenEngine):
             for task in self._unloading:
                 task.cancel()
             stopping = (asyncio.to_thread(server.stop) for server in self._managed.started)
+            await self._monitor.close()
             await asyncio.gather(self._pool.close(), *stopping)
 
     async def _load_policy(self, policy: Policy) -> None:
@@ -161,67 +160,123 @@ class VllmEngine(TokenEngine):
 
         await self._pool.broadcast(post)
 
-    async def _attempt_with_schema(
-        self, request: SampleRequest, prompt: EncodedPrompt, server: Server
-    ) -> list[Sample]:
-        plain = replace(request, schema=None)
-        # The grammar starts at the first sampled token, even amid a prefill or an open think tag.
-        if prompt.opening or self._takes_schema is False:
-            return await self._attempt(plain, prompt, server)
-        try:
-            samples = await self._attempt(request, prompt, server)
-        except RefusedError as refusal:
-            if self._takes_schema:
-                raise
-            samples = await self._attempt(plain, prompt, server)
-            if self._takes_schema is None:
-                self._takes_schema = False
-                log.warning("The schema is validated, but not enforced by vLLM: %s", refusal)
-            return samples
-        self._takes_schema = True
-        return samples
+    def _may_split(self, request: SampleRequest) -> bool:
+        return super()._may_split(request) and can_split(self.settings) and not request.schema
 
-    async def _attempt(
-        self, request: SampleRequest, prompt: EncodedPrompt, server: Server
-    ) -> list[Sample]:
+    def _server_with(self, history: Sequence[int]) -> object:
+        return self._pool.server_with(history)
+
+    async def _score(self, request: SampleRequest) -> list[Sample]:
+        async def score(sent: SampleRequest, server: Server) -> list[Sample]:
+            _, scores = await self._with_policy(partial(self._logprobs_of, sent), server)
+            return self.scored_samples(sent, scores)
+
+        return await self._pool.sample(request, score)
+
+    async def _sample_segment(
+        self, request: SampleRequest, prompt: EncodedPrompt, replies: list[PartialReply], size: int
+    ) -> tuple[Policy, list[Choice]]:
+        first = replies[0]
+        done, tokens = len(first.token_ids), prompt.token_ids + first.token_ids
+        segment = replace(
+            request,
+            sampling=request.sampling.model_copy(update={"max_tokens": size}),
+            count=len(replies),
+            # With the same seed, each segment would repeat the random numbers of the first.
+            seed=stable_seed(first.seed, done) if done else first.seed,
+            top_tokens=0 if done else request.top_tokens,
+            # The grammar starts at the first sampled token, even amid a prefill or a think tag.
+            schema=None if prompt.opening else request.schema,
+        )
+        results: list[tuple[Server, Policy, list[Choice]]] = []
+
+        async def attempt(sent: SampleRequest, server: Server) -> list[Sample]:
+            self._monitor.watch(server)
+            send = partial(self._complete_with_schema, sent, tokens)
+            policy, choices = await self._with_policy(send, server)
+            if sent is segment:  # and not a health check
+                results.append((server, policy, choices))
+            return [
+                Sample(
+                    finish_reason=reason,
+                    prompt_token_ids=tokens,
+                    completion_token_ids=token_ids,
+                    prompt_tokens=0 if done else len(tokens),
+                    completion_tokens=len(token_ids),
+                )
+                for token_ids, _, reason, _ in choices
+            ]
+
+        await self._pool.sample(
+            segment,
+            attempt,
+            prefer=first.ticket.server,
+            is_admitted=bool(self._monitor.latest),
+            weight=1 if len(replies) == request.count else Fraction(len(replies), request.count),
+        )
+        server, policy, choices = results.pop()
+        for reply in replies:
+            reply.ticket.server = server
+        return policy, choices
+
+    async def _with_policy(
+        self, send: Callable[[Adapter | None, Server], Awaitable[_T]], server: Server
+    ) -> tuple[Policy, _T]:
+        """Sends one request, and tells which policy answered it."""
         weights = self._weights[server]
         async with self._requests.admit():
             policy, whole, adapter = self.policy, self._whole, self._adapter
             if weights.holds(whole):
                 async with adapter.requests.admit() if adapter else contextlib.nullcontext():
-                    if request.given:
-                        scores = await self._score(request, adapter, server)
-                    else:
-                        choices = await self._complete(request, prompt, adapter, server)
+                    answer = await send(adapter, server)
                 if not self._managed.started:  # which is never restarted, nor used by another run
                     await weights.check()
-                if weights.holds(whole) and request.given:
-                    return self.scored_samples(request, scores)
                 if weights.holds(whole):
-                    return await offload_if(
-                        sum(len(tokens) for tokens, *_ in choices) > _LONG_TOKENS,
-                        lambda: [self.build_sample(request, policy, prompt, *c) for c in choices],
-                    )
+                    return policy, answer
         async with self._policy_lock:
             if not weights.holds(self._whole):
                 async with self._requests.drained():
                     await weights.load(self.policy if self._whole else None)
         raise TransientError(f"{server.url} had lost the policy's weights")
 
+    async def _complete_with_schema(
+        self, request: SampleRequest, tokens: list[int], adapter: Adapter | None, server: Server
+    ) -> list[Choice]:
+        if not request.schema:
+            return await self._complete(request, tokens, adapter, server)
+        plain = partial(self._complete, replace(request, schema=None), tokens, adapter, server)
+        if self._takes_schema is False:
+            return await plain()
+        try:
+            choices = await self._complete(request, tokens, adapter, server)
+        except RefusedError as refusal:
+            if self._takes_schema:
+                raise
+            choices = await plain()
+            if self._takes_schema is None:
+                self._takes_schema = False
+                log.warning("The schema is validated, but not enforced by vLLM: %s", refusal)
+            return choices
+        self._takes_schema = True
+        return choices
+
     async def _complete(
-        self, request: SampleRequest, prompt: EncodedPrompt, adapter: Adapter | None, server: Server
-    ) -> list[protocol.Choice]:
+        self, request: SampleRequest, tokens: list[int], adapter: Adapter | None, server: Server
+    ) -> list[Choice]:
         body = {
-            "prompt": prompt.token_ids,
-            "max_tokens": self.max_reply_tokens(prompt, request),
+            "prompt": tokens,
+            "max_tokens": (most := request.sampling.max_tokens),
             "stop_token_ids": sorted(self.format.stop_ids),
             **protocol.sampling_fields(request),
             **({"structured_outputs": {"json": request.schema}} if request.schema else {}),
         }
         read = partial(protocol.read_choices, has_top_tokens=bool(request.top_tokens))
-        return (await self._post(body, read, adapter, server))[: request.count]
+        # A reply that cannot be split gets the time of as many segments.
+        times = most // self._segmenting.tokens - 1
+        extends = self._monitor.while_generating(server, times) if times > 0 else None
+        return (await self._post(body, read, adapter, server, extends))[: request.count]
 
-    async def _score(
+    async def _logprobs_of(
         self, request: SampleRequest, adapter: Adapter | None, server: Server
     ) -> list[list[float]]:
         async def scores_of(given: Sequence[TokenSequence]) -> list[list[float]]:
@@ -240,11 +295,12 @@ class VllmEngine(TokenEngine):
         read: Callable[[Any], _T],
         adapter: Adapter | None,
         server: Server,
+        extends: Extension | None = None,
     ) -> _T:
         model = adapter.name if adapter else self._weights[server].name
         body = {"model": model, **body, **with_variables(self.settings.extra_body)}
         try:
-            return await server.fetch_json("/completions", body, read)
+            return await server.fetch_json("/completions", body, read, extends)
         except TransientError:
             if all(process.exit_code() is not None for process in self._managed.started):
                 self._raise_if_dead()
@@ -257,7 +313,7 @@ class VllmEngine(TokenEngine):
             raise TransientError(str(error)) from error
 
     async def _inspect_servers(self) -> None:
-        lengths, modes = [], set()
+        lengths, modes, metrics = [], set(), []
         probe = partial(self._complete, protocol.PROBE, protocol.PROBE_PROMPT, None)
         for server in self._pool.servers:
             try:
@@ -273,9 +329,12 @@ class VllmEngine(TokenEngine):
             lengths.append(info.get("max_model_len"))
             [(_, logprobs, *_)] = await self._pool.send(probe, only=server)
             modes.add(protocol.logprobs_mode_of(logprobs))
+            metrics.append(await fetch_metrics(server))
         if len(modes) > 1:
             raise InputError("The servers differ in --logprobs-mode: start them all alike.")
         self.logprobs_mode = modes.pop()
+        self._monitor.start(self._pool.servers, metrics)
+        self._segmenting = segmenting_for(self.settings, self.format, self._monitor.latest.values())
         if self._managed.started:  # one that other roles use may allow more
             lengths.append(ServerArgs(self.settings.server.args).context())
         self.context_length = min(filter(None, lengths), default=None)

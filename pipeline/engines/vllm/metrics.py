@@ -1,17 +1,22 @@
 """What a vLLM server says of itself at /metrics."""
 
+import asyncio
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from rollmill.pipeline.engines.admission import Admission
 from rollmill.pipeline.engines.base import RequestError
-from rollmill.pipeline.engines.http.client import PARSE_ERRORS, Server
+from rollmill.pipeline.engines.http.client import PARSE_ERRORS, Extension, Server
+from rollmill.pipeline.engines.http.errors import TransientError
 from rollmill.pipeline.errors import RollmillError
 
+POLL_INTERVAL_S = 0.5
 # The rest is hundreds of lines of histograms, which would be slow to parse every second.
 _READ = re.compile(
     r"^vllm:(?:cache_config_info|kv_cache_usage_perc|num_requests_waiting|generation_tokens_total)"
@@ -34,11 +39,62 @@ class ServerMetrics:
     """Since it started."""
 
 
+class MetricsMonitor:
+    """Keeps admission informed of the servers' caches, while they have replies of ours."""
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission, self._workers = admission, 1
+        self.latest: dict[Server, ServerMetrics] = {}
+        """Empty unless every server has metrics."""
+        self._polling: dict[Server, asyncio.Task[None]] = {}
+
+    def start(self, servers: Sequence[Server], found: Sequence[ServerMetrics | None]) -> None:
+        if all(found):
+            self.latest = dict(zip(servers, filter(None, found), strict=True))
+            self.share(self._workers)
+
+    def share(self, workers: int) -> None:
+        """So many use these servers, and each gets an equal part of a cache."""
+        self._workers = workers
+        for server, metrics in self.latest.items():
+            self._admission.set_cache(server, metrics.cache_tokens / workers)
+
+    def watch(self, server: Server) -> None:
+        if self.latest and (server not in self._polling or self._polling[server].done()):
+            self._polling[server] = asyncio.create_task(self._poll(server))
+
+    def while_generating(self, server: Server, times: int) -> Extension:
+        """A request's time is extended up to so many times, if its server has not stood still."""
+        seen, left = self.latest.get(server), times
+
+        def extends() -> bool:
+            nonlocal seen, left
+            before, seen, left = seen, self.latest.get(server), left - 1
+            is_stuck = before and seen and before.generated_tokens == seen.generated_tokens
+            return left >= 0 and not is_stuck
+
+        return extends
+
+    async def close(self) -> None:
+        for task in self._polling.values():
+            task.cancel()
+        await asyncio.gather(*self._polling.values(), return_exceptions=True)
+
+    async def _poll(self, server: Server) -> None:
+        while not self._admission.is_idle:
+            await asyncio.sleep(POLL_INTERVAL_S)
+            if metrics := await fetch_metrics(server):
+                self.latest[server] = metrics
+                self._admission.set_cache(server, metrics.cache_tokens / self._workers)
+                used = metrics.used_tokens / self._workers
+                self._admission.observe(server, used, has_queue=metrics.waiting > 0)
+
+
 async def fetch_metrics(server: Server) -> ServerMetrics | None:
-    """None if it has none, as behind a gateway or with --disable-log-stats."""
+    """None if it is down or has none, as behind a gateway or with --disable-log-stats."""
     try:
         return read_metrics((await server.fetch(server.root + "/metrics")).decode())
-    except (RequestError, RollmillError, *PARSE_ERRORS):
+    except (TransientError, RequestError, RollmillError, *PARSE_ERRORS):
         return None
 
 

@@ -8,18 +8,15 @@ from pydantic import BaseModel, Field
 
 from rollmill.pipeline.engines.base import SampleRequest
 from rollmill.pipeline.engines.http.client import Server
+from rollmill.pipeline.engines.replies import Choice
 from rollmill.pipeline.errors import InputError
-from rollmill.pipeline.models.chat_format import EncodedPrompt
 from rollmill.pipeline.models.token_sequence import TokenSequence
 from rollmill.pipeline.recipe.engine import SamplingSettings
-
-Choice = tuple[list[int], list[float], str, list[tuple[int, float]]]
-"""Token ids, their log-probabilities, the finish reason, and any likeliest first tokens."""
 
 # Under top-k 1 the chosen token has probability 1 after processing, and less before it.
 PROBE = SampleRequest([], SamplingSettings(temperature=1.0, top_k=1, max_tokens=4), 1, 0)
 # Nonsense, since a model can be quite sure of how a chat reply begins.
-PROBE_PROMPT = EncodedPrompt([71, 200, 33, 154, 90, 121], "")
+PROBE_PROMPT = [71, 200, 33, 154, 90, 121]
 _MOST_ROUNDING = 1e-3
 
 

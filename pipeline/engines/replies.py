@@ -1,0 +1,179 @@
+"""Samples a request's replies segment by segment, each from the policy of that moment."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from rollmill.pipeline.engines.admission import Admission, Ticket
+from rollmill.pipeline.engines.base import RequestError, SampledSegment, SampleRequest
+from rollmill.pipeline.errors import StoppedShortError
+from rollmill.pipeline.hashing import stable_hash
+from rollmill.pipeline.models.policy import Policy
+
+Choice = tuple[list[int], list[float], str, list[tuple[int, float]]]
+"""Token ids, their log-probabilities, the finish reason, and any likeliest first tokens."""
+
+
+@dataclass(eq=False)
+class PartialReply:
+    index: int
+    seed: int
+    prompt: list[int]
+    ticket: Ticket
+    segments: list[SampledSegment] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    top_logprobs: Sequence[tuple[int, float]] = ()
+    error: RequestError | StoppedShortError | None = None
+
+    @cached_property
+    def source(self) -> str:
+        return stable_hash(self.prompt, self.seed)[:16]
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self.segments[-1].finish_reason if self.segments else None
+
+    @property
+    def goes_on(self) -> bool:
+        return self.finish_reason is None and self.error is None
+
+    def add(self, segment: SampledSegment) -> None:
+        self.segments.append(segment)
+        self.token_ids += segment.token_ids
+        self.ticket.sampled = len(self.token_ids)
+
+
+@dataclass(frozen=True)
+class Segmenting:
+    """Where a reply's segments end."""
+
+    tokens: int
+    block_size: int = 1
+    stop_within: Callable[[list[int], list[int]], int | None] = lambda before, new: None
+    """How many of the new tokens complete a stop string that began before them."""
+
+    def next_size(self, length: int, left: int) -> int:
+        """A reply's last token is not in the cache, and only whole blocks are used again."""
+        return min(left, self.tokens + (1 - length - self.tokens) % self.block_size)
+
+
+@dataclass
+class ReplySampler:
+    request: SampleRequest
+    prompt: list[int]
+    limit: int
+    """The most tokens in a reply."""
+    segmenting: Segmenting | None
+    admission: Admission
+    sample_segment: Callable[[list[PartialReply], int], Awaitable[tuple[Policy, list[Choice]]]]
+    """One request for up to so many more tokens: of one reply, or of neighbours that have none."""
+    cached_on: object = None
+    """The server that has the prompt."""
+
+    async def run(self) -> list[PartialReply]:
+        """A reply that failed has an `error`. It is raised if that is all that there is."""
+        self._replies = replies = [self._resumed(index) for index in range(self.request.count)]
+        try:
+            await self._complete([own for own in replies if own.goes_on])
+        except ExceptionGroup as failures:
+            first: BaseException = failures
+            while isinstance(first, ExceptionGroup):
+                first = first.exceptions[0]
+            raise first from first.__cause__
+        finally:
+            self.admission.release([own.ticket for own in replies])
+        for error in (own.error for own in replies):
+            if isinstance(error, StoppedShortError):
+                raise error
+        if (error := replies[0].error) and not any(own.segments for own in replies):
+            raise error
+        return replies
+
+    def _resumed(self, index: int) -> PartialReply:
+        ticket = Ticket(id(self), len(self.prompt), self.limit, server=self.cached_on)
+        reply = PartialReply(index, self.request.seed + index, self.prompt, ticket)
+        for segment in self.request.begun.get(index, ()):
+            if segment.source != reply.source or len(reply.token_ids) >= self.limit:
+                break
+            reply.add(segment)
+        if reply.goes_on and len(reply.token_ids) >= self.limit:  # the context has shrunk since
+            reply.segments[-1] = reply.segments[-1]._replace(finish_reason="length")
+        return reply
+
+    async def _complete(self, waiting: list[PartialReply]) -> None:
+        """Those that are admitted together share their first request."""
+        self.admission.ask([own.ticket for own in waiting])
+        async with asyncio.TaskGroup() as running:
+            while waiting:
+                await waiting[0].ticket.admitted()
+                count = 1 + sum(
+                    1 for _ in itertools.takewhile(_shares_request, itertools.pairwise(waiting))
+                )
+                together, waiting = waiting[:count], waiting[count:]
+                if waiting:
+                    running.create_task(self._sample_to_end(together))
+                else:
+                    await self._sample_to_end(together)
+
+    async def _sample_to_end(self, replies: list[PartialReply]) -> None:
+        await self._extend(replies)
+        if going_on := [own for own in replies if own.goes_on]:
+            async with asyncio.TaskGroup() as running:
+                for reply in going_on:
+                    running.create_task(self._go_on(reply))
+
+    async def _go_on(self, reply: PartialReply) -> None:
+        while reply.goes_on:
+            self.admission.pause_if_full(reply.ticket)
+            await reply.ticket.admitted()
+            await self._extend([reply])
+
+    async def _extend(self, replies: list[PartialReply]) -> None:
+        done = len(replies[0].token_ids)
+        size = self.limit - done
+        if self.segmenting:
+            size = self.segmenting.next_size(len(self.prompt) + done, size)
+        try:
+            with self.admission.sampling([own.ticket for own in replies], size):
+                policy, choices = await self.sample_segment(replies, size)
+                for reply, choice in zip(replies, choices, strict=False):
+                    self._add(reply, policy, choice, size)
+        except (RequestError, StoppedShortError) as error:
+            # Not raised yet, so that the other replies' segments in flight still arrive.
+            for reply in replies:
+                reply.error = error
+        else:
+            is_last = not any(own.finish_reason is None for own in self._replies)
+            if self.request.on_segment and not is_last:
+                for reply in replies[: len(choices)]:
+                    reply.segments[-1] = reply.segments[-1]._replace(source=reply.source)
+                    self.request.on_segment(reply.index, reply.segments[-1])
+        self.admission.release([own.ticket for own in replies if not own.goes_on])
+
+    def _add(self, reply: PartialReply, policy: Policy, choice: Choice, size: int) -> None:
+        token_ids, logprobs, reason, top_logprobs = choice
+        start = len(reply.token_ids)
+        stop = start and self.segmenting and self.segmenting.stop_within(reply.token_ids, token_ids)
+        if stop:
+            token_ids, logprobs, reason = token_ids[:stop], logprobs[:stop], "stop"
+        goes_on = reason == "length" and len(token_ids) == size and start + size < self.limit
+        reply.top_logprobs = reply.top_logprobs or top_logprobs
+        reply.add(
+            SampledSegment(
+                *(len(self.prompt), start, token_ids, logprobs, policy.policy_id, policy.version),
+                finish_reason=None if goes_on else reason,
+            )
+        )
+        reply.ticket.has_stopped = reason == "stop"
+
+
+def _shares_request(pair: tuple[PartialReply, PartialReply]) -> bool:
+    first, second = pair
+    return (
+        not (first.segments or second.segments)
+        and second.index == first.index + 1
+        and second.ticket.is_admitted
+        and second.ticket.server is first.ticket.server
+    )
