@@ -50,6 +50,7 @@ class BatchExecutor(Executor):
         try:
             opened = OpenGroup(key.index, request.key.level, on_sampled)
             with self._waves.waiters.running(request.group_id, opened):
+                await self._local.writer.wait_for_disk()
                 return await run_group(self._local.context, request, on_sampled)
         finally:
             self._characters -= characters

@@ -65,6 +65,7 @@ class RayExecutor(Executor):
         return self._registry.capacity()
 
     async def run(self, request: GroupRequest, on_sampled: Callable[[], None]) -> Group:
+        await self._state.wait_for_disk()
         for _ in range(_MAX_ATTEMPTS):
             try:
                 pending = PendingWork(self._state.work_for(request), on_sampled)

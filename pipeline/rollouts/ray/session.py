@@ -14,6 +14,7 @@ from rollmill.pipeline.rollouts.group import Group, GroupRequest
 from rollmill.pipeline.rollouts.ray.messages import Message, ModelState, Work, WorkerLocation
 from rollmill.pipeline.rollouts.runner import with_journalled
 from rollmill.pipeline.scoring.verdict import Reply
+from rollmill.pipeline.store.notes import Notes
 from rollmill.pipeline.store.writer import RunWriter
 from rollmill.schemas.records import Judgement, Record
 
@@ -40,8 +41,8 @@ class RunState:
     def __init__(self, context: RolloutContext, writer: RunWriter, budget: BudgetTracker) -> None:
         self._env, self._replies = context.env, context.judge_replies
         self._writer, self._budget = writer, budget
-        self._notes: dict[str, Any] = {}
-        self.charge = budget.charge
+        self._notes = Notes()
+        self.charge, self.wait_for_disk = budget.charge, writer.wait_for_disk
 
     def work_for(self, request: GroupRequest) -> Work:
         """With all that a killed process or a lost worker has paid for."""
@@ -49,8 +50,11 @@ class RunState:
         owners = self._replies.keys() & {request.group_id, request.preparation_id}
         return Work(request, {owner: dict(self._replies[owner]) for owner in owners})
 
-    def hold(self, key: str, note: object) -> None:
-        self._notes[key] = note
+    def hold(self, key: str, note: bytes | None) -> None:
+        if note is None:
+            self._notes.take(key)
+        else:
+            self._notes.put(key, note)
         self._writer.hold(key, note)
 
     def commit(self, records: Sequence[Record]) -> None:
@@ -61,14 +65,14 @@ class RunState:
                 self._replies.setdefault(record.group_id, {})[record.judgement_id] = reply
 
     def _note_of(self, key: str) -> Any:
-        if resumed := self._writer.take_resumed(key):
-            self._notes.setdefault(key, resumed)
+        if (resumed := self._writer.take_resumed(key)) and key not in self._notes:
+            self._notes.put(key, resumed)
         return self._notes.get(key)
 
     def forget(self, group: Group) -> None:
         self._replies.pop(group.request.group_id, None)
         for key in group.journal_keys:
-            self._notes.pop(key, None)
+            self._notes.take(key)
 
     def refusal(self) -> str | None:
         try:

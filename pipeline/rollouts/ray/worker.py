@@ -45,6 +45,7 @@ from rollmill.pipeline.rollouts.ray.messages import (
 from rollmill.pipeline.rollouts.ray.resources import assign_gpus, uses_shared_server
 from rollmill.pipeline.rollouts.runner import run_group
 from rollmill.pipeline.rollouts.scorer import first_cause
+from rollmill.pipeline.store.notes import encode_note
 from rollmill.pipeline.version import __version__
 from rollmill.schemas.records import Record
 
@@ -63,7 +64,7 @@ class _Outbox(logging.Handler):
         self._queue.put(message)
 
     def hold(self, key: str, note: object) -> None:
-        self.send("hold", key, note)
+        self.send("hold", key, encode_note(note))  # so that the driver need not read it
 
     def commit(self, records: Iterable[Record]) -> None:
         if listed := list(records):
