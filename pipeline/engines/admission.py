@@ -112,6 +112,10 @@ class Admission:
     def is_idle(self) -> bool:
         return not (self._cache_of or self._waiting)
 
+    @property
+    def queued(self) -> int:
+        return len(self._waiting)
+
     def set_cache(self, server: object, size: float) -> None:
         self._caches.setdefault(server, _Cache(size)).size = size
 

@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -193,6 +194,22 @@ class LaunchPlan:
     """Engines with the same one use one copy of an adapter on the servers that they share."""
 
 
+@dataclass(frozen=True)
+class EngineLoad:
+    """The replies that an engine is asked for at this moment."""
+
+    in_flight: Sequence[int] = ()
+    """On each of its servers."""
+    queued: int = 0
+    """They wait for room on a server."""
+    held: int = 0
+    """They wait for a rate limit."""
+
+    @property
+    def replies(self) -> int:
+        return sum(self.in_flight) + self.queued + self.held
+
+
 class RequestError(Exception):
     """One request failed for good. The run goes on, and stores `status` for its rows.
 
@@ -220,6 +237,9 @@ class Engine(ABC):
     def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings
         self.policy = Policy(0, "")
+        self.counts: dict[str, float] = defaultdict(float)
+        """Those that it can know of: the tokens of a reply or an episode that were
+        `computed_again`, the `inexact_requests` of which it knows only some, and `preemptions`."""
 
     def share_servers(self, other: "Engine") -> None:  # noqa: B027
         """Before either is launched: both use the servers that the first of them starts."""
@@ -244,6 +264,10 @@ class Engine(ABC):
 
     async def sample_in_batch(self, request: SampleRequest) -> list[Sample] | None:
         """As `sample`, priced and charged for. None if it is not for a provider's batch."""
+        return None
+
+    def load(self) -> EngineLoad | None:
+        """None if it cannot tell. Any thread may ask."""
         return None
 
     async def wait_for_room(self) -> None:  # noqa: B027

@@ -40,6 +40,10 @@ class RequestGate:
         self._open.set()
         self._empty.set()
 
+    @property
+    def is_drained(self) -> bool:
+        return bool(self._drainers) and not self._in_flight
+
     @asynccontextmanager
     async def admit(self) -> AsyncIterator[None]:
         """Around a request. It does not yield to the loop if the gate is open."""

@@ -168,7 +168,7 @@ class BudgetTracker(Budget):
         self._before = Usage(**noted) if noted else _recorded(folder, run_id)
         self._started, self._tokens, self._dollars = time.monotonic(), 0, 0.0
         # A start that finds nothing to do, or fails before any work, leaves the folder alone.
-        self._has_worked = noted is not None
+        self.has_worked = noted is not None
         self._closing, self._noting = threading.Event(), threading.RLock()
         self._clock = threading.Thread(target=self._note_regularly, name="budget", daemon=True)
         self._clock.start()
@@ -181,7 +181,7 @@ class BudgetTracker(Budget):
     def charge(self, tokens: int, dollars: float) -> None:
         self._tokens += tokens
         self._dollars += dollars
-        self._has_worked = True
+        self.has_worked = True
         self._note()
 
     def charge_batch(self, name: str, tokens: int, dollars: float) -> None:
@@ -230,12 +230,12 @@ class BudgetTracker(Budget):
 
     def count_time(self) -> None:
         """Once such work has got somewhere."""
-        self._has_worked = True
+        self.has_worked = True
 
     def close(self) -> None:
         self._closing.set()
         self._clock.join()
-        if self._has_worked:
+        if self.has_worked:
             self._writer.commit(self._metrics(), release=[_NOTE], unless_failed=True)
 
     def _note(self) -> None:
@@ -252,7 +252,7 @@ class BudgetTracker(Budget):
     def _note_regularly(self) -> None:
         recorded_at = time.monotonic()
         while not self._closing.wait(_NOTE_EVERY_S):
-            if self._has_worked:
+            if self.has_worked:
                 self._note()
                 if time.monotonic() - recorded_at >= _RECORD_EVERY_S:
                     self._writer.commit(self._metrics(), unless_failed=True)

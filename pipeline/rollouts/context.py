@@ -8,6 +8,7 @@ from typing import Protocol
 from rollmill.pipeline.engines.base import Engine
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.recipe.schema import Recipe
+from rollmill.pipeline.rollouts.activity import Activity
 from rollmill.pipeline.rollouts.budget import Budget
 from rollmill.pipeline.scoring.verdict import Reply
 from rollmill.schemas.records import Record
@@ -39,6 +40,7 @@ class RolloutContext:
     """Those of judges and rewriters that are paid for, and may be needed again."""
     restarts: Iterator[int] = field(default_factory=itertools.count)
     """Counts the episodes that could not be resumed."""
+    activity: Activity = field(default_factory=Activity)
 
     def groups_to_fill(self, requests: int) -> int:
         """How many groups it takes to keep so many requests in flight."""

@@ -87,6 +87,8 @@ class GroupRunner:
         self._engine, self._size = context.engines["policy"], request.sampling.group_size
         self._schema = context.env.output_schema
         self._asks_teacher = "teacher" in context.engines and not request.evaluation
+        self._own_work = "scoring" if context.env.is_single_turn else "environment"
+        """What an episode does while it is not sampled."""
         self._transcripts = dict(request.journalled)
         self._journalled = set(self._transcripts)
         # Not in the group, which a worker sends back.
@@ -117,7 +119,8 @@ class GroupRunner:
             # A relative score is one against the whole group, so the stored rows get new ones.
             again = self._request.stored and self._context.env.score_kind == "relative"
             scored = [*group.rollouts, *new] if again else new
-            await score_rollouts(self._context, group, scored, verdicts)
+            with self._context.activity.doing("scoring", len(scored)):
+                await score_rollouts(self._context, group, scored, verdicts)
             group.rollouts += new
             for place, rollout in zip(places, new, strict=True):
                 group.rejected += rejected_attempts(rollout, self._transcripts[place])
@@ -168,7 +171,8 @@ class GroupRunner:
             journal=None if context.env.is_single_turn else self._journal(place),
         )
         try:
-            return await runner.run()
+            with context.activity.doing(self._own_work):
+                return await runner.run()
         except ReplayDivergedError as error:
             self._journal(place).drop(self._transcripts.pop(place))
             self._report_restart(name, str(error))
@@ -193,7 +197,8 @@ class GroupRunner:
         turn = conversation.turns
         seed = stable_seed(self._seed, place, turn) if turn else self._seed + place
         seed = stable_seed(seed, "attempt", attempt) if attempt else seed
-        [sample] = await self._sample(conversation, transcript, range(place, place + 1), seed)
+        with self._context.activity.doing(self._own_work, -1):
+            [sample] = await self._sample(conversation, transcript, range(place, place + 1), seed)
         if sample.prompt_token_ids:
             sample.prompt_token_ids = sample.prompt_token_ids[len(conversation.token_ids) :]
         return sample

@@ -10,6 +10,7 @@ from itertools import groupby, islice
 from typing import Any
 
 from rollmill.pipeline.engines.base import (
+    EngineLoad,
     RequestError,
     Sample,
     SampleRequest,
@@ -71,6 +72,9 @@ class BatchEngine(OpenAIEngine):
                     f"{server_message(error)}. Leave out --batch, or set {self.role}.batch=false."
                 ) from None
             self._has_batch_api = True
+
+    def load(self) -> EngineLoad | None:
+        return None if self.sends else super().load()
 
     async def close(self) -> None:
         await super().close()

@@ -49,6 +49,10 @@ class Job:
     """It may raise, which ends the job."""
     done: Future[None] = field(default_factory=Future)
     top_tokens: int = 0
+    computed_before: int = 0
+    """So many of the prompt's first tokens were, by an earlier job."""
+    computed_again: int = 0
+    """Those of them that it shared with no job that joined with it."""
 
     @property
     def max_length(self) -> int:
@@ -120,7 +124,7 @@ class Decoder:
 
     def _admit(self) -> None:
         """Jobs that ask for the same share a row, as do a group's episodes until they differ."""
-        running, prompts = len(self._rows), PrefixTree()
+        running, prompts, repeated = len(self._rows), PrefixTree(), PrefixTree()
         joining: dict[object, _Sequence] = {}
         while self.waiting:
             job = self.waiting[0]
@@ -136,6 +140,9 @@ class Decoder:
                 break
             if asked not in joining:
                 prompts.add(job.prompt)
+                if known := job.prompt[: job.computed_before]:
+                    job.computed_again = repeated.growth(known)
+                    repeated.add(known)
                 self._rows.append(joining.setdefault(asked, _Sequence(job, [])))
             joining[asked].completions += job.completions
             self._jobs.append(self.waiting.popleft())

@@ -4,12 +4,12 @@ import asyncio
 import logging
 import random
 import time
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from rollmill.pipeline.engines.base import LaunchPlan, Sample, SampleRequest
+from rollmill.pipeline.engines.base import EngineLoad, LaunchPlan, Sample, SampleRequest
 from rollmill.pipeline.engines.embedded.adapters import LoraSwitcher, merges_exactly
 from rollmill.pipeline.engines.embedded.decoder import Completion, Decoder, Job
 from rollmill.pipeline.engines.embedded.token_scorer import ScoringJob, TokenScorer
@@ -29,6 +29,8 @@ from rollmill.pipeline.recipe.engine import EngineSettings
 
 log = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
+
 _GATHER_S = 0.005
 
 
@@ -46,11 +48,17 @@ class EmbeddedEngine(TokenEngine):
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="decoder")
         self._loaded: _Loaded | None = None
         self._role, self._closing = "policy", False
+        self._in_flight = 0
+        self.counts.update(computed_again=0, preemptions=0)
 
     def launch(self, plan: LaunchPlan) -> None:
         self._role = plan.role
         device = find_device(self.settings.device, f"{plan.role}.device")
         log.info("The %s uses %s", plan.role, describe_device(device))
+
+    def load(self) -> EngineLoad:
+        loaded = self._loaded
+        return EngineLoad([self._in_flight], len(loaded.decoder.waiting) if loaded else 0)
 
     async def close(self) -> None:
         self._closing = True
@@ -67,9 +75,10 @@ class EmbeddedEngine(TokenEngine):
             tokens = prompt.token_ids + before
             job = Job(tokens, request.sampling, size, completions, request.before_sending)
             job.top_tokens = request.top_tokens
+            job.computed_before = max(0, len(tokens if before else request.history) - 1)
             decoder.waiting.append(job)
-            self._thread.submit(self._work_off, decoder)
-            await asyncio.wrap_future(job.done)
+            await self._wait_for(job.done, decoder, len(replies))
+        self.counts["computed_again"] += job.computed_again
         return policy, [
             (own.token_ids, own.logprobs, own.finish_reason, own.top_logprobs)
             for own in completions
@@ -79,8 +88,16 @@ class EmbeddedEngine(TokenEngine):
         async with self._requests.admit():
             scorer = self._serving().scorer
             scorer.waiting.append(job := ScoringJob(request.given, request.before_sending))
-            self._thread.submit(self._work_off, scorer)
-            return self.scored_samples(request, await asyncio.wrap_future(job.done))
+            scores = await self._wait_for(job.done, scorer, len(request.given))
+            return self.scored_samples(request, scores)
+
+    async def _wait_for(self, done: Future[_T], queue: Decoder | TokenScorer, replies: int) -> _T:
+        self._thread.submit(self._work_off, queue)
+        self._in_flight += replies
+        try:
+            return await asyncio.wrap_future(done)
+        finally:
+            self._in_flight -= replies
 
     def _serving(self) -> _Loaded:
         if self._loaded is None:

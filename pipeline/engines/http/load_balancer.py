@@ -61,6 +61,10 @@ class LoadBalancer:
         self.endpoint_of = {own.server: own for own in self._endpoints}
         self._waiting: deque[_Waiter] = deque()
 
+    @property
+    def queued(self) -> int:
+        return len(self._waiting)
+
     async def acquire(
         self, avoid: Endpoint | None, prefer: Endpoint | None = None, weight: Weight = 1
     ) -> Endpoint:

@@ -10,7 +10,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from rollmill.pipeline.engines.base import RequestError, Sample, SampleRequest, tokens_used
+from rollmill.pipeline.engines.base import (
+    EngineLoad,
+    RequestError,
+    Sample,
+    SampleRequest,
+    tokens_used,
+)
 from rollmill.pipeline.engines.http.client import Server
 from rollmill.pipeline.engines.http.errors import (
     OverloadError,
@@ -65,6 +71,12 @@ class ServerPool:
         self._last_good: tuple[SampleRequest, Attempt] | None = None
         self._succeeded_at = 0.0
         self._cached_on: OrderedDict[int, Server] = OrderedDict()  # by a hash of the tokens
+        self._in_flight, self._held = dict.fromkeys(self.servers, 0), 0
+
+    def load(self, queued: int = 0) -> EngineLoad:
+        """`queued` more wait before they come here."""
+        in_flight = [self._in_flight[server] for server in self.servers]
+        return EngineLoad(in_flight, queued + self._balancer.queued, self._held)
 
     @property
     def has_answered(self) -> bool:
@@ -164,6 +176,7 @@ class ServerPool:
         self, request: SampleRequest, attempt: Attempt, endpoint: Endpoint, reserved: float
     ) -> list[Sample]:
         used, tokens = 0, self._token_limiter if self._counts_actual_tokens else None
+        self._in_flight[endpoint.server] += request.count
         try:
             request.before_sending()
             samples = await attempt(request, endpoint.server)
@@ -172,6 +185,7 @@ class ServerPool:
                 mean = self._mean_sample_tokens or used / len(samples)
                 self._mean_sample_tokens = mean + _EMA_WEIGHT * (used / len(samples) - mean)
         finally:
+            self._in_flight[endpoint.server] -= request.count
             if tokens:
                 tokens.spend(used - reserved)
         self._balancer.succeeded(endpoint)
@@ -244,9 +258,13 @@ class ServerPool:
     async def _wait_until_allowed(self, request: SampleRequest, server: Server) -> float:
         """By any outage, the user's limits and the provider's. Returns the tokens reserved."""
         await self._outage.wait_if_down(request.before_sending)
-        reserved = await self._reserve(request) if self._limiters else 0.0
-        while wait_s := server.quota.take(_max_request_tokens(request)):
-            await _sleep_with_checks(wait_s, request.before_sending)
+        self._held += request.count
+        try:
+            reserved = await self._reserve(request) if self._limiters else 0.0
+            while wait_s := server.quota.take(_max_request_tokens(request)):
+                await _sleep_with_checks(wait_s, request.before_sending)
+        finally:
+            self._held -= request.count
         return reserved
 
     async def _reserve(self, request: SampleRequest) -> float:

@@ -8,7 +8,14 @@ from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any
 
-from rollmill.pipeline.engines.base import Engine, RequestError, Sample, SampleRequest, with_ids
+from rollmill.pipeline.engines.base import (
+    Engine,
+    EngineLoad,
+    RequestError,
+    Sample,
+    SampleRequest,
+    with_ids,
+)
 from rollmill.pipeline.engines.http.client import Server
 from rollmill.pipeline.engines.http.errors import (
     ForbiddenError,
@@ -82,6 +89,9 @@ class OpenAIEngine(Engine):
         for sample in samples:
             sample.stamp(self.policy)
         return samples[: request.count]
+
+    def load(self) -> EngineLoad | None:
+        return self._pool.load()
 
     def share_limits(self, index: int, among: int) -> None:
         self._pool.share_limits(index, among)

@@ -10,7 +10,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 from rollmill.pipeline.engines.admission import Admission
-from rollmill.pipeline.engines.base import Engine, LaunchPlan, RequestError, Sample, SampleRequest
+from rollmill.pipeline.engines.base import (
+    Engine,
+    EngineLoad,
+    LaunchPlan,
+    RequestError,
+    Sample,
+    SampleRequest,
+)
 from rollmill.pipeline.engines.devices import has_gpu
 from rollmill.pipeline.engines.http.client import Extension, Server
 from rollmill.pipeline.engines.http.errors import NotFoundError, RefusedError, TransientError
@@ -58,7 +65,8 @@ class VllmEngine(TokenEngine):
         self._takes_schema: bool | None = None
         self._only_request: asyncio.Lock | None = None
         self._admission = Admission(lambda: self._pool.request_limits())
-        self._monitor = MetricsMonitor(self._admission)
+        self._monitor = MetricsMonitor(self._admission, self.counts)
+        self._tell_cached: set[Server] = set()
 
     def share_servers(self, other: Engine) -> None:
         assert isinstance(other, VllmEngine)
@@ -80,6 +88,11 @@ class VllmEngine(TokenEngine):
     @property
     def longest_given(self) -> int | None:
         return self.context_length and self.context_length - 1  # it samples one token more
+
+    def load(self) -> EngineLoad:
+        if self._requests.is_drained:
+            return EngineLoad()
+        return self._pool.load(self._admission.queued)
 
     async def sleep(self) -> None:
         if self._managed.started:
@@ -182,6 +195,7 @@ class VllmEngine(TokenEngine):
             request,
             sampling=request.sampling.model_copy(update={"max_tokens": size}),
             count=len(replies),
+            history=tokens if done else request.history,
             # With the same seed, each segment would repeat the random numbers of the first.
             seed=stable_seed(first.seed, done) if done else first.seed,
             top_tokens=0 if done else request.top_tokens,
@@ -215,9 +229,22 @@ class VllmEngine(TokenEngine):
             weight=1 if len(replies) == request.count else Fraction(len(replies), request.count),
         )
         server, policy, choices = results.pop()
+        if segment.history and server not in self._tell_cached:
+            self._count_uncached(first, server, policy)
         for reply in replies:
             reply.ticket.server = server
         return policy, choices
+
+    def _count_uncached(self, reply: PartialReply, server: Server, policy: Policy) -> None:
+        """Without the server's word: the reply's own tokens, where it cannot have had them."""
+        self.counts["inexact_requests"] += 1
+        metrics = self._monitor.latest.get(server)
+        if reply.segments and (
+            reply.segments[-1].policy_id != policy.policy_id
+            or reply.ticket.server not in (server, None)
+            or (metrics and not metrics.caches_prefixes)
+        ):
+            self.counts["computed_again"] += len(reply.token_ids) - 1
 
     async def _with_policy(
         self, send: Callable[[Adapter | None, Server], Awaitable[_T]], server: Server
@@ -270,11 +297,20 @@ class VllmEngine(TokenEngine):
             **protocol.sampling_fields(request),
             **({"structured_outputs": {"json": request.schema}} if request.schema else {}),
         }
-        read = partial(protocol.read_choices, has_top_tokens=bool(request.top_tokens))
+
+        def read(reply: Any) -> tuple[list[Choice], int | None]:
+            choices = protocol.read_choices(reply, has_top_tokens=bool(request.top_tokens))
+            return choices, protocol.cached_tokens(reply)
+
         # A reply that cannot be split gets the time of as many segments.
         times = most // self._segmenting.tokens - 1
         extends = self._monitor.while_generating(server, times) if times > 0 else None
-        return (await self._post(body, read, adapter, server, extends))[: request.count]
+        choices, cached = await self._post(body, read, adapter, server, extends)
+        if cached is not None:
+            self._tell_cached.add(server)
+            # The last token that was sampled is computed only now.
+            self.counts["computed_again"] += max(0, len(request.history) - 1 - cached)
+        return choices[: request.count]
 
     async def _logprobs_of(
         self, request: SampleRequest, adapter: Adapter | None, server: Server
@@ -333,6 +369,7 @@ class VllmEngine(TokenEngine):
         if len(modes) > 1:
             raise InputError("The servers differ in --logprobs-mode: start them all alike.")
         self.logprobs_mode = modes.pop()
+        self.counts.setdefault("computed_again", 0)
         self._monitor.start(self._pool.servers, metrics)
         self._segmenting = segmenting_for(self.settings, self.format, self._monitor.latest.values())
         if self._managed.started:  # one that other roles use may allow more

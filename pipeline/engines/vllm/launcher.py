@@ -73,6 +73,7 @@ def vllm_command(
         *("--model", model.name, "--dtype", settings.dtype),
         # What GRPO needs: no hidden sampling defaults, and the distribution that was sampled from.
         *("--generation-config", "vllm", "--logprobs-mode", "processed_logprobs"),
+        "--enable-prompt-tokens-details",  # so that it tells which tokens it computed again
     ]
     if model.hub_revision:
         arguments += ["--revision", model.hub_revision, "--tokenizer-revision", model.hub_revision]

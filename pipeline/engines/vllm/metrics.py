@@ -19,8 +19,8 @@ from rollmill.pipeline.errors import RollmillError
 POLL_INTERVAL_S = 0.5
 # The rest is hundreds of lines of histograms, which would be slow to parse every second.
 _READ = re.compile(
-    r"^vllm:(?:cache_config_info|kv_cache_usage_perc|num_requests_waiting|generation_tokens_total)"
-    r"[{ ].*",
+    r"^vllm:(?:cache_config_info|kv_cache_usage_perc|num_requests_waiting|generation_tokens_total"
+    r"|num_preemptions_total)[{ ].*",
     re.MULTILINE,
 )
 
@@ -36,14 +36,16 @@ class ServerMetrics:
     caches_prefixes: bool
     waiting: int
     generated_tokens: float
-    """Since it started."""
+    """Since it started, as is the next."""
+    preemptions: float
+    """No counter of vLLM's has the tokens that these make it compute again."""
 
 
 class MetricsMonitor:
     """Keeps admission informed of the servers' caches, while they have replies of ours."""
 
-    def __init__(self, admission: Admission) -> None:
-        self._admission, self._workers = admission, 1
+    def __init__(self, admission: Admission, counts: dict[str, float]) -> None:
+        self._admission, self._counts, self._workers = admission, counts, 1
         self.latest: dict[Server, ServerMetrics] = {}
         """Empty unless every server has metrics."""
         self._polling: dict[Server, asyncio.Task[None]] = {}
@@ -52,6 +54,7 @@ class MetricsMonitor:
         if all(found):
             self.latest = dict(zip(servers, filter(None, found), strict=True))
             self.share(self._workers)
+            self._counts.setdefault("preemptions", 0)
 
     def share(self, workers: int) -> None:
         """So many use these servers, and each gets an equal part of a cache."""
@@ -84,6 +87,8 @@ class MetricsMonitor:
         while not self._admission.is_idle:
             await asyncio.sleep(POLL_INTERVAL_S)
             if metrics := await fetch_metrics(server):
+                new = max(0, metrics.preemptions - self.latest[server].preemptions)
+                self._counts["preemptions"] += new / self._workers
                 self.latest[server] = metrics
                 self._admission.set_cache(server, metrics.cache_tokens / self._workers)
                 used = metrics.used_tokens / self._workers
@@ -118,4 +123,5 @@ def read_metrics(text: str) -> ServerMetrics:
         caches_prefixes=config["enable_prefix_caching"] == "True",
         waiting=int(sum(own.value for own in samples["num_requests_waiting"])),
         generated_tokens=sum(own.value for own in samples["generation_tokens_total"]),
+        preemptions=sum(own.value for own in samples["num_preemptions_total"]),
     )

@@ -72,6 +72,14 @@ def read_choices(reply: Any, *, has_top_tokens: bool = False) -> list[Choice]:
     return choices
 
 
+def cached_tokens(reply: Any) -> int | None:
+    """Of the prompt. None without --enable-prompt-tokens-details."""
+    match reply:
+        case {"usage": {"prompt_tokens_details": {"cached_tokens": int(count)}}}:
+            return count
+    return None
+
+
 def _top_tokens(choice: _Choice) -> list[tuple[int, float]]:
     if not choice.logprobs or not choice.logprobs.top_logprobs:
         raise ValueError("no top_logprobs")
