@@ -47,6 +47,8 @@ class SimulatedVllm:
         self.requests, self.finish_reasons = 0, Counter()
         self.begun = []
         """Each `Reply` whose first token was asked for."""
+        self.delivered = 0
+        """The tokens of the replies whose end was sent."""
         self._futures, self._timer, self._epoch = {}, None, None
         self._seeds = random.Random(0)
 
@@ -126,10 +128,11 @@ class SimulatedVllm:
         policy, is_alone = self.adapters.get(name, self.weights), not self.scheduler.running
         await self._run([sequence for sequence, *_ in planned])
         choices = []
-        for index, (sequence, prompt, tokens, reason) in enumerate(planned):
+        for index, (sequence, prompt, reply, tokens, reason) in enumerate(planned):
             if sequence.finished_at is None:
                 tokens, reason = tokens[: sequence.length - len(prompt)], "abort"
             self.finish_reasons[reason] += 1
+            self.delivered += reply.length * (reason == "stop")
             choice = {"index": index, "text": "", "finish_reason": reason}
             if body.get("return_token_ids"):
                 choice |= {"token_ids": tokens, "prompt_token_ids": prompt}
@@ -168,7 +171,7 @@ class SimulatedVllm:
             salt=hash(body.get("cache_salt") or 0),
             reads_cache=body.get("prompt_logprobs") is None,
         )
-        return sequence, prompt, tokens, "stop" if ends else "length"
+        return sequence, prompt, reply, tokens, "stop" if ends else "length"
 
     def _logprobs(self, body, policy, prompt, tokens, is_alone):
         value, fields = logprob_of(policy), {}
@@ -224,8 +227,10 @@ class SimulatedVllm:
 
     async def _route_wake_up(self, body):
         if self.scheduler.is_paused:
-            self.scheduler.is_paused = False
             await self._stall(hardware.WAKE_S)
+            self.catch_up()
+            self.scheduler.is_paused = False
+            self._set_timer()
         return ""
 
     async def _route_reset_prefix_cache(self, body):

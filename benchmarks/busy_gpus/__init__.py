@@ -1,0 +1,1 @@
+"""How busy rollmill keeps simulated GPUs. docs/benchmarks.md has the method."""
