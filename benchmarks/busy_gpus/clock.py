@@ -23,7 +23,7 @@ class CompressedClock(selectors.DefaultSelector):
         super().__init__()
         self.speedup, self.loop = speedup, None
         self._skipped, self._owed = _REAL_TIME(), 0.0
-        self._places, self._since = None, 0.0
+        self._since = {}
 
     def install(self):
         """For the rest of this process. The first event loop to be made moves the clock."""
@@ -61,7 +61,7 @@ class CompressedClock(selectors.DefaultSelector):
         frames = sys._current_frames()
         del frames[threading.get_ident()]
         places = [(id(f), f.f_lasti) for f in frames.values() if f.f_code.co_name not in _WAITING]
-        if places != self._places:
-            self._places, self._since = places, _REAL_TIME()
-        # One that stays in one place is waiting for a lock.
-        return bool(places) and _REAL_TIME() - self._since < _BLOCKED_AFTER_S
+        now = _REAL_TIME()
+        self._since = {place: self._since.get(place, now) for place in places}
+        # One that stays in one place is waiting for a lock or a pipe.
+        return any(now - since < _BLOCKED_AFTER_S for since in self._since.values())
