@@ -106,7 +106,7 @@ class Trainer:
         (draft / ADAPTER_FILES[1]).write_text(str(version))
         record = {"version": version, "round": job.round, "algo": "grpo", "seconds": seconds}
         record["policy_id"] = Policy.of(version, job.base.revision, draft).policy_id
-        record["steps"] = [{"rollouts": rollouts, "learning_rate": 1e-4}]
+        record["steps"] = [{"rollouts": rollouts, "learning_rate": 1e-4, "entropy": 1, "tokens": 1}]
         (draft / RECORD_FILE).write_text(json.dumps(record))
         folder.parent.mkdir(exist_ok=True)
         draft.rename(folder)
