@@ -6,7 +6,7 @@ import difflib
 import functools
 import io
 import re
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,6 +38,7 @@ PATH_FIELDS = (
     "labels",
     "labels.path",
 )
+SOURCE_FIELDS = ("env.tasks", "evaluation.file", "labels")
 TEXT_FIELDS = ("env.template", "env.system", "env.fallback")
 _TEXT_FILE = re.compile(r"[^{}\n]+\.(txt|md)", re.IGNORECASE)
 CODE_FIELDS = ("env.name", "env.rewards", "env.shaping", "env.tools", "env.schema")
@@ -48,9 +49,32 @@ def built_in_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def read_recipe(name: str, *, small: bool, own_only: Collection[str] = ()) -> Tree:
+def read_built_in(name: str) -> Tree:
+    return _read_file(built_in_recipes()[name], (), read_built_in)
+
+
+def read_with_small(name: str, *, built_in: Callable[[str], Tree]) -> Tree:
+    """With `small` still a section. `built_in` gives the built-in recipe of a name."""
+    return _read_with_parents(name, Path(), (), built_in)
+
+
+def read_recipe(
+    name: str,
+    *,
+    small: bool,
+    own_only: Collection[str] = (),
+    built_in: Callable[[str], Tree] = read_built_in,
+) -> Tree:
     """The keys in `own_only` are taken from the user's files, and from no built-in recipe."""
-    tree = _read_with_parents(name, Path(), (), own_only)
+
+    def inherited(parent: str) -> Tree:
+        tree = copy.deepcopy(built_in(parent))
+        for key in own_only:
+            tree.pop(key, None)
+            tree.get("small", {}).pop(key, None)
+        return tree
+
+    tree = read_with_small(name, built_in=inherited)
     overlay = tree.pop("small", None)
     if not small:
         return tree
@@ -191,9 +215,14 @@ def _resolve_source_paths(value: Any, folder: Path) -> Any:
 
 
 def _read_with_parents(
-    name: str, folder: Path, children: tuple[Path, ...], own_only: Collection[str]
+    name: str, folder: Path, children: tuple[Path, ...], built_in: Callable[[str], Tree]
 ) -> Tree:
-    path = _locate(name, folder)
+    if name in built_in_recipes():
+        return built_in(name)
+    return _read_file(_locate(name, folder), children, built_in)
+
+
+def _read_file(path: Path, children: tuple[Path, ...], built_in: Callable[[str], Tree]) -> Tree:
     if path in children:
         raise InputError(f"The recipe {path} extends itself.")
     if len(children) > limits.RECIPE_PARENTS:
@@ -201,15 +230,10 @@ def _read_with_parents(
             f"The recipe {children[0]} extends too long a chain of recipes: "
             f"the limit is {limits.RECIPE_PARENTS}."
         )
-    tree = parse_file(path)
-    if name in built_in_recipes():
-        for key in own_only:
-            tree.pop(key, None)
-            tree.get("small", {}).pop(key, None)
-    tree = with_own_paths(tree, path.parent)
+    tree = with_own_paths(parse_file(path), path.parent)
     if (parent := tree.pop("extends", None)) is None:
         return tree
-    inherited = _read_with_parents(str(parent), path.parent, (*children, path), own_only)
+    inherited = _read_with_parents(str(parent), path.parent, (*children, path), built_in)
     if lookup(tree, "env.name") not in (None, lookup(inherited, "env.name")):
         # Another environment has other fields.
         inherited.pop("env", None)
@@ -220,8 +244,6 @@ def _read_with_parents(
 
 def _locate(name: str, folder: Path) -> Path:
     built_in = built_in_recipes()
-    if name in built_in:
-        return built_in[name]
     with contextlib.suppress(OSError, RuntimeError):  # too long a name, or the home of nobody
         if (path := folder / expanded(name)).is_file():
             return path.resolve()

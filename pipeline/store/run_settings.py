@@ -27,7 +27,6 @@ from rollmill.pipeline.recipe.files import (
     Tree,
     built_in_recipes,
     lookup,
-    read_recipe,
     resolve_code_paths,
     resolve_path,
     resolve_text,
@@ -37,15 +36,11 @@ from rollmill.pipeline.recipe.schema import Recipe
 from rollmill.pipeline.recipe.secrets import without_secrets
 from rollmill.pipeline.recipe.training import EXECUTION_FIELDS
 from rollmill.pipeline.recipe.validation import validate_recipe
+from rollmill.pipeline.store.inheritance import INHERITED, Inheritance
 from rollmill.pipeline.store.policies import find_policy
 from rollmill.pipeline.store.sources import RunSource, pin_revision
 from rollmill.pipeline.store.teacher_settings import with_teacher
-from rollmill.pipeline.store.upgrades import (
-    upgraded,
-    upgraded_training,
-    with_original_defaults,
-    with_upgraded_judge,
-)
+from rollmill.pipeline.store.upgrades import upgraded, upgraded_training, with_upgraded_judge
 from rollmill.schemas import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
@@ -98,6 +93,8 @@ class Invocation:
     parents: tuple[RunSource, ...] = ()
     as_stored: bool = False
     """The recipe is that in run.json, whatever has become of its file."""
+    inherited: Tree | None = None
+    """What `resolve` took from rollmill's own recipes, if it read a recipe."""
 
 
 def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]:
@@ -115,10 +112,12 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
         paths = [parent["path"] for parent in stored["parents"]]
         full = replace(full, parents=tuple(pin_revision(own, paths) for own in full.parents))
 
-    tree = _base_tree(full, stored)
+    inheritance = Inheritance(full.recipe, small=full.small, stored=stored)
+    is_stored = stored is not None and _is_stored_recipe(full, stored)
+    tree = dict(stored["recipe"]) if stored and is_stored else _read(full, inheritance)
     # New arguments are added to the recipe's, and not to those that an earlier start was given.
     for name in (name for name in new_fields if stored and name.endswith(".server.args")):
-        own = lookup(_base_tree(full, None), name) or []
+        own = lookup(_read(full, inheritance), name) or []
         tree = with_fields(with_fields(tree, {name: []}), {name: own})
     # The recipe's own `keep` would make `--groups 10` stop short, and its `groups` cap `--keep`.
     # A run that has begun keeps what it had.
@@ -133,9 +132,10 @@ def resolve(given: Invocation, stored: Tree | None) -> tuple[Invocation, Recipe]
         if f"{role}.base_url" in full.fields:  # it may be any chat endpoint
             tree = with_fields(tree, {f"{role}.engine": "openai"})
     tree = with_fields(tree, full.fields)
-    if stored is not None:
-        tree = with_original_defaults(tree, stored, full.fields)
     tree = with_teacher(tree, full.command, full.fields, stored)
+    if not is_stored and full.recipe:
+        full = replace(full, inherited=inheritance.record(tree))
+        tree = inheritance.with_stored_defaults(tree)
     is_new_adapter = stored is None or "policy.adapter" in new_fields
     if is_new_adapter and "policy.model" not in full.fields:
         tree = _with_model_of_adapter(tree)
@@ -161,6 +161,7 @@ def describe(
         "recipe_name": invocation.recipe,
         "recipe": recipe.model_dump(mode="json"),
         "flags": {"small": invocation.small, "fields": invocation.fields},
+        **({INHERITED: invocation.inherited} if invocation.inherited else {}),
     }
     if stored is None:
         parents = [
@@ -221,32 +222,34 @@ def with_absolute_paths(name: str, value: Any) -> Any:
     return resolve_path(value, Path()) if name in PATH_FIELDS else value
 
 
-def _base_tree(full: Invocation, stored: Tree | None) -> Tree:
-    if full.as_stored and stored:
-        return dict(stored["recipe"])
+def _is_stored_recipe(full: Invocation, stored: Tree) -> bool:
+    """Whether nothing but the flags can have changed."""
+    if full.as_stored or full.command == "train":
+        return True
     if full.command == "rescore":
-        return dict(stored["recipe"]) if stored and not full.recipe else _recipe_for_rescoring(full)
+        return not full.recipe
+    is_same = (full.recipe, full.small) == (stored["recipe_name"], stored["flags"]["small"])
+    return is_same and full.recipe in built_in_recipes()
+
+
+def _read(full: Invocation, inheritance: Inheritance) -> Tree:
+    if full.command == "rescore":
+        return _recipe_for_rescoring(full, inheritance)
     if full.command == "train":
-        return _recipe_for_training(stored or full.parents[0].description(), is_own=bool(stored))
-    if (
-        stored is not None
-        and full.recipe in built_in_recipes()
-        and (full.recipe, full.small) == (stored["recipe_name"], stored["flags"]["small"])
-    ):
-        return dict(stored["recipe"])  # a later release may have changed the built-in one
-    tree = read_recipe(full.recipe, small=full.small)
+        return _recipe_for_training(full.parents[0].description())
+    tree = inheritance.read()
     if full.command == "generate" and lookup(with_fields(tree, full.fields), "env.tasks"):
         # A built-in recipe's amounts size a round of training, and are no limit on a user's file.
-        return read_recipe(full.recipe, small=full.small, own_only=_AMOUNTS)
+        return inheritance.read(own_only=_AMOUNTS)
     return tree
 
 
-def _recipe_for_rescoring(full: Invocation) -> Tree:
+def _recipe_for_rescoring(full: Invocation, inheritance: Inheritance) -> Tree:
     """How the samples were made stays the parent's; another recipe brings scorer and filter."""
     tree = with_upgraded_judge(without_secrets(full.parents[0].description()["recipe"]))
     tree |= {"budget": {}, "ray": None, "mirror": None, "batch": None}
     if full.recipe:
-        other = read_recipe(full.recipe, small=full.small)
+        other = inheritance.read()
         tree |= {"env": other.get("env"), "judge": other.get("judge")}
         tree["filter"] = other.get("filter", {})
     elif "unsafe_no_sandbox" in tree["env"]:  # only this user's own flag may lift the sandbox
@@ -257,10 +260,8 @@ def _recipe_for_rescoring(full: Invocation) -> Tree:
     return with_fields(tree, {"keep": None, "policy.adapter": None, "wandb": None})
 
 
-def _recipe_for_training(description: Tree, *, is_own: bool) -> Tree:
+def _recipe_for_training(description: Tree) -> Tree:
     recipe = description["recipe"]
-    if is_own:
-        return dict(recipe)
     names = ("model", "chat_template", "chat_template_kwargs")
     policy = {name: value for name, value in recipe["policy"].items() if name in names}
     if description["tokenizer_hash"] is not None:

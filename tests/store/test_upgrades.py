@@ -62,6 +62,14 @@ def test_a_change_to_its_recipe_is_refused_and_not_overridden(resume, old, new, 
     assert refusal in resume("splits", code=2).message
 
 
+def test_a_null_split_still_means_all(resume):
+    recipe = Path("splits.yaml")
+    recipe.write_text(recipe.read_text().replace("tasks: sums", "tasks: {path: sums, split: null}"))
+    for groups in (3, 4):
+        resume("splits", "--groups", groups)
+    assert len(groups_of(read("splits"))) == 4
+
+
 def test_a_built_in_recipes_amount_still_limits_it_until_a_flag_lifts_it(resume, server):
     resume("amounts")
     resume("amounts")

@@ -6,7 +6,6 @@ import pytest
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.store.run_settings import Invocation, describe, resolve
-from rollmill.pipeline.store.upgrades import upgraded, with_original_defaults
 from rollmill.pipeline.training import checkpoints, example_loader
 from support.paths import FIXTURES
 from support.training import settings, stale_rows, steps_of, write_rows
@@ -62,10 +61,12 @@ def test_a_checkpoint_from_before_even_ends_trains_each_group_once(cli, tiny_mod
 
 
 def test_a_run_begun_with_the_first_defaults_keeps_them():
-    stored = upgraded(json.loads(Path(FIXTURES, "first-release/splits/run.json").read_text()))
-    for own in (stored, upgraded(stored)):
-        train = with_original_defaults({}, own, flags=())["train"]
-        assert train == {"learning_rate": 1e-5, "batch_size": 256}
+    stored = json.loads(Path(FIXTURES, "first-release/splits/run.json").read_text())
+    given = Invocation("generate", str(FIXTURES / "first-release/splits.yaml"))
+    for _ in range(2):
+        invocation, recipe = resolve(given, stored)
+        assert (recipe.train.learning_rate, recipe.train.batch_size) == (1e-5, 256)
+        stored = describe(invocation, recipe, {}, stored)
 
 
 def test_a_run_keeps_the_rate_that_a_built_in_recipe_no_longer_states(tmp_path):
@@ -73,5 +74,5 @@ def test_a_run_keeps_the_rate_that_a_built_in_recipe_no_longer_states(tmp_path):
     invocation, recipe = resolve(Invocation("run", str(file)), None)
     stored = describe(invocation, recipe, {"adapter_hash": None}, None)
     stored["recipe"]["train"]["learning_rate"] = 3e-4
-    del stored["recipe"]["train"]["loss"]  # as before the defaults changed
+    del stored["recipe"]["train"]["loss"], stored["inherited"]  # as before the defaults changed
     assert resolve(invocation, stored)[1].train.learning_rate == 3e-4
