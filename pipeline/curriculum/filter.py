@@ -114,7 +114,8 @@ def mark_without_removed(rows: Sequence[Rollout], settings: FilterSettings) -> s
 
 
 def mark_too_stale(rows: Sequence[Rollout], oldest_version: int) -> None:
-    """The whole group goes, as its other rows' advantages would rest on the stale ones."""
-    if any(row.kept and (row.version_start or 0) < oldest_version for row in rows):
+    """Only a group with no token that is fresh enough. In others, the trainer masks the stale."""
+    versions = [row.version_end or 0 for row in rows if row.kept]
+    if versions and max(versions) < oldest_version:
         for row in rows:
             row.kept, row.drop_reason = False, row.drop_reason or "too_stale"

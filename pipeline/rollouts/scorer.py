@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.rewards.combined import shaped
@@ -170,8 +171,7 @@ def _reply_of(context: RolloutContext, task: Task, rollout: Rollout) -> Reply:
     """The last one, in the conversation under the task's own prompt: not primed, with no schema."""
     assert rollout.messages is not None
     messages = [*task.prompt, *plain_messages(rollout.messages[len(rollout.prompt) :])]
-    tokens = rollout.segments[-1]["length"] if rollout.segments else rollout.completion_tokens
-    share_of_limit = (tokens or 0) / context.recipe.sampling.max_tokens
+    share_of_limit = _tokens_of_last_turn(rollout) / context.recipe.sampling.max_tokens
     reply = last_reply(messages, rollout.finish_reason == "length", share_of_limit, rollout.prefill)
     return replace(
         reply,
@@ -180,6 +180,14 @@ def _reply_of(context: RolloutContext, task: Task, rollout: Rollout) -> Reply:
         token_count=rollout.completion_tokens,
         rounds=(rollout.round, context.recipe.rounds),
     )
+
+
+def _tokens_of_last_turn(rollout: Rollout) -> int:
+    """It has a segment for each policy that sampled some of it."""
+    if not rollout.segments:
+        return rollout.completion_tokens or 0
+    last = takewhile(lambda own: own["origin"] == "sampled", reversed(rollout.segments))
+    return sum(own["length"] or 0 for own in last)
 
 
 def _set_verdicts(rollouts: Sequence[Rollout], verdicts: Sequence[Verdict]) -> None:

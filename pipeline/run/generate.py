@@ -146,7 +146,7 @@ def close_round(
             **result.statistics,
             **health.check_answers(context, number),
         }
-        version = rows.select(pl.col("version_start").max()).collect().item()
+        version = rows.select(pl.col("version_end").max()).collect().item()
         context.record(context.metrics("generate", number, values, version=version))
         if "mean_turns" in result.statistics:
             log.info("Round %d: %s", number, describe_episodes(result.statistics))

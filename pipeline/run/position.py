@@ -14,6 +14,9 @@ from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import has_unsealed_rows
 from rollmill.pipeline.store.views import connect
 
+AGE_NOTE = "age/"
+"""With a task index, the journal's key for a version that none of its group's tokens is below."""
+
 _GROUPS = f"""
 CREATE TEMP TABLE stored AS
 SELECT group_seq, any_value(task_index) AS task_index, any_value(round) AS round,

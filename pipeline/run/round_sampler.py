@@ -1,50 +1,42 @@
 """Samples, scores, filters and stores the groups of the rounds that are open, in the background.
 
-The earliest round that wants a group gets it, so the next one begins while stragglers end. With no
-open round left that wants any, sampling pauses. All state changes on the event loop.
+A group joins a round when it finishes, as `Booking` decides. With no place left in any open round,
+sampling pauses. All state changes on the event loop.
 """
 
 import asyncio
-import itertools
-import logging
-import math
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from rollmill.pipeline.curriculum.filter import mark_group, mark_too_stale
-from rollmill.pipeline.curriculum.history import TaskHistory
-from rollmill.pipeline.curriculum.ladder import Ladder
-from rollmill.pipeline.envs.task import TaskKey
 from rollmill.pipeline.errors import StoppedEarlyError
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.rollouts.format_failures import FormatFailures
-from rollmill.pipeline.rollouts.group import Group, GroupRequest, group_id
+from rollmill.pipeline.rollouts.group import Group, GroupRequest, failed_tries, group_id
 from rollmill.pipeline.rollouts.scheduler import run_groups
 from rollmill.pipeline.run.batches import bought_groups, wave_size
+from rollmill.pipeline.run.booking import Booking
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.coverage import Target
-from rollmill.pipeline.run.position import Counts, Position, run_position
-from rollmill.pipeline.run.retries import retry_condition
-from rollmill.pipeline.run.row_queue import NOTE, Due
+from rollmill.pipeline.run.due_tasks import DueTasks
+from rollmill.pipeline.run.position import AGE_NOTE
+from rollmill.pipeline.run.row_queue import Due
 
-log = logging.getLogger(__name__)
+# Shorter replies mostly end before a sampler sleeps, so a head start would only make them stale.
+_LONG_REPLY_TOKENS = 2048
 
 
 @dataclass
 class _Round:
-    number: int
-    groups: int
-    kept: int
     oldest_version: int = 0
-    unfinished: int = 0
     rollouts: int = 0
+    """Since its progress began."""
     failed: int = 0
     """Groups of this start with no row that is `ok`."""
-    wave_left: int = 0
-    """With `keep` and batches: the groups that may still join the wave."""
     progress: Progress | None = None
+    """From when it is the earliest open round, so that the seconds of rounds add up."""
     seconds: float | None = None
     complete: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -56,39 +48,35 @@ class RoundSampler:
         target: Target,
         title: Callable[[int], str],
         most: int | None = None,
+        *,
+        takes_turns: bool = False,
     ) -> None:
-        """`most` stops a round after so many groups, without changing what the run is to do."""
+        """`most` stops a round after so many groups, without changing what the run is to do.
+
+        `takes_turns`: no group starts from the end of a round until the next `open`.
+        """
         self._context, self._recipe, self._title = context, context.recipe, title
-        self._target, self._end = target, target.end
-        self._most, self._rows = most, target.rows
-        self._ladder = Ladder(self._recipe.curriculum, context.env.levels)
-        self._history = TaskHistory(self._recipe, context.env, context.folder)
-        if rows := target.rows:
-            counts = defaultdict(Counts, {0: Counts(rows.answered, rows.kept)})
-            self._position = Position(counts, rows.next_seq, iter(()))
-            limit = min(filter(None, (target.most, target.keep, most)), default=None)
-            self._due = rows.due(limit, target.end)
-        else:
-            self._position = run_position(
-                context.folder, self._ladder, self._history.first, retry_condition(context)
-            )
-            self._due = self._by_index()
+        self._target, self._most = target, most
+        self._tasks = DueTasks(context, target, most)
+        counts = self._tasks.position.groups
         self.format_failures = FormatFailures(context.env, self._recipe.max_format_error_rate)
         self._in_waves = bool(context.waves and context.waves.sends)
+        self._wave_left = 0
+        """With `keep` and batches: the groups that may still join the wave."""
         self._bought = bought_groups(context.waves, context.run_id)
         """They come first, whatever amounts this start is given."""
-        self._with_bought = (
-            self._position.groups[0].answered + len(self._bought) if self._bought else 0
-        )
-        if bought := {index for index, _ in self._bought}:
-            self._position.free = (own for own in self._position.free if own[0] not in bought)
+        self._with_bought = counts[0].answered + len(self._bought) if self._bought else 0
+        self._notes_age = context.invocation.command == "run" and self._recipe.max_staleness > 0
+        self._takes_turns, self._has_long_replies = takes_turns, False
 
+        self._booking = Booking(counts, lambda: self._limit, self._recipe.keep)
         self._rounds: dict[int, _Round] = {}
-        self._failed: list[tuple[int, int]] = []
-        """The task indices whose request failed in this round, each with its failed tries."""
-        self._failed_tries: dict[int, int] = {}
-        """Of the task indices in flight."""
-        self._exhausted = self._paused = False
+        self._next_trained: int | None = None
+        self._resumed: deque[tuple[int, int, int]] = deque()
+        """Booked, but not yet running: task index, failed tries and deadline."""
+        self._running: dict[int, int] = {}
+        """The deadlines, by task index."""
+        self._paused = False
         self._changed = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
         context.cleanup.callback(lambda: context.loop.run(self._cancel()))
@@ -98,11 +86,9 @@ class RoundSampler:
 
         `start_engines` is called only if there is work.
         """
-        new = {n: _Round(n, *self._position.groups[n]) for n in oldest_versions}
-        rounds = new | self._rounds
-        if any(round.unfinished or self._wants_more(round) for round in rounds.values()):
+        if self._context.loop.run(self._open(oldest_versions)):
             start_engines()
-        self._context.loop.run(self._open(dict(sorted(rounds.items())), oldest_versions))
+        self._context.loop.run(self._go_on())
 
     def wait_for(self, number: int) -> None:
         """Returns when all of a round's groups are committed. It has been opened."""
@@ -112,40 +98,80 @@ class RoundSampler:
     def close_round(self, number: int) -> float | None:
         """Waits for it, and gives its seconds of sampling: None if it was already complete."""
         self.wait_for(number)
-        closed = self._rounds[number]
-        self._position.groups[number] = Counts(closed.groups, closed.kept)
+        seconds = self._rounds[number].seconds
         self._rounds = {n: round for n, round in self._rounds.items() if n != number}
-        return closed.seconds
+        return seconds
 
     def wake(self) -> None:
         """More of the file has been read."""
-        self._context.loop.run(self._open(self._rounds, {}))
+        self._context.loop.run(self._go_on())
+
+    @property
+    def is_sampling(self) -> bool:
+        return bool(self._running)
 
     @property
     def has_failed(self) -> bool:
         return self._task is not None and self._task.done() and self._task.exception() is not None
 
     def pause(self) -> None:
-        """Returns when no group is in flight. `open` goes on."""
+        """Returns when no group is in flight, which needs the engines awake. `open` goes on."""
         self._context.loop.run(self._pause())
 
-    async def _open(self, rounds: dict[int, _Round], oldest_versions: Mapping[int, int]) -> None:
-        self._rounds, self._paused = rounds, False
+    async def _open(self, oldest_versions: Mapping[int, int]) -> bool:
+        """Pauses, as only the newest policy is fresh enough for them. Returns if there is work."""
+        self._paused = True
         for number, version in oldest_versions.items():
-            rounds[number].oldest_version = version
-        for round in rounds.values():
+            if number not in self._rounds:
+                self._rounds[number] = _Round()
+                self._booking.open(number)
+                if self._booking.in_flight:
+                    self._wave_left += self._wave_size(number)
+            self._rounds[number].oldest_version = version
+        if self._next_trained is None:
+            self._book_unfinished()
+        self._next_trained = min(oldest_versions)
+        self._close_complete_rounds()
+        return bool(self._booking.rounds) and not self._is_trainers_turn
+
+    def _book_unfinished(self) -> None:
+        """An earlier start's groups get the deadlines that their tokens' age allows."""
+        booking, writer, bought = self._booking, self._context.writer, dict(self._bought)
+        notes = [key for key in writer.resumed() if key.startswith(AGE_NOTE)]
+        versions = {int(key.removeprefix(AGE_NOTE)): writer.take_resumed(key) for key in notes}
+
+        def book(index: int, tries: int) -> bool:
+            version = versions.get(index, sys.maxsize)
+            fresh = [n for n in booking.rounds if self._rounds[n].oldest_version <= version]
+            if index not in bought and not (fresh and booking.has_room(fresh[-1])):
+                return False  # as limits were lowered. It comes up as any other task
+            booking.start(deadline := (fresh or booking.rounds)[-1])
+            self._resumed.append((index, tries, deadline))
+            return True
+
+        for index, tries in self._bought:
+            book(index, tries)
+        self._tasks.take_out(bought.keys() | versions, lambda i, n: i in bought or book(i, n))
+
+    async def _go_on(self) -> None:
+        self._paused = False
+        for round in self._rounds.values():
             if round.progress and (total := self._total):
                 round.progress.set_total(total)
-        self._mark_complete_rounds()
+        self._close_complete_rounds()
         self._changed.set()
         if self._task is None or (self._task.done() and not self._task.exception()):
-            work = run_groups(
+            self._task = asyncio.create_task(self._sample())
+
+    async def _sample(self) -> None:
+        while self._changed.is_set():  # again, if more work came just as it was ending
+            self._changed.clear()
+            await run_groups(
                 self._context.executor,
                 self._next_request,
                 self._filter_and_store,
                 ask_again=self._changed,
             )
-            self._task = asyncio.create_task(work)
 
     async def _wait_for(self, round: _Round) -> None:
         """A failure waits its turn, so that the rounds that are complete still get trained on."""
@@ -157,9 +183,6 @@ class RoundSampler:
             complete.cancel()
         if not round.complete.is_set():
             await self._task
-            if self._rows and not self._paused:  # it was ending just as the last rows came
-                await self._open(self._rounds, {})
-                await self._wait_for(round)
 
     async def _pause(self) -> None:
         self._paused = True
@@ -184,156 +207,125 @@ class RoundSampler:
         groups = max(self._limit, self._with_bought)
         return self._recipe.keep or (groups if groups < sys.maxsize else None)
 
-    def _wants_more(self, round: _Round) -> bool:
-        keep = self._recipe.keep
-        if self._bought:
-            return True
-        if self._exhausted or round.groups + round.unfinished >= self._limit:
+    @property
+    def _is_trainers_turn(self) -> bool:
+        return self._takes_turns and self._next_trained not in self._booking.rounds
+
+    def _wants_more(self) -> bool:
+        booking, keep = self._booking, self._recipe.keep
+        if self._tasks.are_exhausted or not (rounds := booking.rounds):
             return False
-        if keep is None:
-            return True
-        if self._in_waves:  # only a whole wave's pass rate sizes the next
-            return round.kept < keep and bool(round.wave_left or not round.unfinished)
-        # No more in flight than are likely to be needed, going by the share kept so far.
-        likely = (keep - round.kept) * (round.groups + 1) / (round.kept + 1)
-        return round.unfinished < math.ceil(likely)
+        if self._in_waves and keep:  # only a whole wave's pass rate sizes the next
+            is_open = self._wave_left > 0 or not booking.in_flight
+            return is_open and any(map(booking.places, rounds)) and booking.has_room(rounds[-1])
+        if self._takes_turns:  # later rounds only get what keeps the engine as full as it was
+            full = (keep or self._limit) * self._has_long_replies
+            if booking.in_flight >= max(booking.places(rounds[0]), full):
+                return False
+        return booking.needs_group()
+
+    def _wave_size(self, number: int) -> int:
+        (groups, kept), keep = self._booking.counts[number], self._recipe.keep
+        return wave_size(keep, kept, groups) if keep and self._booking.places(number) else 0
 
     def _next_request(self) -> GroupRequest | None:
-        round = next(filter(self._wants_more, self._rounds.values()), None)
-        if round is None or self._paused or self._waits_for_format_verdict():
+        if self._paused or self._is_trainers_turn or not (self._resumed or self._wants_more()):
             return None
-        if round.progress is None:
-            self._begin(round)
-        recipe, history = self._recipe, self._history
-        while self._bought:
-            index, failed_tries = self._bought.popleft()
-            if due := self._rows.resume(index) if self._rows else self._at(index, failed_tries):
-                return self._request(round, due._replace(failed_tries=failed_tries))
+        if self._waits_for_format_verdict():
+            return None
+        self._begin_earliest_round()
+        booking = self._booking
+        while self._resumed:
+            index, tries, deadline = self._resumed.popleft()
+            if due := self._tasks.resume(index, tries):
+                return self._request(due, deadline)
             assert self._context.waves is not None  # and its row has left the file
-            self._context.waves.forget(group_id(self._context.run_id, index, failed_tries))
-            if not self._wants_more(round):
-                self._mark_complete_rounds()
-                return None
-        if self._in_waves and recipe.keep:
-            if not round.unfinished:
-                round.wave_left = wave_size(recipe.keep, round.kept, round.groups)
-            round.wave_left -= 1
-        retired_rows: set[int | None] = set()
-        for due in self._due:
-            if due is None:  # `wake` goes on
-                return None
-            if not history.is_retired(due.task):
-                return self._request(round, due)
-            # Since the file changed, rows may be stored under hashes that `env.task` does not give.
-            retired_rows.add(due.task.row_number)
-            met_all = self._rows and len(retired_rows) == self._context.env.size("train")
-            if met_all or history.are_all_retired(self._ladder.level):
-                log.warning("Every task is solved and retired.")
-                break
-            # A retired task uses up none of the further passes asked for.
-            if self._rows:
-                self._rows.pass_over()
-            elif self._end is not None and self._end != self._target.size:
-                self._end += 1
-        self._exhausted = True
-        self._mark_complete_rounds()
+            self._context.waves.forget(group_id(self._context.run_id, index, tries))
+            booking.cancel(deadline)
+        if not booking.in_flight:
+            self._wave_left = sum(map(self._wave_size, booking.rounds))
+        if self._wants_more() and (due := self._tasks.take_next()):
+            self._wave_left -= 1
+            booking.start(deadline := booking.rounds[-1])
+            return self._request(due, deadline)
+        self._close_complete_rounds()
         return None
 
-    def _by_index(self) -> Iterator[Due | None]:
-        while True:
-            index, failed_tries = next(self._position.free)  # a new round puts failed ones first
-            if self._end is not None and index >= self._end:
-                return
-            yield self._at(index, failed_tries)
-
-    def _at(self, index: int, failed_tries: int) -> Due:
-        return Due(index, failed_tries, self._context.env.task(self._key(index)))
-
-    def _key(self, index: int) -> TaskKey:
-        return TaskKey(self._recipe.seed, "train", index, self._ladder.level)
-
-    def _request(self, round: _Round, due: Due) -> GroupRequest:
-        recipe, (index, failed_tries, task) = self._recipe, due
-        round.unfinished += 1
-        self._failed_tries[index] = failed_tries
-        if self._rows:
-            self._rows.note(index, task)
-        # The same seed would give the same empty, filtered or invalid reply.
-        is_redrawn = failed_tries and (recipe.filter.keep == "passed" or recipe.env.output_schema)
-        return GroupRequest(
-            group_id=group_id(self._context.run_id, index, failed_tries),
-            round=round.number,
-            key=self._key(index),
-            task=task,
-            sampling=recipe.sampling,
-            seed_stream=f"try {failed_tries}" if is_redrawn else "sampling",
-            screening=self._history.screening_plan(task),
-        )
+    def _request(self, due: Due, deadline: int) -> GroupRequest:
+        self._running[due.task_index] = deadline
+        if self._notes_age:
+            version = self._rounds[deadline].oldest_version
+            self._context.writer.hold(f"{AGE_NOTE}{due.task_index}", version)
+        return self._tasks.request(due, self._booking.likely_round(deadline))
 
     def _waits_for_format_verdict(self) -> bool:
         """Bad replies are often the quick ones, so those in flight count too before it stops."""
         if not self.format_failures.are_too_many:
             return False
-        if any(round.unfinished for round in self._rounds.values()):
+        if self._running:
             return True
         raise StoppedEarlyError(
             f"Stopped early, as {self.format_failures.describe()} To go on as it is, set "
             "max_format_error_rate=1."
         )
 
-    def _begin(self, round: _Round) -> None:
-        keep = self._recipe.keep
+    def _begin_earliest_round(self) -> None:
+        number, keep = self._booking.rounds[0], self._recipe.keep
+        if (round := self._rounds[number]).progress is not None:
+            return
         units = ("passed", "tasks") if self._recipe.filter.keep == "passed" else ("kept", "groups")
         total, unit = self._total, units[0] if keep else units[1]
-        round.progress = Progress(self._title(round.number), total, unit, done=self._done(round))
-        if self._failed:  # a task whose request failed comes up again in the next round
-            self._position.free = itertools.chain(sorted(self._failed), self._position.free)
-            self._failed = []
+        round.progress = Progress(self._title(number), total, unit, done=self._done(number))
+        round.rollouts = 0
+        self._tasks.retry_failed()
 
     def _filter_and_store(self, group: Group) -> None:
-        position, ladder, rollouts = self._position, self._ladder, group.rollouts
-        round, index = self._rounds[group.request.round], group.request.key.index
+        rollouts, index = group.rollouts, group.request.key.index
+        deadline = self._running.pop(index)
+        round = self._rounds[number := self._booking.round_for(deadline)]
+        for rollout in rollouts:
+            rollout.round = number
+            self._has_long_replies |= (rollout.completion_tokens or 0) > _LONG_REPLY_TOKENS
+        for attempt in group.rejected:
+            attempt.round = number
         mark_group(rollouts, self._recipe.filter)
         mark_too_stale(rollouts, round.oldest_version)
-        ladder.observe(rollouts[0].level, self._history.observe(rollouts))
-        for rollout in rollouts:
-            rollout.group_seq, rollout.ladder_level = position.next_seq, ladder.level
-        group.journal_keys += [f"{NOTE}{index}"] * bool(self._rows)
+        self._tasks.observe(group)
+        group.journal_keys.append(f"{AGE_NOTE}{index}")
         self._context.store_group(group)
 
-        position.next_seq += 1
-        failed_tries = self._failed_tries.pop(index)
-        if all(rollout.status == "request_failed" for rollout in rollouts):
-            self._failed.append((index, failed_tries + 1))
-        round.unfinished -= 1
-        round.groups += (answered := group.answered)
+        answered, kept = group.answered, any(rollout.kept for rollout in rollouts)
+        self._booking.finish(deadline, number, answered=answered, kept=kept)
         round.failed += all(rollout.status != "ok" for rollout in rollouts)
-        round.kept += any(rollout.kept for rollout in rollouts)
         round.rollouts += len(rollouts) * answered
-        assert round.progress is not None
-        round.progress.update(self._done(round), lambda: self._details(round))
-        if not failed_tries:  # those that failed before are no fair sample
+        round.seconds = 0.0
+        if round.progress:
+            round.progress.update(self._done(number), lambda: self._details(round, number))
+        if not failed_tries(group.request.group_id):  # those that failed before are no fair sample
             self.format_failures.observe(rollouts)
         self._context.env.check_rows(rollouts)
-        self._mark_complete_rounds()
+        self._close_complete_rounds()
 
-    def _details(self, round: _Round) -> str:
+    def _details(self, round: _Round, number: int) -> str:
         assert round.progress is not None
+        groups, kept = self._booking.counts[number]
         details = f"{round.rollouts / round.progress.elapsed_s:.1f} rollouts/s"
         if self._recipe.filter.keep != "passed":
-            details += f", {round.kept / max(1, round.groups):.0%} kept"
+            details += f", {kept / max(1, groups):.0%} kept"
         elif self._context.env.score_kind != "none":
-            details += f", {round.kept / max(1, round.groups):.0%} passed"
+            details += f", {kept / max(1, groups):.0%} passed"
         details += f", {round.failed:,} failed" * bool(round.failed)
-        return details + (f", level {self._ladder.level}" if self._ladder.level else "")
+        return details + (f", level {level}" if (level := self._tasks.ladder.level) else "")
 
-    def _mark_complete_rounds(self) -> None:
-        for round in self._rounds.values():
-            if not (round.complete.is_set() or round.unfinished or self._wants_more(round)):
-                if round.progress is not None:
-                    round.seconds = round.progress.elapsed_s
-                    round.progress.close(finished=True)
-                round.complete.set()
+    def _close_complete_rounds(self) -> None:
+        for number in self._booking.close_complete(has_more_tasks=not self._tasks.are_exhausted):
+            if (round := self._rounds[number]).progress is not None:
+                round.seconds = round.progress.elapsed_s
+                round.progress.close(finished=True)
+            round.complete.set()
+        if self._running and not (self._paused or self._is_trainers_turn):
+            self._begin_earliest_round()
 
-    def _done(self, round: _Round) -> int:
-        return round.kept if self._recipe.keep else round.groups
+    def _done(self, number: int) -> int:
+        groups, kept = self._booking.counts[number]
+        return kept if self._recipe.keep else groups

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -127,7 +127,7 @@ class Rounds:
         self.evaluates = self.trains and context.env.score_kind != "none"
         self._first_sampled = int(self.trains and self._recipe.warm_start.demonstrations > 0)
         self.count = self._first_sampled + self._recipe.rounds
-        self._ahead = 1
+        self._ahead, self._takes_turns = 1, False
         self._monitor = health.TrainingMonitor(context, self._first_sampled, self.count)
         # It refuses now, rather than after an evaluation is paid for.
         screener_for(self._recipe, context.env.score_kind)
@@ -148,12 +148,7 @@ class Rounds:
             preflight.check_rounds(context)
         if self.evaluates and best_policy(context.folder) is None:  # as after a repair
             record_best(context, self._held_out, range(self.unfinished().start))
-        self._ahead = 0 if context.engines.takes_turns else self._recipe.max_staleness
-        if self._ahead < self._recipe.max_staleness:
-            log.info(
-                "The sampler and the trainer take turns with one device's memory, so rounds do "
-                "not overlap. policy.server.gpus and train.device give each its own."
-            )
+        self._ahead, self._takes_turns = self._recipe.max_staleness, context.engines.takes_turns
 
     def unfinished(self) -> range:
         metrics = scan_table("metrics", self._context.folder.parts("metrics"))
@@ -222,7 +217,8 @@ class Rounds:
     def sample_ahead(self, number: int) -> range:
         """Waits for this round and all that may be sampled before it is trained, and gives them."""
         self._open_from(number)
-        for own in (numbers := self._open_rounds(number)):
+        numbers = range(number, number + 1) if self._takes_turns else self._open_rounds(number)
+        for own in numbers:
             self.wait_for_sampling(own)
         return numbers
 
@@ -232,7 +228,7 @@ class Rounds:
         if trained is None:
             log.warning("Round %d has nothing to learn from, so the policy stays.", number)
         self._remove_old_weights()
-        if self._ahead and number + 1 < self.count:
+        if self._ahead and not self._takes_turns and number + 1 < self.count:
             self._open_from(number + 1)  # now, so that it need not wait for an evaluation
         self._monitor.after_training(number)
         return trained
@@ -249,6 +245,8 @@ class Rounds:
             and "_sampler" in vars(self)
             and (policy or self._context.policies.opponent(self._held_out.score_kind))
         ):
+            if self._takes_turns and self._sampler.is_sampling:
+                self._context.start_engines()  # groups that were carried over cannot end asleep
             self._sampler.pause()  # the engine may have to sample another than the newest
         result = evaluate.evaluate(self._context, self._held_out, number, policy)
         log.info("Policy %d scores %.1f%%", result.version, 100 * result.overall.accuracy)
@@ -282,7 +280,10 @@ class Rounds:
     @cached_property
     def _sampler(self) -> RoundSampler:
         return RoundSampler(
-            self._context, target_of(self._context), lambda number: f"Round {number}, sampling"
+            self._context,
+            target_of(self._context),
+            lambda number: f"Round {number}, sampling",
+            takes_turns=self._takes_turns,
         )
 
     def _open_from(self, next_trained: int) -> None:
@@ -303,8 +304,11 @@ class Rounds:
 
     def _remove_old_weights(self) -> None:
         if keep := self._recipe.train.keep_policies:
-            # The sampler may still have requests in flight with the policies before.
-            remove_old_weights(self._context.folder, max(keep, self._ahead + 1))
+            # The sampler may still have segments in flight with the policies before.
+            is_idle = self._takes_turns and not (
+                "_sampler" in vars(self) and self._sampler.is_sampling
+            )
+            remove_old_weights(self._context.folder, max(keep, 1 if is_idle else self._ahead + 1))
 
     def _oldest_version(self) -> int:
         return self._context.policies.newest().version - self._recipe.max_staleness
@@ -322,23 +326,32 @@ class Rounds:
             updates = sum(len(r["steps"]) for r in records if not self.is_warm_start(r["round"]))
             position = SchedulePosition(updates, number - self._first_sampled, self._recipe.rounds)
         if not train.trained_in(context, number):
-            self._mark_sealed_stale_groups(number)
+            self._record_too_stale(number)
         title = f"Round {number}, {settings.algo}"
         return TrainingRequest(number, files, settings, title, self._oldest_version(), position)
 
-    def _mark_sealed_stale_groups(self, number: int) -> None:
-        """There are any only if max_staleness was lowered. A sealed file is never rewritten."""
-        context = self._context
-        rows = scan_table("rollouts", context.folder.parts("rollouts", number))
-        stale = rows.filter("kept", pl.col("version_start") < self._oldest_version())
-        if groups := sorted(stale.select("group_id").unique().collect().to_series()):
-            marks = (context.metrics("round", number, {"too_stale": name}) for name in groups)
-            context.writer.commit(itertools.chain.from_iterable(marks))
-            text = (
-                f"{len(groups):,} kept groups of round {number} are staler than max_staleness now "
-                "allows. They stay stored, and are not trained on."
-            )
-            health.warn(context, number, "too_stale", text)
+    def _record_too_stale(self, number: int) -> None:
+        """Only a resume leaves such tokens in kept groups. A sealed file is never rewritten."""
+        context, oldest = self._context, self._oldest_version()
+        rows = scan_table("rollouts", context.folder.parts("rollouts", number)).filter("kept")
+        ages = rows.group_by("group_id").agg(
+            pl.col("version_start").min(), pl.col("version_end").max()
+        )
+        stale = ages.filter(pl.col("version_start") < oldest).collect()
+        if stale.is_empty():
+            return
+        whole = sorted(stale.filter(pl.col("version_end") < oldest)["group_id"])
+        marks: list[Mapping[str, float | str]] = [{"oldest_version": oldest}]
+        marks += ({"too_stale": name} for name in whole)
+        context.writer.commit(
+            itertools.chain.from_iterable(context.metrics("round", number, own) for own in marks)
+        )
+        text = (
+            f"{len(stale):,} kept groups of round {number} have tokens that are staler than "
+            f"max_staleness now allows, and {len(whole):,} of them have no others. Those tokens "
+            "stay stored, and are not trained on."
+        )
+        health.warn(context, number, "too_stale", text)
 
     def _label(self, rounds: list[int], algo: object) -> str:
         if not rounds:

@@ -26,6 +26,7 @@ from rollmill.pipeline.envs.splits import shuffled_position
 from rollmill.pipeline.envs.task import Task, repeat_in
 from rollmill.pipeline.envs.task_file import TaskFile
 from rollmill.pipeline.run.context import RunContext
+from rollmill.pipeline.run.position import AGE_NOTE
 from rollmill.pipeline.run.retries import retry_condition
 from rollmill.pipeline.run.stored_turns import StoredTurns, stored_repeats
 from rollmill.pipeline.store.writer import RunWriter
@@ -54,7 +55,7 @@ def file_of(env: Environment) -> TaskFile | None:
 def release_idle_notes(writer: RunWriter, ledger: Ledger) -> None:
     """With no reply in the journal or a batch, they only keep a failed start from being undone."""
     keys = writer.held_keys()
-    if not ledger.roles() and all(key.startswith(NOTE) for key in keys):
+    if not ledger.roles() and all(key.startswith((NOTE, AGE_NOTE)) for key in keys):
         writer.commit([], release=keys, unless_failed=True)
 
 

@@ -5,11 +5,13 @@ One file is in memory at a time. A group never spans files, so every group arriv
 
 import itertools
 import json
+import operator
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -34,6 +36,14 @@ _SAMPLING_COLUMNS = (
 )
 
 _Batch = list[list[Unit]]
+
+
+class _Origin(NamedTuple):
+    """Of a stretch of a completion's tokens."""
+
+    length: int
+    version: int | None
+    policy_id: str | None
 
 
 def group_advantages(rewards: Sequence[float], *, scale: bool) -> list[float]:
@@ -127,7 +137,7 @@ class ExampleLoader:
     def _read(self, file: RolloutFile) -> pl.DataFrame:
         algo, oldest = self._settings.algo, self._job.oldest_version
         chosen = selection.CHOSEN[algo]
-        if oldest is not None:
+        if oldest is not None and not self._settings.is_policy_gradient:  # they take whole replies
             chosen &= (pl.col("version_start") >= oldest).fill_null(True)
         columns = sorted({*_COMMON_COLUMNS, *self._columns(file)})
         needed = sorted({*columns, *chosen.meta.root_names()})
@@ -174,10 +184,12 @@ class ExampleLoader:
         for row, advantage in zip(rows, advantages, strict=True):
             if not (completion := row["completion_token_ids"]):
                 continue
-            mask, ignored = _stored_mask(row), 0
+            sampled, origins = _stored_mask(row), _origins(row)
+            if not any(mask := self._within_limit(sampled, origins)) and any(sampled):
+                continue
             is_cut_off = row["finish_reason"] == "length" or row["stop_reason"] == "max_tokens"
             if settings.mask_cut_off and is_cut_off:
-                mask, ignored = [False] * len(completion), sum(mask)
+                mask = [False] * len(completion)
             sampled_at = row["temperature"] or 1.0
             # A teacher has no temperature. Compared at another, its own copy would have to change.
             temperature = 1.0 if distils else sampled_at
@@ -189,25 +201,34 @@ class ExampleLoader:
                 temperature=temperature,
                 advantage=advantage,
                 behaviour=None if settings.assume_on_policy else row["logprobs"],
-                fresh=_sampled_by(self._job.start.policy_id, row),
-                ignored_tokens=ignored,
+                fresh=_per_token(origins, lambda own: own.policy_id == self._job.start.policy_id),
+                ignored_tokens=sum(sampled) - sum(mask),
                 teacher=row["teacher_logprobs"] if distils else (),
                 is_reweighted=is_reweighted,
-                **_provenance(row),
+                **_provenance(row, mask, origins),
             )
             is_fresh = all(example.trained(example.fresh))
             self.are_on_policy &= is_fresh and bool(example.behaviour) and not is_reweighted
             units.append((example,))
         return units
 
+    def _within_limit(self, mask: list[bool], origins: list[_Origin]) -> list[bool]:
+        """Without the tokens that are too stale. Their row still counts for the advantages."""
+        oldest = self._job.oldest_version
+        if oldest is None or all(own.version is None or own.version >= oldest for own in origins):
+            return mask
+        is_recent = _per_token(origins, lambda own: own.version is None or own.version >= oldest)
+        return list(map(operator.and_, mask, is_recent))
+
     def _from_row(self, row: dict[str, Any]) -> Example:
         """For SFT and DPO, which train under the task's own prompt and not under a primed one."""
         if self._has_exact_tokens(row):
-            tokens = row["prompt_token_ids"], row["completion_token_ids"], _stored_mask(row)
-            return Example(*tokens, **_provenance(row))
+            tokens, mask = (row["prompt_token_ids"], row["completion_token_ids"]), _stored_mask(row)
+            return Example(*tokens, mask, **_provenance(row, mask))
         if not row["task_prompt"]:
             prompt, completion = self._job.chat.plain_text(row["prefill"], row["completion"])
-            return Example(prompt, completion, [True] * len(completion), **_provenance(row))
+            mask = [True] * len(completion)
+            return Example(prompt, completion, mask, **_provenance(row, mask))
         later = [{"role": "assistant", "content": row["completion"]}]
         if row["is_episode"]:
             later = plain_messages(row["messages"][len(row["prompt"]) :])
@@ -218,7 +239,7 @@ class ExampleLoader:
         mask = _without_first_replies(mask, replies - (row["turns"] or replies))
         if row["finish_reason"] == "length" and sum(mask) > 1:  # it never ended its turn
             completion, mask = completion[:-1], mask[:-1]
-        return Example(prompt, completion, mask, **_provenance(row))
+        return Example(prompt, completion, mask, **_provenance(row, mask))
 
     def _has_exact_tokens(self, row: dict[str, Any]) -> bool:
         """An episode's messages lack what its tokens have, such as the spelling of its calls."""
@@ -244,17 +265,29 @@ def _stored_mask(row: dict[str, Any]) -> list[bool]:
     return row["loss_mask"] or [True] * len(row["completion_token_ids"])
 
 
-def _sampled_by(policy_id: str, row: dict[str, Any]) -> list[bool]:
-    """For each token of the completion. A new policy may take over between two segments."""
-    whole = {"length": len(row["completion_token_ids"]), "policy_id": row["policy_id"]}
-    segments = row["segments"] or []
-    if sum(segment["length"] or 0 for segment in segments) != whole["length"]:
-        segments = [whole]
+def _origins(row: dict[str, Any]) -> list[_Origin]:
+    """A new policy may take over between two turns, and in mid-reply."""
+    segments, length = row["segments"] or [], len(row["completion_token_ids"])
+    origins = [_Origin(own["length"] or 0, own["version"], own["policy_id"]) for own in segments]
+    if sum(own.length for own in origins) != length:
+        return [_Origin(length, row["version_start"], row["policy_id"])]
+    return origins
+
+
+def _per_token(origins: list[_Origin], holds: Callable[[_Origin], bool]) -> list[bool]:
     flags: list[bool] = []
-    for segment in segments:
-        flags += [segment["policy_id"] == policy_id] * (segment["length"] or 0)
+    for origin in origins:
+        flags += [holds(origin)] * origin.length
     return flags
 
 
-def _provenance(row: dict[str, Any]) -> dict[str, Any]:
-    return {"id": row["rollout_id"], "reward": row["reward"], "version": row["version_start"]}
+def _provenance(
+    row: dict[str, Any], mask: list[bool], origins: Sequence[_Origin] = ()
+) -> dict[str, Any]:
+    """Without `origins`, all tokens count as the first one's policy's."""
+    versions, start = Counter[int](), 0
+    for length, version, _ in origins or [_Origin(len(mask), row["version_start"], None)]:
+        if version is not None and (trained := sum(mask[start : start + length])):
+            versions[version] += trained
+        start += length
+    return {"id": row["rollout_id"], "reward": row["reward"], "versions": versions}

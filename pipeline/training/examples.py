@@ -1,7 +1,7 @@
 """A rollout as the losses see it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from rollmill.pipeline.models.token_sequence import TokenSequence
 
@@ -14,12 +14,12 @@ class Example(TokenSequence):
     id: str = ""
     reward: float | None = 0.0
     """None where the row is unscored."""
-    version: int | None = None
-    """That of the first turn, which is the oldest."""
+    versions: Mapping[int, int] = field(default_factory=dict)
+    """How many of the trained tokens each policy sampled, as far as that is known."""
     fresh: Sequence[bool] = ()
     """GRPO: whether each token was sampled from the policy that the trainer starts from."""
     ignored_tokens: int = 0
-    """Sampled ones that `mask_cut_off` took out of the mask."""
+    """Sampled ones that `mask_cut_off` or `max_staleness` took out of the mask."""
     teacher: Sequence[float] = ()
     """Distillation: the teacher's log-probabilities."""
     is_reweighted: bool = False

@@ -58,7 +58,7 @@ class TrainingJob:
     max_tokens: int
     """The longest reply that sampling allowed, in one turn."""
     oldest_version: int | None
-    """Rows from older policies are left out. None where the rows' versions are another run's."""
+    """Tokens from older policies are left out. None where the rows' versions are another run's."""
     schedule_position: SchedulePosition
     policy_folder: Path
     checkpoint_folder: Path

@@ -151,9 +151,11 @@ class UpdateLoss:
         }
         if rewards := [e.reward for e in examples if e.reward is not None]:
             metrics["reward"] = fmean(rewards)
-        ages = [job.start.version - e.version for e in examples if e.version is not None]
-        if ages and job.oldest_version is not None:
-            metrics |= {"staleness": fmean(ages), "highest_staleness": max(ages)}
+        tokens = [own for example in examples for own in example.versions.items()]
+        if tokens and job.oldest_version is not None:
+            ages = [job.start.version - version for version, _ in tokens]
+            metrics["staleness"] = fmean(ages, [count for _, count in tokens])
+            metrics["highest_staleness"] = max(ages)
         return metrics
 
     def _policy_gradient(

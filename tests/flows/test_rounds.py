@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -9,11 +10,13 @@ import pytest
 
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.rollouts import scorer
-from rollmill.pipeline.run import train
+from rollmill.pipeline.rollouts.runner import GroupRunner
+from rollmill.pipeline.run import round_sampler, train
 from rollmill.pipeline.run.opening import open_run
 from rollmill.pipeline.run.rounds import Rounds
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.run_settings import Invocation
+from rollmill.pipeline.store.views import connect
 from rollmill.pipeline.training.train_state import TrainState
 from support.rounds import opened, play
 from support.runs import groups_of, read, wait_until
@@ -85,22 +88,62 @@ def test_the_next_round_is_sampled_while_the_trainer_works(vllm, monkeypatch):
     assert versions() == [{0}, {0}]
 
 
-def test_a_straggler_holds_up_neither_the_next_round_nor_its_true_version(vllm):
+def hold_task(server, index):
     release = threading.Event()
 
-    async def hold_a_group_of_round_2(request, body):
-        while f"t{2 * GROUPS} " in vllm.tokenizer.decode(body["prompt"]) and not release.is_set():
+    async def hold(request, body):
+        while f"t{index} " in server.tokenizer.decode(body["prompt"]) and not release.is_set():
             await asyncio.sleep(0.01)
 
-    vllm.intercept = hold_a_group_of_round_2
+    server.intercept = hold
+    return release
+
+
+def row_of_task(index):
+    return next(row for row in read("run") if row["task_index"] == index)
+
+
+def test_a_long_group_carries_over_until_its_deadline_where_a_place_is_kept(vllm):
+    release = hold_task(vllm, 0)
     with opened("run", vllm.fields | {"max_staleness": 2, "rounds": 4}) as plan:
-        plan.generate(0)
-        plan.wait_for_sampling(1)
-        plan.train(0)
-        plan.wait_for_sampling(3)
+        play(plan, [0, 1])
+        wait_until(lambda: vllm.answered == 1 + 8 * (4 * GROUPS - 1))
         release.set()
-        play(plan, [1, 2, 3])
-    assert versions() == [{0}, {0}, {0}, {1}]
+        play(plan, [2, 3])
+    assert (row_of_task(0)["round"], row_of_task(0)["version_end"]) == (2, 0)
+    assert Counter(row["round"] for row in read("run")) == dict.fromkeys(range(4), 8 * GROUPS)
+    assert "too_stale" not in {row["drop_reason"] for row in read("run")}
+    assert not list(Path("run/journal").iterdir())
+
+
+def test_a_resumed_group_keeps_its_deadline(vllm, monkeypatch):
+    """Its replies are in the journal, and it is scored only after all later groups."""
+    fields, score = vllm.fields | {"max_staleness": 1, "rounds": 3}, scorer.score_replies
+    release = threading.Event()
+
+    async def task_0_is_slow(env, task, replies, judge_client):
+        while task.prompt[0]["content"].startswith("t0 ") and not release.is_set():
+            await asyncio.sleep(0.01)
+        return await score(env, task, replies, judge_client)
+
+    def has_stored(groups):
+        with connect(RunFolder(Path("run").absolute())) as database:
+            return database.execute("SELECT count(*) FROM rollouts").fetchall() == [(8 * groups,)]
+
+    monkeypatch.setattr(scorer, "score_replies", task_0_is_slow)
+    with opened("run", fields) as plan:
+        plan.generate(0)
+        wait_until(lambda: has_stored(2 * GROUPS - 1))
+        monkeypatch.setattr(plan, "_open_from", lambda _: None)  # killed before round 2 opens
+        plan.train(0)
+        plan.finish(0)
+    with opened("run", fields) as plan:
+        threading.Thread(
+            target=lambda: (wait_until(lambda: has_stored(3 * GROUPS - 1)), release.set())
+        ).start()
+        play(plan)
+    first = row_of_task(0)
+    assert (first["round"], first["version_start"]) == (1, 0)
 
 
 def test_without_staleness_each_round_has_the_newest_policy(vllm):
@@ -195,7 +238,30 @@ def test_stale_rows_have_the_logprobs_of_the_version_that_they_name(cli, counter
         assert gaps[0] < 1e-4 < gaps[1]
 
 
-def test_taking_turns_keeps_rounds_apart_and_old_weights_can_go(cli, counter):
+def test_taking_turns_carries_long_groups_over_a_training_and_past_an_opponent(
+    cli, counter, monkeypatch
+):
+    training, launch, run = threading.Event(), train.launch, GroupRunner.run
+
+    async def task_0_outlasts_round_0(runner, on_sampled):
+        while runner._request.key.index == 0 and not training.is_set():
+            await asyncio.sleep(0.01)
+        return await run(runner, on_sampled)
+
+    monkeypatch.setattr(round_sampler, "_LONG_REPLY_TOKENS", 0)
+    monkeypatch.setattr(GroupRunner, "run", task_0_outlasts_round_0)
+    monkeypatch.setattr(train, "launch", lambda *given: (training.set(), launch(*given)))
+    fields = {"policy.model": str(counter), "rounds": 4, "max_staleness": 3, "take_turns": True}
+    fields |= {"groups": GROUPS, "evaluation.tasks": 2, "evaluation.against": "base"}
+    with opened("run", fields) as plan:
+        plan.generate(0)
+        plan.train(0)
+        plan.evaluate(0)
+    assert (row_of_task(0)["round"], row_of_task(0)["version_start"]) == (1, 1)
+    assert GROUPS < len(groups_of(read("run"))) < 2 * GROUPS
+
+
+def test_taking_turns_with_short_replies_makes_none_stale_and_old_weights_can_go(cli, counter):
     fields = {"policy.model": str(counter), "rounds": 3, "max_staleness": 2, "take_turns": True}
     with opened("run", fields | {"train.keep_policies": 1}) as plan:
         play(plan)
