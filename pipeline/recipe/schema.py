@@ -266,7 +266,8 @@ class Recipe(RecipeSection):
     rounds: PositiveInt = 1
     """Rounds of sampling and training in `run`, besides a warm start."""
     max_staleness: NonNegativeInt = 0
-    """In `run`, how many policy versions sampling may lag behind training. 0: they alternate."""
+    """In `run`, how many policy versions a token may lag behind training, and so for how many
+    rounds an unfinished group may carry over. 0: each round waits for all its groups."""
     take_turns: bool | None = None
     """Whether the engines free their GPU memory while the trainer works. Default: if they share a
     GPU with it."""
