@@ -106,6 +106,7 @@ def test_a_server_that_dies_has_its_last_lines_shown_and_its_log_kept(cli, count
     result = cli("generate", "letter-counting", *arguments, "--out", "run", code=1)
     assert "exit code 1" in result.message and "| CUDA out of memory" in result.message
     gpus, *command = json.loads(Path("run/logs/vllm-0.log").read_text().splitlines()[0])
+    command.remove("--enable-prompt-tokens-details")  # the one flag without a value
     given = dict(zip(command[1::2], command[2::2], strict=True))
     assert (gpus, given["--tensor-parallel-size"]) == ("2,3", "2")
     assert not {"--host", "--port"} & given.keys() and not Path(given["--uds"]).parent.exists()
