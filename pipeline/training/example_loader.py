@@ -38,8 +38,8 @@ _SAMPLING_COLUMNS = (
 _Batch = list[list[Unit]]
 
 
-class _Origin(NamedTuple):
-    """Of a stretch of a completion's tokens."""
+class _Stretch(NamedTuple):
+    """Neighbouring tokens of a completion, from one policy or from the environment."""
 
     length: int
     version: int | None
@@ -184,8 +184,8 @@ class ExampleLoader:
         for row, advantage in zip(rows, advantages, strict=True):
             if not (completion := row["completion_token_ids"]):
                 continue
-            sampled, origins = _stored_mask(row), _origins(row)
-            if not any(mask := self._within_limit(sampled, origins)) and any(sampled):
+            sampled, stretches = _stored_mask(row), _stretches(row)
+            if not any(mask := self._within_limit(sampled, stretches)) and any(sampled):
                 continue
             is_cut_off = row["finish_reason"] == "length" or row["stop_reason"] == "max_tokens"
             if settings.mask_cut_off and is_cut_off:
@@ -201,23 +201,23 @@ class ExampleLoader:
                 temperature=temperature,
                 advantage=advantage,
                 behaviour=None if settings.assume_on_policy else row["logprobs"],
-                fresh=_per_token(origins, lambda own: own.policy_id == self._job.start.policy_id),
+                fresh=_per_token(stretches, lambda own: own.policy_id == self._job.start.policy_id),
                 ignored_tokens=sum(sampled) - sum(mask),
                 teacher=row["teacher_logprobs"] if distils else (),
                 is_reweighted=is_reweighted,
-                **_provenance(row, mask, origins),
+                **_provenance(row, mask, stretches),
             )
             is_fresh = all(example.trained(example.fresh))
             self.are_on_policy &= is_fresh and bool(example.behaviour) and not is_reweighted
             units.append((example,))
         return units
 
-    def _within_limit(self, mask: list[bool], origins: list[_Origin]) -> list[bool]:
+    def _within_limit(self, mask: list[bool], stretches: list[_Stretch]) -> list[bool]:
         """Without the tokens that are too stale. Their row still counts for the advantages."""
         oldest = self._job.oldest_version
-        if oldest is None or all(own.version is None or own.version >= oldest for own in origins):
+        if oldest is None or all(own.version is None or own.version >= oldest for own in stretches):
             return mask
-        is_recent = _per_token(origins, lambda own: own.version is None or own.version >= oldest)
+        is_recent = _per_token(stretches, lambda own: own.version is None or own.version >= oldest)
         return list(map(operator.and_, mask, is_recent))
 
     def _from_row(self, row: dict[str, Any]) -> Example:
@@ -265,28 +265,28 @@ def _stored_mask(row: dict[str, Any]) -> list[bool]:
     return row["loss_mask"] or [True] * len(row["completion_token_ids"])
 
 
-def _origins(row: dict[str, Any]) -> list[_Origin]:
+def _stretches(row: dict[str, Any]) -> list[_Stretch]:
     """A new policy may take over between two turns, and in mid-reply."""
     segments, length = row["segments"] or [], len(row["completion_token_ids"])
-    origins = [_Origin(own["length"] or 0, own["version"], own["policy_id"]) for own in segments]
-    if sum(own.length for own in origins) != length:
-        return [_Origin(length, row["version_start"], row["policy_id"])]
-    return origins
+    stretches = [_Stretch(own["length"] or 0, own["version"], own["policy_id"]) for own in segments]
+    if sum(own.length for own in stretches) != length:
+        return [_Stretch(length, row["version_start"], row["policy_id"])]
+    return stretches
 
 
-def _per_token(origins: list[_Origin], holds: Callable[[_Origin], bool]) -> list[bool]:
+def _per_token(stretches: list[_Stretch], holds: Callable[[_Stretch], bool]) -> list[bool]:
     flags: list[bool] = []
-    for origin in origins:
-        flags += [holds(origin)] * origin.length
+    for stretch in stretches:
+        flags += [holds(stretch)] * stretch.length
     return flags
 
 
 def _provenance(
-    row: dict[str, Any], mask: list[bool], origins: Sequence[_Origin] = ()
+    row: dict[str, Any], mask: list[bool], stretches: Sequence[_Stretch] = ()
 ) -> dict[str, Any]:
-    """Without `origins`, all tokens count as the first one's policy's."""
+    """Without `stretches`, all tokens count as the first one's policy's."""
     versions, start = Counter[int](), 0
-    for length, version, _ in origins or [_Origin(len(mask), row["version_start"], None)]:
+    for length, version, _ in stretches or [_Stretch(len(mask), row["version_start"], None)]:
         if version is not None and (trained := sum(mask[start : start + length])):
             versions[version] += trained
         start += length

@@ -3,14 +3,15 @@
 import asyncio
 import threading
 from collections import Counter
+from operator import itemgetter
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
+from rollmill.pipeline.engines.embedded.engine import EmbeddedEngine
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.rollouts import scorer
-from rollmill.pipeline.rollouts.runner import GroupRunner
 from rollmill.pipeline.run import round_sampler, train
 from rollmill.pipeline.run.opening import open_run
 from rollmill.pipeline.run.rounds import Rounds
@@ -21,7 +22,7 @@ from rollmill.pipeline.training.train_state import TrainState
 from support.rounds import opened, play
 from support.runs import groups_of, read, wait_until
 from support.scripted_server import counts_with, error
-from support.tiny_models import largest_logprob_gap, load_plain, make_tokenizer
+from support.tiny_models import largest_logprob_gap, load_plain, make_tokenizer, plain_logprobs
 from support.training import steps_of
 
 GROUPS = 3
@@ -130,6 +131,12 @@ def test_a_resumed_group_keeps_its_deadline(vllm, monkeypatch):
         with connect(RunFolder(Path("run").absolute())) as database:
             return database.execute("SELECT count(*) FROM rollouts").fetchall() == [(8 * groups,)]
 
+    def release_after_all_others():
+        try:
+            wait_until(lambda: has_stored(3 * GROUPS - 1))
+        finally:
+            release.set()
+
     monkeypatch.setattr(scorer, "score_replies", task_0_is_slow)
     with opened("run", fields) as plan:
         plan.generate(0)
@@ -138,9 +145,7 @@ def test_a_resumed_group_keeps_its_deadline(vllm, monkeypatch):
         plan.train(0)
         plan.finish(0)
     with opened("run", fields) as plan:
-        threading.Thread(
-            target=lambda: (wait_until(lambda: has_stored(3 * GROUPS - 1)), release.set())
-        ).start()
+        threading.Thread(target=release_after_all_others).start()
         play(plan)
     first = row_of_task(0)
     assert (first["round"], first["version_start"]) == (1, 0)
@@ -241,24 +246,35 @@ def test_stale_rows_have_the_logprobs_of_the_version_that_they_name(cli, counter
 def test_taking_turns_carries_long_groups_over_a_training_and_past_an_opponent(
     cli, counter, monkeypatch
 ):
-    training, launch, run = threading.Event(), train.launch, GroupRunner.run
+    training, launch, sample = threading.Event(), train.launch, EmbeddedEngine._sample_segment
 
-    async def task_0_outlasts_round_0(runner, on_sampled):
-        while runner._request.key.index == 0 and not training.is_set():
+    async def task_0_outlasts_round_0(engine, request, prompt, replies, size):
+        while request.group_id.endswith("-00000000") and replies[0].token_ids:
+            if training.is_set():
+                break
             await asyncio.sleep(0.01)
-        return await run(runner, on_sampled)
+        return await sample(engine, request, prompt, replies, size)
 
-    monkeypatch.setattr(round_sampler, "_LONG_REPLY_TOKENS", 0)
-    monkeypatch.setattr(GroupRunner, "run", task_0_outlasts_round_0)
+    monkeypatch.setattr(round_sampler, "_LONG_REPLY_TOKENS", 1)
+    monkeypatch.setattr(EmbeddedEngine, "_sample_segment", task_0_outlasts_round_0)
     monkeypatch.setattr(train, "launch", lambda *given: (training.set(), launch(*given)))
     fields = {"policy.model": str(counter), "rounds": 4, "max_staleness": 3, "take_turns": True}
     fields |= {"groups": GROUPS, "evaluation.tasks": 2, "evaluation.against": "base"}
-    with opened("run", fields) as plan:
+    with opened("run", fields | {"sampling.max_tokens": 2, "policy.segment_tokens": 1}) as plan:
         plan.generate(0)
         plan.train(0)
         plan.evaluate(0)
-    assert (row_of_task(0)["round"], row_of_task(0)["version_start"]) == (1, 1)
-    assert GROUPS < len(groups_of(read("run"))) < 2 * GROUPS
+    assert GROUPS < len(groups_of(read("run"))) <= 2 * GROUPS
+    row = max((own for own in read("run") if own["task_index"] == 0), key=itemgetter("version_end"))
+    assert (row["round"], [own["version"] for own in row["segments"]]) == (1, [0, 1])
+    tokens = row["prompt_token_ids"], row["completion_token_ids"]
+    old, new = (
+        plain_logprobs(load_plain(counter, adapter), *tokens, row["temperature"]).tolist()
+        for adapter in (None, Path("run/policies/0001"))
+    )
+    assert (
+        row["logprobs"] == pytest.approx([old[0], new[1]], abs=1e-4) and abs(old[1] - new[1]) > 1e-3
+    )
 
 
 def test_taking_turns_with_short_replies_makes_none_stale_and_old_weights_can_go(cli, counter):

@@ -41,8 +41,8 @@ ROLLOUTS = {
     "log-probabilities, if the engine gave them; the mask is true on those that were sampled",
     "engine, model, tokenizer_hash, temperature, top_p, top_k": "how it was sampled",
     "logprobs_mode": "processed: after temperature, top-p and top-k; raw: before them",
-    "policy_id, version_start, version_end": "the policy, and its version at the first and last "
-    "token",
+    "policy_id, version_start, version_end": "the first policy, and the version at the first "
+    "and last token",
     "finish_reason": "stop, or length at the token limit",
     "status, error, format_error": "ok or a failure, which is no wrong answer; why a reply could "
     "not be read",

@@ -25,7 +25,7 @@ _PASSED = pl.all_horizontal(
     selection.CONDITIONS["sft"][reason] for reason in ("error", "cut_off", "not_passed")
 ).fill_null(False)
 _ROLLOUT_KEYS = {
-    *("task_hash", "task_index", "sample_index", "row_number", "round", "version_end"),
+    *("task_hash", "task_index", "sample_index", "row_number", "round", "version_start"),
     *("status", "finish_reason", "removed", "source", "variant", "score", "score_kind"),
     *("policy_id", "model", "pass_rate", "completion_tokens", "group_id"),
     *_PASSED.meta.root_names(),
@@ -48,7 +48,7 @@ INSERT INTO task_keys SELECT cells, $run, md5_number(task_hash), row_number, is_
 _ADD_ROLLOUTS = f"""
 INSERT INTO rollout_keys
 SELECT cells, $run, md5_number(task_hash), row_number, task_index, sample_index,
-       hash({POLICY}), coalesce(version_end, 0), status = 'ok',
+       hash({POLICY}), coalesce(version_start, 0), status = 'ok',
        finish_reason IS DISTINCT FROM 'length', removed, score IS NOT NULL, passed, score,
        if({HAS_PASS_RATE} AND score IS NOT NULL AND variant <> 'primed', {SAMPLES}, NULL),
        {TURN}
