@@ -34,6 +34,7 @@ class LocalExecutor(Executor):
         return self.context.groups_to_fill(self.context.recipe.policy.requests_in_flight)
 
     async def wait_for_room(self) -> None:
+        await self.writer.wait_for_disk()
         if engine := self.context.engines.get("policy"):
             await engine.wait_for_room()
 

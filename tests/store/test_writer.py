@@ -15,7 +15,7 @@ from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.views import connect
 from rollmill.pipeline.store.writer import RunWriter
 from rollmill.schemas.records import Metric, Rollout
-from support.disks import held_disk
+from support.disks import disk_held_until_work_waits, held_disk
 from support.runs import read, snapshot, wait_until
 
 
@@ -215,6 +215,14 @@ def test_new_work_waits_for_a_held_disk_and_the_loop_goes_on(
     writer.close()
     assert caplog.text.count("is the limit") == 1
     assert steps_in(folder) == list(range(0 if backed_up == "notes" else 200))
+
+
+def test_a_run_starts_no_group_while_its_disk_is_behind(cli, on_server, server):
+    command = ["generate", *on_server, "--groups", 30, "--group-size", 2, "--out", "run"]
+    with disk_held_until_work_waits(server) as requests_meanwhile:
+        said = cli(*command, "--set", "policy.concurrency=4").err
+    assert requests_meanwhile.result() <= 4
+    assert len(read("run")) == server.answered == 60 and said.count("is the limit") == 1
 
 
 def test_a_disk_that_fails_ends_the_wait_with_its_error(folder, monkeypatch):

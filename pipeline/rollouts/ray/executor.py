@@ -2,12 +2,9 @@
 
 import asyncio
 import dataclasses
-import logging
 import os
-import socket
 import uuid
 from collections.abc import Callable, Sequence
-from urllib.parse import urlsplit
 
 import ray
 
@@ -23,6 +20,7 @@ from rollmill.pipeline.rollouts.budget import BudgetTracker
 from rollmill.pipeline.rollouts.context import RolloutContext
 from rollmill.pipeline.rollouts.executor import Executor
 from rollmill.pipeline.rollouts.group import Group, GroupRequest
+from rollmill.pipeline.rollouts.ray.connection import connect
 from rollmill.pipeline.rollouts.ray.messages import (
     ROOT,
     ModelState,
@@ -38,7 +36,6 @@ from rollmill.pipeline.store.writer import RunWriter
 from rollmill.pipeline.version import __version__
 
 _MAX_ATTEMPTS = 5
-_PROBE_TIMEOUT_S = 5
 
 
 class RayExecutor(Executor):
@@ -64,14 +61,21 @@ class RayExecutor(Executor):
     def capacity(self) -> int:
         return self._registry.capacity()
 
+    async def wait_for_room(self) -> None:
+        await self._state.wait_for_disk()
+        await self._registry.wait_for_room()
+
     async def run(self, request: GroupRequest, on_sampled: Callable[[], None]) -> Group:
         await self._state.wait_for_disk()
-        for _ in range(_MAX_ATTEMPTS):
+        work, losses, is_retry = self._state.work_for(request), 0, False
+        while losses < _MAX_ATTEMPTS:
             try:
-                pending = PendingWork(self._state.work_for(request), on_sampled)
-                group = await self._registry.submit(pending)
+                group = await self._registry.submit(PendingWork(work, on_sampled), first=is_retry)
             except WorkerLostError as error:
-                cause = error
+                begun, work = work.request.journalled, self._state.work_for(request)
+                # Long replies may well outlive many pre-empted nodes, and get further on each.
+                losses = losses + 1 if work.request.journalled == begun else 1
+                cause, is_retry = error, True
             else:
                 self._state.forget(group)
                 return group
@@ -81,7 +85,7 @@ class RayExecutor(Executor):
         """Returns when every worker that takes work has it, with the policy's `logprobs_mode`."""
         if not ray.is_initialized():  # a program that is connected already stays so
             self._is_own_connection = True
-            await asyncio.to_thread(_connect, self._settings.address)
+            await asyncio.to_thread(connect, self._settings.address)
         models = self._registry.models
         weights = {role: own for role, own in models.weights.items() if role != plan.role}
         if policy.folder and not uses_shared_server(models.roles[plan.role]):
@@ -149,18 +153,3 @@ class _RemoteEngine(Engine):
 
     async def close(self) -> None:
         """The executor closes its workers."""
-
-
-def _connect(address: str) -> None:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # SIGTERM is no crash
-    try:
-        if address != "auto":  # Ray itself would try for many minutes
-            head = urlsplit(f"//{address}")
-            socket.create_connection((head.hostname, head.port or 0), _PROBE_TIMEOUT_S).close()
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise InputError(
-            f"Cannot join the Ray cluster at {address}: {' '.join(str(error).split()).rstrip('.')}"
-            ". This machine must be one of its nodes (`ray start`). --ray off goes on without."
-        ) from error

@@ -42,13 +42,19 @@ class WorkerRegistry:
         self._policy = models.roles["policy"]
         self._waiting: deque[PendingWork] = deque()
         self._failure: RollmillError | None = None
-        self._changed = asyncio.Event()
+        self._changed, self._none_waits = asyncio.Event(), asyncio.Event()
 
     def capacity(self) -> int:
-        """A worker that is still loading counts, so that its first groups are waiting for it."""
+        """One group more than the workers take waits here, for whichever first has room."""
         if uses_shared_server(self._policy):
             return self._groups_to_fill(self._policy.requests_in_flight)
-        return self._groups_to_fill(self._policy.concurrency) * max(1, len(self.placed))
+        return self._groups_to_fill(self._policy.concurrency) * max(1, len(self.ready)) + 1
+
+    async def wait_for_room(self) -> None:
+        await asyncio.sleep(0)  # so that a group that has just been started is submitted first
+        while self._waiting:
+            self._none_waits.clear()
+            await self._none_waits.wait()
 
     async def set_models(self, models: ModelState) -> None:
         self.models = models
@@ -63,21 +69,21 @@ class WorkerRegistry:
         while session.models is self.models:
             await self._changed.wait()
 
-    async def submit(self, pending: PendingWork) -> Group:
+    async def submit(self, pending: PendingWork, *, first: bool = False) -> Group:
+        """`first` is for a group that has begun, and grows stale while it waits."""
         if self._failure:
             raise self._failure
-        self._waiting.append(pending)
+        self._waiting.insert(0 if first else len(self._waiting), pending)
         self.dispatch()
         return await pending.result
 
     def dispatch(self) -> None:
-        while self._waiting and self.ready:
-            least_busy = min(self.ready, key=lambda session: len(session.sampling))
-            is_full = len(least_busy.sampling) >= self._groups_to_fill(self._policy.concurrency)
-            if is_full and not uses_shared_server(self._policy):
+        while self._waiting:
+            if not (with_room := list(filter(self._has_room, self.ready))):
                 return
             if not (pending := self._waiting.popleft()).result.done():
-                least_busy.assign(pending)
+                min(with_room, key=lambda session: len(session.sampling)).assign(pending)
+        self._none_waits.set()
 
     def join(self, session: DriverSession) -> None:
         self.ready.append(session)
@@ -94,11 +100,16 @@ class WorkerRegistry:
         while self._waiting:
             if not (pending := self._waiting.popleft()).result.done():
                 pending.result.set_exception(self._failure)
+        self._none_waits.set()
         self.notify()
 
     def notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
+
+    def _has_room(self, session: DriverSession) -> bool:
+        is_full = len(session.sampling) >= self._groups_to_fill(self._policy.concurrency)
+        return not session.has_queue and (not is_full or uses_shared_server(self._policy))
 
     def _rebalance(self) -> None:
         for rank, session in enumerate(self.ready):

@@ -21,6 +21,7 @@ from rollmill.schemas.records import Judgement, Record
 log = logging.getLogger(__name__)
 
 _numbers = itertools.count()
+_QUEUED_REPLIES = 16  # enough to fill the room that frees while the next group is on its way
 
 
 class WorkerLostError(Exception):
@@ -92,11 +93,17 @@ class DriverSession:
         self.models: ModelState | None = None
         """Those that it is ready with."""
         self.sampling: set[int] = set()
+        self._queued: dict[int, int] = {}
+        """The sizes of the groups that may still be waiting for room in its KV cache."""
         self._state, self._on_capacity = state, on_capacity
         self._pending: dict[int, PendingWork] = {}
         self._unsent: list[Message] = []
         self._has_unsent = asyncio.Event()
         self._refused = False
+
+    @property
+    def has_queue(self) -> bool:
+        return sum(self._queued.values()) >= _QUEUED_REPLIES
 
     def send(self, *message: object) -> None:
         self._unsent.append(message)
@@ -105,6 +112,7 @@ class DriverSession:
     def assign(self, pending: PendingWork) -> None:
         self._pending[pending.number] = pending
         self.sampling.add(pending.number)
+        self._queued[pending.number] = pending.work.request.sampling.group_size
         pending.result.add_done_callback(lambda _: self._forget(pending))
         self.send("do", pending.number, pending.work)
 
@@ -154,6 +162,8 @@ class DriverSession:
                 self.send("permit")
             case ("warn", text):
                 log.warning("On %s: %s", self.location, text)
+            case ("admitted", number):
+                self._queued.pop(number, None)
             case ("sampled", number) if pending := self._unfinished(number):
                 self.sampling.discard(number)
                 pending.on_sampled()
@@ -174,5 +184,7 @@ class DriverSession:
     def _forget(self, pending: PendingWork) -> None:
         del self._pending[pending.number]
         self.sampling.discard(pending.number)
+        self._queued.pop(pending.number, None)
         if pending.result.cancelled():
             self.send("cancel", pending.number)
+        self._on_capacity()

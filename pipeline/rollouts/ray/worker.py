@@ -153,6 +153,7 @@ class _WorkerSession:
     async def _do(self, number: int, work: Work) -> None:
         send, judge_replies = self.outbox.send, self._context.judge_replies
         judge_replies.update(work.judge_replies)
+        admission = asyncio.create_task(self._report_admission(number))
         try:
             group = await run_group(self._context, work.request, partial(send, "sampled", number))
         except Exception as error:
@@ -163,8 +164,13 @@ class _WorkerSession:
         else:
             send("done", number, group)
         finally:
+            admission.cancel()
             judge_replies.pop(work.request.group_id, None)
         self._tasks.pop(number, None)
+
+    async def _report_admission(self, number: int) -> None:
+        await self._context.engines["policy"].wait_for_room()
+        self.outbox.send("admitted", number)
 
 
 class _WorkerEngines:

@@ -10,18 +10,26 @@ import signal
 import sys
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 from rollmill.pipeline.store.folder import RunFolder
+from rollmill.pipeline.store.journal import read_frames
 from rollmill.pipeline.store.views import connect
 from support import rounds
+from support.disks import disk_held_until_work_waits
 from support.paths import TESTS
 from support.ray_nodes import ADDRESS, Node, enter_own_network, processes
 from support.runs import ROLLMILL, finish, groups_of, read, start, wait_until
 from support.scripted_server import call, turns
+from support.simulated_vllm import task as simulated_task
+from support.simulated_vllm.replies import Lengths, Reply, logprob_of
+from support.simulated_vllm.server import SimulatedVllm
+from support.simulated_vllm.serving import serving_in_thread
 
 ON_RAY = ("--ray", ADDRESS)
 KEY = "sk-only-the-driver-has-this"
@@ -268,10 +276,14 @@ def test_a_dead_nodes_groups_are_stored_once_and_a_new_node_is_used(cli, philoso
     assert not list(Path("run/journal").iterdir())
 
 
-def test_one_budget_holds_for_all_workers_and_the_run_resumes_without_ray(cli, on_server, server):
+def test_one_budget_and_one_disk_hold_for_all_workers_and_the_run_resumes_without_ray(
+    cli, on_server, server
+):
     command = ["generate", *on_server, "--groups", 400, "--group-size", 2, "--out", "run"]
     budget = ["--budget-tokens", 50 * 300, "--set", "policy.concurrency=4"]
-    assert "15,000 tokens is spent" in cli(*command, *budget, *ON_RAY, code=3).message
+    with disk_held_until_work_waits(server) as requests_meanwhile:
+        assert "15,000 tokens is spent" in cli(*command, *budget, *ON_RAY, code=3).message
+    assert requests_meanwhile.result() <= 4
     assert 300 <= len(server.bodies) <= 300 + 3 and len(read("run")) == server.answered
     cli(*command, "--budget-tokens", 10**6, "--ray", "off")
     assert len(read("run")) == server.answered == 800
@@ -315,6 +327,81 @@ def test_workers_share_one_copy_of_an_adapter_and_judge_a_warm_start(cli, tiny_m
         assert list(vllm.adapters.values()) == [str(Path("run/policies/0001").absolute())]
     assert {row["version_start"] for row in read("run") if row["round"] == 1} == {1}
     assert not vllm.adapters
+
+
+class HeldVllm(SimulatedVllm):
+    """Replies have 20 tokens. Of the tasks from 4 on, it sends only the first segments at first."""
+
+    def __init__(self, model, tokenizer):
+        super().__init__(model, lengths=Lengths(20, 0, 0), speedup=1e6)
+        self._decode, self._alone = tokenizer.decode, asyncio.Lock()
+        self.goes_on = threading.Event()
+        self.begun_late = self.held = self.prompt_tokens = self.reply_tokens = 0
+
+    async def handle(self, path, body=None):
+        async with self._alone:  # or the first adapter's check would wait for the held segments
+            status, content = await super().handle(path, body)
+        prompt = body and "stop_token_ids" in body and body["prompt"]
+        if status == 200 and prompt and (task := re.search(r"Task (\d+)", self._decode(prompt))):
+            is_late, answer = int(task[1]) >= 4, json.loads(content)
+            self.reply_tokens += answer["usage"]["completion_tokens"]
+            if Reply.to(np.array(prompt), self.lengths, 0).prompt_length == len(prompt):
+                self.prompt_tokens += len(prompt)
+                self.begun_late += is_late * len(answer["choices"])
+            elif is_late:
+                self.held += 1
+                while not self.goes_on.is_set():
+                    await asyncio.sleep(0.05)
+        return status, content
+
+
+def test_screened_replies_go_on_under_the_next_policy_and_after_their_node(
+    cli, tiny_model, nodes, caplog
+):
+    from support.tiny_models import make_tokenizer
+
+    def journalled_segments():
+        frames = (
+            own for path in Path("run/journal").glob("*.journal") for own in read_frames(path)
+        )
+        notes = {key: note for frame in frames for key, note in frame.held.items()}
+        return sum("/at/" in key for key, note in notes.items() if note)
+
+    caplog.set_level("INFO", "rollmill")
+    vllm = HeldVllm(tiny_model(), make_tokenizer())
+    fields = {"env.name": simulated_task.__file__, "ray.address": ADDRESS, "max_staleness": 1}
+    fields |= {"rounds": 2, "groups": 4, "screen.enabled": True}
+    fields |= {"sampling.max_tokens": 64, "sampling.prefill": ""}
+    policy = {"engine": "vllm", "model": str(tiny_model()), "segment_tokens": 8}
+    with (
+        serving_in_thread(vllm) as url,
+        rounds.opened("run", fields | {"policy": policy | {"base_url": url}}) as plan,
+    ):
+        plan._context.start_engines()
+        wait_until(lambda: "ready, which makes 2" in caplog.text)
+        plan.generate(0)
+        wait_until(lambda: 8 <= vllm.begun_late == vllm.held == journalled_segments())
+        in_flight = vllm.held
+        plan.train(0)
+        nodes.second.kill()
+        wait_until(lambda: "was lost" in caplog.text)
+        vllm.goes_on.set()
+        plan.generate(1)
+        charged = plan._context.budget.spent().tokens
+    nodes.second = nodes.add()
+
+    rows, policy_of = read("run"), {0: None, 1: "run/policies/0001"}
+    for row in rows:
+        versions = [own["version"] for own in row["segments"] for _ in range(own["length"])]
+        assert row["logprobs"] == [logprob_of(policy_of[own]) for own in versions]
+        assert (row["version_start"], row["version_end"]) == (versions[0], versions[-1])
+    under_first = Counter(row["segments"][0]["length"] for row in rows if row["segments"][1:])
+    assert under_first.keys() == {8, 16} and under_first.total() == in_flight
+    assert vllm.reply_tokens == 20 * len(rows) + 8 * under_first[8]
+    assert charged == vllm.prompt_tokens + 20 * len(rows)
+    ends = {(len(own), own[0]["drop_reason"] == "screened_out") for own in groups_of(rows)}
+    assert (8, False) in ends and any(size < 8 and is_out for size, is_out in ends)
+    assert not list(Path("run/journal").iterdir())
 
 
 def test_a_dead_nodes_episodes_go_on_elsewhere_from_their_last_turn(cli, policy, server, nodes):
