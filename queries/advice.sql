@@ -41,17 +41,20 @@ WITH starts AS (
         sum(if(cause IN ('training', 'last_replies'), lost, 0)) AS samplers_lose,
         round(100 * sum(if(cause IN ('training', 'last_replies'), share, 0)))::INT AS samplers_wait,
         bool_or('trainer' IN roles) AS shared,
-        CASE WHEN bool_or(device LIKE 'worker %') THEN 'ray.workers'
-             WHEN bool_and(device LIKE 'GPU %') THEN 'policy.server.gpus'
-             ELSE 'policy.base_url' END AS sampler_setting
-    FROM shares
+        CASE WHEN bool_or(device LIKE '%server%') THEN 'policy.base_url'
+             WHEN bool_or(device LIKE 'worker %') THEN 'ray.workers'
+             WHEN bool_or((settings ->> '$.policy.engine') = 'embedded') THEN 'policy.engine'
+             ELSE 'policy.server.gpus' END AS sampler_setting,
+        bool_and(device LIKE 'GPU %') AS samples_on_own_gpus
+    FROM shares, latest
     WHERE role = 'policy'
 ), trainers AS (
     SELECT
         count(DISTINCT device) AS trainers,
         sum(if(state = 'training', share, 0)) AS training,
         sum(if(state = 'waiting' AND cause = 'sampling', share, 0)) AS trainers_lose,
-        bool_and(device <> 'CPU') AS trains_on_gpus
+        bool_and(device LIKE '%GPU %') AS trains_on_gpus,
+        bool_and(device LIKE 'GPU %') AS trains_on_own_gpus
     FROM shares
     WHERE role = 'trainer'
 ), sides AS MATERIALIZED (
@@ -68,8 +71,8 @@ WITH starts AS (
         sampling * samplers / to_sample, training * trainers / (samplers + trainers - to_sample)
     ) AS gain
     FROM (SELECT *, unnest(range(1, samplers + trainers)) AS to_sample FROM sides)
-    WHERE NOT shared AND trains_on_gpus AND sampler_setting = 'policy.server.gpus'
-        AND max_staleness > 0
+    WHERE NOT shared AND samples_on_own_gpus AND trains_on_own_gpus AND max_staleness > 0
+        AND sampler_setting = 'policy.server.gpus'
 ), replies AS (
     SELECT
         *,
@@ -116,7 +119,8 @@ WITH starts AS (
     SELECT
         CASE WHEN sampling > training THEN sampler_setting
              WHEN trains_on_gpus THEN 'train.devices' ELSE 'train.device' END,
-        CASE WHEN sampling > training THEN 'Give sampling more GPUs or servers.'
+        CASE WHEN sampling > training AND sampler_setting = 'policy.engine' THEN 'Sample with vllm.'
+             WHEN sampling > training THEN 'Give sampling more GPUs or servers.'
              WHEN trains_on_gpus THEN 'Give training more GPUs.' ELSE 'Train on a GPU.' END,
         format('The samplers are busy {:.0f}% of the time, and the trainer {:.0f}%.',
                100 * sampling, 100 * training),
@@ -127,7 +131,7 @@ WITH starts AS (
         AND NOT EXISTS (FROM splits WHERE gain >= 0.15)
     UNION ALL
     SELECT
-        if(settings ->> 'keep' IS NULL, 'groups', 'keep'),
+        if((settings ->> 'keep') IS NULL, 'groups', 'keep'),
         'Raise it, and run fewer rounds.',
         format('Loading weights between rounds takes {:.0f}% of the time.', 100 * loading),
         loading / 2
@@ -143,14 +147,19 @@ WITH starts AS (
     WHERE cause = 'evaluation' AND evaluations > 2
     UNION ALL
     SELECT
-        cause || if(has_gpus, '.server.gpus', '.concurrency'),
-        if(has_gpus, 'Give it more GPUs.', 'Raise it, or add a server.'),
+        cause || CASE WHEN is_embedded THEN '.engine'
+                      WHEN is_remote THEN '.concurrency' ELSE '.server.gpus' END,
+        CASE WHEN is_embedded THEN 'Serve it with vllm or an API, or choose a smaller model.'
+             WHEN is_remote THEN 'Raise it, or add a server.' ELSE 'Give it more GPUs.' END,
         format('Sampling waits for the {} {}% of the time.', replace(cause, '_', ' '), percent),
         lost
     FROM held_up JOIN (
-        SELECT role AS cause, bool_or(device LIKE '%GPU %') AS has_gpus
-        FROM shares
-        WHERE role NOT IN ('policy', 'trainer') AND device NOT LIKE '%CPU'
+        SELECT
+            role AS cause,
+            bool_or(device LIKE '%server%') AS is_remote,
+            bool_or((settings ->> ('$.' || role || '.engine')) = 'embedded') AS is_embedded
+        FROM shares, latest
+        WHERE role NOT IN ('policy', 'trainer')
         GROUP BY role
     ) USING (cause)
     UNION ALL

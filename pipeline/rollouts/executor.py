@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from rollmill.pipeline.rollouts.activity import Snapshot
 from rollmill.pipeline.rollouts.context import RolloutContext
 from rollmill.pipeline.rollouts.group import Group, GroupRequest
 from rollmill.pipeline.rollouts.runner import run_group, with_journalled
@@ -20,6 +21,10 @@ class Executor(Protocol):
 
     async def wait_for_room(self) -> None:
         """After a group has started, so that the next one does not begin by waiting in a queue."""
+
+    def snapshots(self) -> list[Snapshot]:
+        """What its workers are doing, if it has any."""
+        return []
 
     def run(self, request: GroupRequest, on_sampled: Callable[[], None]) -> Awaitable[Group]:
         """As `run_group`, and without paying again for what the journal holds."""

@@ -27,7 +27,7 @@ Message = tuple[Any, ...]
 """A verb and its arguments. Each direction keeps its order.
 
 To a worker: do, cancel, permit, refuse, share.
-To the driver: admitted, sampled, done, failed, ask_permit, charge, hold, commit, warn.
+To the driver: admitted, sampled, done, failed, ask_permit, charge, hold, commit, warn, activity.
 """
 FileRefs = Mapping[Path, list["ray.ObjectRef[bytes]"]]
 """References to each file's chunks in Ray's object store, as the nodes may share no disk."""

@@ -13,6 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from rollmill.pipeline.errors import InputError, RollmillError, StoppedShortError
 from rollmill.pipeline.recipe.schema import RaySettings
+from rollmill.pipeline.rollouts.activity import Snapshot
 from rollmill.pipeline.rollouts.group import Group
 from rollmill.pipeline.rollouts.ray.messages import ModelState, SessionEndedError, WorkerSetup
 from rollmill.pipeline.rollouts.ray.resources import WorkerResources, uses_shared_server
@@ -42,6 +43,7 @@ class WorkerRegistry:
         self._policy = models.roles["policy"]
         self._waiting: deque[PendingWork] = deque()
         self._failure: RollmillError | None = None
+        self._numbers: dict[object, int] = {}
         self._changed, self._none_waits = asyncio.Event(), asyncio.Event()
 
     def capacity(self) -> int:
@@ -55,6 +57,17 @@ class WorkerRegistry:
         while self._waiting:
             self._none_waits.clear()
             await self._none_waits.wait()
+
+    def snapshots(self) -> list[Snapshot]:
+        """Any thread may ask. A worker that Ray restarts keeps its number."""
+        return [
+            session.activity.of_worker(
+                self._numbers.setdefault(session.actor, len(self._numbers) + 1),
+                is_loading=session.models is not self.models,
+            )
+            for session in list(self.placed)
+            if session.activity
+        ]
 
     async def set_models(self, models: ModelState) -> None:
         self.models = models
@@ -233,7 +246,9 @@ class RayWorkerPool:
     async def _serve(self, session: DriverSession) -> None:
         registry = self._registry
         log.info("Starting a worker on %s", session.location)
-        await session.actor.start.remote(session.number, self._setup, registry.models, self._keys)
+        session.activity = await session.actor.start.remote(
+            session.number, self._setup, registry.models, self._keys
+        )
         await self._update_models(session)
         self._has_been_ready = True
         registry.join(session)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollmill.pipeline.errors import RollmillError
+from rollmill.pipeline.rollouts.activity import Snapshot
 from rollmill.pipeline.rollouts.budget import BudgetSpentError, BudgetTracker
 from rollmill.pipeline.rollouts.context import RolloutContext
 from rollmill.pipeline.rollouts.group import Group, GroupRequest
@@ -92,6 +93,7 @@ class DriverSession:
         self.actor, self.location, self.number = actor, location, next(_numbers)
         self.models: ModelState | None = None
         """Those that it is ready with."""
+        self.activity: Snapshot | None = None
         self.sampling: set[int] = set()
         self._queued: dict[int, int] = {}
         """The sizes of the groups that may still be waiting for room in its KV cache."""
@@ -147,6 +149,8 @@ class DriverSession:
 
     def _record(self, message: Message) -> None:
         match message:
+            case ("activity", snapshot):
+                self.activity = snapshot
             case ("charge", tokens, dollars):
                 self._state.charge(tokens, dollars)
             case ("hold", key, note):

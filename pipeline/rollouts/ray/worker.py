@@ -28,6 +28,7 @@ from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.schema import BudgetSettings, Recipe
 from rollmill.pipeline.recipe.validation import validate_recipe
+from rollmill.pipeline.rollouts.activity import TICK_S, Activity, Snapshot
 from rollmill.pipeline.rollouts.budget import Budget, BudgetSpentError
 from rollmill.pipeline.rollouts.context import RolloutContext
 from rollmill.pipeline.rollouts.ray.messages import (
@@ -122,11 +123,26 @@ class _WorkerSession:
         recipe: Recipe,
         env: Environment,
         engines: Mapping[str, Engine],
+        activity: Activity,
     ) -> None:
         self.number, self.outbox = number, _Outbox()
         self._budget = _RemoteBudget(recipe.budget, self.outbox)
-        self._context = RolloutContext(run_id, recipe, env, engines, self._budget, self.outbox, {})
+        self._context = RolloutContext(
+            run_id, recipe, env, engines, self._budget, self.outbox, {}, activity=activity
+        )
+        self._reported: Snapshot | None = None
         self._tasks: dict[int, asyncio.Task[None]] = {}
+
+    def news(self) -> list[Message]:
+        """The messages for the driver, and the activity if that has changed."""
+        for _ in range(round(_POLL_TIMEOUT_S / TICK_S)):
+            messages = self.outbox.collect(TICK_S)
+            if (snapshot := self._context.activity.snapshot()) != self._reported:
+                self._reported = snapshot
+                messages.append(("activity", snapshot))
+            if messages:
+                break
+        return messages
 
     async def handle(self, messages: list[Message]) -> None:
         for message in messages:
@@ -224,7 +240,7 @@ class RolloutWorker:
     """Each call runs in a thread. One coroutine here would make Ray run them all in turn."""
 
     def __init__(self) -> None:
-        self._loop, self._cleanup = EventLoop(), ExitStack()
+        self._loop, self._cleanup, self._activity = EventLoop(), ExitStack(), Activity()
         self._session: _WorkerSession | None = None
 
     def location(self) -> WorkerLocation:
@@ -234,7 +250,7 @@ class RolloutWorker:
 
     def start(
         self, session: int, setup: WorkerSetup, models: ModelState, keys: Mapping[str, str]
-    ) -> None:
+    ) -> Snapshot:
         """After a break in the connection it drops its work, and keeps its engines."""
         if self._session is None:
             for name, key in keys.items():
@@ -243,8 +259,12 @@ class RolloutWorker:
         else:
             self._loop.run(self._session.clear())
         engines = self._engines.by_role
-        self._session = _WorkerSession(session, setup.run_id, self._recipe, self._env, engines)
+        self._activity.place(engines)
+        self._session = _WorkerSession(
+            session, setup.run_id, self._recipe, self._env, engines, self._activity
+        )
         logging.getLogger("rollmill").handlers = [self._session.outbox]
+        return self._activity.snapshot()
 
     def load_models(self, session: int, models: ModelState) -> str | None:
         """Gives the policy's `logprobs_mode`."""
@@ -256,7 +276,7 @@ class RolloutWorker:
         self._loop.run(self._session_of(session).handle(messages))
 
     def poll(self, session: int) -> list[Message]:
-        return self._session_of(session).outbox.collect(_POLL_TIMEOUT_S)
+        return self._session_of(session).news()
 
     def close(self) -> None:
         if self._session is not None:

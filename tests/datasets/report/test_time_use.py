@@ -97,6 +97,20 @@ ADVISED = {
         "teacher.server.gpus",
         "more GPUs",
     ),
+    "an embedded judge": (
+        started(judge={"engine": "embedded"})
+        + alone("GPU 0: policy", waiting__judge=60)
+        + alone("CPU: judge"),
+        "judge.engine",
+        "vllm",
+    ),
+    "Ray's workers": (
+        started(max_staleness=1)
+        + alone("worker 1 GPU 0: policy")
+        + spent("GPU 0: trainer", training=10, waiting__sampling=90),
+        "ray.workers",
+        "the trainer 10%",
+    ),
     "the greater of two": (alone(waiting__scoring=20, waiting__disk=30), "--out", "the disk 30%"),
     "scoring": (alone(waiting__scoring=30, waiting__disk=20), "ray", "the scorer 30%"),
     "tools": (alone(waiting__environment=30), "policy.concurrency", "tools"),

@@ -8,6 +8,7 @@ import pytest
 
 from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
+from rollmill.pipeline.rollouts.activity import Activity
 from rollmill.pipeline.rollouts.ray import worker
 from rollmill.pipeline.rollouts.ray.executor import RayExecutor
 from rollmill.pipeline.rollouts.ray.messages import ModelState, Work
@@ -28,7 +29,7 @@ class Worker:
 
     def __init__(self, registry, room):
         self.settings, self.room, self.groups = POLICY, room, []
-        own = worker._WorkerSession(0, "run", Mock(), None, {"policy": self})
+        own = worker._WorkerSession(0, "run", Mock(), None, {"policy": self}, Activity())
 
         async def poll(_):
             await asyncio.sleep(0)
