@@ -152,6 +152,7 @@ class EstimateCommand(
             notes += "\nFor a cost, set policy.price or budget.dollars_per_hour."
         recipe, run = shlex.quote(self.recipe), shell_path(context.folder.path)
         blocks: list[Block] = [
+            *filter(None, [context.gpu_plan]),
             f"From {found.sampled_groups} {labels['groups']}, for {aim}:",
             TextTable(["", "likely", "low", "high"], rows),
             f"{notes}\nThe sample is stored, and this goes on from it:",

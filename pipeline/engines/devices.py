@@ -1,6 +1,11 @@
-"""Which GPUs a device or an engine uses. A GPU id is written as in CUDA_VISIBLE_DEVICES."""
+"""Which GPUs are free, and which a device or an engine uses.
+
+A GPU id is written as in CUDA_VISIBLE_DEVICES.
+"""
 
 import os
+import sys
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 
 from rollmill.pipeline.errors import InputError
@@ -11,7 +16,62 @@ from rollmill.pipeline.recipe.server_args import TENSOR_PARALLEL, ServerArgs
 HOST_MEMORY = "cpu"
 """Stands for a GPU id where the device is the CPU or MPS."""
 
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_VISIBLE, _ORDER, _BY_BUS = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "PCI_BUS_ID"
+_IN_USE_BYTES = 1 << 30  # a desktop takes less
+_SAME_SIZE = 0.1
+
+
+@dataclass(frozen=True)
+class GpuInventory:
+    visible: list[str]
+    """By their number in torch."""
+    free: list[str] = field(default_factory=list)
+    """Those that a plan may use. They are of about one size."""
+    memory: int = 0
+    """The least of a free one."""
+    description: str = ""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Why each of the others is not free."""
+
+
+def take_inventory(*, may_renumber: bool) -> GpuInventory | None:
+    """None without GPUs, or where their memory is not known, as of MIG instances."""
+    gpus.ask_again()
+    found = gpus.find_gpus()
+    names = _names(os.environ.get(_VISIBLE, ",".join(gpu.index for gpu in found)))
+    named = {n: gpu for n in names for gpu in found if n == gpu.index or gpu.uuid.startswith(n)}
+    if not names or len(named) < len(names) or not all(gpu.memory for gpu in named.values()):
+        return None
+    # CUDA numbers unlike GPUs by their speed, and the driver by their slots.
+    are_unlike = len({gpu.name for gpu in found}) > 1
+    if are_unlike and os.environ.get(_ORDER) != _BY_BUS and any(map(str.isdecimal, names)):
+        if not may_renumber or {_VISIBLE, _ORDER} & os.environ.keys() or _may_have_begun_cuda():
+            why = f"Not planned, as the GPUs differ and {_ORDER} is not {_BY_BUS}"
+            return GpuInventory(names, left_out=dict.fromkeys(names, why)) if names[1:] else None
+        os.environ[_ORDER] = _BY_BUS
+    idle = {name: gpu for name, gpu in named.items() if gpu.used <= _IN_USE_BYTES}
+
+    def like(one: gpus.Gpu) -> dict[str, gpus.Gpu]:
+        return {n: gpu for n, gpu in idle.items() if 0 <= gpu.memory / one.memory - 1 < _SAME_SIZE}
+
+    free = max(
+        map(like, idle.values()), key=lambda own: sum(g.memory for g in own.values()), default={}
+    )
+    memory = min((gpu.memory for gpu in free.values()), default=0)
+    left_out = {
+        name: "Of another size" if name in idle else "In use by other processes"
+        for name in names
+        if name not in free
+    }
+    kinds = ", ".join(dict.fromkeys(gpu.name for gpu in free.values()))
+    return GpuInventory(names, list(free), memory, f"{kinds}, {gpus.gib(memory)}", left_out)
+
+
+def is_placed(settings: EngineSettings) -> bool:
+    """Whether the recipe says where the model goes."""
+    if settings.traits.in_process:
+        return settings.device != "auto"
+    return bool(settings.server.gpus) or _VISIBLE in settings.server.env
 
 
 def gpu_id_of_device(device: str) -> str:
@@ -47,12 +107,14 @@ def refuse_too_few_gpus(role: str, settings: EngineSettings) -> None:
 
 def gpu_ids_of_engine(settings: EngineSettings) -> list[str]:
     """Once for each copy of the model that rollmill itself puts there."""
+    return [gpu_id for copy in gpu_ids_by_copy(settings) for gpu_id in copy]
+
+
+def gpu_ids_by_copy(settings: EngineSettings) -> list[list[str]]:
     if settings.traits.in_process:
-        return [gpu_id_of_device(settings.device)]
+        return [[gpu_id_of_device(settings.device)]]
     if settings.starts_vllm:
-        return [
-            gpu_id for entry in gpu_sets(settings) for gpu_id in gpu_ids_of_server(settings, entry)
-        ]
+        return [gpu_ids_of_server(settings, entry) for entry in gpu_sets(settings)]
     return []
 
 
@@ -71,6 +133,11 @@ def has_cuda() -> bool:
 
 def has_gpu() -> bool:
     return bool(gpus.find_gpus()) or has_cuda()
+
+
+def _may_have_begun_cuda() -> bool:
+    """It reads its variables only once."""
+    return "torch" in sys.modules
 
 
 def _visible_gpu_id(index: int) -> str:

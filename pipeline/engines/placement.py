@@ -10,7 +10,9 @@ from rollmill.pipeline.engines.token_engine import TokenEngine
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models import gpus
 from rollmill.pipeline.models.gpus import gib
+from rollmill.pipeline.models.identity import PinnedModel
 from rollmill.pipeline.models.memory import ServingMemory, serving_memory
+from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.recipe.server_args import (
     CONTEXT,
     MEMORY_SHARE,
@@ -121,36 +123,21 @@ class Placement:
         self.server_args[host] = words
 
     def _can_share(self, host: str, role: str) -> bool:
-        if role == "teacher" and self._policy_plan.teacher_rank:  # its adapter needs a slot
-            return False
-        if host == "policy":
-            if self._policy_plan.whole_weights:  # they replace the base model's
-                return False
-            # In a batch with adapters, vLLM on a CPU can give the base's requests one of them.
-            if self._policy_plan.adapter_rank and not devices.has_gpu():
-                return False
-        return self._identity(host) == self._identity(role)
+        is_same = self._identity(host) == self._identity(role)
+        return is_same and may_share(host, role, self._policy_plan)
 
     def _identity(self, role: str) -> object:
         engine = self._engines[role]
-        settings, args = engine.settings, ServerArgs(engine.settings.server.args)
-        names = args.names - _CAPACITY_FLAGS - {TENSOR_PARALLEL}  # the GPUs tell that one
-        return (
-            *(engine.base, settings.dtype, settings.server.python, settings.server.env),
-            [devices.gpu_ids_of_server(settings, entry) for entry in devices.gpu_sets(settings)],
-            {name: args.value(name) for name in names},
+        return server_identity(engine.settings, engine.base), devices.gpu_ids_by_copy(
+            engine.settings
         )
 
     def _replica(self, role: str, gpu_id: str) -> _Replica:
         engine, is_server = self._engines[role], role in self.server_args
         settings, args = engine.settings, ServerArgs(self.server_args.get(role, []))
         memory = None
-        if gpus.gpu_named(gpu_id) and not any(
-            name.startswith(_MEMORY_SAVING_FLAGS) for name in args.names
-        ):
-            each = [
-                devices.gpu_ids_of_server(settings, entry) for entry in devices.gpu_sets(settings)
-            ]
+        if gpus.gpu_named(gpu_id) and not saves_memory(args):
+            each = devices.gpu_ids_by_copy(settings)
             count = max((len(ids) for ids in each if gpu_id in ids), default=1) if is_server else 1
             data_parallel = (
                 args.gpu_count() // args.size(TENSOR_PARALLEL) // args.size(PIPELINE_PARALLEL)
@@ -208,6 +195,29 @@ class Placement:
             f"{' and the '.join(r.role for r in counted)}, and {'; '.join(map(str, counted))}. "
             f"To make it fit, {', '.join(remedies)}, or choose a smaller {role}.model."
         )
+
+
+def server_identity(settings: EngineSettings, model: PinnedModel) -> object:
+    """What roles must agree in to use one server, besides its GPUs."""
+    args = ServerArgs(settings.server.args)
+    names = args.names - _CAPACITY_FLAGS - {TENSOR_PARALLEL}  # the GPUs tell that one
+    flags = {name: args.value(name) for name in names}
+    return model, settings.dtype, settings.server.python, settings.server.env, flags
+
+
+def may_share(host: str, role: str, policy_plan: LaunchPlan) -> bool:
+    if role == "teacher" and policy_plan.teacher_rank:  # its adapter needs a slot
+        return False
+    if host != "policy":
+        return True
+    if policy_plan.whole_weights:  # they replace the base model's
+        return False
+    # In a batch with adapters, vLLM on a CPU can give the base's requests one of them.
+    return not policy_plan.adapter_rank or devices.has_gpu()
+
+
+def saves_memory(args: ServerArgs) -> bool:
+    return any(name.startswith(_MEMORY_SAVING_FLAGS) for name in args.names)
 
 
 def _length_rank(args: ServerArgs) -> tuple[int, int]:

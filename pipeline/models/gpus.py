@@ -23,7 +23,7 @@ class Gpu:
     memory: int
     """In bytes. 0 for one that shares the host's memory."""
     used: int = 0
-    """By any process, when this one first asked."""
+    """By any process, when this one last asked the driver."""
 
 
 def find_gpus() -> list[Gpu]:
@@ -34,6 +34,11 @@ def find_gpus() -> list[Gpu]:
             sizes = (int(size) << 20 if size.isdecimal() else 0 for size in mebibytes)
             gpus.append(Gpu(index, uuid, name, *sizes))
     return gpus
+
+
+def ask_again() -> None:
+    """For a new command of a process that may have lived for long."""
+    _ask_driver.cache_clear()
 
 
 def gpu_named(name: str) -> Gpu | None:

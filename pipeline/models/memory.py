@@ -1,14 +1,17 @@
-"""The least GPU memory that serving a model takes, from its config alone."""
+"""The least GPU memory that serving a model takes, known without its weights."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
+from rollmill.pipeline.durable import read_json
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models.gpus import gib
-from rollmill.pipeline.models.identity import PinnedModel
+from rollmill.pipeline.models.identity import PinnedModel, files_of
 
-__all__ = ["ServingMemory", "gib", "serving_memory"]
+__all__ = ["ModelSize", "ServingMemory", "gib", "model_size", "serving_memory"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,48 @@ class ServingMemory:
     @property
     def total(self) -> int:
         return self.weights + self.cache
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    weights: int
+    cache_per_token: float
+    """Both in bytes."""
+    context: int
+    heads: int
+    kv_heads: int
+
+
+def model_size(model: PinnedModel, dtype: str) -> ModelSize | None:
+    """Where torch is missing or the model is quantised, its files tell. None if nothing does."""
+    try:
+        config = read_json(files_of(model) / "config.json")
+        config = config.get("text_config") or config
+        heads, context = config["num_attention_heads"], config["max_position_embeddings"]
+        kv_heads = config.get("num_key_value_heads") or heads
+        head_size = config.get("head_dim") or config["hidden_size"] // heads
+        per_token = 4 * config["num_hidden_layers"] * kv_heads * head_size
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    if memory := serving_memory(model, dtype=dtype, tokens=context):
+        return ModelSize(memory.weights, memory.cache / context, context, heads, kv_heads)
+    weights = _bytes_of_weights(model)
+    return ModelSize(weights, per_token, context, heads, kv_heads) if weights else None
+
+
+def _bytes_of_weights(model: PinnedModel) -> int:
+    from huggingface_hub import HfApi
+
+    if model.hub_revision is None:
+        sizes = {path.name: path.stat().st_size for path in Path(model.name).glob("*.safetensors")}
+    else:
+        try:
+            listed = HfApi().list_repo_tree(model.name, revision=model.revision)
+            sizes = {file.path: getattr(file, "size", 0) for file in listed}
+        except Exception:  # as when offline; the client has many kinds
+            return 0
+    # Mistral's repositories hold the weights a second time, under another name.
+    return sum(size for name, size in sizes.items() if fnmatch(name, "model*.safetensors"))
 
 
 def serving_memory(

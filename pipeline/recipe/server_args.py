@@ -85,6 +85,9 @@ class ServerArgs:
     def gpu_count(self) -> int:
         return math.prod(map(self.size, _PARALLEL.values()))
 
+    def sets_parallelism(self) -> bool:
+        return not self.names.isdisjoint(_PARALLEL.values())
+
     def context(self) -> int | None:
         """None also for `auto`, which is as much as fits."""
         found = _LENGTH.fullmatch(self.value(CONTEXT) or "")

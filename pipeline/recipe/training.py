@@ -142,13 +142,14 @@ class TrainSettings(OptimizerSettings):
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     device: str = "auto"
-    """`cpu`, `mps`, `cuda`, `cuda:1`, or `auto` for the best there is."""
+    """`cpu`, `mps`, `cuda`, `cuda:1`, or `auto`: as the [plan](gpu.md#the-plan) says, which may be
+    several GPUs."""
     devices: list[str] = []
     """In place of `device`, one process per entry: `[0, 1]` is two GPUs, and `[cpu, cpu]` two CPU
     processes."""
-    parallel: Literal["ddp", "fsdp"] = "ddp"
-    """With `devices`: `ddp` copies the model, and `fsdp` shards weights, gradients and
-    optimizer."""
+    parallel: Literal["auto", "ddp", "fsdp"] = "auto"
+    """With several processes: `ddp` copies the model, and `fsdp` shards weights, gradients and
+    optimizer. `auto` is `fsdp` where one GPU is too small."""
     dtype: Dtype = "auto"
     """The type that the model computes in. `auto` is bfloat16 on CUDA and float32 elsewhere.
     Trained weights are float32, so `weights: all` needs 16 bytes per parameter."""

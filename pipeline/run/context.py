@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 class RunContext:
     invocation: Invocation
     recipe: Recipe
+    """With the GPUs that the plan chose."""
     folder: RunFolder
     description: Tree
     """What run.json is to hold."""
@@ -50,6 +51,8 @@ class RunContext:
     tracker: Tracker | None
     loop: EventLoop
     cleanup: ExitStack
+    gpu_plan: str = ""
+    """In words. Empty where no GPU of this machine is used."""
     tasks_hash: str | None = None
     """Of the task file as it is now. Only under `generate` may run.json have another."""
     remote_executor: Executor | None = None

@@ -10,6 +10,7 @@ from rollmill.pipeline.models.requirements import require_torch
 from rollmill.pipeline.proxies import is_loopback
 from rollmill.pipeline.recipe.server_args import ServerArgs
 from rollmill.pipeline.run.context import RunContext
+from rollmill.pipeline.run.gpu_demands import longest_rollout
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def check_rounds(context: RunContext) -> None:
             "train.lora_layers for layers that vLLM takes."
         )
 
-    limits = [*_length_limits(context), context_length(network)]
+    limits = [longest_rollout(recipe, context.env), context_length(network)]
     if recipe.policy.starts_vllm:
         limits.append(ServerArgs(recipe.policy.server.args).context())
     groups = recipe.keep or recipe.groups or 1
@@ -69,14 +70,6 @@ def check_rounds(context: RunContext) -> None:
                 "sampling.max_tokens" if context.env.is_single_turn else "env.max_episode_tokens"
             ),
         )
-
-
-def _length_limits(context: RunContext) -> list[int | None]:
-    """Prompts and tools' results come on top, but their lengths are not known yet."""
-    env = context.recipe.env
-    turns = 1 if context.env.is_single_turn else env.max_turns
-    sampled = turns * context.recipe.sampling.max_tokens
-    return [sampled, env.max_sampled_tokens, env.max_episode_tokens]
 
 
 def _trainer_share(context: RunContext, device: str, gpu: gpus.Gpu) -> tuple[float, str]:

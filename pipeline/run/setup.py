@@ -3,11 +3,13 @@
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from rollmill.pipeline.curriculum.ladder import reachable_levels
 from rollmill.pipeline.datasets.run_source import read_runs
 from rollmill.pipeline.durable import write_json
+from rollmill.pipeline.engines.base import LaunchPlan
 from rollmill.pipeline.engines.batch.ledger import Ledger
 from rollmill.pipeline.engines.manager import EngineManager
 from rollmill.pipeline.envs.base import Environment
@@ -22,10 +24,10 @@ from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.inputs.rows import fingerprint
 from rollmill.pipeline.inputs.source import Source
-from rollmill.pipeline.models.policy import weights_hash
+from rollmill.pipeline.models.policy import is_whole, weights_hash
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.recipe.files import Tree, lookup
-from rollmill.pipeline.recipe.schema import Recipe
+from rollmill.pipeline.recipe.schema import OFF, Recipe
 from rollmill.pipeline.recipe.section import RewardTerm
 from rollmill.pipeline.rollouts.budget import BudgetTracker, refuse_unpriced
 from rollmill.pipeline.rollouts.ray import ray_executor_for
@@ -38,6 +40,8 @@ from rollmill.pipeline.run.batches import (
 )
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.first_task import first_task, show_task
+from rollmill.pipeline.run.gpu_demands import expected_job
+from rollmill.pipeline.run.gpu_plan import GpuPlan, plan_gpus
 from rollmill.pipeline.run.policies import Policies
 from rollmill.pipeline.run.row_queue import file_of, release_idle_notes
 from rollmill.pipeline.run.tracking import Tracker
@@ -100,9 +104,31 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
     _refuse_without_signal(invocation, recipe, env)
     refuse_unpriced(recipe.budget, roles)
 
+    @cache
+    def evaluation_set() -> EvaluationSet:
+        assert env is not None
+        return EvaluationSet(recipe, env)
+
+    def policy_plan() -> LaunchPlan:
+        start = starting_policy(policies.settings, folder, stored) if needs.samples else None
+        whole = bool(needs.samples) and (policies.has_whole_weights() or is_whole(start))
+        return LaunchPlan(folder.logs, teacher_rank=policies.teacher_rank(), whole_weights=whole)
+
+    has_trainer = has_rounds or invocation.command == "train"
+    plan = GpuPlan()
+    if not (needs.samples and recipe.ray and recipe.ray.address != OFF):
+        plan = plan_gpus(
+            recipe,
+            roles,
+            (lambda: policies.base_model) if has_trainer else None,
+            lambda: expected_job(invocation, recipe, env, evaluation_set),
+            policy_plan,
+        )
+    planned, roles = plan.applied_to(recipe), plan.engines(roles)
+
     loop = EventLoop()
     cleanup.callback(loop.close)
-    trainer_devices = recipe.train.all_devices if has_rounds else ()
+    trainer_devices = planned.train.all_devices if has_rounds else ()
     ledger = Ledger(folder.batches)
     cleanup.callback(ledger.close)
     waves, batch_engines = waves_for(recipe, roles, ledger, samples=bool(needs.samples))
@@ -149,10 +175,12 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
         description |= inherited_chain(invocation.parents)
     held_out = None
     if env and needs.samples:
-        held_out = EvaluationSet(recipe, env) if needs.samples == "eval" else None
+        held_out = evaluation_set() if needs.samples == "eval" else None
         show_task(held_out.tasks[0] if held_out else first_task(recipe, env))
 
     log.info("%s %s", "Resuming" if stored else "Writing to", folder.path)
+    if plan.text:
+        log.info("%s", plan.text)
     if stored is None:
         write_json(folder.description_file, description)
     if adapter is not None and not folder.policy(0).exists():
@@ -177,7 +205,7 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
 
     context = RunContext(
         invocation=invocation,
-        recipe=recipe,
+        recipe=planned,
         folder=folder,
         description=description,
         loaded_env=env,
@@ -189,6 +217,7 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
         tracker=tracker,
         loop=loop,
         cleanup=cleanup,
+        gpu_plan=plan.text,
         tasks_hash=tasks_hash,
         remote_executor=ray,
         waves=waves,

@@ -14,6 +14,8 @@ from rollmill.pipeline.models.loading import Network, decoder_layers, is_quantis
 from rollmill.pipeline.recipe.training import TrainSettings
 
 _FLOAT32 = 4
+# What a plan allows for, beyond the least: copies of weights, temporaries, and CUDA's contexts.
+_STATE_MARGIN, _ACTIVATIONS_MARGIN, _CONTEXTS = 1.25, 1.5, 3 << 30
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,27 @@ def training_memory(
         activations=_activations(network, settings, rows_per_pass * work.max_length, compute_dtype),
         keeps_gradients=work.repeats and rows_per_pass < work.rows,
     )
+
+
+def shards_needed(
+    network: Network,
+    settings: TrainSettings,
+    work: Workload,
+    compute_dtype: torch.dtype,
+    memory: int,
+    most: int,
+) -> int:
+    """The fewest GPUs of `memory` bytes that have room to spare, or else any room at all."""
+    if is_quantised(network):
+        return 1
+    one = settings.model_copy(update={"parallel": "ddp"})
+    whole = training_memory(network, one, work, compute_dtype)
+    ample = _STATE_MARGIN * whole.state, _ACTIVATIONS_MARGIN * whole.activations + _CONTEXTS
+    for state, rest in (ample, (whole.state, whole.activations)):
+        for count in range(1, most + 1):
+            if state / count + rest <= memory:
+                return count
+    return most
 
 
 def refuse_too_large(

@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 
-from rollmill.pipeline.engines import devices as engine_devices
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.models import devices, gpus
 from rollmill.pipeline.run.opening import open_run
@@ -15,42 +14,20 @@ from rollmill.pipeline.run.rounds import Rounds
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.run_settings import Invocation
 from rollmill.pipeline.training import networks
+from support import machines
+from support.machines import BUSY, H100, RTX_4090, numbered
 from support.rounds import opened
 from support.runs import SHORT
 from support.training import settings, stale_rows, write_rows
 
-H100 = "0, GPU-aa11, 81559, 0, NVIDIA H100 80GB HBM3"
-RTX_4090 = "0, GPU-bb22, 24564, 0, NVIDIA GeForce RTX 4090"
-BUSY = "0, GPU-aa11, 81559, 75034, NVIDIA H100 80GB HBM3"
+machine = machines.machine
+
 SHORT_TURNS = {
     "env.tools": ["rollmill.pipeline.text:printable"],
     "sampling.max_tokens": 2000,
     "train.gradient_checkpointing": False,
 }
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040)"
-
-
-@pytest.fixture
-def machine(tmp_path, monkeypatch):
-    """Puts an nvidia-smi on the path, and with `works` makes torch believe it."""
-
-    def with_gpus(*lines, code=0, works=False):
-        (program := tmp_path / "bin/nvidia-smi").parent.mkdir(exist_ok=True)
-        program.write_text("#!/bin/sh\n" + "".join(f"echo '{x}'\n" for x in lines) + f"exit {code}")
-        program.chmod(0o755)
-        monkeypatch.setenv("PATH", str(program.parent), prepend=":")
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        gpus._ask_driver.cache_clear()
-        monkeypatch.setattr(devices, "_why_no_cuda", (lambda: None) if works else why_no_cuda)
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-        if works:
-            monkeypatch.setattr(engine_devices, "has_cuda", lambda: True)
-            monkeypatch.setattr(torch.cuda, "device_count", lambda: len(lines))
-            monkeypatch.setattr(devices, "choose_device", devices.find_device)
-
-    why_no_cuda = devices._why_no_cuda
-    yield with_gpus
-    gpus._ask_driver.cache_clear()
 
 
 @pytest.fixture
@@ -143,14 +120,15 @@ def start_rounds(model, fields):
         ([RTX_4090], SHORT_TURNS | {"env.max_episode_tokens": 4000}, None),
         ([BUSY], {}, None),  # whatever has it now may end
         ([BUSY], {"policy.base_url": "http://127.0.0.1:8000/v1"}, "leave out base_url"),
-        ([RTX_4090] * 4, {"train.weights": "all"}, "train.parallel=fsdp"),
+        ([RTX_4090] * 4, {"train.weights": "all", "train.parallel": "ddp"}, "train.parallel=fsdp"),
+        ([RTX_4090] * 4, {"train.weights": "all"}, None),
         ([RTX_4090] * 4, {"train.weights": "all", "train.parallel": "fsdp"}, None),
     ],
 )
 def test_a_run_that_cannot_fit_is_refused_at_its_start(
     machine, qwen3_4b, gpu_lines, fields, advice
 ):
-    machine(*(f"{index}{line[1:]}" for index, line in enumerate(gpu_lines)), works=True)
+    machine(*numbered(gpu_lines), works=True)
     fields = fields | ({"train.devices": [0, 1, 2, 3]} if len(gpu_lines) > 1 else {})
     if advice is None:
         start_rounds(qwen3_4b, fields)
