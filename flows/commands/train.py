@@ -36,6 +36,7 @@ class TrainCommand(PolicyOptions, FileOptions, RunFolderCommand):
         "runs/teacher --algo sft --model HuggingFaceTB/SmolLM2-135M-Instruct",
         "alpaca.json --algo sft --model HuggingFaceTB/SmolLM2-135M-Instruct",
         "hf://datasets/OWNER/NAME --algo dpo --set 'train.devices=[0, 1]'",
+        "runs/letters --set train.weights=all --ray auto",
     )
 
     runs: list[str] = argument(
@@ -45,6 +46,9 @@ class TrainCommand(PolicyOptions, FileOptions, RunFolderCommand):
         "how to train (default: as the first run's recipe says, or as suits the first file)",
         choices=ALGOS,
         sets="train.algo",
+    )
+    ray: str | None = option(
+        "train on the nodes of a Ray cluster: HOST:PORT, auto or off", "ADDRESS", sets="ray.address"
     )
 
     def prepared(self, invocation: Invocation, folder: RunFolder) -> Invocation:

@@ -43,8 +43,8 @@ FIRST_DEFAULTS = {"learning_rate": 1e-5, "batch_size": 256}
 
 # These decide where and how safely an update is computed, never what it is.
 EXECUTION_FIELDS = (
-    *("micro_batch_tokens", "gradient_checkpointing", "device", "devices", "parallel"),
-    *("checkpoint_every_s", "keep_checkpoints", "keep_policies"),
+    *("micro_batch_tokens", "gradient_checkpointing", "device", "devices", "nodes"),
+    *("parallel", "checkpoint_every_s", "keep_checkpoints", "keep_policies"),
 )
 
 
@@ -147,6 +147,10 @@ class TrainSettings(OptimizerSettings):
     devices: list[str] = []
     """In place of `device`, one process per entry: `[0, 1]` is two GPUs, and `[cpu, cpu]` two CPU
     processes."""
+    nodes: PositiveInt | None = None
+    """With `--ray`: the [machines that train together](gpu.md#train-on-several-machines), each with
+    as many processes as `devices` has, or else with all its GPUs. Default: in `train`, all that
+    have GPUs; `run` trains where you start it."""
     parallel: Literal["auto", "ddp", "fsdp"] = "auto"
     """With several processes: `ddp` copies the model, and `fsdp` shards weights, gradients and
     optimizer. `auto` is `fsdp` where one GPU is too small."""
@@ -204,3 +208,7 @@ class TrainSettings(OptimizerSettings):
     @property
     def all_devices(self) -> list[str]:
         return self.devices or [self.device]
+
+    @property
+    def process_count(self) -> int:
+        return len(self.all_devices) * (self.nodes or 1)

@@ -27,6 +27,7 @@ from rollmill.pipeline.store.run_settings import Invocation
 from rollmill.pipeline.store.tasks import SeenTasks
 from rollmill.pipeline.store.writer import RunWriter
 from rollmill.pipeline.training.cache import TrainerCache
+from rollmill.pipeline.training.launch import TrainerWorkers
 from rollmill.schemas.records import Metric, Record, TaskRecord
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class RunContext:
     held_out: EvaluationSet | None
     policies: Policies
     engines: EngineManager
+    trainer_workers: TrainerWorkers
     writer: RunWriter
     budget: BudgetTracker
     tracker: Tracker | None
@@ -89,8 +91,8 @@ class RunContext:
 
     @cached_property
     def trainer_cache(self) -> TrainerCache | None:
-        """None where a sampler needs the trainer's memory back, or the trainer's processes end."""
-        if self.engines.takes_turns or self.recipe.train.devices:
+        """None where a sampler needs the trainer's memory back."""
+        if self.engines.takes_turns:
             return None
         cache = TrainerCache()
         self.cleanup.callback(cache.clear)

@@ -60,7 +60,7 @@ def longest_rollout(recipe: Recipe, env: Environment | None) -> int:
     return min(filter(None, [turns * recipe.sampling.max_tokens, *limits]))
 
 
-def expected_job(
+def expected_work(
     invocation: Invocation,
     recipe: Recipe,
     env: Environment | None,
@@ -93,7 +93,7 @@ def expected_job(
 def model_demand(
     roles: dict[str, EngineSettings],
     model: PinnedModel,
-    job: ExpectedWork,
+    work: ExpectedWork,
     memory: int,
     available: int,
 ) -> Demand:
@@ -101,17 +101,17 @@ def model_demand(
     first = next(iter(roles.values()))
     size = model_size(model, ServerArgs(first.server.args).value("--dtype") or first.dtype)
     weights = size.weights if size else int(_REFERENCE_WEIGHTS)
-    per_reply = sum(_seconds_per_reply(role, settings, job) for role, settings in roles.items())
-    seconds = job.replies * per_reply * weights / _REFERENCE_WEIGHTS
+    per_reply = sum(_seconds_per_reply(role, settings, work) for role, settings in roles.items())
+    seconds = work.replies * per_reply * weights / _REFERENCE_WEIGHTS
     if not first.starts_vllm:
         return Demand(seconds, weights=weights)
-    width = max(_gpus_per_server(own, size, job, memory, available) for own in roles.values())
-    most = min(_worth(seconds, job, weights) // width, job.replies // _LEAST_REPLIES)
+    width = max(_gpus_per_server(own, size, work, memory, available) for own in roles.values())
+    most = min(_worth(seconds, work, weights) // width, work.replies // _LEAST_REPLIES)
     return Demand(seconds, width, most=max(1, int(most)), weights=weights)
 
 
 def trainer_demand(
-    recipe: Recipe, model: PinnedModel, job: ExpectedWork, memory: int, available: int
+    recipe: Recipe, model: PinnedModel, work: ExpectedWork, memory: int, available: int
 ) -> Demand:
     """`least` is above 1 where the model must be sharded."""
     from rollmill.pipeline.models.loading import context_length
@@ -121,30 +121,30 @@ def trainer_demand(
     settings = recipe.train
     network, dtype = meta_policy(model, Policy(0, ""), settings)
     weights = 2 * network.num_parameters()
-    tokens = job.trained * settings.epochs * (_PROMPT_TOKENS + job.tokens)
+    tokens = work.trained * settings.epochs * (_PROMPT_TOKENS + work.tokens)
     seconds = tokens * _TRAINED_S * weights / _REFERENCE_WEIGHTS
-    longest = min(job.longest, context_length(network) or job.longest)
-    work = Workload(longest, settings.rollouts_per_update, repeats=True)
+    longest = min(work.longest, context_length(network) or work.longest)
+    load = Workload(longest, settings.rollouts_per_update, repeats=True)
     least = 1
     if settings.parallel != "ddp":
-        least = shards_needed(network, settings, work, dtype, memory, available)
-    rows = min(job.trained, settings.rollouts_per_update)
-    most = min(_worth(seconds, job, weights), rows // _LEAST_ROWS_PER_UPDATE)
+        least = shards_needed(network, settings, load, dtype, memory, available)
+    rows = min(work.trained, settings.rollouts_per_update)
+    most = min(_worth(seconds, work, weights), rows // _LEAST_ROWS_PER_UPDATE)
     return Demand(seconds, least=least, most=max(least, int(most)), weights=weights)
 
 
-def _worth(seconds: float, job: ExpectedWork, weights: int) -> float:
+def _worth(seconds: float, work: ExpectedWork, weights: int) -> float:
     """In GPUs."""
-    return min(seconds * job.rounds / _LEAST_WORK_S, weights / _LEAST_WEIGHTS)
+    return min(seconds * work.rounds / _LEAST_WORK_S, weights / _LEAST_WEIGHTS)
 
 
-def _seconds_per_reply(role: str, settings: EngineSettings, job: ExpectedWork) -> float:
+def _seconds_per_reply(role: str, settings: EngineSettings, work: ExpectedWork) -> float:
     def sampling(tokens: float) -> float:
         return tokens * (_SAMPLED_S + tokens * _PER_TOKEN_OF_REPLY_S)
 
     if role == "policy":
-        return sampling(job.tokens)
-    seconds = (_PROMPT_TOKENS + job.tokens) * _PREFILLED_S
+        return sampling(work.tokens)
+    seconds = (_PROMPT_TOKENS + work.tokens) * _PREFILLED_S
     only_reads = isinstance(settings, JudgeSettings) and settings.reads_probabilities
     if isinstance(settings, AuxiliarySettings) and not only_reads:
         seconds += sampling(settings.max_tokens * _SHARE_OF_LIMIT)
@@ -152,14 +152,18 @@ def _seconds_per_reply(role: str, settings: EngineSettings, job: ExpectedWork) -
 
 
 def _gpus_per_server(
-    settings: EngineSettings, size: ModelSize | None, job: ExpectedWork, memory: int, available: int
+    settings: EngineSettings,
+    size: ModelSize | None,
+    work: ExpectedWork,
+    memory: int,
+    available: int,
 ) -> int:
     """The fewest that hold the weights and a useful KV cache, unless the arguments say."""
     args = ServerArgs(settings.server.args)
     if size is None or args.sets_parallelism() or saves_memory(args):
         return args.gpu_count()
     context = args.context() or (0 if CONTEXT in args.names else size.context)
-    longest = min(_PROMPT_TOKENS + job.longest, context or size.context)
+    longest = min(_PROMPT_TOKENS + work.longest, context or size.context)
     cache = size.cache_per_token * max(context, _USEFUL_SEQUENCES * longest)
     room = (args.memory_share() or _SERVER_SHARE) * memory - _SERVER_ACTIVATIONS
     # Powers of 2, since the feed-forward layers and the vocabulary must divide too.

@@ -42,7 +42,7 @@ def plan_gpus(
     recipe: Recipe,
     roles: Roles,
     trained: Callable[[], PinnedModel] | None,
-    job: Callable[[], ExpectedWork],
+    work: Callable[[], ExpectedWork],
     policy_plan: Callable[[], LaunchPlan],
 ) -> GpuPlan:
     """Of the `roles` and the `trained` model on this machine. Only a choice needs the callables."""
@@ -62,13 +62,13 @@ def plan_gpus(
     trained = trained if wanted and devices.has_cuda() else None
     if not (roles or trained):
         return GpuPlan()
-    return _Planner(recipe, inventory, cache(job)).plan(roles, trained, cache(policy_plan))
+    return _Planner(recipe, inventory, cache(work)).plan(roles, trained, cache(policy_plan))
 
 
-def with_parallelism(settings: TrainSettings, demand: Demand) -> TrainSettings:
+def with_parallelism(settings: TrainSettings, shards: int) -> TrainSettings:
     if settings.parallel != "auto":
         return settings
-    return settings.model_copy(update={"parallel": "fsdp" if demand.least > 1 else "ddp"})
+    return settings.model_copy(update={"parallel": "fsdp" if shards > 1 else "ddp"})
 
 
 def _may_use_a_gpu(settings: EngineSettings) -> bool:
@@ -79,9 +79,9 @@ def _may_use_a_gpu(settings: EngineSettings) -> bool:
 
 class _Planner:
     def __init__(
-        self, recipe: Recipe, inventory: GpuInventory, job: Callable[[], ExpectedWork]
+        self, recipe: Recipe, inventory: GpuInventory, work: Callable[[], ExpectedWork]
     ) -> None:
-        self._recipe, self._inventory, self._job = recipe, inventory, job
+        self._recipe, self._inventory, self._work = recipe, inventory, work
         self._has_choice = len(inventory.visible) > 1
         self._model = cache(resolve_model)
 
@@ -141,7 +141,7 @@ class _Planner:
         first, inventory, demand = next(iter(group.values())), self._inventory, Demand()
         if self._has_choice:
             model, available = self._model(first.model, first.revision), len(inventory.free)
-            demand = model_demand(group, model, self._job(), inventory.memory, available)
+            demand = model_demand(group, model, self._work(), inventory.memory, available)
         return replace(demand, given=_given(first))
 
     def _trainer_demand(self, model: Callable[[], PinnedModel]) -> Demand:
@@ -154,7 +154,7 @@ class _Planner:
         if not self._has_choice:
             return Demand(given=given)
         available = len(given or inventory.free)
-        demand = trainer_demand(self._recipe, model(), self._job(), memory, available)
+        demand = trainer_demand(self._recipe, model(), self._work(), memory, available)
         return replace(demand, given=given)
 
     def _device(self, gpu_id: str) -> str:
@@ -166,7 +166,7 @@ class _Planner:
         return {"server": settings.server.model_copy(update={"gpus": [*map(",".join, copies)]})}
 
     def _placed_trainer(self, demand: Demand, copies: Copies) -> TrainSettings:
-        settings = with_parallelism(self._recipe.train, demand)
+        settings = with_parallelism(self._recipe.train, demand.least)
         if demand.given:
             return settings
         names = [self._device(gpu_id) for [gpu_id] in copies]

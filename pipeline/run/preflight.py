@@ -16,9 +16,11 @@ log = logging.getLogger(__name__)
 
 
 def check_devices(context: RunContext) -> list[str]:
-    """Logs and returns the trainer's."""
+    """Logs and returns the trainer's on this machine."""
     require_torch("Training")
     settings = context.recipe.train
+    if settings.nodes:
+        return []
     if set(settings.all_devices) == {"cpu"}:  # torch takes seconds to import
         log.info("The trainer uses %s", ", ".join(settings.all_devices))
         return settings.all_devices
@@ -34,6 +36,8 @@ def check_rounds(context: RunContext) -> None:
     """The trainer must take the longest rollouts that are allowed, and the engine its adapter."""
     recipe, settings, start = context.recipe, context.recipe.train, context.policies.newest()
     known = {name: gpu for name in check_devices(context) if (gpu := gpus.gpu_of_device(name))}
+    if remote := context.trainer_workers.remote_gpu:
+        known = {"cuda": remote}
     if not (known or settings.lora_layers or recipe.policy.traits.is_vllm):
         return
     from rollmill.pipeline.models.loading import context_length
@@ -55,9 +59,9 @@ def check_rounds(context: RunContext) -> None:
         limits.append(ServerArgs(recipe.policy.server.args).context())
     groups = recipe.keep or recipe.groups or 1
     rows = min(settings.rollouts_per_update, groups * recipe.sampling.group_size)
-    work = Workload(min(filter(None, limits)), rows // len(settings.all_devices), recipe.rounds > 1)
+    work = Workload(min(filter(None, limits)), rows // settings.process_count, recipe.rounds > 1)
     for device, gpu in known.items():
-        share, advice = _trainer_share(context, device, gpu)
+        share, advice = (1, "") if remote else _trainer_share(context, device, gpu)
         refuse_too_large(
             network,
             settings,

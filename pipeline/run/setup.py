@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -40,17 +40,24 @@ from rollmill.pipeline.run.batches import (
 )
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.first_task import first_task, show_task
-from rollmill.pipeline.run.gpu_demands import expected_job
-from rollmill.pipeline.run.gpu_plan import GpuPlan, plan_gpus
+from rollmill.pipeline.run.gpu_demands import ExpectedWork, expected_work
+from rollmill.pipeline.run.gpu_plan import plan_gpus
+from rollmill.pipeline.run.node_plan import plan_nodes, trains_on_nodes
 from rollmill.pipeline.run.policies import Policies
 from rollmill.pipeline.run.row_queue import file_of, release_idle_notes
 from rollmill.pipeline.run.tracking import Tracker
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.lineage import inherited_chain
 from rollmill.pipeline.store.manifest import manifest_in
-from rollmill.pipeline.store.policies import copy_policy, inherited_policy, starting_policy
+from rollmill.pipeline.store.policies import (
+    copy_policy,
+    inherited_policy,
+    saved_policies,
+    starting_policy,
+)
 from rollmill.pipeline.store.run_settings import Invocation, describe, resolve
 from rollmill.pipeline.store.writer import RunWriter
+from rollmill.pipeline.training.launch import TrainerWorkers
 
 log = logging.getLogger(__name__)
 
@@ -109,26 +116,31 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
         assert env is not None
         return EvaluationSet(recipe, env)
 
+    def work() -> ExpectedWork:
+        return expected_work(invocation, recipe, env, evaluation_set)
+
     def policy_plan() -> LaunchPlan:
         start = starting_policy(policies.settings, folder, stored) if needs.samples else None
         whole = bool(needs.samples) and (policies.has_whole_weights() or is_whole(start))
         return LaunchPlan(folder.logs, teacher_rank=policies.teacher_rank(), whole_weights=whole)
 
-    has_trainer = has_rounds or invocation.command == "train"
-    plan = GpuPlan()
-    if not (needs.samples and recipe.ray and recipe.ray.address != OFF):
-        plan = plan_gpus(
-            recipe,
-            roles,
-            (lambda: policies.base_model) if has_trainer else None,
-            lambda: expected_job(invocation, recipe, env, evaluation_set),
-            policy_plan,
-        )
+    has_trainer = has_rounds or (invocation.command == "train" and not saved_policies(folder))
+    if on_nodes := has_trainer and trains_on_nodes(recipe, invocation.command):
+        model = policies.base_model
+        plan, workers = plan_nodes(recipe, model, work, folder.logs, cleanup, samples=has_rounds)
+    else:
+        cleanup.callback((workers := TrainerWorkers(folder.logs)).close)
+        on_ray = bool(needs.samples and recipe.ray and recipe.ray.address != OFF)
+        # Beside Ray's workers, only the recipe can say which GPUs are the trainer's.
+        plans_trainer = has_trainer and (not on_ray or bool(recipe.train.devices))
+        trained = (lambda: policies.base_model) if plans_trainer else None
+        plan = plan_gpus(recipe, {} if on_ray else roles, trained, work, policy_plan)
+        plan = replace(plan, train=(plan.train or recipe.train).model_copy(update={"nodes": None}))
     planned, roles = plan.applied_to(recipe), plan.engines(roles)
 
     loop = EventLoop()
     cleanup.callback(loop.close)
-    trainer_devices = planned.train.all_devices if has_rounds else ()
+    trainer_devices = planned.train.all_devices if has_rounds and not on_nodes else ()
     ledger = Ledger(folder.batches)
     cleanup.callback(ledger.close)
     waves, batch_engines = waves_for(recipe, roles, ledger, samples=bool(needs.samples))
@@ -212,6 +224,7 @@ def set_up(invocation: Invocation, folder: RunFolder, cleanup: ExitStack) -> Run
         held_out=held_out,
         policies=policies,
         engines=engines,
+        trainer_workers=workers,
         writer=writer,
         budget=budget,
         tracker=tracker,

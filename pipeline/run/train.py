@@ -144,7 +144,7 @@ def _make_policy(context: RunContext, request: TrainingRequest) -> None:
     callback = _ProgressCallback(context, request, start.version + 1)
     try:
         with context.engines.asleep():
-            launch(job, callback.on_event, folder.logs, context.trainer_cache)
+            launch(job, callback.on_event, context.trainer_workers, context.trainer_cache)
     finally:
         callback.end_phase()
 

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
-from accelerate.utils import gather_object
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
 from transformers import GradientCheckpointingLayer
 
 from rollmill.pipeline.models.devices import choose_device
 from rollmill.pipeline.models.logprobs import LogprobModel
 from rollmill.pipeline.models.micro_batches import in_tree_order
+from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.training.examples import Unit
 
 _T = TypeVar("_T")
@@ -33,6 +33,9 @@ class ProcessGroup:
     """A single process."""
 
     rank, world_size = 0, 1
+    is_first_of_node = True
+    node_folder: Path | None = None
+    """On any machine but that of rank 0: a folder on its own disk."""
 
     def __init__(self, device_name: str) -> None:
         self.device = self.loading_device = choose_device(device_name, "train.device")
@@ -67,21 +70,21 @@ class ProcessGroup:
 class DistributedProcessGroup(ProcessGroup):
     """DDP or FSDP. Both average gradients over the processes."""
 
-    def __init__(self, devices: list[str], rank: int, parallel: str, store_file: Path) -> None:
-        super().__init__(devices[rank])
-        self.rank, self.world_size, self._uses_fsdp = rank, len(devices), parallel == "fsdp"
+    def __init__(
+        self, settings: TrainSettings, rank: int, store: torch.distributed.Store, folder: Path
+    ) -> None:
+        """`folder` is on this machine's own disk."""
+        node, index = divmod(rank, len(settings.devices))
+        super().__init__(settings.devices[index])
+        self.rank, self.world_size = rank, settings.process_count
+        self.is_first_of_node, self.node_folder = index == 0, folder if node else None
+        self._uses_fsdp = settings.parallel == "fsdp"
         on_cpu = self.device.type == "cpu"
         if not on_cpu:
             torch.cuda.set_device(self.device)
-        # Through a file, since the usual TCP store listens on every interface.
         torch.distributed.init_process_group(
-            "gloo" if on_cpu else "nccl", store_file.as_uri(), _TIMEOUT, self.world_size, rank
+            "gloo" if on_cpu else "nccl", None, _TIMEOUT, self.world_size, rank, store
         )
-        # An update may leave some of a model's experts unused.
-        options = DistributedDataParallelKwargs(
-            find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
-        )
-        self._accelerator = Accelerator(cpu=on_cpu, mixed_precision="no", kwargs_handlers=[options])
         if self._uses_fsdp:  # the whole model may fit no GPU
             self.loading_device = torch.device("cpu")
 
@@ -90,19 +93,24 @@ class DistributedProcessGroup(ProcessGroup):
             return self._sharded(model)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             return model
-        wrapped: WrappedModel = self._accelerator.prepare_model(model)
-        return wrapped
+        # An update may leave some of a model's experts unused.
+        return DistributedDataParallel(
+            model,
+            find_unused_parameters=True,
+            broadcast_buffers=False,
+            gradient_as_bucket_view=True,
+        )
 
     def no_sync(self, wrapped: WrappedModel) -> AbstractContextManager[Any]:
         # FSDP would have to keep whole gradients meanwhile.
-        return nullcontext() if self._uses_fsdp else self._accelerator.no_sync(wrapped)
+        return wrapped.no_sync() if isinstance(wrapped, DistributedDataParallel) else nullcontext()
 
     def all_gather(self, value: _T) -> list[_T]:
-        values: list[_T] = gather_object([value])
+        values = [value] * self.world_size
+        torch.distributed.all_gather_object(values, value)
         return values
 
     def _sharded(self, model: LogprobModel) -> WrappedModel:
-        """The FSDP2 that accelerate uses. It turns that on for GPUs alone, so we apply it."""
         mesh = init_device_mesh(self.device.type, (self.world_size,))
         for module in reversed(list(model.modules())):
             if module is model or isinstance(module, GradientCheckpointingLayer):

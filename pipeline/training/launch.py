@@ -1,37 +1,31 @@
 """Runs a training in this process, or in one worker process for each of `train.devices`.
 
-A worker is this module, run as a script. It reads the job from a temporary folder, and appends its
-events to a file there. Another file there asks it to save its updates and stop. torch is imported
-only in a process that trains.
+torch is imported only in a process that trains.
 """
 
-import dataclasses
 import json
-import os
 import pickle
-import sys
-import tempfile
 import time
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from rollmill.pipeline.errors import InputError, RollmillError, StoppedShortError
+from rollmill.pipeline.models.gpus import Gpu
 from rollmill.pipeline.processes import shutdown
-from rollmill.pipeline.processes.child import ChildProcess
 from rollmill.pipeline.training.cache import TrainerCache
 from rollmill.pipeline.training.job import EventCallback, TrainingEvent, TrainingJob
 from rollmill.pipeline.training.stopping import is_stop, saving_after_stop
-
-_JOB_FILE, _EVENTS_FILE, _STOP_FILE = "job.pickle", "events.jsonl", "stop"
-_POLL_S = 0.05
+from rollmill.pipeline.training.workers import POLL_S, NodeNews, NodePlace, NodeWorkers
 
 
-def launch(job: TrainingJob, report: EventCallback, logs: Path, cache: TrainerCache | None) -> None:
-    """`cache` is given only if the model may stay in this process's memory afterwards."""
+def launch(
+    job: TrainingJob, report: EventCallback, workers: "TrainerWorkers", cache: TrainerCache | None
+) -> None:
+    """`cache` is given only if the trainer may keep its memory, and its workers, afterwards."""
     with shutdown.unwound_on_sigterm():
         if job.settings.devices:
-            _run_workers(job, report, logs)
+            workers.run(job, report, may_stay=cache is not None)
             return
         from rollmill.pipeline.training.distributed import ProcessGroup
         from rollmill.pipeline.training.trainer import train
@@ -39,112 +33,86 @@ def launch(job: TrainingJob, report: EventCallback, logs: Path, cache: TrainerCa
         train(job, ProcessGroup(job.settings.device), report, cache)
 
 
-def _run_workers(job: TrainingJob, report: EventCallback, logs: Path) -> None:
-    with ExitStack() as cleanup:
-        # Private to this user, and never part of a run folder that someone hands on.
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rollmill-")))
-        (folder / _JOB_FILE).write_bytes(pickle.dumps(job))
-        events, workers = _EventFile(folder / _EVENTS_FILE, report), []
-        for rank in range(len(job.settings.devices)):
-            worker = ChildProcess(
-                f"The trainer's process {rank}",
-                [sys.executable, "-P", "-m", "rollmill.pipeline.training.launch", str(folder)],
-                log=logs / f"trainer-{rank}.log",
-                env=_environment(job.settings.devices, rank),
-                ignores_sigterm=True,
-            )
-            cleanup.callback(worker.stop)
-            workers.append(worker)
+class TrainerWorkers:
+    """Those of this machine. They start with the first training that needs them."""
+
+    remote_gpu: Gpu | None = None
+    """The smallest, where they are on other machines."""
+
+    def __init__(self, logs: Path) -> None:
+        self._logs = logs
+        self._local: NodeWorkers | None = None
+        self._positions: list[int] = []
+
+    def run(self, job: TrainingJob, report: EventCallback, *, may_stay: bool) -> None:
+        self._report, self._running = report, job.settings.process_count
+        self._updates_have_begun = self._is_stopping = has_ended = False
         try:
-            _wait_for(workers, events)
+            if not self._positions:
+                self._positions = [0] * (job.settings.nodes or 1)
+                self._open()
+            self._submit(job)
+            self._wait()
+            has_ended = True
         except BaseException as error:
-            if is_stop(error) and events.updates_have_begun:
+            if is_stop(error) and self._updates_have_begun:
                 with saving_after_stop():
-                    (folder / _STOP_FILE).touch()
-                    events.is_stopping = True
-                    _wait_for(workers, events)
+                    self._is_stopping = True
+                    self._call("ask_to_stop")
+                    self._wait()
             raise
+        finally:
+            if not (has_ended and may_stay):
+                self._end_processes()
 
+    def close(self) -> None:
+        self._end_processes()
 
-class _EventFile:
-    def __init__(self, path: Path, report: EventCallback) -> None:
-        path.touch()
-        self._path, self._report, self._position = path, report, 0
-        self.updates_have_begun = self.is_stopping = False
+    def _open(self) -> None:
+        self._local = NodeWorkers(self._logs, NodePlace())
 
-    def forward(self) -> None:
-        """Reports those that are new. It can be called again after an interruption."""
-        with self._path.open("rb") as file:
-            file.seek(self._position)
-            while (line := file.readline()).endswith(b"\n"):
-                self._position += len(line)
-                message = json.loads(line)
-                if "error" in message:
-                    raise (InputError if message["is_input"] else RollmillError)(message["error"])
-                event = TrainingEvent(**message)
-                self.updates_have_begun |= not (event.phase or event.warning)
-                # Once the budget is spent, every event says so.
-                with suppress(StoppedShortError) if self.is_stopping else nullcontext():
-                    self._report(event)
+    def _call(self, method: str, *arguments: object) -> list[Any]:
+        """Of each machine's `NodeWorkers`."""
+        return [getattr(self._local, method)(*arguments)] if self._local else []
 
+    def _submit(self, job: TrainingJob) -> None:
+        self._call("submit", pickle.dumps(job), job.settings.devices)
 
-def _wait_for(workers: list[ChildProcess], events: _EventFile) -> None:
-    while True:
-        codes = [worker.exit_code() for worker in workers]
-        events.forward()
-        # One that was killed, as for memory, is the cause of the others' errors.
-        for code, worker in sorted(zip(codes, workers, strict=True), key=lambda c: -(c[0] or 0)):
-            if code:
-                worker.raise_if_dead()
-        if None not in codes:
-            return
-        time.sleep(_POLL_S)
+    def _end_processes(self) -> None:
+        if self._positions:
+            self._positions = []
+            self._call("close")
 
+    def _wait(self) -> None:
+        """It can be called again after an interruption."""
+        while True:
+            failed = self._read_news()
+            if not self._running:
+                return
+            if failed.exit_code:
+                # The cause may be on a machine that had answered a moment before.
+                raise RollmillError(self._read_news().failure)
+            time.sleep(POLL_S)
 
-def _environment(devices: list[str], rank: int) -> dict[str, str]:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    cores = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))(0)
-    defaults = {
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
-        "OMP_NUM_THREADS": str(max(1, len(cores) // len(devices))),
-    }
-    return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
-        "RANK": str(rank),
-        "WORLD_SIZE": str(len(devices)),
-        "LOCAL_WORLD_SIZE": str(len(devices)),
-        "LOCAL_RANK": devices[rank].partition(":")[2] or str(rank),  # accelerate's choice of GPU
-    }
+    def _read_news(self) -> NodeNews:
+        """Returns that of the machine with the worst failure."""
+        found: list[NodeNews] = self._call("news", self._positions)
+        for number, news in enumerate(found):
+            for line in news.lines:
+                self._positions[number] += len(line)
+                self._handle(json.loads(line))
+        return max(found, key=lambda news: news.exit_code)
 
-
-def _worker_main(folder: Path, rank: int) -> int:
-    import torch
-
-    from rollmill.pipeline.training.distributed import DistributedProcessGroup
-    from rollmill.pipeline.training.trainer import train
-
-    def send(message: dict[str, Any]) -> None:
-        with (folder / _EVENTS_FILE).open("a") as events:
-            events.write(json.dumps(message) + "\n")
-
-    def report(event: TrainingEvent) -> None:
-        if rank == 0:
-            send(dataclasses.asdict(event))
-
-    job: TrainingJob = pickle.loads((folder / _JOB_FILE).read_bytes())
-    devices, parallel = job.settings.devices, job.settings.parallel
-    try:
-        processes = DistributedProcessGroup(devices, rank, parallel, folder / "store")
-        train(job, processes, report, should_stop=(folder / _STOP_FILE).exists)
-    except KeyboardInterrupt:
-        if not (folder / _STOP_FILE).exists():
-            raise
-    except RollmillError as error:
-        send({"error": str(error), "is_input": isinstance(error, InputError)})
-        return error.exit_code
-    torch.distributed.destroy_process_group()
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(_worker_main(Path(sys.argv[1]), int(os.environ["RANK"])))
+    def _handle(self, message: dict[str, Any]) -> None:
+        if "error" in message:
+            raise (InputError if message["is_input"] else RollmillError)(message["error"])
+        if "done" in message:
+            self._running -= 1
+        elif "meet_at" in message:
+            self._call("meet_at", *message["meet_at"])
+        else:
+            event = TrainingEvent(**message)
+            self._updates_have_begun |= not (event.phase or event.warning)
+            # Once the budget is spent, every event says so.
+            with suppress(StoppedShortError) if self._is_stopping else nullcontext():
+                self._report(event)

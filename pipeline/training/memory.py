@@ -57,7 +57,7 @@ def training_memory(
     network: Network, settings: TrainSettings, work: Workload, compute_dtype: torch.dtype
 ) -> TrainingMemory:
     """`network` is as the trainer would hold it, adapter included, and may be without weights."""
-    shards = len(settings.all_devices) if settings.parallel == "fsdp" else 1
+    shards = settings.process_count if settings.parallel == "fsdp" else 1
     # A vision tower gets no gradient from text.
     used = {*network.get_decoder().parameters(), *network.get_output_embeddings().parameters()}
     rows_per_pass = max(1, min(work.rows, settings.micro_batch_tokens // max(1, work.max_length)))

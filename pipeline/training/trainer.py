@@ -4,6 +4,7 @@ Every process of the process group runs it, and rank 0 writes.
 """
 
 import itertools
+import shutil
 import sqlite3
 import time
 from collections import Counter
@@ -65,7 +66,7 @@ def train(
     must stop at one place, so they get no signal: `should_stop` has them raise KeyboardInterrupt.
     """
     try:
-        with closing(LogprobStore(job.checkpoint_folder)) as store:
+        with closing(_open_store(job, processes)) as store:
             _Trainer(job, processes, store, report, cache, should_stop).train()
     except torch.OutOfMemoryError as error:
         raise RollmillError(
@@ -83,6 +84,17 @@ def train(
             release_gpu_cache()
         else:
             release_memory()
+
+
+def _open_store(job: TrainingJob, processes: ProcessGroup) -> LogprobStore:
+    """Other machines work on copies, as SQLite is not safe to share over a network."""
+    if processes.rank == 0:
+        LogprobStore(job.checkpoint_folder).close()  # which undoes a write that was cut off
+    processes.all_gather(None)
+    if processes.node_folder and processes.is_first_of_node:
+        shutil.copy(job.checkpoint_folder / checkpoints.LOGPROBS_FILE, processes.node_folder)
+    processes.all_gather(None)
+    return LogprobStore(processes.node_folder or job.checkpoint_folder)
 
 
 class _Trainer:
@@ -142,7 +154,7 @@ class _Trainer:
                     self._report(TrainingEvent("", len(steps), total, checkpointed=True))
             raise
         if self._cache and settings.weights == "lora" and not job.needs_reference:
-            self._cache.put((policy_id, settings), state)
+            self._cache.put((self._processes.all_gather(policy_id)[0], settings), state)
 
     def _backward(self, state: TrainState, update: list[Unit], *, is_first: bool) -> StepMetrics:
         """Accumulates one update's gradients over its micro-batches."""
@@ -252,10 +264,10 @@ class _Trainer:
                 if batch is not _DUMMY_BATCH:
                     entries += store_entries(batch.examples, logprobs_T)
             gathered = processes.all_gather(entries)
-            if processes.rank == 0:
+            if processes.is_first_of_node:
                 self._store.add(kind, itertools.chain.from_iterable(gathered))
             self._report(TrainingEvent(f"{kind} pass", done, total))
-        processes.all_gather(None)  # nobody reads the store before rank 0 has written it
+        processes.all_gather(None)  # nobody reads the store before it is written
 
     def _save_checkpoint(self, state: TrainState, steps: list[StepMetrics]) -> None:
         with self._staging_in(self._job.checkpoint_folder) as staging:

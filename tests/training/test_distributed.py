@@ -6,8 +6,9 @@ import psutil
 import pytest
 import torch
 
-from rollmill.pipeline.training import launch
+from rollmill.pipeline.training import workers
 from support.forked_trainers import ForkedTrainer
+from support.rounds import opened, play
 from support.runs import start, wait_until
 from support.training import settings, stale_rows, steps_of, weights_of, write_rows
 
@@ -58,7 +59,7 @@ def test_micro_batches_do_not_change_any_mean(train, mean):
 def test_two_processes_make_the_update_of_one(train, monkeypatch, parallel, architecture, fields):
     train(architecture, "one", **fields)
     if architecture != "gpt2":  # its processes start and end as a user's do
-        monkeypatch.setattr(launch, "ChildProcess", ForkedTrainer)
+        monkeypatch.setattr(workers, "ChildProcess", ForkedTrainer)
     distributed = {"devices": "[cpu, cpu]", "parallel": parallel, "micro_batch_tokens": 40}
     train(architecture, "two", **fields, **distributed)
     assert len(steps_of("two")) == 3 and Path("two/logs/trainer-1.log").exists()
@@ -85,7 +86,7 @@ def test_sharded_processes_die_with_the_command_and_one_process_goes_on(train, c
 
 
 def test_a_workers_error_is_one_message(cli, tiny_model, monkeypatch):
-    monkeypatch.setattr(launch, "ChildProcess", ForkedTrainer)
+    monkeypatch.setattr(workers, "ChildProcess", ForkedTrainer)
     rows = stale_rows(tiny_model())
     rows[0].logprobs = None
     write_rows("data/rows.parquet", rows)
@@ -98,3 +99,27 @@ def test_unusable_devices_are_refused(cli, tiny_model):
     assert "different GPUs" in cli("train", "data", *settings(devices="[0, cpu]"), code=2).message
     refusal = cli("train", "data", *settings(devices="[98, 99]"), code=2).message
     assert "cannot be used here" in refusal
+
+
+@pytest.mark.parametrize(
+    ("parallel", "take_turns", "starts"), [("fsdp", None, 2), ("ddp", True, 4)]
+)
+def test_workers_stay_between_rounds_unless_they_take_turns(
+    cli, counter, monkeypatch, parallel, take_turns, starts
+):
+    started = []
+
+    def worker(*arguments, **options):
+        started.append(ForkedTrainer(*arguments, **options))
+        return started[-1]
+
+    monkeypatch.setattr(workers, "ChildProcess", worker)
+    fields = {"policy.model": str(counter), "rounds": 2, "groups": 4, "sampling.seed": 0}
+    fields |= {"train.batch_size": 16, "train.learning_rate": 3e-4}
+    several = {"train.devices": ["cpu"] * 2, "train.parallel": parallel, "take_turns": take_turns}
+    for name, own in (("one", fields), ("two", fields | several)):
+        with opened(name, own) as plan:
+            play(plan)
+    assert len(started) == starts and None not in [own.exit_code() for own in started]
+    for ours, theirs in zip(steps_of("one", 2), steps_of("two", 2), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)

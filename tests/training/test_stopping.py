@@ -13,7 +13,7 @@ import torch
 import rollmill
 from rollmill.pipeline.processes.child import ChildProcess
 from rollmill.pipeline.rollouts.budget import BudgetSpentError, BudgetTracker
-from rollmill.pipeline.training import checkpoints, launch
+from rollmill.pipeline.training import checkpoints, workers
 from rollmill.pipeline.training.losses import UpdateLoss
 from support.forked_trainers import ForkedTrainer
 from support.runs import wait_until
@@ -112,7 +112,7 @@ def test_two_processes_stop_at_one_whole_update(cli, data, monkeypatch):
         assert ignores_sigterm
         return ForkedTrainer(*arguments, **options)
 
-    monkeypatch.setattr(launch, "ChildProcess", worker)
+    monkeypatch.setattr(workers, "ChildProcess", worker)
     before_call(monkeypatch, BudgetTracker, "count_time", 2, SIGTERM)
     endless = settings(epochs=200, schedule="constant", devices="[cpu, cpu]")
     assert "To resume" in cli(*COMMAND, "run", *endless, code=1).err
