@@ -267,7 +267,8 @@ def _recipe_for_training(description: Tree) -> Tree:
     if description["tokenizer_hash"] is not None:
         policy["revision"] = description["model_revision"]
     train = upgraded_training(description)
-    train = {name: value for name, value in train.items() if name not in ("enabled", "devices")}
+    of_that_run = ("enabled", "devices", "nodes", "parallel")
+    train = {name: value for name, value in train.items() if name not in of_that_run}
     if not has_device(train.get("device", "auto")):  # the run was made on another machine
         del train["device"]
     shared = {name: recipe[name] for name in ("env", "seed", "sampling") if name in recipe}

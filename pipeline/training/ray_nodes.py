@@ -148,7 +148,7 @@ class RayTrainerWorkers(TrainerWorkers):
         return []
 
     def _results(self, calls: list[Any]) -> list[Any]:
-        """Through futures, as `ray.get` would keep a signal's handler from raising its own error."""
+        """Through futures, as `ray.get` would replace the error that a signal's handler raises."""
         results = []
         for address, call in zip(self.addresses, calls, strict=True):
             try:
