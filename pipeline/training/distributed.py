@@ -97,7 +97,7 @@ class DistributedProcessGroup(ProcessGroup):
         return DistributedDataParallel(
             model,
             find_unused_parameters=True,
-            broadcast_buffers=False,
+            forward_sync_buffers=False,
             gradient_as_bucket_view=True,
         )
 

@@ -106,7 +106,7 @@ class TrainerWorkers:
     def _handle(self, message: dict[str, Any]) -> None:
         if "error" in message:
             raise (InputError if message["is_input"] else RollmillError)(message["error"])
-        if "done" in message:
+        if "ended" in message:
             self._running -= 1
         elif "meet_at" in message:
             self._call("meet_at", *message["meet_at"])

@@ -172,7 +172,7 @@ def _worker_main(folder: Path, rank: int, address: str) -> int:
             where = f"On {address}: " * bool(address)
             _send(folder, {"error": f"{where}{error}", "is_input": isinstance(error, InputError)})
             return error.exit_code
-        _send(folder, {"done": rank})
+        _send(folder, {"ended": rank})
     return 0
 
 
