@@ -32,11 +32,9 @@ def upgraded(stored: Tree) -> Tree:
 def upgraded_training(stored: Tree) -> Tree:
     """Before `train.loss`, PPO's defaults were stored as values, which suit no other loss."""
     train: Tree = stored["recipe"]["train"]
-    flags = lookup(stored, "flags.fields") or {}
-    if "nodes" not in train and train.get("parallel") == "ddp" and "train.parallel" not in flags:
-        train = train | {"parallel": "auto"}  # before `train.nodes`, that was the default
     if "loss" in train:
         return train
+    flags = lookup(stored, "flags.fields") or {}
     defaults = LOSS_DEFAULTS["ppo"]._asdict()
     unset = (n for n in defaults if train.get(n) == defaults[n] and f"train.{n}" not in flags)
     return train | dict.fromkeys(unset) | {"loss": "ppo"}
