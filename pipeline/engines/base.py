@@ -244,6 +244,9 @@ class Engine(ABC):
     def share_servers(self, other: "Engine") -> None:  # noqa: B027
         """Before either is launched: both use the servers that the first of them starts."""
 
+    def start_servers(self, plan: LaunchPlan) -> None:  # noqa: B027
+        """Begins what `launch` would wait for, so that other engines can start meanwhile."""
+
     def launch(self, plan: LaunchPlan) -> None:  # noqa: B027
         """Starts any process that the engine needs. `close` ends it, whatever happened here."""
 

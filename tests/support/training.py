@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 
 import pyarrow.parquet as pq
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -43,6 +44,16 @@ def row(group, index, completion, score, *, prompt=None, **columns):
         round=0,
         completion=completion,
     )
+
+
+def assert_same_training(one, other):
+    for ours, theirs in zip(steps_of(one), steps_of(other), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
+    # AdamW blows a gradient that is only rounding noise up to a whole step, so a few may differ.
+    first, second = weights_of(one), weights_of(other)
+    assert first.keys() == second.keys()
+    differences = torch.cat([(first[name] - second[name]).abs().flatten() for name in first])
+    assert (differences < 1e-5).float().mean() > 0.99
 
 
 def write_rows(file, rows):

@@ -4,26 +4,21 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 
 from rollmill.pipeline.training import workers
 from support.forked_trainers import ForkedTrainer
 from support.rounds import opened, play
 from support.runs import start, wait_until
-from support.training import settings, stale_rows, steps_of, weights_of, write_rows
+from support.training import (
+    assert_same_training,
+    settings,
+    stale_rows,
+    steps_of,
+    write_rows,
+)
 
 # Three updates. The last has one group, so a process may be left with nothing to do.
 COMMON = {"batch_size": 8, "learning_rate": 0.001, "device": "cpu"}
-
-
-def assert_same_training(one, other):
-    for ours, theirs in zip(steps_of(one), steps_of(other), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
-    # AdamW blows a gradient that is only rounding noise up to a whole step, so a few may differ.
-    first, second = weights_of(one), weights_of(other)
-    assert first.keys() == second.keys()
-    differences = torch.cat([(first[name] - second[name]).abs().flatten() for name in first])
-    assert (differences < 1e-5).float().mean() > 0.99
 
 
 @pytest.fixture

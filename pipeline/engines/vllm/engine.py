@@ -72,13 +72,18 @@ class VllmEngine(TokenEngine):
         assert isinstance(other, VllmEngine)
         self._managed = other._managed
 
+    def start_servers(self, plan: LaunchPlan) -> None:
+        if not self.settings.base_url:
+            self._managed.start(self.settings, self.base, plan)
+
     def launch(self, plan: LaunchPlan) -> None:
         self._plan = plan
         if self.settings.base_url:
             return
         if plan.role == "teacher" and plan.adapter_rank and not has_gpu():
             self._only_request = asyncio.Lock()
-        self._managed.start(self.settings, self.base, plan)
+        self.start_servers(plan)
+        self._managed.wait_until_ready(self.settings.server.start_timeout_s)
         urls = [server.url for server in self._managed.started]
         self._pool = ServerPool(urls, self.settings)
 

@@ -59,8 +59,10 @@ class ManagedServers:
         if not self.started:
             for entry in gpu_sets(settings):
                 self.started.append(_start_server(settings, model, entry, plan))
+
+    def wait_until_ready(self, timeout_s: float) -> None:
         for server in self.started:
-            server.wait_until_ready("/health", settings.server.start_timeout_s)
+            server.wait_until_ready("/health", timeout_s)
 
 
 def vllm_command(
