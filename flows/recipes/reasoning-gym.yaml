@@ -6,7 +6,7 @@ env:
 keep: 64
 groups: 2048
 rounds: 100
-max_staleness: 1
+max_staleness: 4
 
 policy:
   engine: vllm
