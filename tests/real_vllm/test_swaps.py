@@ -5,15 +5,13 @@ import shutil
 
 import httpx2
 import pytest
-import torch
-import transformers
 
 from rollmill.pipeline.engines.base import LaunchPlan
 from rollmill.pipeline.engines.registry import create_engine
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings
 from support.random_policies import gaps_to_each, random_policy, request, under_load
-from support.tiny_models import make_tokenizer
+from support.tiny_models import make_model_for_vllm
 
 pytestmark = pytest.mark.vllm
 
@@ -22,24 +20,7 @@ HAS_GPU = shutil.which("nvidia-smi") is not None
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Tiny, but with heads of a size that vLLM's kernels take."""
-    folder, tokenizer = tmp_path_factory.mktemp("model"), make_tokenizer()
-    config = transformers.LlamaConfig(
-        vocab_size=len(tokenizer),
-        eos_token_id=tokenizer.eos_token_id,
-        bos_token_id=None,
-        hidden_size=128,
-        intermediate_size=256,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        max_position_embeddings=512,
-        initializer_range=0.05,
-        tie_word_embeddings=HAS_GPU,  # on a CPU, tied weights are refused
-    )
-    torch.manual_seed(0)
-    transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+    return make_model_for_vllm(tmp_path_factory.mktemp("model"), is_tied=HAS_GPU)
 
 
 def ask(address, route, body=None):

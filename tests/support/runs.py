@@ -5,9 +5,12 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pyarrow.parquet as pq
+
+from rollmill.pipeline.store.journal import read_frames
 
 ROLLMILL = str(Path(sys.executable).with_name("rollmill"))
 SHORT = ("letter-counting", "--small", "--level", 1)  # one letter, and only the answer
@@ -17,6 +20,16 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def read(run, table="rollouts"):
     files = sorted(Path(run, table).rglob("*.parquet"))
     return [row for file in files for row in pq.read_table(file).to_pylist()]
+
+
+def journalled_segments(run):
+    """How many the journal holds, of replies that are under way."""
+    notes = {}
+    for path in sorted(Path(run, "journal").glob("*.journal")):
+        with suppress(FileNotFoundError):  # it was sealed this moment
+            for frame in read_frames(path):
+                notes |= frame.held.encoded
+    return sum("/at/" in key for key, note in notes.items() if note)
 
 
 def groups_of(rows):

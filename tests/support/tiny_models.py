@@ -50,6 +50,27 @@ def make_model(folder, architecture="llama", tokenizer=None):
     return folder
 
 
+def make_model_for_vllm(folder, *, is_tied=False):
+    """Tiny, but with heads of a size that vLLM's kernels take."""
+    tokenizer = make_tokenizer()
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer),
+        eos_token_id=tokenizer.eos_token_id,
+        bos_token_id=None,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        max_position_embeddings=512,
+        initializer_range=0.05,
+        tie_word_embeddings=is_tied,  # on a CPU, tied weights are refused
+    )
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def load_plain(model, adapter=None):
     """With transformers and PEFT alone."""
     import peft

@@ -18,13 +18,12 @@ import psutil
 import pytest
 
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.pipeline.store.journal import read_frames
 from rollmill.pipeline.store.views import connect
 from support import rounds
 from support.disks import disk_held_until_work_waits
 from support.paths import TESTS
 from support.ray_nodes import ADDRESS, Node, enter_own_network, processes
-from support.runs import ROLLMILL, finish, groups_of, read, start, wait_until
+from support.runs import ROLLMILL, finish, groups_of, journalled_segments, read, start, wait_until
 from support.scripted_server import call, turns
 from support.simulated_vllm import task as simulated_task
 from support.simulated_vllm.replies import Lengths, Reply, logprob_of
@@ -360,13 +359,6 @@ def test_screened_replies_go_on_under_the_next_policy_and_after_their_node(
 ):
     from support.tiny_models import make_tokenizer
 
-    def journalled_segments():
-        frames = (
-            own for path in Path("run/journal").glob("*.journal") for own in read_frames(path)
-        )
-        notes = {key: note for frame in frames for key, note in frame.held.items()}
-        return sum("/at/" in key for key, note in notes.items() if note)
-
     caplog.set_level("INFO", "rollmill")
     vllm = HeldVllm(tiny_model(), make_tokenizer())
     fields = {"env.name": simulated_task.__file__, "ray.address": ADDRESS, "max_staleness": 1}
@@ -380,7 +372,7 @@ def test_screened_replies_go_on_under_the_next_policy_and_after_their_node(
         plan._context.start_engines()
         wait_until(lambda: "ready, which makes 2" in caplog.text)
         plan.generate(0)
-        wait_until(lambda: 8 <= vllm.begun_late == vllm.held == journalled_segments())
+        wait_until(lambda: 8 <= vllm.begun_late == vllm.held == journalled_segments("run"))
         in_flight = vllm.held
         plan.train(0)
         nodes.second.kill()
