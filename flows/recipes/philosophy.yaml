@@ -7,7 +7,7 @@ groups: 2048
 rounds: 100
 max_staleness: 1
 
-# The policy and the judge are one model and use one vLLM, which takes turns with the trainer.
+# The policy and the judge are one model and use one vLLM.
 policy:
   engine: vllm
   model: Qwen/Qwen3-4B

@@ -8,7 +8,7 @@ groups: 2048
 rounds: 100
 max_staleness: 1
 
-# All three are one model and use one vLLM, which takes turns with the trainer.
+# All three are one model and use one vLLM.
 policy:
   engine: vllm
   model: Qwen/Qwen3-4B

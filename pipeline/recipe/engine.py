@@ -68,8 +68,8 @@ class ServerSettings(RecipeSection):
     python: str | None = None
     """The Python that has vLLM. Default: `$ROLLMILL_VLLM_PYTHON`, else rollmill's own."""
     gpus: list[str] = []
-    """One entry per server: `[0, 1]` is two servers, and `["0,1"]` is one on two GPUs. Default: one
-    server, on the first visible GPUs."""
+    """One entry per server: `[0, 1]` is two servers, and `["0,1"]` is one on two GPUs. Default: as
+    the [plan](gpu.md#the-plan) says."""
     args: list[str] = []
     """More arguments for vLLM. On the same flag they win over rollmill's and the recipe's."""
     env: dict[str, str] = {}

@@ -270,7 +270,7 @@ class Recipe(RecipeSection):
     rounds an unfinished group may carry over. 0: each round waits for all its groups."""
     take_turns: bool | None = None
     """Whether the engines free their GPU memory while the trainer works. Default: if they share a
-    GPU with it."""
+    GPU with it, which the [plan](gpu.md#the-plan) decides."""
     max_format_error_rate: Share = 0.95
     """Sampling stops if a larger share of the completions is in the wrong format, after at least 16
     groups and 64 completions. 1: never."""

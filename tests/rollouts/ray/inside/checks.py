@@ -396,6 +396,39 @@ def test_screened_replies_go_on_under_the_next_policy_and_after_their_node(
     assert not list(Path("run/journal").iterdir())
 
 
+def test_two_nodes_train_as_one_process_and_resume_after_one_dies(
+    cli, tiny_model, nodes, tmp_path_factory, monkeypatch
+):
+    from rollmill.pipeline.run import train
+    from support import training
+
+    fields = {"batch_size": 8, "learning_rate": 0.001, "epochs": 8}
+    command = ["train", "data", *training.settings(**fields, kl_weight=0.1, device="cpu")]
+    training.write_rows("data/rows.parquet", rows := training.stale_rows(tiny_model(), groups=5))
+    assert "does not see" in cli(*command, *ON_RAY, "--out", "unshared", code=2).message
+
+    monkeypatch.chdir(tmp_path_factory.mktemp("shared"))
+    training.write_rows("data/rows.parquet", rows)
+    cli(*command, "--out", "one")
+    on_event = train._ProgressCallback.on_event
+
+    def kill_after_three_updates(callback, event):
+        if event.checkpointed and event.done == 3:
+            nodes.second.kill()
+        on_event(callback, event)
+
+    sharded = training.settings(parallel="fsdp", checkpoint_every_s=0)
+    with monkeypatch.context() as patch:
+        patch.setattr(train._ProgressCallback, "on_event", kill_after_three_updates)
+        failed = cli(*command, *sharded, *ON_RAY, "--out", "two", code=1)
+    assert re.search(r"FSDP, on 1 x CPU of each of \S+, 127", failed.err)
+    assert re.match(r"The trainer lost 127\.0\.0\.1\d\. The same command resumes", failed.message)
+    assert not processes("training.workers")
+    nodes.second = nodes.add()
+    assert "Going on from the checkpoint" in cli(*command, "--ray", "off", "--out", "two").err
+    training.assert_same_training("one", "two")
+
+
 def test_a_dead_nodes_episodes_go_on_elsewhere_from_their_last_turn(cli, policy, server, nodes):
     """The checks below it need one node only."""
     files = {"game/counting.py": COUNTING, "tools/double.py": DOUBLE}
