@@ -9,6 +9,9 @@ import pyarrow.compute as pc
 
 from rollmill.schemas.records import EvalRollout, Judgement, Metric, Record, Rollout, TaskRecord
 
+ROW_GROUP_BYTES = 16 << 20
+"""Of every Parquet file that rollmill writes, as the rows are in memory."""
+
 TABLE_OF: dict[type, str] = {
     TaskRecord: "tasks",
     Judgement: "judgements",

@@ -60,7 +60,7 @@ class EngineManager:
             self.by_role[role] = (made or {}).get(role) or (create or create_engine)(role_settings)
             cleanup.callback(self._close, self.by_role[role])
         if {"policy", "teacher"} <= self.by_role.keys():
-            _refuse_unfit_teacher(self.by_role["policy"], self.by_role["teacher"])
+            _check_teacher(self.by_role["policy"], self.by_role["teacher"])
 
     @cached_property
     def takes_turns(self) -> bool:
@@ -184,18 +184,27 @@ class EngineManager:
         self._loop.run(engine.close())
 
 
-def _refuse_unfit_teacher(policy: Engine, teacher: Engine) -> None:
-    if policy.tokenizer_hash is None:
+def refuse_unfit_teacher(
+    policy: EngineSettings, teacher: EngineSettings, tokenizer_hashes: Sequence[str | None]
+) -> None:
+    """The hashes are the policy's and the teacher's."""
+    ours, theirs = tokenizer_hashes
+    if ours is None:
         raise InputError(
-            f"A teacher scores the policy's token ids, and the {policy.settings.engine} engine "
+            f"A teacher scores the policy's token ids, and the {policy.engine} engine "
             "gives none. Use vllm or embedded."
         )
-    if policy.tokenizer_hash != teacher.tokenizer_hash:
+    if ours != theirs:
         raise InputError(
-            f"The teacher {teacher.settings.model} has another tokenizer than "
-            f"{policy.settings.model}, so it cannot score that model's tokens. Choose a teacher of "
+            f"The teacher {teacher.model} has another tokenizer than "
+            f"{policy.model}, so it cannot score that model's tokens. Choose a teacher of "
             "the same family; or let it write replies with `rollmill generate`, and learn from "
             "them with `rollmill train RUN --algo sft --model MODEL`."
         )
+
+
+def _check_teacher(policy: Engine, teacher: Engine) -> None:
+    hashes = policy.tokenizer_hash, teacher.tokenizer_hash
+    refuse_unfit_teacher(policy.settings, teacher.settings, hashes)
     if isinstance(teacher, TokenEngine) and isinstance(teacher.settings, TeacherSettings):
         teacher.format.usual_stop(teacher.settings.end_of_turn)  # refuses a wrong one

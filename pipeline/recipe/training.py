@@ -38,9 +38,6 @@ LOSS_DEFAULTS: dict[Loss, LossOptions] = {
 # Chosen on SmolLM2-135M. A step of Adam changes a wider model more, so that gets a lower rate.
 _LORA_RATE, _WIDTH_OF_LORA_RATE = 2e-4, 576
 
-FIRST_DEFAULTS = {"learning_rate": 1e-5, "batch_size": 256}
-"""The runs and checkpoints that were begun with these keep them."""
-
 # These decide where and how safely an update is computed, never what it is.
 EXECUTION_FIELDS = (
     *("micro_batch_tokens", "gradient_checkpointing", "device", "devices", "nodes"),

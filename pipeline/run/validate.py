@@ -12,6 +12,7 @@ from zlib import crc32
 from rollmill.pipeline.curriculum.ladder import reachable_levels
 from rollmill.pipeline.datasets.run_source import read_runs
 from rollmill.pipeline.engines.base import Sample
+from rollmill.pipeline.engines.manager import refuse_unfit_teacher
 from rollmill.pipeline.envs.base import Environment
 from rollmill.pipeline.envs.registry import environment_class
 from rollmill.pipeline.envs.task import Split, Task, TaskKey
@@ -88,13 +89,17 @@ def validate(recipe: Recipe) -> list[Check]:
 def _teacher_check(policy: PolicySettings, teacher: TeacherSettings) -> Check:
     """It loads the two tokenizers, and no weights."""
     name = "the teacher can score the policy's tokens"
-    if not policy.traits.gives_tokens:
-        return Check(name, "failed", f"the {policy.engine} engine gives no token ids")
     ours, theirs = (
-        ChatFormat(resolve_model(own.model, own.revision), own) for own in (policy, teacher)
+        ChatFormat(resolve_model(own.model, own.revision), own) if own.traits.gives_tokens else None
+        for own in (policy, teacher)
     )
-    if ours.tokenizer_hash != theirs.tokenizer_hash:
-        return Check(name, "failed", f"{teacher.model} has another tokenizer")
+    try:
+        refuse_unfit_teacher(
+            policy, teacher, [own and own.tokenizer_hash for own in (ours, theirs)]
+        )
+    except InputError as error:
+        return Check(name, "failed", str(error))
+    assert ours and theirs
     theirs.usual_stop(teacher.end_of_turn)  # refuses a wrong one
     return Check(name, "passed", f"one vocabulary of {ours.vocabulary_size:,} tokens")
 

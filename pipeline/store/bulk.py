@@ -23,11 +23,10 @@ from rollmill.pipeline.durable import publish, write_json
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.hashing import file_sha256
 from rollmill.pipeline.store.folder import RunFolder
-from rollmill.schemas.tables import SCHEMAS
+from rollmill.schemas.tables import ROW_GROUP_BYTES, SCHEMAS
 
 FILE_BYTES = 128 << 20
 """In memory, as for a journal's segment: the trainer holds one file at a time."""
-_ROW_GROUP_BYTES = 16 << 20
 _ROW_GROUPS_WAITING = 3
 _RARELY_REPEATED = ("rollout_id", "parent_rollout_id", "completion", "logprobs", "latency_s")
 
@@ -162,7 +161,7 @@ def _row_groups(pieces: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
     gathered, size = [], 0
     for piece in filter(len, pieces):
         gathered.append(piece)
-        if (size := size + piece.nbytes) >= _ROW_GROUP_BYTES:
+        if (size := size + piece.nbytes) >= ROW_GROUP_BYTES:
             yield pa.Table.from_batches(gathered)
             gathered, size = [], 0
     if gathered:

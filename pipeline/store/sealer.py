@@ -21,9 +21,8 @@ from rollmill.pipeline.store.replacing import (
     move_into_place,
     parquet_entry,
 )
-from rollmill.schemas.tables import SCHEMAS
+from rollmill.schemas.tables import ROW_GROUP_BYTES, SCHEMAS
 
-_ROW_GROUP_BYTES = 16 << 20
 _MOST_WAITING_BATCHES = 256  # each has some kilobytes of objects beside its data
 
 
@@ -87,7 +86,7 @@ class _ParquetDraft:
     def add(self, batch: pa.RecordBatch) -> None:
         self._waiting.append(batch)
         self._waiting_bytes += batch.nbytes
-        if self._waiting_bytes >= _ROW_GROUP_BYTES:
+        if self._waiting_bytes >= ROW_GROUP_BYTES:
             self._write_row_group()
         elif len(self._waiting) >= _MOST_WAITING_BATCHES:
             self._waiting = [pa.concat_batches(self._waiting)]

@@ -6,10 +6,11 @@ import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rollmill.pipeline.durable import publish, read_json, remove, write_json
 from rollmill.pipeline.hashing import stable_hash
-from rollmill.pipeline.recipe.training import EXECUTION_FIELDS, FIRST_DEFAULTS, LOSS_DEFAULTS
+from rollmill.pipeline.recipe.training import EXECUTION_FIELDS, LOSS_DEFAULTS
 from rollmill.pipeline.training.job import StepMetrics, TrainingJob
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,39 @@ LOGPROBS_FILE = "logprobs.sqlite"
 WEIGHTS_FILE = "weights.safetensors"
 _JOB_FILE = "job.json"
 _POSITION_FILE = "position.json"
+# An older job.json has no `settings`. Its fingerprint covers those that differed from these.
+_FIRST_DEFAULTS: dict[str, object] = {
+    "schedule": "constant",
+    "warmup_steps": 0,
+    "epochs": 1,
+    "enabled": True,
+    "algo": "grpo",
+    "learning_rate": 1e-5,
+    "batch_size": 256,
+    "schedule_over": "round",
+    "weight_decay": 0.0,
+    "max_grad_norm": 1.0,
+    "weights": "lora",
+    "lora_rank": 16,
+    "lora_alpha": 32,
+    "lora_layers": None,
+    "loss": "ppo",
+    "decoupled": True,
+    "weight_cap": 5.0,
+    "dtype": "auto",
+    "clip_low": None,
+    "clip_high": None,
+    "loss_mean": None,
+    "constant_length": None,
+    "scale_advantages": True,
+    "kl_weight": 0.0,
+    "mask_cut_off": False,
+    "reward_weight": 0.0,
+    "assume_on_policy": False,
+    "beta": 0.1,
+    "min_margin": 0.0,
+    "pairs_per_task": 1,
+}
 
 
 @dataclass(frozen=True)
@@ -39,7 +73,7 @@ def resume_or_start(job: TrainingJob) -> TrainingJob:
         stored = read_json(folder / _JOB_FILE)
         names = set(stored["files"])
         same = dataclasses.replace(job, files=[file for file in job.files if file.name in names])
-        if _fingerprint(same) == stored["fingerprint"]:
+        if _is_same(same, stored):
             return same
         if latest(folder) and stored["round"] == job.round:
             log.warning("The training's settings or files have changed, so it starts again.")
@@ -47,7 +81,7 @@ def resume_or_start(job: TrainingJob) -> TrainingJob:
     folder.mkdir(exist_ok=True)
     files = [file.name for file in job.files]
     stored = {"round": job.round, "fingerprint": _fingerprint(job), "files": files}
-    write_json(folder / _JOB_FILE, stored)
+    write_json(folder / _JOB_FILE, stored | {"settings": _settings(job)})
     return job
 
 
@@ -86,15 +120,24 @@ def _saved(folder: Path) -> list[Path]:
     return sorted(folder.glob("step-*"))
 
 
-def _fingerprint(job: TrainingJob) -> str:
-    # Without the defaults, so that a field that a later release adds changes nothing.
-    settings = job.settings.model_dump(exclude=set(EXECUTION_FIELDS), exclude_defaults=True)
+def _is_same(job: TrainingJob, stored: dict[str, Any]) -> bool:
+    """No default enters, so a release may change one. A field that it adds is no difference."""
+    settings = _settings(job)
+    if "settings" in stored:
+        is_unchanged = all(
+            settings.get(name, own) == own for name, own in stored["settings"].items()
+        )
+        return is_unchanged and _fingerprint(job) == str(stored["fingerprint"])
+    given = {name: settings[name] for name, own in _FIRST_DEFAULTS.items() if settings[name] != own}
+    return _fingerprint(job, given) == str(stored["fingerprint"])
+
+
+def _settings(job: TrainingJob) -> dict[str, Any]:
+    settings = job.settings.model_dump(mode="json", exclude=set(EXECUTION_FIELDS))
     defaults = LOSS_DEFAULTS[job.settings.loss]._asdict()
-    settings = {name: value for name, value in settings.items() if value != defaults.get(name, ...)}
-    for name, first_default in FIRST_DEFAULTS.items():
-        if (value := getattr(job.settings, name)) == first_default:
-            del settings[name]
-        else:
-            settings[name] = value
+    return settings | {name: None for name, own in defaults.items() if settings[name] == own}
+
+
+def _fingerprint(job: TrainingJob, *settings: object) -> str:
     names = [file.name for file in job.files]
-    return stable_hash(names, job.start.policy_id, job.seed, job.oldest_version, settings)
+    return stable_hash(names, job.start.policy_id, job.seed, job.oldest_version, *settings)

@@ -122,7 +122,7 @@ def test_a_failure_at_any_step_of_sealing_leaves_every_row_once(folder, monkeypa
 
 
 def test_a_segment_that_is_drafted_as_it_grows_gives_every_row_once(folder, monkeypatch):
-    monkeypatch.setattr(sealer, "_ROW_GROUP_BYTES", 1)
+    monkeypatch.setattr(sealer, "ROW_GROUP_BYTES", 1)
     writer = RunWriter(folder, seal_bytes=1 << 20)
     writer.commit(metrics(*range(2000)))
     wait_until(lambda: any(folder.journal.glob("*.draft")))

@@ -1,8 +1,11 @@
+import json
 from pathlib import Path
 
 import pytest
 import torch
 
+from rollmill.pipeline.hashing import stable_hash
+from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.store import lock
 from rollmill.pipeline.training import checkpoints
 from rollmill.pipeline.training.logprob_store import LogprobStore
@@ -59,6 +62,35 @@ def test_a_resume_ignores_what_its_run_has_sampled_since(cli, sample, interrupte
     sample("--groups", 24, out="growing")
     cli(*command, "broken")
     assert_identical("unbroken", "broken")
+
+
+@pytest.mark.parametrize("is_first_releases", [False, True])
+def test_a_checkpoint_outlasts_a_change_of_defaults(
+    cli, interrupted, monkeypatch, is_first_releases
+):
+    def noted(job, real=checkpoints.resume_or_start):
+        jobs.append(job)
+        return real(job)
+
+    jobs, own = [], {"batch_size": 8, "learning_rate": 0.003}
+    monkeypatch.setattr(checkpoints, "resume_or_start", noted)
+    command = ["train", "data", *settings(**own), *ALWAYS, "--out", "run"]
+    interrupted(TrainState, "step", 2, *command)
+    if is_first_releases:
+        [job], file = jobs, Path("run/checkpoints/job.json")
+        names = [file.name for file in job.files]
+        fingerprint = stable_hash(names, job.start.policy_id, job.seed, job.oldest_version, own)
+        file.write_text(
+            json.dumps({"round": job.round, "fingerprint": fingerprint, "files": names})
+        )
+    monkeypatch.setattr(TrainSettings.model_fields["max_grad_norm"], "default", 0.5)
+    try:
+        TrainSettings.model_rebuild(force=True)
+        assert TrainSettings().max_grad_norm == 0.5
+        assert "after update 1" in cli(*command).err
+    finally:
+        monkeypatch.undo()
+        TrainSettings.model_rebuild(force=True)
 
 
 def test_weights_that_are_not_numbers_reach_no_checkpoint(cli):

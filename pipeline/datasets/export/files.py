@@ -17,8 +17,7 @@ from rollmill.pipeline.datasets.table.column_types import as_json, as_text
 from rollmill.pipeline.datasets.table.table import TableRow, as_batch
 from rollmill.pipeline.errors import InputError
 from rollmill.pipeline.inputs.csv_formulas import escaped
-
-_ROW_GROUP_BYTES = 16 << 20
+from rollmill.schemas.tables import ROW_GROUP_BYTES
 
 
 class OutputFile:
@@ -93,7 +92,7 @@ class OutputFile:
 
     def _add_to_row_group(self, rows: pa.Table) -> None:
         self._waiting.append(rows)
-        if sum(table.nbytes for table in self._waiting) >= _ROW_GROUP_BYTES:
+        if sum(table.nbytes for table in self._waiting) >= ROW_GROUP_BYTES:
             self._write_row_group()
 
     def _write_row_group(self) -> None:

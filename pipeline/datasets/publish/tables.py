@@ -23,13 +23,12 @@ from rollmill.pipeline.errors import as_input_error
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.sampled import REMOVED, UNPUBLISHED_TASK, removed_files
-from rollmill.schemas.tables import SCHEMAS
+from rollmill.schemas.tables import ROW_GROUP_BYTES, SCHEMAS
 
 _ORDER = list(dict.fromkeys(["rollouts", "evals", *SCHEMAS]))  # the first two decide the rest
 _MIN_KEY_CHARS = 16
 _BATCH_BYTES, _MAX_BATCH_ROWS = 2 << 20, 2048
 
-_ROW_GROUP_BYTES = 16 << 20
 _TASK_IDS = ("task_id", "task_hash", "prompt_hash")
 _EMPTY: dict[str, object] = {"prompt": [], "task_prompt": [], "prefill": "", "metadata": "{}"}
 # These two may quote the reply, unless they are one of a few words.
@@ -266,7 +265,7 @@ class ShardWriter:
         if batch.num_rows:
             self._waiting.append(batch)
             self._waiting_bytes += batch.nbytes
-        if self._waiting_bytes >= min(_ROW_GROUP_BYTES, self._shard_bytes):
+        if self._waiting_bytes >= min(ROW_GROUP_BYTES, self._shard_bytes):
             self._write_row_group()
 
     def end_file_if_full(self) -> None:
