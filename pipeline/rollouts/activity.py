@@ -2,7 +2,7 @@
 
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from rollmill.pipeline.engines import devices
 from rollmill.pipeline.engines.base import Engine, EngineLoad
 from rollmill.pipeline.models.gpus import find_gpus
 from rollmill.pipeline.recipe.engine import EngineSettings
+from rollmill.pipeline.recipe.training import TrainSettings
 
 TRAINER = "trainer"
 """Its role, beside those of the engines."""
@@ -52,7 +53,7 @@ class Activity:
         self._places: dict[str, list[list[str]]] = {}
         """By role, the devices of each of its servers."""
 
-    def place(self, engines: Mapping[str, Engine], trainer_devices: Sequence[str] = ()) -> None:
+    def place(self, engines: Mapping[str, Engine], train: TrainSettings | None = None) -> None:
         """Before the first of them loads. It may import torch."""
         if self._places:
             return
@@ -62,8 +63,8 @@ class Activity:
             for role, engine in engines.items()
             if engine.load()
         }
-        if trainer_devices:
-            places[TRAINER] = [[_name(devices.gpu_id_of_device(own)) for own in trainer_devices]]
+        if train:
+            places[TRAINER] = [_trainer_devices(train)]
         self._engines, self._places = engines, places
 
     @contextmanager
@@ -110,6 +111,13 @@ def _places_of(role: str, settings: EngineSettings, servers: dict[str, str]) -> 
         [servers.setdefault(url, f"{role} server" + f" {number}" * (len(urls) > 1))]
         for number, url in enumerate(urls, 1)
     ]
+
+
+def _trainer_devices(train: TrainSettings) -> list[str]:
+    if not train.nodes:
+        return [_name(devices.gpu_id_of_device(own)) for own in train.all_devices]
+    names = [own.replace("cuda:", "GPU ").replace("cpu", "CPU") for own in train.all_devices]
+    return [f"node {node + 1} {name}" for node in range(train.nodes) for name in names]
 
 
 def _name(gpu_id: str) -> str:

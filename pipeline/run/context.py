@@ -1,7 +1,7 @@
 """An open run: what the stages of a command share. `open_run` makes one."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.files import Tree
 from rollmill.pipeline.recipe.schema import Recipe
+from rollmill.pipeline.rollouts.activity import Activity
 from rollmill.pipeline.rollouts.budget import BudgetTracker
 from rollmill.pipeline.rollouts.context import RolloutContext
 from rollmill.pipeline.rollouts.executor import Executor, LocalExecutor
@@ -62,6 +63,7 @@ class RunContext:
     """Where a model's requests go through a batch API."""
     warned: set[str] = field(default_factory=set)
     """The names of the warnings that this command has printed."""
+    activity: Activity = field(default_factory=Activity)
 
     @property
     def run_id(self) -> str:
@@ -77,7 +79,14 @@ class RunContext:
         engines = self.engines.by_role
         replies = unfinished_replies(self.folder) if engines.keys() - {"policy"} else {}
         return RolloutContext(
-            self.run_id, self.recipe, self.env, engines, self.budget, self.writer, replies
+            self.run_id,
+            self.recipe,
+            self.env,
+            engines,
+            self.budget,
+            self.writer,
+            replies,
+            activity=self.activity,
         )
 
     @cached_property
@@ -105,11 +114,20 @@ class RunContext:
                 self.budget.check()  # before a server is started for nothing
             ranks = self.policies.highest_rank(), self.policies.teacher_rank()
             self.engines.expect(self.policies.newest(), *ranks)
-            self.engines.ready("policy", policy or self.policies.newest())
+            with self.loading("policy"):
+                self.engines.ready("policy", policy or self.policies.newest())
         for role in self.engines.by_role:
             if role != "policy":
-                self.engines.ready(role, self.policies.teacher if role == "teacher" else None)
+                with self.loading(role):
+                    self.engines.ready(role, self.policies.teacher if role == "teacher" else None)
         self.save_description()  # only now, so that a mistyped address is not stored
+
+    def loading(self, role: str) -> AbstractContextManager[None]:
+        """Counts as that for the role's devices, while they have no other work."""
+        command, train = self.invocation.command, self.recipe.train
+        trains = command == "train" or (command == "run" and train.enabled)
+        self.activity.place(self.engines.by_role, train if trains else None)
+        return self.activity.doing(f"loading {role}")
 
     def run_groups(
         self,

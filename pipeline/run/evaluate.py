@@ -113,7 +113,8 @@ class EvaluationSampler:
                 log.warning("So far, %s", failures.describe())
                 may_warn = False
 
-        with Progress(title, total, "tasks", done=done) as progress:
+        progress = Progress(title, total, "tasks", done=done)
+        with progress, context.activity.doing("evaluation"):
             context.run_groups(self._requests(missing, self._opponent_replies()), store)
         return True
 

@@ -18,6 +18,7 @@ from rollmill.pipeline.rollouts.group import task_columns, task_record
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.run.row_queue import file_of
 from rollmill.pipeline.run.setup import NEEDS, set_up
+from rollmill.pipeline.run.time_tracker import TimeTracker
 from rollmill.pipeline.store.check import refuse_damaged_policy
 from rollmill.pipeline.store.folder import RESTORING, RunFolder
 from rollmill.pipeline.store.lock import locked
@@ -51,6 +52,7 @@ def open_run(invocation: Invocation, folder: RunFolder) -> Iterator[RunContext]:
             is_proven = stored is not None and stored["recipe"].get("mirror") == url
             cleanup.enter_context(keep_mirrored(folder, _remote(url, folder), is_proven=is_proven))
         context = set_up(invocation, folder, cleanup)
+        cleanup.callback(TimeTracker(context).close)
         _remake_lost_tasks(context)
         yield context
         context.save_description()

@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from rollmill.pipeline.models.requirements import require_torch
 from rollmill.pipeline.progress import Progress
 from rollmill.pipeline.recipe.files import lookup
 from rollmill.pipeline.recipe.training import TrainSettings
+from rollmill.pipeline.rollouts.activity import TRAINER
 from rollmill.pipeline.run import health, preflight, trends
 from rollmill.pipeline.run.context import RunContext
 from rollmill.pipeline.store.folder import RunFolder
@@ -143,7 +145,7 @@ def _make_policy(context: RunContext, request: TrainingRequest) -> None:
         log.info("Going on from the checkpoint after update %d", len(checkpoint.steps))
     callback = _ProgressCallback(context, request, start.version + 1)
     try:
-        with context.engines.asleep():
+        with context.loading(TRAINER), context.engines.asleep(), callback.training:
             launch(job, callback.on_event, context.trainer_workers, context.trainer_cache)
     finally:
         callback.end_phase()
@@ -164,11 +166,15 @@ class _ProgressCallback:
         self._rollouts = 0.0
         self._steps: _MetricsByStep = {}
         self._has_warned = False
+        self.training = ExitStack()
+        """The time counts as training from the first event, when the model is loaded."""
 
     def on_event(self, event: TrainingEvent) -> None:
         if event.warning:
             log.warning("%s", event.warning)
             return
+        if self._last is None:
+            self.training.enter_context(self._context.activity.doing("training"))
         if self._progress is None or self._last is None or event.phase != self._last.phase:
             self.end_phase()
             title = ", ".join(filter(None, [self._request.title, event.phase]))
