@@ -27,7 +27,7 @@ class DeviceUse(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class ActivitySnapshot:
     process: str
     devices: Mapping[str, DeviceUse] = field(default_factory=dict)
     loads: Mapping[str, EngineLoad] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class Snapshot:
     counts: Mapping[str, float] = field(default_factory=dict)
     """The policy's `Engine.counts`."""
 
-    def of_worker(self, number: int, *, is_loading: bool) -> "Snapshot":
+    def of_worker(self, number: int, *, is_loading: bool) -> "ActivitySnapshot":
         named = {
             f"worker {number} {name}": use._replace(is_loading=is_loading)
             for name, use in self.devices.items()
@@ -76,7 +76,7 @@ class Activity:
         finally:
             self._doing[work] -= replies
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> ActivitySnapshot:
         places, doing = self._places, dict(self._doing)
         loads = {role: load for role, own in self._engines.items() if (load := own.load())}
         uses: dict[str, DeviceUse] = {}
@@ -92,7 +92,7 @@ class Activity:
                         role == TRAINER and bool(doing.get("training")),
                     )
         counts = dict(self._engines["policy"].counts) if "policy" in loads else {}
-        return Snapshot(self._process, uses, loads, doing, counts)
+        return ActivitySnapshot(self._process, uses, loads, doing, counts)
 
 
 def _places_of(role: str, settings: EngineSettings, servers: dict[str, str]) -> list[list[str]]:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from rollmill.pipeline.rollouts.activity import Snapshot
+from rollmill.pipeline.rollouts.activity import ActivitySnapshot
 from rollmill.pipeline.rollouts.context import RolloutContext
 from rollmill.pipeline.rollouts.group import Group, GroupRequest
 from rollmill.pipeline.rollouts.runner import run_group, with_journalled
@@ -22,7 +22,7 @@ class Executor(Protocol):
     async def wait_for_room(self) -> None:
         """After a group has started, so that the next one does not begin by waiting in a queue."""
 
-    def snapshots(self) -> list[Snapshot]:
+    def snapshots(self) -> list[ActivitySnapshot]:
         """What its workers are doing, if it has any."""
         return []
 

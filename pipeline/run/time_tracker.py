@@ -14,7 +14,7 @@ from rollmill.pipeline.engines.base import EngineLoad
 from rollmill.pipeline.recipe.engine import ROLES
 from rollmill.pipeline.recipe.files import Tree
 from rollmill.pipeline.recipe.schema import Recipe
-from rollmill.pipeline.rollouts.activity import TICK_S, DeviceUse, Snapshot
+from rollmill.pipeline.rollouts.activity import TICK_S, ActivitySnapshot, DeviceUse
 from rollmill.pipeline.run.context import RunContext
 from rollmill.schemas.records import Metric
 
@@ -35,7 +35,9 @@ class TimeSheet:
         self._most_replies: dict[str, int] = {}
         self._was_evaluating = False
 
-    def add(self, seconds: float, snapshots: Sequence[Snapshot], *, waits_for_disk: bool) -> None:
+    def add(
+        self, seconds: float, snapshots: Sequence[ActivitySnapshot], *, waits_for_disk: bool
+    ) -> None:
         """`snapshots` are this process's, and then each worker's."""
         doing, replies = Counter[str](), Counter[str]()
         for snapshot in snapshots:
@@ -78,7 +80,10 @@ class TimeSheet:
 
 
 def _cause(
-    snapshots: Sequence[Snapshot], doing: Counter[str], replies: Counter[str], waits_for_disk: bool
+    snapshots: Sequence[ActivitySnapshot],
+    doing: Counter[str],
+    replies: Counter[str],
+    waits_for_disk: bool,
 ) -> str:
     """What the run as a whole is waiting for."""
     if waits_for_disk:

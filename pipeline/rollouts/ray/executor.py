@@ -16,7 +16,7 @@ from rollmill.pipeline.models.identity import resolve_model
 from rollmill.pipeline.models.policy import Policy, weight_files
 from rollmill.pipeline.recipe.engine import EngineSettings
 from rollmill.pipeline.recipe.schema import Recipe
-from rollmill.pipeline.rollouts.activity import Snapshot
+from rollmill.pipeline.rollouts.activity import ActivitySnapshot
 from rollmill.pipeline.rollouts.budget import BudgetTracker
 from rollmill.pipeline.rollouts.context import RolloutContext
 from rollmill.pipeline.rollouts.executor import Executor
@@ -66,7 +66,7 @@ class RayExecutor(Executor):
         await self._state.wait_for_disk()
         await self._registry.wait_for_room()
 
-    def snapshots(self) -> list[Snapshot]:
+    def snapshots(self) -> list[ActivitySnapshot]:
         return self._registry.snapshots()
 
     async def run(self, request: GroupRequest, on_sampled: Callable[[], None]) -> Group:

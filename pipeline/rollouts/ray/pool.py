@@ -13,7 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from rollmill.pipeline.errors import InputError, RollmillError, StoppedShortError
 from rollmill.pipeline.recipe.schema import RaySettings
-from rollmill.pipeline.rollouts.activity import Snapshot
+from rollmill.pipeline.rollouts.activity import ActivitySnapshot
 from rollmill.pipeline.rollouts.group import Group
 from rollmill.pipeline.rollouts.ray.messages import ModelState, SessionEndedError, WorkerSetup
 from rollmill.pipeline.rollouts.ray.resources import WorkerResources, uses_shared_server
@@ -58,7 +58,7 @@ class WorkerRegistry:
             self._none_waits.clear()
             await self._none_waits.wait()
 
-    def snapshots(self) -> list[Snapshot]:
+    def snapshots(self) -> list[ActivitySnapshot]:
         """Any thread may ask. A worker that Ray restarts keeps its number."""
         return [
             session.activity.of_worker(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollmill.pipeline.errors import RollmillError
-from rollmill.pipeline.rollouts.activity import Snapshot
+from rollmill.pipeline.rollouts.activity import ActivitySnapshot
 from rollmill.pipeline.rollouts.budget import BudgetSpentError, BudgetTracker
 from rollmill.pipeline.rollouts.context import RolloutContext
 from rollmill.pipeline.rollouts.group import Group, GroupRequest
@@ -93,7 +93,7 @@ class DriverSession:
         self.actor, self.location, self.number = actor, location, next(_numbers)
         self.models: ModelState | None = None
         """Those that it is ready with."""
-        self.activity: Snapshot | None = None
+        self.activity: ActivitySnapshot | None = None
         self.sampling: set[int] = set()
         self._queued: dict[int, int] = {}
         """The sizes of the groups that may still be waiting for room in its KV cache."""

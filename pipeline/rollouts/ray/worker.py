@@ -28,7 +28,7 @@ from rollmill.pipeline.event_loop import EventLoop
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.schema import BudgetSettings, Recipe
 from rollmill.pipeline.recipe.validation import validate_recipe
-from rollmill.pipeline.rollouts.activity import TICK_S, Activity, Snapshot
+from rollmill.pipeline.rollouts.activity import TICK_S, Activity, ActivitySnapshot
 from rollmill.pipeline.rollouts.budget import Budget, BudgetSpentError
 from rollmill.pipeline.rollouts.context import RolloutContext
 from rollmill.pipeline.rollouts.ray.messages import (
@@ -130,7 +130,7 @@ class _WorkerSession:
         self._context = RolloutContext(
             run_id, recipe, env, engines, self._budget, self.outbox, {}, activity=activity
         )
-        self._reported: Snapshot | None = None
+        self._reported: ActivitySnapshot | None = None
         self._tasks: dict[int, asyncio.Task[None]] = {}
 
     def news(self) -> list[Message]:
@@ -250,7 +250,7 @@ class RolloutWorker:
 
     def start(
         self, session: int, setup: WorkerSetup, models: ModelState, keys: Mapping[str, str]
-    ) -> Snapshot:
+    ) -> ActivitySnapshot:
         """After a break in the connection it drops its work, and keeps its engines."""
         if self._session is None:
             for name, key in keys.items():
