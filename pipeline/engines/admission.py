@@ -5,7 +5,7 @@ vLLM admits by present lengths. When its cache fills, it evicts replies and comp
 
 import asyncio
 import math
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,13 +13,20 @@ from typing import Any
 
 import numpy as np
 
-from rollmill.pipeline.engines.lengths import Floats, ReplyLengths
+from rollmill.pipeline.engines.lengths import Floats, ReplyLengths, Siblings
 
 # The numbers of further tokens at which the cache's use is forecast.
 _HORIZONS = np.array([0, *(256 * 2 ** (step / 2) for step in range(19))])
 _SEGMENT = 256
 _DEVIATIONS_TO_ADMIT = 1.0
 _DEVIATIONS_TO_PAUSE = 1.0
+_MARGIN_GAIN = 10
+_LEAST = 1.0
+_RESUME = 2
+_SLACK = 50
+_SHARE_OF_A_REQUEST = 1 / 16
+_REPLY_TOKENS_A_PROMPT_TOKEN = 4
+_PAUSED_SHARE = 0.01
 _FORECASTS_A_SEGMENT = 8
 _LEAST_SHARE = 0.1  # of a cache that other clients fill
 _EMA_WEIGHT = 0.25
@@ -30,8 +37,7 @@ _UNCERTAIN_SHARE = 0.1  # of our own tokens: those between two requests count as
 class Ticket:
     """One reply's claim on a cache."""
 
-    request: int
-    """Replies of one request share their prompt."""
+    request: Siblings
     prompt: int
     limit: int
     sampled: int = 0
@@ -65,7 +71,7 @@ class _Cache:
     others: float = 0
     """In use beyond our replies' tokens. Shared prefixes and sliding windows make it negative."""
     tickets: dict[Ticket, None] = field(default_factory=dict)
-    requests: Counter[int] = field(default_factory=Counter)
+    requests: Counter[Siblings] = field(default_factory=Counter)
     at_limits: int = 0
     """What the replies would take if none stopped."""
     forecast: Floats | None = None
@@ -90,6 +96,12 @@ class _Cache:
         self.at_limits -= ticket.prompt + ticket.limit
         self.forecast = None
 
+    def at_segment_ends(self) -> float:
+        """The most that the replies can take before each has been asked again."""
+        return sum(
+            min(own.sampled + _SEGMENT, own.limit) + self.prompt_share(own) for own in self.tickets
+        )
+
     def prompt_share(self, ticket: Ticket) -> float:
         return ticket.prompt / self.requests[ticket.request]
 
@@ -103,14 +115,16 @@ class Admission:
         self._caches: dict[object, _Cache] = {}
         self._cache_of: dict[Ticket, _Cache] = {}
         self._lengths = ReplyLengths()
-        self._waiting: deque[Ticket] = deque()
-        self._none_waits = asyncio.Event()
-        self._none_waits.set()
+        self._waiting: dict[Siblings, list[Ticket]] = {}
+        self._paused: list[Ticket] = []
+        self._wants_more = asyncio.Event()
+        self._wants_more.set()
         self._is_due = False
+        self._deviations = _DEVIATIONS_TO_ADMIT
 
     @property
     def is_idle(self) -> bool:
-        return not (self._cache_of or self._waiting)
+        return not (self._cache_of or self._waiting or self._paused)
 
     @property
     def queued(self) -> int:
@@ -132,15 +146,14 @@ class Admission:
     async def wait_for_room(self) -> None:
         if self._caches:
             await asyncio.sleep(0)  # so that a request that has just been started asks first
-            await self._none_waits.wait()
+            await self._wants_more.wait()
 
     def ask(self, tickets: Sequence[Ticket]) -> None:
         if self._caches and tickets:
             for ticket in tickets:
                 ticket.is_admitted = False
-            has_queue = bool(self._waiting)
-            self._waiting += tickets
-            if not has_queue:
+            self._waiting[tickets[0].request] = list(tickets)
+            if self._wants_more.is_set():
                 self._admit()
 
     def release(self, tickets: Sequence[Ticket]) -> None:
@@ -148,7 +161,7 @@ class Admission:
             if cache := self._cache_of.pop(ticket, None):
                 cache.remove(ticket)
             elif not ticket.is_admitted:
-                self._waiting.remove(ticket)
+                self._dequeue(ticket)
                 ticket.is_admitted = True
             else:
                 continue
@@ -171,24 +184,24 @@ class Admission:
             for ticket in tickets:
                 ticket.in_flight = 0
                 if ticket.sampled > start:
-                    self._lengths.sampled(start, ticket.sampled, has_stopped=ticket.has_stopped)
+                    self._lengths.sampled(ticket.request, start, ticket.sampled, has_stopped=ticket.has_stopped)
                     self._note_segment(ticket)
 
     def pause_if_full(self, ticket: Ticket) -> None:
-        """Between two segments. The shortest replies give way, as they cost least to compute."""
+        """Between two segments."""
         cache = self._cache_of.get(ticket)
         if cache is None or len(cache.tickets) == 1 or cache.at_limits <= cache.room:
             return
-        mean, variance = self._forecast(cache)[:, 1]
-        if (excess := mean + _DEVIATIONS_TO_PAUSE * math.sqrt(variance) - cache.room) <= 0:
-            return
-        shorter = (own for own in cache.tickets if own.sampled < ticket.sampled)
-        if sum(own.length + _SEGMENT + cache.prompt_share(own) for own in shorter) < excess:
+        # Once one request waits in vLLM, it evicts the next reply whose segment ends, and so on.
+        if cache.at_segment_ends() - _SLACK * len(cache.tickets) > cache.room:
             self._cache_of.pop(ticket).remove(ticket)
+            self._adjust_margin(ticket.sampled / cache.size)
             ticket.is_admitted = False
-            longer = sum(own.sampled >= ticket.sampled for own in self._waiting)
-            self._waiting.insert(longer, ticket)
+            self._paused.append(ticket)
             self._admit_soon()
+
+    def _adjust_margin(self, paused: float) -> None:
+        self._deviations = min(max(self._deviations + _MARGIN_GAIN * paused, _LEAST), 6)
 
     def _note_segment(self, ticket: Ticket) -> None:
         cache = self._caches[ticket.server]
@@ -196,6 +209,7 @@ class Admission:
             before.remove(ticket)
             cache.add(ticket)
             self._cache_of[ticket], cache.forecast = cache, None
+        self._adjust_margin(-_PAUSED_SHARE * _SEGMENT / cache.size)
         cache.changes += 1
         if cache.changes * _FORECASTS_A_SEGMENT >= len(cache.tickets):
             cache.forecast = None
@@ -203,26 +217,46 @@ class Admission:
 
     def _admit_soon(self) -> None:
         """Once for all that happens in this turn of the loop."""
-        if not self._is_due and (self._waiting or not self._none_waits.is_set()):
+        if not self._is_due:
             self._is_due = True
             asyncio.get_running_loop().call_soon(self._admit)
 
     def _admit(self) -> None:
-        self._is_due, limits, last = False, self._request_limits(), None
-        while self._waiting:
-            ticket = self._waiting[0]
-            beside = last.server if last and last.request == ticket.request else None
-            for server in self._in_order(ticket, limits, beside):
-                if self._add_if_it_fits(ticket, cache := self._caches[server]):
-                    self._cache_of[ticket] = cache
-                    (last := self._waiting.popleft()).admit(server)
-                    break
-            else:
-                self._none_waits.clear()
-                return
-        self._none_waits.set()
+        self._is_due, limits = False, self._request_limits()
+        while queue := self._due_queue() or next(iter(self._waiting.values()), None):
+            ticket = queue[0]
+            fits = (own for own in self._in_order(ticket, limits) if self._add_if_it_fits(ticket, own))
+            if (server := next(fits, None)) is None:
+                break
+            self._cache_of[ticket] = self._caches[server]
+            self._dequeue(ticket)
+            ticket.admit(server)
+        if self._due_queue():
+            self._wants_more.clear()
+        else:
+            self._wants_more.set()
 
-    def _in_order(self, ticket: Ticket, limits: dict[Any, int], beside: object) -> list[object]:
+    def _due_queue(self) -> list[Ticket] | None:
+        """Replies to one prompt are of like length, so a cache is steadier with many prompts."""
+        if self._paused:
+            return self._paused
+        for request, queue in self._waiting.items():
+            length = min(self._lengths.mean, queue[0].limit)
+            running = sum(cache.requests[request] for cache in self._caches.values())
+            share = next(iter(self._caches.values())).size * _SHARE_OF_A_REQUEST
+            if running * length < max(share, _REPLY_TOKENS_A_PROMPT_TOKEN * queue[0].prompt):
+                return queue
+        return None
+
+    def _dequeue(self, ticket: Ticket) -> None:
+        if ticket in self._paused:
+            self._paused.remove(ticket)
+            return
+        self._waiting[ticket.request].remove(ticket)
+        if not self._waiting[ticket.request]:
+            del self._waiting[ticket.request]
+
+    def _in_order(self, ticket: Ticket, limits: dict[Any, int]) -> list[object]:
         """The least loaded first, unless another has its prompt and is not far busier."""
         loads = {
             server: cache.at_limits / cache.room
@@ -230,17 +264,23 @@ class Admission:
             if ticket.request in (cache := self._caches[server]).requests
             or len(cache.requests) < limit
         }
-        for cached_on in {ticket.server, beside} & loads.keys():
-            loads[cached_on] = loads[cached_on] / 2 - _LEAST_SHARE
+        for server in loads:
+            if server is ticket.server or ticket.request in self._caches[server].requests:
+                loads[server] = loads[server] / 2 - _LEAST_SHARE
         return sorted(loads, key=loads.__getitem__)
 
-    def _add_if_it_fits(self, ticket: Ticket, cache: _Cache) -> bool:
+    def _add_if_it_fits(self, ticket: Ticket, server: object) -> bool:
+        cache = self._caches[server]
         if not cache.tickets or cache.at_limits + ticket.prompt + ticket.limit <= cache.room:
+            cache.forecast = None
+        elif ticket in self._paused:  # as soon as it can, while most of it is still cached
+            if cache.at_segment_ends() + ticket.prompt + ticket.sampled + _SEGMENT * _RESUME > cache.room:
+                return False
             cache.forecast = None
         else:
             prompt = 0 if ticket.request in cache.requests else ticket.prompt
             forecast = self._forecast(cache) + self._use_of([ticket], [prompt])
-            if (forecast[0] + _DEVIATIONS_TO_ADMIT * np.sqrt(forecast[1])).max() > cache.room:
+            if (forecast[0] + self._deviations * np.sqrt(forecast[1])).max() + len(cache.tickets) * _SEGMENT / 2 > cache.room:
                 return False
             cache.forecast = forecast
         cache.add(ticket)
@@ -259,6 +299,6 @@ class Admission:
         # One that reaches its limit between two horizons counts at the later one.
         more = np.minimum(_HORIZONS, left[:, None])
         is_possible = np.array([-1, *_HORIZONS[:-1]]) < left[:, None]
-        chances = self._lengths.chances(lengths, more) * is_possible
+        chances = self._lengths.chances([own.request for own in tickets], lengths, more) * is_possible
         sizes = (lengths + prompts)[:, None] + more
         return np.array([(chances * sizes).sum(0), (chances * (1 - chances) * sizes**2).sum(0)])

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from rollmill.pipeline.engines.admission import Admission, Ticket
 from rollmill.pipeline.engines.base import RequestError, SampledSegment, SampleRequest
+from rollmill.pipeline.engines.lengths import Siblings
 from rollmill.pipeline.errors import StoppedShortError
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.models.policy import Policy
@@ -74,6 +75,7 @@ class ReplySampler:
 
     async def run(self) -> list[PartialReply]:
         """A reply that failed has an `error`. It is raised if that is all that there is."""
+        self._siblings = Siblings()
         self._replies = replies = [self._resumed(index) for index in range(self.request.count)]
         try:
             await self._complete([own for own in replies if own.goes_on])
@@ -92,7 +94,7 @@ class ReplySampler:
         return replies
 
     def _resumed(self, index: int) -> PartialReply:
-        ticket = Ticket(id(self), len(self.prompt), self.limit, server=self.cached_on)
+        ticket = Ticket(self._siblings, len(self.prompt), self.limit, server=self.cached_on)
         reply = PartialReply(index, self.request.seed + index, self.prompt, ticket)
         for segment in self.request.begun.get(index, ()):
             if segment.source != reply.source or len(reply.token_ids) >= self.limit:
