@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import gc
 import weakref
 
@@ -94,3 +95,20 @@ def test_a_prompt_beyond_the_context_is_an_error_row(cli, tiny_model):
     arguments = ["letter-counting", "--small", "--model", tiny_model(), "--level", 10]
     assert "prompt_too_long" in cli("generate", *arguments, "--out", "run", code=1).message
     assert {(row["status"], row["reward"]) for row in read("run")} == {("prompt_too_long", None)}
+
+
+def test_a_seeded_reply_is_the_same_whole_or_in_segments(tiny_model):
+    settings = EngineSettings(model=str(tiny_model()), device="cpu", segment_tokens=7)
+    engine, whole, segments = embedded.EmbeddedEngine(settings), request(max_tokens=20), []
+
+    async def both():
+        await engine.use_policy(BASE)
+        split = dataclasses.replace(whole, on_segment=lambda _, own: segments.append(own))
+        samples = await engine.sample(whole), await engine.sample(split)
+        await engine.close()
+        return samples
+
+    for expected, split in zip(*asyncio.run(both()), strict=True):
+        assert split.completion_token_ids == expected.completion_token_ids
+        assert split.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+    assert {own.start for own in segments} == {0, 7, 14}
