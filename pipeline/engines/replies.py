@@ -6,12 +6,15 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from rollmill.pipeline.engines.admission import Admission, Ticket
+from rollmill.pipeline.engines.admission import Admission
 from rollmill.pipeline.engines.base import RequestError, SampledSegment, SampleRequest
+from rollmill.pipeline.engines.cache_use import Claim
 from rollmill.pipeline.engines.lengths import Siblings
 from rollmill.pipeline.errors import StoppedShortError
 from rollmill.pipeline.hashing import stable_hash
 from rollmill.pipeline.models.policy import Policy
+
+_OF_A_WHOLE_REPLY = 256  # the server's own count of its cache tells of the rest
 
 Choice = tuple[list[int], list[float], str, list[tuple[int, float]]]
 """Token ids, their log-probabilities, the finish reason, and any likeliest first tokens."""
@@ -22,7 +25,7 @@ class PartialReply:
     index: int
     seed: int
     prompt: list[int]
-    ticket: Ticket
+    claim: Claim
     segments: list[SampledSegment] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     top_logprobs: Sequence[tuple[int, float]] = ()
@@ -43,7 +46,7 @@ class PartialReply:
     def add(self, segment: SampledSegment) -> None:
         self.segments.append(segment)
         self.token_ids += segment.token_ids
-        self.ticket.sampled = len(self.token_ids)
+        self.claim.sampled = len(self.token_ids)
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ class ReplySampler:
                 first = first.exceptions[0]
             raise first from first.__cause__
         finally:
-            self.admission.release([own.ticket for own in replies])
+            self.admission.release([own.claim for own in replies])
         for error in (own.error for own in replies):
             if isinstance(error, StoppedShortError):
                 raise error
@@ -94,8 +97,9 @@ class ReplySampler:
         return replies
 
     def _resumed(self, index: int) -> PartialReply:
-        ticket = Ticket(self._siblings, len(self.prompt), self.limit, server=self.cached_on)
-        reply = PartialReply(index, self.request.seed + index, self.prompt, ticket)
+        segment = min(self.limit, self.segmenting.tokens if self.segmenting else _OF_A_WHOLE_REPLY)
+        claim = Claim(self._siblings, len(self.prompt), self.limit, segment, server=self.cached_on)
+        reply = PartialReply(index, self.request.seed + index, self.prompt, claim)
         for segment in self.request.begun.get(index, ()):
             if segment.source != reply.source or len(reply.token_ids) >= self.limit:
                 break
@@ -106,13 +110,12 @@ class ReplySampler:
 
     async def _complete(self, waiting: list[PartialReply]) -> None:
         """Those that are admitted together share their first request."""
-        self.admission.ask([own.ticket for own in waiting])
+        self.admission.ask([own.claim for own in waiting])
         async with asyncio.TaskGroup() as running:
             while waiting:
-                await waiting[0].ticket.admitted()
-                count = 1 + sum(
-                    1 for _ in itertools.takewhile(_shares_request, itertools.pairwise(waiting))
-                )
+                await self.admission.admitted(waiting[0].claim)
+                pairs = itertools.takewhile(self._share_request, itertools.pairwise(waiting))
+                count = 1 + len(list(pairs))
                 together, waiting = waiting[:count], waiting[count:]
                 if waiting:
                     running.create_task(self._sample_to_end(together))
@@ -128,8 +131,8 @@ class ReplySampler:
 
     async def _go_on(self, reply: PartialReply) -> None:
         while reply.goes_on:
-            self.admission.pause_if_full(reply.ticket)
-            await reply.ticket.admitted()
+            self.admission.pause_if_full(reply.claim)
+            await self.admission.admitted(reply.claim)
             await self._extend([reply])
 
     async def _extend(self, replies: list[PartialReply]) -> None:
@@ -138,7 +141,7 @@ class ReplySampler:
         if self.segmenting:
             size = self.segmenting.next_size(len(self.prompt) + done, size)
         try:
-            with self.admission.sampling([own.ticket for own in replies], size):
+            with self.admission.sampling([own.claim for own in replies], size):
                 policy, choices = await self.sample_segment(replies, size)
                 for reply, choice in zip(replies, choices, strict=False):
                     self._add(reply, policy, choice, size)
@@ -152,7 +155,7 @@ class ReplySampler:
                 for reply in replies[: len(choices)]:
                     reply.segments[-1] = reply.segments[-1]._replace(source=reply.source)
                     self.request.on_segment(reply.index, reply.segments[-1])
-        self.admission.release([own.ticket for own in replies if not own.goes_on])
+        self.admission.release([own.claim for own in replies if not own.goes_on])
 
     def _add(self, reply: PartialReply, policy: Policy, choice: Choice, size: int) -> None:
         token_ids, logprobs, reason, top_logprobs = choice
@@ -168,14 +171,13 @@ class ReplySampler:
                 finish_reason=None if goes_on else reason,
             )
         )
-        reply.ticket.has_stopped = reason == "stop"
+        reply.claim.has_stopped = reason == "stop"
 
-
-def _shares_request(pair: tuple[PartialReply, PartialReply]) -> bool:
-    first, second = pair
-    return (
-        not (first.segments or second.segments)
-        and second.index == first.index + 1
-        and second.ticket.is_admitted
-        and second.ticket.server is first.ticket.server
-    )
+    def _share_request(self, pair: tuple[PartialReply, PartialReply]) -> bool:
+        first, second = pair
+        return (
+            not (first.segments or second.segments)
+            and second.index == first.index + 1
+            and self.admission.is_admitted(second.claim)
+            and second.claim.server is first.claim.server
+        )

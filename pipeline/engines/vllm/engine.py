@@ -229,7 +229,7 @@ class VllmEngine(TokenEngine):
         await self._pool.sample(
             segment,
             attempt,
-            prefer=first.ticket.server,
+            prefer=first.claim.server,
             is_admitted=bool(self._monitor.latest),
             weight=1 if len(replies) == request.count else Fraction(len(replies), request.count),
         )
@@ -237,7 +237,7 @@ class VllmEngine(TokenEngine):
         if segment.history and server not in self._tell_cached:
             self._count_uncached(first, server, policy)
         for reply in replies:
-            reply.ticket.server = server
+            reply.claim.server = server
         return policy, choices
 
     def _count_uncached(self, reply: PartialReply, server: Server, policy: Policy) -> None:
@@ -246,7 +246,7 @@ class VllmEngine(TokenEngine):
         metrics = self._monitor.latest.get(server)
         if reply.segments and (
             reply.segments[-1].policy_id != policy.policy_id
-            or reply.ticket.server not in (server, None)
+            or reply.claim.server not in (server, None)
             or (metrics and not metrics.caches_prefixes)
         ):
             self.counts["computed_again"] += len(reply.token_ids) - 1
