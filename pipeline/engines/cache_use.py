@@ -58,8 +58,10 @@ class CacheUse:
         """The server's own count of the tokens in use."""
         ours = sum(own.length + self._prompt_share(own) for own in self._claims)
         others = used - ours
-        if others < 0:  # what waits in its queue is ours, and not in use yet
-            others = 0 if has_queue else min(0, others + _UNCERTAIN_SHARE * ours)
+        if others < 0:
+            others = min(0, others + _UNCERTAIN_SHARE * ours)
+        if has_queue:  # what waits there may be ours, and is not in use yet
+            others = max(others, min(0, self._others))
         self._others += _EMA_WEIGHT * (others - self._others)
 
     def add(self, claim: Claim) -> None:

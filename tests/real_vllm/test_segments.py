@@ -72,7 +72,11 @@ def test_each_segment_of_a_stored_row_has_the_logprobs_of_its_own_policy(
         "sampling": {"group_size": 4, "max_tokens": 120},
         "train": {"learning_rate": 1e-2, "dtype": "float32"},
         "evaluation": {"tasks": 1, "every": 9},
-        **{"seed": 0, "groups": 4, "rounds": 5, "max_staleness": 2, "take_turns": take_turns},
+        "seed": 0,
+        "groups": 4,
+        "rounds": 5,
+        "max_staleness": 2,
+        "take_turns": take_turns,
     }
     recipe["policy"] |= {"segment_tokens": 4, "concurrency": 3}
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
