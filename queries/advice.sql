@@ -167,7 +167,7 @@ WITH starts AS (
     FROM held_up JOIN (
         VALUES
             ('scoring', 'the scorer', 'ray',
-             'Score on more cores, or make the reward function faster.'),
+             'Score on more machines with it, or make the reward function faster.'),
             ('environment', 'tools and the environment', 'policy.concurrency',
              'Raise it, so that more episodes run at once, or make their steps faster.'),
             ('disk', 'the disk', '--out',
@@ -195,6 +195,7 @@ WITH starts AS (
     SELECT
         CASE WHEN group_size < 2 THEN 'sampling.group_size'
              WHEN is_one_sided AND has_one_level THEN 'curriculum.level'
+             WHEN is_one_sided AND dropped > 0.9 THEN 'env.tasks'  -- screening would find none
              WHEN may_screen THEN 'screen.enabled'
              WHEN is_one_sided AND has_one_level IS NULL THEN 'env.tasks' END AS setting,
         CASE setting

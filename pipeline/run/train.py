@@ -165,15 +165,16 @@ class _ProgressCallback:
         self._progress: Progress | None = None
         self._rollouts = 0.0
         self._steps: _MetricsByStep = {}
-        self._has_warned = False
+        self._has_warned = self._is_loaded = False
         self.training = ExitStack()
-        """The time counts as training from the first event, when the model is loaded."""
+        """The time counts as training once the rows are read and the model is loaded."""
 
     def on_event(self, event: TrainingEvent) -> None:
         if event.warning:
             log.warning("%s", event.warning)
             return
-        if self._last is None:
+        if event.phase != "reading" and not self._is_loaded:
+            self._is_loaded = True
             self.training.enter_context(self._context.activity.doing("training"))
         if self._progress is None or self._last is None or event.phase != self._last.phase:
             self.end_phase()

@@ -174,9 +174,9 @@ def test_a_round_tells_its_loading_from_its_training(tiny_model, tmp_path, monke
     seen = []
 
     def launch(job, report, *_):
-        for event in (TrainingEvent("", 0, 1), TrainingEvent("", 1, 1)):
+        for phase in ("reading", "proximal pass"):
+            report(TrainingEvent(phase, 0, 1))
             seen.append(activity.snapshot().devices["CPU"])
-            report(event)
 
     monkeypatch.setattr(train, "launch", launch)
     fields = {"policy.model": str(tiny_model()), "groups": 2}

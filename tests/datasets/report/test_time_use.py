@@ -123,6 +123,7 @@ ADVISED = {
     "stale": (too_stale(), "max_staleness", "too stale"),
     "easy": (mostly([4]), "curriculum.level", "too easy. Raise"),
     "hard": (mostly([0]), "curriculum.level", "too hard. Lower"),
+    "all hard": (groups(20, lambda task: 0, changed(level=None)), "env.tasks", "easier"),
     "easy and hard": (mostly([0, 4]), "screen.enabled", "teach nothing"),
     "graded": (mostly([4], change=changed(level=None, score_kind="graded")), "env.tasks", "harder"),
 }

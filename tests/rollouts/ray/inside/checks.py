@@ -307,6 +307,12 @@ def test_each_policy_reaches_every_workers_own_vllm(cli, own_vllm, nodes, caplog
         assert row["version_start"] == row["round"]
         gpus.add(gpu)
     assert gpus == {"gpu1", f"gpu{nodes.second.name[-1]}"}
+    devices = cli("query", "run", "time", "--format", "json").json()
+    assert [own["roles"] for own in devices] == ["trainer", "policy", "policy"]
+    assert devices[0]["training"] > 0
+    for number, own in enumerate(devices[1:], 1):
+        assert own["device"].startswith(f"worker {number} GPU ") and own["loading"] > 0
+    assert any(own["sampling"] for own in devices[1:])
     assert_nothing_is_left(nodes)
 
 
