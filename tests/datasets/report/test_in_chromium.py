@@ -16,6 +16,7 @@ from support.synthetic_runs import (
     healthy,
     metric,
     said,
+    spent,
     votes,
     write_run,
 )
@@ -75,9 +76,11 @@ def search(browser, words):
 
 @pytest.mark.parametrize("width", [1280, 360])
 def test_every_chart_is_drawn_and_the_page_fits(browser, visit, width):
-    visit(healthy(), width)
+    visit(healthy() + spent("GPU 0: policy", sampling=75, waiting__disk=25), width)
     charts = find(browser, ".chart")
-    assert len(charts) == 8
+    assert len(charts) == 9
+    assert texts(browser, "#time .bartext") == ["75%", "25%"]
+    assert "--out" in texts(browser, "#time .notice")[0]
     for chart in charts:
         assert find(chart, ".bars .point path, .js-line")
     assert "Best constant answer" in texts(browser, "#learning .legendtext")

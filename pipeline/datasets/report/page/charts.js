@@ -78,7 +78,7 @@ function layoutOf(chart, shown) {
 }
 
 function draw(place, chart) {
-  if (chart.kind === "bars") place.style.height = `${Math.max(260, 26 * chart.series[0].x.length)}px`;
+  if (chart.kind === "bars") place.style.height = `${Math.max(260, 26 * (chart.series[0].x.length + chart.series.length - 1))}px`;
   const spare = TURNS.filter((name) => !chart.series.some((series) => series.colour === name));
   let turn = 0;
   const traces = chart.series.flatMap((series) => {
