@@ -14,11 +14,13 @@ from rollmill.pipeline.engines.vllm.metrics import read_metrics
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings
 from support.random_policies import random_policy, request
+from support.simulated_vllm.command import from_arguments
 from support.simulated_vllm.machine import vllm_python
 from support.simulated_vllm.replies import Lengths, logprob_of
 from support.simulated_vllm.scheduler import Scheduler, Sequence
 from support.simulated_vllm.server import SimulatedVllm
 from support.simulated_vllm.virtual_time import run_in_virtual_time
+from support.simulated_vllm.workloads import ARGUMENTS, run_all
 
 PROMPT = [*range(1, 34)]
 
@@ -51,6 +53,19 @@ def test_lengths_have_their_median_and_a_long_tail_and_are_alike_within_a_task()
     assert statistics.median(groups.flat) == pytest.approx(3000, rel=0.1)
     assert groups.max() == 15_360 and 0.005 < (groups == 15_360).mean() < 0.04
     assert np.log(groups).std(axis=1, ddof=1).mean() == pytest.approx(0.51, abs=0.05)
+
+
+def test_it_counts_what_a_real_vllm_counted():
+    """The figures are vLLM 0.32's, from tests/real_vllm/test_simulator.py."""
+    server, _ = from_arguments(["--model", "simulated", *ARGUMENTS])
+
+    async def ask(path, body):
+        return (await server.handle(path, body))[1]
+
+    together, chains = run_in_virtual_time(run_all(ask, server.model, poll_s=1))
+    preemptions_and_hits = [counters[:2] for counters, _ in together.values()]
+    assert preemptions_and_hits == [[0, 256], [0, 0], [6, 0], [17, 2016], [5, 1440]]
+    assert [*chains.values()] == [[50, 1, 1, 1], [50, 4, 22, 8], [50, 97]]
 
 
 def test_jumping_between_events_gives_what_single_steps_give():
