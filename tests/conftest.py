@@ -5,7 +5,9 @@ import signal
 import sys
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 
+import certifi
 import pytest
 from hypothesis import settings
 
@@ -23,6 +25,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+_PEM_END = "-----END CERTIFICATE-----\n"
 # They have the longest files. Begun last, one would run on while the other worker stood idle.
 LONGEST_FIRST = (
     "flows/test_deployments.py",
@@ -73,14 +76,14 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def frozen():
-    return {"modules": 0}
+    return {"modules": 0, "file": None}
 
 
 @pytest.fixture(autouse=True)
-def quick_collections(frozen):
+def quick_collections(frozen, request):
     """Every training ends with a collection, which would go through all modules' objects."""
-    if len(sys.modules) > frozen["modules"] + 100:
-        frozen["modules"] = len(sys.modules)
+    if len(sys.modules) > frozen["modules"] + 100 or request.path != frozen["file"]:
+        frozen.update(modules=len(sys.modules), file=request.path)
         gc.collect()
         gc.freeze()
 
@@ -94,11 +97,17 @@ def own_environment(tmp_path_factory):
                 patch.delenv(name)
         patch.setenv("PREFECT_HOME", str(tmp_path_factory.mktemp("prefect")))
         patch.setenv("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
+        # Each of Prefect's clients would read all the certificates, and none of them uses TLS.
+        certificate = tmp_path_factory.mktemp("tls") / "one.pem"
+        certificate.write_text("".join(Path(certifi.where()).read_text().partition(_PEM_END)[:2]))
+        patch.setenv("PREFECT_API_SSL_CERT_FILE", str(certificate))
         patch.setenv("WANDB_MODE", "offline")
         patch.setenv("DO_NOT_TRACK", "1")
         patch.setenv("PYTHONPATH", str(TESTS / "support/startup"), prepend=os.pathsep)
         # Tests are seeded. A command in a process of its own needs `--seed` for that.
         patch.setattr(run_settings, "draw_seed", lambda: 0)
+        # No test can see a sync, only wait for it. Commands in processes of their own still sync.
+        patch.setattr(os, "fsync", os.fstat)
         yield
 
 

@@ -16,6 +16,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from rollmill.flows.cli.parser import parse
+from rollmill.flows.commands import init
 from rollmill.flows.orchestration.server import any_server
 from rollmill.pipeline.envs.registry import BUILT_IN, settings_class
 from rollmill.pipeline.recipe import files
@@ -111,6 +112,8 @@ def scaled_down(cli, counter, new_server, monkeypatch):
         copy(example, "examples")
     recipes = {name: copy(path, "built-in") for name, path in files.built_in_recipes().items()}
     monkeypatch.setattr(files, "built_in_recipes", lambda: recipes)
+    for name in ("_REWARD_RECIPE", "_ENVIRONMENT_RECIPE"):
+        monkeypatch.setattr(init, name, scale(getattr(init, name)))
     return scale
 
 

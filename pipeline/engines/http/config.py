@@ -4,6 +4,7 @@ import os
 import socket
 import ssl
 import urllib.request
+from functools import cache
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -115,9 +116,7 @@ class ClientConfig:
 
     def _http_client(self) -> httpx2.AsyncClient:
         """Given its transport, a client reads no proxy itself, and so fails on no unused one."""
-        # httpx alone would read only one of the two, and fail on a missing file even without TLS.
-        names_certificates = os.environ.keys() & {"SSL_CERT_FILE", "SSL_CERT_DIR"}
-        tls = (ssl.create_default_context if names_certificates else httpx2.create_ssl_context)()
+        tls = _tls_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
         try:
             transport = self._transport(tls)
         except (ImportError, ValueError, httpx2.InvalidURL) as error:
@@ -173,3 +172,11 @@ def _header_value(variable: str) -> str:
     if not (value.isascii() and value.isprintable()):
         raise InputError(f"The key in {variable} has characters that no key has.")
     return value
+
+
+@cache
+def _tls_context(*named_certificates: str | None) -> ssl.SSLContext:
+    """One for all servers, as reading the certificates takes longer than the rest of a client."""
+    # httpx alone would read only one of the two, and fail on a missing file even without TLS.
+    is_named = any(name is not None for name in named_certificates)
+    return (ssl.create_default_context if is_named else httpx2.create_ssl_context)()

@@ -23,6 +23,7 @@ SAMPLING = (
     "rollmill.pipeline.run.score",
     "rollmill.pipeline.run.generate",
     "rollmill.pipeline.engines.openai.engine",
+    "httpcore2",
     "pandas",
 )
 TRAINING = (

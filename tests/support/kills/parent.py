@@ -22,6 +22,8 @@ import psutil
 
 from rollmill.pipeline.curriculum.ladder import Ladder
 from rollmill.pipeline.envs.episode import Episode
+from rollmill.pipeline.envs.letter_counting import LetterCounting, word_pool
+from rollmill.pipeline.recipe.files import read_recipe
 from rollmill.pipeline.rollouts.budget import BudgetTracker
 from rollmill.pipeline.store import journal, writer
 from support.kills.steps import STEPS, inject
@@ -150,10 +152,18 @@ def _survivors():
     return []
 
 
+def _fill_caches():
+    """What each command would otherwise spend a second on."""
+    settings = LetterCounting.Settings(**read_recipe("letter-counting", small=False)["env"])
+    for level in settings.levels[:4]:
+        word_pool(level.length, "train", settings.eval_share)
+
+
 def serve(modules):
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     for name in modules:
         importlib.import_module(name)
+    _fill_caches()
     gc.freeze()  # or each fork would copy these pages on its first collection
     print("{}", flush=True)
     for line in sys.stdin:

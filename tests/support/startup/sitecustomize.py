@@ -2,6 +2,9 @@
 
 import atexit
 import gc
+import sys
 
 gc.set_threshold(50_000)
 atexit.register(gc.freeze)
+# Only Selenium brings it, and every HTTP client would import it.
+sys.modules["trio"] = None
