@@ -81,6 +81,17 @@ class EngineManager:
                 whole_weights=self._policy_plan.whole_weights or policy.whole is not None,
             )
 
+    def start_servers(self) -> None:
+        """One model on each GPU, as vLLM sizes its cache wrongly while another is loading there."""
+        with self._lock:
+            if self._launched or len(self.by_role) < 2:
+                return
+            taken: set[str] = set()
+            for role, engine in self.by_role.items():
+                if taken.isdisjoint(self._gpu_ids[role]):
+                    engine.start_servers(self._plans[role])
+                taken.update(self._gpu_ids[role])
+
     def ready(self, role: str, policy: Policy | None = None) -> Engine:
         """The role's engine, launched, awake and serving `policy`, by default the base model.
 

@@ -114,7 +114,9 @@ class RunContext:
                 self.budget.check()  # before a server is started for nothing
             ranks = self.policies.highest_rank(), self.policies.teacher_rank()
             self.engines.expect(self.policies.newest(), *ranks)
+            self.engines.expect(policy or self.policies.newest())
             with self.loading("policy"):
+                self.engines.start_servers()
                 self.engines.ready("policy", policy or self.policies.newest())
         for role in self.engines.by_role:
             if role != "policy":

@@ -3,16 +3,19 @@
 import os
 import shutil
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import transformers
 
 from rollmill.pipeline.engines import devices
+from rollmill.pipeline.engines.vllm import launcher
 from rollmill.pipeline.models import loading, memory
 from rollmill.pipeline.models.identity import PinnedModel
+from rollmill.pipeline.run import gpu_demands
 from rollmill.pipeline.run.opening import open_run
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.run_settings import Invocation
@@ -20,6 +23,10 @@ from rollmill.pipeline.store.sources import open_sources
 from rollmill.pipeline.training import networks
 from support import machines
 from support.machines import BUSY, H100, RTX_4090, numbered
+from support.runs import read
+from support.simulated_vllm.command import from_arguments
+from support.simulated_vllm.machine import fake_gpus
+from support.simulated_vllm.serving import serving_in_thread
 from support.training import stale_rows, write_rows
 
 machine = machines.machine
@@ -126,7 +133,7 @@ def test_a_run_divides_the_gpus(planned, lines, fields, servers, trainer):
     ("lines", "command", "fields", "servers"),
     [
         ([H100] * 8, "generate", {}, ALL),
-        ([H100] * 8, "evaluate", {"evaluation.tasks": 300, "evaluation.samples": 2}, ALL),
+        ([H100] * 8, "evaluate", {"evaluation.tasks": 20, "evaluation.samples": 30}, ALL),
         ([H100] * 8, "evaluate", {"evaluation.tasks": 20}, ["0"]),
         ([H100] * 8, "generate", {"groups": 4}, ["0"]),
         ([H100] * 8, "generate", {"policy.model": "tiny", "keep": 10**7}, ["0"]),
@@ -227,3 +234,38 @@ def test_without_torch_the_files_tell_a_models_size(models, tmp_path, monkeypatc
     monkeypatch.setattr(memory, "find_spec", lambda _: None)
     size = memory.model_size(model, "auto")
     assert (size.weights, size.cache_per_token) == (2000, with_torch.cache_per_token)
+
+
+def test_servers_start_together_on_the_planned_gpus_and_all_sample(cli, models, monkeypatch):
+    """Those of the policy and of the judge, which has other arguments and so its own."""
+    started, waited_with = [], []
+    with ExitStack() as servers:
+
+        def start(name, command, *, log, env):
+            server, _ = from_arguments(command("")[1:], lengths={"median": 8}, speedup=1e6)
+            started.append((env("")["CUDA_VISIBLE_DEVICES"], server))
+            return Mock(
+                url=servers.enter_context(serving_in_thread(server)),
+                wait_until_ready=lambda *_: waited_with.append(len(started)),
+                exit_code=lambda: None,
+            )
+
+        monkeypatch.setattr(launcher, "PrivateServer", start)
+        monkeypatch.setenv("ROLLMILL_VLLM_PYTHON", sys.executable)
+        monkeypatch.setattr(gpu_demands, "_LEAST_WORK_S", 0.1)
+        command = ["estimate", "philosophy", "--model", models["4b"], "--sample", 8, "--out", "run"]
+        command += [
+            "--set",
+            f"judge.model={models['4b']}",
+            "--set",
+            "judge.server.args=[--seed, 1]",
+        ]
+        command += ["--groups", 48, "--set", "judge.verdict=text", "--set", "judge.tries=1"]
+        with fake_gpus(Path("bin").absolute(), 5):
+            done = cli(*command)
+    assert (
+        "policy: 2 vLLM servers, on GPUs 0, 1\n  judge: 3 vLLM servers, on GPUs 2, 3, 4" in done.out
+    )
+    assert [gpu for gpu, _ in started] == ALL[:5] and waited_with == [5] * 5
+    assert all(server.counters.generated > 8 for _, server in started)
+    assert len(read("run")) == 16
