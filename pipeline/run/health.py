@@ -20,6 +20,7 @@ from rollmill.pipeline.run.history import (
     probe_shift,
     share_of_one_reply,
 )
+from rollmill.pipeline.run.train_defaults import with_first_defaults
 from rollmill.pipeline.store.policies import saved_policies
 from rollmill.pipeline.store.sources import scan_table
 from rollmill.pipeline.text import shortened
@@ -96,7 +97,8 @@ def learning_rates(context: RunContext) -> LearningRates:
     """For a command that trains, as it needs torch."""
     from rollmill.pipeline.models.loading import declared_hidden_size
 
-    settings, width = context.recipe.train, declared_hidden_size(context.policies.base_model)
+    settings = with_first_defaults(context, context.recipe.train)
+    width = declared_hidden_size(context.policies.base_model)
     usual = settings.model_copy(update={"algo": "grpo", "learning_rate": None})
     return LearningRates(settings.peak_rate(width), usual.peak_rate(width))
 

@@ -4,7 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rollmill.pipeline.errors import InputError
@@ -16,6 +16,7 @@ from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.rollouts.activity import TRAINER
 from rollmill.pipeline.run import health, preflight, trends
 from rollmill.pipeline.run.context import RunContext
+from rollmill.pipeline.run.train_defaults import store_defaults, with_first_defaults
 from rollmill.pipeline.store.folder import RunFolder
 from rollmill.pipeline.store.journal import has_unsealed_rows
 from rollmill.pipeline.store.policies import remove_old_optimizer, saved_policies
@@ -141,6 +142,8 @@ def _make_policy(context: RunContext, request: TrainingRequest) -> None:
         embedded_sampler=sampler if is_embedded and context.remote_executor is None else None,
     )
     job = checkpoints.resume_or_start(job)
+    store_defaults(context, job.settings)
+    job = replace(job, settings=with_first_defaults(context, job.settings))
     if checkpoint := checkpoints.latest(folder.checkpoints):
         log.info("Going on from the checkpoint after update %d", len(checkpoint.steps))
     callback = _ProgressCallback(context, request, start.version + 1)

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from rollmill.pipeline.processes import shutdown
 from support.runs import SHORT, read, start, wait_until
 from support.sandbox import needs_sandbox
 
@@ -92,7 +93,12 @@ def test_a_users_slow_scorer_is_not_waited_for_and_its_answers_are_kept(cli, scr
 
 
 def test_code_that_blocks_the_event_loop_is_given_up_on(scripted):
-    recipe = own_environment("async def score_group(self, *_): hang()")
+    method = """async def score_group(self, *_):
+        from rollmill.pipeline.processes import shutdown
+        shutdown.GRACE_PERIOD_S /= 10
+        hang()"""
+    recipe = own_environment(method)
+    assert shutdown.GRACE_PERIOD_S == 10  # as the manual says
     with running("generate", recipe, *scripted) as process:
         wait_until(Path("busy").exists)
         assert "without waiting" in stop(process, signal.SIGTERM)

@@ -7,6 +7,7 @@ from rollmill.pipeline.errors import RollmillError
 from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.store.run_settings import Invocation, describe, resolve
 from rollmill.pipeline.training import checkpoints, example_loader
+from rollmill.pipeline.training.train_state import TrainState
 from support.paths import FIXTURES
 from support.training import settings, stale_rows, steps_of, write_rows
 
@@ -58,6 +59,24 @@ def test_a_checkpoint_from_before_even_ends_trains_each_group_once(cli, tiny_mod
     file.write_text(json.dumps(position))
     cli(*command)
     assert [step["rollouts"] for step in steps_of("run")] == [12, 4]
+
+
+def test_a_training_keeps_the_defaults_that_a_later_release_computes_otherwise(
+    cli, tiny_model, interrupted, monkeypatch
+):
+    write_rows("data/rows.parquet", stale_rows(tiny_model(), groups=4))
+    command = "train", "data", "--out", "run", *settings(checkpoint_every_s=0)
+
+    def release(rate, batch):
+        monkeypatch.setattr(TrainSettings, "peak_rate", lambda own, _: own.learning_rate or rate)
+        per_update = property(lambda own: own.batch_size or batch)
+        monkeypatch.setattr(TrainSettings, "rollouts_per_update", per_update)
+
+    release(1e-3, 4)
+    interrupted(TrainState, "step", 2, *command)
+    release(5e-3, 8)
+    assert "after update 1" in cli(*command).err
+    assert [(own["learning_rate"], own["rollouts"]) for own in steps_of("run")] == [(1e-3, 4)] * 4
 
 
 def test_a_run_begun_with_the_first_defaults_keeps_them():
