@@ -97,8 +97,8 @@ class ReplySampler:
         return replies
 
     def _resumed(self, index: int) -> PartialReply:
-        segment = min(self.limit, self.segmenting.tokens if self.segmenting else _OF_A_WHOLE_REPLY)
-        claim = Claim(self._siblings, len(self.prompt), self.limit, segment, server=self.cached_on)
+        size = min(self.limit, self.segmenting.tokens if self.segmenting else _OF_A_WHOLE_REPLY)
+        claim = Claim(self._siblings, len(self.prompt), self.limit, size, server=self.cached_on)
         reply = PartialReply(index, self.request.seed + index, self.prompt, claim)
         for segment in self.request.begun.get(index, ()):
             if segment.source != reply.source or len(reply.token_ids) >= self.limit:

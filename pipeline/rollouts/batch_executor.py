@@ -30,6 +30,9 @@ class BatchExecutor(Executor):
     def capacity(self) -> int:
         return self._local.capacity()
 
+    async def wait_for_room(self) -> None:
+        await self._local.wait_for_room()
+
     def has_room(self, unfinished: int, most_awake: int) -> bool:
         return (
             unfinished < self.most_groups
