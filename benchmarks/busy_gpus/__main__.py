@@ -25,7 +25,8 @@ HEADS = {
     "sampling": "Card | Code | Tokens/s | Best fixed (replies) | Share | Computed again"
     " | Preemptions | Lost by a kill | Driver's CPU",
     "training": "GPUs | Code and layout | Samplers, trainers | Kept tokens an hour | Tokens/s"
-    " | Samplers busy | Trainer busy | Computed again | Too stale | Mean kept reply | Driver's CPU",
+    " | Samplers busy | Trainer busy | Computed again | For a new policy | Too stale"
+    " | Mean kept reply | Driver's CPU",
 }
 
 
@@ -86,6 +87,7 @@ def training_row(options, gpus, name, checkout, fields, folder):
         f"{window['busy_s'] / seconds / figures['samplers']:.1%}",
         f"{window['training_s'] / seconds:.0%}",
         f"{window['again'] / window['generated']:.1%}",
+        f"{window['policy'] / window['generated']:.1%}",
         f"{window['stale_tokens'] / window['generated']:.1%}",
         f"{window['kept_tokens'] / window['kept_replies']:,.0f}",
         f"{window['cpu_s'] / seconds:.0%}",

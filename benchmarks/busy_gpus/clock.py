@@ -24,6 +24,7 @@ class CompressedClock(selectors.DefaultSelector):
         self.speedup, self.loop = speedup, None
         self._skipped, self._owed = _REAL_TIME(), 0.0
         self._since = {}
+        self._own_cpu_s = self._latest = 0.0
 
     def install(self):
         """For the rest of this process. The first event loop to be made moves the clock."""
@@ -36,7 +37,12 @@ class CompressedClock(selectors.DefaultSelector):
         asyncio.new_event_loop, time.monotonic = new_event_loop, self.now
 
     def now(self):
-        return time.process_time() + self._skipped
+        self._latest = max(self._latest, self.cpu_seconds() + self._skipped)
+        return self._latest
+
+    def cpu_seconds(self):
+        """Without the clock's own polling, which takes longer on a busy machine."""
+        return time.process_time() - self._own_cpu_s
 
     def run(self, coroutine):
         """From another thread."""
@@ -45,6 +51,12 @@ class CompressedClock(selectors.DefaultSelector):
     def select(self, timeout=None):
         if (events := super().select(0)) or timeout == 0:
             return events
+        started = time.thread_time()
+        events = self._wait_or_skip(timeout)
+        self._own_cpu_s += time.thread_time() - started
+        return events
+
+    def _wait_or_skip(self, timeout):
         if timeout is None or self._other_threads_work():
             return super().select(_SHORTEST_WAIT_S)
         skip = min(timeout, _LONGEST_SKIP_S)

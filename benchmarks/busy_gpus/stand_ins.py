@@ -55,7 +55,7 @@ class Servers:
         return _Process(self._clock, serving(server, **address))
 
     async def totals(self):
-        totals = Counter(seconds=time.monotonic(), cpu_s=time.process_time())
+        totals = Counter(seconds=time.monotonic(), cpu_s=self._clock.cpu_seconds())
         for server in self.started:
             server.catch_up()
             own = server.counters
