@@ -2,7 +2,7 @@
 WITH starts AS (
     SELECT created_at, text AS settings, lag(text) OVER (ORDER BY created_at) AS earlier
     FROM metrics
-    WHERE stage = 'settings'
+    WHERE stage = 'settings' AND json_valid(text)
 ), latest AS MATERIALIZED (
     -- What came before a resume changed one of these settings no longer counts.
     SELECT
