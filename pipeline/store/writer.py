@@ -283,8 +283,8 @@ class RunWriter:
         if not rows and not changes:
             return
         parts: dict[Destination, list[pa.StructArray]] = defaultdict(list)
-        for key, part in rows:
-            parts[key].append(part)
+        for destination, part in rows:
+            parts[destination].append(part)
         batches = {key: batch_of(alike) for key, alike in parts.items()}
         assert self._segment is not None
         self._segment.append(Frame(batches, changes))
