@@ -42,6 +42,7 @@ def run_isolated(checks, *options):
         env = {name: own for name, own in os.environ.items() if not name.startswith("RAY_")}
         env |= {"OUTER_NETWORK": str(Path("/proc/self/ns/net").readlink()), "RAY_TMPDIR": folder}
         env |= {"RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+        env["HYPOTHESIS_NO_PLUGINS"] = "1"  # one is of trio, which support/startup hides
         env["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
         reaper = ["sh", "-c", '"$@"; exit $?', "sh"]
         command = [*APART, "--kill-child", *reaper, *inner]
