@@ -47,7 +47,7 @@ class _TrainerNode:
 
     def check(self, version: str, marker: Path, model: str, revision: str | None) -> _NodeFacts:
         """`revision` is given for a model that is a folder."""
-        self._address = ray.util.get_node_ip_address()
+        self._address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         if version != __version__:
             raise InputError(f"{self._address} has rollmill {__version__}, and not {version}.")
         if marker not in marker.parent.glob(".*"):  # NFS answers a listing from no stale cache
@@ -196,7 +196,7 @@ def _interface_of(address: str) -> str:
     for name, entries in psutil.net_if_addrs().items():
         found = (e.address for e in entries if e.family in (socket.AF_INET, socket.AF_INET6))
         if str(own) in found:
-            return name
+            return str(name)
     if own.is_loopback:
         return NodePlace().interface
     raise InputError(f"No network interface has {address}, the address that Ray gives its node.")
