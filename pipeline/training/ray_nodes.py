@@ -64,9 +64,9 @@ class _TrainerNode:
             if not path.is_file() or path.stat().st_size != size:
                 raise InputError(f"{self._address} lacks {path}, or has another. {_SHARED}")
 
-    def open(self, logs: Path, number: int) -> None:
-        place = NodePlace(number, self._address, _interface_of(self._address))
-        self._workers = NodeWorkers(logs, place)
+    def open(self, logs: Path, number: int, nodes: int) -> None:
+        interface = _interface_of(self._address) if nodes > 1 else NodePlace().interface
+        self._workers = NodeWorkers(logs, NodePlace(number, self._address, interface))
 
     def call(self, method: str, *arguments: object) -> object:
         return getattr(self._workers, method)(*arguments)
@@ -132,7 +132,8 @@ class RayTrainerWorkers(TrainerWorkers):
         self.remote_gpu = min(known, key=lambda gpu: gpu.memory, default=None)
 
     def _open(self) -> None:
-        self._results([own.open.remote(self._logs, n) for n, own in enumerate(self._actors)])
+        actors, logs = self._actors, self._logs
+        self._results([own.open.remote(logs, n, len(actors)) for n, own in enumerate(actors)])
 
     def _submit(self, job: TrainingJob) -> None:
         paths = filter(Path.is_file, (Path(file.location) for file in job.files))

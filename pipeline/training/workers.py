@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rollmill.pipeline.errors import InputError, RollmillError
 from rollmill.pipeline.processes.child import ChildProcess
+from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.training.cache import TrainerCache
 from rollmill.pipeline.training.job import TrainingEvent, TrainingJob
 
@@ -130,11 +131,12 @@ def _when_written(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def _rendezvous(folder: Path, rank: int, count: int, address: str) -> "Store":
+def _rendezvous(folder: Path, rank: int, settings: TrainSettings, address: str) -> "Store":
     """torch's own would listen on every interface."""
     from torch.distributed import FileStore, TCPStore
 
-    if not address:
+    count = settings.process_count
+    if not address or settings.nodes == 1:
         return FileStore(str(folder / "store"), count)
     if rank:
         host, port = json.loads(_when_written(folder / _MEETING_FILE))
@@ -162,7 +164,7 @@ def _worker_main(folder: Path, rank: int, address: str) -> int:
         job: TrainingJob = pickle.loads(_when_written(folder / f"job-{number}"))
         try:
             if processes is None:
-                store = _rendezvous(folder, rank, job.settings.process_count, address)
+                store = _rendezvous(folder, rank, job.settings, address)
                 processes = DistributedProcessGroup(job.settings, rank, store, folder)
             train(job, processes, report, cache, should_stop=(folder / _STOP_FILE).exists)
         except KeyboardInterrupt:

@@ -5,6 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from rollmill.pipeline.recipe.training import TrainSettings
 from rollmill.pipeline.training import workers
 from support.forked_trainers import ForkedTrainer
 from support.rounds import opened, play
@@ -118,3 +119,11 @@ def test_workers_stay_between_rounds_unless_they_take_turns(
     assert len(started) == starts and None not in [own.exit_code() for own in started]
     for ours, theirs in zip(steps_of("one", 2), steps_of("two", 2), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
+
+
+def test_the_workers_of_a_clusters_only_node_meet_on_no_port(tmp_path):
+    alone = TrainSettings(nodes=1, devices=["cpu", "cpu"])
+    before = psutil.Process().net_connections()
+    store = workers._rendezvous(tmp_path, 0, alone, "127.0.0.1")
+    store.set("key", "value")
+    assert not {*psutil.Process().net_connections()} - {*before}
