@@ -31,7 +31,7 @@ class SampledSegment(NamedTuple):
     finish_reason: str | None
     """None if the reply goes on."""
     source: str = ""
-    """A hash of the reply's prompt and seed. No other reply goes on from it."""
+    """A hash of the reply's prompt, seed and `logprobs_mode`. No other reply goes on from it."""
 
     @property
     def end(self) -> int:
@@ -63,7 +63,7 @@ class SampleRequest:
     the `logprobs` of the tokens in its mask, at temperature 1."""
     on_segment: Callable[[int, SampledSegment], None] | None = None
     """With it, an engine that gives tokens may sample in segments. It gets each one with its
-    sample's index, unless the samples are returned at that moment."""
+    sample's index, but perhaps not those that end the request."""
     begun: Mapping[int, Sequence[SampledSegment]] = field(default_factory=dict)
     """By the sample's index: what `on_segment` got before a kill or a stop."""
     group_id: str = ""

@@ -1,7 +1,8 @@
 """What our replies take of one server's KV cache, now and as they grow."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,11 +33,25 @@ class Claim:
     """By itself, and not at its limit."""
     server: Any = None
     """The one that it is admitted to, or else that has its tokens."""
+    is_held: bool = False
+    """Its request waits on our side, as for a sleeping server, a rate limit or a retry."""
 
     @property
     def length(self) -> float:
         """Half-way through its segment."""
         return min(self.sampled + self.segment / 2, self.limit)
+
+
+@contextmanager
+def held(claims: Sequence[Claim], *, is_held: bool = True) -> Iterator[None]:
+    """Afterwards they are the opposite."""
+    for claim in claims:
+        claim.is_held = is_held
+    try:
+        yield
+    finally:
+        for claim in claims:
+            claim.is_held = not is_held
 
 
 class CacheUse:
@@ -56,7 +71,10 @@ class CacheUse:
 
     def observe(self, used: float, *, has_queue: bool) -> None:
         """The server's own count of the tokens in use."""
-        ours = sum(own.length + self._prompt_share(own) for own in self._claims)
+        sent = [own for own in self._claims if not own.is_held]
+        if self._claims and not sent:
+            return
+        ours = sum(own.length + self._prompt_share(own) for own in sent)
         others = used - ours
         if others < 0:
             others = min(0, others + _UNCERTAIN_SHARE * ours)

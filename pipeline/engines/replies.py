@@ -26,6 +26,7 @@ class PartialReply:
     seed: int
     prompt: list[int]
     claim: Claim
+    logprobs_mode: str | None = None
     segments: list[SampledSegment] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     top_logprobs: Sequence[tuple[int, float]] = ()
@@ -33,7 +34,7 @@ class PartialReply:
 
     @cached_property
     def source(self) -> str:
-        return stable_hash(self.prompt, self.seed)[:16]
+        return stable_hash(self.prompt, self.seed, self.logprobs_mode)[:16]
 
     @property
     def finish_reason(self) -> str | None:
@@ -75,6 +76,7 @@ class ReplySampler:
     """One request for up to so many more tokens: of one reply, or of neighbours that have none."""
     cached_on: object = None
     """The server that has the prompt."""
+    logprobs_mode: str | None = None
 
     async def run(self) -> list[PartialReply]:
         """A reply that failed has an `error`. It is raised if that is all that there is."""
@@ -99,7 +101,9 @@ class ReplySampler:
     def _resumed(self, index: int) -> PartialReply:
         size = min(self.limit, self.segmenting.tokens if self.segmenting else _OF_A_WHOLE_REPLY)
         claim = Claim(self._siblings, len(self.prompt), self.limit, size, server=self.cached_on)
-        reply = PartialReply(index, self.request.seed + index, self.prompt, claim)
+        reply = PartialReply(
+            index, self.request.seed + index, self.prompt, claim, self.logprobs_mode
+        )
         for segment in self.request.begun.get(index, ()):
             if segment.source != reply.source or len(reply.token_ids) >= self.limit:
                 break
@@ -151,7 +155,8 @@ class ReplySampler:
                 reply.error = error
         else:
             is_last = not any(own.finish_reason is None for own in self._replies)
-            if self.request.on_segment and not is_last:
+            # The caller takes `begun` for paid, until it hears what has replaced them.
+            if self.request.on_segment and (self.request.begun or not is_last):
                 for reply in replies[: len(choices)]:
                     reply.segments[-1] = reply.segments[-1]._replace(source=reply.source)
                     self.request.on_segment(reply.index, reply.segments[-1])

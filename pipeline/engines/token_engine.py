@@ -101,6 +101,7 @@ class TokenEngine(Engine):
             self._admission,
             partial(self._sample_segment, request, prompt),
             self._server_with(request.history),
+            self.logprobs_mode,
         ).run()
         samples = []
         for reply in replies:

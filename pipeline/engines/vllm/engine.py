@@ -18,9 +18,11 @@ from rollmill.pipeline.engines.base import (
     Sample,
     SampleRequest,
 )
+from rollmill.pipeline.engines.cache_use import held
 from rollmill.pipeline.engines.devices import has_gpu
 from rollmill.pipeline.engines.http.client import Extension, Server
 from rollmill.pipeline.engines.http.errors import NotFoundError, RefusedError, TransientError
+from rollmill.pipeline.engines.http.open_files import room_for_connections
 from rollmill.pipeline.engines.http.pool import ServerPool, no_server_error
 from rollmill.pipeline.engines.replies import Choice, PartialReply
 from rollmill.pipeline.engines.token_engine import TokenEngine
@@ -67,6 +69,8 @@ class VllmEngine(TokenEngine):
         self._admission = Admission(lambda: self._pool.request_limits())
         self._monitor = MetricsMonitor(self._admission, self.counts)
         self._tell_cached: set[Server] = set()
+        # Each reply in flight has a connection, so `concurrency` does not bound them.
+        self._connections = asyncio.Semaphore(room_for_connections())
 
     def share_servers(self, other: Engine) -> None:
         assert isinstance(other, VllmEngine)
@@ -194,7 +198,7 @@ class VllmEngine(TokenEngine):
     async def _sample_segment(
         self, request: SampleRequest, prompt: EncodedPrompt, replies: list[PartialReply], size: int
     ) -> tuple[Policy, list[Choice]]:
-        first = replies[0]
+        first, claims = replies[0], [own.claim for own in replies]
         done, tokens = len(first.token_ids), prompt.token_ids + first.token_ids
         segment = replace(
             request,
@@ -209,10 +213,13 @@ class VllmEngine(TokenEngine):
         )
         results: list[tuple[Server, Policy, list[Choice]]] = []
 
+        async def send(sent: SampleRequest, adapter: Adapter | None, to: Server) -> list[Choice]:
+            with held(claims if sent is segment else (), is_held=False):
+                return await self._complete_with_schema(sent, tokens, adapter, to)
+
         async def attempt(sent: SampleRequest, server: Server) -> list[Sample]:
             self._monitor.watch(server)
-            send = partial(self._complete_with_schema, sent, tokens)
-            policy, choices = await self._with_policy(send, server)
+            policy, choices = await self._with_policy(partial(send, sent), server)
             if sent is segment:  # and not a health check
                 results.append((server, policy, choices))
             return [
@@ -226,13 +233,16 @@ class VllmEngine(TokenEngine):
                 for token_ids, _, reason, _ in choices
             ]
 
-        await self._pool.sample(
-            segment,
-            attempt,
-            prefer=first.claim.server,
-            is_admitted=bool(self._monitor.latest),
-            weight=1 if len(replies) == request.count else Fraction(len(replies), request.count),
-        )
+        weight = 1 if len(replies) == request.count else Fraction(len(replies), request.count)
+        with held(claims):
+            async with self._connections:
+                await self._pool.sample(
+                    segment,
+                    attempt,
+                    prefer=first.claim.server,
+                    is_admitted=bool(self._monitor.latest),
+                    weight=weight,
+                )
         server, policy, choices = results.pop()
         if segment.history and server not in self._tell_cached:
             self._count_uncached(first, server, policy)

@@ -34,6 +34,7 @@ class ServerMetrics:
     """Of the KV cache, by running requests. What it keeps only as a prefix counts as free."""
     block_size: int
     caches_prefixes: bool
+    """For a reply's next request. With several engines, that goes to the least busy."""
     waiting: int
     generated_tokens: float
     """Since it started, as is the next."""
@@ -120,7 +121,7 @@ def read_metrics(text: str) -> ServerMetrics:
         cache_tokens=tokens,
         used_tokens=tokens * fmean(own.value for own in usage),
         block_size=block_size,
-        caches_prefixes=config["enable_prefix_caching"] == "True",
+        caches_prefixes=config["enable_prefix_caching"] == "True" and len(usage) == 1,
         waiting=int(sum(own.value for own in samples["num_requests_waiting"])),
         generated_tokens=sum(own.value for own in samples["generation_tokens_total"]),
         preemptions=sum(own.value for own in samples["num_preemptions_total"]),

@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import re
+import resource
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
@@ -13,7 +15,10 @@ from rollmill.pipeline.engines.registry import create_engine
 from rollmill.pipeline.engines.vllm import metrics
 from rollmill.pipeline.models.policy import Policy
 from rollmill.pipeline.recipe.engine import EngineSettings, SamplingSettings
+from rollmill.pipeline.recipe.schema import BudgetSettings
+from rollmill.pipeline.rollouts.budget import Budget
 from support.random_policies import MESSAGES, random_policy, until
+from support.simulated_vllm.metrics import metrics_text
 from support.simulated_vllm.replies import Lengths, logprob_of
 from support.simulated_vllm.scheduler import Scheduler
 from support.simulated_vllm.server import SimulatedVllm
@@ -234,3 +239,75 @@ def test_a_reply_stays_on_its_server_unless_that_dies(server, opened, one_dies):
     assert generated == sum(own.completion_tokens for own in samples)
     prefilled = server.counters.prefilled + other.counters.prefilled
     assert (prefilled > 2 * samples[0].prompt_tokens + 256) == one_dies
+
+
+def test_replies_that_wait_outside_the_server_leave_no_room_for_more(
+    tiny_model, opened, monkeypatch
+):
+    monkeypatch.setattr(metrics, "POLL_INTERVAL_S", 0.001)
+    server = Server(tiny_model(), Scheduler(blocks=256))
+    polls, route = [], server._route_metrics
+    server._route_metrics = lambda body: polls.append(body) or route(body)
+
+    async def run():
+        async with opened(server) as engine:
+            async with engine._requests.drained():  # as while it sleeps, or loads whole weights
+                requests = (long_request(seed=seed, max_tokens=300) for seed in range(30))
+                sampling = asyncio.gather(*map(engine.sample, requests))
+                await asyncio.sleep(0)
+                at_first = engine._admission.queued
+                await until(lambda: len(polls) > 15)
+                assert engine._admission.queued == at_first > 0
+            await sampling
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize(("hard", "at_once"), [(8, 4), (resource.RLIM_INFINITY, 12)])
+def test_segments_in_flight_stay_within_the_limit_on_open_files(
+    server, sample, monkeypatch, hard, at_once
+):
+    limits, running, most = [(8, hard)], [], []
+    monkeypatch.setattr(resource, "getrlimit", lambda _: limits[-1])
+    monkeypatch.setattr(resource, "setrlimit", lambda _, own: limits.append(own))
+
+    async def count(body):
+        running.append(body)
+        most.append(len(running))
+        await until(lambda: body["n"] > 1 or max(most) >= at_once)
+        await asyncio.sleep(0.02)
+        running.pop()
+
+    server.intercept = count
+    sample(long_request(12, max_tokens=300), server)
+    assert max(most) == at_once
+
+
+def test_a_data_parallel_server_is_not_relied_on_for_a_cached_prefix():
+    text = metrics_text("model", Scheduler(), {"stop": 0, "length": 0, "abort": 0})
+    both = re.sub(r'(.*engine=")0(".*\n)', r"\g<0>\g<1>1\2", text)
+    one, two = metrics.read_metrics(text), metrics.read_metrics(both)
+    assert two.cache_tokens == 2 * one.cache_tokens
+    assert one.caches_prefixes and not two.caches_prefixes
+
+
+def test_segments_with_another_kind_of_logprobs_are_sampled_and_charged_again(server, opened):
+    class Counted(Budget):
+        tokens = 0
+
+        def charge(self, tokens, dollars):
+            self.tokens += tokens
+
+        def check(self):
+            pass
+
+    async def run():
+        async with opened(server, segment_tokens=100) as engine:
+            await engine.sample(long_request(journal=(journal := {}), max_tokens=300))
+        async with opened(server, segment_tokens=300) as engine:
+            engine.logprobs_mode = {"raw": "processed", "processed": "raw"}[engine.logprobs_mode]
+            budget = Counted(BudgetSettings())
+            await budget.sample(engine, replace(long_request(max_tokens=300), begun=journal))
+            return budget.tokens
+
+    assert asyncio.run(run()) >= server.bodies[-1]["max_tokens"] == 300
