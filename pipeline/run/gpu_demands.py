@@ -167,7 +167,7 @@ def _gpus_per_server(
     cache = size.cache_per_token * max(context, _USEFUL_SEQUENCES * longest)
     room = (args.memory_share() or _SERVER_SHARE) * memory - _SERVER_ACTIVATIONS
     # Powers of 2, since the feed-forward layers and the vocabulary must divide too.
-    widths = [2**n for n in range(available.bit_length()) if size.heads % 2**n == 0]
+    widths = [1 << n for n in range(available.bit_length()) if size.heads % 2**n == 0]
     # With more GPUs than heads for keys and values, each GPU has a copy of one.
     fitting = (n for n in widths if size.weights / n + cache / min(n, size.kv_heads) <= room)
     return next(fitting, widths[-1])

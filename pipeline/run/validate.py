@@ -95,7 +95,7 @@ def _teacher_check(policy: PolicySettings, teacher: TeacherSettings) -> Check:
     )
     try:
         refuse_unfit_teacher(
-            policy, teacher, [own and own.tokenizer_hash for own in (ours, theirs)]
+            policy, teacher, [own.tokenizer_hash if own else None for own in (ours, theirs)]
         )
     except InputError as error:
         return Check(name, "failed", str(error))

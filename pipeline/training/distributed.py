@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch.distributed import Store  # type: ignore[attr-defined]
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -70,9 +71,7 @@ class ProcessGroup:
 class DistributedProcessGroup(ProcessGroup):
     """DDP or FSDP. Both average gradients over the processes."""
 
-    def __init__(
-        self, settings: TrainSettings, rank: int, store: torch.distributed.Store, folder: Path
-    ) -> None:
+    def __init__(self, settings: TrainSettings, rank: int, store: Store, folder: Path) -> None:
         """`folder` is on this machine's own disk."""
         node, index = divmod(rank, len(settings.devices))
         super().__init__(settings.devices[index])

@@ -27,7 +27,7 @@ from rollmill.pipeline.training.cache import TrainerCache
 from rollmill.pipeline.training.job import TrainingEvent, TrainingJob
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
+    from torch.distributed import Store  # type: ignore[attr-defined]
 
 POLL_S = 0.05
 _MESSAGES_FILE, _STOP_FILE, _MEETING_FILE = "messages.jsonl", "stop", "meeting"
@@ -133,7 +133,7 @@ def _when_written(path: Path) -> bytes:
 
 def _rendezvous(folder: Path, rank: int, settings: TrainSettings, address: str) -> "Store":
     """torch's own would listen on every interface."""
-    from torch.distributed import FileStore, TCPStore
+    from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 
     count = settings.process_count
     if not address or settings.nodes == 1:
