@@ -93,10 +93,9 @@ def _teacher_check(policy: PolicySettings, teacher: TeacherSettings) -> Check:
         ChatFormat(resolve_model(own.model, own.revision), own) if own.traits.gives_tokens else None
         for own in (policy, teacher)
     )
+    hashes = [own.tokenizer_hash if own else None for own in (ours, theirs)]
     try:
-        refuse_unfit_teacher(
-            policy, teacher, [own.tokenizer_hash if own else None for own in (ours, theirs)]
-        )
+        refuse_unfit_teacher(policy, teacher, hashes)
     except InputError as error:
         return Check(name, "failed", str(error))
     assert ours and theirs
