@@ -16,7 +16,7 @@
 smallest-number:
   recipe: smallest-number
   against: [rollmill, trl]
-  draw: [rollmill, trl]
+  draw: [rollmill, small-groups, trl]
   arms:
     rollmill:
       set: &tuned {rounds: 3, train.learning_rate: 4.0e-4}
@@ -36,13 +36,23 @@ smallest-number:
       set: {rounds: 3}
       evaluate: [1, 2]
       trl: *trl
+    # Half the rollouts, on as many tasks.
+    small-groups:
+      set:
+        rounds: 6
+        groups: 8
+        sampling.group_size: 4
+        train: {learning_rate: 4.0e-4, batch_size: 16}
+    trl-small-groups:
+      set: {rounds: 6, groups: 8, sampling.group_size: 4}
+      trl: {<<: *trl, batch_size: 16}
     distilled:
       teacher: rollmill
       set:
         rounds: 3
         groups: 25
         sampling.group_size: 1
-        train: {learning_rate: 4.0e-4, batch_size: 13, epochs: 2, loss: cispo}
+        train: {learning_rate: 3.0e-4, batch_size: 13, epochs: 4, loss: cispo}
 
     first-defaults:
       set: {rounds: 3, train.learning_rate: 1.0e-5, train.batch_size: 256}

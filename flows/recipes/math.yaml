@@ -36,17 +36,17 @@ evaluation:
 small:
   keep: null
   groups: 8
-  rounds: 4
+  rounds: 8
   max_staleness: 0
   policy:
     engine: embedded
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     server: {args: []}
-  sampling: {group_size: 8, max_tokens: 48, prefill: The answer is}
+  sampling: {group_size: 8, max_tokens: 16, prefill: The answer is}
   filter: {min_pass_rate: 0.0, max_pass_rate: 1.0}
   train:
     learning_rate: 4.0e-4
-    batch_size: 16
+    batch_size: 32
     micro_batch_tokens: 512
     gradient_checkpointing: false
-  evaluation: {tasks: 8, samples: 6, temperature: 1.0}
+  evaluation: {tasks: 8, samples: 16, temperature: 1.0}

@@ -35,20 +35,21 @@ train:
 evaluation:
   every: 25
 
+# A truncated first reply scores 0, so the policy learns to give its move and stop.
 small:
-  env: {game: GuessTheNumber-v0, max_turns: 4}
+  env: {game: GuessTheNumber-v0, max_turns: 2}
   keep: null
-  groups: 8
-  rounds: 2
+  groups: 4
+  rounds: 4
   max_staleness: 0
   policy:
     engine: embedded
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     server: {args: []}
-  sampling: {group_size: 4, max_tokens: 16, prefill: '['}
+  sampling: {group_size: 8, max_tokens: 6, prefill: '['}
   train:
-    learning_rate: 2.0e-4
-    batch_size: 32
+    learning_rate: 4.0e-4
+    batch_size: 16
     micro_batch_tokens: 512
     gradient_checkpointing: false
-  evaluation: {tasks: 8}
+  evaluation: {tasks: 8, samples: 4, temperature: 1.0}
