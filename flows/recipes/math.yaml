@@ -10,7 +10,6 @@ max_staleness: 4
 policy:
   engine: vllm
   model: Qwen/Qwen3-4B
-  timeout_s: 14400  # a request's time includes its wait in vLLM's queue
   server:
     args: [--max-model-len, 12288]
 

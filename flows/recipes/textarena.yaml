@@ -12,7 +12,6 @@ policy:
   engine: vllm
   model: Qwen/Qwen3-4B
   chat_template_kwargs: {enable_thinking: false}
-  timeout_s: 14400  # a request's time includes its wait in vLLM's queue
   server:
     args: [--max-model-len, 16384]
 
