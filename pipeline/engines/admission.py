@@ -11,11 +11,9 @@ from typing import Any
 from rollmill.pipeline.engines.cache_use import CacheUse, Claim
 from rollmill.pipeline.engines.lengths import ReplyLengths, Siblings
 
-# The margin for a forecast's error, in standard deviations. It widens while more than the share
-# below of all tokens is paused, of which about half is evicted.
-_LEAST_DEVIATIONS, _MOST_DEVIATIONS = 1.5, 6
-_PAUSED_SHARE = 0.025
-_DEVIATIONS_A_CACHE_PAUSED = 2
+# The margin for a forecast's error, in standard deviations. In a small cache, a wider one costs
+# more in idle memory than it saves in tokens computed again.
+_DEVIATIONS = 1.7
 # Siblings are of like length, so a cache is steadier with few of each. Long prompts need more.
 _CACHE_SHARE_OF_A_REQUEST = 1 / 16
 _REPLY_TOKENS_A_PROMPT_TOKEN = 4
@@ -30,7 +28,7 @@ class Admission:
         self._request_limits = request_limits
         self.caches: dict[object, CacheUse] = {}
         self._cache_of: dict[Claim, CacheUse] = {}
-        self._lengths, self._deviations = ReplyLengths(), _LEAST_DEVIATIONS
+        self._lengths = ReplyLengths()
         self._waiting: dict[Siblings, list[Claim]] = {}
         self._paused: list[Claim] = []
         self._turns: dict[Claim, asyncio.Event] = {}  # of those that wait or are paused
@@ -108,7 +106,6 @@ class Admission:
             self.release([claim])
             self._paused.append(claim)
             self._turns[claim] = asyncio.Event()
-            self._adjust_margin(claim.sampled / cache.size)
 
     def _note_segment(self, claim: Claim, start: int) -> None:
         self._lengths.sampled(claim.siblings, start, claim.sampled, has_stopped=claim.has_stopped)
@@ -117,13 +114,8 @@ class Admission:
             self.release([claim])
             self._cache_of[claim] = cache
             cache.add(claim)
-        self._adjust_margin(-_PAUSED_SHARE * (claim.sampled - start) / cache.size)
         if cache.note_segment():
             self._admit_soon()
-
-    def _adjust_margin(self, paused: float) -> None:
-        deviations = self._deviations + _DEVIATIONS_A_CACHE_PAUSED * paused
-        self._deviations = min(max(deviations, _LEAST_DEVIATIONS), _MOST_DEVIATIONS)
 
     def _admit_soon(self) -> None:
         """Once for all that happens in this turn of the loop."""
@@ -169,7 +161,7 @@ class Admission:
             if (
                 cache.add_if_it_fits_now(claim)
                 if claim in self._paused
-                else cache.add_if_it_will_fit(claim, self._deviations)
+                else cache.add_if_it_will_fit(claim, _DEVIATIONS)
             ):
                 claim.server, self._cache_of[claim] = server, cache
                 return True
