@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from rollmill.pipeline.errors import RollmillError
+
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["peft", "rollmill.pipeline.training.trainer"])
 
@@ -55,7 +57,8 @@ class ForkedTrainer:
         return self._process.exitcode
 
     def raise_if_dead(self):
-        assert self.exit_code() is None, self._log.read_text()
+        if (code := self.exit_code()) is not None:
+            raise RollmillError(f"ended with exit code {code}\n{self._log.read_text()}")
 
     def stop(self):
         self._process.kill()

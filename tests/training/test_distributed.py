@@ -81,8 +81,15 @@ def test_sharded_processes_die_with_the_command_and_one_process_goes_on(train, c
     assert_same_training("unbroken", "broken")
 
 
-def test_a_workers_error_is_one_message(cli, tiny_model, monkeypatch):
-    monkeypatch.setattr(workers, "ChildProcess", ForkedTrainer)
+@pytest.mark.parametrize("is_read_after_the_exit", [False, True])
+def test_a_workers_error_is_one_message(cli, tiny_model, monkeypatch, is_read_after_the_exit):
+    def worker(*arguments, **options):
+        started = ForkedTrainer(*arguments, **options)
+        if is_read_after_the_exit:
+            wait_until(started.exit_code)
+        return started
+
+    monkeypatch.setattr(workers, "ChildProcess", worker)
     rows = stale_rows(tiny_model())
     rows[0].logprobs = None
     write_rows("data/rows.parquet", rows)
