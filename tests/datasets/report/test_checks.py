@@ -39,6 +39,18 @@ def unreadable(row):
     row.format_error = None if row.correct else "answer"
 
 
+def wrong_ones_run_on(row):
+    row.finish_reason = "stop" if row.correct else "length"
+
+
+def runs_on(row):
+    row.finish_reason = "length"
+
+
+def runs_on_in_hard_tasks(row):
+    row.finish_reason = "length" if row.task_index % 2 else "stop"
+
+
 FAILED = last_answer(status="request_failed", error="timed out", score=None, reward=None)
 CUT_OFF = last_answer(finish_reason="length", format_error="cut_off")
 
@@ -48,6 +60,7 @@ FAULTS = [
     ("few_kept", lambda n: groups(n, lambda task: 0), ["No group", "easier"]),
     ("errors", lambda n: groups(n, change=FAILED), ["25%", "request_failed", "timed out"]),
     ("cut_off", lambda n: groups(n, change=CUT_OFF), ["25%", "sampling.max_tokens"]),
+    ("cut_off", lambda n: groups(n, change=wrong_ones_run_on), ["50%", "120 of 240"]),
     ("format", lambda n: groups(n, change=unreadable), ["50%", "120 of 240"]),
     ("collapse", lambda n: groups(n, change=says_one), ["100% of round 1's answers are “1”"]),
     ("collapse", lambda n: evaluation(2, 0.9, n, given_answer="1"), ["policy 2's held-out"]),
@@ -116,6 +129,25 @@ def easy_tasks_are_long(row):
 )
 def test_what_only_looks_like_a_fault(cli, rows):
     assert findings_of(cli, rows) == {}
+
+
+def test_replies_that_score_though_cut_off_are_no_problem(cli):
+    figures = cli("report", write_run("run", groups(change=runs_on)), "--json").json()
+    assert figures["findings"] == []
+    passed = "100% of replies were cut off, and 50% of those were right all the same"
+    assert passed in figures["passed"]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        groups(right=lambda task: int(task % 4 == 0), change=runs_on),
+        groups(right=lambda task: 1 if task % 2 else 3, change=runs_on_in_hard_tasks),
+    ],
+    ids=["hardly any is right", "far fewer than of the finished are right"],
+)
+def test_cut_off_replies_that_are_right_by_luck_are_a_problem(cli, rows):
+    assert "cut_off" in findings_of(cli, rows)
 
 
 def test_groups_that_curation_removed_are_not_held_against_the_filter(cli):

@@ -119,15 +119,28 @@ def cut_off(database: ReportDatabase) -> CheckResult:
     if database.is_by_row:
         evidence = f"{cut:,} of {replies:,} {noun} reached the token limit, and are not kept."
         return Finding("cut_off", "problem", title, evidence, _DROP_ADVICE["cut_off"], "cut_off")
+    if _are_scored_despite_the_limit(database, cut, replies):
+        right = percent(database.total("cut_off_and_correct") / cut)
+        return Passed(f"{title}, and {right} of those were right all the same")
     return Finding(
         "cut_off",
         "problem",
         title,
-        f"{cut:,} of {replies:,} {noun} reached the token limit. They seldom score, so the model "
-        "is taught to be brief as much as to be right.",
+        f"{cut:,} of {replies:,} {noun} reached the token limit. Where that costs them their "
+        "score, the model is taught to be brief as much as to be right.",
         "Raise sampling.max_tokens, unless the replies loop. train.mask_cut_off keeps them out of "
         "GRPO's loss.",
     )
+
+
+def _are_scored_despite_the_limit(database: ReportDatabase, cut: int, replies: int) -> bool:
+    """As where a short answer fits the limit, and the model would only have gone on."""
+    if surely_above(0.1, database.total("cut_off_and_unread"), replies):
+        return False
+    # A user's reward function names no format error, so the pass rates must show it.
+    finished = replies - cut
+    rate = database.total("finished_and_correct") / finished if finished >= MIN_ANSWERS else 0
+    return database.total("cut_off_and_correct") / cut > max(0.1, rate / 2)
 
 
 def broken_format(database: ReportDatabase) -> CheckResult:

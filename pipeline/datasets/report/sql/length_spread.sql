@@ -2,7 +2,7 @@
 WITH counted AS MATERIALIZED (
     SELECT
         length,
-        CASE WHEN finish_reason = 'length' THEN 'cut off' WHEN correct THEN 'right'
+        CASE WHEN correct THEN 'right' WHEN finish_reason = 'length' THEN 'cut off'
              WHEN NOT correct THEN 'wrong' ELSE 'other' END AS verdict,
         count(*) AS replies
     FROM report_replies
