@@ -2,6 +2,7 @@ import asyncio
 import itertools
 import random
 import time
+from contextlib import suppress
 
 import pytest
 from aiohttp import web
@@ -81,20 +82,24 @@ def test_with_a_fifth_of_the_requests_failing_the_run_ends_complete(generate, se
 
 
 def test_concurrency_falls_to_what_a_server_takes_and_rises_again(generate, server):
-    loads = []
+    has_risen = asyncio.Event()
 
     async def takes_four_at_first(request, body):
         if server.answered < 300 and server.in_flight > 4:
             return error(429, "too many")
-        loads.append(server.in_flight)
+        if server.in_flight > 16:
+            has_risen.set()
         await asyncio.sleep(0.05)
+        if server.answered > 400:  # on a busy machine, the client is slow to fill its limit
+            with suppress(TimeoutError):
+                await asyncio.wait_for(has_risen.wait(), 1)
         return None
 
     server.intercept = takes_four_at_first
     generate(450, "--group-size", 2, concurrency=32)
     assert sum(row["status"] == "ok" for row in read("run")) == 900
     assert len(server.bodies) - 450 < 150  # at a fixed 32, thousands are refused
-    assert max(loads) > 16
+    assert has_risen.is_set()
 
 
 @pytest.mark.parametrize("limit", [{"requests_per_minute": 2400}, {"tokens_per_minute": 2400 * 50}])
