@@ -115,7 +115,7 @@ class EngineSettings(RecipeSection):
     """The longest that one request may take. On `vllm` that is one segment of a reply."""
     segment_tokens: PositiveInt | None = None
     """`vllm` and `embedded`: the policy's replies are sampled and journalled in segments of so many
-    tokens. Default: 256 where vLLM has a prefix cache, and 2,048 elsewhere."""
+    tokens. Default: 192 where vLLM has a prefix cache, and 2,048 elsewhere."""
     retries: NonNegativeInt = 6
     """Retries of a request after a transient error."""
     max_outage_s: NonNegativeFloat = 3600

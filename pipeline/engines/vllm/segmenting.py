@@ -9,7 +9,7 @@ from rollmill.pipeline.engines.vllm.metrics import ServerMetrics
 from rollmill.pipeline.models.chat_format import ChatFormat
 from rollmill.pipeline.recipe.engine import EngineSettings
 
-_WITH_PREFIX_CACHE = 256
+_WITH_PREFIX_CACHE = 192
 # These treat a token alike in the prompt and in the reply. Any other field may not, as the presence
 # and frequency penalties, `min_tokens` and grammars do not.
 _SAME_IN_SEGMENTS = {

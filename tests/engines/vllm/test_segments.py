@@ -91,7 +91,7 @@ def test_a_greedy_reply_is_the_same_in_segments_and_nothing_is_computed_again(
     request = long_request(temperature=0, max_tokens=max_tokens)
     [split] = sample(request, server)
     assert len(server.bodies) >= 3 and not +server.counters.again
-    assert max(body["max_tokens"] for body in server.bodies) < 256 + 16
+    assert max(body["max_tokens"] for body in server.bodies) < 192 + 16
     assert [split] == sample(replace(request, on_segment=None), server)
     assert (split.finish_reason == "length") == (split.completion_tokens == 700 == max_tokens)
 
