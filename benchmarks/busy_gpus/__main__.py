@@ -124,7 +124,7 @@ def main():
     add("--only", nargs="+", choices=PARTS, default=PARTS)
     add("--gpus", type=int, default=4)
     add("--keep", type=int, default=32, help="groups kept in a round")
-    add("--rounds", type=int, default=4, help="measured after the first; half as many on one GPU")
+    add("--rounds", type=int, default=16, help="measured after the first; half as many on one GPU")
     add("--tokens", type=int, default=3_000_000, help="measured on each card")
     add("--train-rate", type=float, default=9000, help="the trainer's tokens a second on each GPU")
     add("--speedup", type=float, default=200, help="how much faster waits pass, at most")
@@ -138,7 +138,7 @@ def main():
         help="a recipe key, for this checkout",
     )
     add("--jobs", type=int, default=2)
-    add("--timeout", type=float, default=1800, help="real seconds for each run")
+    add("--timeout", type=float, default=3600, help="real seconds for each run")
     add("--out", type=Path, help="keeps the runs and their logs here; the path must be short")
     options = parser.parse_args()
     if options.against and not (options.against / "rollmill").is_dir():
