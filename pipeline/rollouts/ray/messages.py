@@ -37,6 +37,8 @@ class WorkerLocation(NamedTuple):
     node_id: str
     host: str
     gpus: list[str]
+    worker_id: str
+    """Of the process, so it changes when Ray restarts the actor."""
 
     def __str__(self) -> str:
         return f"{self.host} (node {self.node_id[:8]})"

@@ -146,6 +146,7 @@ class RayWorkerPool:
         self._settings, self._registry, self._state = settings, registry, state
         self._setup, self._keys, self._trainer_gpus = setup, keys, trainer_gpus
         self._actors: set[Any] = set()
+        self._killed: set[str] = set()
         self._supervisors: list[asyncio.Task[None]] = []
         self._has_been_ready = False
         self._failed_start: tuple[float, RollmillError] | None = None
@@ -211,6 +212,9 @@ class RayWorkerPool:
                 await self._back_off(RollmillError(f"A worker did not start: {cause}"))
                 actor = self._new_actor(resources)
                 continue
+            if location.worker_id in self._killed:  # it still answers for a moment
+                await asyncio.sleep(_POLL_INTERVAL_S)
+                continue
             is_here = location.node_id == ray.get_runtime_context().get_node_id()
             if is_here and (taken := self._trainer_gpus & set(location.gpus)):
                 raise InputError(
@@ -237,6 +241,7 @@ class RayWorkerPool:
         if was_ready and isinstance(fault, InputError):
             raise InputError(cause)
         if fault:
+            self._killed.add(session.location.worker_id)
             ray.kill(session.actor, no_restart=False)
         if was_ready:
             log.warning("%s Its %d groups go to the others.", cause, undone)

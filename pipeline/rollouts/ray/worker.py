@@ -246,7 +246,9 @@ class RolloutWorker:
     def location(self) -> WorkerLocation:
         context = ray.get_runtime_context()
         gpus = context.get_accelerator_ids().get("GPU", [])
-        return WorkerLocation(context.get_node_id(), os.uname().nodename, list(map(str, gpus)))
+        return WorkerLocation(
+            context.get_node_id(), os.uname().nodename, [*map(str, gpus)], context.get_worker_id()
+        )
 
     def start(
         self, session: int, setup: WorkerSetup, models: ModelState, keys: Mapping[str, str]

@@ -179,7 +179,7 @@ def wait_for_line(process, words):
     said = []
     for line in process.stderr:
         if words in line:
-            return
+            return "".join(said)
         said.append(line)
     pytest.fail("".join(said))
 
@@ -501,7 +501,8 @@ def test_a_dead_vllm_is_restarted_and_a_killed_driver_leaves_nothing(cli, own_vl
     [first] = vllms()
     first.kill()
     wait_for_line(process, "vLLM ended")
-    wait_for_line(process, "is ready")
+    # A second start would follow one on the dying process, and a long back-off.
+    assert wait_for_line(process, "is ready").count("Starting a worker") == 1
     before = stored("SELECT count(*) FROM rollouts")
     wait_until(lambda: stored("SELECT count(*) FROM rollouts") > before)
     process.kill()
