@@ -3,6 +3,8 @@ import itertools
 import json
 import os
 import shutil
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -230,17 +232,24 @@ def test_a_url_with_a_key_or_inside_the_run_is_refused(cli, generate):
     assert not Path("run").exists()
 
 
-def test_a_lost_machine_loses_only_what_was_not_sealed(cli, generate, url, server):
+def test_a_lost_machine_loses_only_what_was_not_sealed(cli, generate, url, server, store):
     async def hang(request, body):
         if len(server.bodies) > 5:
             await asyncio.sleep(200)
+
+    def rollouts_listed():
+        """Unlike S3, rclone shows an object while it is being replaced."""
+        with suppress(FileNotFoundError, json.JSONDecodeError):
+            files = json.loads((store.bucket / "first/manifest.json").read_text())["files"]
+            return sum(own["rows"] for name, own in files.items() if name.startswith("rollouts/"))
 
     server.intercept = hang
     command = [*generate, "--groups", 8, "--out", "run", "--set", "seal_after_s=0.3"]
     process = start(*command, "--set", "policy.concurrency=1")
     try:
-        wait_until(lambda: server.answered == 20 and Remote(url).manifest())
-        wait_until(lambda: len(ids(cli, url)) == 20)
+        wait_until(lambda: server.answered == 20 == rollouts_listed())
+        time.sleep(0.1)  # rclone's listings are cached for 20 ms
+        assert len(ids(cli, url)) == 20
     finally:
         process.kill()
         process.communicate()
