@@ -45,7 +45,8 @@ rollmill generate --help
 ```
 
 `--help` shows a command's flags, with examples. Results go to standard output, and progress to
-standard error. Each command is also a [Python function](python.md).
+standard error. With `--json`, what your own functions print goes to standard error too.
+Each command is also a [Python function](python.md).
 
 | Exit code | Meaning |
 |---|---|

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from threading import Event, Timer
 
 from rollmill.flows.cli.parser import CommandLine, parse
@@ -54,7 +55,9 @@ def _exit_code(parsed: CommandLine, stop_asked: Event) -> int:
 
 def _execute(parsed: CommandLine) -> None:
     try:
-        output = parsed.options.execute().unless_short()
+        # Users' functions print, and so does Ray when a node dies.
+        with redirect_stdout(sys.stderr if parsed.as_json else sys.stdout):
+            output = parsed.options.execute().unless_short()
     except RollmillError as error:
         if parsed.as_json and (figures := getattr(error, "figures", None)):
             error.summary = json.dumps(figures, indent=2)

@@ -241,6 +241,16 @@ def test_every_built_in_recipe_is_valid(cli, name):
     assert "passed" in outcomes(cli("validate", name, *tasks, *turns))
 
 
+def test_what_other_code_prints_stays_out_of_the_json(cli, api, server, recipe):
+    replies(server, "paris", "rome")
+    Path("mine/tasks.csv").write_text("prompt\nName a capital.\nName a city.\nName a place.\n")
+    Path("mine/rewards.py").write_text(
+        "def f(completion):\n    print('scoring')\n    return completion == 'paris'"
+    )
+    result = cli("estimate", recipe(rewards=["rewards.py:f"]), *api, "--out", "run", "--json")
+    assert isinstance(result.json(), dict) and "scoring" in result.err
+
+
 def test_a_weight_is_frozen(cli, api, server, recipe):
     replies(server, "paris")
     cli("generate", recipe(rewards=["rewards.py:exact"]), *api, "--out", "run")
